@@ -1,0 +1,1 @@
+"""Reads suites, groups and overrides. The one home of Hydra and OmegaConf."""

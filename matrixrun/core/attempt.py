@@ -1,0 +1,59 @@
+"""One try at a cell."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from matrixrun.cause.cause import Cause
+from matrixrun.core.machine import Facts
+
+# error:       matrixrun could not try or judge it (a lost node, an environment, a download)
+# skipped:     the cell's own code asked to be skipped
+# interrupted: the run was cut short
+# displaced:   hurt by a GPU that someone else had filled
+Ending = Literal["passed", "failed", "timeout", "error", "skipped", "interrupted", "displaced"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leak:
+    """`kind` is process, shm or gpu_memory."""
+
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """Times are Unix seconds. `log`, `out` and `stacks` are relative to the run's folder.
+
+    `round` counts the rounds of `repeat`; retries stay in their round. `phase` is the last one reached.
+    """
+
+    number: int
+    start: float
+    end: float
+    ending: Ending
+    node: str = ""
+    gpus: tuple[str, ...] = ()
+    round: int = 1
+    cause: Cause | None = None
+    log: str | None = None
+    out: str | None = None
+    stacks: str | None = None
+    leaks: tuple[Leak, ...] = ()
+    notes: tuple[str, ...] = ()
+    phase: str = "start"
+    warm: bool = False
+    shared_gpu: bool = False
+    facts: Facts = field(default_factory=Facts)
+    workarounds: tuple[str, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def counts(self) -> bool:
+        """Whether it says something about the cell, and so spends a retry and bears on the verdict."""
+        return self.ending not in ("interrupted", "displaced")

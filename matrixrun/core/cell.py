@@ -1,0 +1,92 @@
+"""A cell, and the suite that it comes from."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from matrixrun.core.rule import Rule
+
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """`rules` holds every rule in force for the suite, the disabled ones too, in order of precedence."""
+
+    name: str
+    file: str
+    description: str = ""
+    rules: tuple[Rule, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Cell:
+    """One fully resolved config.
+
+    `config` is nested JSON with every key present, durations in seconds and sizes in bytes. Cells share
+    parts of it, so it is never changed in place. It is the config before workarounds, because whether
+    one applies may be known only on the node; `patches` holds what each would change, by rule name.
+    `rules` are the enabled rules whose `when` matches, or may match once the hardware is known.
+    """
+
+    suite: str
+    id: str
+    axes: Mapping[str, Any]
+    config: Config
+    groups: Mapping[str, str] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+    patches: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    adjusted: Mapping[str, Any] = field(default_factory=dict)
+    included: bool = False
+    baseline: str | None = None
+
+    @property
+    def key(self) -> str:
+        """Unique in a run, which `id` is not when the run has several suites."""
+        return f"{self.suite}:{self.id}"
+
+    @property
+    def folder(self) -> str:
+        """The cell's folder in a run's: safe whatever the id holds, on case-blind file systems too."""
+        readable = re.sub(r"[^A-Za-z0-9=]+", "-", self.key)[:80].strip("-")
+        return f"cells/{readable}-{digest(self.key)[:10]}"
+
+    def value(self, key: str) -> Any:
+        """What `when` sees for a dotted key: a group by its option's name, an unset key as None."""
+        if key in self.groups:
+            return self.groups[key]
+        found = lookup(self.config, key)
+        return self.axes.get(key) if found is None else found
+
+    def config_with(self, workarounds: Iterable[str]) -> Config:
+        """The config under these workaround rules. Where two set one key, the earlier wins."""
+        config = self.config
+        for name in reversed(list(workarounds)):
+            for key, value in self.patches.get(name, {}).items():
+                config = assign(config, key, value)
+        return config
+
+
+def lookup(config: Config, key: str) -> Any:
+    found: Any = config
+    for part in key.split("."):
+        if not isinstance(found, Mapping):
+            return None
+        found = found.get(part)
+    return found
+
+
+def assign(config: Config, key: str, value: Any) -> Config:
+    """A copy with one dotted key set, sharing all that is unchanged."""
+    head, dot, rest = key.partition(".")
+    if not dot:
+        return {**config, head: value}
+    inner = config.get(head)
+    return {**config, head: assign(inner if isinstance(inner, Mapping) else {}, rest, value)}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]

@@ -1,0 +1,42 @@
+"""Errors as data, and exit codes. The command line turns one into the other."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    OK = 0
+    RED = 1
+    USAGE = 2
+    BROKEN = 3
+    NOTHING_RAN = 5
+    INTERRUPTED = 130
+    TERMINATED = 143
+
+
+class ConfigError(Exception):
+    """Bad usage or config. `where` is a `file:line` or an argument. Nothing was started."""
+
+    def __init__(self, where: str, problem: str, hint: str | None = None) -> None:
+        super().__init__(where, problem, hint)
+        self.where = where
+        self.problem = problem
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.problem}" + (f"\n  {self.hint}" if self.hint else "")
+
+
+class RunError(Exception):
+    """The run itself broke: no cluster, a folder that cannot be written."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A hint for a misspelt name."""
+    names = sorted(known)
+    if near := difflib.get_close_matches(name, names, n=1):
+        return f"did you mean {near[0]!r}?"
+    if not names:
+        return "there are none"
+    return f"choose from {', '.join(names[:20])}" + (", ..." if len(names) > 20 else "")

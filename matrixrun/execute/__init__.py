@@ -1,0 +1,1 @@
+"""Runs a schedule. The one home of Ray and tenacity."""

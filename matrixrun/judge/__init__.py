@@ -1,0 +1,1 @@
+"""Turns attempts, rules and comparisons into verdicts."""

@@ -1,0 +1,1 @@
+"""Expands suites into cells, and picks among them."""
