@@ -1,0 +1,49 @@
+"""The node's way into a cell. Everything here runs in the cell's own interpreter."""
+
+import json
+import os
+import sys
+import traceback
+
+from matrixrun.cell import channel
+from matrixrun.cell.driver import Config, Skip, driver_of
+
+
+def main() -> int:
+    """Run the cell of MATRIXRUN_CELL. A failure is a traceback on standard error, and no result."""
+    pid = os.getpid()
+    metrics, skipped = {}, None
+    try:
+        with open(os.environ["MATRIXRUN_CELL"], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
+            config = json.load(file)
+        metrics = driver_of(config).run(config)
+    except Skip as skip:
+        skipped = str(skip) or "the cell skipped itself"
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        return 1
+    # A child that the cell forked may return here too, and must not pass in its parent's name.
+    if os.getpid() == pid:
+        channel.send(result={"metrics": metrics, "skipped": skipped, "cause": None})
+    return 0
+
+
+def preload(config: Config) -> None:
+    driver_of(config).preload(config)
+
+
+def variables(config: Config) -> dict[str, str]:
+    return driver_of(config).variables(config)
+
+
+def requires(config: Config) -> tuple[str, ...]:
+    return driver_of(config).requires(config)
+
+
+def fetch(config: Config) -> None:
+    driver_of(config).fetch(config)
+
+
+def fetch_key(config: Config) -> str | None:
+    return driver_of(config).fetch_key(config)
