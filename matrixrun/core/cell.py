@@ -56,6 +56,8 @@ class Cell:
 
     def value(self, key: str) -> Any:
         """What `when` sees for a dotted key: a group by its option's name, an unset key as None."""
+        if key == "suite":
+            return self.suite
         if key in self.groups:
             return self.groups[key]
         found = lookup(self.config, key)

@@ -1,0 +1,48 @@
+"""A value as it was written, with the place where it was written."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from matrixrun.core.errors import ConfigError
+
+
+class Bare(str):
+    """A scalar written without quotes. Its key decides whether `2.10` or `no` is text, a number or a switch."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """`value` is None, text (maybe Bare), a list of nodes or a dict of them.
+
+    `where` is `file:line` or a command-line argument. In a mapping, it is the line of the value's key.
+    """
+
+    value: Any
+    where: str
+
+    def fail(self, problem: str, hint: str | None = None) -> NoReturn:
+        raise ConfigError(self.where, problem, hint)
+
+    def entries(self, what: str) -> dict[str, "Node"]:
+        """The mapping that this must be. An empty section has no entries."""
+        if self.value is None or self.value == []:
+            return {}
+        if not isinstance(self.value, dict):
+            glued = isinstance(self.value, Bare) and any(mark in self.value for mark in ":=")
+            hint = "write `key: value`, with a space after the colon" if glued else None
+            self.fail(f"{what} must be a mapping of keys to values, not {self.shown}", hint)
+        return self.value
+
+    def items(self) -> list["Node"]:
+        """The list that this is. One value stands for a list of one."""
+        if self.value is None:
+            return []
+        return self.value if isinstance(self.value, list) else [self]
+
+    @property
+    def shown(self) -> str:
+        if isinstance(self.value, str):
+            return repr(self.value if len(self.value) <= 60 else f"{self.value[:60]}...")
+        return {dict: "a mapping", list: "a list"}.get(type(self.value), "an empty value")

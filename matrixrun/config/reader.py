@@ -1,0 +1,213 @@
+"""Reads a YAML file into nodes that know their line.
+
+The tree is built from the parser's events, not by a loader, for three reasons: YAML 1.1 would turn
+`2.10`, `no` and `1:30` into something else, a loader drops duplicate keys in silence, and the limits
+must strike before a huge tree exists.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from matrixrun.config.node import Bare, Node
+from matrixrun.core.errors import ConfigError
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 50
+MAX_VALUES = 1_000_000
+MAX_CHARACTERS = 64 * 2**20
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_FALSE_INDENT = re.compile("^ *[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+_PACKAGE = re.compile(r"\A(?:\s*(?:#.*|---)\n)*?\s*#\s*@package\s+(\S+)")
+_LOST_TO_COMMENT = re.compile(r"\s*(#(?:\d|[0-9a-fA-F]{6}\b).*)")
+_NULLS = ("", "~", "null", "Null", "NULL")
+_QUOTE = 'put the value in quotes, as in ">=2", "!=mp", "*-7b", "${vars.n}" or "a: b"'
+
+
+@dataclass(frozen=True)
+class Document:
+    """`package` is what a `# @package` header names."""
+
+    root: Node
+    package: str | None
+
+
+def read(path: Path, name: str) -> Document:
+    """`name` is how errors call the file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(name, f"cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        problem = f"is larger than the limit of {MAX_BYTES >> 20} MiB"
+        raise ConfigError(name, problem, "keep prompts in a file of their own, named by workload.data")
+    text = _decode(data, name)
+    header = _PACKAGE.match(text[:4096])
+    return Document(parse(text, name), header[1] if header else None)
+
+
+def parse(text: str, name: str) -> Node:
+    if found := _CONTROL.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        hint = f'remove it, or write "\\u{ord(found[0]):04x}" in double quotes'
+        raise ConfigError(f"{name}:{line}", f"holds the control character U+{ord(found[0]):04X}", hint)
+    builder = _Builder(text, name)
+    try:
+        return builder.document()
+    except yaml.MarkedYAMLError as error:
+        raise builder.explain(error) from None
+
+
+def _decode(data: bytes, name: str) -> str:
+    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8"
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), unmarked)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        problem = f"is not {encoding.upper()} text (byte 0x{data[error.start]:02x})"
+        raise ConfigError(f"{name}:{line}", problem, "save the file as UTF-8") from None
+    return re.sub(r"\r\r?\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    node: Node
+    values: int
+    characters: int
+    height: int
+
+
+class _Builder:
+    def __init__(self, text: str, name: str) -> None:
+        self.name = name
+        self.lines = re.split("[\n\x85\u2028\u2029]", text)
+        self.events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
+        self.anchors: dict[str, _Anchor] = {}
+        self.values = self.characters = self.deepest = 0
+        self.line, self.where = 0, f"{name}:1"
+
+    def document(self) -> Node:
+        root = Node(None, self.where)
+        for event in self.events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                found = self.node(next(self.events), 0)
+                if found.value is not None and root.value is not None:
+                    found.fail(
+                        "a second YAML document starts here", "remove the `---` above, or split the file"
+                    )
+                root = root if found.value is None else found
+        return root
+
+    def node(self, event: Any, depth: int) -> Node:
+        # One string per line, shared by its values, keeps a long list small.
+        if event.start_mark.line != self.line:
+            self.line = event.start_mark.line
+            self.where = f"{self.name}:{self.line + 1}"
+        where = self.where
+        if isinstance(event, yaml.AliasEvent):
+            anchor = self.anchors.get(event.anchor)
+            if anchor is None:
+                raise ConfigError(where, f"*{event.anchor} names no finished anchor above it", _QUOTE)
+            self.count(anchor.values, anchor.characters, depth + anchor.height)
+            return anchor.node
+        if event.tag not in (None, "tag:yaml.org,2002:str", "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq"):
+            raise ConfigError(where, f"YAML reads {event.tag!r} as a tag, and tags are not supported", _QUOTE)
+        values, characters, deepest = self.values, self.characters, self.deepest
+        self.deepest = depth
+        self.count(1, len(getattr(event, "value", "")), depth)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(self.scalar(event), where)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node([self.node(each, depth + 1) for each in self.until(yaml.SequenceEndEvent)], where)
+        else:
+            node = Node(self.mapping(depth + 1), where)
+        if event.anchor:
+            size = (self.values - values, self.characters - characters, self.deepest - depth)
+            self.anchors[event.anchor] = _Anchor(node, *size)
+        self.deepest = max(deepest, self.deepest)
+        return node
+
+    def until(self, end: type) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), end):
+            yield event
+
+    def count(self, values: int, characters: int, depth: int) -> None:
+        self.values += values
+        self.characters += characters
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise ConfigError(self.where, f"is nested deeper than the limit of {MAX_DEPTH} levels")
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB of text"
+            raise ConfigError(self.where, f"with its aliases expanded, the file passes the limit of {limit}")
+
+    def scalar(self, event: Any) -> str | None:
+        text: str = event.value
+        if event.style == ">" and not text.strip():
+            raise ConfigError(
+                self.where, "the value is empty, because YAML reads > as the start of a block", _QUOTE
+            )
+        if event.style or event.tag:
+            return text
+        end = event.end_mark
+        line = self.lines[end.line] if end.line < len(self.lines) else ""
+        if (lost := _LOST_TO_COMMENT.match(line, end.column)) and not text.replace(".", "").isdigit():
+            hint = "put the whole value in quotes, or if it is a comment, put a space after the #"
+            raise ConfigError(self.where, f"YAML would drop {lost[1][:40]!r} as a comment", hint)
+        return None if text in _NULLS else Bare(text)
+
+    def mapping(self, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for event in self.until(yaml.MappingEndEvent):
+            key = self.node(event, depth)
+            if not isinstance(key.value, str) and not getattr(event, "value", ""):
+                key.fail(f"a key must be text, not {key.shown}", _QUOTE)
+            name = str(key.value or event.value)
+            if _FALSE_INDENT.match(name):
+                key.fail("the line is indented with a no-break or other special space", "use plain spaces")
+            value = self.node(next(self.events), depth)
+            if name == "<<" and isinstance(key.value, Bare):
+                for source in value.items():
+                    merged |= {k: v for k, v in source.entries("what << merges").items() if k not in merged}
+            elif name in own:
+                key.fail(f"the key {name!r} is written twice", f"it is also at {own[name].where}")
+            else:
+                own[name] = value if value.where is key.where else Node(value.value, key.where)
+        return merged | own
+
+    def explain(self, error: yaml.MarkedYAMLError) -> ConfigError:
+        number = error.problem_mark.line if error.problem_mark else 0
+        opened = error.context_mark.line if error.context_mark else number
+        # An unclosed quote or a missing colon is noticed lines after the mistake.
+        if re.search("quoted scalar|simple key|flow", error.context or ""):
+            number = opened
+        line = self.lines[min(number, len(self.lines) - 1)]
+        if re.match(r" *\t", line):
+            hint = "indent with spaces, not tabs"
+        elif re.match(r"<{7}|={7}|>{7}", line):
+            hint = "the file holds an unresolved merge conflict"
+        elif "escape" in (error.problem or "") or "hexdecimal" in (error.problem or ""):
+            hint = "a backslash needs 'single quotes'"
+        elif re.search(r"[:\[,-] *[>!*@`%&]|\$\{|: .*: ", line):
+            hint = _QUOTE
+        else:
+            hint = "check the indentation, the brackets and the quotes"
+        problem = f"not valid YAML: {error.problem} in {line.strip()[:80]!r}"
+        return ConfigError(f"{self.name}:{number + 1}", problem, hint)
