@@ -1,0 +1,10 @@
+"""Sizes as people read them."""
+
+
+def size(count: float) -> str:
+    """Bytes in the largest binary unit that they fill: "20 GiB", "1.5 MiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if round(abs(count), 1) < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.1f}".removesuffix(".0") + f" {unit}"

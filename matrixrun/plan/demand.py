@@ -1,0 +1,146 @@
+"""What a cell takes, for how long, and why it may never fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matrixrun.core.cell import Config
+from matrixrun.core.machine import Node
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.core.units import size
+from matrixrun.plan import memory
+
+_WITHOUT_MODEL = {"command": 10.0, "python": 10.0, "pytest": 30.0}
+_ENGINE_START_SECONDS = 60.0
+_SECONDS_PER_GIB = 4.0
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """`gpu_memory` is a budget on each GPU; None takes them whole, on cards of at least `min_card` bytes.
+
+    `needs` are tags that a node must provide first, such as a built environment.
+    """
+
+    gpus: int
+    gpu_memory: int | None
+    cpus: float
+    memory: int
+    needs: frozenset[str] = frozenset()
+    min_card: int = 0
+
+
+def demand_of(config: Config) -> Demand:
+    resources = config["resources"]
+    gpus, budget, cpus, host, card = 0, resources["gpu_memory"], 1, 0, 0
+    has_model = config["driver"] not in _WITHOUT_MODEL
+    if has_model:
+        parallel, replicas = config["parallel"], _replicas(config)
+        ranks = parallel["tp"] * parallel["pp"] * replicas
+        if config["device"] != "cpu" or config["model"]["needs_gpu"]:
+            gpus, card = ranks, memory.least_rank_bytes(config)
+        else:
+            cpus, host = ranks, replicas * memory.cpu_replica_bytes(config)
+    if resources["gpus"] is not None:
+        gpus = resources["gpus"]
+    if budget == "auto":
+        budget = memory.gpu_budget(config)
+    return Demand(
+        gpus=gpus,
+        gpu_memory=budget if gpus else None,
+        cpus=cpus if resources["cpus"] is None else resources["cpus"],
+        memory=host if resources["memory"] is None else resources["memory"],
+        min_card=card if gpus and budget is None else 0,
+    )
+
+
+def estimate_of(config: Config) -> float:
+    """Seconds. Without `estimate` it is a rough guess, which serves to put large models first."""
+    if config["estimate"] is not None:
+        return float(config["estimate"])
+    if config["driver"] in _WITHOUT_MODEL:
+        return _WITHOUT_MODEL[config["driver"]]
+    return float(
+        round(_ENGINE_START_SECONDS + _SECONDS_PER_GIB * (config["model"]["weights"] or 0) / memory.GIB)
+    )
+
+
+def why_unfit(config: Config, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings) -> str | None:
+    """Why the cell can never run on these nodes, with the numbers, or None if it can."""
+    if config["driver"] not in _WITHOUT_MODEL and (reason := _why_indivisible(config)):
+        return reason
+    return why_no_room(demand, nodes)
+
+
+def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
+    if any(_holds(node, demand) for node in nodes):
+        return None
+    if not nodes:
+        return "there is no node to run on"
+    # Each need is held against the nodes that meet those before it, so the numbers name a real obstacle.
+    able = [node for node in nodes if len(node.gpus) >= demand.gpus]
+    if not able:
+        most = max(len(node.gpus) for node in nodes)
+        one_node = " on one node" if len(nodes) > 1 else ""
+        return f"needs {_many(demand.gpus, 'GPU')}{one_node}, and {_largest(nodes, nodes)} has {most}"
+    cards = max(_card(node, demand.gpus) for node in able)
+    if cards < _gpu_bytes(demand):
+        what = "for its weights alone" if demand.gpu_memory is None else "(resources.gpu_memory)"
+        where = "its GPU" if demand.gpus == 1 else f"each of {demand.gpus} GPUs"
+        need, have = _sizes(_gpu_bytes(demand), int(cards))
+        return f"needs {need} of GPU memory on {where} {what}, and the most on offer is {have}"
+    able = [node for node in able if _card(node, demand.gpus) >= _gpu_bytes(demand)]
+    cpus = max(node.cpus for node in able)
+    if cpus < demand.cpus:
+        return f"needs {_many(demand.cpus, 'core')}, and {_largest(able, nodes)} has {cpus:g}"
+    able = [node for node in able if node.cpus >= demand.cpus]
+    need, have = _sizes(demand.memory, max(node.memory for node in able))
+    return f"needs {need} of host memory, and {_largest(able, nodes)} has {have}"
+
+
+def _why_indivisible(config: Config) -> str | None:
+    model, tp, pp = config["model"], config["parallel"]["tp"], config["parallel"]["pp"]
+    heads, kv_heads, layers = model["heads"], model["kv_heads"], model["layers"]
+    if heads and heads % tp:
+        return f"the model's {heads} attention heads are not divisible by tp={tp}"
+    # vLLM splits KV heads between the ranks, or copies them when there are fewer than ranks.
+    if kv_heads and kv_heads % tp and tp % kv_heads:
+        return f"the model's {kv_heads} KV heads are not divisible by tp={tp}, nor is tp by them"
+    if layers and pp > layers:
+        return f"pp={pp} is more than the model's {_many(layers, 'layer')}"
+    return None
+
+
+def _holds(node: Node, demand: Demand) -> bool:
+    if node.cpus < demand.cpus or node.memory < demand.memory or len(node.gpus) < demand.gpus:
+        return False
+    return not _gpu_bytes(demand) or _card(node, demand.gpus) >= _gpu_bytes(demand)
+
+
+def _card(node: Node, gpus: int) -> float:
+    """The smallest of the node's `gpus` largest cards."""
+    cards = sorted(float("inf") if gpu.memory is None else gpu.memory for gpu in node.gpus)
+    return cards[-gpus] if gpus else float("inf")
+
+
+def _gpu_bytes(demand: Demand) -> int:
+    return demand.min_card if demand.gpu_memory is None else demand.gpu_memory
+
+
+def _replicas(config: Config) -> int:
+    replicas = config["parallel"]["replicas"]
+    return replicas if isinstance(replicas, int) else int(replicas["max"])
+
+
+def _largest(able: Sequence[Node], nodes: Sequence[Node]) -> str:
+    if len(nodes) == 1:
+        return "the node"
+    return "the largest node" if len(able) == len(nodes) else "the largest node that meets its other needs"
+
+
+def _sizes(need: int, have: int) -> tuple[str, str]:
+    """Never two equal texts for sizes that differ."""
+    return (size(need), size(have)) if size(need) != size(have) else (f"{need:,} bytes", f"{have:,} bytes")
+
+
+def _many(count: float, noun: str) -> str:
+    return f"{count:g} {noun}" + ("" if count == 1 else "s")

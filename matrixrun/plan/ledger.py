@@ -1,0 +1,150 @@
+"""Who holds what on one node, and what that leaves."""
+
+import copy
+from typing import NamedTuple
+
+from matrixrun.core.machine import Gpu, Node
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.plan.job import Claim, cores_of
+
+UNLIMITED = 1 << 80
+CLOSED = -1
+
+
+class Room(NamedTuple):
+    """What a job could get. Per GPU, the bytes on offer to a job that takes it `whole` or `shared`."""
+
+    cores: int
+    memory: int
+    whole: list[int]
+    shared: list[int]
+
+    def fits(self, claim: Claim) -> bool:
+        if claim.cores > self.cores or claim.memory > self.memory:
+            return False
+        offers = self.shared if claim.shares else self.whole
+        return not claim.gpus or (
+            claim.gpus <= len(offers) and sorted(offers)[-claim.gpus] >= claim.gpu_bytes
+        )
+
+    def within(self, other: "Room") -> "Room":
+        return Room(
+            min(self.cores, other.cores),
+            min(self.memory, other.memory),
+            list(map(min, self.whole, other.whole)),
+            list(map(min, self.shared, other.shared)),
+        )
+
+
+def shareable(card: int, cluster: ClusterSettings) -> int:
+    """The bytes of a card that the cells on it may have between them."""
+    return card - round(card * cluster.headroom)
+
+
+class Ledger:
+    """GPUs go by their place in `ids`. One that the node loses keeps its place, and offers nothing."""
+
+    def __init__(self, node: Node, cluster: ClusterSettings) -> None:
+        self.name = node.name
+        self.tags: set[str] = set()
+        self.ids: list[str] = []
+        self.held: dict[Claim, list[int]] = {}
+        self._cluster = cluster
+        self._node = node
+        self._cards: list[int] = []
+        self._foreign: dict[str, int] = {}
+        self._holders: list[int] = []
+        self._booked: list[int] = []
+        self.describe(node)
+
+    def describe(self, node: Node) -> None:
+        self._node = node
+        cards = {gpu.id: _card(gpu) for gpu in node.gpus}
+        known = set(self.ids)
+        new = [gpu for gpu in cards if gpu not in known]
+        self.ids += new
+        self._holders += [0] * len(new)
+        self._booked += [0] * len(new)
+        self._cards = [cards.get(gpu, CLOSED) for gpu in self.ids]
+        foreign = [self._foreign.get(gpu, 0) for gpu in self.ids]
+        offers = [self._offers(card, taken) for card, taken in zip(self._cards, foreign, strict=True)]
+        alone = [each for each, _ in offers]
+        self._together = [each for _, each in offers]
+        self._cleanest_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
+        self.empty = Room(cores_of(node.cpus), node.memory, self._cards, alone)
+        self._cores = self.empty.cores - sum(claim.cores for claim in self.held)
+        self._memory = node.memory - sum(claim.memory for claim in self.held)
+        self._whole, self._shared = list(self._cards), list(alone)
+        for gpu in range(len(self.ids)):
+            self._count(gpu, 0, 0)
+
+    def limit(self, gpu: str, foreign: int) -> bool:
+        """Whether that changed anything."""
+        if self._foreign.get(gpu, 0) == foreign:
+            return False
+        self._foreign[gpu] = foreign
+        self.describe(self._node)
+        return True
+
+    def room(self) -> Room:
+        """Good until the next change."""
+        return Room(self._cores, self._memory, self._whole, self._shared)
+
+    def choose(self, claim: Claim, room: Room) -> list[int]:
+        """The GPUs with the least to spare, which keeps the roomy and the idle ones for those who need them."""
+        if not claim.gpus:
+            return []
+        offers, least = room.shared if claim.shares else room.whole, claim.gpu_bytes
+        fitting = [gpu for gpu in self._cleanest_first if offers[gpu] >= least]
+        if len(fitting) > claim.gpus:
+            fitting.sort(key=offers.__getitem__)
+            del fitting[claim.gpus :]
+        fitting.sort()
+        return fitting
+
+    def book(self, claim: Claim, gpus: list[int]) -> None:
+        self.held[claim] = gpus
+        self._cores -= claim.cores
+        self._memory -= claim.memory
+        size = claim.gpu_bytes if claim.shares else UNLIMITED
+        for gpu in gpus:
+            self._count(gpu, 1, size)
+
+    def release(self, claim: Claim) -> None:
+        self._cores += claim.cores
+        self._memory += claim.memory
+        size = claim.gpu_bytes if claim.shares else UNLIMITED
+        for gpu in self.held.pop(claim):
+            self._count(gpu, -1, -size)
+
+    def fork(self) -> "Ledger":
+        """A copy to try bookings on."""
+        other = copy.copy(self)
+        other.held = dict(self.held)
+        other._holders, other._booked = list(self._holders), list(self._booked)
+        other._whole, other._shared = list(self._whole), list(self._shared)
+        return other
+
+    def _offers(self, card: int, foreign: int) -> tuple[int, int]:
+        """The bytes for one budget alone on the card, and for several together."""
+        if card in (CLOSED, UNLIMITED):
+            return card, CLOSED
+        together = shareable(card, self._cluster)
+        # A driver always holds a little, so what fits in the headroom must not bar a budget of the whole card.
+        return card if foreign <= card - together else card - foreign, together - foreign
+
+    def _count(self, gpu: int, holders: int, size: int) -> None:
+        self._holders[gpu] = holders = self._holders[gpu] + holders
+        self._booked[gpu] = booked = self._booked[gpu] + size
+        if holders:
+            self._whole[gpu] = CLOSED
+            self._shared[gpu] = (
+                self._together[gpu] - booked if holders < self._cluster.max_per_gpu else CLOSED
+            )
+        else:
+            self._whole[gpu] = self._cards[gpu]
+            self._shared[gpu] = self.empty.shared[gpu]
+
+
+def _card(gpu: Gpu) -> int:
+    return UNLIMITED if gpu.memory is None else gpu.memory

@@ -1,0 +1,182 @@
+"""What `matrixrun plan` prints."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from matrixrun.core.cell import Cell
+from matrixrun.core.events import CellSkipped
+from matrixrun.core.machine import Node
+from matrixrun.core.units import size
+from matrixrun.plan.demand import Demand, demand_of
+from matrixrun.plan.schedule import Schedule
+from matrixrun.report.text import duration, printable
+from matrixrun.report.timeline import timeline
+
+FORMAT = 1
+_MOST_CELLS = 200
+_MOST_GROUPS = 20
+_MOST_ID_COLUMN = 72
+
+
+def plan_json(cells: Sequence[Cell], skips: Mapping[str, CellSkipped], schedule: Schedule) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "makespan": schedule.makespan,
+        "lower_bound": schedule.lower_bound,
+        "cells": [_cell_json(cell, skips, schedule) for cell in cells],
+    }
+
+
+def plan_text(
+    cells: Sequence[Cell],
+    skips: Mapping[str, CellSkipped],
+    schedule: Schedule,
+    nodes: Sequence[Node],
+    notes: Mapping[str, Sequence[str]],
+    width: int,
+) -> str:
+    """`notes` are further lines for a cell, by its key. Only the timeline is cut to `width`."""
+    numbered = dict(enumerate(cells, 1))
+    slots = {n: slot for n, cell in numbered.items() if (slot := schedule.slots.get(cell.key))}
+    heading = f"{_many(len(cells), 'cell')}: {len(slots):,} to run, {len(cells) - len(slots):,} skipped"
+    sections = [
+        [f"{heading}, on {_hardware(nodes)}"],
+        list(_listing(cells[:_MOST_CELLS], len(cells), skips, schedule, notes)),
+        _folded("Skipped among those", _unlisted_skips(cells, skips)),
+        _folded("Adjusted", _adjustments(numbered)),
+        _folded("Rules", _rules(numbered)),
+        timeline(slots, nodes, schedule.makespan, width),
+        [f"Predicted time {duration(schedule.makespan)}, lower bound {duration(schedule.lower_bound)}"],
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule) -> dict[str, Any]:
+    key = cell.key
+    skip, slot, job = skips.get(key), schedule.slots.get(key), schedule.jobs.get(key)
+    demand = job.demand if job else demand_of(cell.config)
+    return {
+        "suite": cell.suite,
+        "id": cell.id,
+        "axes": dict(cell.axes),
+        "skip": skip.reason if skip else None,
+        "start": slot.start if slot else None,
+        "end": slot.end if slot else None,
+        "node": slot.node if slot else None,
+        "gpus": list(slot.gpus) if slot else [],
+        "resources": {
+            "gpus": demand.gpus,
+            "gpu_memory": demand.gpu_memory,
+            "cpus": demand.cpus,
+            "memory": demand.memory,
+        },
+        "rules": [rule.name for rule in cell.rules],
+        "adjusted": dict(cell.adjusted),
+    }
+
+
+def _listing(
+    cells: Sequence[Cell],
+    total: int,
+    skips: Mapping[str, CellSkipped],
+    schedule: Schedule,
+    notes: Mapping[str, Sequence[str]],
+) -> Iterator[str]:
+    several_suites = len({cell.suite for cell in cells}) > 1
+    names = [printable(cell.key if several_suites else cell.id or cell.suite) for cell in cells]
+    column = max((len(name) for name in names if len(name) <= _MOST_ID_COLUMN), default=0)
+    digits = len(str(len(cells)))
+    indent = " " * (digits + 6)
+    for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
+        job, skip = schedule.jobs.get(cell.key), skips.get(cell.key)
+        what = f"{duration(job.estimate)} on {_resources(job.demand)}" if job and not skip else "skipped"
+        yield f"  {number:>{digits}}  {name:<{column}}  {what}"
+        if skip:
+            yield indent + printable(skip.reason)
+        for rule in cell.rules:
+            if not (skip and rule.link in skip.reason):
+                yield indent + printable(f"{rule.action} rule {rule.name} ({rule.link})")
+        yield from (indent + printable(note) for note in notes.get(cell.key, ()))
+    if total > len(cells):
+        yield f"  ... and {_many(total - len(cells), 'more cell')}: narrow with --only, or list all with --json"
+
+
+def _unlisted_skips(cells: Sequence[Cell], skips: Mapping[str, CellSkipped]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for number, cell in enumerate(cells[_MOST_CELLS:] if skips else (), _MOST_CELLS + 1):
+        if skip := skips.get(cell.key):
+            groups[skip.reason].append(number)
+    return groups
+
+
+def _adjustments(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
+    """Each change once, beside the others that the same cells got."""
+    changes: dict[tuple[str, str], list[int]] = defaultdict(list)
+    values = {}
+    for number, cell in cells.items():
+        for key, value in cell.adjusted.items():
+            changes[key, text := repr(value)].append(number)
+            values[text] = value
+    together = defaultdict(list)
+    for (key, text), numbers in changes.items():
+        value = values[text]
+        together[tuple(numbers)].append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+    return {" ".join(texts): list(numbers) for numbers, texts in together.items()}
+
+
+def _rules(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for number, cell in cells.items():
+        for rule in cell.rules:
+            groups[f"{rule.action} {rule}"].append(number)
+    return groups
+
+
+def _folded(title: str, groups: Mapping[str, list[int]]) -> list[str]:
+    largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]
+    lines = [f"  {_numbers(numbers)}: {printable(text)}" for text, numbers in largest]
+    if len(groups) > len(largest):
+        lines.append(f"  ... and {len(groups) - len(largest):,} more")
+    return [title, *lines] if lines else []
+
+
+def _numbers(numbers: list[int]) -> str:
+    """Such as "cells 1-4, 7", or only how many when that would be long."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        elif len(runs) < 8:
+            runs.append([number, number])
+        else:
+            return _many(len(numbers), "cell")
+    spelt = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"cell {spelt}" if len(numbers) == 1 else f"cells {spelt}"
+
+
+def _resources(demand: Demand) -> str:
+    parts = [_many(demand.cpus, "core")]
+    if demand.gpus:
+        gpus = _many(demand.gpus, "GPU")
+        each = "each of " if demand.gpus > 1 else ""
+        parts.insert(0, gpus if demand.gpu_memory is None else f"{size(demand.gpu_memory)} of {each}{gpus}")
+    if demand.memory:
+        parts.append(f"{size(demand.memory)} of memory")
+    return ", ".join(parts)
+
+
+def _hardware(nodes: Sequence[Node]) -> str:
+    kinds = Counter(map(_node_kind, nodes))
+    return "; ".join(f"{_many(count, 'node')} with {kind}" for kind, count in kinds.items()) or "no node"
+
+
+def _node_kind(node: Node) -> str:
+    cards = Counter(gpu.memory for gpu in node.gpus)
+    gpus = [_many(count, "GPU") + (f" of {size(card)}" if card else "") for card, count in cards.items()]
+    return f"{', '.join(gpus or ['no GPU'])}, {_many(node.cpus, 'core')} and {size(node.memory)} of memory"
+
+
+def _many(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}" + ("" if count == 1 else "s")
