@@ -24,7 +24,7 @@ class CellRecord:
     cell: Cell
     slot: events.Slot | None = None
     attempts: list[Attempt] = field(default_factory=list)
-    retries: list[events.RetryDecided] = field(default_factory=list)
+    retries: dict[int, events.RetryDecided] = field(default_factory=dict)  # By the attempt that they follow.
     skip: events.CellSkipped | None = None
     comparison: events.CellCompared | None = None
     running: events.AttemptStarted | None = None
@@ -36,6 +36,7 @@ class CellRecord:
 class Run:
     def __init__(self, started: events.RunStarted) -> None:
         self.started = started
+        self.began = started.time  # Or when it was last resumed.
         self.ended: events.RunEnded | None = None
         self.records: dict[str, CellRecord] = {}
         self.notices: list[events.Noticed] = []
@@ -54,7 +55,7 @@ class Run:
             case events.CellPlanned():
                 self.records[event.cell.key] = CellRecord(event.cell, event.slot)
             case events.RunResumed():
-                self.ended = None
+                self.began, self.ended = event.time, None
                 for record in self.records.values():
                     record.running = None
             case events.Noticed():
@@ -79,7 +80,7 @@ class Run:
                 record.attempts.append(event.attempt)
                 record.running, record.last_number = None, event.attempt.number
             case events.RetryDecided():
-                record.retries.append(event)
+                record.retries[record.last_number] = event
             case events.CellCompared():
                 record.comparison = event
             case events.CellFinished():

@@ -41,7 +41,9 @@ def standing(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> Stan
         gpu = facts.gpu.name if facts.gpu and facts.gpu.name else "no GPU"
         return Standing(rule, "dormant", f"it is for other hardware than {gpu}")
     if rule.versions and facts.versions is None:
-        return Standing(rule, "unknown", f"it depends on the version of {', '.join(rule.versions)} on the node")
+        return Standing(
+            rule, "unknown", f"it depends on the version of {', '.join(rule.versions)} on the node"
+        )
     for package, specifier in rule.versions.items():
         version = (facts.versions or {}).get(canonicalize_name(package))
         if version is None:

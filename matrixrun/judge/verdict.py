@@ -56,7 +56,9 @@ def judge(
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
         cause = Cause(type="Leak", message="; ".join(leak.detail for leak in leaks[:5]), kind="resources")
-        return Judgement("failed", True, str(cause), cause, judgement.rules, judgement.notes, judgement.attempt)
+        return Judgement(
+            "failed", True, str(cause), cause, judgement.rules, judgement.notes, judgement.attempt
+        )
     return judgement
 
 
@@ -97,7 +99,9 @@ def _judge_failure(
         return Judgement("error", True, f"{tally}{cause}", cause, workarounds, tuple(notes), attempt)
     xfails = active(found, "xfail")
     if rule := next((rule for rule in xfails if names(rule, cause)), None):
-        return Judgement("xfailed", False, f"{tally}{rule}", cause, (rule, *workarounds), tuple(notes), attempt)
+        return Judgement(
+            "xfailed", False, f"{tally}{rule}", cause, (rule, *workarounds), tuple(notes), attempt
+        )
     expecting = (*xfails, *active(found, "flaky"))
     for rule in expecting:
         if names(rule, cause):
@@ -113,7 +117,9 @@ def _judge_failure(
         if each.state in ("dormant", "expired")
     ]
     verdict: Verdict = "timeout" if ending == "timeout" else "failed"
-    return Judgement(verdict, True, f"{tally}{cause}", cause, (*expecting, *workarounds), tuple(notes), attempt)
+    return Judgement(
+        verdict, True, f"{tally}{cause}", cause, (*expecting, *workarounds), tuple(notes), attempt
+    )
 
 
 def _workarounds(attempt: Attempt, found: list[Standing]) -> tuple[Rule, ...]:

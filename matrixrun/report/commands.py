@@ -1,0 +1,37 @@
+"""Commands for people to paste into a shell."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+from matrixrun.core.cell import Cell
+from matrixrun.judge.run import Run
+from matrixrun.report.text import inert, printable
+
+
+def rerun_command(run: Run, cell: Cell, *, ascii_only: bool = False) -> str:
+    """Runs just this cell, from the folder where the run was started."""
+    shared = any(s.name != cell.suite and f"{s.name}:{cell.id}" in run.records for s in run.started.suites)
+    name = cell.key if shared or not cell.id else cell.id
+    pick = [f"--cell={name}"] if name.startswith("-") else ["--cell", name]
+    return shell_line(["matrixrun", *run.started.arguments, *pick], ascii_only=ascii_only)
+
+
+def shell_line(words: Iterable[str], *, ascii_only: bool = False) -> str:
+    """A line for any POSIX shell that reports can show as it is: `printable` and `inert` leave it alone."""
+    return " ".join(_quote(word, ascii_only) for word in words)
+
+
+def _quote(word: str, ascii_only: bool) -> str:
+    if printable(word) == word and (word.isascii() or not ascii_only):
+        quoted = shlex.quote(word)
+        return quoted if inert(quoted) == quoted else re.sub("#(?=#)", "#''", quoted)
+    # Not $'...', which dash lacks. `$(...)` drops final newlines, so those are written out.
+    body = word.rstrip("\n")
+    escaped = re.sub(r"^-|[^A-Za-z0-9 _=,./:@+-]", _octal, body)
+    return f"\"$(printf '{escaped}')\"" + (shlex.quote(word[len(body) :]) if body != word else "")
+
+
+def _octal(found: re.Match[str]) -> str:
+    errors = "surrogateescape" if "\udc80" <= found[0] <= "\udcff" else "surrogatepass"
+    return "".join(f"\\{byte:03o}" for byte in found[0].encode(errors=errors))

@@ -1,0 +1,119 @@
+"""A run's folder: making it, locking it, and writing its files so that none is ever half there."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from matrixrun.core.errors import ConfigError, RunError
+
+JOURNAL = "events.jsonl"
+
+
+@contextlib.contextmanager
+def create_folder(dir: str | None, cwd: Path) -> Iterator[Path]:
+    """The folder for a new run, locked: `dir`, which must be new or empty, or a new one under reports/."""
+    where = f"reports.dir={dir}"
+    folder = cwd / ("reports" if dir is None else os.path.expanduser(dir))  # noqa: PTH111, which raises on ~x
+    try:
+        if dir is not None and folder.is_file():
+            raise ConfigError(where, "this is a file", "name a new or empty folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        folder = (_new_under(folder) if dir is None else folder).resolve()
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise RunError(f"{cannot_write(folder, error)}\n  choose another folder with reports.dir") from error
+    with _locked(folder, where):
+        if dir is None:
+            _point_latest_at(folder)
+        elif (folder / JOURNAL).exists():
+            hint = "name a new or empty folder, or go on with that run: matrixrun resume FOLDER"
+            raise ConfigError(where, "this folder holds an earlier run", hint)
+        elif entry := next(folder.iterdir(), None):
+            problem = f"this folder is not empty: it holds {entry.name!r}"
+            raise ConfigError(where, problem, "name a new or empty folder")
+        yield folder
+
+
+@contextlib.contextmanager
+def open_folder(path: Path | str) -> Iterator[Path]:
+    """An earlier run's folder, locked. Links are resolved, since another run may move `latest` meanwhile."""
+    folder = Path(os.path.realpath(path))
+    try:
+        if not folder.exists():
+            raise ConfigError(str(path), "there is no such folder", "the last run is reports/latest")
+        if not (folder / JOURNAL).is_file():
+            latest = Path(path, "latest")
+            hint = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None
+            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", hint)
+    except OSError as error:
+        raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
+    with _locked(folder, str(path)):
+        yield folder
+
+
+def write_file(path: Path, parts: Iterable[bytes]) -> None:
+    """Replace the file whole, or raise RunError and leave it as it was."""
+    # The folder's lock makes a fixed name safe, and the next write clears what a killed one left.
+    partial = path.with_name(f".{path.name}.part")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def cannot_write(path: Path, error: OSError) -> RunError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(
+            f"cannot write {path}: the disk is full ({error.strerror}). Earlier results are kept."
+        )
+    return RunError(f"cannot write {path}: {error.strerror}")
+
+
+def _new_under(parent: Path) -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+    while True:
+        folder = parent / next(names)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+
+
+def _point_latest_at(folder: Path) -> None:
+    link = folder.with_name(f".latest-{folder.name}")
+    try:
+        link.symlink_to(folder.name)
+        link.replace(folder.with_name("latest"))
+    except OSError:
+        # A file system without links, or the user's own folder of that name, is no reason to lose a run.
+        with contextlib.suppress(OSError):
+            link.unlink()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, where: str) -> Iterator[None]:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
+    except OSError as error:
+        raise RunError(f"cannot open {folder}: {error.strerror}") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(where, "this folder is in use by another matrixrun") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)
