@@ -1,0 +1,301 @@
+"""Turns a log's lines into errors: sorts them by speaker, follows chains and quotes, and weighs each."""
+
+import copy
+import re
+from dataclasses import dataclass, field, replace
+
+from matrixrun.cause.cause import Cause
+from matrixrun.cause.natives import SURVIVABLE, Native, find_native, named_signal
+from matrixrun.cause.patterns import QUOTED, Patterns
+from matrixrun.cause.prefixes import Level, Line, Speaker, level_of, parse_line
+from matrixrun.cause.ranking import Error, Form, Ranking, Weight
+from matrixrun.cause.scanner import Gap, RawLine
+from matrixrun.cause.tracebacks import Heading, Link, Other, Raised, Reader
+
+MAX_MESSAGE = 2000
+_MAX_MESSAGE_LINES = 8
+_MAX_SPEAKERS = 256
+_MAX_QUOTES = 4
+_HANDLED = (Level.INFO, Level.WARNING)
+
+# Code catches these to learn that something is absent, and then raises the error that explains it.
+_LOOKUPS = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError", "EntryNotFoundError"}
+# A client's own exception says what a bare status code only hints at.
+_STATUSES = {"HTTPError", "HTTPStatusError"}
+
+_PROCESS = re.compile(r"Process \S.{0,80}:$")
+_BACKGROUND = re.compile(
+    r"Exception in (?:thread|callback)|exception was never retrieved|future: <|handle: <"
+)
+_ABOUT_FAILURE = re.compile(r"(?i)fail|error|exception|retry|could ?n[o']t|cannot|unable|ignor|falling back")
+_RECOVERING = re.compile(r"(?i)\b(?:retrying|will retry|ignoring|falling back|continuing)\b")
+_NO_PROGRESS = re.compile(
+    r"(?i)error|exception|fail|warn|shut(?:ting )?down|terminat|abort|exit|kill|signal|waiting|no available"
+    r"|^frame #|^@|^File |^Thread 0x|^[^a-z0-9]*$|NCCL|\" 5\d\d |throughput: 0\.0 |CUDA_|TORCH|^Extension mod"
+)
+_SHUTDOWN = re.compile(r"(?i)\[shutdown\]|shutdown (?:complete|initiated)")
+_UNFINISHED = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
+_PYTEST_SECTION = re.compile(r"=+ (FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(-+ Captured .+ -+|=+ .+ =+)$")
+_PYTEST_SUMMARY = re.compile(r"(?:FAILED|ERROR) \S+\.py\b.*? - (?:([\w.]+): (.*)|(assert .*))")
+_PYTEST_PLACE = re.compile(r"(\S+\.py):\d+: (\w+)$")
+
+
+@dataclass
+class _Voice:
+    """What is known of one speaker."""
+
+    reader: Reader = field(default_factory=Reader)
+    root: Error | None = None  # of the chain of exceptions that it printed last
+    raised: Raised | None = None  # the last of that chain
+    lines_since: int = 0  # of text, since then
+    in_message: bool = False  # whether the root's message may go on
+
+
+class Parser:
+    def __init__(self, patterns: Patterns) -> None:
+        self.ranking = Ranking()
+        self._patterns = patterns
+        self._voices: dict[Speaker, _Voice] = {}
+        self._number = 0
+        self._order = 0
+        self._progress = 0
+        self._replaying = False
+        self._shutdown_at: int | None = None
+        self._thrown = ""
+        self._pytest_failed = False
+        self._in_report = False
+
+    def copy(self) -> "Parser":
+        other = copy.copy(self)
+        other.ranking = self.ranking.copy()
+        other._voices = {
+            speaker: replace(voice, reader=copy.copy(voice.reader)) for speaker, voice in self._voices.items()
+        }
+        return other
+
+    def cause(self) -> Cause | None:
+        return self.ranking.cause(self._progress)
+
+    def read(self, item: RawLine | Gap) -> None:
+        if isinstance(item, RawLine):
+            self._number = item.number
+            self._read_line(parse_line(item.data))
+            return
+        # The context holds nothing new. It only shows where each speaker has got to.
+        progress, self._replaying = self._progress, True
+        if item.lost:
+            self._voices.clear()
+        for data in item.context:
+            self._read_line(parse_line(data))
+        self._progress, self._replaying = progress + item.calm, False
+
+    def _read_line(self, line: Line) -> None:
+        if not line.text:
+            return
+        if (voice := self._voices.get(line.speaker)) is None:
+            if len(self._voices) >= _MAX_SPEAKERS:
+                del self._voices[next(iter(self._voices))]
+            voice = self._voices[line.speaker] = _Voice()
+        found = voice.reader.read(line, in_report=self._in_report)
+        if isinstance(found, Raised):
+            self._on_raised(voice, line, found)
+        elif found is Other.TEXT:
+            self._on_text(voice, line)
+        elif voice.in_message:
+            voice.in_message = False
+            root = voice.root
+            if root and root.cause.message.endswith(":") and voice.reader.is_open:
+                if voice.reader.link is Link.NONE:  # its message is the traceback that starts here
+                    self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
+
+    def _on_raised(self, voice: _Voice, line: Line, raised: Raised) -> None:
+        root, before = voice.root, voice.raised
+        if root and before and raised.link is not Link.NONE:
+            raised = raised._replace(heading=before.heading)
+        elif root and before and not raised.traced and voice.lines_since == 0:
+            if root.weight is not Weight.WRAPPER and not root.cause.message.endswith(":"):
+                return self._on_text(voice, line)  # a note, or more of the message
+            self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
+            raised = before._replace(type=raised.type, message=raised.message, link=Link.NONE)
+        error = self._error(line, raised)
+        voice.raised, voice.lines_since = raised, 0
+        if root and raised.link is not Link.NONE:
+            if not _gives_way(root, error, raised.link):
+                kind = root.cause.kind
+                if kind == "bug" and error.weight is Weight.ROOT and error.cause.kind != "assertion":
+                    kind = error.cause.kind
+                form = error.form if error.form is Form.UNCAUGHT else root.form
+                cause = replace(root.cause, kind=kind)
+                self._amend(voice, replace(root, cause=cause, form=form, fatal=root.fatal or error.fatal))
+                voice.in_message = False
+                return None
+            self._amend(voice, replace(root, weight=Weight.NOISE))
+        voice.root, voice.in_message = self._add(error), True
+        for _ in range(_MAX_QUOTES):
+            if voice.root.weight is not Weight.WRAPPER or not (quoted := self._quoted(line, raised, error)):
+                break
+            voice.root = self._add(quoted)
+            raised = raised._replace(message=quoted.cause.message)
+        return None
+
+    def _quoted(self, line: Line, raised: Raised, wrapper: Error) -> Error | None:
+        """The error that a wrapper's message names."""
+        message = raised.message[:MAX_MESSAGE]
+        if match := QUOTED.search(message):
+            text = re.sub(r"', please check the stack trace.*", "", match[2] or match[3])
+            # A wrapper that was raised anew points at its own `raise`, not at what failed.
+            code = None if (raised.code or "").startswith("raise") else raised.code
+            inner = raised._replace(type=match[1].rpartition(".")[2], message=text, code=code)
+            error = self._error(line, inner)
+            return replace(error, weight=Weight.ROOT) if error.cause.kind == "compile" else error
+        if (native := named_signal(message)) and native.weight and not wrapper.cause.type == native.type:
+            return self._native_error(line, native)
+        return None
+
+    def _error(self, line: Line, raised: Raised) -> Error:
+        message = raised.message[:MAX_MESSAGE]
+        kind = self._patterns.kind_of(raised.type, message, raised.files)
+        cause = Cause(type=raised.type, message=message, code=raised.code, line=self._number, kind=kind)
+        heading, speaker = raised.heading, line.speaker
+        form = self._form(line, raised)
+        weight = self._weight(f"{raised.type}: {message}" if message else str(cause))
+        if form is None or self._patterns.is_noise("\n".join((heading.text, *raised.files))):
+            weight = Weight.NOISE
+        elif weight < Weight.ROOT and form is not Form.UNCAUGHT and self._shutdown_at is not None:
+            if self._progress - self._shutdown_at < _MAX_MESSAGE_LINES and form is not Form.REPORTED:
+                weight = Weight.NOISE
+        if _PROCESS.match(heading.text):
+            speaker = speaker._replace(ranked=True)
+        ends_rank = speaker.ranked and form is Form.UNCAUGHT and raised.from_the_top
+        fatal = ends_rank or self._patterns.is_fatal(heading.text)
+        return self._new(cause, weight, form or Form.LOGGED, speaker, fatal)
+
+    def _form(self, line: Line, raised: Raised) -> Form | None:
+        """None for an exception that was caught and logged below ERROR."""
+        heading = raised.heading
+        if line.speaker.level in _HANDLED:
+            return None
+        if not raised.traced:
+            return Form.MENTION
+        if self._in_report or (line.grouped and "ExceptionGroup" not in raised.type):
+            return Form.REPORTED
+        if _BACKGROUND.search(heading.text):
+            return Form.BACKGROUND
+        if line.speaker.level is Level.ERROR:
+            return Form.LOGGED
+        if heading.level is Level.ERROR:
+            return Form.UNCAUGHT if raised.from_the_top else Form.LOGGED
+        if heading.level is Level.WARNING and raised.files and not raised.from_the_top:
+            return None
+        if _warns_of_failure(heading):
+            return Form.DOUBTFUL
+        return Form.UNCAUGHT
+
+    def _weight(self, text: str) -> Weight:
+        if self._patterns.is_noise(text):
+            return Weight.NOISE
+        if self._patterns.wraps(text):
+            return Weight.WRAPPER
+        return Weight.SYMPTOM if self._patterns.is_symptom(text) else Weight.ROOT
+
+    def _on_text(self, voice: _Voice, line: Line) -> None:
+        text = line.text[:MAX_MESSAGE]
+        voice.lines_since += 1
+        if self._read_pytest(voice, line, text) or self._extend_message(voice, line, text):
+            return
+        level = level_of(line)
+        if level not in _HANDLED and not self._in_report and (native := find_native(text)):
+            self._on_native(line, native)
+        elif level is Level.ERROR:
+            if mention := QUOTED.search(text):
+                self._mention(line, mention[1], mention[2] or mention[3])
+        elif _SHUTDOWN.search(text):
+            self._shutdown_at = self._progress
+        elif level is not Level.WARNING and not line.indent and not _NO_PROGRESS.search(text):
+            self._progress += 1
+
+    def _extend_message(self, voice: _Voice, line: Line, text: str) -> bool:
+        root, raised = voice.root, voice.raised
+        if not (root and raised and voice.in_message):
+            return False
+        cause = root.cause
+        unfinished = _UNFINISHED.search(cause.message) and (cause.message or raised.has_colon)
+        explains = "validation error" in cause.message[:40] and re.fullmatch(r"[\w.\[\]-]+", text)
+        if not (line.indent or unfinished or explains) or voice.lines_since > _MAX_MESSAGE_LINES:
+            voice.in_message = False
+            return False
+        if not text.startswith("For further information visit"):
+            message = f"{cause.message}\n{text}".lstrip()[:MAX_MESSAGE]
+            kind = self._patterns.kind_of(cause.type, message, raised.files)
+            self._amend(voice, replace(root, cause=replace(cause, message=message, kind=kind)))
+        return True
+
+    def _read_pytest(self, voice: _Voice, line: Line, text: str) -> bool:
+        if section := _PYTEST_SECTION.match(text):
+            self._pytest_failed |= bool(section[1])
+            self._in_report = self._pytest_failed and not section[2]
+            voice.reader, voice.in_message = Reader(), False
+            return True
+        if summary := _PYTEST_SUMMARY.match(text):
+            self._mention(line, summary[1] or "AssertionError", summary[3] or summary[2])
+            return True
+        root = voice.root
+        if self._in_report and root and (place := _PYTEST_PLACE.match(text)):
+            # The long format names the file only after the exception.
+            if place[2] == root.cause.type == "AssertionError":
+                kind = self._patterns.kind_of(root.cause.type, root.cause.message, [place[1]])
+                self._amend(voice, replace(root, cause=replace(root.cause, kind=kind)))
+            voice.in_message = False
+            return True
+        return False
+
+    def _mention(self, line: Line, name: str, message: str) -> None:
+        raised = Raised(name.rpartition(".")[2], message, heading=Heading(line.text[:MAX_MESSAGE]))
+        self._add(self._error(line, raised))
+
+    def _on_native(self, line: Line, native: Native) -> None:
+        if not native.message:
+            self._thrown = native.type
+            native = native._replace(message="terminate called", weight=Weight.WRAPPER)
+        elif not native.type:
+            native = native._replace(type=self._thrown or "NativeError")
+        self._add(self._native_error(line, native))
+
+    def _native_error(self, line: Line, native: Native) -> Error:
+        kind = self._patterns.kind_of(native.type, native.message)
+        cause = Cause(type=native.type, message=native.message, line=self._number, kind=kind)
+        weight = self._weight(str(cause))
+        is_signal = native.type.startswith("SIG")
+        weight = native.weight if is_signal and weight else min(weight, native.weight)
+        speaker = line.speaker._replace(ranked=line.speaker.ranked or native.ranked)
+        if native.type in SURVIVABLE:
+            return self._new(cause, weight, Form.MENTION, speaker, False)
+        return self._new(cause, weight, Form.NATIVE, speaker, True)
+
+    def _new(self, cause: Cause, weight: Weight, form: Form, speaker: Speaker, fatal: bool) -> Error:
+        self._order += 1
+        return Error(self._order, cause, weight, form, speaker, fatal, self._progress)
+
+    def _add(self, error: Error) -> Error:
+        if not self._replaying:
+            self.ranking.add(error)
+        return error
+
+    def _amend(self, voice: _Voice, root: Error) -> None:
+        voice.root = root
+        self.ranking.amend(root)
+
+
+def _warns_of_failure(heading: Heading) -> bool:
+    if heading.level in _HANDLED:
+        return _ABOUT_FAILURE.search(heading.text) is not None
+    return _RECOVERING.search(heading.text) is not None
+
+
+def _gives_way(root: Error, outer: Error, link: Link) -> bool:
+    """Whether the later exception of a chain says more than the earlier."""
+    if root.weight <= Weight.WRAPPER:
+        return outer.weight > root.weight or outer.cause.kind != "crash"
+    if link is Link.CONTEXT and root.cause.type in _LOOKUPS:
+        return outer.weight is not Weight.WRAPPER and not outer.cause.kind == "crash"
+    return root.cause.type in _STATUSES and outer.weight is Weight.ROOT

@@ -1,0 +1,62 @@
+"""Reads `conf/causes`: what the analyser knows about wrappers, noise and kinds."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cause.cause import KINDS
+from matrixrun.cause.patterns import CONDITIONS, LISTS, compile_pattern
+from matrixrun.config.node import Node
+from matrixrun.config.reader import read
+from matrixrun.core.errors import nearest
+
+
+def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
+    """The JSON data for `Patterns`. Every folder adds to it, and an earlier folder's kinds are tried first."""
+    data: dict[str, list[Any]] = {key: [] for key in (*LISTS, "kinds")}
+    for conf_dir in conf_dirs:
+        for path in sorted((conf_dir / "causes").glob("*")):
+            if path.suffix not in (".yaml", ".yml") or path.name.startswith("."):
+                continue
+            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+            for key, node in _entries(read(path, str(shown)).root, "a file of causes", data).items():
+                data[key] += map(_kind if key == "kinds" else _pattern, node.items())
+    return data
+
+
+def _entries(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
+    entries = node.entries(what)
+    for key, value in entries.items():
+        if key not in known:
+            value.fail(f"{what} has no key {key!r}", nearest(key, known))
+    return entries
+
+
+def _kind(node: Node) -> dict[str, Any]:
+    entries = dict(_entries(node, "an entry of `kinds`", ("kind", *CONDITIONS)))
+    kind = entries.pop("kind", None)
+    if kind is None or not entries:
+        node.fail(
+            f"an entry of `kinds` needs `kind` and one of {', '.join(CONDITIONS)}",
+            "for example: {kind: network, error: StorageUnavailable}",
+        )
+    if kind.value not in KINDS:
+        kind.fail(f"{kind.shown} is not a kind", nearest(str(kind.value), KINDS))
+    conditions = {
+        key: [_pattern(item) for item in value.items() or [value]] for key, value in entries.items()
+    }
+    return {"kind": str(kind.value), **conditions}
+
+
+def _pattern(node: Node) -> str:
+    if not isinstance(node.value, str):
+        hint = "put it in 'single quotes' if it holds a colon or starts with a bracket"
+        node.fail(f"a pattern is text or a /regex/, not {node.shown}", hint)
+    try:
+        compiled = compile_pattern(node.value)
+    except (re.error, OverflowError, RecursionError) as error:
+        node.fail(f"{node.shown} is not a valid regex: {error}", "leave out the slashes to match plain text")
+    if not node.value.strip() or (compiled.search("") and compiled.search("Error: any")):
+        node.fail(f"{node.shown} would match every error")
+    return str(node.value)
