@@ -16,6 +16,14 @@ class Skip(Exception):
     """The cell found out that it cannot run here. The message is the reason."""
 
 
+class Failed(Exception):
+    """A failure that needs no traceback: the log has its cause already, or `cause` has a Cause's fields."""
+
+    def __init__(self, message: str, cause: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 class Driver:
     """How a cell is run. Only `preload` and `run` may import an engine: the rest also runs where none is."""
 

@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from matrixrun.cell import channel
-from matrixrun.cell.driver import Config, Skip, driver_of
+from matrixrun.cell.driver import Config, Failed, Skip, driver_of
 
 
 def main() -> int:
@@ -19,6 +19,11 @@ def main() -> int:
         metrics = driver_of(config).run(config)
     except Skip as skip:
         skipped = str(skip) or "the cell skipped itself"
+    except Failed as failure:
+        print(failure, file=sys.stderr, flush=True)
+        if failure.cause:
+            channel.send(result={"metrics": {}, "skipped": None, "cause": failure.cause})
+        return 1
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()

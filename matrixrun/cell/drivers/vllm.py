@@ -1,8 +1,120 @@
 """Runs a workload on vLLM's offline engine."""
 
-from matrixrun.cell.driver import Config, Driver
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell import channel, hub
+from matrixrun.cell.driver import Config
+from matrixrun.cell.drivers import vllm_warm
+from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.outputs import Answer
+from matrixrun.cell.rows import Batch
+
+_PROGRESS_SECONDS = 1.0
+_RANK_SEGMENT = re.compile(r"/dev/shm/\S+-cpushm_\d+$", re.MULTILINE)
 
 
-class Vllm(Driver):
+class Vllm(ModelDriver):
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm",)
+
+    def variables(self, config: Config) -> dict[str, str]:
+        # A cell fits on one node, so its ranks have no reason to listen beyond loopback.
+        return {
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "VLLM_NO_USAGE_STATS": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+
+    def preload(self, config: Config) -> None:
+        vllm_warm.preload()
+
+    @contextmanager
+    def engine(self, config: Config) -> Iterator[Engine]:
+        from vllm import LLM
+
+        with vllm_warm.attempt() as leave:
+            llm = LLM(**arguments_of(config))
+            segments = _rank_segments()
+            try:
+                yield _Offline(llm)
+            finally:
+                leave()
+                llm.llm_engine.engine_core.shutdown()
+                for segment in segments:
+                    segment.unlink(missing_ok=True)
+
+
+def arguments_of(config: Config) -> dict[str, Any]:
+    arguments = {
+        "model": config["model"]["id"],
+        "revision": config["model"]["revision"],
+        "tensor_parallel_size": config["parallel"]["tp"],
+        "pipeline_parallel_size": config["parallel"]["pp"],
+        **config["engine"],
+    }
+    for argument, download in hub.downloads_of(config).items():
+        arguments[argument] = hub.locate(download) or download.repository
+    return arguments
+
+
+def _rank_segments() -> set[Path]:
+    """The shared memory that our ranks talk through on a CPU. A rank that was forked never removes it."""
+    import psutil  # vLLM depends on it.
+
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(OSError):
+            found.update(_RANK_SEGMENT.findall(Path(f"/proc/{child.pid}/maps").read_text(errors="replace")))
+    return set(map(Path, found))
+
+
+class _Offline:
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+        self._steps, self._told = 0, time.monotonic()
+        # A batch is one silent call. Only its steps tell a slow engine from one that hangs.
+        self._step, llm.llm_engine.step = llm.llm_engine.step, self._step_and_tell
+
+    def answer(self, batch: Batch) -> list[Answer]:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(**batch.sampling)
+        if batch.task == "chat":
+            results = self._llm.chat([row.conversation() for row in batch.rows], sampling, use_tqdm=False)
+        else:
+            results = self._llm.generate([row.prompt for row in batch.rows], sampling, use_tqdm=False)
+        return [_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
+
+    def _step_and_tell(self) -> Any:
+        results = self._step()
+        self._steps += 1
+        if time.monotonic() - self._told >= _PROGRESS_SECONDS:
+            self._told = time.monotonic()
+            channel.send(progress=self._steps)
+        return results
+
+
+def _answer(row: int, result: Any) -> Answer:
+    output = result.outputs[0]
+    return Answer(
+        row=row,
+        text=output.text,
+        finish_reason=output.finish_reason,
+        prompt_tokens=len(result.prompt_token_ids or ()),
+        token_ids=list(output.token_ids),
+        top_logprobs=None if output.logprobs is None else [_likeliest(each) for each in output.logprobs],
+    )
+
+
+def _likeliest(candidates: dict[int, Any]) -> list[list[float]]:
+    # A token that sampling forbids has -inf, which JSON cannot hold.
+    finite = [[token, each.logprob] for token, each in candidates.items() if math.isfinite(each.logprob)]
+    return sorted(finite, key=lambda pair: -pair[1])

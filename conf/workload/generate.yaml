@@ -1,0 +1,3 @@
+# Carries on unfinished sentences. Any language model can.
+task: generate
+data: {generator: openings}

@@ -1,0 +1,49 @@
+"""Rows that need no file. A generator gives the same rows on every machine."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+_COLOURS = (("red", (255, 0, 0)), ("blue", (0, 0, 255)), ("green", (0, 160, 0)))
+_OPENINGS = (
+    "The capital of France is",
+    "Once upon a time, there was a",
+    "The three primary colours are red,",
+    "To make a cup of tea, first boil the",
+)
+
+
+def openings(count: int | None) -> list[Any]:
+    """Unfinished sentences, which any language model carries on."""
+    return list(_OPENINGS)
+
+
+def colours(count: int | None) -> list[Any]:
+    """Images of one colour each, with its name as the expected text."""
+    rows = []
+    for index in range(count or len(_COLOURS)):
+        turn, which = divmod(index, len(_COLOURS))
+        name, rgb = _COLOURS[which]
+        # Sizes differ so that the engine encodes each image and does not find it in its cache.
+        image = _plain_png(rgb, 224 + turn % 100)
+        rows.append(
+            {"prompt": "What colour is this image? Answer in one word.", "images": [image], "expected": name}
+        )
+    return rows
+
+
+@cache
+def _plain_png(rgb: tuple[int, int, int], side: int) -> str:
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress((b"\0" + bytes(rgb) * side) * side),
+        b"IEND",
+    )
+    body = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
+
+
+GENERATORS: dict[str, Callable[[int | None], list[Any]]] = {"colours": colours, "openings": openings}

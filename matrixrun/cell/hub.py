@@ -1,0 +1,117 @@
+"""Downloads a model ahead of its cells, and finds it again without the network."""
+
+import glob
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from matrixrun.cell.driver import Config
+
+_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LIST_SECONDS = 20
+_BULKY = re.compile(
+    r"(^|/)(onnx|openvino|coreml|original|metal|runs)/"
+    r"|\.(safetensors|bin|pth?|ckpt|h5|msgpack|ot|onnx(_data)?|gguf|tflite|mlmodel|nemo|png|jpe?g|gif|mp4|pdf)$"
+)
+# By `engine.load_format`, in the order of vLLM's own preference: the first that a repository has is taken.
+_WEIGHTS = {
+    "auto": ("consolidated*.safetensors", "*.safetensors", "*.bin", "*.pt"),
+    "mistral": ("consolidated*.safetensors",),
+    "pt": ("*.pt",),
+    "npcache": ("*.bin",),
+    "dummy": (),
+}
+_HF_WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
+
+
+@dataclass(frozen=True)
+class Download:
+    """`weights` are patterns of files, of which one format is taken. Empty: only config and tokenizer."""
+
+    repository: str
+    revision: str | None
+    weights: tuple[str, ...]
+    cache: str | None
+
+
+def downloads_of(config: Config) -> dict[str, Download]:
+    """By the engine argument that names each. Folders and URLs are the engine's to read."""
+    engine = config["engine"]
+    revision = engine.get("revision") or config["model"]["revision"]
+    wanted = (
+        (
+            "model",
+            config["model"]["id"],
+            revision,
+            _WEIGHTS.get(engine.get("load_format", "auto"), _HF_WEIGHTS),
+        ),
+        ("tokenizer", engine.get("tokenizer"), engine.get("tokenizer_revision"), ()),
+    )
+    return {
+        argument: Download(name, revision, weights, engine.get("download_dir"))
+        for argument, name, revision, weights in wanted
+        if isinstance(name, str) and _REPOSITORY.fullmatch(name) and not Path(name).exists()
+    }
+
+
+def fetch(download: Download) -> None:
+    from huggingface_hub import model_info, snapshot_download
+
+    try:
+        info = model_info(download.repository, revision=download.revision, timeout=_LIST_SECONDS)
+    except Exception as error:
+        if locate(download) is None:
+            raise
+        print(
+            f"Using the cached {download.repository}: the hub gave {type(error).__name__}.", file=sys.stderr
+        )
+        return
+    files = choose([each.rfilename for each in info.siblings or ()], download.weights)
+    patterns = [glob.escape(file) for file in files]
+    snapshot_download(
+        download.repository, revision=download.revision, cache_dir=download.cache, allow_patterns=patterns
+    )
+
+
+def locate(download: Download) -> str | None:
+    """The cached folder, if it has the weights that are wanted. An engine given it asks the hub nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("config.json", "params.json", "tokenizer_config.json"):
+        found = try_to_load_from_cache(download.repository, name, download.cache, download.revision)
+        if isinstance(found, str):
+            folder = Path(found).parent
+            return str(folder) if not download.weights or _has_weights(folder, download.weights) else None
+    return None
+
+
+def choose(files: Sequence[str], weights: Sequence[str]) -> list[str]:
+    """The small files, and the weights in one format."""
+    chosen = [file for file in files if not _BULKY.search(file)]
+    if top := _weight_files(files, weights):
+        # Sentence Transformers keeps further layers in numbered folders.
+        chosen += top + [file for file in files if re.fullmatch(rf"\d+_\w+/.*\{Path(top[0]).suffix}", file)]
+    return chosen
+
+
+def _weight_files(files: Sequence[str], weights: Sequence[str]) -> list[str]:
+    for pattern in weights:
+        found = [file for file in files if "/" not in file and fnmatch(file, pattern)]
+        if found := [
+            file for file in found if not file.startswith(("training_args", "optimizer", "scheduler"))
+        ]:
+            return [file for file in found if not file.startswith("consolidated")] or found
+    return []
+
+
+def _has_weights(folder: Path, weights: Sequence[str]) -> bool:
+    present = set(_weight_files([path.name for path in folder.iterdir() if path.exists()], weights))
+    for index in folder.glob("*.index.json"):
+        shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
+        if shards & present:
+            return shards <= present
+    return bool(present)
