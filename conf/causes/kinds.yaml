@@ -104,7 +104,7 @@ kinds:
     error:
       - /^(SIG[A-Z0-9]+|WorkerDied|FatalError|CheckFailed|Panic|PanicException):/
       - /^(\w*EngineDeadError|RayActorError|ActorDiedError|WorkerCrashedError|BrokenProcessPool)\b/
-      - /^(ChildFailedError|ProcessExitedException)\b|: terminate called$/
+      - /^(ChildFailedError|ProcessExitedException)\b|terminate called$/
       - /Engine (core initialization|process) failed|WorkerProc initialization failed|Executor failed/
       - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b(exited|died|terminated|is dead)\b/
 

@@ -16,6 +16,7 @@ MAX_MESSAGE = 2000
 _MAX_MESSAGE_LINES = 8
 _MAX_SPEAKERS = 256
 _MAX_QUOTES = 4
+_SHUTDOWN_LINES = 10
 _HANDLED = (Level.INFO, Level.WARNING)
 
 # Code catches these to learn that something is absent, and then raises the error that explains it.
@@ -104,9 +105,9 @@ class Parser:
         elif voice.in_message:
             voice.in_message = False
             root = voice.root
-            if root and root.cause.message.endswith(":") and voice.reader.is_open:
-                if voice.reader.link is Link.NONE:  # its message is the traceback that starts here
-                    self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
+            quotes_traceback = voice.reader.is_open and voice.reader.link is Link.NONE
+            if root and root.cause.message.endswith(":") and quotes_traceback:
+                self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
 
     def _on_raised(self, voice: _Voice, line: Line, raised: Raised) -> None:
         root, before = voice.root, voice.raised
@@ -148,7 +149,7 @@ class Parser:
             inner = raised._replace(type=match[1].rpartition(".")[2], message=text, code=code)
             error = self._error(line, inner)
             return replace(error, weight=Weight.ROOT) if error.cause.kind == "compile" else error
-        if (native := named_signal(message)) and native.weight and not wrapper.cause.type == native.type:
+        if (native := named_signal(message)) and native.weight and wrapper.cause.type != native.type:
             return self._native_error(line, native)
         return None
 
@@ -161,14 +162,16 @@ class Parser:
         weight = self._weight(f"{raised.type}: {message}" if message else str(cause))
         if form is None or self._patterns.is_noise("\n".join((heading.text, *raised.files))):
             weight = Weight.NOISE
-        elif weight < Weight.ROOT and form is not Form.UNCAUGHT and self._shutdown_at is not None:
-            if self._progress - self._shutdown_at < _MAX_MESSAGE_LINES and form is not Form.REPORTED:
-                weight = Weight.NOISE
+        elif weight < Weight.ROOT and form not in (Form.UNCAUGHT, Form.REPORTED) and self._is_shutting_down():
+            weight = Weight.NOISE
         if _PROCESS.match(heading.text):
             speaker = speaker._replace(ranked=True)
         ends_rank = speaker.ranked and form is Form.UNCAUGHT and raised.from_the_top
         fatal = ends_rank or self._patterns.is_fatal(heading.text)
         return self._new(cause, weight, form or Form.LOGGED, speaker, fatal)
+
+    def _is_shutting_down(self) -> bool:
+        return self._shutdown_at is not None and self._progress - self._shutdown_at < _SHUTDOWN_LINES
 
     def _form(self, line: Line, raised: Raised) -> Form | None:
         """None for an exception that was caught and logged below ERROR."""
@@ -297,5 +300,5 @@ def _gives_way(root: Error, outer: Error, link: Link) -> bool:
     if root.weight <= Weight.WRAPPER:
         return outer.weight > root.weight or outer.cause.kind != "crash"
     if link is Link.CONTEXT and root.cause.type in _LOOKUPS:
-        return outer.weight is not Weight.WRAPPER and not outer.cause.kind == "crash"
+        return outer.weight is not Weight.WRAPPER
     return root.cause.type in _STATUSES and outer.weight is Weight.ROOT

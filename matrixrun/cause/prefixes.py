@@ -1,4 +1,4 @@
-"""Takes off a line what terminals, CI systems, Ray, torch and loggers put before it, and says who wrote it."""
+"""Takes off a line what terminals, CI systems, Ray, torch and loggers put first, and says who wrote it."""
 
 import re
 from enum import IntEnum

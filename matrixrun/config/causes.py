@@ -13,7 +13,7 @@ from matrixrun.core.errors import nearest
 
 
 def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
-    """The JSON data for `Patterns`. Every folder adds to it, and an earlier folder's kinds are tried first."""
+    """The JSON data for `Patterns`. Every folder adds to it; an earlier folder's kinds go first."""
     data: dict[str, list[Any]] = {key: [] for key in (*LISTS, "kinds")}
     for conf_dir in conf_dirs:
         for path in sorted((conf_dir / "causes").glob("*")):
@@ -57,6 +57,6 @@ def _pattern(node: Node) -> str:
         compiled = compile_pattern(node.value)
     except (re.error, OverflowError, RecursionError) as error:
         node.fail(f"{node.shown} is not a valid regex: {error}", "leave out the slashes to match plain text")
-    if not node.value.strip() or (compiled.search("") and compiled.search("Error: any")):
+    if not node.value.strip() or all(map(compiled.search, ("", "AnyError: any", "site-packages/any.py"))):
         node.fail(f"{node.shown} would match every error")
     return str(node.value)
