@@ -109,7 +109,8 @@ class Run:
         if self.ended and self.ended.stop in stops:
             return stops[self.ended.stop]
         judgements = map(self.judgement, self.records.values())
-        if len(self.records) < self.started.cells or any(j.red or j.verdict == "not_run" for j in judgements):
+        partial = self.ended is None or len(self.records) < self.started.cells
+        if partial or any(j.red or j.verdict == "not_run" for j in judgements):
             return Exit.RED
         return Exit.OK if any(record.attempts for record in self.records.values()) else Exit.NOTHING_RAN
 

@@ -133,6 +133,10 @@ class _Reader:
         event = codec.build(kind, self._planned(data) if kind is events.CellPlanned else data)
         if self.run:
             self.run.hear(event)
+            if isinstance(event, events.CellFinished):
+                record = self.run.records[event.cell]
+                if not (record.skip or any(attempt.counts for attempt in record.attempts)):
+                    raise TypeError("it finishes a cell that has had no attempt")
         elif isinstance(event, events.RunStarted):
             self.run = Run(event)
             self._rules = {(suite.name, rule.name): rule for suite in event.suites for rule in suite.rules}

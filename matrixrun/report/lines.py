@@ -14,14 +14,15 @@ RED = "bold red"
 _MARGIN = 8
 _INDENT = " " * (_MARGIN + 2)
 _MOST_LINES = 8
+# In the order of a tally: the red verdicts first, because a narrow terminal cuts the line's end.
 _STYLES: dict[Verdict, str] = {
+    "failed": RED,
+    "timeout": RED,
+    "error": RED,
     "passed": "green",
     "flaky": "yellow",
     "xfailed": "cyan",
     "xpassed": "yellow",
-    "failed": RED,
-    "timeout": RED,
-    "error": RED,
     "skipped": "cyan",
     "not_run": "yellow",
 }

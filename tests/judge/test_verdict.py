@@ -1,0 +1,156 @@
+import builders as b
+import pytest
+
+from matrixrun.core import events
+from matrixrun.core.attempt import Leak
+from matrixrun.core.machine import Facts
+from matrixrun.core.settings import Settings
+
+LEAKY = b.attempt(leaks=(Leak(kind="process", detail="pid 7"),))
+
+
+def judged(*attempts, rules=(), then=(), **options):
+    cell = b.cell(rules=tuple(rules))
+    run = b.run([cell], b.tried(cell, *attempts), *then, **options)
+    return run.judgement(run.records[cell.key])
+
+
+def shown(judgement):
+    """Red verdicts in capitals."""
+    return judgement.verdict.upper() if judgement.red else judgement.verdict
+
+
+@pytest.mark.parametrize(
+    ("endings", "alone", "under_xfail"),
+    [
+        (["passed"], "passed", "XPASSED"),
+        (["failed", "passed"], "flaky", "flaky"),
+        (["error", "passed"], "flaky", "flaky"),
+        (["failed"], "FAILED", "xfailed"),
+        (["error", "failed"], "FAILED", "xfailed"),
+        (["timeout"], "TIMEOUT", "TIMEOUT"),
+        (["failed", "error"], "ERROR", "ERROR"),
+        (["skipped"], "skipped", "skipped"),
+        (["interrupted", "passed"], "passed", "XPASSED"),
+        ([b.attempt("displaced", cause=b.cause(kind="oom")), "passed"], "passed", "XPASSED"),
+    ],
+)
+def test_the_table_of_verdicts(endings, alone, under_xfail):
+    assert shown(judged(*endings)) == alone
+    assert shown(judged(*endings, rules=[b.rule()])) == under_xfail
+
+
+def test_a_rule_of_kind_hang_excuses_a_timeout():
+    assert shown(judged("timeout", rules=[b.rule(kind="hang")])) == "xfailed"
+
+
+def test_a_strict_rule_that_passes_is_named_with_its_place():
+    reason = judged("passed", rules=[b.rule()]).reason
+    assert all(part in reason for part in ("known_bug", "suites/demo.yaml:7", b.rule().link))
+    assert shown(judged("passed", rules=[b.rule(strict=False)])) == "xpassed"
+    assert shown(judged("passed", rules=[b.rule("lax", strict=False), b.rule()])) == "XPASSED"
+
+
+def test_another_failure_stays_a_failure_and_the_note_sets_the_two_side_by_side():
+    judgement = judged("failed", rules=[b.rule(error="KeyError")])
+    assert shown(judgement) == "FAILED"
+    assert "expected: KeyError\n  found:    IndexError" in judgement.notes[0]
+
+
+def test_the_rule_that_names_the_failure_is_the_one_reported():
+    judgement = judged("failed", rules=[b.rule("a", error="KeyError"), b.rule("b", error="IndexError")])
+    assert [rule.name for rule in judgement.rules] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [({"expires": "2026-12-24"}, "expired"), ({"versions": {"torch": "<2"}}, "torch is 2.8")],
+)
+def test_a_rule_that_does_not_apply_neither_excuses_nor_accuses(fields, why):
+    facts, rules = Facts(versions={"torch": "2.8"}), [b.rule(**fields)]
+    failure = judged(b.attempt("failed", facts=facts), rules=rules)
+    assert shown(failure) == "FAILED" and why in failure.notes[0]
+    assert shown(judged(b.attempt(facts=facts), rules=rules)) == "passed"
+
+
+def test_a_flaky_rule_explains_a_retry_but_excuses_nothing():
+    rule = b.rule(action="flaky", error="IndexError")
+    assert shown(judged("passed", rules=[rule])) == "passed"
+    assert judged("failed", "passed", rules=[rule]).rules == (rule,)
+    assert shown(judged("failed", "failed", rules=[rule])) == "FAILED"
+
+
+def test_a_pass_under_a_workaround_says_so():
+    rule = b.rule(action="workaround", set={"engine.enforce_eager": True})
+    judgement = judged(b.attempt(workarounds=(rule.name,)), rules=[rule])
+    assert (shown(judgement), judgement.rules) == ("passed", (rule,))
+    assert "engine.enforce_eager=true" in judgement.reason
+
+
+@pytest.mark.parametrize(
+    ("fields", "alone", "under_xfail"),
+    [
+        ({}, "passed", "XPASSED"),
+        ({"cause": b.cause(kind="mismatch")}, "FAILED", "xfailed"),
+        ({"cause": b.cause(kind="mismatch"), "judged": False}, "ERROR", "ERROR"),
+    ],
+)
+def test_a_comparison_decides_for_a_cell_that_passed(fields, alone, under_xfail):
+    compared = [events.CellCompared(cell=b.cell().key, baseline="demo:other", **fields)]
+    assert shown(judged("passed", then=compared)) == alone
+    assert shown(judged("passed", then=compared, rules=[b.rule(kind="mismatch")])) == under_xfail
+
+
+def test_one_failed_round_fails_a_repeated_cell_and_a_new_failure_outweighs_the_known():
+    judgement = judged(b.attempt("failed"), b.attempt(round=2), b.attempt(round=3))
+    assert shown(judgement) == "FAILED" and "1 of 3 rounds" in judgement.reason
+    rounds = b.attempt("failed", cause=b.cause(type="KeyError")), b.attempt("failed", round=2)
+    assert judged(*rounds, rules=[b.rule(error="IndexError")]).cause.type == "KeyError"
+
+
+def test_a_leak_is_red_only_when_asked():
+    assert shown(judged(LEAKY)) == "passed"
+    judgement = judged(LEAKY, settings=Settings(leaks="fail"))
+    assert shown(judgement) == "FAILED" and "pid 7" in judgement.reason
+
+
+@pytest.mark.parametrize(
+    ("rule", "unfit", "expected", "code"),
+    [(None, "skip", "skipped", 5), (None, "fail", "ERROR", 1), ("known_bug", "fail", "skipped", 5)],
+)
+def test_unfit_fail_makes_red_only_what_does_not_fit(rule, unfit, expected, code):
+    cell = b.cell(rules=(b.rule(action="skip"),))
+    run = b.run(
+        [cell], events.CellSkipped(cell=cell.key, reason="no", rule=rule), settings=Settings(unfit=unfit)
+    )
+    assert (shown(run.judgement(run.records[cell.key])), run.exit_code) == (expected, code)
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "code"),
+    [
+        ("passed", {}, 0),
+        ("failed", {}, 1),
+        ("interrupted", {"stop": "budget"}, 1),
+        ("passed", {"cells": 2}, 1),
+        ("passed", {"ended": False}, 1),
+        ("passed", {"stop": "broken"}, 3),
+        ("failed", {"stop": "interrupted"}, 130),
+        ("passed", {"stop": "terminated"}, 143),
+    ],
+)
+def test_exit_codes(ending, options, code):
+    cell = b.cell()
+    assert b.run([cell], b.tried(cell, ending, finished=ending != "interrupted"), **options).exit_code == code
+
+
+def test_a_cell_is_not_run_until_a_resumed_run_finishes_it():
+    cell = b.cell()
+    run = b.run([cell], b.tried(cell, "failed", finished=False), stop="interrupted")
+    record = run.records[cell.key]
+    assert shown(run.judgement(record)) == "not_run"
+    run.hear(events.RunResumed(time=b.START + 100, nodes=()))
+    run.hear(events.AttemptEnded(cell=cell.key, attempt=b.attempt("passed", 2)))
+    run.hear(events.CellFinished(cell=cell.key))
+    run.hear(events.RunEnded(time=b.START + 200))
+    assert (shown(run.judgement(record)), run.cut_short, run.exit_code) == ("flaky", None, 0)
