@@ -17,10 +17,24 @@ class Node:
     """`value` is None, text (maybe Bare), a list of nodes or a dict of them.
 
     `where` is `file:line` or a command-line argument. In a mapping, it is the line of the value's key.
+    `blank` tells `key:` from `key: null`. `merged` marks what a `<<` key brought, which may be overridden.
     """
 
     value: Any
     where: str
+    blank: bool = False
+    merged: bool = False
+
+    @classmethod
+    def of(cls, value: Any, where: str) -> "Node":
+        """The node that reads back as this JSON value."""
+        if isinstance(value, dict):
+            return cls({str(name): cls.of(each, where) for name, each in value.items()}, where)
+        if isinstance(value, list):
+            return cls([cls.of(each, where) for each in value], where)
+        if isinstance(value, int | float):
+            return cls(Bare(str(value).lower()), where)
+        return cls(value, where)
 
     def fail(self, problem: str, hint: str | None = None) -> NoReturn:
         raise ConfigError(self.where, problem, hint)

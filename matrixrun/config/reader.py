@@ -8,7 +8,7 @@ must strike before a huge tree exists.
 import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +132,7 @@ class _Builder:
         self.deepest = depth
         self.count(1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(self.scalar(event), where)
+            node = Node(self.scalar(event), where, blank=not event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([self.node(each, depth + 1) for each in self.until(yaml.SequenceEndEvent)], where)
         else:
@@ -185,12 +185,13 @@ class _Builder:
             value = self.node(next(self.events), depth)
             if name == "<<" and isinstance(key.value, Bare):
                 for source in value.items():
-                    merged |= {k: v for k, v in source.entries("what << merges").items() if k not in merged}
+                    for each, entry in source.entries("what << merges").items():
+                        merged.setdefault(each, replace(entry, merged=True))
             elif name in own:
                 key.fail(f"the key {name!r} is written twice", f"it is also at {own[name].where}")
             else:
-                own[name] = value if value.where is key.where else Node(value.value, key.where)
-        return merged | own
+                own[name] = value if value.where is key.where else replace(value, where=key.where)
+        return {name: entry for name, entry in merged.items() if name not in own} | own
 
     def explain(self, error: yaml.MarkedYAMLError) -> ConfigError:
         number = error.problem_mark.line if error.problem_mark else 0

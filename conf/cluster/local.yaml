@@ -1,0 +1,2 @@
+# This machine as detected, with a private embedded Ray.
+address: null

@@ -1,0 +1,2 @@
+enable_chunked_prefill: true
+max_num_batched_tokens: 2048

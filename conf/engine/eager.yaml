@@ -1,0 +1,2 @@
+# No compilation and no CUDA graphs: the quickest start.
+enforce_eager: true

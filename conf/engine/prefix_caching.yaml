@@ -1,0 +1,1 @@
+enable_prefix_caching: true

@@ -1,0 +1,3 @@
+tp: 1
+pp: 1
+replicas: 1

@@ -1,0 +1,126 @@
+"""An axis: a key that takes several values, or a name for several keys that move together."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from matrixrun.config import keys
+from matrixrun.config.layer import Layer, flatten, is_key, read_layer
+from matrixrun.config.node import Node
+from matrixrun.config.values import AS_TYPED, TEXT
+from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.quantity import parse_size
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """One value of an axis. `label` is what ids and reports show, and `layer` what it sets."""
+
+    label: Any
+    layer: Layer
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    options: tuple[Option, ...]
+    where: str
+
+    @property
+    def paired(self) -> bool:
+        return not is_key(self.name)
+
+    def named(self, node: Node) -> Option:
+        """The value of a paired axis that a row or an override asks for."""
+        name = TEXT.read(node, self.name)
+        found = next((option for option in self.options if option.label == name), None)
+        if found is None:
+            labels = [option.label for option in self.options]
+            node.fail(f"the axis {self.name} has no value {name!r}", nearest(name, labels))
+        return found
+
+
+def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
+    paired = {name for name, node in entries.items() if _is_paired(name, node)}
+    axes = {}
+    for name, node in flatten(entries, whole=paired).items():
+        if name in ("suite", "case"):
+            node.fail(f"{name} cannot be written as an axis", "use `cases`, or suite=a,b with -m")
+        if name in paired:
+            options = tuple(_paired_option(name, label, each) for label, each in node.value.items())
+        elif not is_key(name) and any(isinstance(item.value, dict) for item in node.items()):
+            hint = f"write {name}: {{wide: {{parallel.tp: 4}}, deep: {{parallel.pp: 4}}}}"
+            node.fail(f"{name} is no config key, and as a paired axis it needs a name for each value", hint)
+        else:
+            options = read_options(name, node.items())
+        if not options:
+            node.fail(
+                f"the axis {name} has no values", "list some, or remove it; [null] leaves the key unset"
+            )
+        axes[name] = Axis(name, options, node.where)
+    return axes
+
+
+def _is_paired(name: str, node: Node) -> bool:
+    if is_key(name) or not isinstance(node.value, dict):
+        return False
+    values = [each.value for each in node.value.values()]
+    if not any(isinstance(value, dict) for value in values):
+        return False
+    if not re.fullmatch(r"[\w-]+", name):
+        node.fail(f"{name!r} cannot be the name of an axis", "use letters, digits, _ and -")
+    return True
+
+
+def _paired_option(name: str, label: str, node: Node) -> Option:
+    return Option(label, read_layer(node.entries(f"{name}.{label}")).for_cells("an axis"))
+
+
+def read_options(name: str, nodes: Iterable[Node]) -> tuple[Option, ...]:
+    options = []
+    for node in nodes:
+        if node.blank and node.value is None:
+            node.fail(f"a value of the axis {name} is empty", "remove it, or write null")
+        option = read_option(name, node)
+        option.layer.for_cells("an axis")
+        options.append(option)
+    return tuple(options)
+
+
+def read_option(name: str, node: Node) -> Option:
+    layer = read_layer({name: node})
+    own = next((each for each in layer if each.key == name), None)
+    if own is None:
+        return Option(AS_TYPED.read(node, name), layer)
+    if type(own.value) is int and name.endswith(("memory", "weights")) and parse_size(node.value):
+        return Option(_size_label(own.value), layer)
+    return Option(own.written, layer)
+
+
+def _size_label(size: int) -> str:
+    """One spelling for `20GB`, `20 GiB` and `20Gi`, so that they give one id."""
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        text = f"{size / 2**power:g}{unit}"
+        if size >= 2**power and parse_size(text) == size:
+            return text
+    return f"{size}B"
+
+
+def require_apart(axes: Iterable[Axis]) -> None:
+    """With two axes on one key, an id would name a value that its cell does not have."""
+    owners: dict[str, Axis] = {}
+    for axis in axes:
+        for key in dict.fromkeys(each.key for option in axis.options for each in option.layer):
+            other = owners.setdefault(key, axis)
+            if other is not axis:
+                paired = other if other.paired else axis
+                hint = f"choose among its values instead, as in {paired.name}={paired.options[0].label}"
+                problem = f"{key} is already moved by the axis {other.name} at {other.where}"
+                raise ConfigError(axis.where, problem, hint)
+
+
+def is_text(name: str) -> bool:
+    """Whether every value of this axis is text, so that `1` needs no quotes to be told from a number."""
+    key = keys.find(name)
+    return name in keys.GROUPS or not is_key(name) or (key is not None and key.type.is_text)

@@ -1,0 +1,96 @@
+"""Reads a `when`. One that could never match through a slip of the pen is an error."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from matrixrun.config import keys
+from matrixrun.config.node import Bare, Node
+from matrixrun.config.values import AS_TYPED, COUNT, SIZE, TEXT, Type
+from matrixrun.core.when import amount, comparisons, is_glob, release
+
+When = tuple[Mapping[str, Any], ...]
+
+HARDWARE = {"gpu.name": TEXT, "gpu.capability": TEXT, "gpu.memory": SIZE}
+_NAMES = ("suite", "case", *keys.CELL_GROUPS)
+_MISSPELT_SIGN = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘’][<>!=])")
+
+
+def read_when(node: Node, is_axis: Callable[[str], bool], *, hardware: bool = False) -> When:
+    """`is_axis` tells the names of paired axes. `hardware` allows keys that are known only after placement."""
+    when = []
+    for item in node.items():
+        conditions: dict[str, Any] = {}
+        for name, value in dotted(item.entries("a condition")):
+            if name in conditions and not any(each.merged for each in item.value.values()):
+                value.fail(f"the key {name!r} is written twice", 'for a range, write ">=2,<8"')
+            if name in HARDWARE and not hardware:
+                hint = "use `device`, or a rule, which is judged on the cell's GPU"
+                value.fail(f"{name} is not known until a cell is placed", hint)
+            conditions[name] = read_condition(name, value, is_axis)
+        if not conditions and isinstance(node.value, list):
+            item.fail("an empty condition would match every cell", "remove the item")
+        when.append(conditions)
+    return tuple(conditions for conditions in when if conditions)
+
+
+def dotted(entries: Mapping[str, Node], prefix: str = "") -> list[tuple[str, Node]]:
+    found = []
+    for name, node in entries.items():
+        nested = isinstance(node.value, dict) and node.value
+        found += dotted(node.value, f"{prefix}{name}.") if nested else [(prefix + name, node)]
+    return found
+
+
+def read_condition(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str] = ()) -> Any:
+    return _expected(name, node, _type_of(name, node, is_axis, axes))
+
+
+def _type_of(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str]) -> Type:
+    if name in HARDWARE:
+        return HARDWARE[name]
+    if name in ("parallel.replicas.min", "parallel.replicas.max"):
+        return COUNT
+    if name.startswith("known_issues."):
+        return AS_TYPED
+    if name in _NAMES or (keys.find(name) is None and is_axis(name)):
+        return TEXT
+    key = keys.require(name, node.where, (*_NAMES, *HARDWARE, *axes))
+    if key in keys.RUN_KEYS and name != "device":
+        node.fail(f"{name} is a key of the run, and of those only `device` can be matched")
+    return key.type
+
+
+def _expected(name: str, node: Node, type: Type) -> Any:
+    if node.blank or node.value == []:
+        node.fail(f"the value of {name} is empty", 'put a comparison in quotes (">2"); write null for unset')
+    if node.value is None:
+        return None
+    if isinstance(node.value, list):
+        return [_expected(name, item, type) for item in node.value]
+    if isinstance(node.value, dict):
+        return type.read(node, name)
+    text = str(node.value)
+    if found := comparisons(text):
+        for sign, operand in found:
+            _check_comparison(name, Node(Bare(operand), node.where), sign, type)
+        return text
+    if _MISSPELT_SIGN.match(text) and re.search(r"\d", text):
+        node.fail(f"{text!r} is not a comparison", 'write >=, <=, >, <, != or ==, in plain quotes: ">=2"')
+    if is_glob(text):
+        return text
+    return type.read(node, name)
+
+
+def _check_comparison(name: str, operand: Node, sign: str, type: Type) -> None:
+    text = operand.value
+    if not text:
+        operand.fail(f"the comparison {sign} for {name} has nothing to compare with")
+    if sign in ("==", "!="):
+        if text != "null" and not is_glob(text) and type.schema:
+            type.read(operand, name)
+    elif name.endswith("memory") and type.schema:
+        SIZE.read(operand, name)
+    elif amount(text) is None and release(text) is None and not text.endswith(">"):
+        hint = "compare with a number, a size, a duration or a version"
+        operand.fail(f"{name} cannot be compared with {text!r}", hint)

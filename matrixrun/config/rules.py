@@ -1,0 +1,201 @@
+"""Reads rules, and applies overrides to their fields."""
+
+import datetime
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from matrixrun.cause.cause import KINDS
+from matrixrun.config.conditions import dotted, read_when
+from matrixrun.config.layer import UNSET, Assignment, Layer, read_layer
+from matrixrun.config.node import Node
+from matrixrun.config.values import SWITCH, TEXT, check_fields, choice
+from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.rule import Action, Rule
+
+FIELDS = {
+    "issue": "`owner/repo#N`, `vllm#N`, `ray#N`, a URL, or the path of a page in the repository.",
+    "reason": "Why the rule exists.",
+    "when": "The cells that it covers. Unset: all.",
+    "versions": "PEP 440 specifiers on packages in the cell's environment.",
+    "error": "Text, or `/regex/`, that the cause must match.",
+    "kind": "The kind that the cause must have.",
+    "action": "`xfail`, `skip`, `flaky` or `workaround`.",
+    "set": "What a workaround changes.",
+    "strict": "Whether an xfail cell that passes fails the run.",
+    "expires": "The last day on which the rule applies.",
+    "enabled": "A switch.",
+}
+_REPOSITORIES = {"vllm": "vllm-project/vllm", "ray": "ray-project/ray"}
+_ISSUE_FORMS = "write owner/repo#123, vllm#123, ray#123, a URL, or the path of a page such as docs/bug.md"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A rule's fields as written, before overrides."""
+
+    name: str
+    where: str
+    fields: Mapping[str, Node]
+
+
+@dataclass(frozen=True)
+class Known:
+    """A rule, with its `set` ready to apply."""
+
+    rule: Rule
+    layer: Layer
+
+
+def read_drafts(entries: Mapping[str, Node]) -> tuple[list[Draft], list[Assignment]]:
+    """The rules that a `known_issues` mapping defines, and its changes to rules defined elsewhere."""
+    written: dict[str, Draft] = {}
+    for key, node in entries.items():
+        name, _, field = key.partition(".")
+        if not re.fullmatch(r"[^\s.=,]+", name) or (field and field.partition(".")[0] not in FIELDS):
+            if field and not isinstance(node.value, dict):
+                node.fail(f"rule {name} has no field {field!r}", nearest(field, FIELDS))
+            node.fail(f"{key!r} cannot be a rule's name", "use letters, digits, _ and -")
+        if name in FIELDS and not field and not isinstance(node.value, dict):
+            node.fail(f"{name!r} is a field, and its rule has no name", "indent the fields under a name")
+        draft = written.setdefault(name, Draft(name, node.where, {}))
+        fields = {field: node} if field else node.entries(f"rule {name}")
+        if not fields:
+            node.fail(f"rule {name} is empty", "give it an issue and a reason, or remove it")
+        for twice in fields.keys() & draft.fields.keys():
+            fields[twice].fail(
+                f"{name}.{twice} is written twice", f"it is also at {draft.fields[twice].where}"
+            )
+        written[name] = replace(draft, fields={**draft.fields, **fields})
+    drafts, changes = [], []
+    for name, draft in written.items():
+        paths = [(("known_issues", name, *key.split(".")), node) for key, node in draft.fields.items()]
+        own = [Assignment(".".join(path), path, None, node) for path, node in paths]
+        if "issue" in draft.fields:
+            drafts.append(amended([replace(draft, fields={})], own)[0])
+        else:
+            changes += own
+    return drafts, changes
+
+
+def amended(drafts: Iterable[Draft], changes: Iterable[Assignment]) -> list[Draft]:
+    """A change to a name that no draft has starts a new one."""
+    found = {draft.name: draft for draft in drafts}
+    for change in changes:
+        if len(change.path) < 3:
+            change.node.fail(
+                f"{change.key} needs a rule and a field", "write known_issues.NAME.enabled=false"
+            )
+        _, name, field, *inner = change.path
+        draft = found.get(name) or Draft(name, change.node.where, {})
+        node = change.node
+        if inner:
+            before = draft.fields.get(field, Node(None, node.where))
+            items = [
+                Node({**dict(dotted(item.entries(field))), ".".join(inner): node}, item.where)
+                for item in before.items() or [before]
+            ]
+            node = Node(items, before.where) if isinstance(before.value, list) else items[0]
+        found[name] = replace(draft, fields={**draft.fields, field: node})
+    return list(found.values())
+
+
+def read_rule(draft: Draft, is_axis: Callable[[str], bool]) -> Known:
+    what = f"rule {draft.name}"
+    check_fields(draft.fields, list(FIELDS), what)
+    fields = {name: node for name, node in draft.fields.items() if node.value is not None}
+    for name in ("issue", "reason"):
+        if name not in fields or not TEXT.read(fields[name], name).strip():
+            hint = _ISSUE_FORMS if name == "issue" else "say in a sentence what goes wrong"
+            raise ConfigError(draft.where, f"{what} has no {name}", hint)
+    layer = read_layer(fields["set"].entries("set")) if "set" in fields else Layer()
+    readers: dict[str, Callable[[Node, str], Any]] = {
+        "issue": lambda node, name: TEXT.read(node, name).strip(),
+        "reason": lambda node, name: " ".join(TEXT.read(node, name).split()),
+        "when": lambda node, _: read_when(node, is_axis, hardware=True),
+        "versions": _versions,
+        "error": _error,
+        "kind": choice(*KINDS).read,
+        "action": choice(*get_args(Action)).read,
+        "set": lambda *_: {each.key: each.written for each in layer},
+        "strict": SWITCH.read,
+        "expires": _date,
+        "enabled": SWITCH.read,
+    }
+    values = {name: readers[name](node, name) for name, node in fields.items()}
+    rule = Rule(name=draft.name, origin=draft.where, link=_link(fields["issue"]), **values)
+    _check_workaround(rule, draft, layer)
+    return Known(rule, layer)
+
+
+def _check_workaround(rule: Rule, draft: Draft, layer: Layer) -> None:
+    if rule.action == "workaround" and not rule.set:
+        raise ConfigError(draft.where, f"workaround {rule.name} has no `set`", "say which keys it changes")
+    if rule.set and "action" not in draft.fields:
+        draft.fields["set"].fail("`set` is for workarounds", "add `action: workaround`")
+    for each in layer.for_cells("in a workaround"):
+        if each not in layer.values or each.value is UNSET or "." in each.path[-1]:
+            each.node.fail(f"a workaround cannot change {each.key} so", "give values to the cell's own keys")
+
+
+def _link(node: Node) -> str:
+    issue: str = node.value.strip()
+    if re.fullmatch(r"(?!javascript|data|vbscript)[a-z][a-z0-9+.-]*://\S+", issue, re.IGNORECASE):
+        return issue
+    if found := re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?) ?#(\d+)", issue):
+        repository = _REPOSITORIES.get(found[1].lower(), found[1])
+        if "/" in repository and not repository.endswith(".md"):
+            return f"https://github.com/{repository}/issues/{found[2]}"
+    if re.fullmatch(r"(?:www\.)?(?:github|gitlab)\.com/\S+", issue):
+        return f"https://{issue}"
+    if not re.fullmatch(r"[\w./ -]+\.(?:md|rst|txt|html|adoc)(?:#[\w-]+)?", issue):
+        node.fail(f"{issue!r} does not name an issue", _ISSUE_FORMS)
+    return issue
+
+
+def _versions(node: Node, what: str) -> dict[str, str]:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    found = {}
+    for package, value in node.entries(what).items():
+        text = ",".join(TEXT.read(item, f"the version of {package}").strip() for item in value.items())
+        # A plain 2.8 means that release with its patches, as people say it.
+        if re.fullmatch(r"\d+(\.\d+)*", text):
+            text += ".*" if text.count(".") < 2 else ""
+        found[package] = f"=={text}" if text[:1].isdigit() else text
+        try:
+            valid = len(SpecifierSet(found[package])) > 0
+        except InvalidSpecifier:
+            valid = False
+        if not valid:
+            value.fail(
+                f"{text!r} is not a version specifier", 'write it in quotes, as in "<2.8" or ">=0.9,<0.10"'
+            )
+    return found
+
+
+def _error(node: Node, what: str) -> str:
+    if isinstance(node.value, dict):
+        node.fail("error must be text, but YAML read its colon as a mapping", "put the value in quotes")
+    text: str = TEXT.read(node, what).strip()
+    if not text:
+        node.fail("error is empty, so it would match any failure", "remove it, or quote part of the message")
+    if len(text) > 2 and text[0] == text[-1] == "/":
+        try:
+            re.compile(text[1:-1])
+        except (re.error, RecursionError, OverflowError) as error:
+            node.fail(
+                f"error is not a valid regular expression: {error}", "without the slashes it is plain text"
+            )
+    return text
+
+
+def _date(node: Node, what: str) -> str:
+    found = re.fullmatch(
+        r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ]00:00(?::00)?Z?)?", TEXT.read(node, what).strip()
+    )
+    try:
+        return datetime.date(*map(int, found.groups() if found else (0, 0, 0))).isoformat()
+    except ValueError:
+        node.fail(f"{what} must be a date as year-month-day, such as 2027-03-31, not {node.shown}")

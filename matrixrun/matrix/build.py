@@ -1,0 +1,202 @@
+"""Builds the cell at one point of a grid.
+
+Configs are plain dicts that share all that they have in common, and what the groups and `set` give is
+built once for each choice of groups. That keeps a cell at tens of microseconds and a few kilobytes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from matrixrun.config import keys
+from matrixrun.config.interpolation import Deferred, Resolver
+from matrixrun.config.layer import UNSET, Assignment, Layer, put
+from matrixrun.config.load import Request
+from matrixrun.core.cell import Cell, Config, lookup
+from matrixrun.core.errors import ConfigError
+from matrixrun.core.settings import Device
+from matrixrun.core.when import UNKNOWN, matches
+from matrixrun.matrix.grid import Grid, Product, Step
+from matrixrun.matrix.ids import cell_id
+from matrixrun.matrix.rulebook import Rulebook
+
+_NOTHING: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class _Base:
+    """A config up to and including `set`, for one choice of groups."""
+
+    groups: Mapping[str, str]
+    config: Config
+    deferred: tuple[Assignment, ...]
+    rules: tuple[Assignment, ...]
+
+
+class _View:
+    """A base with further layers on top, resolved only as far as it is read."""
+
+    __slots__ = ("base", "deferred", "resolver")
+
+    def __init__(self, base: _Base, layers: Iterable[Layer], names: Mapping[str, Any]) -> None:
+        config, deferred = base.config, base.deferred
+        for layer in layers:
+            for each in layer.values:
+                config = put(config, each.path, each.value)
+                if type(each.value) is Deferred:
+                    deferred += (each,)
+        self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names)
+
+    def value(self, key: str) -> Any:
+        if key in keys.CELL_GROUPS:
+            return self.base.groups.get(key)
+        return UNKNOWN if key.startswith("gpu.") else self.resolver.get(key)
+
+    def resolved(self) -> Config:
+        config = written = self.resolver.config
+        for each in self.deferred:
+            if _at(written, each.path) is each.value:
+                value = self.resolver.resolve(each.value)
+                is_entry = value is None and each.key.startswith(("env.", "environment.packages."))
+                config = put(config, each.path, UNSET if is_entry else value)
+        return config if config["driver"] else {**config, "driver": self.resolver.get("driver")}
+
+
+class Builder:
+    def __init__(self, grid: Grid, request: Request, device: Device, rulebook: Rulebook) -> None:
+        self.grid = grid
+        self.request = request
+        self.rulebook = rulebook
+        self.defaults: Config = {"device": device}
+        for key in keys.CELL_KEYS:
+            self.defaults = put(self.defaults, tuple(key.stem.split(".")), key.default)
+        self.choices = {**request.base.choices, **grid.set.choices}
+        self.bases: dict[tuple[Any, ...], _Base] = {}
+
+    def cell(self, steps: Sequence[Step], product: Product) -> Cell | None:
+        """None if the point is excluded."""
+        grid = self.grid
+        axes = {step.name: step.label for step in steps}
+        names = {**axes, "suite": grid.source.name}
+        pinned = [*[step.layer for step in steps], grid.fixed]
+        view = plain = self._view(pinned, names)
+        adjusts = [each.layer for each in grid.adjust if matches(each.when, plain.value)]
+        if adjusts:
+            view = self._view([*adjusts, *pinned], names)
+        if grid.exclude and not product.included and matches(grid.exclude, view.value):
+            return None
+        config = view.resolved()
+        identity = cell_id({step.name: step.term for step in steps})
+        _require_runnable(config, identity, product.where)
+        changes = (*view.base.rules, *[each for layer in (*adjusts, *pinned) for each in layer.rules])
+        known = [
+            each
+            for each in self.rulebook.under(changes)
+            if each.rule.enabled and matches(each.rule.when, view.value) is not False
+        ]
+        patches = {
+            each.rule.name: _difference(
+                config, _View(view.base, [*adjusts, each.layer, *pinned], names).resolved()
+            )
+            for each in known
+            if each.rule.action == "workaround"
+        }
+        return Cell(
+            suite=grid.source.name,
+            id=identity,
+            axes=axes,
+            config=config,
+            groups=view.base.groups,
+            rules=tuple([each.rule for each in known]),
+            patches=patches or _NOTHING,
+            adjusted=_adjusted(adjusts, plain, view) if adjusts else _NOTHING,
+            included=product.included,
+        )
+
+    def _view(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> _View:
+        choices = self.choices
+        for layer in layers:
+            if layer.choices:
+                choices = {**choices, **layer.choices}
+        chosen = {group: each.value for group, each in choices.items() if group != "cluster"}
+        if Deferred in map(type, chosen.values()):
+            chosen = _View(self._base({}, choices), layers, names).resolver.resolve(chosen)
+        return _View(self._base(chosen, choices), layers, names)
+
+    def _base(self, chosen: Mapping[str, str | None], choices: Mapping[str, Assignment]) -> _Base:
+        signature = (*chosen.items(), *[id(each) for each in choices.values() if each.value is None])
+        if signature not in self.bases:
+            layers = self._options(chosen, choices)
+            ordered = [layers[group][1] for group in keys.CELL_GROUPS if group in layers]
+            whole = sum([*ordered, self.grid.set], self.request.base)
+            view = _View(_Base({}, self.defaults, (), ()), [whole], {})
+            groups = {group: layers[group][0] for group in keys.CELL_GROUPS if group in layers}
+            self.bases[signature] = _Base(groups, view.resolver.config, view.deferred, whole.rules)
+        return self.bases[signature]
+
+    def _options(
+        self, chosen: Mapping[str, str | None], choices: Mapping[str, Assignment]
+    ) -> dict[str, tuple[str, Layer]]:
+        """The option of each group, with what it sets. An option may choose for a group that was left open."""
+        base = self.request.base.choices
+        settled = {group for group in chosen if choices[group] is not base.get(group) or chosen[group]}
+        waiting = [(group, name, choices[group].node) for group, name in chosen.items() if name is not None]
+        found = {}
+        for group, name, node in waiting:
+            layer = self.request.library.option(group, name, node)
+            found[group] = (name, layer)
+            for other, choice in layer.choices.items():
+                if other not in settled and (option := Resolver({}, {}).resolve(choice.value)):
+                    settled.add(other)
+                    waiting.append((other, option, choice.node))
+        return found
+
+
+def _at(config: Any, path: Sequence[str]) -> Any:
+    for part in path:
+        config = config.get(part) if type(config) is dict else None
+    return config
+
+
+def _adjusted(layers: Sequence[Layer], before: _View, after: _View) -> dict[str, Any]:
+    changed = {}
+    for layer in layers:
+        for group in layer.choices:
+            if before.value(group) != after.value(group):
+                changed[group] = after.value(group)
+        for each in layer.values:
+            if _at(before.resolver.config, each.path) != (value := _at(after.resolver.config, each.path)):
+                changed[each.key] = after.resolver.resolve(value)
+    return changed
+
+
+def _difference(before: Config, after: Config, prefix: str = "") -> dict[str, Any]:
+    changed: dict[str, Any] = {}
+    for name, value in after.items():
+        old = before.get(name, UNSET)
+        if value is old or (value == old and type(value) is type(old)):
+            continue
+        if type(value) is type(old) is dict and old.keys() <= value.keys() and "." not in "".join(value):
+            changed |= _difference(old, value, f"{prefix}{name}.")
+        else:
+            changed[prefix + name] = value
+    return changed
+
+
+def _require_runnable(config: Config, identity: str, where: str) -> None:
+    need = keys.DRIVERS.get(config["driver"])
+    if need and not lookup(config, need):
+        what = need.removesuffix(".id")
+        hint = f"set `{what}`" + (", or a `command` or a `function`" if what == "model" else "")
+        raise ConfigError(
+            where, f"cell {identity} has no {what}, which the driver {config['driver']} needs", hint
+        )
+    if config["compare"]:
+        workload = config["workload"]
+        phases = [phase.get("sampling") for phase in workload["phases"] if isinstance(phase, dict)]
+        for sampling in (workload["sampling"], *phases):
+            if isinstance(sampling, dict) and sampling.get("temperature") and sampling.get("top_k") != 1:
+                problem = f"compare needs greedy sampling, but cell {identity} has temperature {sampling['temperature']}"
+                raise ConfigError(
+                    where, problem, "set workload.sampling.temperature to 0, or drop it with ~compare"
+                )

@@ -1,0 +1,24 @@
+"""The resolved configs, for `--cfg job`."""
+
+import json
+
+import yaml
+
+from matrixrun.core.cell import Cell
+from matrixrun.matrix.expand import Matrix
+
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+def as_yaml(matrix: Matrix) -> str:
+    """One YAML document for each cell, headed by its key, with durations in seconds and sizes in bytes."""
+    return "---\n".join(map(_document, matrix.cells))
+
+
+def _document(cell: Cell) -> str:
+    notes = [cell.key, *(f"rule {rule.name}: {rule.action} ({rule.link})" for rule in cell.rules)]
+    notes += [f"under {name}: {json.dumps(patch)}" for name, patch in cell.patches.items()]
+    comments = "".join(f"# {note if note.isprintable() else ascii(note)}\n" for note in notes)
+    # Through JSON, since the dumper would write the parts that a config shares as anchors.
+    config = json.loads(json.dumps(cell.config, ensure_ascii=False).encode(errors="replace"))
+    return comments + yaml.dump(config, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)

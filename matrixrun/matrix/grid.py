@@ -1,0 +1,221 @@
+"""The points of one case under the command line: the product of its axes, and its rows."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from matrixrun.config import keys
+from matrixrun.config.axis import Axis, Option, read_option, read_options, require_apart
+from matrixrun.config.conditions import When, dotted, read_when
+from matrixrun.config.layer import Layer, flatten, is_key, overlap, read_layer
+from matrixrun.config.library import Library
+from matrixrun.config.load import Request, layer_of_override
+from matrixrun.config.node import Node
+from matrixrun.config.overrides import Override
+from matrixrun.config.suite import Block, Source
+from matrixrun.config.values import TEXT, check_fields
+from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.when import comparisons, is_glob
+from matrixrun.matrix.ids import term
+
+
+class Step(NamedTuple):
+    """One axis at one value. `term` is its part of an id."""
+
+    name: str
+    label: Any
+    term: str
+    layer: Layer
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    when: When
+    layer: Layer
+
+
+@dataclass(frozen=True)
+class Product:
+    """Every combination of one step from each axis. `where` is the row's place, or else the suite's."""
+
+    axes: Sequence[Sequence[Step]]
+    included: bool
+    where: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes))
+
+    def __iter__(self) -> Iterator[tuple[Step, ...]]:
+        return itertools.product(*self.axes)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`fixed` is what the command line sets in every cell without being an axis."""
+
+    source: Source
+    set: Layer
+    adjust: tuple[Adjustment, ...]
+    exclude: When
+    fixed: Layer
+    products: tuple[Product, ...]
+
+
+def grids(source: Source, request: Request) -> list[Grid]:
+    overrides = {override.key: override for override in request.overrides}
+    chosen = overrides.pop("case", None)
+    if not source.cases:
+        return [_grid(source, None, source.block, overrides, request.library)]
+    names = list(source.cases)
+    if chosen:
+        known = {name for each in request.sources for name in each.cases}
+        wanted = [_named("case", node, known) for node in chosen.values]
+        if not wanted:
+            raise ConfigError(chosen.where, "the axis case cannot be deleted", "choose cases with case=NAME")
+        names = [name for name in dict.fromkeys(wanted) if name in source.cases]
+    return [
+        _grid(source, name, source.block + source.cases[name], overrides, request.library) for name in names
+    ]
+
+
+def _named(axis: str, node: Node, known: set[str]) -> str:
+    name: str = TEXT.read(node, axis)
+    if name not in known:
+        node.fail(f"the axis {axis} has no value {name!r}", nearest(name, known))
+    return name
+
+
+def _grid(
+    source: Source, case: str | None, block: Block, overrides: Mapping[str, Override], library: Library
+) -> Grid:
+    axes, given, fixed = _overridden(source, block, overrides)
+    first = [] if case is None else [[_step("case", Option(case, Layer()))]]
+    steps = {name: [_step(name, option) for option in axis.options] for name, axis in axes.items()}
+    products = []
+    if block.axes or not block.include:
+        products.append(Product([*first, *steps.values()], False, source.file or "command line"))
+    for node in block.include:
+        row = _row(node, source, case, block)
+        if row is not None and not _clash(row, fixed):
+            free = [_left_for(row, name, steps[name]) for name in given]
+            own = [[step] for step in row if step.name not in given]
+            products.append(Product([*first, *own, *free], True, node.where))
+    exclude = _when(Node(list(block.exclude), ""), source, library)
+    adjust = tuple(_adjustment(node, source, library) for node in block.adjust)
+    return Grid(source, block.set, adjust, exclude, fixed, tuple(products))
+
+
+def _overridden(
+    source: Source, block: Block, overrides: Mapping[str, Override]
+) -> tuple[dict[str, Axis], list[str], Layer]:
+    """The axes under the overrides, the names of those that the command line gave, and what else it sets."""
+    axes, given, fixed = dict(block.axes), [], Layer()
+    for name, override in _by_axis(overrides, block).items():
+        if not override.values:
+            axes = {
+                key: axis
+                for key, axis in axes.items()
+                if key != name and (name in keys.GROUPS or not key.startswith(f"{name}."))
+            }
+            fixed += layer_of_override(override) if is_key(name) else Layer()
+        elif not is_key(name):
+            if name in axes:
+                labels = [_named(name, node, source.paired[name]) for node in override.values]
+                options = {option.label: option for option in axes[name].options}
+                axes[name] = Axis(
+                    name, tuple(options[each] for each in labels if each in options), axes[name].where
+                )
+                given.append(name)
+        elif override.sweep or name in axes:
+            axes[name] = Axis(name, read_options(name, override.values), override.where)
+            given.append(name)
+        else:
+            fixed += layer_of_override(override)
+    single = [Axis(each.key, (Option(None, Layer.of([each])),), each.node.where) for each in fixed]
+    require_apart(
+        [
+            *sorted(axes.values(), key=lambda axis: not axis.paired),
+            *{axis.name: axis for axis in single}.values(),
+        ]
+    )
+    return axes, [name for name in given if name in axes], fixed
+
+
+def _by_axis(overrides: Mapping[str, Override], block: Block) -> dict[str, Override]:
+    """`parallel={tp:2}` overrides the axis `parallel.tp`."""
+    found = {}
+    for name, override in overrides.items():
+        if override.sweep or not override.values or not is_key(name):
+            found[name] = override
+            continue
+        for key, node in flatten({name: override.values[0]}, whole=block.axes).items():
+            found[key] = Override(key, (node,), False, override.where)
+    return found
+
+
+def _step(name: str, option: Option) -> Step:
+    return Step(name, option.label, term(name, option.label), option.layer)
+
+
+def _row(node: Node, source: Source, case: str | None, block: Block) -> list[Step] | None:
+    """None if the row is for another case."""
+    steps = []
+    for name, value in flatten(node.entries("a row of include"), whole=block.axes).items():
+        if name == "case" and source.cases:
+            if _named(name, value, set(source.cases)) != case:
+                return None
+        elif name in block.axes and not is_key(name):
+            steps.append(_step(name, block.axes[name].named(value)))
+        else:
+            if not is_key(name):
+                keys.require(name, value.where, tuple(block.axes))
+            steps.append(_step(name, read_option(name, value)))
+            steps[-1].layer.for_cells("in a row")
+    require_apart(Axis(step.name, (Option(step.label, step.layer),), node.where) for step in steps)
+    return steps
+
+
+def _clash(row: Sequence[Step], layer: Layer) -> bool:
+    """Whether the row sets one of the layer's keys to another value."""
+    return any(
+        own.written != other.written if own.key == other.key else overlap(own.key, other.key)
+        for other in layer
+        for step in row
+        for own in step.layer
+        if (own.key in keys.GROUPS) == (other.key in keys.GROUPS)
+    )
+
+
+def _left_for(row: Sequence[Step], name: str, steps: Sequence[Step]) -> list[Step]:
+    """The values of a command-line axis that a row can take."""
+    if own := next((step for step in row if step.name == name), None):
+        return [step for step in steps if step.term == own.term]
+    return [step for step in steps if not _clash(row, step.layer)]
+
+
+def _adjustment(node: Node, source: Source, library: Library) -> Adjustment:
+    entries = node.entries("an item of adjust")
+    check_fields(entries, ("when", "set"), "an item of adjust")
+    if "set" not in entries:
+        node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
+    when = _when(entries.get("when", Node(None, node.where)), source, library)
+    if "when" in entries and "set" in entries and not entries["set"].entries("set") and not when:
+        node.fail("an item of adjust is empty")
+    return Adjustment(when, read_layer(entries["set"].entries("set")).for_cells("adjusted"))
+
+
+def _when(node: Node, source: Source, library: Library) -> When:
+    """A suite's own conditions must name options and values that exist."""
+    when = read_when(node, source.paired.__contains__)
+    for name, value in (pair for item in node.items() for pair in dotted(item.entries("a condition"))):
+        for each in value.items():
+            if not isinstance(each.value, str) or is_glob(each.value) or comparisons(each.value):
+                continue
+            if name in keys.CELL_GROUPS:
+                library.option(name, str(each.value), each)
+            elif name in source.paired:
+                _named(name, each, source.paired[name])
+    return when

@@ -1,0 +1,55 @@
+"""A suite's rules, as overrides and axes change them."""
+
+import functools
+from collections.abc import Sequence
+
+from matrixrun.config.layer import Assignment
+from matrixrun.config.load import Request
+from matrixrun.config.rules import Known, amended, read_rule
+from matrixrun.config.suite import Source, read_suite
+from matrixrun.core.errors import ConfigError, nearest
+
+
+class Rulebook:
+    def __init__(self, source: Source, request: Request) -> None:
+        self._source = source
+        self._request = request
+        self._read: dict[tuple[int, ...], tuple[Sequence[Assignment], tuple[Known, ...]]] = {}
+
+    def under(self, changes: Sequence[Assignment]) -> tuple[Known, ...]:
+        """The rules with these changes to their fields, in order of precedence."""
+        signature = tuple(map(id, changes))
+        if signature not in self._read:
+            # The changes are kept, or their ids could be given to others.
+            self._read[signature] = (changes, self._rules(changes))
+        return self._read[signature][1]
+
+    def _rules(self, changes: Sequence[Assignment]) -> tuple[Known, ...]:
+        own = {draft.name for draft in self._source.drafts}
+        elsewhere = {draft.name for source in self._request.sources for draft in source.drafts} - own
+        rules = []
+        for draft in amended(self._source.drafts, changes):
+            if "issue" not in draft.fields and draft.name in elsewhere:
+                continue
+            if not draft.fields.keys() & {"issue", "reason"} and (hint := nearest(draft.name, own)).endswith(
+                "?"
+            ):
+                raise ConfigError(draft.where, f"there is no rule {draft.name!r} to change", hint)
+            is_own = draft.where.rpartition(":")[0] == self._source.file
+            rules.append(read_rule(draft, self._source.paired.__contains__ if is_own else self._is_axis))
+        return tuple(rules)
+
+    def _is_axis(self, name: str) -> bool:
+        """A rule that suites share may name a paired axis that only some of them have."""
+        return name in self._source.paired or name in self._paired_anywhere
+
+    @functools.cached_property
+    def _paired_anywhere(self) -> set[str]:
+        library = self._request.library
+        found = {name for source in self._request.sources for name in source.paired}
+        for name in library.names("suite"):
+            try:
+                found.update(read_suite(name, library.find("suite", name), library).paired)
+            except ConfigError:
+                continue  # A broken suite is reported when it is run or checked, and stops no other.
+        return found
