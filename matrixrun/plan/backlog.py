@@ -77,8 +77,8 @@ class Backlog:
         self, room: Room, tags: Set[str], seconds: float = math.inf, thorough: bool = False
     ) -> Claim | None:
         """The job of the highest priority that fits the room and takes at most `seconds`."""
-        cores, memory, whole, shared = room
-        whole, shared, gpus = sorted(whole), sorted(shared), len(whole)
+        cores, memory, gpus = room.cores, room.memory, len(room.whole)
+        whole, shared = sorted(room.whole), sorted(room.shared)
         best = None
         for shelf in self._shelves:
             if best and best.priority < shelf.priority:

@@ -1,7 +1,8 @@
 """Who holds what on one node, and what that leaves."""
 
 import copy
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
@@ -11,7 +12,8 @@ UNLIMITED = 1 << 80
 CLOSED = -1
 
 
-class Room(NamedTuple):
+@dataclass(slots=True)
+class Room:
     """What a job could get. Per GPU, the bytes on offer to a job that takes it `whole` or `shared`."""
 
     cores: int
@@ -72,11 +74,13 @@ class Ledger:
         self._together = [each for _, each in offers]
         self._cleanest_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
         self.empty = Room(cores_of(node.cpus), node.memory, self._cards, alone)
-        self._cores = self.empty.cores - sum(claim.cores for claim in self.held)
-        self._memory = node.memory - sum(claim.memory for claim in self.held)
-        self._whole, self._shared = list(self._cards), list(alone)
-        for gpu in range(len(self.ids)):
-            self._count(gpu, 0, 0)
+        self.room = Room(
+            self.empty.cores - sum(claim.cores for claim in self.held),
+            node.memory - sum(claim.memory for claim in self.held),
+            list(self._cards),
+            list(alone),
+        )
+        self._count(range(len(self.ids)), 0, 0)
 
     def limit(self, gpu: str, foreign: int) -> bool:
         """Whether that changed anything."""
@@ -85,10 +89,6 @@ class Ledger:
         self._foreign[gpu] = foreign
         self.describe(self._node)
         return True
-
-    def room(self) -> Room:
-        """Good until the next change."""
-        return Room(self._cores, self._memory, self._whole, self._shared)
 
     def choose(self, claim: Claim, room: Room) -> list[int]:
         """The GPUs with the least to spare, which keeps the roomy and the idle ones for those who need them."""
@@ -104,25 +104,21 @@ class Ledger:
 
     def book(self, claim: Claim, gpus: list[int]) -> None:
         self.held[claim] = gpus
-        self._cores -= claim.cores
-        self._memory -= claim.memory
-        size = claim.gpu_bytes if claim.shares else UNLIMITED
-        for gpu in gpus:
-            self._count(gpu, 1, size)
+        self.room.cores -= claim.cores
+        self.room.memory -= claim.memory
+        self._count(gpus, 1, claim.gpu_bytes if claim.shares else UNLIMITED)
 
     def release(self, claim: Claim) -> None:
-        self._cores += claim.cores
-        self._memory += claim.memory
-        size = claim.gpu_bytes if claim.shares else UNLIMITED
-        for gpu in self.held.pop(claim):
-            self._count(gpu, -1, -size)
+        self.room.cores += claim.cores
+        self.room.memory += claim.memory
+        self._count(self.held.pop(claim), -1, -claim.gpu_bytes if claim.shares else -UNLIMITED)
 
     def fork(self) -> "Ledger":
         """A copy to try bookings on."""
         other = copy.copy(self)
         other.held = dict(self.held)
         other._holders, other._booked = list(self._holders), list(self._booked)
-        other._whole, other._shared = list(self._whole), list(self._shared)
+        other.room = replace(self.room, whole=list(self.room.whole), shared=list(self.room.shared))
         return other
 
     def _offers(self, card: int, foreign: int) -> tuple[int, int]:
@@ -133,17 +129,17 @@ class Ledger:
         # A driver always holds a little, so what fits in the headroom must not bar a budget of the whole card.
         return card if foreign <= card - together else card - foreign, together - foreign
 
-    def _count(self, gpu: int, holders: int, size: int) -> None:
-        self._holders[gpu] = holders = self._holders[gpu] + holders
-        self._booked[gpu] = booked = self._booked[gpu] + size
-        if holders:
-            self._whole[gpu] = CLOSED
-            self._shared[gpu] = (
-                self._together[gpu] - booked if holders < self._cluster.max_per_gpu else CLOSED
-            )
-        else:
-            self._whole[gpu] = self._cards[gpu]
-            self._shared[gpu] = self.empty.shared[gpu]
+    def _count(self, gpus: Iterable[int], more_holders: int, more_bytes: int) -> None:
+        holders, booked, whole, shared = self._holders, self._booked, self.room.whole, self.room.shared
+        for gpu in gpus:
+            holders[gpu] = count = holders[gpu] + more_holders
+            booked[gpu] = taken = booked[gpu] + more_bytes
+            if count:
+                whole[gpu] = CLOSED
+                is_open = taken < UNLIMITED and count < self._cluster.max_per_gpu
+                shared[gpu] = self._together[gpu] - taken if is_open else CLOSED
+            else:
+                whole[gpu], shared[gpu] = self._cards[gpu], self.empty.shared[gpu]
 
 
 def _card(gpu: Gpu) -> int:

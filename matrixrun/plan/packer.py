@@ -119,7 +119,7 @@ class Packer:
 
     def _next_on(self, ledger: Ledger, now: float) -> tuple[Claim, Room] | None:
         """The job to start on this node, and the room to choose its GPUs from."""
-        room = ledger.room()
+        room = ledger.room
         if ledger in self._reservations:
             return self._next_around(self._reservations[ledger], ledger, now)
         claim = self._backlog.find(room, ledger.tags, math.inf, not ledger.held)
@@ -138,12 +138,12 @@ class Packer:
     def _next_around(
         self, reservation: _Reservation, ledger: Ledger, now: float
     ) -> tuple[Claim, Room] | None:
-        room, later = ledger.room(), reservation.later
+        room, later = ledger.room, reservation.later
         if room.fits(reservation.claim):
             return reservation.claim, room
         in_the_way = (claim.end for claim in ledger.held if claim not in later.held)
         reservation.until = min(reservation.until, max(in_the_way, default=now))
-        spare = room.within(later.room())
+        spare = room.within(later.room)
         brief = self._backlog.find(room, ledger.tags, reservation.until - now)
         beside = self._backlog.find(spare, ledger.tags)
         if beside and (brief is None or beside.priority < brief.priority):
@@ -191,11 +191,11 @@ class Packer:
 def _foresee(claim: Claim, ledger: Ledger, now: float) -> _Reservation:
     later, until = ledger.fork(), now
     for running in sorted(ledger.held, key=attrgetter("end", "priority")):
-        if later.room().fits(claim):
+        if later.room.fits(claim):
             break
         later.release(running)
         until = max(until, running.end)
-    later.book(claim, later.choose(claim, later.room()))
+    later.book(claim, later.choose(claim, later.room))
     return _Reservation(claim, until, later)
 
 

@@ -1,14 +1,17 @@
 """The packer, run on estimates."""
 
-import heapq
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from matrixrun.core.events import Slot
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.plan.bound import lower_bound
-from matrixrun.plan.packer import Job, Packer
+from matrixrun.plan.demand import why_no_room
+from matrixrun.plan.job import Job
+from matrixrun.plan.search import Search
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,27 +25,20 @@ class Schedule:
 
 
 def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Schedule:
-    """Every job must fit some node: see `why_unfit`."""
-    by_key = {job.key: job for job in jobs}
-    packer = Packer(cluster)
-    tags = {tag for job in by_key.values() for tag in job.demand.needs}
-    for node in nodes:
-        packer.set_node(node)
-        for tag in tags:
-            packer.provide(node.name, tag)
-    for job in by_key.values():
-        packer.add(job)
-    slots: dict[str, Slot] = {}
-    ends: list[tuple[float, str]] = []
-    now = 0.0
-    while True:
-        for key, name, gpus in packer.take(now):
-            slots[key] = Slot(start=now, end=now + by_key[key].estimate, node=name, gpus=gpus)
-            heapq.heappush(ends, (slots[key].end, key))
-        if not ends:
-            break
-        now = ends[0][0]
-        while ends and ends[0][0] == now:
-            packer.release(heapq.heappop(ends)[1])
-    bound = lower_bound(list(by_key.values()), nodes, cluster)
-    return Schedule(slots=slots, makespan=now, lower_bound=bound, jobs=by_key)
+    """Every job must fit some node: see `why_unfit`. The order of jobs and of nodes does not matter."""
+    jobs, nodes = sorted(jobs, key=attrgetter("key")), sorted(nodes, key=attrgetter("name"))
+    for demand in {job.demand for job in jobs}:
+        if reason := why_no_room(demand, nodes):
+            key = next(job.key for job in jobs if job.demand == demand)
+            raise ValueError(f"{key} cannot be scheduled: {reason}")
+    bound = lower_bound(jobs, nodes, cluster)
+    starts, makespan = Search(jobs, nodes, cluster, bound).best()
+    return Schedule(
+        slots={
+            job.key: Slot(start=time, end=end, node=node, gpus=gpus) for job, time, end, node, gpus in starts
+        },
+        makespan=makespan,
+        # The two add up the same estimates in different orders, so equal sums may differ in the last digit.
+        lower_bound=makespan if math.isclose(bound, makespan, rel_tol=1e-9) else bound,
+        jobs={start.job.key: start.job for start in starts},
+    )

@@ -1,0 +1,57 @@
+"""One run of the packer on a clock that only counts."""
+
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from matrixrun.core.machine import Node
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.plan.packer import Job, Packer
+
+
+class Start(NamedTuple):
+    job: Job
+    time: float
+    end: float
+    node: str
+    gpus: tuple[str, ...]
+
+
+class Trial(NamedTuple):
+    """`starts` are in the order in which they happened."""
+
+    starts: list[Start]
+    makespan: float
+
+
+def simulate(
+    jobs: Iterable[Job],
+    nodes: Sequence[Node],
+    cluster: ClusterSettings,
+    actual: Mapping[str, float] | None = None,
+) -> Trial:
+    """Jobs take their `actual` seconds, or else their estimates. Every node provides whatever they need."""
+    packer, by_key = Packer(cluster), {job.key: job for job in jobs}
+    tags = frozenset().union(*{job.demand.needs for job in by_key.values()})
+    for node in nodes:
+        packer.set_node(node)
+        for tag in tags:
+            packer.provide(node.name, tag)
+    for job in by_key.values():
+        packer.add(job)
+    starts: list[Start] = []
+    ends: list[tuple[float, str]] = []
+    now = 0.0
+    while True:
+        for key, name, gpus in packer.take(now):
+            job = by_key[key]
+            end = now + (actual[key] if actual else job.estimate)
+            starts.append(Start(job, now, end, name, gpus))
+            heapq.heappush(ends, (end, key))
+        if not ends:
+            break
+        now = ends[0][0]
+        while ends and ends[0][0] == now:
+            packer.release(heapq.heappop(ends)[1])
+    assert len(starts) == len(by_key), "each job fits some node, and an idle node takes any job that it fits"
+    return Trial(starts, now)
