@@ -19,6 +19,8 @@ T = TypeVar("T")
 Meet = Callable[[str], None]
 
 _PORTS = 100
+# A replica's status once it has printed a traceback: not 1, which native code also exits with.
+_RAISED = 70
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 8.0
 
@@ -73,7 +75,7 @@ def _replica(
         pipe.send((None, serve(replica, meet)))
     except Exception:
         traceback.print_exc()
-        sys.exit(1)
+        sys.exit(_RAISED)
 
 
 def _coordinate(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
@@ -99,9 +101,10 @@ def _coordinate(processes: list[BaseProcess], pipes: list[Connection]) -> list[A
 
 
 def _fail(replica: int, status: int) -> NoReturn:
-    if status == 1:
+    if status == _RAISED:
         raise Failed(f"replica {replica} failed; stopping the others")
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    names = {-each.value: each.name for each in signal.Signals}
+    how = f"was killed by {names.get(status, -status)}" if status < 0 else f"exited with status {status}"
     message = f"replica {replica} {how}"
     raise Failed(message, vars(Cause(type="ReplicaDied", message=message, kind="crash")))
 

@@ -77,8 +77,9 @@ def batches_of(workload: Mapping[str, Any]) -> list[Batch]:
         raise WorkloadError("workload.task", f"there is no task named {task!r}", str(task), TASKS)
     if not isinstance(workload["phases"], list):
         raise WorkloadError("workload.phases", "it must be a list")
+    phases: list[Any] = workload["phases"] or [{}]
     batches, done = [], 0
-    for index, phase in enumerate(workload["phases"] or [{}], 1):
+    for index, phase in enumerate(phases, 1):
         _require_keys("workload.phases", f"phase {index}", phase, _PHASE_KEYS)
         own = {**workload, **phase}
         key = {name: "workload.phases" if name in phase else f"workload.{name}" for name in _PHASE_KEYS}

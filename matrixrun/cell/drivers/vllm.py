@@ -16,7 +16,8 @@ from matrixrun.cell.outputs import Answer
 from matrixrun.cell.rows import Batch
 
 _PROGRESS_SECONDS = 1.0
-_RANK_SEGMENT = re.compile(r"/dev/shm/\S+-cpushm_\d+$", re.MULTILINE)
+_SETTLE_SECONDS = 0.1
+_SEGMENT = re.compile(r"/dev/shm/(?:psm_\w+|\S+-cpushm_\d+)$", re.MULTILINE)
 
 
 class Vllm(ModelDriver):
@@ -42,11 +43,14 @@ class Vllm(ModelDriver):
 
         with vllm_warm.attempt() as leave:
             llm = LLM(**arguments_of(config))
-            segments = _rank_segments()
+            segments = _segments()
             try:
                 yield _Offline(llm)
             finally:
                 leave()
+                # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
+                # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
+                time.sleep(_SETTLE_SECONDS)
                 llm.llm_engine.engine_core.shutdown()
                 for segment in segments:
                     segment.unlink(missing_ok=True)
@@ -65,14 +69,14 @@ def arguments_of(config: Config) -> dict[str, Any]:
     return arguments
 
 
-def _rank_segments() -> set[Path]:
-    """The shared memory that our ranks talk through on a CPU. A rank that was forked never removes it."""
+def _segments() -> set[Path]:
+    """The shared memory that the engine talks through. A rank that was forked or killed leaves some."""
     import psutil  # vLLM depends on it.
 
     found = set()
     for child in psutil.Process().children(recursive=True):
         with suppress(OSError):
-            found.update(_RANK_SEGMENT.findall(Path(f"/proc/{child.pid}/maps").read_text(errors="replace")))
+            found.update(_SEGMENT.findall(Path(f"/proc/{child.pid}/maps").read_text(errors="replace")))
     return set(map(Path, found))
 
 
