@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Set
+from itertools import chain
 from operator import attrgetter
 
 from matrixrun.plan.job import Claim
@@ -29,6 +30,9 @@ class Backlog:
 
     def __bool__(self) -> bool:
         return bool(self._shelves or self._new)
+
+    def __iter__(self) -> Iterator[Claim]:
+        return chain(self._new.values(), *self._shelves)
 
     def add(self, claim: Claim) -> None:
         self._new[claim.job.key] = claim

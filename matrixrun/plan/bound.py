@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
@@ -20,31 +21,51 @@ def lower_bound(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSett
     """Every job must fit some node."""
     if not jobs:
         return 0.0
-    cards = [gpu.memory for node in nodes for gpu in node.gpus]
-    known = [card for card in cards if card is not None]
-    # Taking every card for the largest can only lower the bound. A job that shares with none fills one.
-    card = max(shareable(max(known, default=0), cluster), 1)
-    cores, memory, widths, budgets = (defaultdict[int, list[float]](list) for _ in range(4))
+    cores: dict[int, list[float]] = defaultdict(list)
+    memory: dict[int, list[float]] = defaultdict(list)
     for job in jobs:
-        demand, seconds = job.demand, job.estimate
-        cores[cores_of(demand.cpus)].append(seconds)
-        memory[demand.memory].append(seconds)
-        if demand.gpus:
-            budget = card if demand.gpu_memory is None else min(demand.gpu_memory, card)
-            budgets[budget] += [seconds] * demand.gpus
-            if 2 * budget > card:
-                widths[demand.gpus].append(seconds)
-    ranks = [seconds for estimates in budgets.values() for seconds in estimates]
+        cores[cores_of(job.demand.cpus)].append(job.estimate)
+        memory[job.demand.memory].append(job.estimate)
+    estimates = {job.estimate for job in jobs}
     bounds = [
         *_bounds(cores, [cores_of(node.cpus) for node in nodes]),
         *_bounds(memory, [node.memory for node in nodes]),
-        *_bounds(widths, [len(node.gpus) for node in nodes]),
-        *_bounds(budgets, [card] * len(cards)),
-        *_bounds({1: ranks}, [cluster.max_per_gpu] * len(cards)),
-        *_by_card_size(jobs, known if len(known) == len(cards) else []),
+        *_by_card_size([job for job in jobs if job.demand.gpus], nodes, cluster),
     ]
-    estimates = {job.estimate for job in jobs}
     return _round_up(max([*estimates, *bounds]), estimates)
+
+
+def _by_card_size(jobs: list[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Iterator[float]:
+    """For each size of card, the bounds of the jobs that no smaller one holds."""
+    cards = [[math.inf if gpu.memory is None else gpu.memory for gpu in node.gpus] for node in nodes]
+    sizes = sorted({card for node in cards for card in node})
+    # Taking every card for the largest can only lower the bound. A slot of unknown size holds one job.
+    room = max(shareable(int(max((size for size in sizes if size < math.inf), default=0)), cluster), 1)
+    for size in sizes:
+        able = [[card for card in node if card >= size] for node in cards]
+        yield from _on_gpus(jobs, [len(node) for node in able], room, cluster)
+        if size < sizes[-1] < math.inf:
+            budgets = [size if job.demand.gpu_memory is None else job.demand.gpu_memory for job in jobs]
+            taken = sum(
+                job.estimate * job.demand.gpus * budget for job, budget in zip(jobs, budgets, strict=True)
+            )
+            yield taken / (sum(map(sum, able)) or 1)
+        jobs = [job for job in jobs if job.demand.gpu_bytes > size] if size < sizes[-1] else []
+
+
+def _on_gpus(jobs: list[Job], gpus: list[int], room: int, cluster: ClusterSettings) -> Iterator[float]:
+    """`gpus` counts each node's, and the budgets on one GPU may add up to `room`."""
+    widths: dict[int, list[float]] = defaultdict(list)
+    budgets: dict[int, list[float]] = defaultdict(list)
+    for job in jobs:
+        demand = job.demand
+        budget = room if demand.gpu_memory is None or demand.gpu_memory > room else demand.gpu_memory
+        budgets[budget] += [job.estimate] * demand.gpus
+        if 2 * budget > room:
+            widths[demand.gpus].append(job.estimate)
+    yield from _bounds(widths, gpus)
+    yield from _bounds(budgets, [room] * sum(gpus))
+    yield from _bounds({1: list(chain.from_iterable(budgets.values()))}, [cluster.max_per_gpu] * sum(gpus))
 
 
 def _bounds(load: _Load, bins: Sequence[int]) -> Iterator[float]:
@@ -82,24 +103,6 @@ def _by_rounds(estimates: list[float], places: int) -> float:
     estimates.sort(reverse=True)
     lasts = range(0, len(estimates), places)
     return max(math.fsum(estimates[last - n : last + 1]) for n, last in enumerate(lasts[:64]))
-
-
-def _by_card_size(jobs: Sequence[Job], cards: Sequence[int]) -> Iterator[float]:
-    """With cards of several sizes: the bytes of all of them, and the jobs that only the larger ones hold."""
-    sizes = sorted(set(cards))
-    if len(sizes) < 2:
-        return
-    for too_small in (-1, *sizes[:-1]):
-        able = [card for card in cards if card > too_small]
-        smallest, taken, whole = min(able), 0.0, 0.0
-        for job in jobs:
-            demand = job.demand
-            if demand.gpu_memory is None and demand.min_card > too_small:
-                whole += demand.gpus * job.estimate
-            elif demand.gpu_memory is not None and demand.gpu_memory > too_small:
-                taken += demand.gpus * job.estimate * demand.gpu_memory
-        yield whole / len(able)
-        yield (taken + whole * smallest) / (sum(able) or 1)
 
 
 def _round_up(bound: float, estimates: Iterable[float]) -> float:

@@ -1,7 +1,7 @@
 """What a cell takes, for how long, and why it may never fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matrixrun.core.cell import Config
 from matrixrun.core.machine import Node
@@ -28,16 +28,21 @@ class Demand:
     needs: frozenset[str] = frozenset()
     min_card: int = 0
 
+    @property
+    def gpu_bytes(self) -> int:
+        """The smallest card that holds it."""
+        return self.min_card if self.gpu_memory is None else self.gpu_memory
+
 
 def demand_of(config: Config) -> Demand:
     resources = config["resources"]
-    gpus, budget, cpus, host, card = 0, resources["gpu_memory"], 1, 0, 0
+    gpus, budget, cpus, host = 0, resources["gpu_memory"], 1, 0
     has_model = config["driver"] not in _WITHOUT_MODEL
     if has_model:
-        parallel, replicas = config["parallel"], _replicas(config)
+        parallel, replicas = config["parallel"], memory.replicas_of(config)
         ranks = parallel["tp"] * parallel["pp"] * replicas
         if config["device"] != "cpu" or config["model"]["needs_gpu"]:
-            gpus, card = ranks, memory.least_rank_bytes(config)
+            gpus = ranks
         else:
             cpus, host = ranks, replicas * memory.cpu_replica_bytes(config)
     if resources["gpus"] is not None:
@@ -49,7 +54,7 @@ def demand_of(config: Config) -> Demand:
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources["cpus"] is None else resources["cpus"],
         memory=host if resources["memory"] is None else resources["memory"],
-        min_card=card if gpus and budget is None else 0,
+        min_card=memory.least_card(config, gpus) if has_model and gpus and budget is None else 0,
     )
 
 
@@ -66,9 +71,15 @@ def estimate_of(config: Config) -> float:
 
 def why_unfit(config: Config, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings) -> str | None:
     """Why the cell can never run on these nodes, with the numbers, or None if it can."""
-    if config["driver"] not in _WITHOUT_MODEL and (reason := _why_indivisible(config)):
-        return reason
-    return why_no_room(demand, nodes)
+    if config["driver"] in _WITHOUT_MODEL:
+        return why_no_room(demand, nodes)
+    reason = _why_indivisible(config) or why_no_room(demand, nodes)
+    if reason is None and demand.gpu_memory is not None:
+        # A budget that fits the card does not make weights fit that are larger than both.
+        return why_no_room(
+            replace(demand, gpu_memory=None, min_card=memory.least_card(config, demand.gpus)), nodes
+        )
+    return reason
 
 
 def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
@@ -83,12 +94,12 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
         one_node = " on one node" if len(nodes) > 1 else ""
         return f"needs {_many(demand.gpus, 'GPU')}{one_node}, and {_largest(nodes, nodes)} has {most}"
     cards = max(_card(node, demand.gpus) for node in able)
-    if cards < _gpu_bytes(demand):
+    if cards < demand.gpu_bytes:
         what = "for its weights alone" if demand.gpu_memory is None else "(resources.gpu_memory)"
         where = "its GPU" if demand.gpus == 1 else f"each of {demand.gpus} GPUs"
-        need, have = _sizes(_gpu_bytes(demand), int(cards))
+        need, have = _sizes(demand.gpu_bytes, int(cards))
         return f"needs {need} of GPU memory on {where} {what}, and the most on offer is {have}"
-    able = [node for node in able if _card(node, demand.gpus) >= _gpu_bytes(demand)]
+    able = [node for node in able if _card(node, demand.gpus) >= demand.gpu_bytes]
     cpus = max(node.cpus for node in able)
     if cpus < demand.cpus:
         return f"needs {_many(demand.cpus, 'core')}, and {_largest(able, nodes)} has {cpus:g}"
@@ -113,22 +124,13 @@ def _why_indivisible(config: Config) -> str | None:
 def _holds(node: Node, demand: Demand) -> bool:
     if node.cpus < demand.cpus or node.memory < demand.memory or len(node.gpus) < demand.gpus:
         return False
-    return not _gpu_bytes(demand) or _card(node, demand.gpus) >= _gpu_bytes(demand)
+    return not demand.gpu_bytes or _card(node, demand.gpus) >= demand.gpu_bytes
 
 
 def _card(node: Node, gpus: int) -> float:
     """The smallest of the node's `gpus` largest cards."""
     cards = sorted(float("inf") if gpu.memory is None else gpu.memory for gpu in node.gpus)
     return cards[-gpus] if gpus else float("inf")
-
-
-def _gpu_bytes(demand: Demand) -> int:
-    return demand.min_card if demand.gpu_memory is None else demand.gpu_memory
-
-
-def _replicas(config: Config) -> int:
-    replicas = config["parallel"]["replicas"]
-    return replicas if isinstance(replicas, int) else int(replicas["max"])
 
 
 def _largest(able: Sequence[Node], nodes: Sequence[Node]) -> str:

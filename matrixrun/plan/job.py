@@ -53,7 +53,7 @@ class Claim:
         self.estimate = job.estimate
         self.gpus = demand.gpus
         self.shares = demand.gpu_memory is not None and demand.gpus > 0
-        self.gpu_bytes = demand.min_card if demand.gpu_memory is None else demand.gpu_memory
+        self.gpu_bytes = demand.gpu_bytes
         self.cores = cores_of(demand.cpus)
         self.memory = demand.memory
         rank = math.inf if job.rank is None else job.rank

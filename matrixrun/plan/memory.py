@@ -25,8 +25,8 @@ def weight_bytes(config: Config) -> int | None:
     return int(weights * loaded // stored if stored and loaded and loaded > stored else weights)
 
 
-def least_rank_bytes(config: Config) -> int:
-    """What a rank's GPU must hold at the very least. It is 0 where the engine may shrink or offload the weights."""
+def least_card(config: Config, gpus: int) -> int:
+    """The weights on each GPU, at the very least: 0 where the engine may shrink or offload them."""
     engine = config["engine"]
     if engine.get("quantization") or engine.get("cpu_offload_gb"):
         return 0
@@ -34,7 +34,7 @@ def least_rank_bytes(config: Config) -> int:
     stored, loaded = _width(config["model"]["dtype"]), _width(engine.get("dtype"))
     if stored and stored > (loaded := loaded or 2):
         weights = weights * loaded // stored
-    return weights // _ranks(config)
+    return weights // max(_ranks(config), gpus // replicas_of(config))
 
 
 def kv_cache_bytes(config: Config) -> int | None:
@@ -72,6 +72,12 @@ def cpu_replica_bytes(config: Config) -> int:
     except (ValueError, OverflowError):
         cache = 0
     return (weight_bytes(config) or 0) + _ranks(config) * (_CPU_RANK + cache)
+
+
+def replicas_of(config: Config) -> int:
+    """Of a range, the most."""
+    replicas = config["parallel"]["replicas"]
+    return replicas if isinstance(replicas, int) else int(replicas["max"])
 
 
 def _ranks(config: Config) -> int:

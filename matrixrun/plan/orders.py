@@ -1,6 +1,6 @@
 """Orders in which to serve jobs, from rules of thumb. Jobs go by their place in one list, sorted by key."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
 

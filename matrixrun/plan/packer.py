@@ -1,6 +1,7 @@
 """Decides what starts now, and where. The schedule and the live run both use it."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -35,7 +36,8 @@ class Packer:
     def __init__(self, cluster: ClusterSettings) -> None:
         self._cluster = cluster
         self._backlog = Backlog()
-        self._waiting: dict[Demand, int] = {}
+        # Counted from the first call of `waiting`: a schedule never asks, and hashing demands is slow.
+        self._waiting: Counter[Demand] | None = None
         self._ledgers: dict[str, Ledger] = {}
         self._running: dict[str, tuple[Ledger, Claim]] = {}
         self._reservations: dict[Ledger, _Reservation] = {}
@@ -46,7 +48,8 @@ class Packer:
         if job.key in self._backlog or job.key in self._running:
             raise ValueError(f"{job.key} is already waiting or running")
         self._backlog.add(Claim(job))
-        self._waiting[job.demand] = self._waiting.get(job.demand, 0) + 1
+        if self._waiting is not None:
+            self._waiting[job.demand] += 1
 
     def remove(self, key: str) -> None:
         """Withdraw a waiting job. Harmless if it is not waiting."""
@@ -111,6 +114,8 @@ class Packer:
 
     def waiting(self) -> Mapping[Demand, int]:
         """How many jobs wait with each demand."""
+        if self._waiting is None:
+            self._waiting = Counter(claim.job.demand for claim in self._backlog)
         return dict(self._waiting)
 
     def busy_gpus(self, node: str) -> set[str]:
@@ -175,9 +180,8 @@ class Packer:
 
     def _stop_waiting(self, key: str) -> None:
         claim = self._backlog.remove(key)
-        demand = claim.job.demand
-        if left := self._waiting.pop(demand) - 1:
-            self._waiting[demand] = left
+        if self._waiting is not None and (left := self._waiting.pop(claim.job.demand) - 1):
+            self._waiting[claim.job.demand] = left
         if claim in self._promised:
             self._reconsider(self._promised[claim])
 

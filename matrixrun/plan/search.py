@@ -1,5 +1,6 @@
 """Looks for the order of jobs that the packer finishes soonest. It is bounded by work, so it is repeatable."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +20,10 @@ _TRIALS_PER_JOB = 60
 # With more jobs than this the ragged end is a tiny part of the run, and a few more trials gain nothing.
 _MOST_JOBS = 4_000
 _RECIPE_PART = 0.25
+# The weights in `_score`, tuned on benchmarks/schedules.py.
 _POWER = 8
+_MAKESPAN = 0.3
+_RISK = 0.1
 
 
 class _Candidate(NamedTuple):
@@ -76,14 +80,19 @@ class Search:
         return best
 
     def _score(self, candidate: _Candidate) -> float:
-        """The makespan, smoothed by how late all the work is: few single changes move the makespan itself."""
+        """Lower is better. Few single changes move the makespan, so how late all the work is counts too.
+
+        So does how far jobs would run past the end if they took twice their estimates.
+        """
         order, trial, shares = *candidate, self._orders.shares
         lateness = sum(
             shares[order[int(job.rank or 0)]]
             * ((end / self._bound) ** _POWER - (time / self._bound) ** _POWER)
             for job, time, end, _, _ in trial.starts
         )
-        return float(lateness ** (1 / _POWER)) + 0.3 * trial.makespan / self._bound
+        overruns = (max(end + job.estimate - trial.makespan, 0) for job, _, end, _, _ in trial.starts)
+        exposed = _MAKESPAN * trial.makespan + _RISK * math.hypot(*overruns)
+        return float(lateness ** (1 / _POWER)) + exposed / self._bound
 
     def _by_recipe(self) -> list[int]:
         uniform = self._random.uniform
