@@ -15,7 +15,8 @@ wrappers:
   - /Background loop (has errored|is stopped)|Engine loop (has died|is not running)/
   - /Call to \w+ method failed|Error raised in subprocess|Error in model execution/
   - failed to be inspected
-  - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b(exited|died|terminated|is dead)\b/
+  - '/^RuntimeError: cancelled$/'
+  - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b((exited|died|terminated) (unexpectedly|abruptly|before|during|with (exit|code|status))|is dead)/
   - /Server failed to start in time|Initialization failed\. Please see|Capture cuda graph failed/
   # Ray
   - /^(RayTaskError|RayActorError|ActorDiedError|ActorUnavailableError|WorkerCrashedError)\b/
@@ -38,7 +39,6 @@ symptoms:
   - /Connection (closed|reset) by (peer|remote)|Connection was likely closed|[Ff]ailed to recv|Broken pipe/
   - /Watchdog caught collective operation timeout|Timed out waiting|wait timeout after|Socket Timeout/
   - /remote process exit|NCCL communicator was aborted|Application timeout caused pair closure/
-  - '/^RuntimeError: cancelled$/'
 
 # Never a cause. These are also looked for in the line before a traceback, and in its files' paths.
 noise:
@@ -57,4 +57,4 @@ fatal:
   - /(EngineCore|WorkerProc) (failed|hit an exception|encountered a fatal error)/
   - /(Scheduler|TpModelWorkerClient|DataParallelController|DetokenizerManager) hit an exception/
   - /Exception in (worker|ModelTpServer)|Error executing method|Engine background task failed/
-  - Exception raised in creation task
+  - /Exception raised in creation task|A worker died or was killed|RayWorkerProc failed/

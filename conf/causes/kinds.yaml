@@ -51,7 +51,7 @@ kinds:
     error:
       - /^(Dist(Backend|Store|Network)?Error|RayChannel\w*Error|Rendezvous\w*Error)\b/
       - /^(NodeDiedError|OwnerDiedError|ObjectLostError|LocalRayletDiedError)\b/
-      - /NCCL (error|communicator|operation)|nccl[A-Z]\w+Error|\b[Gg]loo\b|TCPStore|collective operation/
+      - /[NHRX]CCL (function )?(error|communicator|operation)|nccl[A-Z]\w+Error|\b[Gg]loo\b|TCPStore|collective operation/
       - /RPC call to \w+ timed out|(Timed out|Did not receive).{0,60}(engine|front-end|clients|ranks?)\b/
   - kind: distributed
     error: /^(Timeout|Connection\w*|BrokenPipe|EOF)Error\b|(?i:timed out)/
@@ -92,7 +92,7 @@ kinds:
 
   - kind: cuda
     error:
-      - /(?i)\b(CUDA|HIP|cuDNN|cutlass)( driver| runtime| unknown)? (error|failure)|Triton Error \[/
+      - /(?i)\b(CUDA|HIP|cuDNN|cutlass)( driver| runtime| unknown)? (error|failure)\b|Triton Error \[/
       - /^(AcceleratorError|CUDAError|NVMLError\w*)\b|CU(BLAS|DNN|SOLVER)_STATUS_|no kernel image/
       - /cudaGetDeviceCount|CUDA_ERROR_/
 
@@ -106,7 +106,8 @@ kinds:
       - /^(\w*EngineDeadError|RayActorError|ActorDiedError|WorkerCrashedError|BrokenProcessPool)\b/
       - /^(ChildFailedError|ProcessExitedException)\b|terminate called$/
       - /Engine (core initialization|process) failed|WorkerProc initialization failed|Executor failed/
-      - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b(exited|died|terminated|is dead)\b/
+      - '/^RuntimeError: cancelled$/'
+      - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b((exited|died|terminated) (unexpectedly|abruptly|before|during|with (exit|code|status))|is dead)/
 
   - kind: config
     error:

@@ -1,6 +1,7 @@
-"""Reads a log as people save it: gzipped, or in the UTF-16 that PowerShell's `>` writes."""
+"""Reads a log as people save it: gzipped, in the UTF-16 that PowerShell's `>` writes, or as JSON."""
 
 import codecs
+import json
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +11,8 @@ from typing import BinaryIO
 _CHUNK = 1024 * 1024
 _SAMPLE = 64
 _GZIP = b"\x1f\x8b"
+_TEXT_KEYS = ("log", "message", "msg", "exc_info", "exc_text", "exception")
+_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
 def read_chunks(stream: BinaryIO) -> Iterator[bytes]:
@@ -20,6 +23,21 @@ def read_chunks(stream: BinaryIO) -> Iterator[bytes]:
     if (encoding := _wide_encoding(head)) is None:
         return chunks
     return (text.encode("utf-8", "replace") for text in codecs.iterdecode(chunks, encoding, "replace"))
+
+
+def unpack_record(line: str) -> list[str]:
+    """The plain lines of a JSON log record, from Docker or a logger. Any other line stays as it is."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return [line]
+    texts = [record[key] for key in _TEXT_KEYS if isinstance(record.get(key), str)]
+    prefix = ""
+    if (name := record.get("processName")) and (pid := record.get("process")):
+        prefix = f"({name} pid={pid}) "
+    if (level := str(record.get("levelname") or record.get("level")).upper()) in _LEVELS:
+        prefix += f"{level} 00:00:00 "
+    return [prefix + part for text in texts for part in text.splitlines()] or [line]
 
 
 def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:

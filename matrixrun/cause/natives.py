@@ -41,7 +41,8 @@ _SHELL = re.compile(
     rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_WORD})\b|({_WORD})(?: +\(core dumped\).*)?$"
 )
 _DEATH = re.compile(
-    r"(?i:worker|proc\b|process|rank|engine|actor).{0,100}? (?:died|was killed|terminated with)\b"
+    r"(?i:worker|proc|rank|engine|actor).{0,100}? (?:died(?: unexpectedly|,? (?:with )?exit code| or was killed)"
+    r"|terminated with (?:signal|exit code))"
     r"|failed \(exitcode: -?\d+\)"
 )
 _THROWN = re.compile(r"terminate called after throwing an instance of '([^']+)'")
@@ -93,7 +94,7 @@ def find_native(text: str) -> Native | None:
         if match := pattern.search(text):
             return Native(type, match[1])
     if _DEATH.search(text):
-        death = named_signal(text) or Native("WorkerDied", text, Weight.WRAPPER)
+        death = named_signal(text) or Native("WorkerDied", text, Weight.SYMPTOM)
         return death._replace(ranked=True)
     return named_signal(text) if text.startswith("traceback : Signal") else None
 

@@ -7,34 +7,22 @@ from dataclasses import dataclass, field, replace
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.natives import SURVIVABLE, Native, find_native, named_signal
 from matrixrun.cause.patterns import QUOTED, Patterns
-from matrixrun.cause.prefixes import Level, Line, Speaker, level_of, parse_line
+from matrixrun.cause.prefixes import Level, Line, Prefixes, Speaker, level_of
 from matrixrun.cause.ranking import Error, Form, Ranking, Weight
 from matrixrun.cause.scanner import Gap, RawLine
 from matrixrun.cause.tracebacks import Heading, Link, Other, Raised, Reader
+from matrixrun.cause.weighing import form_of, gives_way, is_progress, weight_of
 
 MAX_MESSAGE = 2000
 _MAX_MESSAGE_LINES = 8
 _MAX_SPEAKERS = 256
 _MAX_QUOTES = 4
 _SHUTDOWN_LINES = 10
-_HANDLED = (Level.INFO, Level.WARNING)
 
-# Code catches these to learn that something is absent, and then raises the error that explains it.
-_LOOKUPS = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError", "EntryNotFoundError"}
-# A client's own exception says what a bare status code only hints at.
-_STATUSES = {"HTTPError", "HTTPStatusError"}
 
-_PROCESS = re.compile(r"Process \S.{0,80}:$")
-_BACKGROUND = re.compile(
-    r"Exception in (?:thread|callback)|exception was never retrieved|future: <|handle: <"
-)
-_ABOUT_FAILURE = re.compile(r"(?i)fail|error|exception|retry|could ?n[o']t|cannot|unable|ignor|falling back")
-_RECOVERING = re.compile(r"(?i)\b(?:retrying|will retry|ignoring|falling back|continuing)\b")
-_NO_PROGRESS = re.compile(
-    r"(?i)error|exception|fail|warn|shut(?:ting )?down|terminat|abort|exit|kill|signal|waiting|no available"
-    r"|^frame #|^@|^File |^Thread 0x|^[^a-z0-9]*$|NCCL|\" 5\d\d |throughput: 0\.0 |CUDA_|TORCH|^Extension mod"
-)
-_SHUTDOWN = re.compile(r"(?i)\[shutdown\]|shutdown (?:complete|initiated)")
+# multiprocessing's header, and SGLang's prefix
+_PROCESS = re.compile(r"Process \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
+_SHUTDOWN = re.compile(r"\[shutdown\].*(?:trigger|send sigterm)|Shutdown initiated")
 _UNFINISHED = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
 _PYTEST_SECTION = re.compile(r"=+ (FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(-+ Captured .+ -+|=+ .+ =+)$")
 _PYTEST_SUMMARY = re.compile(r"(?:FAILED|ERROR) \S+\.py\b.*? - (?:([\w.]+): (.*)|(assert .*))")
@@ -50,12 +38,14 @@ class _Voice:
     raised: Raised | None = None  # the last of that chain
     lines_since: int = 0  # of text, since then
     in_message: bool = False  # whether the root's message may go on
+    quoting: bool = False  # whether it goes on with the traceback now being read
 
 
 class Parser:
     def __init__(self, patterns: Patterns) -> None:
         self.ranking = Ranking()
         self._patterns = patterns
+        self._prefixes = Prefixes()
         self._voices: dict[Speaker, _Voice] = {}
         self._number = 0
         self._order = 0
@@ -65,10 +55,12 @@ class Parser:
         self._thrown = ""
         self._pytest_failed = False
         self._in_report = False
+        self._reported = False
 
     def copy(self) -> "Parser":
         other = copy.copy(self)
         other.ranking = self.ranking.copy()
+        other._prefixes = copy.copy(self._prefixes)
         other._voices = {
             speaker: replace(voice, reader=copy.copy(voice.reader)) for speaker, voice in self._voices.items()
         }
@@ -80,19 +72,22 @@ class Parser:
     def read(self, item: RawLine | Gap) -> None:
         if isinstance(item, RawLine):
             self._number = item.number
-            self._read_line(parse_line(item.data))
+            self._read_bytes(item.data)
             return
         # The context holds nothing new. It only shows where each speaker has got to.
         progress, self._replaying = self._progress, True
         if item.lost:
             self._voices.clear()
         for data in item.context:
-            self._read_line(parse_line(data))
+            self._read_bytes(data)
         self._progress, self._replaying = progress + item.calm, False
 
+    def _read_bytes(self, data: bytes) -> None:
+        for line in self._prefixes.parse(data):
+            if line.text:
+                self._read_line(line)
+
     def _read_line(self, line: Line) -> None:
-        if not line.text:
-            return
         if (voice := self._voices.get(line.speaker)) is None:
             if len(self._voices) >= _MAX_SPEAKERS:
                 del self._voices[next(iter(self._voices))]
@@ -105,13 +100,14 @@ class Parser:
         elif voice.in_message:
             voice.in_message = False
             root = voice.root
-            quotes_traceback = voice.reader.is_open and voice.reader.link is Link.NONE
-            if root and root.cause.message.endswith(":") and quotes_traceback:
-                self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
+            if root and voice.reader.is_open and voice.reader.link is Link.NONE:
+                if root.cause.message.endswith(":"):
+                    self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
+                voice.quoting = root.cause.message.endswith((":", '"""')) or line.text.startswith("File ")
 
     def _on_raised(self, voice: _Voice, line: Line, raised: Raised) -> None:
         root, before = voice.root, voice.raised
-        if root and before and raised.link is not Link.NONE:
+        if before and (raised.link is not Link.NONE or voice.quoting):
             raised = raised._replace(heading=before.heading)
         elif root and before and not raised.traced and voice.lines_since == 0:
             if root.weight is not Weight.WRAPPER and not root.cause.message.endswith(":"):
@@ -119,9 +115,10 @@ class Parser:
             self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
             raised = before._replace(type=raised.type, message=raised.message, link=Link.NONE)
         error = self._error(line, raised)
-        voice.raised, voice.lines_since = raised, 0
+        voice.raised, voice.lines_since, voice.quoting = raised, 0, False
+        self._reported |= self._in_report
         if root and raised.link is not Link.NONE:
-            if not _gives_way(root, error, raised.link):
+            if not gives_way(root, error, raised.link):
                 kind = root.cause.kind
                 if kind == "bug" and error.weight is Weight.ROOT and error.cause.kind != "assertion":
                     kind = error.cause.kind
@@ -158,11 +155,9 @@ class Parser:
         kind = self._patterns.kind_of(raised.type, message, raised.files)
         cause = Cause(type=raised.type, message=message, code=raised.code, line=self._number, kind=kind)
         heading, speaker = raised.heading, line.speaker
-        form = self._form(line, raised)
-        weight = self._weight(f"{raised.type}: {message}" if message else str(cause))
+        form = form_of(line, raised, in_report=self._in_report)
+        weight = weight_of(self._patterns, f"{raised.type}: {message}" if message else str(cause))
         if form is None or self._patterns.is_noise("\n".join((heading.text, *raised.files))):
-            weight = Weight.NOISE
-        elif weight < Weight.ROOT and form not in (Form.UNCAUGHT, Form.REPORTED) and self._is_shutting_down():
             weight = Weight.NOISE
         if _PROCESS.match(heading.text):
             speaker = speaker._replace(ranked=True)
@@ -173,48 +168,20 @@ class Parser:
     def _is_shutting_down(self) -> bool:
         return self._shutdown_at is not None and self._progress - self._shutdown_at < _SHUTDOWN_LINES
 
-    def _form(self, line: Line, raised: Raised) -> Form | None:
-        """None for an exception that was caught and logged below ERROR."""
-        heading = raised.heading
-        if line.speaker.level in _HANDLED:
-            return None
-        if not raised.traced:
-            return Form.MENTION
-        if self._in_report or (line.grouped and "ExceptionGroup" not in raised.type):
-            return Form.REPORTED
-        if _BACKGROUND.search(heading.text):
-            return Form.BACKGROUND
-        if line.speaker.level is Level.ERROR:
-            return Form.LOGGED
-        if heading.level is Level.ERROR:
-            return Form.UNCAUGHT if raised.from_the_top else Form.LOGGED
-        if heading.level is Level.WARNING and raised.files and not raised.from_the_top:
-            return None
-        if _warns_of_failure(heading):
-            return Form.DOUBTFUL
-        return Form.UNCAUGHT
-
-    def _weight(self, text: str) -> Weight:
-        if self._patterns.is_noise(text):
-            return Weight.NOISE
-        if self._patterns.wraps(text):
-            return Weight.WRAPPER
-        return Weight.SYMPTOM if self._patterns.is_symptom(text) else Weight.ROOT
-
     def _on_text(self, voice: _Voice, line: Line) -> None:
         text = line.text[:MAX_MESSAGE]
         voice.lines_since += 1
         if self._read_pytest(voice, line, text) or self._extend_message(voice, line, text):
             return
         level = level_of(line)
-        if level not in _HANDLED and not self._in_report and (native := find_native(text)):
+        if level in (Level.NONE, Level.ERROR) and not self._in_report and (native := find_native(text)):
             self._on_native(line, native)
         elif level is Level.ERROR:
             if mention := QUOTED.search(text):
                 self._mention(line, mention[1], mention[2] or mention[3])
         elif _SHUTDOWN.search(text):
             self._shutdown_at = self._progress
-        elif level is not Level.WARNING and not line.indent and not _NO_PROGRESS.search(text):
+        elif is_progress(line, level):
             self._progress += 1
 
     def _extend_message(self, voice: _Voice, line: Line, text: str) -> bool:
@@ -240,7 +207,8 @@ class Parser:
             voice.reader, voice.in_message = Reader(), False
             return True
         if summary := _PYTEST_SUMMARY.match(text):
-            self._mention(line, summary[1] or "AssertionError", summary[3] or summary[2])
+            if not self._reported:  # it only repeats the report, cut to the terminal's width
+                self._mention(line, summary[1] or "AssertionError", summary[3] or summary[2])
             return True
         root = voice.root
         if self._in_report and root and (place := _PYTEST_PLACE.match(text)):
@@ -267,7 +235,7 @@ class Parser:
     def _native_error(self, line: Line, native: Native) -> Error:
         kind = self._patterns.kind_of(native.type, native.message)
         cause = Cause(type=native.type, message=native.message, line=self._number, kind=kind)
-        weight = self._weight(str(cause))
+        weight = weight_of(self._patterns, str(cause))
         is_signal = native.type.startswith("SIG")
         weight = native.weight if is_signal and weight else min(weight, native.weight)
         speaker = line.speaker._replace(ranked=line.speaker.ranked or native.ranked)
@@ -276,6 +244,9 @@ class Parser:
         return self._new(cause, weight, Form.NATIVE, speaker, True)
 
     def _new(self, cause: Cause, weight: Weight, form: Form, speaker: Speaker, fatal: bool) -> Error:
+        ends_program = form in (Form.UNCAUGHT, Form.REPORTED) and not speaker.ranked
+        if weight < Weight.ROOT and not ends_program and self._is_shutting_down():
+            weight = Weight.NOISE
         self._order += 1
         return Error(self._order, cause, weight, form, speaker, fatal, self._progress)
 
@@ -287,18 +258,3 @@ class Parser:
     def _amend(self, voice: _Voice, root: Error) -> None:
         voice.root = root
         self.ranking.amend(root)
-
-
-def _warns_of_failure(heading: Heading) -> bool:
-    if heading.level in _HANDLED:
-        return _ABOUT_FAILURE.search(heading.text) is not None
-    return _RECOVERING.search(heading.text) is not None
-
-
-def _gives_way(root: Error, outer: Error, link: Link) -> bool:
-    """Whether the later exception of a chain says more than the earlier."""
-    if root.weight <= Weight.WRAPPER:
-        return outer.weight > root.weight or outer.cause.kind != "crash"
-    if link is Link.CONTEXT and root.cause.type in _LOOKUPS:
-        return outer.weight is not Weight.WRAPPER
-    return root.cause.type in _STATUSES and outer.weight is Weight.ROOT

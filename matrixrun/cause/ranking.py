@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
+from functools import cached_property
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.prefixes import Speaker
@@ -50,7 +51,7 @@ class Error:
     fatal: bool  # the log shows that it ended its process or engine
     progress: int  # lines of ordinary output before it was last seen
 
-    @property
+    @cached_property
     def fault(self) -> str:
         """Equal for repeats."""
         return re.sub(r"0x[0-9a-f]+|\d+", "", str(self.cause)[:200])
@@ -111,6 +112,8 @@ def _prefer(best: Error | None, new: Error) -> Error | None:
         return _merge(best, new)
     if new.weight is Weight.WRAPPER:
         return _after_wrapper(best, new)
+    if new.weight < best.weight and _confirms(new, best):
+        return replace(best, fatal=True, progress=new.progress)
     if new.weight is Weight.KILL and best.weight is Weight.SYMPTOM:
         # Peers notice a kill at once. After a timeout, a kill is only the cleanup.
         return best if re.search(r"(?i)time[d ]*out", str(best.cause)) else new
@@ -119,8 +122,15 @@ def _prefer(best: Error | None, new: Error) -> Error | None:
     return new if _survived(best, new) else best
 
 
+def _confirms(new: Error, old: Error) -> bool:
+    """Whether `new` is the death that `old` led to."""
+    return new.cause.kind == "crash" and (old.fatal or new.progress - old.progress < _MORE_PROGRESS)
+
+
 def _is_retelling(best: Error, new: Error) -> bool:
     if best.fault == new.fault:
+        return True
+    if best.cause.type == new.cause.type and new.cause.type.startswith("SIG"):
         return True
     # torch's watchdog thread often prints a CUDA error before Python raises it.
     message = new.cause.message[:60]
@@ -128,6 +138,8 @@ def _is_retelling(best: Error, new: Error) -> bool:
 
 
 def _merge(best: Error, new: Error) -> Error:
+    if new.cause.message.startswith("Fatal Python error") and new.cause.message not in best.cause.message:
+        return replace(best, cause=replace(best.cause, message=f"{new.cause.message}\n{best.cause.message}"))
     fuller = best.cause.code is None and new.cause.code is not None and new.weight >= best.weight
     kept = new if fuller or best.form is Form.DOUBTFUL else best
     form = new.form if new.form in (Form.UNCAUGHT, Form.REPORTED) else kept.form
@@ -138,13 +150,12 @@ def _after_wrapper(best: Error, wrapper: Error) -> Error:
     tells_of_death = wrapper.cause.kind == "crash"
     if best.weight is Weight.WRAPPER and best.cause.kind == "crash" and not tells_of_death:
         return wrapper
-    progress = wrapper.progress - best.progress
+    if _confirms(wrapper, best):
+        return replace(best, fatal=True, progress=wrapper.progress)
     if tells_of_death:
-        if best.fatal or progress < _MORE_PROGRESS:
-            return replace(best, fatal=True, progress=wrapper.progress)
         return wrapper if _is_outlived(best, wrapper.progress) else best
     caught = best.form in _HEALTHY_AFTER and not best.fatal
-    return wrapper if caught and progress >= _SOME_PROGRESS else best
+    return wrapper if caught and wrapper.progress - best.progress >= _SOME_PROGRESS else best
 
 
 def _survived(old: Error, new: Error) -> bool:
@@ -164,4 +175,6 @@ def _survived(old: Error, new: Error) -> bool:
     if one_plain_program:
         # Its output may sit in a buffer, so that two tracebacks look adjacent though much came between.
         return new.weight >= old.weight or old.form is Form.LOGGED or progress > 0
+    if new.fatal and new.weight is Weight.ROOT:
+        return progress > 0
     return progress >= (_SOME_PROGRESS if new.weight >= old.weight else _MORE_PROGRESS)

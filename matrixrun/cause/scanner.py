@@ -36,10 +36,13 @@ _ALARMS = (
     b"panicked at",
     b"Segmentation fault",
     b"core dumped",
+    b"Segfault",
+    b"Aborted",
     b"command not found",
     b"No module named",
     b"can't open file",
     b"hutdown",
+    b"- Captured ",
 )
 _ALARM = re.compile(b"|".join(map(re.escape, _ALARMS)))
 _VARYING = b"0123456789abcdef"  # times, pids, addresses and request ids

@@ -18,7 +18,10 @@ _PYTEST_FRAME = re.compile(r"(\S+\.py):\d+: in (\S+)$")
 _PYTEST_ERROR = re.compile(r"E(?: {3,}|$)")
 _KNOWN = re.compile(rf"({EXCEPTION_NAME}(?:\([\w.]+\))?)(?::(?: +|$)(.*)|$)")
 _ANY = re.compile(r"((?:[A-Za-z_<][\w>]*\.)*[^\W\d]\w*(?:\([\w.]+\))?)(?::(?: +|$)(.*)|$)")
-_NOT_EXCEPTION = re.compile(r"(?:[A-Z]+|Warning|Note)(?::|$)|.{0,80}\d%(?:\|| Completed)|.{0,80}\dit \[")
+_NOT_EXCEPTION = re.compile(
+    r"(?:[A-Z]+|Warning|Note|Killed|Aborted|Terminated)(?::|$)|.{0,80}\d%(?:\|| Completed)|.{0,80}\dit \["
+)
+_CLASS = re.compile(r"(?:[a-z_]\w*\.)+[A-Z]|[A-Z][a-z0-9]+[A-Z]")
 _MARKS = re.compile(r"[\^~ ]+$|\.\.\.<\d+ lines>|\[Previous line repeated")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
 
@@ -70,6 +73,7 @@ class Reader:
     files: tuple[str, ...] = ()
     code: str | None = None
     is_open: bool = False
+    announced: bool = False  # a header came before the frames, so they are no mere stack dump
     from_the_top: bool = False
     wants_code: bool = False
     frame_indent: int = 0
@@ -111,6 +115,7 @@ class Reader:
         if before and not raised and not self.is_open and before != "Exception Group":
             self.heading = Heading(before[:_MAX_TEXT], level_of(line))
         self.files, self.code, self.is_open, self.wants_code, self.stray = (), None, True, False, 0
+        self.announced = True
         return raised or Other.FRAME
 
     def _enter(self, file: str, function: str | None, indent: int) -> None:
@@ -135,6 +140,7 @@ class Reader:
             if self.stray <= _MAX_STRAY:
                 return
             self._reset()
+        self.announced = False
         self.heading, self.link = Heading(line.text[:_MAX_TEXT], level_of(line)), Link.NONE
 
     def _exception(self, indent: int, text: str, grouped: bool) -> Raised | None:
@@ -143,8 +149,11 @@ class Reader:
         match = _KNOWN.match(text)
         source_is_next = self.wants_code and not self.frame_indent
         # Any name will do, but only in the very place where a traceback names its exception.
-        if not match and (grouped or (self.files and not self.stray and not source_is_next)):
-            match = None if _NOT_EXCEPTION.match(text) else _ANY.match(text)
+        in_place = (
+            self.files and not (self.stray or source_is_next) and (self.announced or _CLASS.match(text))
+        )
+        if not match and (grouped or in_place) and not _NOT_EXCEPTION.match(text):
+            match = _ANY.match(text)
         if not match or not (self.is_open or grouped or match[2] is not None):
             return None
         return self._raise(match[1], match[2], traced=self.is_open or grouped)
