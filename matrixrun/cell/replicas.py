@@ -19,8 +19,6 @@ T = TypeVar("T")
 Meet = Callable[[str], None]
 
 _PORTS = 100
-# A replica's status once it has printed a traceback: not 1, which native code also exits with.
-_RAISED = 70
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 8.0
 
@@ -64,7 +62,7 @@ def _replica(
     serve: Callable[[int, Meet], Any], replica: int, variables: dict[str, str], pipe: Connection
 ) -> None:
     def meet(phase: str) -> None:
-        pipe.send((phase, None))
+        pipe.send(("met", phase))
         pipe.recv()
 
     os.environ.update(variables)
@@ -72,10 +70,12 @@ def _replica(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        pipe.send((None, serve(replica, meet)))
+        pipe.send(("returned", serve(replica, meet)))
     except Exception:
         traceback.print_exc()
-        sys.exit(_RAISED)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # Said, not left to the exit status: what the engine left running may keep this process from ending.
+        pipe.send(("raised", None))
 
 
 def _coordinate(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
@@ -87,11 +87,13 @@ def _coordinate(processes: list[BaseProcess], pipes: list[Connection]) -> list[A
         ready = wait(pipes, _POLL_SECONDS)
         for replica, (pipe, status) in enumerate(zip(pipes, statuses, strict=True)):
             if pipe in ready:
-                phase, value = pipe.recv()
-                if phase is None:
+                news, value = pipe.recv()
+                if news == "raised":
+                    raise Failed(f"replica {replica} failed; stopping the others")
+                if news == "returned":
                     returned[replica] = value
                 elif (waiting := (waiting + 1) % len(pipes)) == 0:
-                    channel.send(phase=phase)
+                    channel.send(phase=value)
                     for each in pipes:
                         each.send(None)
             elif status is not None and (status != 0 or replica not in returned):
@@ -101,8 +103,6 @@ def _coordinate(processes: list[BaseProcess], pipes: list[Connection]) -> list[A
 
 
 def _fail(replica: int, status: int) -> NoReturn:
-    if status == _RAISED:
-        raise Failed(f"replica {replica} failed; stopping the others")
     names = {-each.value: each.name for each in signal.Signals}
     how = f"was killed by {names.get(status, -status)}" if status < 0 else f"exited with status {status}"
     message = f"replica {replica} {how}"

@@ -1,6 +1,7 @@
 """Runs a workload on vLLM's offline engine."""
 
 import math
+import multiprocessing
 import re
 import time
 from collections.abc import Iterator
@@ -39,10 +40,8 @@ class Vllm(ModelDriver):
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
-        from vllm import LLM
-
         with vllm_warm.attempt() as leave:
-            llm = LLM(**arguments_of(config))
+            llm = _load(config)
             segments = _segments()
             try:
                 yield _Offline(llm)
@@ -56,7 +55,19 @@ class Vllm(ModelDriver):
                     segment.unlink(missing_ok=True)
 
 
-def arguments_of(config: Config) -> dict[str, Any]:
+def _load(config: Config) -> Any:
+    from vllm import LLM
+
+    try:
+        return LLM(**_arguments(config))
+    except BaseException:
+        # An engine core that did start has no owner now, and this process would wait for it at exit.
+        for child in multiprocessing.active_children():
+            child.terminate()
+        raise
+
+
+def _arguments(config: Config) -> dict[str, Any]:
     arguments = {
         "model": config["model"]["id"],
         "revision": config["model"]["revision"],
