@@ -1,12 +1,13 @@
 """How good the schedules are, and how planning time grows.
 
-    python benchmarks/schedules.py [quality] [optimum] [scale] [--seeds N]
+    python benchmarks/schedules.py [quality] [optimum] [scale] [live] [--seeds N]
 
 `optimum` needs ortools. Its protobuf clashes with vLLM's, so install it in a folder of its own and
 name that in PYTHONPATH.
 """
 
 import argparse
+import heapq
 import importlib.util
 import random
 import statistics
@@ -19,6 +20,7 @@ from matrixrun.plan.bound import lower_bound
 from matrixrun.plan.demand import Demand
 from matrixrun.plan.job import Job
 from matrixrun.plan.ledger import shareable
+from matrixrun.plan.packer import Packer
 from matrixrun.plan.schedule import schedule
 from matrixrun.plan.trial import simulate
 
@@ -42,6 +44,11 @@ def host(rng):
     gpus = rng.choices([0, 1, 2, 4, 8], [10, 45, 25, 15, 5])[0]
     cpus = min(max(gpus, 1) * rng.choice([2, 4, 8, 12]), 48)
     return Demand(gpus, None, cpus, max(gpus, 1) * rng.choice([8, 32, 64]) * GIB)
+
+
+def half_cpu(rng):
+    """Half of the cells take no GPU, but would fill the cores that the others need."""
+    return whole(rng) if rng.random() < 0.5 else Demand(0, None, rng.choice([1, 4, 8, 16]), 0)
 
 
 def half_shared(rng):
@@ -92,17 +99,17 @@ def excess(ratios, target):
 def quality(seeds):
     print("Over the lower bound, on 8, 16 and 32 GPUs")
     print(f"{'mix':12} cells/GPU  plan: mean  worst   in 2%  live: mean  worst  in 10%  slowest plan")
-    for mix in (whole, odd, host, half_shared, all_shared):
+    for mix in (whole, odd, host, half_cpu, half_shared, all_shared):
         for per_gpu in (8, 24):
-            planned, live, seconds = [], [], []
+            planned, followed, seconds = [], [], []
             for gpus in (8, 16, 32):
                 for seed in range(seeds):
                     nodes, jobs = make_nodes(gpus), make_jobs(mix, gpus * per_gpu, seed)
                     plan, took = timed(jobs, nodes)
                     seconds.append(took)
                     planned.append(plan.makespan / plan.lower_bound)
-                    live += [live_ratio(list(plan.jobs.values()), nodes, each) for each in range(3)]
-            figures = f"{excess(planned, 1.02)}      {excess(live, 1.1)} {max(seconds):11.2f} s"
+                    followed += [live_ratio(list(plan.jobs.values()), nodes, each) for each in range(3)]
+            figures = f"{excess(planned, 1.02)}      {excess(followed, 1.1)} {max(seconds):11.2f} s"
             print(f"{mix.__name__:12} {per_gpu:9}      {figures}", flush=True)
 
 
@@ -113,16 +120,16 @@ def optimum(seeds):
     print("Over CP-SAT's optimum, on 8 GPUs; only optima that it proved count")
     print(f"{'mix':12} cells   mean  worst   in 2%  unproved")
     for mix in (whole, odd, half_shared):
-        for count in (10, 16):
+        for count in (10, 14):
             ratios, nodes = [], make_nodes(8)
-            for seed in range(2 * seeds):
+            for seed in range(seeds):
                 jobs = make_jobs(mix, count, seed)
                 plan = schedule(jobs, nodes, CLUSTER)
                 if best := solve(jobs, nodes[0], int(plan.makespan)):
                     assert plan.lower_bound <= best, "the lower bound is not one"
                     ratios.append(plan.makespan / best)
             figures = excess(ratios, 1.02) if ratios else " " * 21
-            print(f"{mix.__name__:12} {count:5} {figures} {2 * seeds - len(ratios):9}", flush=True)
+            print(f"{mix.__name__:12} {count:5} {figures} {seeds - len(ratios):9}", flush=True)
 
 
 def solve(jobs, node, horizon):
@@ -173,16 +180,43 @@ def scale(_seeds):
             del plan
 
 
+def live(_seeds):
+    print("The live packer with 100,000 cells waiting on 1,024 GPUs, in milliseconds")
+    print(f"{'mix':12} first take  a cell ends  and is retried  slowest")
+    for mix in (whole, half_shared, distinct):
+        packer, jobs = Packer(CLUSTER), {job.key: job for job in make_jobs(mix, 100_000, 0)}
+        for node in make_nodes(1024):
+            packer.set_node(node)
+        for job in jobs.values():
+            packer.add(job)
+        ends, now, took = [], 0.0, []
+        for step in range(4001):
+            began = time.process_time()
+            if ends:
+                now, key = heapq.heappop(ends)
+                packer.release(key)
+                if step % 2:
+                    packer.add(replace(jobs[key], rank=-step))
+            placements = packer.take(now)
+            took.append(1000 * (time.process_time() - began))
+            for key, _, _ in placements:
+                heapq.heappush(ends, (now + jobs[key].estimate, key))
+        figures = (
+            f"{statistics.mean(took[2::2]):12.3f} {statistics.mean(took[1::2]):15.3f} {max(took[1:]):8.1f}"
+        )
+        print(f"{mix.__name__:12} {took[0]:10.0f} {figures}", flush=True)
+
+
 def timed(jobs, nodes):
     began = time.process_time()
     return schedule(jobs, nodes, CLUSTER), time.process_time() - began
 
 
 def main():
-    parts = {part.__name__: part for part in (quality, optimum, scale)}
+    parts = {part.__name__: part for part in (quality, optimum, scale, live)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts), help="default: all")
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=6)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no part is named {', '.join(sorted(unknown))}")

@@ -91,7 +91,7 @@ class Ledger:
         return True
 
     def choose(self, claim: Claim, room: Room) -> list[int]:
-        """The GPUs with the least to spare, which keeps the roomy and the idle ones for those who need them."""
+        """The GPUs with the least to spare, which keeps roomy and idle ones for those who need them."""
         if not claim.gpus:
             return []
         offers, least = room.shared if claim.shares else room.whole, claim.gpu_bytes
@@ -126,7 +126,7 @@ class Ledger:
         if card in (CLOSED, UNLIMITED):
             return card, CLOSED
         together = shareable(card, self._cluster)
-        # A driver always holds a little, so what fits in the headroom must not bar a budget of the whole card.
+        # A driver always holds a little, so what fits the headroom must not bar a whole card's budget.
         return card if foreign <= card - together else card - foreign, together - foreign
 
     def _count(self, gpus: Iterable[int], more_holders: int, more_bytes: int) -> None:

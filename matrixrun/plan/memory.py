@@ -32,8 +32,9 @@ def least_card(config: Config, gpus: int) -> int:
         return 0
     weights = weight_bytes(config) or 0
     stored, loaded = _width(config["model"]["dtype"]), _width(engine.get("dtype"))
-    if stored and stored > (loaded := loaded or 2):
-        weights = weights * loaded // stored
+    # Left to itself, vLLM loads float32 weights as 16 bits.
+    if stored and stored > (loaded or 2):
+        weights = weights * (loaded or 2) // stored
     return weights // max(_ranks(config), gpus // replicas_of(config))
 
 

@@ -1,5 +1,6 @@
 """Orders in which to serve jobs, from rules of thumb. Jobs go by their place in one list, sorted by key."""
 
+import math
 from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
@@ -36,43 +37,51 @@ class Orders:
         self.shares = _shares(jobs, nodes, cluster)
         self._estimates = [job.estimate for job in jobs]
         self._areas = list(map(mul, self.shares, self._estimates))
+        total = sum(self._areas)
         self._bound = bound
         self._one_node = len(nodes) == 1
         self._filling: list[int] = []
         self._whole: list[int] = []
         self._shared: list[int] = []
+        self._aside: list[int] = []
         for n in sorted(range(len(jobs)), key=self._estimates.__getitem__, reverse=True):
             demand = jobs[n].demand
             if self.shares[n] * len(nodes) > 0.999:
                 self._filling.append(n)
+            elif not self.shares[n]:
+                # It takes none of what is scarce, so its size is counted in cores.
+                self._aside.append(n)
+                self._areas[n] = demand.cpus * self._estimates[n]
             else:
                 (self._whole if demand.gpus and demand.gpu_memory is None else self._shared).append(n)
+        self._filling_part = self._area(self._filling) / (total or 1)
 
     def by(self, recipe: Recipe) -> list[int]:
         due = [0.0] * len(self.shares)
-        filled = self._bound * self._area(self._filling) / (sum(self._areas) or 1)
+        filled = self._bound * self._filling_part
+        whole = self._largest_first(self._whole, recipe.whole)
+        shared = self._largest_first(self._shared, recipe.shared)
+        aside = sorted(self._aside, key=self._areas.__getitem__, reverse=True)
+        early = filled + (self._bound - filled) * recipe.finish
         streams = [
             (self._filling, 0.0, filled),
-            (self._largest_first(self._whole, recipe.whole), filled, self._bound),
-            (
-                self._largest_first(self._shared, recipe.shared),
-                filled,
-                filled + (self._bound - filled) * recipe.finish,
-            ),
+            (whole, filled, self._bound),
+            (shared, filled, early),
+            (aside, filled, early),
         ]
         for stream, clock, end in streams:
             pace = (end - clock) / (self._area(stream) or 1)
             for n in stream:
                 due[n] = min(clock, self._bound - recipe.caution * self._estimates[n])
                 clock += self._areas[n] * pace
-        (filling, *_), (whole, *_), (shared, *_) = streams
+        others = whole + shared + aside
         if self._one_node:
             # These hold up all the others for the same time wherever they go, and first they leave no gap.
-            return filling + sorted(whole + shared, key=due.__getitem__)
-        return sorted(filling + whole + shared, key=due.__getitem__)
+            return self._filling + sorted(others, key=due.__getitem__)
+        return sorted(self._filling + others, key=due.__getitem__)
 
     def _area(self, jobs: list[int]) -> float:
-        return sum(map(self._areas.__getitem__, jobs))
+        return math.fsum(map(self._areas.__getitem__, jobs))
 
     def _largest_first(self, jobs: list[int], power: float) -> list[int]:
         return sorted(jobs, key=lambda n: self.shares[n] * self._estimates[n] ** power, reverse=True)

@@ -1,4 +1,4 @@
-"""Looks for the order of jobs that the packer finishes soonest. It is bounded by work, so it is repeatable."""
+"""Looks for the order that the packer finishes soonest. It is bounded by work, so it is repeatable."""
 
 import math
 import random
@@ -16,10 +16,13 @@ from matrixrun.plan.trial import Trial, simulate
 # Estimates are not this good, and an order tuned further only suffers more when they are wrong.
 _NEAR_ENOUGH = 1.01
 _MOST_PLACEMENTS = 40_000
-_TRIALS_PER_JOB = 60
+_TRIALS_PER_PAIR = 6
 # With more jobs than this the ragged end is a tiny part of the run, and a few more trials gain nothing.
 _MOST_JOBS = 4_000
 _RECIPE_PART = 0.25
+_MOST_RECIPES = 60
+# This many known orders in a row mean that there are hardly any others.
+_MOST_REPEATS = 150
 # The weights in `_score`, tuned on benchmarks/schedules.py.
 _POWER = 8
 _MAKESPAN = 0.3
@@ -41,7 +44,7 @@ class Search:
         self._orders = Orders(jobs, nodes, cluster, bound)
         self._random = random.Random(0)
         few = 1 < len(jobs) <= _MOST_JOBS
-        self._trials = min(_TRIALS_PER_JOB * len(jobs), _MOST_PLACEMENTS // len(jobs)) if few else 0
+        self._trials = min(_TRIALS_PER_PAIR * len(jobs) ** 2, _MOST_PLACEMENTS // len(jobs)) if few else 0
 
     def best(self) -> Trial:
         best = self._improve(self._orders.by(STURDY), [], self._bound * _NEAR_ENOUGH, self._trials)
@@ -55,19 +58,24 @@ class Search:
         return _Candidate(order, simulate(ranked, self._nodes, self._cluster))
 
     def _improve(self, order: list[int], front: list[int], goal: float, trials: int) -> _Candidate:
-        """Try other recipes, then small changes, until the makespan is `goal`. The jobs in `front` stay there."""
+        """Try other recipes, then small changes, until the makespan is `goal`. `front` stays in front."""
         best = current = self._try(_behind(front, order))
         if best.trial.makespan <= goal or not trials:
             return best
-        score, stalled, seen = self._score(current), 0, {tuple(current.order)}
+        kinds, recipes = self._kinds(), min(trials * _RECIPE_PART, _MOST_RECIPES)
+        score, stalled, repeats, seen = self._score(current), 0, 0, set()
         for number in range(trials):
             # Few jobs soon reach an order that no small change improves, so the search starts afresh.
             afresh = stalled > 4 * len(order)
-            order = self._by_recipe() if afresh or number < trials * _RECIPE_PART else self._changed(current)
+            order = self._by_recipe() if afresh or number < recipes else self._changed(current)
             order, stalled = _behind(front, order), stalled + 1
-            if tuple(order) in seen and not afresh:
+            pattern = tuple(map(kinds.__getitem__, order))
+            repeats = repeats + 1 if pattern in seen else 0
+            if repeats > _MOST_REPEATS:
+                break
+            if repeats and not afresh:
                 continue
-            seen.add(tuple(order))
+            seen.add(pattern)
             candidate = self._try(order)
             if candidate.trial.makespan < best.trial.makespan:
                 best = candidate
@@ -78,6 +86,11 @@ class Search:
             if new <= score or afresh:
                 current, score = candidate, new
         return best
+
+    def _kinds(self) -> list[int]:
+        """A number for each job, the same for twins: jobs of one demand and estimate."""
+        numbers: dict[tuple[Demand, float], int] = {}
+        return [numbers.setdefault((job.demand, job.estimate), len(numbers)) for job in self._jobs]
 
     def _score(self, candidate: _Candidate) -> float:
         """Lower is better. Few single changes move the makespan, so how late all the work is counts too.
@@ -137,10 +150,10 @@ class Search:
         return best
 
     def _among_twins(self, order: list[int]) -> list[int]:
-        """Jobs of one demand and estimate can trade places for nothing."""
-        places: dict[tuple[Demand, float], list[int]] = defaultdict(list)
+        """Twins can trade places for nothing."""
+        kinds, places = self._kinds(), defaultdict(list)
         for place, n in enumerate(order):
-            places[self._jobs[n].demand, self._jobs[n].estimate].append(place)
+            places[kinds[n]].append(place)
         changed = list(order)
         for twins in places.values():
             urgent_first = sorted((order[place] for place in twins), key=lambda n: not self._jobs[n].urgent)

@@ -100,7 +100,7 @@ def _listing(
                 yield indent + printable(f"{rule.action} rule {rule.name} ({rule.link})")
         yield from (indent + printable(note) for note in notes.get(cell.key, ()))
     if total > len(cells):
-        yield f"  ... and {_many(total - len(cells), 'more cell')}: narrow with --only, or list all with --json"
+        yield f"  ... and {_many(total - len(cells), 'more cell')}: narrow with --only, or see --json"
 
 
 def _unlisted_skips(cells: Sequence[Cell], skips: Mapping[str, CellSkipped]) -> dict[str, list[int]]:

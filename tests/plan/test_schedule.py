@@ -99,6 +99,11 @@ def test_wrong_estimates_cost_little(seed):
     assert simulate(jobs, machines, CLUSTER, actual).makespan <= 1.1 * area
 
 
+def test_cells_without_gpus_leave_cores_for_those_with_them():
+    jobs = jobs_of(*[(1, None, 10)] * 2000, *[(0, None, 10)] * 4000)
+    assert schedule(jobs, [make_node("a", [80] * 2, cpus=8)], CLUSTER).makespan == 10_000
+
+
 def test_a_cell_that_failed_last_time_starts_first_when_that_is_free():
     jobs = jobs_of(*[(1, None, s) for s in (9, 8, 7, 3, 2, 1)])
     jobs[-1] = replace(jobs[-1], urgent=True)
