@@ -1,7 +1,9 @@
 """The packer, run on estimates."""
 
+import gc
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -24,6 +26,19 @@ class Schedule:
     jobs: Mapping[str, Job]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes no cycles, and looking for them walks every cell of a large run again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Schedule:
     """Every job must fit some node: see `why_unfit`. The order of jobs and of nodes does not matter."""
     jobs, nodes = sorted(jobs, key=attrgetter("key")), sorted(nodes, key=attrgetter("name"))

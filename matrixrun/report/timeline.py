@@ -27,7 +27,7 @@ def timeline(slots: Mapping[int, Slot], nodes: Sequence[Node], makespan: float, 
     lines.append(f"  {'':<{margin}} 0{duration(makespan):>{columns + 1}}")
     if len(rows) > len(shown):
         lines.append(f"  ... and {len(rows) - len(shown):,} more rows")
-    marks = {"[": "[3== cell 3", "#": "# several cells", ".": ". idle"}
+    marks = {"[": "[3== cell 3", "#": "# several or brief cells", ".": ". idle"}
     lines.append("  " + "   ".join(text for mark, text in marks.items() if any(mark in bar for bar in bars)))
     return lines
 
@@ -67,7 +67,7 @@ def _bar(spans: list[_Span], scale: float, columns: int) -> str:
     slivers = []
     for start, end, number in spans:
         left, right = round(start * scale), round(end * scale)
-        if left == right:
+        if right - left < 2:
             slivers.append(min(left, columns - 1))
             continue
         label = f"[{number}" if len(str(number)) < right - left else "["

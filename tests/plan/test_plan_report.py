@@ -64,7 +64,7 @@ Rules
   GPU 1      |[1==========###########======......|
   CPU lane 1 |[5================.................|
              0                               1m00s
-  [3== cell 3   # several cells   . idle
+  [3== cell 3   # several or brief cells   . idle
 
 Predicted time 1m00s, lower bound 1m00s"""
 
@@ -92,6 +92,7 @@ def test_a_large_plan_stays_short_and_says_what_it_left_out():
     cells = [cell(str(n), adjusted={"vars.n": n}) for n in range(1000)]
     text = plan_text(*planned(cells, ["998", "999"]), NODES, {}, 80)
     assert len(text.splitlines()) < 250
+    assert f"GPU 0 |{'#' * 70}|" in text
     assert "800 more cells" in text
     assert "cells 999-1000: needs 4 GPUs" in text
 
