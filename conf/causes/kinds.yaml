@@ -33,7 +33,7 @@ kinds:
       - /^(PermissionError|AuthenticationError|LocalTokenNotFoundError|NoCredentialsError)\b/
       - /\b40[134] (Client Error|Unauthorized|Forbidden|Not Found)|(HTTP Error|[Ss]tatus( code)?|Error code)[:=]? ?40[134]\b/
       - /gated repo|not a valid model identifier|Invalid (user token|credentials|repository ID)/
-      - /Permission denied|AccessDenied/
+      - /Permission denied|AccessDenied|outgoing traffic has been disabled|^OfflineModeIsEnabled/
 
   - kind: resources
     error:
@@ -46,6 +46,9 @@ kinds:
 
   - kind: cuda
     error: /illegal (memory access|instruction was)|device-side assert|unspecified launch failure|ECC error/
+
+  - kind: dependency
+    error: /^(ModuleNotFoundError|ImportError|PackageNotFoundError|LoaderError|CommandNotFound)\b/
 
   - kind: distributed
     error:
@@ -73,10 +76,9 @@ kinds:
 
   - kind: dependency
     error:
-      - /^(ModuleNotFoundError|ImportError|PackageNotFoundError|LoaderError|CommandNotFound)\b/
       - /undefined symbol|cannot open shared object file|GLIBC(XX)?_[\d.]+' not found|binary incompatibility/
       - /module '[\w.]+' has no attribute|'_OpNamespace' .*has no attribute|operator \S+ does not exist/
-      - /driver on your system is too old|driver version is insufficient|unsupported toolchain/
+      - /driver on your system is too old|driver version is insufficient/
       - /Transformers does not recognize this architecture|is already used by a Transformers config/
       - /(?i)please (install|upgrade)|pip install|is not installed|requires the \S+ (library|package)/
 
@@ -94,7 +96,7 @@ kinds:
     error:
       - /(?i)\b(CUDA|HIP|cuDNN|cutlass)( driver| runtime| unknown)? (error|failure)\b|Triton Error \[/
       - /^(AcceleratorError|CUDAError|NVMLError\w*)\b|CU(BLAS|DNN|SOLVER)_STATUS_|no kernel image/
-      - /cudaGetDeviceCount|CUDA_ERROR_/
+      - /CUDA driver initialization failed|cudaGetDeviceCount|CUDA_ERROR_/
 
   - kind: compile
     through: /torch/_inductor/|triton/(compiler|backends)/|triton/runtime/(build|cache)|flashinfer/jit//
@@ -118,6 +120,12 @@ kinds:
   - kind: config
     error: /^(Value|Type|NotImplemented|Assertion)Error\b/
     raised_in: /(vllm|srt)/(config|engine/arg_utils|server_args|platforms|transformers_utils/config|sampling_params)/
+  - kind: config
+    error: /Cannot find any model weights|were not initialized from checkpoint|size mismatch for/
+  # An engine raises ValueError to refuse what it was given. These few come from Python itself.
+  - kind: config
+    error: /^ValueError. (?!.*(to unpack|invalid literal|not in list|could not (broadcast|convert)|empty|truth value))/
+    raised_in: /(^|/)(vllm|sglang)//
 
   - kind: hang
-    error: /^(TimeoutExpired|GetTimeoutError)\b|Engine iteration timed out|Watchdog timeout/
+    error: /^(TimeoutError|TimeoutExpired|GetTimeoutError)\b|Engine iteration timed out|Watchdog timeout/

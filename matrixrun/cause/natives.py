@@ -38,7 +38,8 @@ _RECEIVED = re.compile(
     r"\*\*\* (SIG[A-Z]+)(?: \(@\w+\))? received|Caught signal (\d+) \(|!+ Segfault encountered"
 )
 _SHELL = re.compile(
-    rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_WORD})\b|({_WORD})(?: +\(core dumped\).*)?$"
+    rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_WORD})\b"
+    rf"|({_WORD})(?: +\(core dumped\).*)?$"
 )
 _DEATH = re.compile(
     r"(?i:worker|proc|rank|engine|actor).{0,100}? (?:died(?: unexpectedly|,? (?:with )?exit code| or was killed)"

@@ -11,7 +11,7 @@ from matrixrun.cause.prefixes import Level, Line, Prefixes, Speaker, level_of
 from matrixrun.cause.ranking import Error, Form, Ranking, Weight
 from matrixrun.cause.scanner import Gap, RawLine
 from matrixrun.cause.tracebacks import Heading, Link, Other, Raised, Reader
-from matrixrun.cause.weighing import form_of, gives_way, is_progress, weight_of
+from matrixrun.cause.weighing import form_of, gives_way, inherited_kind, is_progress, weight_of
 
 MAX_MESSAGE = 2000
 _MAX_MESSAGE_LINES = 8
@@ -19,9 +19,9 @@ _MAX_SPEAKERS = 256
 _MAX_QUOTES = 4
 _SHUTDOWN_LINES = 10
 
-
 # multiprocessing's header, and SGLang's prefix
 _PROCESS = re.compile(r"Process \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
+_BAR = re.compile(r"^(?!.*(?:Error|Traceback)).{0,200}?(?:\d%\||% Completed \||\dit \[)")
 _SHUTDOWN = re.compile(r"\[shutdown\].*(?:trigger|send sigterm)|Shutdown initiated")
 _UNFINISHED = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
 _PYTEST_SECTION = re.compile(r"=+ (FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(-+ Captured .+ -+|=+ .+ =+)$")
@@ -88,6 +88,9 @@ class Parser:
                 self._read_line(line)
 
     def _read_line(self, line: Line) -> None:
+        if line.text.endswith("]") and _BAR.search(line.text, 0, MAX_MESSAGE):
+            self._progress += 1  # drawn by any process, in the midst of another's traceback
+            return
         if (voice := self._voices.get(line.speaker)) is None:
             if len(self._voices) >= _MAX_SPEAKERS:
                 del self._voices[next(iter(self._voices))]
@@ -106,35 +109,43 @@ class Parser:
                 voice.quoting = root.cause.message.endswith((":", '"""')) or line.text.startswith("File ")
 
     def _on_raised(self, voice: _Voice, line: Line, raised: Raised) -> None:
-        root, before = voice.root, voice.raised
-        if before and (raised.link is not Link.NONE or voice.quoting):
+        root, before, quoted = voice.root, voice.raised, voice.quoting
+        if before and (raised.link is not Link.NONE or quoted):
             raised = raised._replace(heading=before.heading)
-        elif root and before and not raised.traced and voice.lines_since == 0:
+        elif root and before and not raised.traced and not voice.lines_since and self._is_fresh(root):
             if root.weight is not Weight.WRAPPER and not root.cause.message.endswith(":"):
-                return self._on_text(voice, line)  # a note, or more of the message
+                self._on_text(voice, line)  # a note, or more of the message
+                return
             self._amend(voice, replace(root, weight=min(root.weight, Weight.WRAPPER)))
-            raised = before._replace(type=raised.type, message=raised.message, link=Link.NONE)
+            raised, quoted = before._replace(type=raised.type, message=raised.message, link=Link.NONE), True
         error = self._error(line, raised)
         voice.raised, voice.lines_since, voice.quoting = raised, 0, False
         self._reported |= self._in_report
         if root and raised.link is not Link.NONE:
             if not gives_way(root, error, raised.link):
-                kind = root.cause.kind
-                if kind == "bug" and error.weight is Weight.ROOT and error.cause.kind != "assertion":
-                    kind = error.cause.kind
-                form = error.form if error.form is Form.UNCAUGHT else root.form
-                cause = replace(root.cause, kind=kind)
-                self._amend(voice, replace(root, cause=cause, form=form, fatal=root.fatal or error.fatal))
-                voice.in_message = False
-                return None
+                self._extend_chain(voice, root, error)
+                return
             self._amend(voice, replace(root, weight=Weight.NOISE))
+        elif root and quoted:
+            error = error.with_cause(kind=inherited_kind(error, root))
         voice.root, voice.in_message = self._add(error), True
         for _ in range(_MAX_QUOTES):
-            if voice.root.weight is not Weight.WRAPPER or not (quoted := self._quoted(line, raised, error)):
+            if error.weight is not Weight.WRAPPER or not (inner := self._quoted(line, raised, error)):
                 break
-            voice.root = self._add(quoted)
-            raised = raised._replace(message=quoted.cause.message)
-        return None
+            voice.root = error = self._add(inner.with_cause(kind=inherited_kind(inner, error)))
+            raised = raised._replace(message=error.cause.message)
+
+    def _is_fresh(self, error: Error) -> bool:
+        return self._progress - error.progress < _MAX_MESSAGE_LINES
+
+    def _extend_chain(self, voice: _Voice, root: Error, outer: Error) -> None:
+        # Every exception of a chain but the last was caught, so only the last shows how the chain ended.
+        root = replace(root, form=outer.form, fatal=root.fatal or outer.fatal, progress=outer.progress)
+        root = root.with_cause(kind=inherited_kind(root, outer))
+        self._amend(voice, root)
+        voice.in_message = False
+        if not self._replaying:
+            self.ranking.count(root)
 
     def _quoted(self, line: Line, raised: Raised, wrapper: Error) -> Error | None:
         """The error that a wrapper's message names."""
@@ -156,14 +167,16 @@ class Parser:
         cause = Cause(type=raised.type, message=message, code=raised.code, line=self._number, kind=kind)
         heading, speaker = raised.heading, line.speaker
         form = form_of(line, raised, in_report=self._in_report)
-        weight = weight_of(self._patterns, f"{raised.type}: {message}" if message else str(cause))
-        if form is None or self._patterns.is_noise("\n".join((heading.text, *raised.files))):
+        # An assert's message is often no more than the values that it compared.
+        asserted = f" {raised.code}" if raised.type == "AssertionError" and raised.code else ""
+        weight = weight_of(self._patterns, f"{raised.type}: {message}{asserted}")
+        if self._patterns.is_noise("\n".join((heading.text, *raised.files))):
             weight = Weight.NOISE
         if _PROCESS.match(heading.text):
             speaker = speaker._replace(ranked=True)
         ends_rank = speaker.ranked and form is Form.UNCAUGHT and raised.from_the_top
         fatal = ends_rank or self._patterns.is_fatal(heading.text)
-        return self._new(cause, weight, form or Form.LOGGED, speaker, fatal)
+        return self._new(cause, weight, form, speaker, fatal)
 
     def _is_shutting_down(self) -> bool:
         return self._shutdown_at is not None and self._progress - self._shutdown_at < _SHUTDOWN_LINES
@@ -197,7 +210,7 @@ class Parser:
         if not text.startswith("For further information visit"):
             message = f"{cause.message}\n{text}".lstrip()[:MAX_MESSAGE]
             kind = self._patterns.kind_of(cause.type, message, raised.files)
-            self._amend(voice, replace(root, cause=replace(cause, message=message, kind=kind)))
+            self._amend(voice, root.with_cause(message=message, kind=cause.kind if kind == "bug" else kind))
         return True
 
     def _read_pytest(self, voice: _Voice, line: Line, text: str) -> bool:
@@ -215,7 +228,7 @@ class Parser:
             # The long format names the file only after the exception.
             if place[2] == root.cause.type == "AssertionError":
                 kind = self._patterns.kind_of(root.cause.type, root.cause.message, [place[1]])
-                self._amend(voice, replace(root, cause=replace(root.cause, kind=kind)))
+                self._amend(voice, root.with_cause(kind=kind))
             voice.in_message = False
             return True
         return False

@@ -54,7 +54,7 @@ _PREFIX = re.compile(
             # Ray and SGLang put these before a record's first line only, so they cannot name its speaker.
             r"\(raylet[^()]{0,40}\)",
             rf"\[{_TIME}\]",
-            r"\[(?P<rank>(?:rank|default)\d+)\]:",
+            r" {0,8}\[(?P<rank>(?:rank|default)\d+)\]:",
             # A log collector's own level and time, which say nothing about the line.
             rf"{_LEVEL} \d{{4}}-\d\d-\d\dT{_CLOCK}Z",
             rf" {{0,8}}(?P<level>{_LEVEL}) {_TIME}(?: \[?(?P<logger>{_SOURCE})\])?",
@@ -62,7 +62,8 @@ _PREFIX = re.compile(
             rf"\[?(?P<level_glog>[IWEF])\d{{3,4}} {_CLOCK} +(?:\d+ )?(?P<logger_glog>{_SOURCE})\](?: \[\d+/\d+\w*\])?",
             rf"\[{_TIME} (?P<level_ray>[IWEC]) \d+ \d+\](?: \(\w+\))?(?: {_SOURCE}:)?",
             # GitHub Actions through `gh`, the kubelet's files, and plain times
-            rf"(?:\A[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-))?{_TIME}(?: std(?:out|err) [FP](?= |$))?",
+            rf"(?:\A[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-))?"
+            rf"{_TIME}(?: std(?:out|err) [FP](?= |$))?",
             r"##\[error\]",
             rf"(?:[A-Z][a-z]{{2}} [ \d]\d {_CLOCK} )?[\w.-]{{1,64}} [\w.@-]{{1,64}}\[\d+\]:",  # journald
             r"(?P<service>\[pod/[^\]]{1,200}\]|[a-z][\w.-]{0,80} +\|(?= |$))",  # kubectl, docker compose
@@ -130,7 +131,10 @@ def _before_frame(text: str, at: int) -> str | None:
     """An unknown prefix, if this line is a traceback's frame behind one."""
     end = text.find('File "', at, at + _MAX_LEAD)
     lead = text[at : max(at, end)].rstrip()
-    if lead.strip() in ("", "E", ">", "|") or not _FRAME.match(text, end):
+    is_marker = lead.strip() in ("", "E", "|") or text.startswith(
+        "> File", at
+    )  # pytest's, a group's, loguru's
+    if is_marker or not _FRAME.match(text, end):
         return None
     known = _PROCESS_OR_LEVEL.search(lead)
     return (lead[: known.start()].rstrip() if known else lead) or None

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from functools import cached_property
+from typing import Any
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.prefixes import Speaker
@@ -13,6 +14,7 @@ _SOME_PROGRESS = 3
 _MORE_PROGRESS = 10
 _FRESH_START = 50
 _MAX_OPEN = 32
+_FAULT_HANDLER = "Fatal Python error"
 _MAX_FAULTS = 10_000
 
 
@@ -31,6 +33,7 @@ class Form(Enum):
 
     UNCAUGHT = auto()  # a traceback with no sign that anyone caught it
     LOGGED = auto()  # a traceback in a log record at ERROR or above
+    HANDLED = auto()  # one in a record below ERROR, which is never a cause
     BACKGROUND = auto()  # a thread's or task's traceback, which ends no process
     DOUBTFUL = auto()  # a traceback right after a warning, which may or may not be about it
     MENTION = auto()  # one line, with no traceback
@@ -38,7 +41,7 @@ class Form(Enum):
     REPORTED = auto()  # a test failure in pytest's report, or a member of an exception group
 
 
-_HEALTHY_AFTER = {Form.DOUBTFUL: 2, Form.MENTION: 10, Form.LOGGED: 20, Form.BACKGROUND: 20}
+_HEALTHY_AFTER = {Form.DOUBTFUL: 5, Form.MENTION: 10, Form.LOGGED: 20, Form.BACKGROUND: 20}
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,13 @@ class Error:
     speaker: Speaker
     fatal: bool  # the log shows that it ended its process or engine
     progress: int  # lines of ordinary output before it was last seen
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.weight is Weight.NOISE or self.form is Form.HANDLED
+
+    def with_cause(self, **changes: Any) -> "Error":
+        return replace(self, cause=replace(self.cause, **changes))
 
     @cached_property
     def fault(self) -> str:
@@ -77,8 +87,12 @@ class Ranking:
         self._open[error.order] = error
         if len(self._open) > _MAX_OPEN:
             self._settled = _prefer(self._settled, self._open.pop(next(iter(self._open))))
+        self.count(error)
+
+    def count(self, error: Error) -> None:
+        """Tell the watchdog, if the error should end a process."""
         ends_process = error.fatal or error.form in (Form.UNCAUGHT, Form.LOGGED, Form.NATIVE)
-        if error.weight is Weight.NOISE or not ends_process:
+        if error.is_ignored or not ends_process:
             return
         self.ranked |= error.speaker.ranked
         if (fault := hash(error.fault)) not in self._faults:
@@ -104,7 +118,7 @@ def _is_outlived(error: Error, progress: int) -> bool:
 
 
 def _prefer(best: Error | None, new: Error) -> Error | None:
-    if new.weight is Weight.NOISE:
+    if new.is_ignored:
         return best
     if best is None:
         return new
@@ -132,14 +146,15 @@ def _is_retelling(best: Error, new: Error) -> bool:
         return True
     if best.cause.type == new.cause.type and new.cause.type.startswith("SIG"):
         return True
-    # torch's watchdog thread often prints a CUDA error before Python raises it.
-    message = new.cause.message[:60]
-    return best.form is Form.NATIVE and len(message) > 20 and message in best.cause.message
+    # torch's watchdog thread prints a CUDA error too, before or after Python raises it.
+    native, other = (best, new) if best.form is Form.NATIVE else (new, best)
+    message = other.cause.message[:60]
+    return native.form is Form.NATIVE and len(message) > 20 and message in native.cause.message
 
 
 def _merge(best: Error, new: Error) -> Error:
-    if new.cause.message.startswith("Fatal Python error") and new.cause.message not in best.cause.message:
-        return replace(best, cause=replace(best.cause, message=f"{new.cause.message}\n{best.cause.message}"))
+    if new.cause.message.startswith(_FAULT_HANDLER) and _FAULT_HANDLER not in best.cause.message:
+        return best.with_cause(message=f"{new.cause.message}\n{best.cause.message}")
     fuller = best.cause.code is None and new.cause.code is not None and new.weight >= best.weight
     kept = new if fuller or best.form is Form.DOUBTFUL else best
     form = new.form if new.form in (Form.UNCAUGHT, Form.REPORTED) else kept.form
@@ -152,8 +167,14 @@ def _after_wrapper(best: Error, wrapper: Error) -> Error:
         return wrapper
     if _confirms(wrapper, best):
         return replace(best, fatal=True, progress=wrapper.progress)
-    if tells_of_death:
-        return wrapper if _is_outlived(best, wrapper.progress) else best
+    if tells_of_death or best.speaker.logger:
+        if _is_outlived(best, wrapper.progress):
+            return wrapper
+        return (
+            replace(best, form=Form.UNCAUGHT)
+            if (best.form, wrapper.form) == (Form.LOGGED, Form.UNCAUGHT)
+            else best
+        )
     caught = best.form in _HEALTHY_AFTER and not best.fatal
     return wrapper if caught and wrapper.progress - best.progress >= _SOME_PROGRESS else best
 
@@ -175,6 +196,6 @@ def _survived(old: Error, new: Error) -> bool:
     if one_plain_program:
         # Its output may sit in a buffer, so that two tracebacks look adjacent though much came between.
         return new.weight >= old.weight or old.form is Form.LOGGED or progress > 0
-    if new.fatal and new.weight is Weight.ROOT:
+    if new.fatal and new.weight is Weight.ROOT and new.form is not Form.NATIVE:
         return progress > 0
     return progress >= (_SOME_PROGRESS if new.weight >= old.weight else _MORE_PROGRESS)

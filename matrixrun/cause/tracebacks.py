@@ -19,7 +19,7 @@ _PYTEST_ERROR = re.compile(r"E(?: {3,}|$)")
 _KNOWN = re.compile(rf"({EXCEPTION_NAME}(?:\([\w.]+\))?)(?::(?: +|$)(.*)|$)")
 _ANY = re.compile(r"((?:[A-Za-z_<][\w>]*\.)*[^\W\d]\w*(?:\([\w.]+\))?)(?::(?: +|$)(.*)|$)")
 _NOT_EXCEPTION = re.compile(
-    r"(?:[A-Z]+|Warning|Note|Killed|Aborted|Terminated)(?::|$)|.{0,80}\d%(?:\|| Completed)|.{0,80}\dit \["
+    r"(?:[A-Z]+|Warning|Note|Killed|Aborted|Terminated)(?::|$)|[a-z_]+$|.{0,80}\d%(?:\|| Completed)|.{0,80}\dit \["
 )
 _CLASS = re.compile(r"(?:[a-z_]\w*\.)+[A-Z]|[A-Z][a-z0-9]+[A-Z]")
 _MARKS = re.compile(r"[\^~ ]+$|\.\.\.<\d+ lines>|\[Previous line repeated")
@@ -135,13 +135,13 @@ class Reader:
         return indent > self.frame_indent
 
     def _read_stray(self, line: Line) -> None:
-        if self.is_open:
+        if self.is_open or self.link is not Link.NONE:
             self.stray += 1
             if self.stray <= _MAX_STRAY:
                 return
             self._reset()
         self.announced = False
-        self.heading, self.link = Heading(line.text[:_MAX_TEXT], level_of(line)), Link.NONE
+        self.heading = Heading(line.text[:_MAX_TEXT], level_of(line))
 
     def _exception(self, indent: int, text: str, grouped: bool) -> Raised | None:
         if indent > (max(self.frame_indent - 2, 0) if self.is_open else 0):

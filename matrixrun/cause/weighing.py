@@ -2,7 +2,7 @@
 
 import re
 
-from matrixrun.cause.patterns import Patterns
+from matrixrun.cause.patterns import QUOTED, Patterns
 from matrixrun.cause.prefixes import Level, Line
 from matrixrun.cause.ranking import Error, Form, Weight
 from matrixrun.cause.tracebacks import Heading, Link, Raised
@@ -10,10 +10,12 @@ from matrixrun.cause.tracebacks import Heading, Link, Raised
 _HANDLED = (Level.INFO, Level.WARNING)
 
 # Code catches these to learn that something is absent, and then raises the error that explains it.
-_LOOKUPS = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError", "EntryNotFoundError"}
+_LOOKUPS = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError"}
 # A client's own exception says what a bare status code only hints at.
 _STATUSES = {"HTTPError", "HTTPStatusError"}
 
+# A wrapper that repeats a message, though not its type, tells more than the deaths that follow it.
+_RELAYED = re.compile(r"with error '[^']")
 _BACKGROUND = re.compile(
     r"Exception in (?:thread|callback)|exception was never retrieved|future: <|handle: <"
 )
@@ -25,11 +27,10 @@ _NO_PROGRESS = re.compile(
 )
 
 
-def form_of(line: Line, raised: Raised, *, in_report: bool) -> Form | None:
-    """None for an exception that was caught and logged below ERROR."""
+def form_of(line: Line, raised: Raised, *, in_report: bool) -> Form:
     heading = raised.heading
     if line.speaker.level in _HANDLED:
-        return None
+        return Form.HANDLED
     if not raised.traced:
         return Form.MENTION
     if in_report or (line.grouped and "ExceptionGroup" not in raised.type):
@@ -41,8 +42,8 @@ def form_of(line: Line, raised: Raised, *, in_report: bool) -> Form | None:
     if heading.level is Level.ERROR:
         return Form.UNCAUGHT if raised.from_the_top else Form.LOGGED
     if heading.level is Level.WARNING and raised.files and not raised.from_the_top:
-        return None
-    if _warns_of_failure(heading):
+        return Form.HANDLED
+    if _warns_of_failure(heading) and not (line.speaker.ranked and raised.from_the_top):
         return Form.DOUBTFUL
     return Form.UNCAUGHT
 
@@ -51,7 +52,7 @@ def weight_of(patterns: Patterns, text: str) -> Weight:
     if patterns.is_noise(text):
         return Weight.NOISE
     if patterns.wraps(text):
-        return Weight.WRAPPER
+        return Weight.SYMPTOM if _RELAYED.search(text) and not QUOTED.search(text, 1) else Weight.WRAPPER
     return Weight.SYMPTOM if patterns.is_symptom(text) else Weight.ROOT
 
 
@@ -64,6 +65,12 @@ def _warns_of_failure(heading: Heading) -> bool:
     if heading.level in _HANDLED:
         return _ABOUT_FAILURE.search(heading.text) is not None
     return _RECOVERING.search(heading.text) is not None
+
+
+def inherited_kind(inner: Error, outer: Error) -> str:
+    """An error of no particular kind takes that of the error around it, unless that only reports a death."""
+    telling = outer.cause.kind not in ("crash", "assertion")
+    return outer.cause.kind if inner.cause.kind == "bug" and telling else inner.cause.kind
 
 
 def gives_way(root: Error, outer: Error, link: Link) -> bool:

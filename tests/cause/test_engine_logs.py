@@ -1,0 +1,277 @@
+"""Causes in logs of several processes, written after the ways of vLLM, Ray and torch."""
+
+import gzip
+import io
+import itertools
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from matrixrun.cause.analyser import analyse
+from matrixrun.cause.parser import MAX_MESSAGE
+
+WORKER = "\x1b[1;36m(Worker_TP1 pid=12)\x1b[0;0m ERROR 06-13 17:32:02 [multiproc_executor.py:522] "
+PEER = "(Worker_TP0 pid=11) ERROR 06-13 17:32:02 [multiproc_executor.py:522] "
+CORE = "(EngineCore pid=10) ERROR 06-13 17:32:03 [core.py:515] "
+SERVER = "(APIServer pid=9) ERROR 06-13 17:32:04 [async_llm.py:420] "
+DEAD = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)"
+REAL = "TypeError: bad shape"
+
+
+def traceback(last, prefix="", heading=None, code="run(batch)"):
+    lines = [
+        *([heading] if heading else []),
+        "Traceback (most recent call last):",
+        '  File "/venv/site-packages/vllm/v1/worker/runner.py", line 7, in step',
+        f"    {code}",
+        "    ^^^^^^^^^^",
+        *last.split("\n"),
+    ]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def progress(lines):
+    return "".join(f"(EngineCore pid=10) INFO 06-13 17:30:00 [loader.py:1] step {n}\n" for n in range(lines))
+
+
+ROOT = traceback(REAL, WORKER, "WorkerProc hit an exception.")
+FLOOD = traceback(DEAD, SERVER) * 200
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", traceback("KeyError: 'request-1'", CORE) + FLOOD),
+        (FLOOD, FLOOD),
+        (traceback("RuntimeError: Connection closed by peer [127.0.0.1]:1", PEER), ""),
+        (traceback("ImportError: optional", "WARNING 06-13 17:00:00 [a.py:1] "), ""),
+        (traceback("OSError: plugin", SERVER, "Failed to load plugin") + progress(5), FLOOD),
+        (progress(500), progress(500) + "Fatal Python error: Aborted\nKilled\n"),
+        ("Loading: 10%|#  |\rLoading: 20%|## |\r\n" * 100, traceback("KeyboardInterrupt")),
+    ],
+    ids=["consequence", "flood", "peer", "warning", "survived", "late signals", "bars"],
+)
+def test_the_root_is_found_with_its_line(cause_of, before, after):
+    cause = cause_of(before, ROOT, after)
+    assert (str(cause), cause.code) == (REAL, "run(batch)")
+    assert cause.line == (before + ROOT).count("\n")
+
+
+def test_interleaved_ranks_keep_their_own_source_lines(cause_of):
+    ours = traceback("AssertionError", WORKER, code="assert tensors is not None").splitlines(True)
+    theirs = traceback("EOFError", PEER, code="pipe.recv()").splitlines(True)
+    cause = cause_of(*itertools.chain(*zip(theirs, ours, strict=True)))
+    assert (cause.type, cause.code, cause.kind) == ("AssertionError", "assert tensors is not None", "bug")
+
+
+@pytest.mark.parametrize(
+    ("last", "text", "kind"),
+    [
+        (
+            "torch._dynamo.exc.BackendCompilerFailed: backend='x' raised:\nOSError: no gcc",
+            "OSError: no gcc",
+            "compile",
+        ),
+        (
+            "RuntimeError: Worker failed with error 'KeyError: 3', please check the stack trace above",
+            "KeyError: 3",
+            "bug",
+        ),
+        (
+            'ray.exceptions.RayTaskError(Boom): ray::f()\n  File "job.py", line 2, in f\n    g()\nBoom: b',
+            "Boom: b",
+            "bug",
+        ),
+        (
+            "RuntimeError: Error raised in subprocess:\n" + traceback("ImportError: x"),
+            "ImportError: x",
+            "dependency",
+        ),
+        (
+            "TimeoutError\n\nThe above exception was the direct cause of the following exception:\n\n"
+            + traceback("TimeoutError: RPC call to sample_tokens timed out."),
+            "TimeoutError: RPC call to sample_tokens timed out.",
+            "distributed",
+        ),
+    ],
+)
+def test_quoted_and_chained_errors_are_followed(cause_of, last, text, kind):
+    cause = cause_of(traceback(last, CORE), FLOOD)
+    assert (str(cause), cause.kind) == (text, kind)
+
+
+def test_a_progress_bar_between_any_two_lines_changes_nothing(cause_of):
+    link = "\nThe above exception was the direct cause of the following exception:\n\n"
+    log = traceback("Boom: b", heading="Process Process-1:") + link + traceback("OSError: outer")
+    cause = cause_of((log + traceback(REAL)).replace("\n", "\nPrompts:  10%|#  | 1/10 [00:01<00:02]\r"))
+    assert (str(cause), cause.code) == ("Boom: b", "run(batch)")
+
+
+def test_a_relayed_message_beats_the_death_that_follows(cause_of):
+    relayed = traceback("RuntimeError: Worker failed with error 'index 3', see the stack trace above", CORE)
+    assert "index 3" in cause_of(relayed, CORE + "Worker proc W-0 died unexpectedly\n", FLOOD).message
+
+
+def test_an_error_takes_the_kind_of_the_compiler_that_quotes_it(cause_of):
+    cause = cause_of(traceback("BackendCompilerFailed: backend='x' raised:\nKeyError: 'sin'"))
+    assert (str(cause), cause.kind) == ("KeyError: 'sin'", "compile")
+
+
+def test_a_wrapper_is_the_cause_when_nothing_else_is_told(cause_of):
+    cause = cause_of(FLOOD)
+    assert (cause.type, cause.kind, cause.line) == ("EngineDeadError", "crash", 5)
+
+
+@pytest.mark.parametrize(
+    ("lines", "type", "kind"),
+    [
+        (
+            CORE + "Worker proc VllmWorker-0 died unexpectedly (exit code: -9), shutting down.",
+            "SIGKILL",
+            "crash",
+        ),
+        (CORE + "Worker proc VllmWorker-0 died unexpectedly, shutting down.", "WorkerDied", "crash"),
+        ("(Actor pid=4) *** SIGBUS received at time=17 on cpu 1 ***", "SIGBUS", "crash"),
+        ("!!!!!!! Segfault encountered !!!!!!!", "SIGSEGV", "crash"),
+        ("run.sh: line 4:    28 Illegal instruction     (core dumped) job", "SIGILL", "crash"),
+        ("Aborted", "SIGABRT", "crash"),
+        (
+            "terminate called after throwing an instance of 'std::bad_alloc'\n"
+            "  what():  std::bad_alloc\nAborted",
+            "bad_alloc",
+            "oom",
+        ),
+        (
+            "[rank1]:[E219 08:58:32.606 NCCL.cpp:616] Watchdog caught collective operation timeout\n"
+            "Fatal Python error: Aborted",
+            "DistBackendError",
+            "distributed",
+        ),
+        (
+            "(raylet) 1 Workers (tasks / actors) killed due to memory pressure (OOM)",
+            "OutOfMemoryError",
+            "oom",
+        ),
+        ("python: symbol lookup error: a.so: undefined symbol: f", "LoaderError", "dependency"),
+        ("/usr/bin/python3: No module named vllm", "ModuleNotFoundError", "dependency"),
+    ],
+)
+def test_errors_without_a_traceback_are_found_even_after_long_calm(cause_of, lines, type, kind):
+    cause = cause_of(progress(300), lines + "\n", FLOOD)
+    assert (cause.type, cause.kind) == (type, kind)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "",
+        progress(100) + "The actor died in 1990.\nerror rate: 0\n",
+        traceback("ImportError: optional", "(Worker pid=1) WARNING 06-13 17:00:00 [a.py:1] "),
+        "(EngineCore pid=10) INFO 06-13 17:00:00 [core.py:1] [shutdown] EngineCore: trigger received\n"
+        + FLOOD,
+        traceback("AttributeError: gone", heading="Exception ignored in: <function LLM.__del__>"),
+        PEER + "Worker VllmWorkerProcess pid 305 died, exit code: -15\n",
+    ],
+)
+def test_a_healthy_log_has_no_cause_and_nothing_fatal(fed, log):
+    analyser = fed(log)
+    assert (analyser.close(), analyser.fatal_lines, analyser.ranked) == (None, 0, False)
+
+
+def test_the_watchdog_hears_of_new_errors_but_not_of_repeats(fed):
+    analyser = fed(traceback("ValueError: prompt 1 is too long", SERVER))
+    assert (analyser.fatal_lines, analyser.ranked) == (1, False)
+    analyser.feed(traceback("ValueError: prompt 2 is too long", SERVER).encode())
+    assert (analyser.fatal_lines, analyser.ranked) == (1, False)
+    analyser.feed(traceback(REAL, heading="Process SpawnProcess-1:").encode())
+    assert (analyser.fatal_lines, analyser.ranked) == (2, True)
+
+
+def test_the_cause_is_known_before_its_line_ends(fed):
+    analyser = fed(progress(100), ROOT[:-3])
+    assert str(analyser.cause()) == REAL[:-2]
+    analyser.feed(ROOT[-3:].encode())
+    assert str(analyser.cause()) == REAL
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "2026-03-01T10:00:00.1234567Z ",
+        "test\tRun tests\t2026-03-01T10:00:00.1234567Z ",
+        "\x1b_bk;t=1700000000000\x07",
+        "[2026-03-01T10:00:00Z] ",
+        "vllm-1  | ",
+        "[pod/vllm-0/main] ",
+        "2026-03-01T10:00:00.123456789+01:00 stderr F ",
+        "Mar 01 10:00:00 host vllm[123]: ",
+        "(MapWorker(MapBatches(Stage)) pid=5, ip=192.0.2.1) ",
+        "[1,0]<stderr>:",
+        "> ",
+        "{my own} 17 >> ",
+    ],
+)
+def test_any_prefix_on_every_line(cause_of, prefix):
+    log = traceback("mine.Boom: b", WORKER) + FLOOD
+    cause = cause_of("".join(prefix + line for line in log.splitlines(True)))
+    assert (str(cause), cause.code, cause.line) == ("Boom: b", "run(batch)", 5)
+
+
+def test_json_records(cause_of):
+    docker = [json.dumps({"log": line, "stream": "stderr"}) + "\n" for line in ROOT.splitlines(True)]
+    assert cause_of(*docker) == cause_of(ROOT)
+    record = {"levelname": "ERROR", "message": "it failed", "exc_info": traceback(REAL)}
+    assert str(cause_of(json.dumps(record))) == REAL
+    assert cause_of(json.dumps(record | {"levelname": "WARNING"})) is None
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda data: gzip.compress(data)[:-8]])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_saved_log_reads_like_a_clean_one(patterns, cause_of, encoding, pack):
+    log = ROOT + "café\n" + FLOOD
+    saved = pack(log.replace("\n", "\r\n").encode(encoding))
+    assert analyse(io.BytesIO(saved), patterns) == cause_of(log)
+
+
+def test_damaged_gzip_is_an_error(patterns):
+    with pytest.raises(OSError, match="damaged gzip"):
+        analyse(io.BytesIO(b"\x1f\x8b" + b"junk" * 30), patterns)
+
+
+PIECES = [ROOT, FLOOD[:40_000], progress(90), "bar\r", "\r\n", "x" * 40_000, traceback("Boom"), "E   a: b\n"]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(
+    st.lists(st.sampled_from([piece.encode() for piece in PIECES]) | st.binary(max_size=20), max_size=8),
+    st.lists(st.integers(1, 9000), min_size=1, max_size=5),
+)
+def test_neither_chunks_nor_peeks_change_the_result(fed, pieces, sizes):
+    log = b"".join(pieces)
+    whole, cut, at = fed(log), fed(), 0
+    for size in itertools.cycle([*sizes, 500]):
+        cut.feed(log[at : at + size])
+        peeked = cut.cause()
+        if (at := at + size) >= len(log):
+            break
+    assert peeked == cut.close() == whole.close()
+    assert (cut.fatal_lines, cut.ranked) == (whole.fatal_lines, whole.ranked)
+
+
+def test_a_line_end_cut_in_two_counts_once(cause_of):
+    log = (progress(70) + ROOT).replace("\n", "\r\n").encode()
+    assert cause_of(*(bytes([byte]) for byte in log)).line == 76
+
+
+def test_an_endless_message_is_cut_and_not_kept(fed):
+    analyser, chunk = fed(ROOT[:-1]), b"x" * 2**20
+    tracemalloc.start()
+    for _ in range(30):
+        analyser.feed(chunk)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20
+    assert len(analyser.close().message) == MAX_MESSAGE

@@ -1,0 +1,239 @@
+"""Causes in what Python, pytest and the shell really print."""
+
+import pytest
+
+PROGRAMS = {
+    "plain": ("x = [][3]", "IndexError: list index out of range", "x = [][3]", "bug"),
+    "bare assert": ("assert 1 > 2", "AssertionError at `assert 1 > 2`", "assert 1 > 2", "assertion"),
+    "assert that mentions another kind": (
+        "assert 0, 'out of memory'",
+        "AssertionError: out of memory",
+        None,
+        "assertion",
+    ),
+    "any class name": ("class oops(Exception): pass\nraise oops('no')", "oops: no", None, "bug"),
+    "local class, no message": (
+        "def f():\n  class Boom(Exception): pass\n  raise Boom\nf()",
+        "Boom at `raise Boom`",
+        None,
+        "bug",
+    ),
+    "syntax": ("x = = 1", "SyntaxError: invalid syntax", "x = = 1", "bug"),
+    "missing module": ("import nope", "ModuleNotFoundError: No module named 'nope'", None, "dependency"),
+    "notes": ("e = ValueError('v')\ne.add_note('KeyError: in row 3')\nraise e", "ValueError: v", None, "bug"),
+    "message on the next line": (
+        "raise OSError('could not:\\nopen it')",
+        "OSError: could not:\nopen it",
+        None,
+        "bug",
+    ),
+    "from": (
+        "try: {}['k']\nexcept KeyError as e: raise ValueError('bad') from e",
+        "KeyError: 'k'",
+        None,
+        "bug",
+    ),
+    "a lookup that is explained": (
+        "try: {}['k']\nexcept KeyError: raise ValueError('unknown model k')",
+        "ValueError: unknown model k",
+        None,
+        "bug",
+    ),
+    "cleanup fails too": (
+        "try: raise MemoryError('x')\nfinally: None.close()",
+        "MemoryError: x",
+        None,
+        "oom",
+    ),
+    "group": (
+        "def f(e):\n  try: raise e\n  except Exception as x: return x\n"
+        "raise ExceptionGroup('g', [ExceptionGroup('h', [f(TypeError('one'))]), f(OSError('two'))])",
+        "TypeError: one",
+        "try: raise e",
+        "bug",
+    ),
+    "group never raised": (
+        "raise ExceptionGroup('g', [TypeError('a'), OSError('b')])",
+        "TypeError: a",
+        None,
+        "bug",
+    ),
+    "process pool": (
+        "from concurrent.futures import ProcessPoolExecutor as P\nP(1).submit(float, 'x').result()",
+        "ValueError: could not convert string to float: 'x'",
+        None,
+        "bug",
+    ),
+    "child process, then its parent": (
+        "import multiprocessing as m\ndef f(): 1 / 0\np = m.Process(target=f); p.start(); p.join()\n"
+        "raise RuntimeError('no result')",
+        "ZeroDivisionError: division by zero",
+        "def f(): 1 / 0",
+        "bug",
+    ),
+    "subprocess": (
+        "import subprocess, sys\nsubprocess.run([sys.executable, '-c', 'print(1); import nope'], check=True)",
+        "ModuleNotFoundError: No module named 'nope'",
+        None,
+        "dependency",
+    ),
+    "thread, then a timeout": (
+        "import threading, queue\nt = threading.Thread(target=lambda: 1 / 0); t.start(); t.join()\n"
+        "queue.Queue().get(timeout=0)",
+        "ZeroDivisionError: division by zero",
+        None,
+        "bug",
+    ),
+    "noise at exit": (
+        "import atexit\natexit.register(lambda: 1 / 0)\nclass A:\n  def __del__(s): s.gone\na = A()\n"
+        "raise TypeError('real')",
+        "TypeError: real",
+        None,
+        "bug",
+    ),
+    "segfault": (
+        "import faulthandler, os\nfaulthandler.enable()\nos.kill(os.getpid(), 11)",
+        "SIGSEGV: Fatal Python error: Segmentation fault",
+        None,
+        "crash",
+    ),
+    "bad flag": (
+        "import argparse\nargparse.ArgumentParser().parse_args(['--x'])",
+        "UsageError: unrecognized arguments: --x",
+        None,
+        "config",
+    ),
+    "taken port": (
+        "import socket\na = socket.create_server(('127.0.0.1', 0))\nsocket.socket().bind(a.getsockname())",
+        "OSError: [Errno 98] Address already in use",
+        None,
+        "port",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "text", "code", "kind"), PROGRAMS.values(), ids=PROGRAMS)
+def test_a_program_s_failure(output_of, cause_of, source, text, code, kind):
+    log = output_of(source)
+    cause = cause_of(log)
+    assert (str(cause), cause.kind) == (text, kind)
+    assert code in (None, cause.code)
+    assert cause.message.split("\n")[0].encode() in log.split(b"\n")[cause.line - 1]
+
+
+RECOVERS = """
+import logging, traceback
+def fetch():
+    try:
+        raise {early}
+    except Exception:
+        {report}
+fetch()
+for step in range(30):
+    print("step", step)
+"""
+REPORTS = [
+    "traceback.print_exc()",
+    "logging.exception('fetch failed')",
+    "logging.warning('fetch failed', exc_info=True)",
+]
+
+
+@pytest.mark.parametrize("buffering", [(), ("-u",)])
+@pytest.mark.parametrize("report", REPORTS)
+@pytest.mark.parametrize("early", ["ConnectionResetError('early')", "ValueError('early')"])
+def test_a_handled_error_is_not_the_cause_of_a_later_one(output_of, cause_of, early, report, buffering):
+    source = RECOVERS.format(early=early, report=report) + "raise TypeError('late')"
+    assert str(cause_of(output_of(source, *buffering))) == "TypeError: late"
+
+
+@pytest.mark.parametrize("report", [*REPORTS[1:], "traceback.print_stack()"])
+def test_a_program_that_recovers_has_no_cause(output_of, cause_of, report):
+    assert cause_of(output_of(RECOVERS.format(early="OSError('early')", report=report), "-u")) is None
+
+
+def test_a_warning_just_before_an_uncaught_error_does_not_hide_it(output_of, cause_of):
+    source = "import logging\nlogging.warning('cache failed')\nraise TypeError('real')"
+    assert str(cause_of(output_of(source))) == "TypeError: real"
+
+
+def test_nor_does_it_hide_the_start_of_an_uncaught_chain(output_of, fed):
+    analyser = fed(
+        output_of("""
+        import logging
+        def f():
+            try: import nope
+            except ImportError as e: raise OSError("outer") from e
+        logging.warning("slow disk")
+        f()
+        """)
+    )
+    assert (analyser.close().type, analyser.fatal_lines) == ("ModuleNotFoundError", 1)
+
+
+def test_a_killed_child_is_named_by_its_signal(output_of, cause_of):
+    cause = cause_of(
+        output_of("import subprocess\nsubprocess.run(['/bin/sh', '-c', 'kill -9 $$'], check=True)")
+    )
+    assert (cause.type, cause.kind) == ("SIGKILL", "crash")
+
+
+TESTS = {
+    "assert": ("def test():\n    x = 1\n    assert x == 2", "AssertionError", "assert x == 2", "assertion"),
+    "first of two": (
+        "def test_a():\n    int('x')\ndef test_b():\n    [][0]",
+        "ValueError",
+        "int('x')",
+        "bug",
+    ),
+    "own class in a helper": (
+        "class Boom(Exception): pass\ndef helper():\n    '''\n    ValueError: never\n    '''\n"
+        "    raise Boom('b')\ndef test():\n    helper()",
+        "Boom",
+        "raise Boom('b')",
+        "bug",
+    ),
+    "chain": (
+        "def test():\n    try:\n        import nope\n    except ImportError as e:\n"
+        "        raise RuntimeError('r') from e",
+        "ModuleNotFoundError",
+        "import nope",
+        "dependency",
+    ),
+    "handled error in the captured output": (
+        "import traceback\ndef test():\n    try: 1 / 0\n    except Exception: traceback.print_exc()\n"
+        "    assert [] == [1]",
+        "AssertionError",
+        "assert [] == [1]",
+        "assertion",
+    ),
+    "cause in the captured output": (
+        "import multiprocessing as m\ndef f():\n    [][0]\ndef test():\n"
+        "    p = m.Process(target=f); p.start(); p.join()\n"
+        "    raise RuntimeError('Engine core initialization failed. See root cause above.')",
+        "IndexError",
+        "[][0]",
+        "bug",
+    ),
+    "a child's exit status": (
+        "import subprocess, sys\ndef test():\n    open('c.py', 'w').write('[][0]')\n"
+        "    assert subprocess.run([sys.executable, 'c.py']).returncode == 0",
+        "IndexError",
+        "[][0]",
+        "bug",
+    ),
+    "collection": ("import nope", "ModuleNotFoundError", "import nope", "dependency"),
+    "syntax": ("x = = 1", "SyntaxError", "x = = 1", "bug"),
+}
+
+
+@pytest.mark.parametrize("style", ["long", "short", "native"])
+@pytest.mark.parametrize(("source", "type", "code", "kind"), TESTS.values(), ids=TESTS)
+def test_a_pytest_failure(output_of, cause_of, style, source, type, code, kind):
+    cause = cause_of(output_of(source, "-m", "pytest", f"--tb={style}", "--color=yes", name="test_it.py"))
+    assert (cause.type, cause.code, cause.kind) == (type, code, kind)
+
+
+def test_pytest_s_summary_serves_when_there_is_no_traceback(output_of, cause_of):
+    log = output_of("def test(): {}['k']", "-m", "pytest", "--tb=no", name="test_it.py")
+    assert str(cause_of(log)) == "KeyError: 'k'"
