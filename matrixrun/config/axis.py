@@ -1,5 +1,6 @@
 """An axis: a key that takes several values, or a name for several keys that move together."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.layer import Layer, flatten, is_key, read_layer
-from matrixrun.config.node import Node
+from matrixrun.config.node import Bare, Node
 from matrixrun.config.values import AS_TYPED, TEXT
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.quantity import parse_size
+
+MAX_CELLS = 500_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +46,22 @@ class Axis:
 
 def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
     paired = {name for name, node in entries.items() if _is_paired(name, node)}
+    flat = flatten(entries, whole=paired)
+    # Overrides may yet shrink a product, but this many values are too many to read.
+    if sum(len(node.items()) for node in flat.values()) > MAX_CELLS:
+        require_within_limit(
+            {name: len(node.items()) for name, node in flat.items()}, next(iter(flat.values())).where
+        )
     axes = {}
-    for name, node in flatten(entries, whole=paired).items():
+    for name, node in flat.items():
+        if (
+            isinstance(node.value, Bare)
+            and re.search(r",|^(range|choice|glob)\(", node.value)
+            and "${" not in node.value
+        ):
+            node.fail(
+                f"the axis {name} is one text, {node.shown}", "write a list in brackets, or quote the text"
+            )
         if name in ("suite", "case"):
             node.fail(f"{name} cannot be written as an axis", "use `cases`, or suite=a,b with -m")
         if name in paired:
@@ -107,6 +124,17 @@ def _size_label(size: int) -> str:
     return f"{size}B"
 
 
+def require_within_limit(lengths: Mapping[str, int], where: str, others: int = 0) -> int:
+    """The cells of a product of axes with these lengths, added to `others`."""
+    total = math.prod(lengths.values()) + others
+    if total > MAX_CELLS:
+        count = f"at least {min(total, 10**30):,}"
+        shape = " × ".join([f"{length:,} {name}" for name, length in lengths.items() if length > 1][:20])
+        problem = f"the matrix has {count} cells before `exclude`, and the limit is {MAX_CELLS:,}"
+        raise ConfigError(where, problem, f"shorten an axis, or split it into cases: {shape}")
+    return total
+
+
 def require_apart(axes: Iterable[Axis]) -> None:
     """With two axes on one key, an id would name a value that its cell does not have."""
     owners: dict[str, Axis] = {}
@@ -114,8 +142,7 @@ def require_apart(axes: Iterable[Axis]) -> None:
         for key in dict.fromkeys(each.key for option in axis.options for each in option.layer):
             other = owners.setdefault(key, axis)
             if other is not axis:
-                paired = other if other.paired else axis
-                hint = f"choose among its values instead, as in {paired.name}={paired.options[0].label}"
+                hint = f"choose among the values of {other.name} instead" if other.paired else None
                 problem = f"{key} is already moved by the axis {other.name} at {other.where}"
                 raise ConfigError(axis.where, problem, hint)
 

@@ -17,7 +17,7 @@ _MISSPELT_SIGN = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘’][
 
 
 def read_when(node: Node, is_axis: Callable[[str], bool], *, hardware: bool = False) -> When:
-    """`is_axis` tells the names of paired axes. `hardware` allows keys that are known only after placement."""
+    """`is_axis` tells the names of paired axes. `hardware` allows the keys that placement decides."""
     when = []
     for item in node.items():
         conditions: dict[str, Any] = {}
@@ -91,6 +91,8 @@ def _check_comparison(name: str, operand: Node, sign: str, type: Type) -> None:
             type.read(operand, name)
     elif name.endswith("memory") and type.schema:
         SIZE.read(operand, name)
-    elif amount(text) is None and release(text) is None and not text.endswith(">"):
+    elif text.endswith(">"):
+        return  # A token such as <image>, which matches as plain text.
+    elif amount(text) is None and release(text) is None:
         hint = "compare with a number, a size, a duration or a version"
         operand.fail(f"{name} cannot be compared with {text!r}", hint)

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from matrixrun.config.node import Bare, Node
@@ -25,11 +25,15 @@ _ABSENT: Any = object()
 
 @dataclass(frozen=True, slots=True)
 class Deferred:
-    """A value that can be read only once the rest of its cell is known."""
+    """A value that can be read only once the rest of its cell is known.
+
+    `last` holds what it last referred to and what came of it, so that cells that agree share one value.
+    """
 
     node: Node
     key: str
     type: Type
+    last: list[tuple[list[tuple[str, Any]], Any]] = field(default_factory=list, compare=False)
 
 
 def is_deferred(node: Node) -> bool:
@@ -80,6 +84,7 @@ class Resolver:
         self.names = names
         self._done: dict[str, Any] = {}
         self._chain: list[Deferred] = []
+        self._seen: list[tuple[str, Any]] = []
         self._spent = 0
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -116,9 +121,13 @@ class Resolver:
         if len(keys) >= MAX_CHAIN:
             value.node.fail(f"interpolations refer to each other more than {MAX_CHAIN} deep")
         self._chain.append(value)
-        node = self._substitute(value.node, value.key)
+        if not value.last or any(self.get(path, _ABSENT) is not seen for path, seen in value.last[0][0]):
+            outer, self._seen = self._seen, []
+            result = value.type.read(self._substitute(value.node, value.key), value.key)
+            value.last[:] = [(self._seen, result)]
+            self._seen = outer
         self._chain.pop()
-        return value.type.read(node, value.key)
+        return value.last[0][1]
 
     def _substitute(self, node: Node, key: str) -> Node:
         value = node.value
@@ -146,7 +155,8 @@ class Resolver:
         path = name.replace("[", ".").replace("]", "")
         if dots := len(name) - len(name.lstrip(".")):
             path = ".".join([*key.split(".")[:-dots], path.lstrip(".")])
-        found = self.get(path, default)
+        self._seen.append((path, found := self.get(path, _ABSENT)))
+        found = default if found is _ABSENT else found
         if found is _ABSENT:
             near = nearest(path, [*_dotted(self.config), *self.names])
             variable = f"for an environment variable, write ${{oc.env:{name}}}"

@@ -14,7 +14,6 @@ from matrixrun.config.values import (
     AS_TYPED,
     COMMAND,
     COUNT,
-    DATA,
     DURATION,
     REPLICAS,
     SIZE,
@@ -110,7 +109,7 @@ CELL_KEYS = (
     Key("env.*", optional(TEXT), {}, "Environment variables."),
     Key("workload.task", TEXT, "generate", "What is asked of the model."),
     Key("workload.rows", optional(COUNT), None, "How many rows are sent."),
-    Key("workload.data.**", DATA, None, "The rows, or where they come from."),
+    Key("workload.data.**", AS_TYPED, None, "The rows, or where they come from."),
     Key("workload.sampling.**", ARGUMENT, {}, "Sampling parameters. Greedy by default."),
     Key("workload.phases", many(ARGUMENT), [], "Phases that run in turn on one engine."),
     Key("workload.checks.**", ARGUMENT, {}, "Checks on the answers."),
@@ -190,6 +189,8 @@ def require(name: str, where: str, also: tuple[str, ...] = ()) -> Key:
     if other := _ELSEWHERE.get(name.replace("-", "_")):
         raise ConfigError(where, f"{name} is set by matrixrun, which plans with it", f"set {other} instead")
     key = find(name)
+    if key is None and name in SECTIONS:
+        raise ConfigError(where, f"{name} holds several keys, and is no value itself", _suggest(name, also))
     if key is None:
         raise ConfigError(where, f"unknown key {name!r}", _suggest(name, also))
     return key

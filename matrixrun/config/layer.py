@@ -36,7 +36,7 @@ class Assignment:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """What one source sets, later over earlier: groups' options, a cell's keys, a run's keys, rules' fields."""
+    """What one source sets, later over earlier: groups' options, keys of a cell and of a run, and rules."""
 
     choices: Mapping[str, Assignment] = field(default_factory=dict)
     values: tuple[Assignment, ...] = ()
@@ -114,8 +114,9 @@ def _opens(name: str, inner: Mapping[str, Node]) -> bool:
 
 
 def _is_empty(name: str, node: Node) -> bool:
-    is_mapping = name in keys.SECTIONS or name == "known_issues" or _is_open_mapping(name)
-    return is_mapping and (node.blank or node.value == [])
+    if name in keys.GROUPS or _is_open_mapping(name):
+        return node.value == [] or (node.value is None and node.blank)
+    return (name in keys.SECTIONS or name == "known_issues") and node.value in (None, [])
 
 
 def _is_open_mapping(name: str) -> bool:
@@ -148,7 +149,11 @@ def assignment(name: str, node: Node) -> Assignment:
         value = assignment(entry, node).written if is_key(entry) else TEXT.read(node, name)
     else:
         value = UNSET if node.value is None else _value(name, node, key.type)
-    return Assignment(name, (*key.stem.split("."), entry), value, node)
+    return Assignment(name, _path(name, key), value, node)
+
+
+def _path(name: str, key: keys.Key) -> tuple[str, ...]:
+    return tuple(name.split(".", -1 if key.nests else key.name.count(".")))
 
 
 def _value(name: str, node: Node, type: Type) -> Any:
@@ -170,14 +175,7 @@ def deletion(name: str, where: str) -> Layer:
     if name in keys.GROUPS or name.startswith("known_issues."):
         return Layer.of([assignment(name, node)])
     key = keys.require(name, where)
-    value = key.default if name == key.stem else UNSET
-    return Layer.of(
-        [
-            Assignment(
-                name, assignment(name, node).path if key.is_open else tuple(name.split(".")), value, node
-            )
-        ]
-    )
+    return Layer.of([Assignment(name, _path(name, key), key.default if name == key.stem else UNSET, node)])
 
 
 def put(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from matrixrun.config import keys, search
-from matrixrun.config.layer import Layer, assignment, read_layer
+from matrixrun.config.layer import Layer, read_layer
 from matrixrun.config.node import Node
 from matrixrun.config.reader import MAX_DEPTH, Document, read
 from matrixrun.config.values import TEXT
@@ -15,7 +15,8 @@ from matrixrun.core.errors import nearest
 
 PRIMARY = "matrixrun"
 _FOLDERS = ("suite", "known_issues", *keys.GROUPS)
-_DEFAULT = re.compile(r"((?:(?:override|optional)\s+)*)/?(.*?)(?:@(?:_here_|_global_|))?", re.DOTALL)
+_DEFAULT = re.compile(r"((?:(?:override|optional)\s+)*)(.*?)(?:@(?:_here_|_global_|))?\Z", re.DOTALL)
+_SPELLINGS = (*search.SUFFIXES, *map(str.upper, search.SUFFIXES))
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,24 @@ class Library:
         return self._suites if group == "suite" else [conf / group for conf in self._confs]
 
     def find(self, group: str, name: str, beside: Path | None = None) -> Path | None:
-        """`beside` is the file that asks. It never finds itself, so it can extend a packaged namesake."""
-        spelt = [name] if name.endswith(search.SUFFIXES) else [name + suffix for suffix in search.SUFFIXES]
+        """`beside` is the group's file that asks. It never finds itself, so it can extend its namesake."""
+        is_file = name.lower().endswith(search.SUFFIXES)
+        spelt = [name] if is_file else [name + suffix for suffix in _SPELLINGS]
         folders = self._folders(group)
-        if beside and (group == "suite" or "/" in str(beside.parent).partition(f"/{group}")[2]):
+        if beside and beside.parent not in folders:
             folders = [beside.parent, *folders]
-        if group == "suite" and spelt == [name]:
+        if group == "suite" and is_file:
             folders = [*folders, self.cwd] if beside else [self.cwd, *folders]
         paths = (Path(os.path.normpath(folder / each)) for folder in folders for each in spelt)
         # os.path answers False for a name that is too long or holds a NUL, where pathlib raises.
         return next((path for path in paths if path != beside and os.path.isfile(path)), None)  # noqa: PTH113
 
-    def require(self, group: str, node: Node, name: str, beside: Path | None = None) -> Path:
-        path = self.find(group, name, beside)
+    def require(self, group: str, node: Node, name: str) -> Path:
+        path = self.find(group, name)
         if path is None:
-            hint = nearest(name, self.names(group))
+            if name.lower().endswith(search.SUFFIXES) and "/" in name:
+                node.fail(f"there is no file {name!r}", f"the working folder is {self.cwd}")
+            hint = nearest(name.lower(), self.names(group))
             if group == "model":
                 hint += (
                     f"\n  a Hugging Face id has an owner (org/name); for one without, write model.id={name}"
@@ -95,7 +99,7 @@ class Library:
     def pieces(
         self, path: Path, group: str, seen: set[Path], chain: tuple[Path, ...] = ()
     ) -> Iterator[Piece]:
-        """A file and all that its `defaults` bring, later over earlier. A file in `seen` is not brought again."""
+        """A file and all that its `defaults` bring, later over earlier, less the files in `seen`."""
         if path in seen:
             return
         seen.add(path)
@@ -124,34 +128,34 @@ class Library:
                 yield from self.pieces(found[1], found[0], seen, (*chain, path))
 
     def _default(self, item: Node, own: str, path: Path) -> Iterator[Piece | tuple[str, Path]]:
-        """What one item of a `defaults` list stands for: choices of options, and files with their groups."""
-        pairs = item.value.items() if isinstance(item.value, dict) else [(TEXT.read(item, "defaults"), None)]
-        for text, value in pairs:
-            found = _DEFAULT.fullmatch(text)
-            assert found is not None, "the pattern takes any text"
-            group, _, name = re.sub("^suites(?=/|$)", "suite", found[2]).partition("/")
-            if value is None and not (name and group in _FOLDERS):
-                group, name = own, text.partition("@")[0] if text.startswith("/") else found[2]
-            elif value is not None and (name or group not in _FOLDERS):
-                item.fail(f"there is no group {found[2]!r}", nearest(found[2], _FOLDERS))
-            options = [Node(name, item.where)] if value is None else value.items()
-            if not options and group in keys.GROUPS:
-                yield Piece("", {group: Node(None, item.where)})
-            for option in options:
-                name = TEXT.read(option, "an option in defaults")
-                if "optional" in found[1] and self.find(group, name, path) is None:
-                    continue
-                if group in keys.GROUPS and group != own:
-                    assignment(group, value or option)
-                    yield Piece("", {group: option})
-                elif group == "suite" and own != "suite":
-                    item.fail("only a suite can extend a suite")
-                else:
-                    yield group, self._extended(group, option, name, path)
+        """What an item of `defaults` stands for: choices of options, and files with their groups."""
+        for is_optional, group, value in _read_default(item, own):
+            if group == "suite" and own != "suite":
+                item.fail("only a suite can extend a suite")
+            beside = path if group == own else None
+            names = [TEXT.read(each, "an option in defaults") for each in value.items()]
+            found = {name: self.find(group, name, beside) for name in names}
+            if is_optional and not any(found.values()):
+                continue
+            if group in keys.GROUPS and group != own:
+                yield Piece("", {group: replace(value, blank=False)})
+                continue
+            for name, file in found.items():
+                if file or not is_optional:
+                    yield group, file or self.require(group, item, name)
 
-    def _extended(self, group: str, node: Node, name: str, path: Path) -> Path:
-        found = self.find(group, name, path) or self.find(group, name.lstrip("/"), path)
-        return found or self.require(group, node, name)
+
+def _read_default(item: Node, own: str) -> Iterator[tuple[bool, str, Node]]:
+    """Whether it is optional, the group, and the options. `override` adds nothing, as later wins anyway."""
+    pairs = item.value.items() if isinstance(item.value, dict) else [(TEXT.read(item, "defaults"), None)]
+    for text, value in pairs:
+        words, name = _DEFAULT.findall(text)[0]
+        group, _, option = re.sub("^suites(?=/|$)", "suite", name.removeprefix("/")).partition("/")
+        if value is None:
+            group, option = (group, option) if option and group in _FOLDERS else (own, name)
+        elif option or group not in _FOLDERS:
+            item.fail(f"there is no group {name!r}", nearest(name, _FOLDERS))
+        yield "optional" in words, group, value or Node(option, item.where)
 
 
 def _placed(group: str, document: Document, entries: Mapping[str, Node]) -> Piece:

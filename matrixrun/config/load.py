@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.config import keys
+from matrixrun.config.axis import require_within_limit
 from matrixrun.config.interpolation import Resolver
 from matrixrun.config.layer import Assignment, Layer, deletion, is_key, put, read_layer
 from matrixrun.config.library import Library
@@ -42,9 +43,12 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
         named = {name for source in sources for name in source.paired.get(key, ())}
         return library.names(key) if key in keys.GROUPS else sorted(named)
 
-    parsed = [parse_override(argument, options) for argument in arguments.values()]
+    parsed: list[Override] = []
+    for argument in arguments.values():
+        parsed.append(parse_override(argument, options))
+        require_within_limit({each.key: len(each.values) for each in parsed if each.sweep}, parsed[-1].where)
     run = [each for each in parsed if each.key.partition(".")[0] in keys.RUN_ROOTS]
-    changes = [each for each in parsed if each not in run]
+    changes = [each for each in parsed if each.key.partition(".")[0] not in keys.RUN_ROOTS]
     for each in changes:
         _require_key(each, sources)
     base = library.primary()
@@ -57,7 +61,8 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     if chosen is None and not any(
         each.key in ("command", "function", "model", "model.id") for each in changes
     ):
-        hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {', '.join(library.names('suite'))}"
+        suites = ", ".join(library.names("suite"))
+        hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)
     _require_rules(changes, sources)
     return Request(settings, sources, tuple(changes), base, library)
@@ -70,7 +75,7 @@ def _sources(chosen: Override | None, library: Library) -> tuple[Source, ...]:
     for node in chosen.values:
         text = TEXT.read(node, "suite")
         path = library.require("suite", node, text)
-        name = path.stem if text.endswith(SUFFIXES) or text.startswith(("/", ".")) else text
+        name = path.stem if text.lower().endswith(SUFFIXES) or text.startswith(("/", ".")) else text
         if paths.setdefault(name, path) != path:
             node.fail(f"two suites are named {name}: {paths[name]} and {path}", "rename one")
     return tuple(read_suite(name, path, library) for name, path in paths.items())

@@ -7,7 +7,7 @@ from matrixrun.core.errors import ConfigError
 
 
 class Bare(str):
-    """A scalar written without quotes. Its key decides whether `2.10` or `no` is text, a number or a switch."""
+    """A scalar without quotes. Its key decides whether `2.10` or `no` is text, a number or a switch."""
 
     __slots__ = ()
 
@@ -59,4 +59,6 @@ class Node:
     def shown(self) -> str:
         if isinstance(self.value, str):
             return repr(self.value if len(self.value) <= 60 else f"{self.value[:60]}...")
-        return {dict: "a mapping", list: "a list"}.get(type(self.value), "an empty value")
+        if self.value is None:
+            return "an empty value"
+        return "a list" if isinstance(self.value, list) else "a mapping"

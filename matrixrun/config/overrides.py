@@ -1,6 +1,5 @@
 """Command-line overrides, in Hydra's grammar and through Hydra's parser."""
 
-import itertools
 import re
 import shlex
 from collections.abc import Callable, Iterable
@@ -16,10 +15,9 @@ from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from matrixrun.config import reader
+from matrixrun.config.axis import MAX_CELLS
 from matrixrun.config.node import Bare, Node
 from matrixrun.core.errors import ConfigError
-
-MAX_CELLS = 500_000
 
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^\s=~+<>!,]+)(?:=(.*))?", re.DOTALL)
 
@@ -35,16 +33,16 @@ class Override:
 
 
 class _Visitor(HydraOverrideVisitor):
-    """Keeps what was typed, where Hydra would turn `2.10` into 2.1, except as a function's argument."""
+    """Keeps what was typed, where Hydra would turn `2.10` into 2.1, unless a function computes with it."""
 
     def visitPrimitive(self, ctx: Any) -> Any:
         value = super().visitPrimitive(ctx)
         parent = ctx.parentCtx
         while parent is not None:
-            if (
-                isinstance(parent, OverrideParser.FunctionContext)
-                and parent.getChild(0).getText() != "choice"
-            ):
+            name = parent.getChild(0).getText() if isinstance(parent, OverrideParser.FunctionContext) else ""
+            if name == "sort" and type(value) in (int, float) and str(value) != ctx.getText().strip():
+                raise ValueError(f"sort would change {ctx.getText()} to {value}")
+            if name not in ("", "choice", "shuffle", "tag", "str"):
                 return value
             parent = parent.parentCtx
         if isinstance(value, int | float):
@@ -80,7 +78,7 @@ def _parse(text: str) -> Any:
     for recognizer in (lexer, parser):
         recognizer.removeErrorListeners()
         recognizer.addErrorListener(HydraErrorListener())
-    tree = parser.override()
+    tree = parser.override()  # type: ignore[no-untyped-call]
     return _Visitor(create_functions()).visitValue(tree.value()) if tree.value() else ""
 
 
@@ -101,11 +99,10 @@ def _swept(value: Any, where: str, options: Callable[[], list[str]]) -> list[Any
         raise ConfigError(where, "an interval has no list of values", "use range(start,stop,step)")
     if not value.step:
         raise ConfigError(where, "the step of a range cannot be 0")
-    values = list(itertools.islice(value.range(), MAX_CELLS + 1))
-    if len(values) > MAX_CELLS:
+    if not ((value.stop or 0) - (value.start or 0)) / value.step <= MAX_CELLS:
         raise ConfigError(where, f"the range passes the limit of {MAX_CELLS:,} cells")
     # Hydra's steps gather binary noise, which would put 0.30000000000000004 in an id.
-    return [float(f"{each:.12g}") if isinstance(each, float) else each for each in values]
+    return [float(f"{each:.12g}") if isinstance(each, float) else each for each in value.range()]
 
 
 def _node(value: Any, where: str, depth: int = 0) -> Node:
@@ -123,12 +120,13 @@ def _node(value: Any, where: str, depth: int = 0) -> Node:
 def _outside_the_grammar(key: str, text: str, where: str, error: Exception) -> tuple[Node, ...]:
     """Hydra refuses `=`, `#`, accents and JSON. Where only one reading is possible, take it."""
     parts = [part.strip() for part in text.split(",")]
-    if all(parts) and not re.search(r"""['"()\[\]{}\\]""", text):
+    grammar = r"""['"()\[\]{}\\]""" if len(parts) > 1 else r"""^\s*(?:['"\[{]|\w+\()|\\"""
+    if all(parts) and not re.search(grammar, text):
         return tuple(Node(Bare(part), where) for part in parts)
     if text.startswith(("[", "{")) and "#" not in text:
         try:
             return (_placed(reader.parse(text, where), where),)
-        except ConfigError:
+        except (ConfigError, UnicodeError):
             pass
     quoted = types.QuotedString(text, types.Quote.single).with_quotes()
     typed = f"{key}={quoted}"

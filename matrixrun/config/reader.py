@@ -31,9 +31,13 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-_FALSE_INDENT = re.compile("^ *[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+# Text pasted from a web page or a document holds spaces that YAML takes for letters.
+_FALSE_SPACES = "\xa0\u2002\u2003\u2009\u200b\u202f\u3000"
+_FALSE_INDENT = re.compile(f"^[ -]*[{_FALSE_SPACES}]|:[{_FALSE_SPACES}]")
 _PACKAGE = re.compile(r"\A(?:\s*(?:#.*|---)\n)*?\s*#\s*@package\s+(\S+)")
 _LOST_TO_COMMENT = re.compile(r"\s*(#(?:\d|[0-9a-fA-F]{6}\b).*)")
+_WHOLE = re.compile(r"[\d.]+\w{0,3}|true|false")
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _QUOTE = 'put the value in quotes, as in ">=2", "!=mp", "*-7b", "${vars.n}" or "a: b"'
 
@@ -121,7 +125,7 @@ class _Builder:
             self.where = f"{self.name}:{self.line + 1}"
         where = self.where
         if isinstance(event, yaml.AliasEvent):
-            anchor = self.anchors.get(event.anchor)
+            anchor = self.anchors.get(event.anchor or "")
             if anchor is None:
                 raise ConfigError(where, f"*{event.anchor} names no finished anchor above it", _QUOTE)
             self.count(anchor.values, anchor.characters, depth + anchor.height)
@@ -152,7 +156,7 @@ class _Builder:
         self.characters += characters
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise ConfigError(self.where, f"is nested deeper than the limit of {MAX_DEPTH} levels")
+            raise ConfigError(self.where, _TOO_DEEP)
         if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
             limit = f"{MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB of text"
             raise ConfigError(self.where, f"with its aliases expanded, the file passes the limit of {limit}")
@@ -165,12 +169,15 @@ class _Builder:
             )
         if event.style or event.tag:
             return text
-        end = event.end_mark
-        line = self.lines[end.line] if end.line < len(self.lines) else ""
-        if (lost := _LOST_TO_COMMENT.match(line, end.column)) and not text.replace(".", "").isdigit():
+        if (lost := _LOST_TO_COMMENT.match(self.after(event))) and not _WHOLE.fullmatch(text):
             hint = "put the whole value in quotes, or if it is a comment, put a space after the #"
             raise ConfigError(self.where, f"YAML would drop {lost[1][:40]!r} as a comment", hint)
-        return None if text in _NULLS else Bare(text)
+        return None if text in _NULLS else Bare(text.rstrip(_FALSE_SPACES))
+
+    def after(self, event: Any) -> str:
+        """How the line goes on."""
+        end = event.end_mark
+        return self.lines[end.line][end.column : end.column + 200] if end.line < len(self.lines) else ""
 
     def mapping(self, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
@@ -180,9 +187,12 @@ class _Builder:
             if not isinstance(key.value, str) and not getattr(event, "value", ""):
                 key.fail(f"a key must be text, not {key.shown}", _QUOTE)
             name = str(key.value or event.value)
-            if _FALSE_INDENT.match(name):
-                key.fail("the line is indented with a no-break or other special space", "use plain spaces")
+            if _FALSE_INDENT.search(name) and isinstance(key.value, Bare):
+                key.fail("the line holds a no-break or other special space", "use plain spaces")
             value = self.node(next(self.events), depth)
+            if value.blank and value.value is None and not self.after(event).lstrip().startswith(":"):
+                hint = "write `key: value` with a space after the colon, and quote text that holds a comma"
+                key.fail(f"{name[:60]!r} is read as a key with no value", hint)
             if name == "<<" and isinstance(key.value, Bare):
                 for source in value.items():
                     for each, entry in source.entries("what << merges").items():
@@ -195,18 +205,26 @@ class _Builder:
 
     def explain(self, error: yaml.MarkedYAMLError) -> ConfigError:
         number = error.problem_mark.line if error.problem_mark else 0
+        if "nesting depth" in (error.problem or ""):  # The scanner looks ahead, and has a limit of its own.
+            return ConfigError(f"{self.name}:{number + 1}", _TOO_DEEP)
         opened = error.context_mark.line if error.context_mark else number
         # An unclosed quote or a missing colon is noticed lines after the mistake.
         if re.search("quoted scalar|simple key|flow", error.context or ""):
             number = opened
+        if number and _FALSE_INDENT.search(self.lines[min(number, len(self.lines)) - 1]):
+            number -= 1
         line = self.lines[min(number, len(self.lines) - 1)]
         if re.match(r" *\t", line):
             hint = "indent with spaces, not tabs"
+        elif _FALSE_INDENT.search(line):
+            hint = "the line holds a no-break or other special space: use plain spaces"
+        elif line.startswith("```"):
+            hint = "remove the lines of the Markdown fence"
         elif re.match(r"<{7}|={7}|>{7}", line):
             hint = "the file holds an unresolved merge conflict"
         elif "escape" in (error.problem or "") or "hexdecimal" in (error.problem or ""):
             hint = "a backslash needs 'single quotes'"
-        elif re.search(r"[:\[,-] *[>!*@`%&]|\$\{|: .*: ", line):
+        elif re.search(r"[:\[,-] *[>!*@`%&?]|\$\{|: .*: ", line):
             hint = _QUOTE
         else:
             hint = "check the indentation, the brackets and the quotes"

@@ -37,13 +37,13 @@ def list_options(config_dirs: Sequence[Path], cwd: Path) -> dict[str, list[str]]
 
 
 def options(folders: Iterable[Path]) -> dict[str, Path]:
-    """The files by name, sorted, the first folder winning. Names that start with `_` or `.` are not listed."""
+    """The files by name, sorted, the first folder winning, less those that start with `_` or a dot."""
     found: dict[str, Path] = {}
     for folder in folders:
         for parent, inner, files in os.walk(folder):
             inner[:] = [name for name in inner if name[0] not in "._"]
             for path in (Path(parent, name) for name in sorted(files) if name[0] not in "._"):
-                if path.suffix in SUFFIXES:
+                if path.suffix.lower() in SUFFIXES:
                     found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), path)
     return dict(sorted(found.items()))
 

@@ -20,7 +20,7 @@ SUITE_FIELDS = (*CASE_FIELDS, "cases", "known_issues", "defaults")
 
 @dataclass(frozen=True)
 class Block:
-    """What a suite or a case says of its cells. The lists stay nodes until the axes that they name are known."""
+    """What a suite or a case says of its cells. The lists stay nodes until all axes are known."""
 
     set: Layer = field(default_factory=Layer)
     axes: Mapping[str, Axis] = field(default_factory=dict)

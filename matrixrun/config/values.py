@@ -1,6 +1,5 @@
 """The types of values: how what was written under a key becomes JSON."""
 
-import math
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -152,10 +151,6 @@ def _as_typed(node: Node, key: str) -> Any:
     return _BOOLEANS.get(text.lower(), str(text))
 
 
-def _data(node: Node, key: str) -> Any:
-    return float(node.value) if _PADDED_FRACTION.fullmatch(node.value) else _as_typed(node, key)
-
-
 def _argument(node: Node, key: str) -> Any:
     """An engine would take the text "no" for true, and the number 2.1 for another version than 2.10."""
     text = str(node.value)
@@ -168,7 +163,7 @@ def _argument(node: Node, key: str) -> Any:
     if _DOUBTFUL.fullmatch(text) and not _PADDED_FRACTION.fullmatch(text):
         hint = f"write {'a plain number' if value is None else value}, or '{text}' in quotes"
         node.fail(f"{text} under {key} could be a number or text", hint)
-    return _BOOLEANS.get(text.lower(), text) if value is None or math.isinf(value) else value
+    return _BOOLEANS.get(text.lower(), text) if value is None else value
 
 
 def _json(bare: Callable[[Node, str], Any]) -> Type:
@@ -199,5 +194,5 @@ REPLICAS = Type(
     {"type": ["integer", "object"], "minimum": 1, "properties": {"min": COUNT.schema, "max": COUNT.schema}},
 )
 AS_TYPED = _json(_as_typed)
-DATA = _json(_data)
+
 ARGUMENT = _json(_argument)

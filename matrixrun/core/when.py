@@ -44,6 +44,8 @@ def accepts(key: str, expected: Any, actual: Any) -> bool:
     """`expected` is a literal, a list (any of), comparisons or a glob."""
     if key == "parallel.replicas" and isinstance(actual, Mapping):
         actual = actual.get("max")
+    elif "." not in key and isinstance(actual, Mapping):
+        actual = None  # A group for which no option was chosen.
     if isinstance(expected, list | tuple):
         return expected == actual or any(accepts(key, each, actual) for each in expected)
     if not isinstance(expected, str):

@@ -10,7 +10,7 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, Resolver
-from matrixrun.config.layer import UNSET, Assignment, Layer, put
+from matrixrun.config.layer import UNSET, Assignment, Layer, overlap, put
 from matrixrun.config.load import Request
 from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.errors import ConfigError
@@ -30,7 +30,7 @@ class _Base:
     groups: Mapping[str, str]
     config: Config
     deferred: tuple[Assignment, ...]
-    rules: tuple[Assignment, ...]
+    layer: Layer
 
 
 class _View:
@@ -76,19 +76,16 @@ class Builder:
     def cell(self, steps: Sequence[Step], product: Product) -> Cell | None:
         """None if the point is excluded."""
         grid = self.grid
-        axes = {step.name: step.label for step in steps}
-        names = {**axes, "suite": grid.source.name}
-        pinned = [*[step.layer for step in steps], grid.fixed]
-        view = plain = self._view(pinned, names)
-        adjusts = [each.layer for each in grid.adjust if matches(each.when, plain.value)]
-        if adjusts:
-            view = self._view([*adjusts, *pinned], names)
+        plain, adjusts, pinned, view = self._stack(steps)
+        names = view.resolver.names
         if grid.exclude and not product.included and matches(grid.exclude, view.value):
             return None
         config = view.resolved()
         identity = cell_id({step.name: step.term for step in steps})
-        _require_runnable(config, identity, product.where)
-        changes = (*view.base.rules, *[each for layer in (*adjusts, *pinned) for each in layer.rules])
+        if mistake := _mistake(config):
+            key, problem, hint = mistake
+            raise ConfigError(self.place(steps, product, key), f"cell {identity} {problem}", hint)
+        changes = (*view.base.layer.rules, *[each for layer in (*adjusts, *pinned) for each in layer.rules])
         known = [
             each
             for each in self.rulebook.under(changes)
@@ -104,7 +101,7 @@ class Builder:
         return Cell(
             suite=grid.source.name,
             id=identity,
-            axes=axes,
+            axes={step.name: step.label for step in steps},
             config=config,
             groups=view.base.groups,
             rules=tuple([each.rule for each in known]),
@@ -112,6 +109,20 @@ class Builder:
             adjusted=_adjusted(adjusts, plain, view) if adjusts else _NOTHING,
             included=product.included,
         )
+
+    def place(self, steps: Sequence[Step], product: Product, key: str) -> str:
+        """Where the key got the value that it has at this point."""
+        _, adjusts, pinned, view = self._stack(steps)
+        written = [each for layer in (view.base.layer, *adjusts, *pinned) for each in layer.values]
+        return next((each.node.where for each in reversed(written) if overlap(each.key, key)), product.where)
+
+    def _stack(self, steps: Sequence[Step]) -> tuple[_View, list[Layer], list[Layer], _View]:
+        """The view that `adjust` is judged on, what it adds, what wins over it, and the view with all."""
+        names = {step.name: step.label for step in steps} | {"suite": self.grid.source.name}
+        pinned = [*[step.layer for step in steps], self.grid.fixed]
+        plain = self._view(pinned, names)
+        adjusts = [each.layer for each in self.grid.adjust if matches(each.when, plain.value)]
+        return plain, adjusts, pinned, self._view([*adjusts, *pinned], names) if adjusts else plain
 
     def _view(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> _View:
         choices = self.choices
@@ -129,15 +140,15 @@ class Builder:
             layers = self._options(chosen, choices)
             ordered = [layers[group][1] for group in keys.CELL_GROUPS if group in layers]
             whole = sum([*ordered, self.grid.set], self.request.base)
-            view = _View(_Base({}, self.defaults, (), ()), [whole], {})
+            view = _View(_Base({}, self.defaults, (), Layer()), [whole], {})
             groups = {group: layers[group][0] for group in keys.CELL_GROUPS if group in layers}
-            self.bases[signature] = _Base(groups, view.resolver.config, view.deferred, whole.rules)
+            self.bases[signature] = _Base(groups, view.resolver.config, view.deferred, whole)
         return self.bases[signature]
 
     def _options(
         self, chosen: Mapping[str, str | None], choices: Mapping[str, Assignment]
     ) -> dict[str, tuple[str, Layer]]:
-        """The option of each group, with what it sets. An option may choose for a group that was left open."""
+        """Each group's option, with what it sets. An option may choose for a group that was left open."""
         base = self.request.base.choices
         settled = {group for group in chosen if choices[group] is not base.get(group) or chosen[group]}
         waiting = [(group, name, choices[group].node) for group, name in chosen.items() if name is not None]
@@ -183,20 +194,19 @@ def _difference(before: Config, after: Config, prefix: str = "") -> dict[str, An
     return changed
 
 
-def _require_runnable(config: Config, identity: str, where: str) -> None:
+def _mistake(config: Config) -> tuple[str, str, str] | None:
+    """The key, the problem and a hint, if no driver could run or judge this config."""
     need = keys.DRIVERS.get(config["driver"])
     if need and not lookup(config, need):
         what = need.removesuffix(".id")
         hint = f"set `{what}`" + (", or a `command` or a `function`" if what == "model" else "")
-        raise ConfigError(
-            where, f"cell {identity} has no {what}, which the driver {config['driver']} needs", hint
-        )
+        return "driver", f"has no {what}, which the driver {config['driver']} needs", hint
     if config["compare"]:
-        workload = config["workload"]
-        phases = [phase.get("sampling") for phase in workload["phases"] if isinstance(phase, dict)]
-        for sampling in (workload["sampling"], *phases):
-            if isinstance(sampling, dict) and sampling.get("temperature") and sampling.get("top_k") != 1:
-                problem = f"compare needs greedy sampling, but cell {identity} has temperature {sampling['temperature']}"
-                raise ConfigError(
-                    where, problem, "set workload.sampling.temperature to 0, or drop it with ~compare"
-                )
+        shared, phases = config["workload"]["sampling"], config["workload"]["phases"]
+        own = [phase.get("sampling") for phase in phases if isinstance(phase, dict)]
+        for sampling in (shared, *[shared | each for each in own if isinstance(each, dict)]):
+            if sampling.get("temperature") and sampling.get("top_k") != 1:
+                key = "workload.sampling.temperature" if sampling is shared else "workload.phases"
+                problem = f"has temperature {sampling['temperature']}, but compare needs greedy sampling"
+                return key, problem, "set the temperature to 0, or drop the comparison with ~compare"
+    return None

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from matrixrun.config import keys
-from matrixrun.config.layer import is_key
-from matrixrun.config.load import Request, layer_of_override
-from matrixrun.config.overrides import MAX_CELLS
+from matrixrun.config.axis import require_within_limit
+from matrixrun.config.conditions import dotted
+from matrixrun.config.layer import is_key, overlap
+from matrixrun.config.load import Request
 from matrixrun.config.suite import Source
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Device
 from matrixrun.core.when import accepts
 from matrixrun.matrix.build import Builder
-from matrixrun.matrix.grid import Grid, grids
+from matrixrun.matrix.grid import grids
 from matrixrun.matrix.ids import cell_id, term
 from matrixrun.matrix.rulebook import Rulebook
 
@@ -28,34 +29,48 @@ class Matrix:
 
 def expand(request: Request, device: Device) -> Matrix:
     planned = [(source, grids(source, request)) for source in request.sources]
-    _require_within_limit([grid for _, found in planned for grid in found])
-    suites, cells = [], []
+    total = 0
+    for product in (product for _, found in planned for grid in found for product in grid.products):
+        total = require_within_limit(product.lengths, product.where, total)
+    suites, cells, builders = [], [], []
     for source, found in planned:
         rulebook = Rulebook(source, request)
-        suites.append(_suite(source, request, rulebook))
-        cells += _with_baselines(
-            _distinct(Builder(grid, request, device, rulebook) for grid in found), source
-        )
+        own = [Builder(grid, request, device, rulebook) for grid in found]
+        cells += _with_baselines(_distinct(own), source)
+        rules = rulebook.all()
+        suites.append(Suite(name=source.name, file=source.file, description=source.description, rules=rules))
+        builders += own
+    _require_deleted(request, builders)
     return Matrix(tuple(suites), tuple(cells))
 
 
-def _require_within_limit(found: Sequence[Grid]) -> None:
-    products = [product for grid in found for product in grid.products]
-    if (total := sum(product.size for product in products)) > MAX_CELLS:
-        largest = max(products, key=lambda product: product.size)
-        shape = " × ".join(f"{len(axis):,} {axis[0].name}" for axis in largest.axes[:20] if len(axis) > 1)
-        count = f"{total:,}" if total < 10**30 else "more than 10^30"
-        problem = f"the matrix has {count} cells before `exclude`, and the limit is {MAX_CELLS:,}"
-        raise ConfigError(largest.where, problem, f"it is {shape}; split it into cases, or shorten an axis")
+def place_of(request: Request, cell: Cell, key: str) -> str:
+    """The `file:line` or the argument that gave a cell's key its value, for an error found later."""
+    source = next(source for source in request.sources if source.name == cell.suite)
+    return next(
+        Builder(grid, request, cell.config["device"], Rulebook(source, request)).place(steps, product, key)
+        for grid in grids(source, request)
+        for product in grid.products
+        for steps in product
+        if cell_id({step.name: step.term for step in steps}) == cell.id
+    )
 
 
-def _suite(source: Source, request: Request, rulebook: Rulebook) -> Suite:
-    changes = request.base.rules + source.block.set.rules
+def _require_deleted(request: Request, builders: Sequence[Builder]) -> None:
+    """As in Hydra, deleting what nothing sets is a mistake: the name is most likely misspelt."""
     for override in request.overrides:
-        if override.key.startswith("known_issues") and not override.sweep:
-            changes += layer_of_override(override).rules
-    rules = tuple(each.rule for each in rulebook.under(changes))
-    return Suite(name=source.name, file=source.file, description=source.description, rules=rules)
+        key = keys.find(override.key)
+        if override.values or key is None or key.stem == override.key:
+            continue
+        layers = [base.layer for builder in builders for base in builder.bases.values()]
+        layers += [each.layer for builder in builders for each in builder.grid.adjust]
+        written = {each.key for layer in layers for each in layer.values}
+        for block in (
+            block for source in request.sources for block in (source.block, *source.cases.values())
+        ):
+            written.update(block.axes, (name for row in block.include for name, _ in dotted(row.value)))
+        if not any(overlap(name, override.key) for name in written):
+            raise ConfigError(override.where, f"nothing sets {override.key}", nearest(override.key, written))
 
 
 def _distinct(builders: Iterable[Builder]) -> dict[str, Cell]:

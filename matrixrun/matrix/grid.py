@@ -1,13 +1,12 @@
 """The points of one case under the command line: the product of its axes, and its rows."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from matrixrun.config import keys
-from matrixrun.config.axis import Axis, Option, read_option, read_options, require_apart
+from matrixrun.config.axis import Axis, Option, read_option, read_options, require_apart, require_within_limit
 from matrixrun.config.conditions import When, dotted, read_when
 from matrixrun.config.layer import Layer, flatten, is_key, overlap, read_layer
 from matrixrun.config.library import Library
@@ -45,8 +44,8 @@ class Product:
     where: str
 
     @property
-    def size(self) -> int:
-        return math.prod(map(len, self.axes))
+    def lengths(self) -> dict[str, int]:
+        return {axis[0].name if axis else "": len(axis) for axis in self.axes}
 
     def __iter__(self) -> Iterator[tuple[Step, ...]]:
         return itertools.product(*self.axes)
@@ -91,6 +90,11 @@ def _named(axis: str, node: Node, known: set[str]) -> str:
 def _grid(
     source: Source, case: str | None, block: Block, overrides: Mapping[str, Override], library: Library
 ) -> Grid:
+    lengths = {name: len(axis.options) for name, axis in block.axes.items()}
+    lengths |= {
+        name: len(each.values) or 1 for name, each in overrides.items() if is_key(name) or name in lengths
+    }
+    require_within_limit(lengths, source.file or "command line")
     axes, given, fixed = _overridden(source, block, overrides)
     first = [] if case is None else [[_step("case", Option(case, Layer()))]]
     steps = {name: [_step(name, option) for option in axis.options] for name, axis in axes.items()}
@@ -112,36 +116,25 @@ def _overridden(
     source: Source, block: Block, overrides: Mapping[str, Override]
 ) -> tuple[dict[str, Axis], list[str], Layer]:
     """The axes under the overrides, the names of those that the command line gave, and what else it sets."""
-    axes, given, fixed = dict(block.axes), [], Layer()
+    axes, given, fixed = dict(block.axes), {}, Layer()
     for name, override in _by_axis(overrides, block).items():
         if not override.values:
-            axes = {
-                key: axis
-                for key, axis in axes.items()
-                if key != name and (name in keys.GROUPS or not key.startswith(f"{name}."))
-            }
+            inner = [] if name in keys.GROUPS else [key for key in axes if key.startswith(f"{name}.")]
+            axes = {key: axis for key, axis in axes.items() if key not in (name, *inner)}
             fixed += layer_of_override(override) if is_key(name) else Layer()
         elif not is_key(name):
             if name in axes:
                 labels = [_named(name, node, source.paired[name]) for node in override.values]
-                options = {option.label: option for option in axes[name].options}
-                axes[name] = Axis(
-                    name, tuple(options[each] for each in labels if each in options), axes[name].where
-                )
-                given.append(name)
+                options = tuple(option for option in axes[name].options if option.label in labels)
+                given[name] = replace(axes[name], options=options)
         elif override.sweep or name in axes:
-            axes[name] = Axis(name, read_options(name, override.values), override.where)
-            given.append(name)
+            given[name] = Axis(name, read_options(name, override.values), override.where)
         else:
             fixed += layer_of_override(override)
-    single = [Axis(each.key, (Option(None, Layer.of([each])),), each.node.where) for each in fixed]
-    require_apart(
-        [
-            *sorted(axes.values(), key=lambda axis: not axis.paired),
-            *{axis.name: axis for axis in single}.values(),
-        ]
-    )
-    return axes, [name for name in given if name in axes], fixed
+    axes |= given
+    single = {each.key: Axis(each.key, (Option(None, Layer.of([each])),), each.node.where) for each in fixed}
+    require_apart([*sorted(axes.values(), key=lambda axis: not axis.paired), *single.values()])
+    return axes, list(given), fixed
 
 
 def _by_axis(overrides: Mapping[str, Override], block: Block) -> dict[str, Override]:
@@ -202,8 +195,6 @@ def _adjustment(node: Node, source: Source, library: Library) -> Adjustment:
     if "set" not in entries:
         node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
     when = _when(entries.get("when", Node(None, node.where)), source, library)
-    if "when" in entries and "set" in entries and not entries["set"].entries("set") and not when:
-        node.fail("an item of adjust is empty")
     return Adjustment(when, read_layer(entries["set"].entries("set")).for_cells("adjusted"))
 
 

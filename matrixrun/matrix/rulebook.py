@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 
 from matrixrun.config.layer import Assignment
-from matrixrun.config.load import Request
+from matrixrun.config.load import Request, layer_of_override
 from matrixrun.config.rules import Known, amended, read_rule
 from matrixrun.config.suite import Source, read_suite
 from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.rule import Rule
 
 
 class Rulebook:
@@ -23,6 +24,17 @@ class Rulebook:
             # The changes are kept, or their ids could be given to others.
             self._read[signature] = (changes, self._rules(changes))
         return self._read[signature][1]
+
+    def all(self) -> tuple[Rule, ...]:
+        """The rules as the whole suite has them, and then any that only some cells were given."""
+        changes = self._request.base.rules + self._source.block.set.rules
+        for override in self._request.overrides:
+            if override.key.startswith("known_issues") and not override.sweep:
+                changes += layer_of_override(override).rules
+        found = {each.rule.name: each.rule for each in self.under(changes)}
+        for each in (each for _, known in self._read.values() for each in known):
+            found.setdefault(each.rule.name, each.rule)
+        return tuple(found.values())
 
     def _rules(self, changes: Sequence[Assignment]) -> tuple[Known, ...]:
         own = {draft.name for draft in self._source.drafts}

@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.conditions import HARDWARE, read_condition
@@ -98,25 +97,23 @@ def _test(name: str, sign: str, values: list[str], matrix: Matrix, where: str) -
     axes = {axis for cell in matrix.cells for axis in cell.axes}
     if name in HARDWARE:
         raise ConfigError(where, f"{name} is not known until a cell is placed")
-    items = [each for value in values for each in _alternatives(value)]
+    if sign == "=" and re.match(r"[<>]\s*\d", values[0]):
+        raise ConfigError(where, f"={values[0][0]} is not a comparison", "write >=, <=, > or <")
+    items = [each for value in values if not value.startswith("{") for each in _alternatives(value)]
     ordered = sign not in ("=", "==", "!=")
     nodes = [Node(sign + _unquoted(each), where) if ordered else _value(each, where) for each in items]
-    expected = read_condition(name, Node(nodes, where), axes.__contains__, axes)
+    expected = [read_condition(name, node, axes.__contains__, axes) for node in nodes]
     key = keys.find(name)
-    may_be_misspelt = key and key.is_open and name not in axes and None not in expected
+    may_be_misspelt = name not in axes and (not nodes or (key and key.is_open and None not in expected))
     if may_be_misspelt and matrix.cells and all(cell.value(name) is None for cell in matrix.cells):
         raise ConfigError(where, f"no cell has the key {name!r}", nearest(name, axes))
-    spelt = {f"{name}={value}" for value in values if value[0] in "[{'\""}
+    spelt = {f"{name}={value}" for value in values if value.startswith(("[", "{", "'", '"'))}
 
     def test(cell: Cell) -> bool:
         as_in_id = bool(spelt) and name in cell.axes and term(name, cell.axes[name]) in spelt
-        return (as_in_id or accepts(name, expected, _actual(cell, name))) != (sign == "!=")
+        return (as_in_id or accepts(name, expected, cell.value(name))) != (sign == "!=")
 
     return test
-
-
-def _actual(cell: Cell, name: str) -> Any:
-    return cell.groups.get(name) if name in keys.CELL_GROUPS else cell.value(name)
 
 
 def _alternatives(value: str) -> list[str]:
@@ -127,8 +124,6 @@ def _alternatives(value: str) -> list[str]:
 def _value(text: str, where: str) -> Node:
     if re.fullmatch(_QUOTED, text, re.DOTALL):
         return Node(_unquoted(text), where)
-    if text.startswith("{"):
-        return Node(f"=={text}*", where)
     return Node(None if text == "null" else Bare(text), where, blank=not text)
 
 

@@ -1,0 +1,41 @@
+import pytest
+
+from matrixrun.core.when import UNKNOWN, matches
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("key", "expected", "accepted", "refused"),
+    [
+        ("parallel.tp", 2, [2, 2.0], [1, None]),
+        ("parallel.tp", [1, ">=4"], [1, 4, 8], [2]),
+        ("parallel.tp", ">=2,<8", [2, 4], [1, 8, None]),
+        ("parallel.replicas", ">=2", [2, {"min": 1, "max": 2}], [{"min": 1, "max": 1}]),
+        ("engine.backend", "!=mp", ["ray", None], ["mp"]),
+        ("engine.backend", None, [None], ["mp", 0, False]),
+        ("engine.backend", "!=null", ["mp"], [None]),
+        ("engine.eager", True, [True], [1, False, None]),
+        ("engine.eager", "!=false", [True, None], [False]),
+        ("engine", None, [{"seed": 1}], ["eager"]),
+        ("model", "llava*", ["llava_7b"], ["smolvlm", None]),
+        ("vars.token", "<image>", ["<image>"], ["a"]),
+        ("vars.version", "2.10", ["2.10"], ["2.1"]),
+        ("gpu.memory", ">=40GB", [40 * GIB], [39 * GIB]),
+        ("gpu.capability", ">=9", ["9.0", "10.0"], ["8.9", None]),
+        ("gpu.capability", "9", ["9.0"], ["8.9"]),
+        ("timeout.total", "<=10m", [600], [601]),
+        ("environment.packages.vllm", ">=0.9", ["0.10", "0.9.0"], ["0.8.5"]),
+    ],
+)
+def test_a_condition_accepts_these_values_only(key, expected, accepted, refused):
+    found = [matches([{key: expected}], {key: actual}.get) for actual in accepted + refused]
+    assert found == [True] * len(accepted) + [False] * len(refused)
+
+
+def test_unknown_hardware_matters_only_when_nothing_else_decides():
+    value_of = {"gpu.name": UNKNOWN, "device": "cuda"}.get
+    assert matches([], value_of) is True
+    assert matches([{"gpu.name": "*H100*", "device": "cuda"}], value_of) is None
+    assert matches([{"gpu.name": "*H100*", "device": "cpu"}], value_of) is False
+    assert matches([{"gpu.name": "*H100*"}, {"device": "cuda"}], value_of) is True
