@@ -35,14 +35,16 @@ _NAMED_SIGNAL = re.compile(
 )
 _FAULT_HANDLER = re.compile(rf"Fatal Python error: (?:({_WORD})|.+)")
 _RECEIVED = re.compile(
-    r"\*\*\* (SIG[A-Z]+)(?: \(@\w+\))? received|Caught signal (\d+) \(|!+ Segfault encountered"
+    r"\*\*\* (SIG[A-Z]+)(?: \(@\w+\))? received|Caught signal (\d+) \("
+    r"|!+ Segfault encountered"
 )
 _SHELL = re.compile(
     rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_WORD})\b"
     rf"|({_WORD})(?: +\(core dumped\).*)?$"
 )
 _DEATH = re.compile(
-    r"(?i:worker|proc|rank|engine|actor).{0,100}? (?:died(?: unexpectedly|,? (?:with )?exit code| or was killed)"
+    r"(?i:worker|proc|rank|engine|actor).{0,100}? "
+    r"(?:died(?: unexpectedly|,? (?:with )?exit code| or was killed)"
     r"|terminated with (?:signal|exit code))"
     r"|failed \(exitcode: -?\d+\)"
 )

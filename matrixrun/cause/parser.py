@@ -20,7 +20,7 @@ _MAX_QUOTES = 4
 _SHUTDOWN_LINES = 10
 
 # multiprocessing's header, and SGLang's prefix
-_PROCESS = re.compile(r"Process \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
+_PROCESS = re.compile(r"(Process) \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
 _BAR = re.compile(r"^(?!.*(?:Error|Traceback)).{0,200}?(?:\d%\||% Completed \||\dit \[)")
 _SHUTDOWN = re.compile(r"\[shutdown\].*(?:trigger|send sigterm)|Shutdown initiated")
 _UNFINISHED = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
@@ -172,9 +172,9 @@ class Parser:
         weight = weight_of(self._patterns, f"{raised.type}: {message}{asserted}")
         if self._patterns.is_noise("\n".join((heading.text, *raised.files))):
             weight = Weight.NOISE
-        if _PROCESS.match(heading.text):
-            speaker = speaker._replace(ranked=True)
         ends_rank = speaker.ranked and form is Form.UNCAUGHT and raised.from_the_top
+        if child := _PROCESS.match(heading.text):
+            speaker, ends_rank = speaker._replace(ranked=True), ends_rank or bool(child[1])
         fatal = ends_rank or self._patterns.is_fatal(heading.text)
         return self._new(cause, weight, form, speaker, fatal)
 

@@ -59,7 +59,8 @@ _PREFIX = re.compile(
             rf"{_LEVEL} \d{{4}}-\d\d-\d\dT{_CLOCK}Z",
             rf" {{0,8}}(?P<level>{_LEVEL}) {_TIME}(?: \[?(?P<logger>{_SOURCE})\])?",
             # glog, as torch and Ray write it
-            rf"\[?(?P<level_glog>[IWEF])\d{{3,4}} {_CLOCK} +(?:\d+ )?(?P<logger_glog>{_SOURCE})\](?: \[\d+/\d+\w*\])?",
+            rf"\[?(?P<level_glog>[IWEF])\d{{3,4}} {_CLOCK} +(?:\d+ )?"
+            rf"(?P<logger_glog>{_SOURCE})\](?: \[\d+/\d+\w*\])?",
             rf"\[{_TIME} (?P<level_ray>[IWEC]) \d+ \d+\](?: \(\w+\))?(?: {_SOURCE}:)?",
             # GitHub Actions through `gh`, the kubelet's files, and plain times
             rf"(?:\A[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-))?"

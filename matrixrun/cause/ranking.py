@@ -149,7 +149,8 @@ def _is_retelling(best: Error, new: Error) -> bool:
     # torch's watchdog thread prints a CUDA error too, before or after Python raises it.
     native, other = (best, new) if best.form is Form.NATIVE else (new, best)
     message = other.cause.message[:60]
-    return native.form is Form.NATIVE and len(message) > 20 and message in native.cause.message
+    telling = other.weight > Weight.WRAPPER and len(message) > 20
+    return native.form is Form.NATIVE and telling and message in native.cause.message
 
 
 def _merge(best: Error, new: Error) -> Error:

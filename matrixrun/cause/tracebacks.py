@@ -19,7 +19,8 @@ _PYTEST_ERROR = re.compile(r"E(?: {3,}|$)")
 _KNOWN = re.compile(rf"({EXCEPTION_NAME}(?:\([\w.]+\))?)(?::(?: +|$)(.*)|$)")
 _ANY = re.compile(r"((?:[A-Za-z_<][\w>]*\.)*[^\W\d]\w*(?:\([\w.]+\))?)(?::(?: +|$)(.*)|$)")
 _NOT_EXCEPTION = re.compile(
-    r"(?:[A-Z]+|Warning|Note|Killed|Aborted|Terminated)(?::|$)|[a-z_]+$|.{0,80}\d%(?:\|| Completed)|.{0,80}\dit \["
+    r"(?:[A-Z]+|Warning|Note|Killed|Aborted|Terminated)(?::|$)|[a-z_]+$"
+    r"|.{0,80}\d%(?:\|| Completed)|.{0,80}\dit \["
 )
 _CLASS = re.compile(r"(?:[a-z_]\w*\.)+[A-Z]|[A-Z][a-z0-9]+[A-Z]")
 _MARKS = re.compile(r"[\^~ ]+$|\.\.\.<\d+ lines>|\[Previous line repeated")
