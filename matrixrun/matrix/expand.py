@@ -68,7 +68,9 @@ def _require_deleted(request: Request, builders: Sequence[Builder]) -> None:
         for block in (
             block for source in request.sources for block in (source.block, *source.cases.values())
         ):
-            written.update(block.axes, (name for row in block.include for name, _ in dotted(row.value)))
+            written.update(
+                block.axes, (name for row in block.include for name, _ in dotted(row.entries("a row")))
+            )
         if not any(overlap(name, override.key) for name in written):
             raise ConfigError(override.where, f"nothing sets {override.key}", nearest(override.key, written))
 

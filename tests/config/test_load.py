@@ -109,8 +109,9 @@ def test_a_suite_can_be_any_file(project):
     assert expand(project.request("suite=a (1)/é.yml"), "cpu").cells[0].key == "é:default"
 
 
-def test_listing_the_options_imports_no_parser():
-    code = "import sys, matrixrun.config.search; sys.exit(bool({'yaml', 'hydra'} & set(sys.modules)))"
+@pytest.mark.parametrize(("module", "heavy"), [("config.search", "yaml"), ("matrix.select", "omegaconf")])
+def test_parsers_are_imported_late(module, heavy):
+    code = f"import sys, matrixrun.{module}; sys.exit({heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -1,6 +1,8 @@
 import pytest
 from suite_project import COMMAND, Project
 
+from matrixrun.config import search
+
 SUITE = COMMAND + "matrix: {parallel.tp: [1, 2]}\n"
 
 
@@ -121,3 +123,11 @@ def test_a_workaround_patches_what_is_not_pinned(project):
     cell = project.cell(suite, "vars.c=1")
     assert cell.config["command"] == ["echo", "1"]
     assert cell.patches == {"race": {"vars.a": 2, "command": ["echo", "2"]}}
+
+
+def test_packaged_rules_apply_only_to_a_suite_that_asks(project, monkeypatch):
+    monkeypatch.setattr(search, "PACKAGED", project.folder / "packaged")
+    project.write("packaged/conf/known_issues/vllm.yaml", rule())
+    assert project.cell(COMMAND).rules == ()
+    for item in ("/known_issues/vllm", "{known_issues: [vllm]}"):
+        assert [each.name for each in project.cell(f"defaults: [{item}]\n{COMMAND}").rules] == ["race"]
