@@ -27,7 +27,10 @@ class Recipe(NamedTuple):
 
 
 # Of those tried in benchmarks/schedules.py, this one suffers least from wrong estimates.
-STURDY = Recipe(caution=2.5, whole=0.0, shared=1.0)
+_STURDY = Recipe(caution=2.5, whole=0.0, shared=1.0)
+# In a run many times its longest job the end hardly counts, and it pays to fill each gap with the largest.
+_DENSE = _STURDY._replace(shared=0.0)
+_LONG_RUN = 20
 
 
 class Orders:
@@ -55,6 +58,9 @@ class Orders:
             else:
                 (self._whole if demand.gpus and demand.gpu_memory is None else self._shared).append(n)
         self._filling_part = self._area(self._filling) / (total or 1)
+
+    def first(self) -> list[int]:
+        return self.by(_DENSE if self._bound > _LONG_RUN * max(self._estimates, default=0) else _STURDY)
 
     def by(self, recipe: Recipe) -> list[int]:
         due = [0.0] * len(self.shares)

@@ -10,7 +10,7 @@ from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.plan.demand import Demand
 from matrixrun.plan.job import Job
-from matrixrun.plan.orders import STURDY, Orders, Recipe
+from matrixrun.plan.orders import Orders, Recipe
 from matrixrun.plan.trial import Trial, simulate
 
 # Estimates are not this good, and an order tuned further only suffers more when they are wrong.
@@ -47,7 +47,7 @@ class Search:
         self._trials = min(_TRIALS_PER_PAIR * len(jobs) ** 2, _MOST_PLACEMENTS // len(jobs)) if few else 0
 
     def best(self) -> Trial:
-        best = self._improve(self._orders.by(STURDY), [], self._bound * _NEAR_ENOUGH, self._trials)
+        best = self._improve(self._orders.first(), [], self._bound * _NEAR_ENOUGH, self._trials)
         if urgent := [n for n in best.order if self._jobs[n].urgent]:
             best = self._hurry(best, urgent)
         return best.trial
