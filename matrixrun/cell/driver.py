@@ -8,7 +8,11 @@ Metrics = dict[str, float]
 
 _BUILT_IN = {
     "python": "matrixrun.cell.drivers.python:Python",
+    "pytest": "matrixrun.cell.drivers.pytest:Pytest",
+    "ray_data": "matrixrun.cell.drivers.ray_data:RayData",
+    "transformers": "matrixrun.cell.drivers.transformers:Transformers",
     "vllm": "matrixrun.cell.drivers.vllm:Vllm",
+    "vllm_serve": "matrixrun.cell.drivers.vllm_serve:VllmServe",
 }
 
 

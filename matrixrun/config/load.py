@@ -135,8 +135,22 @@ def _settings(base: Layer, sources: Sequence[Source], given: Layer, library: Lib
         cluster = library.option("cluster", name, choice.node)
         for each in (*cluster.values, *cluster.rules):
             each.node.fail(f"{each.key} is not a key of the run, so it cannot be in a cluster file")
-    config = dataclasses.asdict(Settings())
-    for each in (base + cluster + upper).run:
+    return _changed(Settings(), base + cluster + upper)
+
+
+def change_settings(settings: Settings, overrides: Sequence[str], allowed: Sequence[str]) -> Settings:
+    """For a run whose cells are settled. `allowed` are the keys or sections that may still change."""
+    parsed = [parse_override(argument, lambda key: ()) for argument in overrides]
+    for each in parsed:
+        if each.key.partition(".")[0] not in allowed or each.key == "cluster":
+            hint = f"these can: {', '.join(f'{key}.*' if key == 'cluster' else key for key in allowed)}"
+            raise ConfigError(each.where, f"{each.key} cannot be changed in a run that has begun", hint)
+    return _changed(settings, sum(map(_run_layer, parsed), Layer()))
+
+
+def _changed(settings: Settings, layer: Layer) -> Settings:
+    config = dataclasses.asdict(settings)
+    for each in layer.run:
         config = put(config, each.path, each.value)
     values: Mapping[str, Any] = Resolver(config, {}).resolve(config)
     defaults = Settings()

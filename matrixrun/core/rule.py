@@ -9,7 +9,7 @@ Action = Literal["xfail", "skip", "flaky", "workaround"]
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """`when` is any of its mappings, each of dotted keys; empty means every cell. `expires` is an ISO date."""
+    """`when` is any of its mappings, of dotted keys; empty means every cell. `expires` is an ISO date."""
 
     name: str
     issue: str

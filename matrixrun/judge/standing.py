@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from matrixrun.cause.cause import Cause
 from matrixrun.core.cell import Cell
+from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Action, Rule
 from matrixrun.core.when import UNKNOWN, matches
@@ -31,6 +32,16 @@ def standings(cell: Cell, facts: Facts, today: datetime.date) -> list[Standing]:
 
 def active(found: list[Standing], action: Action) -> list[Rule]:
     return [each.rule for each in found if each.state == "active" and each.rule.action == action]
+
+
+def skip_of(cell: Cell, found: list[Standing]) -> CellSkipped | None:
+    rule = next(iter(active(found, "skip")), None)
+    return CellSkipped(cell=cell.key, reason=str(rule), rule=rule.name) if rule else None
+
+
+def workarounds_of(cell: Cell, found: list[Standing], also: State = "active") -> tuple[str, ...]:
+    """The names of those that apply. One whose keys are pinned by axes or overrides changes nothing."""
+    return tuple(e.rule.name for e in found if e.state in ("active", also) and cell.patches.get(e.rule.name))
 
 
 def standing(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> Standing:

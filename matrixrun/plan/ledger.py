@@ -43,6 +43,11 @@ def shareable(card: int, cluster: ClusterSettings) -> int:
     return card - round(card * cluster.headroom)
 
 
+def is_filled(card: float, foreign: float) -> bool:
+    """Whether a card is of no use to a cell that takes it whole: by default vLLM wants nine tenths of it."""
+    return foreign > card / 10
+
+
 class Ledger:
     """GPUs go by their place in `ids`. One that the node loses keeps its place, and offers nothing."""
 
@@ -72,6 +77,9 @@ class Ledger:
         offers = [self._offers(card, taken) for card, taken in zip(self._cards, foreign, strict=True)]
         alone = [each for each, _ in offers]
         self._together = [each for _, each in offers]
+        self._cards = [
+            CLOSED if is_filled(*pair) else pair[0] for pair in zip(self._cards, foreign, strict=True)
+        ]
         self._cleanest_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
         self.empty = Room(cores_of(node.cpus), node.memory, self._cards, alone)
         self.room = Room(

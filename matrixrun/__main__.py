@@ -1,0 +1,5 @@
+import sys
+
+from matrixrun.cli.main import main
+
+sys.exit(main())

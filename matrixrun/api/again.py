@@ -1,0 +1,82 @@
+"""Going on from an earlier run."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from matrixrun.api.planning import make_plan
+from matrixrun.api.running import Finished, conduct
+from matrixrun.api.selection import Selection
+from matrixrun.api.venue import Venue
+from matrixrun.config.load import change_settings
+from matrixrun.core.errors import ConfigError
+from matrixrun.core.events import RunResumed
+from matrixrun.judge.run import Run
+from matrixrun.matrix.expand import Matrix
+from matrixrun.report.folder import open_folder
+from matrixrun.report.journal import read_run
+
+_CONFIG_DIR = "--config-dir="
+
+
+def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finished:
+    """From the configs that the run stored. Limits that may have cut it short hold only if given again."""
+    with open_folder(path) as folder:
+        run = read_run(folder)
+        if len(run.records) < run.started.cells:
+            raise ConfigError(
+                str(path), "this run ended before it had stored all of its cells", "start it anew"
+            )
+        unlimited = dataclasses.replace(run.started.settings, budget=None, max_failures=None)
+        settings = change_settings(unlimited, overrides, ("budget", "max_failures", "cluster"))
+        selection = selection_of(run, ())
+        left = tuple(record.cell for record in run.records.values() if not record.finished)
+        with Venue(settings, selection.cwd, selection.conf_dirs) as venue:
+            plan = make_plan(Matrix(run.started.suites, left), settings, venue.nodes)
+            # Skipping them here would turn a run that was cut short green.
+            if unfit := next((skip for skip in plan.skips.values() if skip.rule is None), None):
+                raise ConfigError(
+                    str(path), f"{unfit.cell} does not fit here: {unfit.reason}", "resume it where it fits"
+                )
+            venue.admit(plan)
+            return conduct(
+                run, [RunResumed(time=time.time(), nodes=venue.nodes)], plan, venue, folder, stream
+            )
+
+
+def red_cells(path: str | Path, overrides: Sequence[str]) -> Selection | None:
+    """From the suites as they are now, since a rerun mostly follows a fix."""
+    with open_folder(path) as folder:
+        run = read_run(folder)
+    red = [key for key, record in run.records.items() if run.judgement(record).red]
+    return dataclasses.replace(selection_of(run, overrides), cells=red) if red else None
+
+
+def selection_of(run: Run, overrides: Sequence[str]) -> Selection:
+    """What was asked for in this run, with these overrides on top. Changes into the run's working folder."""
+    arguments = run.started.arguments
+    own = [each for each in arguments if not each.startswith("-")]
+    replaced = {_key(each) for each in overrides}
+    later = [_from_here(each) for each in overrides]
+    # A run's folder may have been moved to another machine, with its project.
+    if Path(run.started.folder).is_dir():
+        os.chdir(run.started.folder)
+    return Selection(
+        overrides=[*(each for each in own if _key(each) not in replaced), *later],
+        multirun="-m" in arguments,
+        config_dirs=[
+            Path(each.removeprefix(_CONFIG_DIR)) for each in arguments if each.startswith(_CONFIG_DIR)
+        ],
+    )
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _from_here(override: str) -> str:
+    key, _, value = override.partition("=")
+    return f"{key}={Path(value).absolute()}" if key == "reports.dir" and value[:1] not in "'\"~" else override

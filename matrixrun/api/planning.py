@@ -1,0 +1,82 @@
+"""Decides what runs where, without starting anything."""
+
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from matrixrun.api.selection import Selection
+from matrixrun.core.cell import Cell, Suite
+from matrixrun.core.events import CellSkipped
+from matrixrun.core.machine import Facts, Node
+from matrixrun.core.settings import Settings
+from matrixrun.execute.machine import Machine, device_of
+from matrixrun.judge.run import day_of
+from matrixrun.judge.standing import Standing, skip_of, standings, workarounds_of
+from matrixrun.matrix.expand import Matrix
+from matrixrun.node.agent import environment_key
+from matrixrun.node.versions import installed_versions
+from matrixrun.plan.demand import demand_of, estimate_of, why_unfit
+from matrixrun.plan.job import Job
+from matrixrun.plan.schedule import Schedule, schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not."""
+
+    settings: Settings
+    suites: tuple[Suite, ...]
+    cells: tuple[Cell, ...]
+    nodes: tuple[Node, ...]
+    skips: Mapping[str, CellSkipped]
+    notes: Mapping[str, Sequence[str]]
+    schedule: Schedule
+
+
+def plan_selection(selection: Selection) -> Plan:
+    return make_plan(*expand_here(selection))
+
+
+def expand_here(selection: Selection) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+    """For this machine, or the one that `cluster.*` describes. A cluster's address is not asked."""
+    return expand_for(selection, Machine.detect().nodes(selection.settings, to_run=False))
+
+
+def expand_for(selection: Selection, nodes: tuple[Node, ...]) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+    device = device_of(selection.settings, nodes)
+    return selection.matrix(device), dataclasses.replace(selection.settings, device=device), nodes
+
+
+def make_plan(matrix: Matrix, settings: Settings, nodes: tuple[Node, ...]) -> Plan:
+    today = day_of(time.time())
+    here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
+    skips, notes, jobs = {}, {}, []
+    for cell in matrix.cells:
+        key, config = cell.key, cell.config
+        if cell.rules:
+            rules = standings(cell, here if environment_key(config) == "own" else Facts(), today)
+            notes[key] = [_note(each) for each in rules if each.state != "active"]
+            if skip := skip_of(cell, rules):
+                skips[key] = skip
+                continue
+            config = cell.config_with(workarounds_of(cell, rules, "unknown"))
+        demand = demand_of(config)
+        if reason := why_unfit(config, demand, nodes, settings.cluster):
+            skips[key] = CellSkipped(cell=key, reason=reason)
+        else:
+            jobs.append(Job(key, demand, estimate_of(config)))
+    return Plan(
+        settings=settings,
+        suites=matrix.suites,
+        cells=matrix.cells,
+        nodes=nodes,
+        skips=skips,
+        notes=notes,
+        schedule=schedule(jobs, nodes, settings.cluster),
+    )
+
+
+def _note(standing: Standing) -> str:
+    state = "may apply" if standing.state == "unknown" else f"is {standing.state}"
+    return f"rule {standing.rule.name} {state}: {standing.why}"

@@ -1,0 +1,72 @@
+"""The arguments that several commands share."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from matrixrun.core.errors import ConfigError, nearest
+
+if TYPE_CHECKING:
+    from matrixrun.api.selection import Selection
+
+Arguments = argparse.Namespace
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        hint = f"see {self.prog} --help"
+        if (unknown := message.removeprefix("unrecognized arguments: ")) != message and unknown[0] == "-":
+            hint = nearest(unknown.split()[0].partition("=")[0], self._option_string_actions)
+        raise ConfigError(self.prog.removeprefix("matrixrun "), message, hint)
+
+
+def declare_config_dir(parser: Parser) -> None:
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="also look here for suites and groups",
+    )
+
+
+def declare_selection(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "overrides",
+        nargs="*",
+        metavar="OVERRIDE",
+        help="KEY=VALUE, in Hydra's grammar: suite=vlm parallel.tp=2",
+    )
+    add("-m", "--multirun", action="store_true", help="allow sweeps: parallel.tp=1,2")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="FILTER",
+        help="pick cells: 'parallel.tp>=2,model=llava*'",
+    )
+    add("--cell", action="append", default=[], metavar="ID", help="pick the cell with this id")
+    declare_config_dir(parser)
+
+
+def declare_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def declare_run_folder(parser: Parser) -> None:
+    parser.add_argument("folder", metavar="RUN_DIR", help="a run's folder, such as reports/latest")
+
+
+def selection_of(arguments: Arguments) -> "Selection":
+    from matrixrun.api.selection import Selection
+
+    return Selection(
+        overrides=arguments.overrides,
+        multirun=arguments.multirun,
+        config_dirs=arguments.config_dir,
+        only=arguments.only,
+        cells=arguments.cell,
+    )

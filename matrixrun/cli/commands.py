@@ -1,0 +1,18 @@
+"""The commands. Each is the module of its name here, with `declare(parser)` and `execute(arguments)`."""
+
+COMMANDS = {
+    "run": "Run the cells and write the reports. This is the default command.",
+    "plan": "Show the cells and their schedule, without starting anything.",
+    "diagnose": "Name the root cause in any log.",
+    "resume": "Run the cells that a run did not finish, in its folder.",
+    "rerun": "Run the red cells of a run again, as a new run.",
+    "report": "Rebuild a run's reports, merge shards, or compare two runs.",
+    "check": "Validate every suite and its rules, without running anything.",
+    "issues": "List the rules, with their links and last outcomes.",
+    "audit": "Test whether each rule is still needed.",
+    "shrink": "Reduce a red cell to the smallest config that fails the same way.",
+    "init": "Write a small suite to start from.",
+    "doctor": "Say what this machine has, and what to do about what it lacks.",
+}
+
+TAKE_A_VALUE = {"--only", "--cell", "--cfg", "-c", "--config-dir", "-cd"}

@@ -1,0 +1,43 @@
+"""`matrixrun diagnose`."""
+
+import sys
+from pathlib import Path
+
+from matrixrun.cause.analyser import analyse
+from matrixrun.cause.patterns import Patterns
+from matrixrun.cli.arguments import Arguments, Parser, declare_config_dir, declare_json
+from matrixrun.cli.output import print_json, say
+from matrixrun.config.causes import load_causes
+from matrixrun.config.search import conf_dirs
+from matrixrun.core.errors import ConfigError, Exit
+
+
+def declare(parser: Parser) -> None:
+    parser.add_argument("log", metavar="LOG", help="a file, which may be gzipped; - is standard input")
+    declare_json(parser)
+    declare_config_dir(parser)
+
+
+def execute(arguments: Arguments) -> Exit:
+    patterns = Patterns(load_causes(conf_dirs(arguments.config_dir, Path.cwd())))
+    try:
+        with sys.stdin.buffer if arguments.log == "-" else Path(arguments.log).open("rb") as stream:
+            cause = analyse(stream, patterns)
+    except OSError as error:
+        raise ConfigError(arguments.log, f"cannot be read: {error.strerror or error}") from error
+    if arguments.json:
+        print_json({"cause": cause and vars(cause)})
+    elif cause is None:
+        say("No cause: the log shows no failure.")
+    else:
+        facts = {"kind": cause.kind, "line": cause.line, "code": cause.code}
+        heading = f"{cause.type}: {cause.message}" if cause.message else cause.type
+        say(
+            "\n".join(
+                [
+                    heading.replace("\n", "\n  | "),
+                    *(f"  {name}  {fact}" for name, fact in facts.items() if fact),
+                ]
+            )
+        )
+    return Exit.OK

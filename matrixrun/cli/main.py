@@ -1,0 +1,65 @@
+"""Finds the command in the arguments, runs it, and turns errors into text and exit codes."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import matrixrun
+from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
+from matrixrun.cli.output import complain
+from matrixrun.core.errors import ConfigError, Exit, RunError, nearest
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except ConfigError as error:
+        complain(str(error))
+        return Exit.USAGE
+    except RunError as error:
+        complain(str(error))
+        return Exit.BROKEN
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:
+        # Without this, Python tries the pipe once more at exit and prints a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+        complain("this is a fault in matrixrun itself")
+        return Exit.BROKEN
+
+
+def _dispatch(words: list[str]) -> int:
+    name = _take_command(words)
+    if name is None and words == ["--version"]:
+        print(f"matrixrun {matrixrun.__version__}")
+        return Exit.OK
+    if name is None and (not words or {"-h", "--help"} & set(words)):
+        from matrixrun.cli.help import overview
+
+        print(overview(words), file=sys.stdout if words else sys.stderr)
+        return Exit.OK if words else Exit.USAGE
+    from matrixrun.cli.arguments import Parser
+
+    name = name or "run"
+    command = importlib.import_module(f"matrixrun.cli.{name}")
+    parser = Parser(prog=f"matrixrun {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.declare(parser)
+    return int(command.execute(parser.parse_intermixed_args(words)))
+
+
+def _take_command(words: list[str]) -> str | None:
+    """The first bare word, wherever it stands. An override has `=` or starts with `~`."""
+    for at, word in enumerate(words):
+        if word.isidentifier() and not (at and words[at - 1] in TAKE_A_VALUE):
+            if word not in COMMANDS:
+                hint = f"{nearest(word, COMMANDS)}\n  to run a suite, write suite={word}"
+                raise ConfigError(word, "this is neither a command nor KEY=VALUE", hint)
+            return words.pop(at)
+    return None

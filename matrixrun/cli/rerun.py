@@ -1,0 +1,23 @@
+"""`matrixrun rerun`."""
+
+import sys
+
+from matrixrun.cli.arguments import Arguments, Parser, declare_run_folder
+from matrixrun.cli.output import say
+from matrixrun.core.errors import Exit
+
+
+def declare(parser: Parser) -> None:
+    declare_run_folder(parser)
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="changes on top of the run's own")
+
+
+def execute(arguments: Arguments) -> Exit:
+    from matrixrun.api.again import red_cells
+    from matrixrun.api.running import run_selection
+
+    selection = red_cells(arguments.folder, arguments.overrides)
+    if selection is None:
+        say(f"No cell of {arguments.folder} is red, so there is nothing to run.")
+        return Exit.NOTHING_RAN
+    return run_selection(selection, sys.stdout).run.exit_code

@@ -1,0 +1,28 @@
+"""`matrixrun run`."""
+
+import sys
+
+from matrixrun.cli.arguments import Arguments, Parser, declare_selection, selection_of
+from matrixrun.cli.output import say
+from matrixrun.core.errors import Exit
+
+
+def declare(parser: Parser) -> None:
+    declare_selection(parser)
+    parser.add_argument(
+        "--cfg", "-c", choices=["job"], help="print each cell's config in place of running it"
+    )
+    parser.add_argument("--resolve", action="store_true", help="accepted as in Hydra: --cfg always resolves")
+
+
+def execute(arguments: Arguments) -> Exit:
+    selection = selection_of(arguments)
+    if arguments.cfg:
+        from matrixrun.api.planning import expand_here
+        from matrixrun.matrix.describe import as_yaml
+
+        say(as_yaml(expand_here(selection)[0]).rstrip("\n"))
+        return Exit.OK
+    from matrixrun.api.running import run_selection
+
+    return run_selection(selection, sys.stdout).run.exit_code

@@ -1,0 +1,139 @@
+"""Starts and stops Ray for one run: a private one on loopback, or a connection to a cluster."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from matrixrun.core.errors import RunError
+from matrixrun.node import loopback, processes
+from matrixrun.node.janitor import Janitor
+
+_SMALLEST_OBJECT_STORE = 80 * 2**20
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False, "configure_logging": True}
+_token = secrets.token_hex(32)  # Ray reads it once per process, so a second run must bring the same.
+
+
+@contextlib.contextmanager
+def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
+    """It only carries messages between the runner and its actors, so all else of Ray is left out."""
+    variables = {
+        **loopback.VARIABLES,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _token,
+        "RAY_TMPDIR": work,
+        # Under memory pressure Ray would kill the actor, and with it the cells that are not to blame.
+        "RAY_memory_monitor_refresh_ms": "0",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": None,
+        "RAY_JOB_ID": None,
+        "RAY_ADDRESS": None,
+    }
+    loopback.confine()
+    with _environment(variables), _ray() as ray:
+        before = [each.pid for each in processes.living() if each.parent == os.getpid()]
+        try:
+            with contextlib.ExitStack() as patches:
+                patches.enter_context(_replaced(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+                for name in ("start_monitor", "start_log_monitor"):
+                    patches.enter_context(_replaced(ray._private.node.Node, name, lambda node: None))
+                # With this answer Ray starts its agent in the minimal form, seconds sooner.
+                patches.enter_context(
+                    _replaced(ray._private.utils, "get_dashboard_dependency_error", ImportError)
+                )
+                ray.init(
+                    address="local",
+                    num_cpus=1,
+                    num_gpus=0,
+                    object_store_memory=_SMALLEST_OBJECT_STORE,
+                    include_dashboard=False,
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=f"{work}/ray",
+                    **_QUIET,
+                )
+        except Exception as error:
+            raise RunError(f"Ray did not start: {error}") from error
+        finally:
+            janitor.entrust(processes.living(spared=before))
+        # Nothing of a private Ray is worth keeping, and asking its processes to leave takes over a second.
+        with _replaced(ray._private.node.Node, "kill_all_processes", _kill_at_once(ray)):
+            try:
+                yield
+            finally:
+                ray.shutdown()
+
+
+@contextlib.contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    if address == "local" or address.startswith(("ray://", "http")):
+        raise RunError(
+            f"cluster.address={address}: give the head's HOST:PORT, or `auto` on one of its nodes."
+            " From outside, submit matrixrun as a Ray job."
+        )
+    # Ray's own default is to try for twenty minutes.
+    patience = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout_s": "10"}
+    variables = {name: os.environ.get(name, value) for name, value in patience.items()}
+    if address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
+        variables |= loopback.VARIABLES
+    with _environment({**variables, "RAY_USAGE_STATS_ENABLED": "0"}), _ray() as ray:
+        try:
+            _require_listener(address)
+            ray.init(address=address, **_QUIET)
+        except Exception as error:
+            raise RunError(f"cannot reach the Ray cluster at cluster.address={address}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _require_listener(address: str) -> None:
+
+    host, _, port = address.rpartition(":")
+    if host and port.isdigit():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+
+
+@contextlib.contextmanager
+def _ray() -> Iterator[Any]:
+    excepthook = sys.excepthook
+    import ray._private.node
+
+    sys.excepthook = excepthook
+    if ray.is_initialized():
+        raise RunError("this process is already connected to Ray: call ray.shutdown() first")
+    # Ray's handler for SIGTERM exits on the spot, before any report is written.
+    with _replaced(ray._private.utils, "set_sigterm_handler", lambda handler: None):
+        yield ray
+
+
+def _kill_at_once(ray: Any) -> Any:
+    kill = ray._private.node.Node.kill_all_processes
+    return lambda node, **options: kill(node, check_alive=False, allow_graceful=False, wait=True)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Also undoes whatever Ray itself sets meanwhile."""
+    before = dict(os.environ)
+    try:
+        for name, value in variables.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,218 @@
+"""Carries out the runner's orders on one node, each in a thread that waits for its supervisor."""
+
+import contextlib
+import dataclasses
+import json
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cause.cause import Cause
+from matrixrun.core.attempt import Leak
+from matrixrun.core.cell import Config, digest
+from matrixrun.node import hardware, variables
+from matrixrun.node.claims import CompileCache, claim_ports
+from matrixrun.node.environments import interpreter
+from matrixrun.node.folders import cache_folder
+from matrixrun.node.gpus import GpuWatch
+from matrixrun.node.launch import Launcher, can_start_warm
+from matrixrun.node.messages import Ended, Message, Order, Phase, Setup
+from matrixrun.node.outbox import Outbox
+from matrixrun.node.servers import Servers, ServerSpec
+from matrixrun.node.task import Task, line_of
+
+_DOWNLOADS_AT_ONCE = 2
+_SAMPLE_EVERY = 0.25
+_RUNNER_LOST_AFTER = 60.0
+_IMPORTS_WITHIN = 600.0
+
+
+class Agent:
+    def __init__(self, setup: Setup) -> None:
+        variables.install_site(setup.work)
+        self._setup = setup
+        self._servers, self._launcher, self._outbox = Servers(setup), Launcher(setup), Outbox()
+        self._cards = hardware.find_cards(hardware.visible_ids(setup.environ)) or {}
+        self._watch = GpuWatch(self._cards, self._outbox.put)
+        self._watch.sample()
+        self._threads = ThreadPoolExecutor(1024)
+        self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        self._pythons: dict[str, str] = {}
+        self._connections: set[socket.socket] = set()
+        self._stopped = False
+        self._heard = time.monotonic()
+        threading.Thread(target=self._keep_watch, daemon=True).start()
+
+    def accept(self, orders: Iterable[Order]) -> None:
+        for order in orders:
+            (self._downloads if order.task == "download" else self._threads).submit(self._carry_out, order)
+
+    def collect(self, seconds: float) -> list[Message]:
+        """Waits this long for something to say. Being asked is how the node knows that the runner lives."""
+        self._heard = time.monotonic()
+        return self._outbox.take(seconds)
+
+    def stop(self) -> None:
+        """End all that runs, and whatever is ordered later."""
+        self._stopped = True
+        self._end_tasks()
+
+    def _end_tasks(self) -> None:
+        for connection in list(self._connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+
+    def _keep_watch(self) -> None:
+        while True:
+            time.sleep(_SAMPLE_EVERY)
+            self._watch.sample()
+            # On the runner's own machine no network can fail, and Ctrl-Z is no reason to end cells.
+            if self._setup.folder is None and time.monotonic() - self._heard > _RUNNER_LOST_AFTER:
+                self._end_tasks()
+
+    def _carry_out(self, order: Order) -> None:
+        start, stem = time.time(), self._launcher.stem(order)
+        out = Path(stem)
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            self._watch.enter(order)
+            if self._stopped:
+                ended = Ended(id=order.id, start=start, end=start, ending="interrupted")
+            else:
+                ended = self._attempt(order) if order.task == "attempt" else self._prepare(order)
+        except Exception as error:
+            cause = Cause(
+                type=type(error).__name__, message=f"could not be started: {error}", kind="resources"
+            )
+            ended = Ended(id=order.id, start=start, end=start, ending="error", cause=cause)
+        ended = self._watch.leave(ended)
+        with contextlib.suppress(OSError):
+            out.rmdir()
+        log, stacks = Path(f"{stem}.log"), Path(f"{stem}.stacks.txt")
+        if order.task != "attempt" and ended.ending == "passed":
+            log.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                out.parent.rmdir()
+        found = {"has_log": log.exists(), "has_out": out.exists(), "has_stacks": stacks.exists()}
+        if self._setup.folder is None:
+            self._outbox.move_files(Path(self._setup.work, "files"), [log, stacks, out])
+        self._outbox.put(dataclasses.replace(ended, end=time.time(), **found))  # type: ignore[arg-type]
+
+    def _prepare(self, order: Order) -> Ended:
+        launcher, config = self._launcher, order.config
+        server = launcher.server(config, "", warm=False)
+        if order.task == "download":
+            python = self._python(config)
+        else:
+            python, build = interpreter(config["environment"], self._setup)
+            self._pythons[environment_key(config)] = python
+            Path(launcher.shared(python)).mkdir(exist_ok=True)
+            built = build and self._supervise(order, server, launcher.task(order, python, {}, build))
+            if built and built.ending != "passed":
+                return built
+        return self._supervise(order, server, launcher.task(order, python, {}))
+
+    def _attempt(self, order: Order) -> Ended:
+        python = self._python(order.config)
+        with contextlib.ExitStack() as claims:
+            own = variables.port_variables(claims.enter_context(claim_ports()))
+            cache = None
+            if self._setup.share_compile_cache:
+                names = [self._cards[gpu].gpu.name for gpu in order.gpus[:1] if gpu in self._cards]
+                pool = cache_folder(self._setup.environ) / "compiled" / digest([python, names])
+                cache = claims.enter_context(CompileCache.claim(pool))
+                own |= variables.cache_variables(str(cache.folder))
+            if self._cards and not {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"} & self._setup.environ.keys():
+                own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order of NVML, whose numbers these are.
+            server = self._launcher.server(order.config, python, order.warm)
+            ended = self._supervise(order, server, self._launcher.task(order, python, own))
+            if cache and ended.ending == "passed":
+                cache.keep()
+            return ended
+
+    def _python(self, config: Config) -> str:
+        return self._pythons[environment_key(config)]
+
+    def _supervise(self, order: Order, server: ServerSpec, task: Task) -> Ended:
+        start, notes = time.time(), []
+        problem = "the attempt's supervisor was killed"
+        with self._servers.connect(server) as (connection, folder), contextlib.suppress(ConnectionError):
+            for message in self._converse(connection, task, folder):
+                if "supervisor" in message:
+                    self._watch.follow(order, message["supervisor"])
+                    if task.warm and message["cold_because"]:
+                        notes.append(f"Started cold: {message['cold_because']}")
+                elif "phase" in message:
+                    self._outbox.put(Phase(order.id, message["phase"]))
+                elif "broken" in message:
+                    problem = message["broken"]
+                else:
+                    return _ended(order, message["ended"], notes)
+        if self._stopped:
+            return Ended(id=order.id, start=start, end=start, ending="interrupted")
+        cause = Cause(type="SupervisorLost", message=problem, kind="crash")
+        return Ended(id=order.id, start=start, end=start, ending="error", cause=cause, warm=task.warm)
+
+    def _converse(self, connection: socket.socket, task: Task, folder: Path) -> Iterator[dict[str, Any]]:
+        if problem := self._await_server(connection, task, folder):
+            yield {"broken": problem}
+            return
+        connection.sendall(line_of(vars(task)))
+        self._connections.add(connection)
+        try:
+            if self._stopped:
+                self._end_tasks()
+            with connection.makefile("rb") as stream:
+                yield from (json.loads(line) for line in stream if line.endswith(b"\n"))
+        finally:
+            self._connections.discard(connection)
+
+    def _await_server(self, connection: socket.socket, task: Task, folder: Path) -> str | None:
+        """Wait for the server to finish its imports. Returns what went wrong, if it does not."""
+        limit = (
+            min(task.timeout["total"] or _IMPORTS_WITHIN, _IMPORTS_WITHIN) if task.warm else _IMPORTS_WITHIN
+        )
+        deadline = time.monotonic() + max(limit, 60)
+        connection.settimeout(0.2)
+        while not self._stopped and time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                with contextlib.suppress(ConnectionError):
+                    if connection.recv(1, socket.MSG_PEEK):
+                        connection.settimeout(None)
+                        return None
+                said = (folder / "log").read_bytes()[-400:].decode(errors="replace").strip()
+                return "the fork server ended" + (f", saying: {said}" if said else "")
+        self._servers.retire(folder)
+        return "the fork server did not finish its imports"
+
+
+def start_ahead(setup: Setup, configs: Iterable[Config]) -> Servers:
+    """Start the servers that these cells will ask for, where no environment has to be built first."""
+    variables.install_site(setup.work)
+    servers, launcher = Servers(setup), Launcher(setup)
+    for config in configs:
+        python, build = interpreter(config["environment"], setup)
+        for warm in {False, not build and can_start_warm(config)}:
+            with contextlib.suppress(
+                OSError, ValueError
+            ):  # The node will meet the same fault, and report it.
+                servers.start(launcher.server(config, python, warm))
+    return servers
+
+
+def environment_key(config: Config) -> str:
+    environment = config["environment"]
+    if not environment["python"] and not environment["packages"]:
+        return "own"
+    return digest([environment["python"], environment["packages"]])
+
+
+def _ended(order: Order, told: dict[str, Any], notes: list[str]) -> Ended:
+    told["cause"] = told["cause"] and Cause(**told["cause"])
+    told["leaks"] = tuple(Leak(**leak) for leak in told["leaks"])
+    told["notes"] = (*notes, *told["notes"])
+    return Ended(id=order.id, end=told["start"], **told)

@@ -1,0 +1,78 @@
+"""What one attempt or run has to itself on a machine, against other runs too."""
+
+import contextlib
+import itertools
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from matrixrun.node.folders import locked, remove_tree
+
+_BLOCK = 100
+# Below the ports that the kernel hands out, and above those of Ray's workers.
+_BLOCKS = range(20_000, 32_700, _BLOCK)
+_SPARE_BLOCKS = range(10_100, 20_000, _BLOCK)
+_turn = itertools.count()
+
+
+def claim(name: str) -> socket.socket | None:
+    """Hold a name until the socket is closed. Unlike a lock file, this needs no rights and leaves nothing."""
+    holder = socket.socket(socket.AF_UNIX)
+    try:
+        holder.bind(f"\0matrixrun-{name}")
+    except OSError:
+        holder.close()
+        return None
+    return holder
+
+
+@contextlib.contextmanager
+def claim_ports() -> Iterator[int]:
+    """The first of a block of ports. Blocks are taken in turn, as a closed port stays taken for a minute."""
+    turn = next(_turn) % len(_BLOCKS)
+    for first in itertools.chain(_BLOCKS[turn:], _BLOCKS[:turn], _SPARE_BLOCKS):
+        if holder := claim(f"ports-{first}"):
+            with holder:
+                if _is_free(first):
+                    yield first
+                    return
+    raise OSError("every block of ports is taken: run fewer cells at once")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+class CompileCache:
+    """One of a pool of cache folders, each used by one attempt at a time and kept for the next.
+
+    Copies would not do: Triton's cache holds absolute paths.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sound = folder / "sound"
+
+    def keep(self) -> None:
+        """Without this the next attempt starts empty, since one that failed may have left half a file."""
+        self.folder.mkdir(exist_ok=True)
+        self._sound.touch()
+
+    @classmethod
+    @contextlib.contextmanager
+    def claim(cls, pool: Path) -> Iterator["CompileCache"]:
+        for number in itertools.count():
+            with locked(pool / f"{number}.lock", wait=False) as had:
+                if had:
+                    cache = cls(pool / str(number))
+                    if cache._sound.exists():
+                        cache._sound.unlink()
+                    else:
+                        remove_tree(cache.folder)
+                    yield cache
+                    return

@@ -1,0 +1,43 @@
+"""What a new interpreter is started on: `python -m matrixrun.node.entry TASK`."""
+
+import json
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from matrixrun.cause.cause import Cause
+from matrixrun.cell import channel
+from matrixrun.cell import main as cell
+from matrixrun.node.versions import installed_versions
+
+INSTALL_HINT = (
+    "Install it where the cells run: `pip install '.[vllm]'` in matrixrun's checkout, or `pip install vllm`."
+    " Without an NVIDIA GPU, `make setup` there installs a CPU build."
+)
+
+
+def missing_modules(modules: tuple[str, ...]) -> list[str]:
+    return [module for module in modules if find_spec(module) is None]
+
+
+def main(task: str) -> int:
+    config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
+    if task == "environment":
+        channel.send(result={"versions": installed_versions()})
+    elif missing := missing_modules(cell.requires(config)):
+        message = f"No module named {missing[0]!r} in {sys.executable}. {INSTALL_HINT}"
+        channel.send(
+            result={"cause": vars(Cause(type="ModuleNotFoundError", message=message, kind="dependency"))}
+        )
+        return 1
+    elif task == "download":
+        cell.fetch(config)
+        channel.send(result={"metrics": {}})
+    else:
+        return cell.main()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv.pop(1)))

@@ -1,0 +1,96 @@
+"""Turns an order into the server that it needs and the task for its supervisor."""
+
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrixrun.cell import main as cell
+from matrixrun.core.cell import Config, digest, has_model
+from matrixrun.core.secrets import find_secrets
+from matrixrun.node import variables
+from matrixrun.node.environments import find_tool
+from matrixrun.node.messages import Order, Setup
+from matrixrun.node.servers import ServerSpec
+from matrixrun.node.task import Task
+
+# A download prints nothing for long stretches, and how long it may take has nothing to do with the cell.
+_PREPARATION_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
+
+
+def can_start_warm(config: Config) -> bool:
+    return config["start"] == "warm" and config["driver"] not in ("command", "pytest")
+
+
+class Launcher:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._secrets = find_secrets(setup.environ)
+        self._py_spy = find_tool("py-spy")
+
+    def server(self, config: Config, python: str, warm: bool) -> ServerSpec:
+        if not warm:
+            return ServerSpec(python=sys.executable, variables={})
+        env = {**cell.variables(dict(config)), **config["env"]}
+        if "PYTHONPATH" in env:
+            env["PYTHONPATH"] = variables.python_path(self._setup, (), env)
+        # With no imports to get wrong, one server can serve cells whose variables differ.
+        if not has_model(config) and not config["environment"]["preload"]:
+            return ServerSpec(python=python, variables=variables.read_at_start(env))
+        needed = {key: config[key] for key in ("driver", "device", "env")}
+        needed["environment"] = {"preload": config["environment"]["preload"]}
+        return ServerSpec(python=python, variables=env, config=needed, paths=self._paths(config))
+
+    def task(
+        self, order: Order, python: str, own: dict[str, str], command: Sequence[str] | None = None
+    ) -> Task:
+        """`own` are variables for what the attempt has claimed. `command` replaces the order's."""
+        setup, config = self._setup, order.config
+        scratch, stem = f"{setup.work}/{order.id}", self.stem(order)
+        paths = self._paths(config)
+        attempt = order.task == "attempt"
+        if attempt and config["driver"] == "command":
+            command = config["command"]
+        return Task(
+            command=command or [python, "-m", "matrixrun.node.entry", order.task],
+            variables={
+                "PATH": variables.search_path(setup, python),
+                "RAY_TMPDIR": f"{scratch}/tmp",
+                "RAY_AUTH_TOKEN": secrets.token_hex(16),
+                **variables.cache_variables(scratch),
+                **own,
+                **cell.variables(dict(config)),
+                **config["env"],
+                "PYTHONPATH": variables.python_path(setup, paths if attempt else (), config["env"]),
+                "CUDA_VISIBLE_DEVICES": ",".join(order.gpus),
+                "MATRIXRUN_ATTEMPT": str(order.number),
+                "MATRIXRUN_OUT": stem,
+                "MATRIXRUN_SHARED": self.shared(python),
+            },
+            cwd=setup.cwd,
+            scratch=scratch,
+            stem=stem,
+            timeout=config["timeout"] if attempt else _PREPARATION_TIMEOUT,
+            log_cap=setup.log_cap,
+            secrets={**find_secrets(config), **self._secrets},
+            config=config,
+            paths=paths,
+            phase=("run" if command else "start") if attempt else order.task,
+            warm=order.warm,
+            reports=command is None,
+            py_spy=self._py_spy,
+        )
+
+    def stem(self, order: Order) -> str:
+        return f"{self._setup.folder or f'{self._setup.work}/files'}/{order.stem}"
+
+    def shared(self, python: str) -> str:
+        return f"{self._setup.work}/shared-{digest(python)[:8]}"
+
+    def _paths(self, config: Config) -> tuple[str, ...]:
+        paths = config["environment"]["paths"]
+        return tuple(
+            self._setup.moved.get(path) or os.path.normpath(Path(self._setup.cwd, os.path.expanduser(path)))  # noqa: PTH111
+            for path in (["."] if paths is None else paths)
+        )

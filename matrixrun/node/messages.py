@@ -1,0 +1,86 @@
+"""What the runner and a node say to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from matrixrun.cause.cause import Cause
+from matrixrun.core.attempt import Ending, Leak
+from matrixrun.core.cell import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """`folder` is the run's where the node can write to it; else files travel as messages.
+
+    `moved` says where each of the runner's folders is on the node, if it is not the same machine.
+    """
+
+    work: str
+    cwd: str
+    environ: Mapping[str, str]
+    causes: Mapping[str, Any]
+    log_cap: int
+    share_compile_cache: bool
+    folder: str | None = None
+    moved: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """`stem` names its files in the run's folder: STEM.log, STEM.stacks.txt and the folder STEM."""
+
+    id: int
+    task: Literal["environment", "download", "attempt"]
+    config: Config
+    stem: str
+    number: int = 1
+    gpus: tuple[str, ...] = ()
+    gpu_budget: int | None = None
+    warm: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ended:
+    """`foreign` is the most memory that strangers held on one of its GPUs, as a share of the card."""
+
+    id: int
+    start: float
+    end: float
+    ending: Ending
+    cause: Cause | None = None
+    phase: str = "start"
+    warm: bool = False
+    leaks: tuple[Leak, ...] = ()
+    notes: tuple[str, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    has_log: bool = False
+    has_out: bool = False
+    has_stacks: bool = False
+    foreign: float = 0.0
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Phase:
+    id: int
+    name: str
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    """`foreign` bytes are in use that no running cell accounts for."""
+
+    gpu: str
+    foreign: int
+    holders: str
+
+
+@dataclass(frozen=True)
+class FilePart:
+    path: str
+    offset: int
+    data: bytes
+
+
+Message = Ended | Phase | GpuUse | FilePart

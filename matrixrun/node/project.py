@@ -1,0 +1,28 @@
+"""Unpacks the user's files on a node that shares no file system with the runner."""
+
+import dataclasses
+import io
+import os
+import zipfile
+from pathlib import Path
+
+from matrixrun.node.messages import Setup
+
+WORKING_FOLDER = "project"
+# Ray sets these for its workers, and they would hold a cell to one thread.
+_OF_A_WORKER = {"OMP_NUM_THREADS": "1"}
+
+
+def settle(setup: Setup, project: bytes, work: str) -> Setup:
+    """The runner's setup as it holds on this node."""
+    with zipfile.ZipFile(io.BytesIO(project)) as archive:
+        for member in archive.infolist():
+            Path(archive.extract(member, work)).chmod(member.external_attr >> 16 & 0o777 | 0o600)
+    Path(work, WORKING_FOLDER).mkdir(exist_ok=True)
+    return dataclasses.replace(
+        setup,
+        work=work,
+        cwd=f"{work}/{WORKING_FOLDER}",
+        environ={name: value for name, value in os.environ.items() if _OF_A_WORKER.get(name) != value},
+        moved={path: os.path.normpath(f"{work}/{place}") for path, place in setup.moved.items()},
+    )

@@ -1,0 +1,139 @@
+"""A fork server: one per interpreter and set of imports. It forks a supervisor for each connection.
+
+    stand-in ── guard ── server ── supervisor ── cell
+
+Each of the guard, the server and the supervisor adopts orphans, and kills those that the next one leaves.
+"""
+
+import contextlib
+import fcntl
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from matrixrun.cause.patterns import Patterns
+from matrixrun.cell import main as cell
+from matrixrun.node import processes
+from matrixrun.node.folders import identity
+from matrixrun.node.supervisor import Supervisor
+from matrixrun.node.task import Task, line_of
+
+_LIFELINE = 0
+_SUPERVISORS_END_WITHIN = 5.0
+
+
+def main() -> None:
+    """Arguments: its folder, the listening socket, and the work folder. The first input line is its spec."""
+    folder, listener = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+    listener.set_inheritable(False)
+    processes.detach()
+    processes.adopt_orphans()
+    spec = json.loads(sys.stdin.buffer.readline())
+    if server := os.fork():
+        listener.close()
+        _guard(server, folder / "socket", spec["inode"], sys.argv[3])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), _LIFELINE)
+    del sys.argv[1:]
+    _serve(listener, spec)
+
+
+def _guard(server: int, address: Path, inode: list[int], work: str) -> NoReturn:
+    """Ends all below it when its starter is gone, or when someone removes its socket."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(work, os.O_RDONLY), fcntl.LOCK_SH)  # The janitor waits for this.
+    while identity(address) == inode and server not in processes.reap()[0]:
+        if select.select([_LIFELINE], [], [], 0.25)[0]:
+            break
+    if identity(address) == inode:
+        address.unlink(missing_ok=True)
+    # Supervisors take SIGTERM as the order to stop, and clean up shared memory, which the guard cannot.
+    tree = processes.living()
+    processes.send([each for each in tree if each.parent in (os.getpid(), server)], signal.SIGTERM)
+    processes.wait_until(lambda: not processes.reap()[1], _SUPERVISORS_END_WITHIN)
+    processes.kill_descendants()
+    processes.reap()
+    os._exit(0)
+
+
+def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
+    processes.adopt_orphans()
+    patterns = Patterns(spec["causes"])
+    cold_because = _preload(spec)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Otherwise each fork's first collection would write to, and so copy, every page of the imports.
+    gc.freeze()
+    signals = processes.wake_on_signals(signal.SIGCHLD)
+    supervisors: dict[int, socket.socket] = {}
+    poll = select.poll()
+    poll.register(listener, select.POLLIN)
+    poll.register(signals, select.POLLIN)
+    while True:
+        for descriptor, _ in poll.poll():
+            if descriptor == signals:
+                os.read(signals, 512)
+                _bury(supervisors)
+                continue
+            connection = listener.accept()[0]
+            if pid := os.fork():
+                supervisors[pid] = connection
+                continue
+            os.close(signals)
+            for other in (listener, *supervisors.values()):
+                other.close()
+            _supervise(connection, patterns, cold_because)
+
+
+def _bury(supervisors: dict[int, socket.socket]) -> None:
+    for pid, status in processes.reap()[0].items():
+        if connection := supervisors.pop(pid, None):
+            if status:
+                processes.kill_descendants(spared=supervisors)
+            # Only now does the node learn of a supervisor's death, so it frees no GPU that orphans hold.
+            connection.close()
+
+
+def _supervise(connection: socket.socket, patterns: Patterns, cold_because: str | None) -> NoReturn:
+    status = 1
+    try:
+        connection.sendall(line_of({"supervisor": os.getpid(), "cold_because": cold_because}))
+        with connection.makefile("rb") as stream:
+            task = Task(**json.loads(stream.readline()))
+        Supervisor(connection, task, patterns, task.warm and not cold_because).run()
+        status = 0
+    except BaseException as error:
+        traceback.print_exc()
+        connection.sendall(line_of({"broken": f"{type(error).__name__}: {error}"}))
+    finally:
+        os._exit(status)
+
+
+def _preload(spec: dict[str, Any]) -> str | None:
+    """Do the imports. Returns why forks of this process cannot be cells, if they cannot."""
+    if spec["config"] is None:
+        cell.preload({"driver": "python"})
+        return None
+    sys.path[:0] = spec["paths"]
+    try:
+        cell.preload(spec["config"])
+        for module in spec["config"]["environment"]["preload"]:
+            importlib.import_module(module)
+    except BaseException as error:
+        traceback.print_exc()
+        return f"importing ahead failed with {type(error).__name__}: {error}"
+    # The driver opens this device when CUDA starts, after which a fork cannot use a GPU.
+    if any(os.path.realpath(link) == "/dev/nvidia-uvm" for link in Path("/proc/self/fd").iterdir()):
+        return "importing ahead started CUDA"
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,252 @@
+"""Owns one task's process tree, its clock and its scratch space, from outside the cell."""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cause.cause import Cause
+from matrixrun.cause.patterns import Patterns
+from matrixrun.core.attempt import Ending
+from matrixrun.node import endings, processes
+from matrixrun.node.child import become_cell
+from matrixrun.node.folders import remove_tree
+from matrixrun.node.log import Log, Masker
+from matrixrun.node.shm import SharedMemory
+from matrixrun.node.stacks import dump_stacks
+from matrixrun.node.task import Task, line_of
+from matrixrun.node.watchdog import Alarm, Watchdog
+
+_TICK = 0.2
+_CENSUS_EVERY = 0.5
+_MEMORY_EVERY = 3.0
+_SHUTDOWN_GRACE = 2.0
+_TERM_GRACE = 2.0
+_PIPE_SIZE = 1 << 18
+_MOST_LEAKS = 20
+
+
+class Supervisor:
+    """Ends the task early when the node closes `connection`, which it also does by dying."""
+
+    def __init__(self, connection: socket.socket, task: Task, patterns: Patterns, warm: bool) -> None:
+        self._connection, self._task, self._warm = connection, task, warm
+        os.setsid()
+        processes.adopt_orphans()
+        self._signals = processes.wake_on_signals(
+            signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+        )
+        self._shm = SharedMemory()
+        Path(task.scratch).mkdir()
+        Path(task.temp).mkdir()
+        Path(task.cell_file).write_text(json.dumps(task.config))
+        self._channel = os.open(task.channel, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._log = Log(f"{task.stem}.log", task.log_cap, task.secrets, patterns)
+        self._start = time.time()
+        self._watchdog = Watchdog(task.timeout, time.monotonic())
+        self._output, self._pid = self._fork()
+        self._poll = select.poll()
+        for descriptor in (self._output, self._signals, connection.fileno()):
+            self._poll.register(descriptor, select.POLLIN)
+        self._phase, self._unread = task.phase, b""
+        self._result: dict[str, Any] | None = None
+        self._status: int | None = None
+        self._has_children, self._stopped = True, False
+        self._census_due = self._memory_due = time.monotonic() + _TICK
+        self._fatal_lines, self._fatal_at, self._tree_size, self._peak_memory = 0, 0.0, 1, 0
+        self._zombies: set[int] = set()
+        self._names: dict[int, str] = {}
+        self._death: Cause | None = None
+        self._leaks: list[dict[str, Any]] = []
+        self._notes: list[str] = []
+
+    def run(self) -> None:
+        alarm = None
+        while (
+            self._status is None
+            and not self._stopped
+            and not (alarm := self._watchdog.alarm(time.monotonic()))
+        ):
+            self._listen(_TICK)
+            self._watch()
+        ending, cause = self._conclude(alarm)
+        self._clear_away(blame=not self._stopped and (alarm is None or alarm.limit == "exit"))
+        cause = self._log.close(cause)
+        if self._log.write_error:
+            self._notes.append(f"The log is incomplete: {self._log.write_error}.")
+        result = self._result or {}
+        metrics = {"peak_memory": self._peak_memory} if self._peak_memory else {}
+        ended = {
+            "start": self._start,
+            "ending": ending,
+            "cause": cause and vars(cause),
+            "phase": self._phase,
+            "warm": self._warm,
+            "leaks": self._leaks,
+            "notes": [result["skipped"]] if ending == "skipped" else self._notes,
+            "metrics": {**metrics, **result.get("metrics", {})},
+            "versions": result.get("versions", {}),
+        }
+        self._tell(ended=ended)
+
+    def _fork(self) -> tuple[int, int]:
+        reader, writer = os.pipe()
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        if not (pid := os.fork()):
+            # A cell that kept the connection open would hide the supervisor's death from the node.
+            for descriptor in (self._connection.detach(), reader, self._signals, self._channel):
+                os.close(descriptor)
+            become_cell(self._task, writer, self._warm)
+        os.close(writer)
+        self._shm.observe([pid])
+        return reader, pid
+
+    def _listen(self, seconds: float) -> bool:
+        """Take in what happens within this time. Returns whether that was output."""
+        chunk = b""
+        for descriptor, _ in self._poll.poll(seconds * 1000):
+            if descriptor == self._signals:
+                self._stopped |= bool(set(os.read(descriptor, 512)) - {signal.SIGCHLD})
+            elif descriptor != self._output:
+                self._stopped = True
+                self._poll.unregister(descriptor)
+            elif chunk := os.read(descriptor, _PIPE_SIZE):
+                self._log.write(chunk)
+                self._watchdog.hear_output(chunk, time.monotonic())
+            else:
+                self._poll.unregister(descriptor)
+        ended, self._has_children = processes.reap()
+        self._status = ended.pop(self._pid, self._status)
+        for pid, status in ended.items():
+            if os.WIFSIGNALED(status):
+                self._hear_death(pid, status)
+        self._read_channel()
+        return bool(chunk)
+
+    def _read_channel(self) -> None:
+        *lines, self._unread = (self._unread + os.read(self._channel, 1 << 22)).split(b"\n")
+        for line in lines:
+            try:
+                message = dict(json.loads(line))
+            except (ValueError, TypeError):
+                continue
+            self._watchdog.hear_progress(time.monotonic())
+            if message.get("phase", self._phase) != self._phase:
+                self._phase = str(message["phase"])
+                self._tell(phase=self._phase)
+            if "result" in message:
+                self._result = message["result"]
+                self._watchdog.hear_result(time.monotonic())
+
+    def _watch(self) -> None:
+        now, analyser = time.monotonic(), self._log.analyser
+        if now >= self._census_due and self._status is None:
+            self._census_due = now + _CENSUS_EVERY
+            self._take_census(now)
+        if analyser.fatal_lines > self._fatal_lines:
+            self._fatal_lines, self._fatal_at = analyser.fatal_lines, now
+            # A lone process that prints a traceback and lives on has handled it. Nobody waits for it.
+            if analyser.ranked or len(processes.descendants(os.getpid())) > 1 or self._tree_size > 1:
+                self._watchdog.hear_trouble(now)
+
+    def _take_census(self, now: float) -> None:
+        tree = processes.descendants(os.getpid())
+        self._tree_size = len(tree)
+        self._shm.observe([each.pid for each in tree])
+        # One that its parent has not collected by the next census is one that its parent has not noticed.
+        zombies = {each.pid: each.status for each in tree if each.dead and each.status}
+        for pid in zombies.keys() & self._zombies & self._names.keys():
+            self._hear_death(pid, zombies[pid])
+        self._zombies = set(zombies)
+        self._names.update({each.pid: each.command for each in tree if not each.dead})
+        if now >= self._memory_due:
+            self._memory_due = now + _MEMORY_EVERY
+            self._peak_memory = max(self._peak_memory, processes.memory_of(tree))
+
+    def _hear_death(self, pid: int, status: int) -> None:
+        name = self._names.pop(pid, None)
+        # These are how a parent ends a helper that it no longer needs.
+        if os.WIFSIGNALED(status) and os.WTERMSIG(status) in (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT):
+            return
+        if not self._watchdog.troubled:
+            self._death = None
+        self._death = self._death or endings.of_status(
+            status, f"process {pid}" + (f" ({name})" if name else "")
+        )
+        self._watchdog.hear_trouble(time.monotonic())
+
+    def _conclude(self, alarm: Alarm | None) -> tuple[Ending, Cause | None]:
+        """Decided before anything is killed, so that no complaint about the kill becomes the cause."""
+        if self._status is not None:
+            self._drain()
+            self._watch()
+            self._wait_for_children(0 if self._stopped else _SHUTDOWN_GRACE)
+            passed = self._status == 0 and (self._result or not self._task.reports)
+            logged = None if passed else self._log.cause()
+            recent = self._watchdog.troubled or self._fatal_at > time.monotonic() - 2 * _SHUTDOWN_GRACE
+            return endings.after_exit(self._status, self._result, logged, self._task.reports, recent)
+        if alarm is None:
+            return "interrupted", None
+        self._save_stacks()
+        if alarm.limit == "exit":
+            self._notes.append(f"It {alarm.text}.")
+            return endings.after_exit(0, self._result, None, True, False)
+        fault = (self._log.cause() or self._death) if self._watchdog.troubled else None
+        if fault:
+            self._notes.append(f"Ended by the watchdog after this fault: {alarm.text}.")
+        elif logged := self._log.cause():
+            self._notes.append(f"Earlier, it logged {logged}")
+        return endings.after_alarm(alarm, self._phase, fault)
+
+    def _save_stacks(self) -> None:
+        text, note = dump_stacks(processes.living(), self._task.py_spy)
+        masker = Masker(self._task.secrets)
+        with contextlib.suppress(OSError):
+            Path(f"{self._task.stem}.stacks.txt").write_bytes(masker.feed(text.encode()) + masker.rest())
+        self._notes += [note] if note else []
+
+    def _clear_away(self, blame: bool) -> None:
+        if self._has_children:
+            left = processes.living()
+            self._shm.observe([each.pid for each in left])
+            if blame:
+                self._leak("process", [f"pid {each.pid}: {each.command}" for each in left])
+            processes.send(left, signal.SIGTERM)
+            self._wait_for_children(_TERM_GRACE)
+            unkillable = processes.kill_descendants() if self._has_children else []
+            self._leak("process", [f"pid {each.pid} outlived SIGKILL: {each.command}" for each in unkillable])
+        self._drain()
+        removed, doubtful = self._shm.clean()
+        if blame:
+            self._leak("shm", removed)
+        if doubtful:
+            names = ", ".join(doubtful[:_MOST_LEAKS])
+            self._notes.append(f"Left alone, since it may belong to someone else: {names}.")
+        remove_tree(self._task.scratch)
+
+    def _leak(self, kind: str, details: list[str]) -> None:
+        if len(details) > _MOST_LEAKS:
+            details = [*details[:_MOST_LEAKS], f"and {len(details) - _MOST_LEAKS} more"]
+        self._leaks += [{"kind": kind, "detail": detail} for detail in details]
+
+    def _wait_for_children(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._has_children and (left := deadline - time.monotonic()) > 0:
+            self._listen(min(left, _TICK))
+
+    def _drain(self) -> None:
+        # Bounded, because a process that is left may print without end.
+        for _ in range(4):
+            if not self._listen(0):
+                return
+
+    def _tell(self, **message: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.sendall(line_of(message))

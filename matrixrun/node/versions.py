@@ -1,0 +1,30 @@
+"""The packages of this interpreter."""
+
+import contextlib
+import os
+import re
+import sys
+
+# vLLM's builds for other platforms have other names.
+_BUILDS_OF_VLLM = re.compile(r"vllm-(cpu|tpu|rocm|xpu)(-.*)?")
+
+
+def installed_versions() -> dict[str, str]:
+    """By normalised name. Read from folder names, since importlib.metadata takes a hundred times as long."""
+    versions: dict[str, str] = {}
+    for folder in sys.path:
+        with contextlib.suppress(OSError), os.scandir(folder or ".") as entries:
+            for entry in entries:
+                if entry.name.endswith((".dist-info", ".egg-info")):
+                    name, _, version = entry.name.rpartition(".")[0].partition("-")
+                    if version := version.partition("-")[0] or _stated_version(entry.path):
+                        versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
+    for name in filter(_BUILDS_OF_VLLM.fullmatch, list(versions)):
+        versions.setdefault("vllm", versions[name])
+    return {**versions, "python": ".".join(map(str, sys.version_info[:3]))}
+
+
+def _stated_version(folder: str) -> str:
+    from importlib.metadata import Distribution
+
+    return Distribution.at(folder).version or ""
