@@ -14,6 +14,7 @@ from matrixrun.core.settings import Settings
 from matrixrun.judge.standing import Standing, active, expectation, names, standings
 
 Verdict = Literal["passed", "flaky", "xfailed", "xpassed", "failed", "timeout", "error", "skipped", "not_run"]
+LEAK = "Leak"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def judge(
         judgement = _judge_pass(counted, comparison, standings(cell, counted[-1].facts, today))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
-        cause = Cause(type="Leak", message="; ".join(leak.detail for leak in leaks[:5]), kind="resources")
+        cause = Cause(type=LEAK, message="; ".join(leak.detail for leak in leaks[:5]), kind="resources")
         return Judgement(
             "failed", True, str(cause), cause, judgement.rules, judgement.notes, judgement.attempt
         )

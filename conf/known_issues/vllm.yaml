@@ -1,0 +1,27 @@
+# Faults of vLLM itself. A suite asks for them with `defaults: [/known_issues/vllm, _self_]`.
+
+# Seen with vLLM 0.9 on vision models, in ray-project/ray#53824. The replicas belong to one cell, so a
+# compile cache per cell does not prevent it.
+compile_cache_race:
+  issue: vllm-project/vllm#18851
+  reason: Replicas on one node race on the torch.compile cache.
+  when: {parallel.tp: ">=2", parallel.replicas: ">=2"}
+  versions: {torch: "<2.8"}
+  error: failed to get the hash of the compiled graph
+  strict: false  # A race does not strike every time.
+
+# It follows another fault at start-up. Where the log shows that one, it is the cause, and the cell stays red.
+executor_without_workers:
+  issue: vllm-project/vllm#17811
+  reason: An executor that fails before it has workers hides why behind an AttributeError.
+  when: [{parallel.tp: ">=2"}, {parallel.pp: ">=2"}]
+  versions: {vllm: "==0.8.5"}
+  error: "'MultiprocExecutor' object has no attribute 'workers'"
+  strict: false  # Most engines start.
+
+cpu_pipeline_parallel:
+  issue: docs/faults/vllm-cpu-pipeline-parallel.md
+  reason: An eager engine on the CPU skips the warm-up that makes the buffer between pipeline stages.
+  when: {device: cpu, parallel.pp: ">=2", engine.enforce_eager: true}
+  versions: {vllm: ">=0.32"}
+  error: assert self.intermediate_tensors is not None

@@ -1,0 +1,107 @@
+"""Writes the rule for a failure, as YAML that survives any terminal, report and clipboard."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from matrixrun.cause.cause import Cause
+from matrixrun.cause.grouping import signature
+from matrixrun.judge.separation import When
+
+_LONGEST_ERROR = 120
+_MOST_PIECES = 4
+_BARE = re.compile(r"(?!(?:true|false|null|yes|no|on|off|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
+# What `signature` leaves for a part that varies, and what no YAML file can hold.
+_GAP = re.compile("(?:#|<temp>|[\ud800-\udfff])+")
+# `##` is escaped too, since reports would put a backslash into what CI agents take for a command.
+_NOT_PLAIN = re.compile(r"[^ -~]|#(?=#)")
+
+
+def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
+    """For a suite, or a file in conf/known_issues. It lacks only the issue."""
+    error, stable = _error(cause)
+    words = re.findall(r"[a-z0-9]+", stable.lower())
+    fields = {
+        "issue": " # fill in: owner/repo#N, a URL, or the path of a page",
+        "reason": _scalar(f"Fails with {stable}"),
+        "when": when_text(when) if when else None,
+        "error": _scalar(error) if error else None,
+        "kind": "hang" if cause.kind == "hang" else None,
+        "strict": None if strict else "false",
+    }
+    lines = [f"    {name}: {text}" for name, text in fields.items() if text]
+    return "\n".join(["known_issues:", f"  {_scalar('_'.join(words[:5])[:50] or 'failure')}:", *lines]) + "\n"
+
+
+def when_text(when: When) -> str:
+    return _flow(when[0] if len(when) == 1 else list(when))
+
+
+def _error(cause: Cause) -> tuple[str, str]:
+    """A pattern for this fault in any run, and the same for people."""
+    first, *_ = cause.message.strip().splitlines() or [""]
+    pieces = _stable_pieces(replace(cause, message=first, code=None))
+    said = "".join(pieces).removeprefix(cause.type)
+    if cause.code and cause.code.strip() and not re.search(r"[^\W\d_]", said):
+        pieces = [_GAP.split(" ".join(cause.code.split()))[0].strip() or cause.type]
+        stable = f"{cause.type} at `{pieces[0][:_LONGEST_ERROR]}`"
+    else:
+        stable = "...".join(pieces)[:_LONGEST_ERROR].strip()
+    pieces = _shortened(pieces)
+    if len(pieces) == 1 and not re.fullmatch("/.*/", pieces[0].strip()):
+        return pieces[0].strip(), stable
+    space = " " if " ".join(first.split()) == first and cause.message.startswith(first) else r"\s+"
+    escaped = [re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", piece).replace(" ", space) for piece in pieces]
+    return f"/{'.*'.join(escaped)}/", stable
+
+
+def _stable_pieces(cause: Cause) -> list[str]:
+    """The text between the numbers, addresses and temporary names."""
+    text = " ".join(f"{cause.type}: {cause.message}".split())
+    first, *rest = _GAP.split(signature(cause))
+    pieces = [first]
+    for piece in filter(None, rest):
+        # A signature also marks where it kept a number, and a message may hold a # of its own.
+        if joined := next((each for gap in ("", "#") if (each := pieces[-1] + gap + piece) in text), None):
+            pieces[-1] = joined
+        else:
+            pieces.append(piece)
+        if len(pieces) > _MOST_PIECES:
+            break
+    return pieces[:_MOST_PIECES]
+
+
+def _shortened(pieces: list[str]) -> list[str]:
+    kept, room = [], _LONGEST_ERROR
+    for piece in pieces:
+        kept.append(piece if len(piece) <= room else piece[:room].rpartition(" ")[0] or piece[:room])
+        if (room := room - len(piece)) <= 0:
+            break
+    return kept
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if isinstance(value, str):
+        return value if _BARE.fullmatch(value) else _quoted(value)
+    return "null" if value is None else str(value).lower()
+
+
+def _scalar(text: str) -> str:
+    is_prose = re.fullmatch(r"[A-Za-z][\w ,.()`'=-]* [\w ,.()`'=-]*[\w.)`']", text, re.ASCII)
+    return text if is_prose else _flow(text)
+
+
+def _quoted(text: str) -> str:
+    if ("\\" in text or '"' in text) and not _NOT_PLAIN.search(text):
+        return "'" + text.replace("'", "''") + "'"
+    return '"' + _NOT_PLAIN.sub(_escape, re.sub(r'[\\"]', r"\\\g<0>", text)) + '"'
+
+
+def _escape(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
