@@ -1,10 +1,14 @@
 """What every driver offers, and how one is found by its name."""
 
+import functools
 import importlib
+import sys
 from typing import Any
 
 Config = dict[str, Any]
 Metrics = dict[str, float]
+
+ENTRY_POINTS = "matrixrun.drivers"
 
 _BUILT_IN = {
     "python": "matrixrun.cell.drivers.python:Python",
@@ -28,8 +32,15 @@ class Failed(Exception):
         self.cause = cause
 
 
+class BadDriver(Exception):
+    """A name that gives no driver in this interpreter."""
+
+
 class Driver:
     """How a cell is run. Only `preload` and `run` may import an engine: the rest also runs where none is."""
+
+    def validate(self, config: Config) -> None:
+        """Raise `rows.WorkloadError` for what this driver cannot do. Called before anything starts."""
 
     def requires(self, config: Config) -> tuple[str, ...]:
         """The top-level modules that must be importable."""
@@ -65,10 +76,29 @@ def driver_of(config: Config) -> Driver:
     name = config["driver"]
     if name == "command":
         return Plain()
-    if name not in _BUILT_IN:
-        raise ValueError(f"there is no driver named {name!r}; there are command, {', '.join(_BUILT_IN)}")
-    driver: Driver = resolve(_BUILT_IN[name])()
+    driver: Driver = (resolve(_BUILT_IN[name]) if name in _BUILT_IN else _installed(name))()
     return driver
+
+
+@functools.cache
+def _installed(name: str) -> type[Driver]:
+    from importlib.metadata import entry_points
+
+    points = entry_points(group=ENTRY_POINTS)
+    targets = {point.value: point for point in points if point.name == name}
+    if not targets:
+        known = ", ".join(sorted({"command", *_BUILT_IN, *points.names}))
+        raise BadDriver(f"there is no driver named {name!r} for {sys.executable}; there are {known}")
+    if len(targets) > 1:
+        raise BadDriver(f"several packages offer a driver named {name!r}: {', '.join(sorted(targets))}")
+    ((target, point),) = targets.items()
+    try:
+        found = point.load()
+    except Exception as error:
+        raise BadDriver(f"cannot load {target}: {type(error).__name__}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Driver)):
+        raise BadDriver(f"{target} is not a subclass of {__name__}.Driver")
+    return found
 
 
 def resolve(reference: str) -> Any:

@@ -1,0 +1,144 @@
+"""A Ray of the cell's own, for an engine that needs one.
+
+The node's variables keep it on loopback and give it a token and a temp folder. A keeper process starts it,
+because a process that has connected to Ray cannot fork, and because Ray kills its actors and leaves what
+they started: the keeper adopts all of that.
+"""
+
+import ctypes
+import logging
+import multiprocessing
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell.driver import Config, Failed
+
+VARIABLES = {
+    # The cause of a failure is read from the log, so every line of every actor must reach it.
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    # Ray would judge by the whole machine's memory, and kill actors for what other cells use.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    # Otherwise it starts an idle Python for each logical core.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+SMALL_STORE = 256 * 2**20
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LOOK_SECONDS = 0.5
+_SEGMENT = re.compile(rb" (\d+) +/dev/shm/(?:psm_|sem\.|\S+-cpushm_)")
+
+
+def for_backend(config: Config) -> AbstractContextManager[object]:
+    """The Ray that vLLM's `ray` backend will find, if the cell asks for that backend."""
+    if config["engine"].get("distributed_executor_backend") != "ray":
+        return nullcontext()
+    return running(cpus=config["parallel"]["tp"] * config["parallel"]["pp"] + 1, store=SMALL_STORE)
+
+
+@contextmanager
+def running(*, cpus: int, store: int) -> Iterator[str]:
+    """Gives its address, which is also RAY_ADDRESS meanwhile. It has the visible GPUs and no others."""
+    if "MATRIXRUN_CELL" not in os.environ or os.environ.get("RAY_ADDRESS", "local") != "local":
+        raise RuntimeError("this driver starts a Ray of its own, in a cell: do not set env.RAY_ADDRESS")
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    keeper = context.Process(target=_keep, args=(theirs, ours, cpus, store))
+    keeper.start()
+    theirs.close()
+    try:
+        try:
+            os.environ["RAY_ADDRESS"] = address = ours.recv()
+        except EOFError:
+            raise Failed("the cell's Ray did not start") from None
+        yield address
+    finally:
+        os.environ["RAY_ADDRESS"] = "local"
+        # Said, not left to the closing of the pipe, which forks of this process hold too.
+        with suppress(OSError):
+            ours.send(None)
+        keeper.join()
+        ours.close()
+
+
+def _keep(pipe: Connection, other_end: Connection, cpus: int, store: int) -> None:
+    other_end.close()
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    segments: set[int] = set()
+    try:
+        pipe.send(_start(cpus, store))
+        while not pipe.poll(_LOOK_SECONDS):
+            segments |= _segments()
+            _reap()
+    except BaseException:
+        logging.exception("Cannot run Ray")
+    finally:
+        segments |= _segments()
+        _kill_descendants()
+        for entry in os.scandir("/dev/shm"):
+            if entry.inode() in segments:
+                Path(entry.path).unlink(missing_ok=True)
+        os._exit(0)
+
+
+def _start(cpus: int, store: int) -> str:
+    os.environ.update({**VARIABLES, **os.environ})
+    import ray._private.node
+
+    # Neither an autoscaler nor the full dashboard agent has a use here, and each takes seconds to start.
+    ray._private.node.Node.start_monitor = lambda node: None
+    ray._private.utils.get_dashboard_dependency_error = ImportError
+    context = ray.init(
+        address="local",
+        num_cpus=cpus,
+        num_gpus=len([gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]),
+        object_store_memory=store,
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level=logging.WARNING,
+        _node_ip_address="127.0.0.1",
+    )
+    return str(context.address_info["gcs_address"])
+
+
+def _descendants() -> list[Any]:
+    import psutil  # vLLM depends on it.
+
+    return list(psutil.Process().children(recursive=True))
+
+
+def _segments() -> set[int]:
+    """Shared memory of the engines, by inode, because a semaphore is mapped under a temporary name."""
+    found: set[int] = set()
+    for child in _descendants():
+        with suppress(OSError):
+            lines = Path(f"/proc/{child.pid}/maps").read_bytes().splitlines()
+            matches = (_SEGMENT.search(line) for line in lines if b"/dev/shm/" in line)
+            found.update(int(match[1]) for match in matches if match)
+    return found
+
+
+def _reap() -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _kill_descendants() -> None:
+    while left := _descendants():
+        # All are stopped first, so that none lives to report the death of another as a fault.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for child in left:
+                with suppress(OSError):
+                    os.kill(child.pid, number)
+        with suppress(ChildProcessError):
+            os.waitpid(-1, 0)
+        _reap()
