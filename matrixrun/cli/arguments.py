@@ -1,9 +1,11 @@
 """The arguments that several commands share."""
 
 import argparse
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from matrixrun.cli.commands import COMMANDS
 from matrixrun.core.errors import ConfigError, nearest
 
 if TYPE_CHECKING:
@@ -18,6 +20,15 @@ class Parser(argparse.ArgumentParser):
         if (unknown := message.removeprefix("unrecognized arguments: ")) != message and unknown[0] == "-":
             hint = nearest(unknown.split()[0].partition("=")[0], self._option_string_actions)
         raise ConfigError(self.prog.removeprefix("matrixrun "), message, hint)
+
+
+def parser_of(name: str) -> Parser:
+    """The arguments that it parses hold the command's `execute`."""
+    command = importlib.import_module(f"matrixrun.cli.{name}")
+    parser = Parser(prog=f"matrixrun {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser.set_defaults(execute=command.execute)
+    command.declare(parser)
+    return parser
 
 
 def declare_config_dir(parser: Parser) -> None:

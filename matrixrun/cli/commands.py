@@ -1,5 +1,8 @@
 """The commands. Each is the module of its name here, with `declare(parser)` and `execute(arguments)`."""
 
+import itertools
+from pathlib import Path
+
 COMMANDS = {
     "run": "Run the cells and write the reports. This is the default command.",
     "plan": "Show the cells and their schedule, without starting anything.",
@@ -13,6 +16,15 @@ COMMANDS = {
     "shrink": "Reduce a red cell to the smallest config that fails the same way.",
     "init": "Write a small suite to start from.",
     "doctor": "Say what this machine has, and what to do about what it lacks.",
+    "schema": "Print the JSON Schema of suites or of rule files, for editors.",
+    "completion": "Print a completion script for bash, zsh or fish.",
 }
 
 TAKE_A_VALUE = {"--only", "--cell", "--cfg", "-c", "--config-dir", "-cd"}
+
+
+def config_dirs_in(words: list[str]) -> list[Path]:
+    """For help and completion, whose words need not parse."""
+    given = [after for flag, after in itertools.pairwise(words) if flag in ("--config-dir", "-cd")]
+    given += [word.partition("=")[2] for word in words if word.startswith("--config-dir=")]
+    return [Path(each) for each in given]

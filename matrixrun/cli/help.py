@@ -1,18 +1,18 @@
 """What `matrixrun --help` prints."""
 
-import itertools
 import textwrap
 from pathlib import Path
 
-from matrixrun.cli.commands import COMMANDS
+from matrixrun.cli.commands import COMMANDS, config_dirs_in
 from matrixrun.config.search import list_options
 from matrixrun.report.text import inert, printable
 
 _EXAMPLES = {
+    "matrixrun init": "write a first suite",
     "matrixrun suite=smoke": "check this machine, in seconds",
     "matrixrun suite=vlm parallel.tp=1,2 -m": "sweep a key",
     "matrixrun suite=vlm --only 'model=smol*'": "pick cells",
-    "matrixrun plan suite=vlm cluster.gpus=8 cluster.cpus=64": "plan for other hardware",
+    "matrixrun plan suite=vlm cluster=h100_x8": "plan for other hardware",
     "matrixrun diagnose engine.log": "find the root cause",
 }
 _OPTIONS = {
@@ -26,9 +26,7 @@ _OPTIONS = {
 
 
 def overview(words: list[str]) -> str:
-    given = [after for flag, after in itertools.pairwise(words) if flag in ("--config-dir", "-cd")]
-    given += [word.partition("=")[2] for word in words if word.startswith("--config-dir=")]
-    options = list_options([Path(each) for each in given], Path.cwd())
+    options = list_options(config_dirs_in(words), Path.cwd())
     groups = {f"{group}=": inert(printable(", ".join(names))) for group, names in options.items() if names}
     sections = [
         "usage: matrixrun [COMMAND] [KEY=VALUE ...] [OPTIONS]\n\nA test runner for LLM inference stacks.",
@@ -36,6 +34,7 @@ def overview(words: list[str]) -> str:
         _table("Commands (each has its own --help)", COMMANDS),
         _table("Options", _OPTIONS),
         _table("Suites and groups (./suites and ./conf first, then the packaged ones)", groups),
+        "Exit codes: 0 green, 1 red or unfinished, 2 bad usage or config, 3 the run broke, 5 no cell ran.",
     ]
     return "\n\n".join(sections)
 
@@ -43,7 +42,14 @@ def overview(words: list[str]) -> str:
 def _table(title: str, rows: dict[str, str]) -> str:
     width = max(map(len, rows)) + 4
     lines = (
-        textwrap.fill(text, 100, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width)
+        textwrap.fill(
+            text,
+            100,
+            initial_indent=f"  {name}".ljust(width),
+            subsequent_indent=" " * width,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
         for name, text in rows.items()
     )
     return "\n".join([f"{title}:", *lines])

@@ -1,6 +1,5 @@
 """Finds the command in the arguments, runs it, and turns errors into text and exit codes."""
 
-import importlib
 import os
 import signal
 import sys
@@ -36,6 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["--complete"] and words[1:]:
+        from matrixrun.cli.completion import complete
+
+        sys.stdout.writelines(f"{each}\n" for each in complete(*words[1:3]))
+        return Exit.OK
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     name = _take_command(words)
     if name is None and words == ["--version"]:
         print(f"matrixrun {matrixrun.__version__}")
@@ -45,13 +51,10 @@ def _dispatch(words: list[str]) -> int:
 
         print(overview(words), file=sys.stdout if words else sys.stderr)
         return Exit.OK if words else Exit.USAGE
-    from matrixrun.cli.arguments import Parser
+    from matrixrun.cli.arguments import parser_of
 
-    name = name or "run"
-    command = importlib.import_module(f"matrixrun.cli.{name}")
-    parser = Parser(prog=f"matrixrun {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.declare(parser)
-    return int(command.execute(parser.parse_intermixed_args(words)))
+    arguments = parser_of(name or "run").parse_intermixed_args(words)
+    return int(arguments.execute(arguments))
 
 
 def _take_command(words: list[str]) -> str | None:

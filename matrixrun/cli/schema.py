@@ -1,0 +1,25 @@
+"""`matrixrun schema`."""
+
+import json
+
+from matrixrun.cli.arguments import Arguments, Parser
+from matrixrun.core.errors import Exit
+
+KINDS = ("suite", "rules")
+
+
+def declare(parser: Parser) -> None:
+    parser.add_argument(
+        "kind", nargs="?", default="suite", choices=KINDS, help="a suite (the default), or a file of rules"
+    )
+
+
+def execute(arguments: Arguments) -> Exit:
+    print(schema_text(arguments.kind), end="", flush=True)
+    return Exit.OK
+
+
+def schema_text(kind: str) -> str:
+    from matrixrun.config.schema import rules_schema, suite_schema
+
+    return json.dumps(suite_schema() if kind == "suite" else rules_schema()) + "\n"

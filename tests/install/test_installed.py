@@ -1,0 +1,126 @@
+"""matrixrun as users get it: installed outside the checkout, in a fresh environment without vLLM."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from junitparser import JUnitXml
+
+ROOT = Path(__file__).parents[2]
+UV = Path(sys.executable).with_name("uv")
+SOURCES = ("matrixrun", "conf", "suites", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
+# Without bytecode, each of Ray's processes would compile Ray again.
+LEFT_OUT = ("PYTHON", "VIRTUAL_ENV", "CUDA_VISIBLE", "GITHUB_", "PYTEST_", "GIT_")
+ENV = {name: value for name, value in os.environ.items() if not name.startswith(LEFT_OUT)}
+WITHOUT_RAY_OR_NETWORK = """
+import os, sys
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
+        print(event, arguments, file=sys.stderr, flush=True)
+        os._exit(99)
+sys.addaudithook(refuse)
+sys.modules.update(ray=None, torch=None)
+from matrixrun.cli.main import main
+sys.exit(main())
+"""
+
+
+def call(*command, cwd, expect=0):
+    env = {**ENV, "MATRIXRUN_CACHE": str(cwd / ".cache")}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def scripts(request, tmp_path_factory):
+    """The environment's `bin`. The sources that it came from are gone."""
+    folder = tmp_path_factory.mktemp(request.param)
+    source = folder / "source"
+    source.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    if request.param == "wheel":
+        call(UV, "build", "--python", sys.executable, "--out-dir", folder, cwd=source)
+        (requirement,) = folder.glob("*.whl")
+    else:
+        if not shutil.which("git"):
+            pytest.skip("git is not installed")
+        author = ("-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+        for step in (["init"], ["add", "."], [*author, "commit", "--no-verify", "--message", "all"]):
+            call("git", *step, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    call(UV, "venv", "--python", sys.executable, "env", cwd=folder)
+    call(UV, "pip", "install", "--python", "env/bin/python", requirement, cwd=folder)
+    shutil.rmtree(source)
+    yield folder / "env" / "bin"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def home(tmp_path):
+    folder = tmp_path / "mes essais (été)"
+    folder.mkdir()
+    return folder
+
+
+def planned(scripts, home, *arguments):
+    return json.loads(call(scripts / "matrixrun", "plan", "--json", *arguments, cwd=home).stdout)["cells"]
+
+
+def test_every_file_of_the_package_its_groups_and_its_suites_is_installed(scripts, home):
+    def files(folder):
+        return {p.relative_to(folder) for p in folder.rglob("*") if p.is_file() and p.suffix != ".pyc"}
+
+    (package,) = scripts.parent.glob("lib/*/site-packages/matrixrun")
+
+    assert files(package / "packaged/conf") == files(ROOT / "conf")
+    assert files(package / "packaged/suites") == files(ROOT / "suites")
+    assert files(package) >= files(ROOT / "matrixrun")
+    assert "smolvlm" in call(scripts / "matrixrun", "--help", cwd=home).stdout
+
+
+def test_smoke_passes_in_an_empty_folder(scripts, home):
+    call(scripts / "matrixrun", "suite=smoke", cwd=home)
+
+    cells = json.loads((home / "reports/latest/results.json").read_text())["cells"]
+    cases = [case for suite in JUnitXml.fromfile(str(home / "reports/latest/junit.xml")) for case in suite]
+    assert {cell["verdict"] for cell in cells} == {"passed"}
+    assert [case.is_passed for case in cases] == [True] * len(cells)
+
+
+def test_the_users_own_suites_and_groups_come_first(scripts, home):
+    (home / "suites").mkdir()
+    (home / "suites/smoke.yaml").write_text(
+        "matrix: {model: [smolvlm, smolvlm_shrunk]}\nset: {parallel.tp: 2}\n"
+    )
+    (home / "conf/model").mkdir(parents=True)
+    (home / "conf/model/smolvlm.yaml").write_text("id: my/own\nheads: 7\n")
+
+    own, packaged = planned(scripts, home, "suite=smoke", "cluster.gpus=2", "cluster.cpus=8")
+
+    assert (own["id"], packaged["id"]) == ("model=smolvlm", "model=smolvlm_shrunk")
+    assert "7" in own["skip"]
+    assert packaged["gpus"] == ["0", "1"]
+
+
+def test_a_plan_needs_neither_ray_nor_torch_nor_the_network(scripts, home):
+    arguments = ("plan", "suite=vlm", "cluster=h100_x8", "--json")
+
+    done = call(scripts / "python", "-c", WITHOUT_RAY_OR_NETWORK, *arguments, cwd=home)
+
+    assert any(cell["gpus"] for cell in json.loads(done.stdout)["cells"])
+
+
+def test_a_vllm_suite_says_how_to_install_vllm(scripts, home):
+    done = call(
+        scripts / "matrixrun", "suite=vlm", "cluster.cpus=4", "cluster.memory=64GiB", cwd=home, expect=2
+    )
+
+    assert "pip install vllm" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (home / "reports").exists()
