@@ -25,7 +25,10 @@ class Slot:
 
 @dataclass(frozen=True, kw_only=True)
 class RunStarted:
-    """`arguments` make these cells again: the overrides, `-m` and `--config-dir`, and no filter."""
+    """`arguments` make these cells again: the overrides, `-m` and `--config-dir`, and no filter.
+
+    `secrets` are the names of those that are masked in this event and the later ones.
+    """
 
     time: float
     version: str
@@ -36,6 +39,7 @@ class RunStarted:
     nodes: tuple[Node, ...]
     cells: int
     makespan: float = 0.0
+    secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,25 @@
-"""Which values are secrets, by the names that they are kept under."""
+"""Which values are secrets, by the names that they are kept under, and what stands in for them."""
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(token|secret|password|passwd|passphrase|credentials?|pat|authorization|apikey"
-    r"|(api|access|private|secret|license|account)_key)(_|$)|password$"
+    r"(^|_)(token|secret|password|passwd|passphrase|credentials?|pat|authorization|apikey|webhook"
+    r"|(api|access|private|secret|license|account|ssh|deploy|signing|master|encryption)_key)(_|$)"
+    r"|(password|secret|(auth|access|api|hf)token)$"
 )
 # Names that only speak of a secret, and the tokens of a language model.
 _HARMLESS_NAME = re.compile(
-    r"_(path|file|dir|url|mode|ids?|name)$|(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|image|video|audio)_token$"
+    r"(?<!webhook)_(path|file|dir|url|mode|ids?|name|type|count|limit|budget|length|size|latency)$"
+    r"|(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|special|image|video|audio|per|first|next|last)"
+    r"_token(_|$)"
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+# Hugging Face's and GitHub's tokens are known under any name.
+_TOKEN = re.compile(r"\b(?:hf_[A-Za-z]{34}|gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{82})\b")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{3,200})[=:] ?(?=("[^"]*"|'[^']*'|[^\s'"]+))""")
 # Masking every "1" or "true" in a log would ruin it and protect nothing.
 _SHORTEST = 6
 
@@ -23,9 +29,24 @@ def find_secrets(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     return dict(_walk(values, prefix))
 
 
+def secrets_in_words(words: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """The names and values in a command: `env.HF_TOKEN=x`, `--api-key x`, `env={HF_TOKEN: x}`, a sweep's."""
+    flag = ""
+    for word in words:
+        pairs = [(flag, word)] if flag and not word.startswith("-") else []
+        for name, text in _ASSIGNMENT.findall(word):
+            values = [text[1:-1]] if text[0] in "'\"" else re.split(r"[,}\]]", text)
+            # In a mapping, what follows a comma is another key.
+            pairs += [(name, value) for value in (values[:1] if "{" in word else values)]
+        for name, value in pairs:
+            if len(value) >= _SHORTEST and "${" not in value and is_secret(name):
+                yield name.lstrip("-"), value
+        flag = word if word.startswith("--") and "=" not in word else ""
+
+
 @functools.lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
-    plain = re.sub(r"[^a-z0-9]+", "_", name.lower())
+    plain = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return bool(_SECRET_NAME.search(plain)) and not _HARMLESS_NAME.search(plain)
 
 
@@ -33,12 +54,39 @@ def mask_of(name: str) -> str:
     return f"***{name}***"
 
 
+@functools.lru_cache(maxsize=8)
+def masks_pattern(names: tuple[str, ...]) -> re.Pattern[str]:
+    """Finds the masks of just these names, as its one group: `***this***` may be Markdown in a prompt."""
+    return re.compile(rf"\*\*\*({'|'.join(map(re.escape, names)) or '(?!)'})\*\*\*")
+
+
+def variable_of(name: str) -> str:
+    """The environment variable that gives this secret to a rerun command or a resumed run."""
+    own = name.removeprefix("env.")
+    variable = re.sub(r"\W+|^(?=\d)", "_", own, flags=re.ASCII)
+    return variable if variable == own else variable.upper()
+
+
 def _walk(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if isinstance(value, str):
-            if len(value) >= _SHORTEST and is_secret(str(key)):
-                yield f"{prefix}{key}", value
-            elif "@" in value and (url := _PASSWORD_IN_URL.search(value)) and len(url[1]) >= _SHORTEST:
-                yield f"{prefix}{key}:password", url[1]
+            if len(value) >= _SHORTEST:
+                yield from _in_text(f"{prefix}{key}", value, is_secret(str(key)))
         elif value and isinstance(value, dict):
             yield from _walk(value, f"{prefix}{key}.")
+        elif value and isinstance(value, list):
+            words = [item for item in value if isinstance(item, str)]
+            if key == "command":
+                yield from secrets_in_words(words)
+            for index, word in enumerate(words):
+                if len(word) >= _SHORTEST:
+                    yield from _in_text(f"{prefix}{key}.{index}", word, is_secret(str(key)))
+
+
+def _in_text(name: str, text: str, named_as_one: bool) -> Iterator[tuple[str, str]]:
+    if named_as_one:
+        yield name, text
+    elif "@" in text and (url := _PASSWORD_IN_URL.search(text)) and len(url[1]) >= _SHORTEST:
+        yield f"{name}:password", url[1]
+    elif "_" in text and (token := _TOKEN.search(text)):
+        yield f"{name}:token", token[0]

@@ -54,3 +54,8 @@ def files_of(attempt: Attempt, folder: Path) -> list[Detail]:
 
 def leaks_of(attempts: Iterable[Attempt]) -> list[Detail]:
     return [("leak", f"{leak.kind}: {leak.detail}") for attempt in attempts for leak in attempt.leaks]
+
+
+def is_web_link(link: str) -> bool:
+    """A run's folder may come from anyone, so only these become links: `javascript:` is a URL too."""
+    return link.startswith(("https://", "http://"))

@@ -8,18 +8,29 @@ from pathlib import Path
 from matrixrun.core import events
 from matrixrun.core.errors import RunError
 from matrixrun.judge.run import Run
-from matrixrun.report.account import judge_all
+from matrixrun.report import summary
+from matrixrun.report.account import Judged, judge_all
+from matrixrun.report.findings import findings_of
 from matrixrun.report.folder import write_file
 from matrixrun.report.junit import junit_name, render_junit
+from matrixrun.report.masking import Secrets
+from matrixrun.report.page import render as page
 from matrixrun.report.results import render_results
 
 _LEAST_PAUSE = 0.5
 _SHARE_OF_TIME = 0.05
 
 
-def write_reports(run: Run, folder: Path) -> None:
+def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> None:
     """Each file is replaced whole. One that cannot be raises RunError, and stays as it was."""
     judged = judge_all(run)
+    _write_for_programs(run, judged, folder)
+    findings = findings_of(run, judged)
+    write_file(folder / summary.FILE, [summary.render_summary(run, findings)])
+    write_file(folder / page.FILE, [page.render_page(run, judged, findings, folder, secrets or Secrets())])
+
+
+def _write_for_programs(run: Run, judged: Judged, folder: Path) -> None:
     number = 0
     for number, document in enumerate(render_junit(run, judged, folder), 1):
         write_file(folder / junit_name(number), [document])
@@ -32,7 +43,7 @@ def write_reports(run: Run, folder: Path) -> None:
 
 
 class Refresher:
-    """A listener that keeps the reports recent, for when the runner is killed without warning.
+    """A listener that keeps junit.xml and results.json recent, for when the runner is killed without warning.
 
     Only the first write that fails raises RunError, so that the run can then clean up undisturbed.
     """
@@ -60,7 +71,7 @@ class Refresher:
         if (start := self._clock()) < self._due:
             return
         try:
-            write_reports(run, self._folder)
+            _write_for_programs(run, judge_all(run), self._folder)
             self._stale = False
         except RunError:
             if not self._failed:

@@ -111,7 +111,7 @@ def test_slow_writes_take_a_twentieth_of_the_time(tmp_path, monkeypatch):
         now[0] += 2
         next(writes)
 
-    monkeypatch.setattr("matrixrun.report.write.write_reports", slow_write)
+    monkeypatch.setattr("matrixrun.report.write._write_for_programs", slow_write)
     refresher = Refresher(b.run([b.cell()], ended=False), tmp_path, clock=lambda: now[0])
     while now[0] < 400:
         refresher(events.Noticed(time=0, text="a change"))

@@ -1,0 +1,97 @@
+"""Keeps secrets out of what is written, by masking values before any reporter sees them.
+
+A reporter cuts, quotes and escapes its text, after which a secret could no longer be found in it.
+"""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from matrixrun.core import events
+from matrixrun.core.cell import Cell
+from matrixrun.core.secrets import find_secrets, mask_of, secrets_in_words, variable_of
+
+_T = TypeVar("_T")
+# Fields that hold matrixrun's own words, or names by which events and files are found again. A password
+# such as "failed" must not damage the journal. Ids are made without their secrets.
+_KEPT = frozenset(
+    {"ending", "stop", "action", "kind", "device", "unfit", "compile_cache", "shard", "facts", "metrics"}
+    | {"id", "suite", "name", "baseline", "rule", "workarounds", "log", "out", "stacks", "secrets"}
+)
+
+
+class Secrets:
+    """Those of the environment, of some arguments and of some cells. Each value has a name of its own."""
+
+    def __init__(self, arguments: Iterable[str] = (), cells: Iterable[Cell] = ()) -> None:
+        self._names: dict[str, str] = {}
+        self._variables: set[str] = set()
+        self._longest_first: list[str] = []
+        # By identity, since cells share most of their configs. The original is held to keep its id taken.
+        self._shared: dict[int, tuple[Any, Any]] = {}
+        self.add(find_secrets(os.environ).items())
+        self.add(secrets_in_words(arguments))
+        seen: set[int] = set()
+        for cell in cells:
+            fresh = {key: part for key, part in cell.config.items() if id(part) not in seen}
+            seen.update(id(part) for part in fresh.values() if not isinstance(part, str))
+            for values in (fresh, cell.adjusted, *cell.patches.values()):
+                self.add(find_secrets(values).items())
+
+    def add(self, found: Iterable[tuple[str, str]]) -> None:
+        for name, value in found:
+            if value not in self._names:
+                names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
+                self._names[value] = next(each for each in names if variable_of(each) not in self._variables)
+                self._variables.add(variable_of(self._names[value]))
+                self._longest_first = sorted(self._names, key=len, reverse=True)
+
+    def mask_event(self, event: events.Event) -> events.Event:
+        if isinstance(event, events.RunStarted):
+            for rule in (rule for suite in event.suites for rule in suite.rules):
+                self.add(find_secrets(rule.set).items())
+            self.add(find_secrets({"cluster.address": event.settings.cluster.address}).items())
+            event = dataclasses.replace(event, secrets=tuple(self._names.values()))
+        if not self._names or isinstance(event, events.AttemptStarted | events.CellFinished):
+            return event
+        masked: events.Event = self._mask(
+            event, self._shared if isinstance(event, events.CellPlanned) else {}
+        )
+        return masked
+
+    def mask(self, value: _T) -> _T:
+        """Text, or any nest of dataclasses, mappings and lists. What holds no secret is not copied."""
+        masked: _T = self._mask(value, {}) if self._names else value
+        return masked
+
+    def _mask(self, value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
+        if isinstance(value, str):
+            return self._mask_text(value)
+        if not value or isinstance(value, int | float):
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, self._mask_parts(value, done)
+        return done[id(value)][1]
+
+    def _mask_parts(self, value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
+        if isinstance(value, list | tuple):
+            items = type(value)(self._mask(item, done) for item in value)
+            return value if items == value else items
+        if isinstance(value, dict | Mapping):
+            parts: Iterable[tuple[str, Any]] = value.items()
+        else:
+            parts = [(name, getattr(value, name)) for name in value.__dataclass_fields__ if name not in _KEPT]
+            parts = [(name, part) for name, part in parts if not (name == "cell" and isinstance(part, str))]
+        changed = {key: new for key, part in parts if (new := self._mask(part, done)) is not part}
+        if not changed:
+            return value
+        return {**value, **changed} if isinstance(value, Mapping) else dataclasses.replace(value, **changed)
+
+    def _mask_text(self, text: str) -> str:
+        for secret in self._longest_first:
+            if secret in text:
+                # Piece by piece, so that a secret such as "password" is not found again in a mask.
+                return mask_of(self._names[secret]).join(map(self._mask_text, text.split(secret)))
+        return text
