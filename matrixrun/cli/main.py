@@ -42,7 +42,7 @@ def _dispatch(words: list[str]) -> int:
         return Exit.OK
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
-    name = _take_command(words)
+    name = take_command(words)
     if name is None and words == ["--version"]:
         print(f"matrixrun {matrixrun.__version__}")
         return Exit.OK
@@ -57,8 +57,8 @@ def _dispatch(words: list[str]) -> int:
     return int(arguments.execute(arguments))
 
 
-def _take_command(words: list[str]) -> str | None:
-    """The first bare word, wherever it stands. An override has `=` or starts with `~`."""
+def take_command(words: list[str]) -> str | None:
+    """Takes out the first bare word, wherever it stands. An override has `=` or starts with `~`."""
     for at, word in enumerate(words):
         if word.isidentifier() and not (at and words[at - 1] in TAKE_A_VALUE):
             if word not in COMMANDS:

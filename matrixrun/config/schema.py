@@ -64,7 +64,7 @@ def _document(title: str, root: Schema) -> Schema:
         "set": _keys(_key, {"known_issues": _ref("rules")}, _dotted_rules()),
         "row": _keys(_key, {"known_issues": _ref("rules")}, {**_dotted_rules(), paired: text}),
         "matrix": _keys(_axis, {}, {**by_rule, paired: layouts}),
-        "when": _one_or_more(_keys(_condition, hardware, {**by_rule, paired: _one_or_more(text)})),
+        "when": _one_or_more(_keys(_condition, hardware, {**by_rule, paired: {}})),
         "rule": _rule(),
         "rules": _mapping({}, _rules_under("")),
     }
@@ -160,7 +160,9 @@ def _as_written(schema: Schema) -> Schema:
     if "properties" in own:
         own["properties"] = {name: _as_written(each) for name, each in own["properties"].items()}
     types = own.get("type", ())
-    if not own or "string" in types:
+    if "string" in types and "pattern" not in own:
+        return {**own, **TEXT.schema}
+    if not own:
         return own
     quoted = [{"type": "string", "pattern": text} for type, text in _AS_TEXT.items() if type in types]
     return {"anyOf": [own, *quoted, _LATER]}

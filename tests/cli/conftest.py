@@ -1,0 +1,20 @@
+import pytest
+
+from matrixrun.cli.main import main
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """The command line in this process, for commands that start nothing. Gives (code, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("MATRIXRUN_CACHE", str(tmp_path / ".cache"))
+
+    def call(*words):
+        try:
+            code = main([str(word) for word in words])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,122 @@
+import http.server
+import os
+import shutil
+import subprocess
+import threading
+from types import SimpleNamespace
+
+import pytest
+from project import Project
+
+from matrixrun.api import doctor
+from matrixrun.core.machine import Gpu
+from matrixrun.execute.machine import Machine
+from matrixrun.node.hardware import Reading
+
+GIB = 2**30
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A local stand-in for the hub, and a project that knows no other."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.requests.append(dict(self.headers))
+            self.send_response(server.status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.status, server.project = [], 307, Project(tmp_path)
+    kept = {k: v for k, v in server.project.env.items() if not k.lower().endswith(("_proxy", "_offline"))}
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    server.project.env = {**kept, "HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf")}
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def without_ray(hub):
+    hub.project.write("broken/ray/__init__.py", "raise ImportError('no Ray here')")
+    hub.project.env["PYTHONPATH"] = str(hub.project.path / "broken")
+    return hub.project
+
+
+def test_doctor_covers_each_topic_asks_the_hub_once_and_leaves_nothing(hub):
+    outcome = hub.project.run("doctor", env={"HF_TOKEN": "hf_secret_value"})
+
+    assert outcome.code == 0, outcome.output
+    for said in (
+        " GPUs ",
+        " engines ",
+        "/dev/shm",
+        "py-spy",
+        f"{hub.url} answers, and a token is set",
+        "loopback",
+    ):
+        assert said in outcome.output
+    assert len(hub.requests) == 1
+    assert "hf_secret_value" not in f"{outcome.output}{hub.requests}"
+    assert hub.project.processes() == []
+
+
+def test_offline_asks_no_hub_and_a_broken_ray_exits_1(hub, without_ray):
+    outcome = without_ray.run("doctor", env={"HF_HUB_OFFLINE": "1"})
+
+    assert (outcome.code, hub.requests) == (1, [])
+    assert "offline mode is on" in outcome.output
+    assert "cannot be started: no Ray here" in outcome.output
+
+
+def test_a_hub_that_refuses_is_named_without_its_password(hub, without_ray):
+    hub.status = 403
+
+    output = without_ray.run("doctor", env={"HF_ENDPOINT": hub.url.replace("//", "//me:hunter22@")}).output
+
+    assert f"{hub.url} answers 403" in output
+    assert "HF_HUB_OFFLINE=1" in output
+    assert "hunter22" not in output
+
+
+def test_without_the_right_to_mount_it_says_that_shared_memory_is_shared(without_ray):
+    drop = ("setpriv", "--bounding-set=-sys_admin") if os.geteuid() == 0 else ()
+    if drop and (not shutil.which("setpriv") or subprocess.run([*drop, "true"]).returncode):
+        pytest.skip("setpriv cannot drop a capability here")
+
+    output = without_ray.run("doctor", prefix=drop, env={"HF_HUB_OFFLINE": "1"}).output
+
+    assert "private /dev/shm for each attempt is not permitted" in output
+
+
+def test_gpus_are_listed_with_who_holds_them():
+    readings = {"0": Reading(0, {}), "1": Reading(9 * GIB, {os.getpid(): 9 * GIB}), "2": Reading(GIB, {})}
+    cards = {
+        id: SimpleNamespace(gpu=Gpu(id=id, name="L4", memory=24 * GIB), read=lambda id=id: readings[id])
+        for id in readings
+    }
+
+    absent, free, held, hidden = doctor.gpus(Machine(["0", "1", "2", "7"], cards))
+
+    assert absent.text.endswith("not here: 7")
+    assert (free.state, free.text) == ("ok", "GPU 0: L4, 24 GiB, free")
+    assert f"9 GiB held by pid {os.getpid()} (" in held.text
+    assert "cannot be seen" in hidden.text
+
+
+@pytest.mark.parametrize(
+    ("versions", "has_gpus", "advice"),
+    [
+        ({}, True, ["pip install vllm"]),
+        ({"vllm": "0.32.0", "torch": "2.13.0+cpu"}, True, ["To use the GPUs"]),
+        ({"vllm": "0.32.0", "torch": "2.13.0"}, False, ["install a CPU build"]),
+        ({"vllm": "0.32.0", "torch": "2.13.0"}, True, []),
+    ],
+)
+def test_an_engine_that_does_not_suit_the_machine_gets_advice(versions, has_gpus, advice):
+    findings = doctor.engines({**versions, "pandas": "2", "pyarrow": "20"}, has_gpus=has_gpus)
+
+    given = [finding.advice for finding in findings if finding.advice]
+    assert all(expected in each for expected, each in zip(advice, given, strict=True))
