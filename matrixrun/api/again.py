@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from matrixrun.api.planning import make_plan
+from matrixrun.api.restoring import Restorer
 from matrixrun.api.running import Finished, conduct
 from matrixrun.api.selection import Selection
 from matrixrun.api.venue import Venue
@@ -15,7 +16,7 @@ from matrixrun.config.load import change_settings
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import RunResumed
 from matrixrun.judge.run import Run
-from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.expand import Matrix, expand
 from matrixrun.report.folder import open_folder
 from matrixrun.report.journal import read_run
 
@@ -30,10 +31,17 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
             raise ConfigError(
                 str(path), "this run ended before it had stored all of its cells", "start it anew"
             )
+        if run.ended and run.ended.stop == "shard_missing":
+            raise ConfigError(str(path), f"{run.cut_short}", "run that shard, and merge them all again")
+        restorer = Restorer(run)
         unlimited = dataclasses.replace(run.started.settings, budget=None, max_failures=None)
-        settings = change_settings(unlimited, overrides, ("budget", "max_failures", "cluster"))
-        selection = selection_of(run, ())
-        left = tuple(record.cell for record in run.records.values() if not record.finished)
+        settings = change_settings(unlimited, restorer.take(overrides), ("budget", "max_failures", "cluster"))
+        selection = _selection_of(run, (), restorer)
+        stored = [record.cell for record in run.records.values() if not record.finished]
+        left = restorer.cells(stored, lambda: expand(selection.request, settings.device or "cpu"))
+        restorer.require_all(str(path))
+        for cell in left:
+            run.records[cell.key].cell = cell
         with Venue(settings, selection.cwd, selection.conf_dirs) as venue:
             plan = make_plan(Matrix(run.started.suites, left), settings, venue.nodes)
             # Skipping them here would turn a run that was cut short green.
@@ -52,10 +60,15 @@ def red_cells(path: str | Path, overrides: Sequence[str]) -> Selection | None:
     with open_folder(path) as folder:
         run = read_run(folder)
     red = [key for key, record in run.records.items() if run.judgement(record).red]
-    return dataclasses.replace(selection_of(run, overrides), cells=red) if red else None
+    if not red:
+        return None
+    restorer = Restorer(run)
+    selection = _selection_of(run, overrides, restorer)
+    restorer.require_all(str(path))
+    return dataclasses.replace(selection, cells=red)
 
 
-def selection_of(run: Run, overrides: Sequence[str]) -> Selection:
+def _selection_of(run: Run, overrides: Sequence[str], restorer: Restorer) -> Selection:
     """What was asked for in this run, with these overrides on top. Changes into the run's working folder."""
     arguments = run.started.arguments
     own = [each for each in arguments if not each.startswith("-")]
@@ -65,7 +78,7 @@ def selection_of(run: Run, overrides: Sequence[str]) -> Selection:
     if Path(run.started.folder).is_dir():
         os.chdir(run.started.folder)
     return Selection(
-        overrides=[*(each for each in own if _key(each) not in replaced), *later],
+        overrides=[*(restorer.fill(each) for each in own if _key(each) not in replaced), *later],
         multirun="-m" in arguments,
         config_dirs=[
             Path(each.removeprefix(_CONFIG_DIR)) for each in arguments if each.startswith(_CONFIG_DIR)

@@ -14,10 +14,11 @@ from matrixrun.api.signals import caught_signals
 from matrixrun.api.venue import Venue
 from matrixrun.core import events
 from matrixrun.core.errors import RunError
+from matrixrun.core.masking import Secrets
 from matrixrun.execute.dispatcher import Dispatcher
 from matrixrun.judge.run import Run
 from matrixrun.report.folder import create_folder
-from matrixrun.report.journal import Journal
+from matrixrun.report.journal import Journal, read_run
 from matrixrun.report.terminal import Terminal
 from matrixrun.report.write import Refresher, write_reports
 
@@ -61,8 +62,11 @@ def conduct(
     run: Run, opening: Iterable[events.Event], plan: Plan, venue: Venue, folder: Path, stream: TextIO
 ) -> Finished:
     """However it ends, the run gets its last event and its reports."""
-    with caught_signals() as signals, Journal(folder) as journal, Terminal(run, folder, stream) as terminal:
-        audience = _Audience(run, journal, Refresher(run, folder), terminal)
+    secrets = Secrets(run.started.arguments, plan.cells)
+    # The cells need their secrets. All that is written comes from `shown`, the same run without them.
+    shown = read_run(folder) if run.records else Run(secrets.mask_start(run.started))
+    with caught_signals() as signals, Journal(folder) as journal, Terminal(shown, folder, stream) as terminal:
+        audience = _Audience(run, shown, secrets, journal, Refresher(shown, folder), terminal)
         stop = None
         try:
             for event in (*opening, *plan.skips.values()):
@@ -78,23 +82,32 @@ def conduct(
         stop = signals[0] if signals else "broken" if audience.fault else stop
         audience.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(audience.fault or "")))
         with audience.keeping_faults():
-            write_reports(run, folder)
+            write_reports(shown, folder, secrets)
         terminal.show_summary()
     if audience.fault and not signals:
         raise audience.fault
-    return Finished(run, folder)
+    return Finished(shown, folder)
 
 
 class _Audience:
     """Tells each event to all. A reporter that cannot write ends the run, but not in mid-step."""
 
-    def __init__(self, run: Run, journal: Journal, refresher: Refresher, terminal: Terminal) -> None:
-        self._run, self._refresher, self._terminal = run, refresher, terminal
-        self._listeners: list[events.Listener] = [journal, refresher, terminal]
+    def __init__(
+        self,
+        run: Run,
+        shown: Run,
+        secrets: Secrets,
+        journal: Journal,
+        refresher: Refresher,
+        terminal: Terminal,
+    ) -> None:
+        self._run, self._secrets, self._refresher, self._terminal = run, secrets, refresher, terminal
+        self._listeners: list[events.Listener] = [shown.hear, journal, refresher, terminal]
         self.fault: RunError | None = None
 
     def emit(self, event: events.Event) -> None:
         self._run.hear(event)
+        event = self._secrets.mask_event(event)
         for listener in self._listeners:
             try:
                 listener(event)

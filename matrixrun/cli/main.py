@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import matrixrun
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
-from matrixrun.cli.output import complain
+from matrixrun.cli.output import complain, say
 from matrixrun.core.errors import ConfigError, Exit, RunError, nearest
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         import traceback
 
-        traceback.print_exc()
+        say(traceback.format_exc().rstrip(), sys.stderr)
         complain("this is a fault in matrixrun itself")
         return Exit.BROKEN
 

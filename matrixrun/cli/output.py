@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any, TextIO
 
 from matrixrun.report.text import inert, printable
@@ -9,8 +10,11 @@ from matrixrun.report.text import inert, printable
 
 def say(text: str, stream: TextIO | None = None) -> None:
     """Users' text stays text: it can neither drive the terminal nor give a CI agent a command."""
+    from matrixrun.core.masking import Secrets
+
     stream = stream or sys.stdout
-    safe = "\n".join(inert(printable(line)) for line in text.split("\n"))
+    masked = Secrets(sys.argv[1:]).mask(text)
+    safe = "\n".join(inert(printable(line)) for line in masked.split("\n"))
     encoding = stream.encoding or "utf-8"
     print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
@@ -19,5 +23,19 @@ def complain(text: str) -> None:
     say(f"matrixrun: {text}", sys.stderr)
 
 
+def publish_summary(folder: Path) -> None:
+    """A summary that CI cannot take is no reason to fail a run."""
+    from matrixrun.report.summary import append_step_summary
+
+    if problem := append_step_summary(folder):
+        complain(problem)
+
+
 def print_json(document: Any) -> None:
-    print(json.dumps(document), flush=True)
+    from matrixrun.core.masking import Secrets
+
+    secrets, text = Secrets(sys.argv[1:]), json.dumps(document)
+    if any(json.dumps(secret)[1:-1] in text for secret in secrets):
+        text = json.dumps(secrets.mask(document))
+    # `##[` is a command to a CI agent anywhere in a line. JSON has another way to write it.
+    print(text.replace("##", "#\\u0023"), flush=True)

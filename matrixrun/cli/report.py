@@ -2,22 +2,44 @@
 
 import sys
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_run_folder
-from matrixrun.core.errors import Exit
+from matrixrun.cli.arguments import Arguments, Parser
+from matrixrun.cli.output import publish_summary, say
+from matrixrun.core.errors import ConfigError, Exit
 
 
 def declare(parser: Parser) -> None:
-    declare_run_folder(parser)
+    add = parser.add_argument
+    add("folders", nargs="*", metavar="RUN_DIR", help="a run (default: reports/latest), or shards to merge")
+    add("--into", metavar="DIR", help="merge into this new folder (default: a new one under reports/)")
+    add("--compare", metavar="RUN_DIR", help="say what changed since this earlier run")
 
 
 def execute(arguments: Arguments) -> Exit:
+    from matrixrun.api.merging import merge
+    from matrixrun.report.difference import difference_text
     from matrixrun.report.folder import open_folder
     from matrixrun.report.journal import read_run
     from matrixrun.report.terminal import Terminal
     from matrixrun.report.write import write_reports
 
-    with open_folder(arguments.folder) as folder:
-        run = read_run(folder)
-        write_reports(run, folder)
-    Terminal(run, folder, sys.stdout).show_summary()
-    return Exit.OK
+    merging = len(arguments.folders) > 1 or arguments.into is not None
+    if merging and not arguments.folders:
+        raise ConfigError("--into", "there is nothing to merge", "name the shards' folders")
+    earlier = None
+    if arguments.compare is not None:
+        with open_folder(arguments.compare) as folder:
+            earlier = read_run(folder)
+    if merging:
+        run, folder = merge(arguments.folders, arguments.into)
+    else:
+        with open_folder(next(iter(arguments.folders), "reports/latest")) as folder:
+            run = read_run(folder)
+            if earlier is None:
+                write_reports(run, folder)
+    if merging or earlier is None:
+        Terminal(run, folder, sys.stdout).show_summary()
+        publish_summary(folder)
+    if earlier:
+        say("\n" * merging + difference_text(earlier, run))
+    # The job that merges is the one that a pipeline waits for.
+    return run.exit_code if merging else Exit.OK

@@ -3,7 +3,7 @@
 import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_run_folder
-from matrixrun.cli.output import say
+from matrixrun.cli.output import publish_summary, say
 from matrixrun.core.errors import Exit
 
 
@@ -20,4 +20,6 @@ def execute(arguments: Arguments) -> Exit:
     if selection is None:
         say(f"No cell of {arguments.folder} is red, so there is nothing to run.")
         return Exit.NOTHING_RAN
-    return run_selection(selection, sys.stdout).run.exit_code
+    finished = run_selection(selection, sys.stdout)
+    publish_summary(finished.folder)
+    return finished.run.exit_code

@@ -3,15 +3,20 @@
 import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_run_folder
+from matrixrun.cli.output import publish_summary
 from matrixrun.core.errors import Exit
 
 
 def declare(parser: Parser) -> None:
     declare_run_folder(parser)
-    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="budget, max_failures or cluster.*")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="OVERRIDE", help="budget, max_failures, cluster.* or a secret"
+    )
 
 
 def execute(arguments: Arguments) -> Exit:
     from matrixrun.api.again import resume
 
-    return resume(arguments.folder, arguments.overrides, sys.stdout).run.exit_code
+    finished = resume(arguments.folder, arguments.overrides, sys.stdout)
+    publish_summary(finished.folder)
+    return finished.run.exit_code

@@ -3,7 +3,7 @@
 import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_selection, selection_of
-from matrixrun.cli.output import say
+from matrixrun.cli.output import publish_summary, say
 from matrixrun.core.errors import Exit
 
 
@@ -25,4 +25,6 @@ def execute(arguments: Arguments) -> Exit:
         return Exit.OK
     from matrixrun.api.running import run_selection
 
-    return run_selection(selection, sys.stdout).run.exit_code
+    finished = run_selection(selection, sys.stdout)
+    publish_summary(finished.folder)
+    return finished.run.exit_code

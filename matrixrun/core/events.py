@@ -10,7 +10,7 @@ from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import Settings
 
-Stop = Literal["interrupted", "terminated", "max_failures", "budget", "broken"]
+Stop = Literal["interrupted", "terminated", "max_failures", "budget", "broken", "shard_missing"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,8 @@ _HARMLESS_NAME = re.compile(
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 # Hugging Face's and GitHub's tokens are known under any name.
 _TOKEN = re.compile(r"\b(?:hf_[A-Za-z]{34}|gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{82})\b")
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{3,200})[=:] ?(?=("[^"]*"|'[^']*'|[^\s'"]+))""")
+_ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]{3,200})([=:]) ?")
+_VALUE = re.compile(r"""(?:"([^"]*)"|'([^']*)'|([^\s,}\]'"]+)),?""")
 # Masking every "1" or "true" in a log would ruin it and protect nothing.
 _SHORTEST = 6
 
@@ -34,10 +35,12 @@ def secrets_in_words(words: Iterable[str]) -> Iterator[tuple[str, str]]:
     flag = ""
     for word in words:
         pairs = [(flag, word)] if flag and not word.startswith("-") else []
-        for name, text in _ASSIGNMENT.findall(word):
-            values = [text[1:-1]] if text[0] in "'\"" else re.split(r"[,}\]]", text)
-            # In a mapping, what follows a comma is another key.
-            pairs += [(name, value) for value in (values[:1] if "{" in word else values)]
+        for assigned in _ASSIGNED.finditer(word):
+            if is_secret(assigned[1]):
+                values = ["".join(found) for found in _VALUE.findall(word, assigned.end())]
+                # In a mapping or a script, what follows a comma is no further value.
+                swept = assigned.start() <= 2 and assigned[2] == "="
+                pairs += [(assigned[1], value) for value in (values if swept else values[:1])]
         for name, value in pairs:
             if len(value) >= _SHORTEST and "${" not in value and is_secret(name):
                 yield name.lstrip("-"), value

@@ -16,6 +16,7 @@ _STOPS: dict[events.Stop, str] = {
     "max_failures": "the run reached max_failures",
     "budget": "the run was out of budget",
     "broken": "the run broke",
+    "shard_missing": "a shard is missing",
 }
 
 
@@ -109,7 +110,8 @@ class Run:
         if self.ended and self.ended.stop in stops:
             return stops[self.ended.stop]
         judgements = map(self.judgement, self.records.values())
-        partial = self.ended is None or len(self.records) < self.started.cells
+        unended = self.ended is None or self.ended.stop == "shard_missing"
+        partial = unended or len(self.records) < self.started.cells
         if partial or any(j.red or j.verdict == "not_run" for j in judgements):
             return Exit.RED
         return Exit.OK if any(record.attempts for record in self.records.values()) else Exit.NOTHING_RAN

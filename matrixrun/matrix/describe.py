@@ -5,6 +5,7 @@ import json
 import yaml
 
 from matrixrun.core.cell import Cell
+from matrixrun.core.masking import Secrets
 from matrixrun.matrix.expand import Matrix
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -12,7 +13,8 @@ _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 def as_yaml(matrix: Matrix) -> str:
     """One YAML document for each cell, headed by its key, with durations in seconds and sizes in bytes."""
-    return "---\n".join(map(_document, matrix.cells))
+    secrets = Secrets(cells=matrix.cells)
+    return "---\n".join(_document(secrets.mask(cell)) for cell in matrix.cells)
 
 
 def _document(cell: Cell) -> str:

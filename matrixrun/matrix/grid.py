@@ -16,6 +16,7 @@ from matrixrun.config.overrides import Override
 from matrixrun.config.suite import Block, Source
 from matrixrun.config.values import TEXT, check_fields
 from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.masking import masked_label
 from matrixrun.core.when import comparisons, is_glob
 from matrixrun.matrix.ids import term
 
@@ -150,7 +151,8 @@ def _by_axis(overrides: Mapping[str, Override], block: Block) -> dict[str, Overr
 
 
 def _step(name: str, option: Option) -> Step:
-    return Step(name, option.label, term(name, option.label), option.layer)
+    label = masked_label(name, option.label)
+    return Step(name, label, term(name, label), option.layer)
 
 
 def _row(node: Node, source: Source, case: str | None, block: Block) -> list[Step] | None:

@@ -15,9 +15,9 @@ JOURNAL = "events.jsonl"
 
 
 @contextlib.contextmanager
-def create_folder(dir: str | None, cwd: Path) -> Iterator[Path]:
+def create_folder(dir: str | None, cwd: Path, option: str = "reports.dir=") -> Iterator[Path]:
     """The folder for a new run, locked: `dir`, which must be new or empty, or a new one under reports/."""
-    where = f"reports.dir={dir}"
+    where = f"{option}{dir}"
     folder = cwd / ("reports" if dir is None else os.path.expanduser(dir))  # noqa: PTH111, which raises on ~x
     try:
         if dir is not None and folder.is_file():
@@ -27,7 +27,9 @@ def create_folder(dir: str | None, cwd: Path) -> Iterator[Path]:
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
-        raise RunError(f"{cannot_write(folder, error)}\n  choose another folder with reports.dir") from error
+        raise RunError(
+            f"{cannot_write(folder, error)}\n  choose another folder with {option[:-1]}"
+        ) from error
     with _locked(folder, where):
         if dir is None:
             _point_latest_at(folder)

@@ -82,12 +82,12 @@ class Journal:
         return planned if found is codec.UNCHANGED else {"changes": found}
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, listener: events.Listener | None = None) -> Run:
     """The run as far as its events go. A last line that was torn in the writing is left out."""
     path = folder / JOURNAL
     try:
         with path.open("rb") as file:
-            run = _replay(path, file)
+            run = _replay(path, file, _Reader(listener))
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
     if run is None:
@@ -95,8 +95,7 @@ def read_run(folder: Path) -> Run:
     return run
 
 
-def _replay(path: Path, lines: Iterable[bytes]) -> Run | None:
-    reader = _Reader()
+def _replay(path: Path, lines: Iterable[bytes], reader: "_Reader") -> Run | None:
     torn = None
     for number, line in enumerate(lines, 1):
         if line.isspace():
@@ -120,7 +119,8 @@ def _replay(path: Path, lines: Iterable[bytes]) -> Run | None:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, listener: events.Listener | None) -> None:
+        self._listener = listener
         self.run: Run | None = None
         self._rules: dict[tuple[str, str], Any] = {}
         self._last_planned: Any = None
@@ -142,6 +142,8 @@ class _Reader:
             self._rules = {(suite.name, rule.name): rule for suite in event.suites for rule in suite.rules}
         else:
             raise TypeError("the first event is not RunStarted")
+        if self._listener:
+            self._listener(event)
 
     def _planned(self, data: dict[str, Any]) -> dict[str, Any]:
         if "changes" in data:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from matrixrun.core import events
 from matrixrun.core.errors import RunError
+from matrixrun.core.masking import Secrets
 from matrixrun.judge.run import Run
 from matrixrun.report import summary
 from matrixrun.report.account import Judged, judge_all
 from matrixrun.report.findings import findings_of
 from matrixrun.report.folder import write_file
 from matrixrun.report.junit import junit_name, render_junit
-from matrixrun.report.masking import Secrets
 from matrixrun.report.page import render as page
 from matrixrun.report.results import render_results
 

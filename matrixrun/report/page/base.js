@@ -42,7 +42,7 @@ function badge(look) {
 }
 
 function cellLink(cell) {
-  return make("a", { class: "id", href: `#cell-${cell.number}` }, cell.name);
+  return make("a", { class: "id", href: `#cell-${cell.number}` }, cell.name.split(/(?<=,)/).map((part) => [part, make("wbr")]));
 }
 
 function table(kind, headings, rows) {

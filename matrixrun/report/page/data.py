@@ -1,12 +1,15 @@
 """What the page's scripts are told: the cells, their axes, and when and where each ran."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import has_model
+from matrixrun.core.masking import Secrets
+from matrixrun.core.units import size
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.verdict import Judgement
 from matrixrun.report import account
@@ -14,7 +17,6 @@ from matrixrun.report.account import Detail, Judged
 from matrixrun.report.commands import rerun_parts
 from matrixrun.report.findings import failure_rate
 from matrixrun.report.lines import name_of
-from matrixrun.report.masking import Secrets
 from matrixrun.report.page.evidence import Evidence
 from matrixrun.report.page.looks import LOOKS, look_of
 from matrixrun.report.page.texts import Texts, spelt
@@ -153,7 +155,11 @@ def _details_of(record: CellRecord, attempt: Attempt) -> list[Detail]:
     if retry := record.retries.get(attempt.number):
         details.append(("retried" if retry.again else "not retried", retry.reason))
     details += account.leaks_of([attempt]) + [("note", note) for note in attempt.notes]
-    return [*details, ("metrics", ", ".join(f"{name} {value:g}" for name, value in attempt.metrics.items()))]
+    return [*details, ("metrics", ", ".join(itertools.starmap(_metric, attempt.metrics.items())))]
+
+
+def _metric(name: str, value: float) -> str:
+    return f"{name} {size(value)}" if name.endswith(("memory", "bytes")) else f"{name} {value:g}"
 
 
 class _Clock:

@@ -5,9 +5,9 @@ from typing import Any
 
 from matrixrun.cell import outputs
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.masking import Secrets
 from matrixrun.judge.run import CellRecord
 from matrixrun.report.excerpt import excerpt, file_of, lines_around
-from matrixrun.report.masking import Secrets
 from matrixrun.report.text import clean, shorten
 
 _ROOM = 4 * 2**20

@@ -22,7 +22,7 @@ _TABLE = (
     ("leak", "△", "amber"),
     ("flaky", "≈", "amber"),
     ("xpassed", "↗", "amber"),
-    ("xfailed", "×", "blue"),
+    ("xfailed", "⊘", "blue"),
     ("passed", "✓", "green"),
     ("skipped", "–", "blue"),
 )

@@ -1,6 +1,6 @@
 // The matrix: filters, a grid over two axes, and the list of the cells that are left.
 
-const MOST_GRID_ROWS = 50, MOST_GRID_COLUMNS = 30, MOST_OPTIONS = 500, PAGE = 50;
+const MOST_GRID_ROWS = 50, MOST_GRID_COLUMNS = 30, MOST_OPTIONS = 500, PAGE = 12, MORE = 200;
 const NO_AXIS = -1;
 
 const view = {
@@ -132,13 +132,13 @@ function showList(filtered) {
     "tr",
     {},
     make("td", { class: "tight" }, badge(cell.look)),
-    make("td", {}, cellLink(cell)),
+    make("td", { class: "half" }, cellLink(cell)),
     make("td", { class: "soft" }, textAt(cell.reason).slice(0, 140)),
     make("td", { class: "tight soft" }, cell.attempts.length && duration(cell.attempts.reduce((sum, each) => sum + each.seconds, 0))),
   ));
   const more = () => {
     const first = view.listed;
-    view.listed += 10 * PAGE;
+    view.listed += MORE;
     showList(filtered);
     byId("cells").querySelectorAll("a")[first].focus();
   };

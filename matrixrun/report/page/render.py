@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from matrixrun.core.masking import Secrets
 from matrixrun.judge.run import Run
 from matrixrun.report import account
 from matrixrun.report.commands import rerun_command, run_command
 from matrixrun.report.findings import Findings, failure_rate
 from matrixrun.report.lines import name_of
-from matrixrun.report.masking import Secrets
 from matrixrun.report.page.data import page_data
 from matrixrun.report.page.looks import look_of
 from matrixrun.report.text import clean, duration, plural, shorten

@@ -6,11 +6,11 @@ A reporter cuts, quotes and escapes its text, after which a secret could no long
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from matrixrun.core import events
-from matrixrun.core.cell import Cell
+from matrixrun.core.cell import Cell, digest
 from matrixrun.core.secrets import find_secrets, mask_of, secrets_in_words, variable_of
 
 _T = TypeVar("_T")
@@ -18,8 +18,14 @@ _T = TypeVar("_T")
 # such as "failed" must not damage the journal. Ids are made without their secrets.
 _KEPT = frozenset(
     {"ending", "stop", "action", "kind", "device", "unfit", "compile_cache", "shard", "facts", "metrics"}
-    | {"id", "suite", "name", "baseline", "rule", "workarounds", "log", "out", "stacks", "secrets"}
+    | {"id", "suite", "name", "baseline", "rule", "workarounds", "log", "out", "stacks", "folder"}
 )
+
+
+def masked_label(axis: str, value: _T) -> _T | str:
+    """An axis's value as an id shows it. A secret gives way to a short digest, which tells values apart."""
+    secrets = find_secrets({axis: value})
+    return mask_of(digest(value)[:6]) if any("${" not in each for each in secrets.values()) else value
 
 
 class Secrets:
@@ -40,6 +46,9 @@ class Secrets:
             for values in (fresh, cell.adjusted, *cell.patches.values()):
                 self.add(find_secrets(values).items())
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
     def add(self, found: Iterable[tuple[str, str]]) -> None:
         for name, value in found:
             if value not in self._names:
@@ -48,12 +57,15 @@ class Secrets:
                 self._variables.add(variable_of(self._names[value]))
                 self._longest_first = sorted(self._names, key=len, reverse=True)
 
+    def mask_start(self, started: events.RunStarted) -> events.RunStarted:
+        for rule in (rule for suite in started.suites for rule in suite.rules):
+            self.add(find_secrets(rule.set).items())
+        self.add(find_secrets({"cluster.address": started.settings.cluster.address}).items())
+        return dataclasses.replace(self.mask(started), secrets=tuple(self._names.values()))
+
     def mask_event(self, event: events.Event) -> events.Event:
         if isinstance(event, events.RunStarted):
-            for rule in (rule for suite in event.suites for rule in suite.rules):
-                self.add(find_secrets(rule.set).items())
-            self.add(find_secrets({"cluster.address": event.settings.cluster.address}).items())
-            event = dataclasses.replace(event, secrets=tuple(self._names.values()))
+            return self.mask_start(event)
         if not self._names or isinstance(event, events.AttemptStarted | events.CellFinished):
             return event
         masked: events.Event = self._mask(
