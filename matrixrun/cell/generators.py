@@ -1,11 +1,14 @@
 """Rows that need no file. A generator gives the same rows on every machine."""
 
 import base64
+import random
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
+
+from matrixrun.cell.mistakes import WorkloadError, require_keys, whole
 
 _COLOURS = (("red", (255, 0, 0)), ("blue", (0, 0, 255)), ("green", (0, 160, 0)))
 _OPENINGS = (
@@ -14,6 +17,31 @@ _OPENINGS = (
     "The three primary colours are red,",
     "To make a cup of tea, first boil the",
 )
+
+
+def generate(key: str, source: Mapping[str, Any], count: int | None) -> list[Any]:
+    """The rows of `{generator: NAME, ...}`, which stands at the config key `key`."""
+    name = str(source.get("generator"))
+    make, defaults = _GENERATORS.get(name, (None, {}))
+    if make is None and "generator" in source:
+        raise WorkloadError(key, f"there is no generator named {name!r}", name, _GENERATORS)
+    require_keys(key, "generated data", source, ("generator", *defaults))
+    if make is None:
+        raise WorkloadError(key, "generated data needs a generator", "", _GENERATORS)
+    options = {option: whole(key, option, source.get(option, d), min(d, 1)) for option, d in defaults.items()}
+    return make(count, **options)
+
+
+def tokens(count: int | None, *, length: int, vocabulary: int, seed: int) -> list[Any]:
+    """Random token ids, which need no tokenizer and have exactly the length that is asked for."""
+    # Only random() is promised to give the same numbers in every version of Python.
+    draw = random.Random(seed).random
+    # The lowest ids are often special tokens.
+    first = vocabulary // 10
+    return [
+        {"tokens": [first + int(draw() * (vocabulary - first)) for _ in range(length)]}
+        for _ in range(count or len(_OPENINGS))
+    ]
 
 
 def openings(count: int | None) -> list[Any]:
@@ -46,4 +74,8 @@ def _plain_png(rgb: tuple[int, int, int], side: int) -> str:
     return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
 
 
-GENERATORS: dict[str, Callable[[int | None], list[Any]]] = {"colours": colours, "openings": openings}
+_GENERATORS: dict[str, tuple[Callable[..., list[Any]], dict[str, int]]] = {
+    "colours": (colours, {}),
+    "openings": (openings, {}),
+    "tokens": (tokens, {"length": 32, "vocabulary": 1000, "seed": 0}),
+}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from matrixrun.cell.driver import Config
 
@@ -45,7 +46,7 @@ def downloads_of(config: Config) -> dict[str, Download]:
     wanted = (
         (
             "model",
-            config["model"]["id"],
+            None if engine.get("config") else config["model"]["id"],
             revision,
             _WEIGHTS.get(engine.get("load_format", "auto"), _HF_WEIGHTS),
         ),
@@ -54,8 +55,34 @@ def downloads_of(config: Config) -> dict[str, Download]:
     return {
         argument: Download(name, revision, weights, engine.get("download_dir"))
         for argument, name, revision, weights in wanted
-        if isinstance(name, str) and _REPOSITORY.fullmatch(name) and not Path(name).exists()
+        if is_repository(name)
     }
+
+
+def is_repository(name: object) -> bool:
+    return isinstance(name, str) and bool(_REPOSITORY.fullmatch(name)) and not Path(name).exists()
+
+
+def places_of(config: Config) -> dict[str, str]:
+    """`model`, and `tokenizer` if it has its own: the cached folder, or else the name as it was given."""
+    given = {"model": config["model"]["id"], "tokenizer": config["engine"].get("tokenizer")}
+    found = {argument: locate(download) for argument, download in downloads_of(config).items()}
+    return {argument: found.get(argument) or name for argument, name in given.items() if name}
+
+
+def model_config(config: Config) -> dict[str, Any]:
+    """The model's config.json under `engine.hf_overrides`, as far as it is at hand."""
+    engine = config["engine"]
+    if stated := engine.get("config"):
+        return dict(stated)
+    file = Path(places_of(config)["model"], "config.json")
+    return {**(json.loads(file.read_bytes()) if file.is_file() else {}), **(engine.get("hf_overrides") or {})}
+
+
+def weights_in(folder: Path) -> int | None:
+    """The size of a model's files of weights."""
+    names = [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
+    return sum((folder / name).stat().st_size for name in _weight_files(names, _WEIGHTS["auto"])) or None
 
 
 def fetch(download: Download) -> None:
@@ -81,7 +108,7 @@ def locate(download: Download) -> str | None:
     """The cached folder, if it has the weights that are wanted. An engine given it asks the hub nothing."""
     from huggingface_hub import try_to_load_from_cache
 
-    for name in ("config.json", "params.json", "tokenizer_config.json"):
+    for name in ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json"):
         found = try_to_load_from_cache(download.repository, name, download.cache, download.revision)
         if isinstance(found, str):
             folder = Path(found).parent

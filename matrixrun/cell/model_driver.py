@@ -1,17 +1,15 @@
 """What all drivers of a model share: rows in, replicas, answers out, metrics."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol
 
-from matrixrun.cell import channel, hub, outputs, replicas
+from matrixrun.cell import adapters, channel, hub, outputs, replicas
 from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.rows import Batch, batches_of
+from matrixrun.cell.rows import POOLING, Batch, batches_of
 
 TOP_LOGPROBS = 5
 
@@ -39,20 +37,23 @@ class ModelDriver(Driver):
         return int(wanted["max"] if isinstance(wanted, dict) else wanted)
 
     def fetch_key(self, config: Config) -> str | None:
-        downloads = hub.downloads_of(config)
-        return repr(list(downloads.values())) if downloads else None
+        downloads = _downloads(config)
+        return repr(downloads) if downloads else None
 
     def fetch(self, config: Config) -> None:
-        for download in hub.downloads_of(config).values():
+        for download in _downloads(config):
             hub.fetch(download)
 
-    def run(self, config: Config) -> Metrics:
+    def batches(self, config: Config) -> list[Batch]:
+        """The workload, with the log-probabilities that `compare` needs."""
         batches = batches_of(config["workload"])
-        if config["compare"]:
-            batches = [replace(b, sampling={"logprobs": TOP_LOGPROBS, **b.sampling}) for b in batches]
-        out = Path(os.environ["MATRIXRUN_OUT"])
-        out.mkdir(parents=True, exist_ok=True)
-        (out / outputs.FILE).write_bytes(b"")
+        if config["compare"] and config["workload"]["task"] not in POOLING:
+            top = max(TOP_LOGPROBS, config["workload"]["checks"].get("top_n") or 0)
+            batches = [replace(b, sampling={"logprobs": top, **b.sampling}) for b in batches]
+        return batches
+
+    def run(self, config: Config) -> Metrics:
+        batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
         count = self.copies(config)
 
         def serve(replica: int, meet: Callable[[str], None]) -> _Tally:
@@ -63,9 +64,9 @@ class ModelDriver(Driver):
                 began, tokens = time.monotonic(), 0
                 for batch in batches:
                     if share := tuple(row for row in batch.rows if (row.number - 1) % count == replica):
-                        answers = engine.answer(replace(batch, rows=share))
+                        answers = [labelled(a, labels) for a in engine.answer(replace(batch, rows=share))]
                         outputs.append(out, answers, phase=batch.phase, replica=replica)
-                        tokens += sum(len(answer.token_ids) for answer in answers)
+                        tokens += sum(tokens_of(answer, batch) for answer in answers)
                 answer_seconds = time.monotonic() - began
                 meet("shutdown")
             return _Tally(load_seconds, answer_seconds, tokens)
@@ -77,3 +78,23 @@ class ModelDriver(Driver):
             "load_seconds": round(max(tally.load_seconds for tally in tallies), 3),
             "tokens_per_second": round(sum(tally.tokens for tally in tallies) / seconds, 3),
         }
+
+
+def _downloads(config: Config) -> list[hub.Download]:
+    return [*hub.downloads_of(config).values(), *adapters.downloads_of(config)]
+
+
+def labels_of(config: Config) -> dict[str, str] | None:
+    return hub.model_config(config).get("id2label") if config["workload"]["task"] == "classify" else None
+
+
+def labelled(answer: Answer, labels: dict[str, str] | None) -> Answer:
+    if answer.text or not answer.probabilities:
+        return answer
+    likeliest = str(answer.probabilities.index(max(answer.probabilities)))
+    return replace(answer, text=(labels or {}).get(likeliest, f"LABEL_{likeliest}"))
+
+
+def tokens_of(answer: Answer, batch: Batch) -> int:
+    """Those that were generated, or where none are, those that were read."""
+    return answer.prompt_tokens or 0 if batch.task in POOLING else len(answer.token_ids)

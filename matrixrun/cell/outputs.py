@@ -1,48 +1,77 @@
 """`outputs.jsonl`: a model's answers, one a line, as the cell writes them and the checks read them."""
 
 import json
+import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 FILE = "outputs.jsonl"
 FORMAT = 1
+_VECTORS = ("embedding", "probabilities")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """`row` is the row's number. `top_logprobs` has, for each token, the likeliest `[id, logprob]` first."""
+    """`row` is the row's number. `top_logprobs` has, for each token, the likeliest `[id, logprob]` first.
+
+    The task `embed` gives `embedding`. `classify` gives `probabilities`, and the likeliest label as `text`.
+    """
 
     row: int
-    text: str
+    text: str = ""
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     token_ids: list[int] = field(default_factory=list)
     top_logprobs: list[list[list[float]]] | None = None
+    embedding: list[float] | None = None
+    probabilities: list[float] | None = None
+
+
+def begin() -> Path:
+    """The attempt's folder, with no answer in it yet."""
+    out = Path(os.environ["MATRIXRUN_OUT"])
+    out.mkdir(parents=True, exist_ok=True)
+    (out / FILE).write_bytes(b"")
+    return out
 
 
 def append(out: Path, answers: Iterable[Answer], *, phase: int, replica: int) -> None:
     # Unbuffered, so that a line is one write and replicas can share the file.
     with (out / FILE).open("ab", buffering=0) as file:
         for answer in answers:
-            line = json.dumps({"format": FORMAT, "phase": phase, "replica": replica, **vars(answer)})
-            file.write(line.encode() + b"\n")
+            stored = {"format": FORMAT, "phase": phase, "replica": replica, **vars(answer)}
+            for name in _VECTORS:
+                if stored[name]:  # JSON has no NaN or infinity.
+                    stored[name] = [x if x is not None and math.isfinite(x) else None for x in stored[name]]
+            file.write(json.dumps(stored).encode() + b"\n")
 
 
 def read(out: Path) -> list[Answer]:
     """The answers by row. Raises OSError, or ValueError for a file that is damaged or of another format."""
-    names = [each.name for each in fields(Answer)]
     answers = []
     with (out / FILE).open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                stored = json.loads(line)
-                if stored["format"] != FORMAT:
-                    raise ValueError(f"its format is {stored['format']!r}")
-                answer = Answer(**{name: stored[name] for name in names if name in stored})
-                if not (isinstance(answer.row, int) and isinstance(answer.text, str)):
-                    raise ValueError("its row or text has the wrong type")
-            except (ValueError, KeyError, TypeError) as error:
+                answers.append(_answer(json.loads(line)))
+            except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
                 raise ValueError(f"line {number} is not an answer of format {FORMAT}: {error}") from None
-            answers.append(answer)
     return sorted(answers, key=lambda answer: answer.row)
+
+
+def _answer(stored: Any) -> Answer:
+    """Any driver may have written it, so nothing that reads an answer has to doubt its types."""
+    if stored["format"] != FORMAT:
+        raise ValueError(f"its format is {stored['format']!r}")
+    if not (isinstance(stored["row"], int) and isinstance(stored["text"], str)):
+        raise ValueError("its row or text has the wrong type")
+    values = {each.name: stored[each.name] for each in fields(Answer) if stored.get(each.name) is not None}
+    values["token_ids"] = [int(token) for token in values.get("token_ids", ())]
+    if "top_logprobs" in values:
+        values["top_logprobs"] = [[[int(t), float(p)] for t, p in top] for top in values["top_logprobs"]]
+    for name in _VECTORS:
+        if name in values:
+            values[name] = [math.nan if x is None else float(x) for x in values[name]]
+    return Answer(**values)

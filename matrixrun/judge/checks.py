@@ -9,8 +9,9 @@ from typing import Any
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cell import outputs
+from matrixrun.cell.mistakes import WorkloadError, texts_of
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.rows import Row, WorkloadError, batches_of, texts_of
+from matrixrun.cell.rows import Row, batches_of
 from matrixrun.core.cell import Config
 from matrixrun.core.errors import nearest
 

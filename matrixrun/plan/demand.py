@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from matrixrun.core.cell import Config
+from matrixrun.core import memory
+from matrixrun.core.cell import Config, has_model
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import size
-from matrixrun.plan import memory
 
-_WITHOUT_MODEL = {"command": 10.0, "python": 10.0, "pytest": 30.0}
+_SECONDS_WITHOUT_MODEL = {"command": 10.0, "python": 10.0, "pytest": 30.0}
 _ENGINE_START_SECONDS = 60.0
 _SECONDS_PER_GIB = 4.0
 
@@ -37,8 +37,7 @@ class Demand:
 def demand_of(config: Config) -> Demand:
     resources = config["resources"]
     gpus, budget, cpus, host = 0, resources["gpu_memory"], 1, 0
-    has_model = config["driver"] not in _WITHOUT_MODEL
-    if has_model:
+    if has_model(config):
         parallel, replicas = config["parallel"], memory.replicas_of(config)
         ranks = parallel["tp"] * parallel["pp"] * replicas
         if config["device"] != "cpu" or config["model"]["needs_gpu"]:
@@ -54,7 +53,7 @@ def demand_of(config: Config) -> Demand:
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources["cpus"] is None else resources["cpus"],
         memory=host if resources["memory"] is None else resources["memory"],
-        min_card=memory.least_card(config, gpus) if has_model and gpus and budget is None else 0,
+        min_card=memory.least_card(config, gpus) if has_model(config) and gpus and budget is None else 0,
     )
 
 
@@ -62,8 +61,8 @@ def estimate_of(config: Config) -> float:
     """Seconds. Without `estimate` it is a rough guess, which serves to put large models first."""
     if config["estimate"] is not None:
         return float(config["estimate"])
-    if config["driver"] in _WITHOUT_MODEL:
-        return _WITHOUT_MODEL[config["driver"]]
+    if not has_model(config):
+        return _SECONDS_WITHOUT_MODEL[config["driver"]]
     return float(
         round(_ENGINE_START_SECONDS + _SECONDS_PER_GIB * (config["model"]["weights"] or 0) / memory.GIB)
     )
@@ -71,7 +70,7 @@ def estimate_of(config: Config) -> float:
 
 def why_unfit(config: Config, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings) -> str | None:
     """Why the cell can never run on these nodes, with the numbers, or None if it can."""
-    if config["driver"] in _WITHOUT_MODEL:
+    if not has_model(config):
         return why_no_room(demand, nodes)
     reason = _why_indivisible(config) or why_no_room(demand, nodes)
     if reason is None and demand.gpu_memory is not None:
@@ -111,6 +110,8 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
 def _why_indivisible(config: Config) -> str | None:
     model, tp, pp = config["model"], config["parallel"]["tp"], config["parallel"]["pp"]
     heads, kv_heads, layers = model["heads"], model["kv_heads"], model["layers"]
+    if config["driver"] == "transformers" and tp * pp > 1:
+        return "the driver transformers runs a model on one device, so it has no tp or pp"
     if heads and heads % tp:
         return f"the model's {heads} attention heads are not divisible by tp={tp}"
     # vLLM splits KV heads between the ranks, or copies them when there are fewer than ranks.

@@ -3,10 +3,10 @@
 import pytest
 from packing import GIB, make_config, make_node
 
+from matrixrun.core.memory import kv_cache_bytes
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import size
 from matrixrun.plan.demand import Demand, demand_of, estimate_of, why_unfit
-from matrixrun.plan.memory import kv_cache_bytes
 
 LLAMA = {"heads": 32, "kv_heads": 8, "layers": 32, "head_dim": 128, "weights": 16 * GIB, "dtype": "bfloat16"}
 NODE = make_node("a", [24, 24], cpus=4, memory=32 * GIB)

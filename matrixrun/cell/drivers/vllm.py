@@ -9,12 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import channel, hub
+from matrixrun.cell import adapters, channel
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers import vllm_warm
+from matrixrun.cell.drivers.vllm_arguments import engine_arguments
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.rows import Batch
+from matrixrun.cell.rows import POOLING, Batch, Row
 
 _PROGRESS_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
@@ -44,7 +45,7 @@ class Vllm(ModelDriver):
             llm = _load(config)
             segments = _segments()
             try:
-                yield _Offline(llm)
+                yield _Offline(llm, adapters.folders_of(config))
             finally:
                 leave()
                 # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
@@ -59,25 +60,12 @@ def _load(config: Config) -> Any:
     from vllm import LLM
 
     try:
-        return LLM(**_arguments(config))
+        return LLM(**engine_arguments(config))
     except BaseException:
         # An engine core that did start has no owner now, and this process would wait for it at exit.
         for child in multiprocessing.active_children():
             child.terminate()
         raise
-
-
-def _arguments(config: Config) -> dict[str, Any]:
-    arguments = {
-        "model": config["model"]["id"],
-        "revision": config["model"]["revision"],
-        "tensor_parallel_size": config["parallel"]["tp"],
-        "pipeline_parallel_size": config["parallel"]["pp"],
-        **config["engine"],
-    }
-    for argument, download in hub.downloads_of(config).items():
-        arguments[argument] = hub.locate(download) or download.repository
-    return arguments
 
 
 def _segments() -> set[Path]:
@@ -92,21 +80,30 @@ def _segments() -> set[Path]:
 
 
 class _Offline:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, folders: dict[str, str]) -> None:
+        from vllm.lora.request import LoRARequest
+
         self._llm = llm
+        self._adapters = {name: LoRARequest(name, n, folders[name]) for n, name in enumerate(folders, 1)}
         self._steps, self._told = 0, time.monotonic()
         # A batch is one silent call. Only its steps tell a slow engine from one that hangs.
         self._step, llm.llm_engine.step = llm.llm_engine.step, self._step_and_tell
 
     def answer(self, batch: Batch) -> list[Answer]:
-        from vllm import SamplingParams
+        from vllm import PoolingParams
 
-        sampling = SamplingParams(**batch.sampling)
-        if batch.task == "chat":
-            results = self._llm.chat([row.conversation() for row in batch.rows], sampling, use_tqdm=False)
+        options: dict[str, Any] = {"use_tqdm": False}
+        if any(row.adapter for row in batch.rows):
+            options["lora_request"] = [self._adapters[r.adapter] if r.adapter else None for r in batch.rows]
+        prompts = [_prompt(row, batch.task) for row in batch.rows]
+        # Each task is a method of the engine, of the same name.
+        ask = getattr(self._llm, batch.task)
+        if batch.task in POOLING:
+            results = ask(prompts, pooling_params=PoolingParams(**batch.sampling), **options)
         else:
-            results = self._llm.generate([row.prompt for row in batch.rows], sampling, use_tqdm=False)
-        return [_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
+            results = ask(prompts, _sampling(batch), **options)
+        answer = _pooled if batch.task in POOLING else _answer
+        return [answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
 
     def _step_and_tell(self) -> Any:
         results = self._step()
@@ -115,6 +112,30 @@ class _Offline:
             self._told = time.monotonic()
             channel.send(progress=self._steps)
         return results
+
+
+def _prompt(row: Row, task: str) -> Any:
+    if row.tokens:
+        return {"prompt_token_ids": list(row.tokens)}
+    return row.conversation() if task == "chat" else row.prompt
+
+
+def _sampling(batch: Batch) -> Any:
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    sampling = dict(batch.sampling)
+    if structure := sampling.pop("structured_outputs", None):
+        sampling["structured_outputs"] = StructuredOutputsParams(**structure)
+    return SamplingParams(**sampling)
+
+
+def _pooled(row: int, result: Any) -> Answer:
+    return Answer(
+        row=row,
+        prompt_tokens=len(result.prompt_token_ids or ()),
+        embedding=getattr(result.outputs, "embedding", None),
+        probabilities=getattr(result.outputs, "probs", None),
+    )
 
 
 def _answer(row: int, result: Any) -> Answer:

@@ -62,8 +62,21 @@ def gpu_budget(config: Config) -> int | None:
     weights, cache = weight_bytes(config), kv_cache_bytes(config)
     if weights is None or cache is None:
         return None
-    total = weights / _ranks(config) * _WEIGHT_MARGIN + cache + _GPU_RANK
+    total = (_beside_cache(config, weights) + cache) * _replicas_per_gpu(config)
     return math.ceil(total / (GIB // 4)) * (GIB // 4)
+
+
+def rank_budget(config: Config) -> int | None:
+    """What one rank may take of its GPU. `resources.gpu_memory` must be in bytes by now."""
+    budget = config["resources"]["gpu_memory"]
+    return budget // _replicas_per_gpu(config) if budget and config["device"] != "cpu" else None
+
+
+def room_for_cache(config: Config, budget: int) -> int | None:
+    """What a rank's budget leaves for the KV cache."""
+    weights = weight_bytes(config)
+    room = 0 if weights is None else budget - _beside_cache(config, weights)
+    return room if room > 0 else None
 
 
 def cpu_replica_bytes(config: Config) -> int:
@@ -79,6 +92,16 @@ def replicas_of(config: Config) -> int:
     """Of a range, the most."""
     replicas = config["parallel"]["replicas"]
     return replicas if isinstance(replicas, int) else int(replicas["max"])
+
+
+def _beside_cache(config: Config, weights: int) -> int:
+    return int(weights / _ranks(config) * _WEIGHT_MARGIN) + _GPU_RANK
+
+
+def _replicas_per_gpu(config: Config) -> int:
+    """More than one where `resources.gpus` is fewer than the ranks of all replicas."""
+    gpus, replicas = config["resources"]["gpus"], replicas_of(config)
+    return min(replicas, math.ceil(replicas * _ranks(config) / gpus)) if gpus else 1
 
 
 def _ranks(config: Config) -> int:
