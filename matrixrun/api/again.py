@@ -62,10 +62,15 @@ def red_cells(path: str | Path, overrides: Sequence[str]) -> Selection | None:
     red = [key for key, record in run.records.items() if run.judgement(record).red]
     if not red:
         return None
+    return dataclasses.replace(selection_of(run, overrides, str(path)), cells=red)
+
+
+def selection_of(run: Run, overrides: Sequence[str], where: str) -> Selection:
+    """With the secrets that the run's arguments held."""
     restorer = Restorer(run)
     selection = _selection_of(run, overrides, restorer)
-    restorer.require_all(str(path))
-    return dataclasses.replace(selection, cells=red)
+    restorer.require_all(where)
+    return selection
 
 
 def _selection_of(run: Run, overrides: Sequence[str], restorer: Restorer) -> Selection:
