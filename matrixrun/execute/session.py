@@ -1,6 +1,7 @@
 """Starts and stops Ray for one run: a private one on loopback, or a connection to a cluster."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -41,6 +42,9 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
                 patches.enter_context(_replaced(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
                 for name in ("start_monitor", "start_log_monitor"):
                     patches.enter_context(_replaced(ray._private.node.Node, name, lambda node: None))
+                # A CI signals the runner's whole group, and a runner whose Ray has died is aborted.
+                apart = functools.partial(ray._private.services.ConsolePopen, process_group=0)
+                patches.enter_context(_replaced(ray._private.services, "ConsolePopen", apart))
                 # With this answer Ray starts its agent in the minimal form, seconds sooner.
                 patches.enter_context(
                     _replaced(ray._private.utils, "get_dashboard_dependency_error", ImportError)
@@ -92,7 +96,6 @@ def joined_ray(address: str) -> Iterator[None]:
 
 
 def _require_listener(address: str) -> None:
-
     host, _, port = address.rpartition(":")
     if host and port.isdigit():
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
@@ -101,6 +104,8 @@ def _require_listener(address: str) -> None:
 @contextlib.contextmanager
 def _ray() -> Iterator[Any]:
     excepthook = sys.excepthook
+    # That handler prints a native stack for a plain SIGTERM.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     import ray._private.node
 
     sys.excepthook = excepthook

@@ -1,0 +1,21 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from project import Project
+
+
+def _with_cells(path):
+    shutil.copy(Path(__file__).with_name("misbehaving.py"), path)
+    return Project(path)
+
+
+@pytest.fixture
+def workplace(tmp_path):
+    """A project that has misbehaving.py."""
+    return _with_cells(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_workplace(tmp_path_factory):
+    return _with_cells(tmp_path_factory.mktemp("project"))
