@@ -37,9 +37,13 @@ _LOOK_SECONDS = 0.5
 _SEGMENT = re.compile(rb" (\d+) +/dev/shm/(?:psm_|sem\.|\S+-cpushm_)")
 
 
+def is_backend(config: Config) -> bool:
+    return bool(config["engine"].get("distributed_executor_backend") == "ray")
+
+
 def for_backend(config: Config) -> AbstractContextManager[object]:
     """The Ray that vLLM's `ray` backend will find, if the cell asks for that backend."""
-    if config["engine"].get("distributed_executor_backend") != "ray":
+    if not is_backend(config):
         return nullcontext()
     return running(cpus=config["parallel"]["tp"] * config["parallel"]["pp"] + 1, store=SMALL_STORE)
 
@@ -134,11 +138,9 @@ def _reap() -> None:
 
 def _kill_descendants() -> None:
     while left := _descendants():
-        # All are stopped first, so that none lives to report the death of another as a fault.
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for child in left:
-                with suppress(OSError):
-                    os.kill(child.pid, number)
+        for child in left:
+            with suppress(OSError):
+                os.kill(child.pid, signal.SIGKILL)
         with suppress(ChildProcessError):
             os.waitpid(-1, 0)
         _reap()

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import adapters, channel
+from matrixrun.cell import adapters, channel, private_ray
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers import vllm_warm
 from matrixrun.cell.drivers.vllm_arguments import engine_arguments
@@ -34,6 +34,7 @@ class Vllm(ModelDriver):
             "NCCL_SOCKET_IFNAME": "lo",
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            **(private_ray.VARIABLES if private_ray.is_backend(config) else {}),
         }
 
     def preload(self, config: Config) -> None:
@@ -41,7 +42,7 @@ class Vllm(ModelDriver):
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
-        with vllm_warm.attempt() as leave:
+        with private_ray.for_backend(config), vllm_warm.attempt() as leave:
             llm = _load(config)
             segments = _segments()
             try:
