@@ -1,4 +1,12 @@
-"""The manual's pages, taken apart into their examples."""
+"""The manual's pages, taken apart into their examples.
+
+A page marks them so:
+- `# suites/x.yaml` as a block's first line: the block is that file.
+- `<!-- run -->` above a block: it is run. Others are loaded, parsed or planned.
+- `<!-- not tested: WHY -->` above a block: it is left out.
+- `# exits N` at the end of a command: its exit code.
+- CAPITALS or `…` in a command: the reader fills that in, so the command is only parsed.
+"""
 
 import re
 import shlex
@@ -8,7 +16,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-_FENCED = re.compile(r"^( *)(`{3,})(\w*)\n(.*?)^\1\2$", re.MULTILINE | re.DOTALL)
+_FENCED = re.compile(
+    r"^(?: *<!-- (?P<mark>run|not tested)\b[^\n]*-->\n+)?"
+    r"(?P<fence> *`{3,})(?P<language>\w*)[^\n`]*\n(?P<text>.*?)^(?P=fence)$",
+    re.MULTILINE | re.DOTALL,
+)
 _COMMAND = re.compile(r"(?:\$ |- (?:run: )?)?(?:[A-Z_]+=\S+ )*(?:\S*/bin/)?(matrixrun .*)")
 
 
@@ -16,6 +28,7 @@ _COMMAND = re.compile(r"(?:\$ |- (?:run: )?)?(?:[A-Z_]+=\S+ )*(?:\S*/bin/)?(matr
 class Block:
     language: str
     text: str
+    runs: bool
 
     @property
     def file(self):
@@ -30,7 +43,16 @@ class Block:
 
 
 def blocks(page):
-    return [Block(found[3], textwrap.dedent(found[4])) for found in _FENCED.finditer(page.read_text())]
+    return [
+        Block(found["language"], textwrap.dedent(found["text"]), runs=found["mark"] == "run")
+        for found in _FENCED.finditer(page.read_text())
+        if found["mark"] != "not tested"
+    ]
+
+
+def exit_code(command):
+    said = re.search(r"# exits (\d+)$", command)
+    return int(said[1]) if said else 0
 
 
 def prose(page):

@@ -94,7 +94,6 @@ class CellResult:
     reason: str
     cause: Cause | None
     rules: tuple[str, ...]
-    attempts: int
     log: Path | None
     out: Path | None
     rerun: str
@@ -131,7 +130,7 @@ class Selection:
 
     def plan(self) -> Plan:
         """What `matrixrun plan` shows. Starts nothing."""
-        plan = make_plan(self._matrix, self._settings, self._nodes)
+        plan = make_plan(self._matrix, self._settings, self._nodes, self._chosen.history)
         cells = []
         for cell in plan.cells:
             skip, slot = plan.skips.get(cell.key), plan.schedule.slots.get(cell.key)
@@ -207,7 +206,6 @@ def _result(run: Run, record: CellRecord, folder: Path) -> CellResult:
         if cause
         else None,
         rules=tuple(rule.name for rule in judgement.rules),
-        attempts=len(record.attempts),
         log=folder / attempt.log if attempt and attempt.log else None,
         out=folder / attempt.out if attempt and attempt.out else None,
         rerun=rerun_command(run, cell),

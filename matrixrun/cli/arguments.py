@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from matrixrun.cli.commands import COMMANDS
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from matrixrun.api.selection import Selection
@@ -18,7 +18,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         hint = f"see {self.prog} --help"
         if (unknown := message.removeprefix("unrecognized arguments: ")) != message and unknown[0] == "-":
-            hint = nearest(unknown.split()[0].partition("=")[0], self._option_string_actions)
+            from matrixrun.cli.hints import for_flag
+
+            hint = for_flag(unknown.split()[0], self._option_string_actions)
+        # Before Python 3.12, argparse lists an optional positional among the required ones.
+        message = message.removesuffix(", OVERRIDE")
         raise ConfigError(self.prog.removeprefix("matrixrun "), message, hint)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import matrixrun
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
 from matrixrun.cli.output import complain, say
-from matrixrun.core.errors import ConfigError, Exit, RunError, nearest
+from matrixrun.core.errors import ConfigError, Exit, RunError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,10 +42,10 @@ def _dispatch(words: list[str]) -> int:
         return Exit.OK
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
-    name = take_command(words)
-    if name is None and words == ["--version"]:
+    if "--version" in words:
         print(f"matrixrun {matrixrun.__version__}")
         return Exit.OK
+    name = take_command(words)
     if name is None and (not words or {"-h", "--help"} & set(words)):
         from matrixrun.cli.help import overview
 
@@ -62,7 +62,8 @@ def take_command(words: list[str]) -> str | None:
     for at, word in enumerate(words):
         if word.isidentifier() and not (at and words[at - 1] in TAKE_A_VALUE):
             if word not in COMMANDS:
-                hint = f"{nearest(word, COMMANDS)}\n  to run a suite, write suite={word}"
-                raise ConfigError(word, "this is neither a command nor KEY=VALUE", hint)
+                from matrixrun.cli.hints import for_bare_word
+
+                raise ConfigError(word, "this is neither a command nor KEY=VALUE", for_bare_word(words, at))
             return words.pop(at)
     return None

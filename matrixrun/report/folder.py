@@ -48,7 +48,9 @@ def open_folder(path: Path | str) -> Iterator[Path]:
     folder = Path(os.path.realpath(path))
     try:
         if not folder.exists():
-            raise ConfigError(str(path), "there is no such folder", "the last run is reports/latest")
+            made = Path("reports/latest").exists()
+            hint = "the last run is reports/latest" if made else "no run has been made in this folder"
+            raise ConfigError(str(path), "there is no such folder", hint)
         if not (folder / JOURNAL).is_file():
             latest = Path(path, "latest")
             hint = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None

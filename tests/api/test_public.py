@@ -62,7 +62,7 @@ def test_the_public_surface():
         "Plan": "cells makespan lower_bound",
         "PlannedCell": "suite id axes skip start end node gpus",
         "RunResult": "cells exit_code folder",
-        "CellResult": "suite id axes verdict red reason cause rules attempts log out rerun",
+        "CellResult": "suite id axes verdict red reason cause rules log out rerun",
         "Cause": "type message kind code line",
     }
     assert types.keys() - fields.keys() == {"load", "Selection", "ConfigError", "RunError"}

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from project import MATRIXRUN, Project
 
+import matrixrun
 from matrixrun.cli.arguments import parser_of
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
 
@@ -55,7 +56,18 @@ def test_no_flags_value_is_taken_for_a_command(name):
     ("words", "said"),
     [
         (["paln"], "did you mean 'plan'?"),
-        (["smoke"], "suite=smoke"),
+        (["smoke"], "write suite=smoke"),
+        (["suite=s", "tp2"], "write parallel=tp2"),
+        (["suite", "s"], "write suite=s\n"),
+        (["suite", "=", "s"], "write suite=s\n"),
+        (["suite=", "s"], "write suite=s\n"),
+        (["--suite", "s"], "write suite=s\n"),
+        (["plan", "--suite=s"], "write suite=s\n"),
+        (["suite=s", "--max-failures", "2"], "write max_failures=VALUE"),
+        (["vars.a=two", "words"], "--help lists"),
+        (["list"], "--help lists"),
+        (["resume"], "required: RUN_DIR\n"),
+        (["report"], "no run has been made in this folder"),
         (["suite=smok"], "did you mean 'smoke'?"),
         (["suite=s", "--multirn"], "did you mean '--multirun'?"),
         (["suite=s", "vars.n=1,2"], "add -m"),
@@ -74,6 +86,11 @@ def test_a_mistake_exits_2_and_starts_nothing(cli, project, words, said):
     assert (code, output) == (2, "")
     assert said in errors
     assert not (project.path / "reports").exists()
+
+
+@pytest.mark.parametrize("words", [["--version"], ["plan", "--version"]])
+def test_the_version(cli, words):
+    assert cli(*words) == (0, f"matrixrun {matrixrun.__version__}\n", "")
 
 
 def test_a_report_folder_that_cannot_be_made_exits_3(cli, project):
@@ -146,7 +163,7 @@ def test_help_lists_commands_suites_and_groups_without_heavy_imports(project):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert all(f"\n  {name} " in done.stdout for name in (*COMMANDS, "suite=", "model="))
-    assert " s, smoke" in done.stdout
+    assert {"s", "smoke", "smolvlm"} <= set(done.stdout.replace(",", " ").split())
     assert "matrixrun.cli.help" in imported
     assert not imported & {"hydra", "omegaconf", "yaml", "ray", "rich", "torch"}
 
@@ -189,7 +206,8 @@ def test_a_rerun_command_picks_its_cell_when_pasted_into_sh(project):
     def pasted(line):
         return subprocess.run(["sh"], input=line, cwd=project.path, env=env, capture_output=True, text=True)
 
-    first = project.run("suite=odd", "vars.also='a b'")
+    # A cell that does not fit is red without Ray being started.
+    first = project.run("suite=odd", "vars.also='a b'", "resources.gpus=999", "unfit=fail")
 
     cells = first.results["cells"]
     assert first.code == 1

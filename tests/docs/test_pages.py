@@ -1,24 +1,28 @@
-"""What the manual shows must work."""
+"""What the manual shows must work. tests/pages.py says how a page marks its examples."""
 
+import ast
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
-from pages import PAGES, ROOT, arguments, blocks, prose
+from pages import PAGES, ROOT, arguments, blocks, exit_code, prose
 from project import MATRIXRUN, Project
 
 import matrixrun
 from matrixrun.cli.arguments import parser_of
 from matrixrun.cli.commands import COMMANDS
 from matrixrun.cli.main import main, take_command
-from matrixrun.config.schema import suite_schema
-from matrixrun.config.search import list_options
+from matrixrun.config import keys
+from matrixrun.config.causes import load_causes
+from matrixrun.config.schema import rules_schema, suite_schema
 from matrixrun.config.suite import SUITE_FIELDS
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -29,11 +33,12 @@ DATA = {
     "csv": b"prompt,expected\nHello,there\n",
     "jsonl": b'{"prompt": "Hello", "expected": "there"}\n',
 }
-PLACEHOLDER = re.compile(r"^\[|\.\.\.|…|(?<![\w.])[A-Z]{2,}(?![\w=./-])|\$")
+PLACEHOLDER = re.compile(r"^\[|\.\.\.|…|(?<![\w.])[A-Z][A-Z_]+(?![\w=./-])|\$(?!\{)|^<.*>$")
+FILE_NAME = re.compile(r".*\.(py|ya?ml|jsonl?|html|xml|md|log|txt)")
 
 
 @pytest.fixture
-def project(page, tmp_path, monkeypatch):
+def project(page, tmp_path, monkeypatch, capsys):
     """The files that the page shows, each in its first form, and stand-ins for the data that they name."""
     monkeypatch.chdir(tmp_path)
     project = Project(tmp_path)
@@ -43,52 +48,99 @@ def project(page, tmp_path, monkeypatch):
         for name, suffix in re.findall(rf"(?<![\w./-])(\w[\w/-]*\.({'|'.join(DATA)}))\b", block.text):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(DATA[suffix])
+    main(["init"])
+    capsys.readouterr()
     return project
 
 
-def is_suite(block):
+def as_suite(block):
+    """The text of the suite that a block is, or is a part of."""
     if block.file or block.language != "yaml":
-        return (block.file or "").startswith("suites/")
+        return block.text if (block.file or "").startswith("suites/") else None
     document = yaml.safe_load(block.text)
-    return isinstance(document, dict) and document.keys() <= set(SUITE_FIELDS)
+    roots = {str(name).partition(".")[0] for name in document} if isinstance(document, dict) else {None}
+    if roots <= set(SUITE_FIELDS):
+        return block.text
+    return f"set:\n{textwrap.indent(block.text, '  ')}" if roots <= keys.ROOTS else None
+
+
+def meets(schema, text):
+    jsonschema.Draft7Validator(schema).validate(json.loads(json.dumps(yaml.safe_load(text), default=str)))
 
 
 @each_page
 def test_its_suites_expand_and_meet_the_schema(page, project):
-    for block in filter(is_suite, blocks(page)):
-        path = project.write(block.file or "suites/excerpt.yaml", block.text)
-        # An excerpt may leave out what its cells run.
-        whole = block.file or re.search(r"\b(model|command|function|defaults)\b", block.text)
+    for block in blocks(page):
+        if text := as_suite(block):
+            path = project.write(block.file or "suites/excerpt.yaml", text)
+            # An excerpt may leave out what its cells run.
+            whole = block.file or re.search(r"(?m)\b(model|command|function|defaults):", text)
+            rest = [] if whole else ["model=smolvlm"]
 
-        for device in ("cpu", "cuda"):
-            assert matrixrun.load(
-                f"suite={path}", f"device={device}", *([] if whole else ["model=smolvlm"])
-            ).cells
-        document = json.loads(json.dumps(yaml.safe_load(block.text), default=str))
-        jsonschema.Draft7Validator(suite_schema()).validate(document)
+            for device in ("cpu", "cuda"):
+                assert matrixrun.load(f"suite={path}", f"device={device}", *rest).cells
+            meets(suite_schema(), text)
+
+
+@each_page
+def test_its_other_files_load(page, project):
+    parsers = {"python": ast.parse, "yaml": lambda text: list(yaml.compose_all(text)), "json": json_values}
+    for block in blocks(page):
+        parsers.get(block.language, str)(block.text)
+        if found := re.fullmatch(r"conf/(\w+)/(.+)\.ya?ml", block.file or ""):
+            project.write(block.file, block.text)
+            group, option = found.groups()
+            if group in keys.GROUPS:
+                chosen = {"model": "smolvlm", group: option}
+                assert matrixrun.load(*(f"{key}={value}" for key, value in chosen.items())).cells
+            elif group == "known_issues":
+                assert matrixrun.load("suite=example").cells
+                meets(rules_schema(), block.text)
+            elif group == "causes":
+                assert load_causes([project.path / "conf"])
+
+
+def json_values(text):
+    """One document, or one a line."""
+    while text := text.strip():
+        text = text[json.JSONDecoder().raw_decode(text)[1] :]
+
+
+def try_command(words, *, is_whole):
+    name = take_command(words) or "run"
+    if not words and not is_whole:
+        return
+    given = parser_of(name).parse_intermixed_args(words)
+    overrides = given.overrides if "multirun" in given else []
+    chosen = {each.partition("=")[0] for each in overrides} & {"suite", "model", "command", "function"}
+    if (chosen or (is_whole and name in ("run", "plan"))) and not any(map(PLACEHOLDER.search, words)):
+        options = {"multirun": given.multirun, "only": given.only, "cells": given.cell}
+        assert matrixrun.load(*overrides, **options).plan().cells
 
 
 @each_page
 def test_its_commands_parse_and_plan(page, project):
     shown = [command for block in blocks(page) for command in block.commands]
     mentioned = [each.replace("\\|", "|") for each in re.findall(r"`(matrixrun [^`]+)`", prose(page))]
-    main(["init"])
-    suites = list_options([], project.path)["suite"]
 
-    for command in [*shown, *mentioned]:
+    for command in dict.fromkeys([*shown, *mentioned]):
         words = arguments(command.replace("\n", " "))
         if {"--help", "--version"} & set(words) or any(word.startswith(("[", "COMMAND")) for word in words):
             continue
-        name = take_command(words) or "run"
-        if not words and command in mentioned:
-            continue
-        given = parser_of(name).parse_intermixed_args(words)
-        chosen = [word.removeprefix("suite=") for word in words if word.startswith("suite=")]
-        is_here = all(suite in suites for each in chosen for suite in each.split(","))
-        is_whole = chosen or command in shown
-        if name in ("run", "plan") and is_whole and is_here and not any(map(PLACEHOLDER.search, words)):
-            options = {"multirun": given.multirun, "only": given.only, "cells": given.cell}
-            assert matrixrun.load(*given.overrides, **options).plan().cells, command
+        print(command)
+        with pytest.raises(matrixrun.ConfigError) if exit_code(command) == 2 else contextlib.nullcontext():
+            try_command(words, is_whole=command in shown)
+
+
+@each_page
+def test_the_keys_that_it_names_exist(page):
+    sections = "|".join(keys.SECTIONS)
+    named = re.findall(rf"`((?:{sections})(?:\.[a-z_]+)+)[`=:]", prose(page))
+    bounds = ("parallel.replicas.min", "parallel.replicas.max")
+
+    assert [
+        name for name in named if not (keys.find(name) or name in bounds or FILE_NAME.fullmatch(name))
+    ] == []
 
 
 def anchors(page):
@@ -106,32 +158,32 @@ def test_its_relative_links_lead_somewhere(page):
         assert not anchor or target.suffix != ".md" or anchor in anchors(target), link
 
 
-def test_getting_started_runs_from_top_to_bottom(tmp_path):
+def test_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text()
+
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(block.runs for block in blocks(page))], ids=lambda page: page.name
+)
+def test_its_marked_examples_run_from_top_to_bottom(page, tmp_path):
     project = Project(tmp_path)
     path = f"{Path(MATRIXRUN).parent}{os.pathsep}{os.environ['PATH']}"
     env = {**project.env, "PATH": path, "HF_HUB_OFFLINE": "1"}
 
-    for block in blocks(ROOT / "docs/getting-started.md"):
+    def run(*command, expect=0):
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == expect, f"{command[-1]}\n{done.stdout}{done.stderr}"
+
+    for block in blocks(page):
         if block.file:
             project.write(block.file, block.text)
-        for line in block.commands:
-            done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
-            assert done.returncode == line.endswith("# exits 1"), f"{line}\n{done.stdout}{done.stderr}"
-
-    cells = json.loads((tmp_path / "reports/latest/results.json").read_text())["cells"]
-    assert [cell["verdict"] for cell in cells] == ["xfailed", "passed"]
-
-
-def test_the_python_examples_run(tmp_path):
-    code = "\n".join(
-        block.text for block in blocks(ROOT / "docs/python-api.md") if block.language == "python"
-    )
-
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], cwd=tmp_path, env=Project(tmp_path).env, text=True
-    )
-
-    assert "case=command,vars.word=two passed" in output
+        elif block.runs and block.language == "python":
+            run(sys.executable, "-c", block.text)
+        elif block.runs:
+            for line in block.text.replace("\\\n", " ").splitlines():
+                run("sh", "-c", line, expect=exit_code(line))
 
 
 def test_every_public_name_command_and_flag_is_documented():
