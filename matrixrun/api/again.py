@@ -15,6 +15,7 @@ from matrixrun.api.venue import Venue
 from matrixrun.config.load import change_settings
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import RunResumed
+from matrixrun.history.store import history_path, load_history
 from matrixrun.judge.run import Run
 from matrixrun.matrix.expand import Matrix, expand
 from matrixrun.report.folder import open_folder
@@ -43,7 +44,8 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         for cell in left:
             run.records[cell.key].cell = cell
         with Venue(settings, selection.cwd, selection.conf_dirs) as venue:
-            plan = make_plan(Matrix(run.started.suites, left), settings, venue.nodes)
+            history = load_history(history_path(settings, selection.cwd))
+            plan = make_plan(Matrix(run.started.suites, left), settings, venue.nodes, history)
             # Skipping them here would turn a run that was cut short green.
             if unfit := next((skip for skip in plan.skips.values() if skip.rule is None), None):
                 raise ConfigError(

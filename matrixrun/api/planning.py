@@ -11,19 +11,25 @@ from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts, Node
 from matrixrun.core.settings import Settings
 from matrixrun.execute.machine import Machine, device_of
+from matrixrun.history.forecast import Forecast
+from matrixrun.history.records import History
 from matrixrun.judge.run import day_of
 from matrixrun.judge.standing import Standing, skip_of, standings, workarounds_of
+from matrixrun.matrix.coverage import cover
 from matrixrun.matrix.expand import Matrix
 from matrixrun.node.agent import environment_key
 from matrixrun.node.versions import installed_versions
-from matrixrun.plan.demand import demand_of, estimate_of, why_unfit
-from matrixrun.plan.job import Job
+from matrixrun.plan.demand import demand_of, why_unfit
 from matrixrun.plan.schedule import Schedule, schedule
+from matrixrun.plan.shards import shard
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not."""
+    """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not.
+
+    `remarks` are sentences on the cells that are not in it.
+    """
 
     settings: Settings
     suites: tuple[Suite, ...]
@@ -31,11 +37,12 @@ class Plan:
     nodes: tuple[Node, ...]
     skips: Mapping[str, CellSkipped]
     notes: Mapping[str, Sequence[str]]
+    remarks: tuple[str, ...]
     schedule: Schedule
 
 
 def plan_selection(selection: Selection) -> Plan:
-    return make_plan(*expand_here(selection))
+    return make_plan(*expand_here(selection), selection.history)
 
 
 def expand_here(selection: Selection) -> tuple[Matrix, Settings, tuple[Node, ...]]:
@@ -45,11 +52,21 @@ def expand_here(selection: Selection) -> tuple[Matrix, Settings, tuple[Node, ...
 
 def expand_for(selection: Selection, nodes: tuple[Node, ...]) -> tuple[Matrix, Settings, tuple[Node, ...]]:
     device = device_of(selection.settings, nodes)
-    return selection.matrix(device), dataclasses.replace(selection.settings, device=device), nodes
+    matrix, settings = selection.matrix(device), dataclasses.replace(selection.settings, device=device)
+    # A cell that is named always runs, or the rerun command of a shard's cell would run nothing.
+    if selection.cells:
+        settings = dataclasses.replace(settings, coverage=None, shard=None)
+    if settings.coverage:
+        matrix = cover(matrix, settings.coverage)
+    if settings.shard:
+        matrix = shard(matrix, settings.shard)
+    return matrix, settings, nodes
 
 
-def make_plan(matrix: Matrix, settings: Settings, nodes: tuple[Node, ...]) -> Plan:
-    today = day_of(time.time())
+def make_plan(
+    matrix: Matrix, settings: Settings, nodes: tuple[Node, ...], history: History | None = None
+) -> Plan:
+    today, forecast = day_of(time.time()), Forecast(history or History(), nodes, settings.repeat)
     here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
     skips, notes, jobs = {}, {}, []
     for cell in matrix.cells:
@@ -65,7 +82,7 @@ def make_plan(matrix: Matrix, settings: Settings, nodes: tuple[Node, ...]) -> Pl
         if reason := why_unfit(config, demand, nodes, settings.cluster):
             skips[key] = CellSkipped(cell=key, reason=reason)
         else:
-            jobs.append(Job(key, demand, estimate_of(config)))
+            jobs.append(forecast.job(cell, config, demand))
     return Plan(
         settings=settings,
         suites=matrix.suites,
@@ -73,8 +90,19 @@ def make_plan(matrix: Matrix, settings: Settings, nodes: tuple[Node, ...]) -> Pl
         nodes=nodes,
         skips=skips,
         notes=notes,
+        remarks=(*matrix.remarks, *_gaps(settings, skips)),
         schedule=schedule(jobs, nodes, settings.cluster),
     )
+
+
+def _gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:
+    unfit = sum(skip.rule is None for skip in skips.values())
+    if not (settings.coverage and unfit):
+        return []
+    return [
+        f"{unfit:,} of the cells kept cannot run here, so combinations that only they hold go untested."
+        " Use --only or `exclude` to have coverage pick among the others."
+    ]
 
 
 def _note(standing: Standing) -> str:

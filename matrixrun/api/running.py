@@ -16,6 +16,7 @@ from matrixrun.core import events
 from matrixrun.core.errors import RunError
 from matrixrun.core.masking import Secrets
 from matrixrun.execute.dispatcher import Dispatcher
+from matrixrun.history.store import history_path, record_run
 from matrixrun.judge.run import Run
 from matrixrun.report.folder import create_folder
 from matrixrun.report.journal import Journal, read_run
@@ -35,7 +36,7 @@ class Finished:
 
 def run_selection(selection: Selection, stream: TextIO) -> Finished:
     with Venue(selection.settings, selection.cwd, selection.conf_dirs) as venue:
-        plan = make_plan(*expand_for(selection, venue.nodes))
+        plan = make_plan(*expand_for(selection, venue.nodes), selection.history)
         return run_plan(plan, venue, selection.arguments, selection.cwd, stream)
 
 
@@ -55,7 +56,8 @@ def run_plan(plan: Plan, venue: Venue, arguments: tuple[str, ...], cwd: Path, st
         )
         slots = plan.schedule.slots
         planned = (events.CellPlanned(cell=cell, slot=slots.get(cell.key)) for cell in plan.cells)
-        return conduct(Run(started), [started, *planned], plan, venue, folder, stream)
+        remarks = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.remarks)
+        return conduct(Run(started), [started, *planned, *remarks], plan, venue, folder, stream)
 
 
 def conduct(
@@ -80,6 +82,8 @@ def conduct(
         except RunError as error:
             audience.fault = audience.fault or error
         stop = signals[0] if signals else "broken" if audience.fault else stop
+        if (path := history_path(plan.settings, venue.cwd)) and (why := record_run(path, run, folder.name)):
+            audience.emit(events.Noticed(time=time.time(), text=why))
         audience.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(audience.fault or "")))
         with audience.keeping_faults():
             write_reports(shown, folder, secrets)

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from matrixrun.cell.driver import BadDriver, driver_of
+from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.config.load import Request, load
 from matrixrun.config.search import conf_dirs
 from matrixrun.core.cell import digest, has_model
-from matrixrun.core.errors import ConfigError
+from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Device, Settings
+from matrixrun.history.records import History
+from matrixrun.history.store import history_path, load_history
 from matrixrun.matrix.expand import Matrix, expand, place_of
 from matrixrun.matrix.select import select
 
@@ -31,6 +35,10 @@ class Selection:
     def settings(self) -> Settings:
         return self.request.settings
 
+    @cached_property
+    def history(self) -> History:
+        return load_history(history_path(self.settings, self.cwd))
+
     @property
     def conf_dirs(self) -> list[Path]:
         return conf_dirs(self.config_dirs, self.cwd)
@@ -45,7 +53,19 @@ class Selection:
     def matrix(self, device: Device) -> Matrix:
         matrix = select(expand(self.request, device), self.only, self.cells)
         self._validate_workloads(matrix)
+        self._ask_drivers(matrix)
         return matrix
+
+    def _ask_drivers(self, matrix: Matrix) -> None:
+        for cell in matrix.cells:
+            try:
+                if has_model(cell.config):
+                    driver_of(dict(cell.config)).validate(dict(cell.config))
+            except BadDriver as error:
+                raise ConfigError(place_of(self.request, cell, "driver"), str(error)) from error
+            except WorkloadError as error:
+                hint = nearest(error.name, error.known) if error.known else None
+                raise ConfigError(place_of(self.request, cell, error.key), str(error), hint) from None
 
     def _validate_workloads(self, matrix: Matrix) -> None:
         seen: set[object] = set()

@@ -31,7 +31,7 @@ class Venue:
     """Enter it for its `nodes`, have it `admit` a plan, which may refuse, and then `open` its cluster."""
 
     def __init__(self, settings: Settings, cwd: Path, conf_dirs: Sequence[Path]) -> None:
-        self._settings, self._cwd = settings, cwd
+        self._settings, self.cwd = settings, cwd
         self._setup = Setup(
             work="",
             cwd=str(cwd),
@@ -68,7 +68,7 @@ class Venue:
     def admit(self, plan: Plan) -> None:
         cells = _by_start(plan)
         if self._settings.cluster.address:
-            self._project, places = pack_project(cells, self._cwd)
+            self._project, places = pack_project(cells, self.cwd)
             self._setup = dataclasses.replace(self._setup, moved=places)
             return
         own = (cell.config for cell in cells if environment_key(cell.config) == "own")

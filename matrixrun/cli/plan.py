@@ -1,6 +1,7 @@
 """`matrixrun plan`."""
 
 import shutil
+import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_json, declare_selection, selection_of
 from matrixrun.cli.output import print_json, say
@@ -15,16 +16,22 @@ def declare(parser: Parser) -> None:
 def execute(arguments: Arguments) -> Exit:
     from matrixrun.api.planning import plan_selection
     from matrixrun.report.plan import plan_json, plan_text
+    from matrixrun.report.text import printable
 
-    plan = plan_selection(selection_of(arguments))
+    selection = selection_of(arguments)
+    plan = plan_selection(selection)
+    if selection.history.problem:
+        say(printable(selection.history.problem), sys.stderr)
     if arguments.json:
-        print_json(plan_json(plan.cells, plan.skips, plan.schedule))
+        print_json({**plan_json(plan.cells, plan.skips, plan.schedule), "remarks": plan.remarks})
         return Exit.OK
     say(
         plan_text(
             plan.cells, plan.skips, plan.schedule, plan.nodes, plan.notes, shutil.get_terminal_size().columns
         )
     )
+    for remark in plan.remarks:
+        say(remark)
     if plan.settings.cluster.address:
         say("A plan does not ask cluster.address. Describe it with cluster.nodes, .gpus and .cpus.")
     return Exit.OK

@@ -14,8 +14,11 @@ from matrixrun.config.values import (
     AS_TYPED,
     COMMAND,
     COUNT,
+    COVERAGE,
     DURATION,
+    FILE,
     REPLICAS,
+    SHARD,
     SIZE,
     SWITCH,
     TEXT,
@@ -153,6 +156,9 @@ RUN_KEYS = (
     Key("max_failures", optional(COUNT), _RUN.max_failures, "Stop after this many red cells."),
     Key("budget", optional(DURATION), _RUN.budget, "A time limit for the run."),
     Key("repeat", COUNT, _RUN.repeat, "Run each cell this many times."),
+    Key("history", optional(FILE), _RUN.history, "The file in which runs remember durations, memory and verdicts. `null` turns it off."),
+    Key("coverage", optional(COVERAGE), _RUN.coverage, "`pairwise`, or a strength such as 3: run only enough cells to cover each such combination of values. Unset or `full`: all."),
+    Key("shard", optional(SHARD), _RUN.shard, "`2/4` runs the second of four parts of the cells."),
 )
 # fmt: on
 

@@ -18,12 +18,14 @@ class Node:
 
     `where` is `file:line` or a command-line argument. In a mapping, it is the line of the value's key.
     `blank` tells `key:` from `key: null`. `merged` marks what a `<<` key brought, which may be overridden.
+    `comment` is what follows an unquoted `reason` after ` #`.
     """
 
     value: Any
     where: str
     blank: bool = False
     merged: bool = False
+    comment: str = ""
 
     @classmethod
     def of(cls, value: Any, where: str) -> "Node":

@@ -174,6 +174,14 @@ class _Builder:
             raise ConfigError(self.where, f"YAML would drop {lost[1][:40]!r} as a comment", hint)
         return None if text in _NULLS else Bare(text.rstrip(_FALSE_SPACES))
 
+    def cut_reason(self, event: Any) -> Node | None:
+        """Prose that a comment cuts is no reason to stop a run. It keeps an issue's number; `check` tells."""
+        is_bare = isinstance(event, yaml.ScalarEvent) and not (event.style or event.tag or event.anchor)
+        if not (is_bare and event.value and (rest := self.after(event).rstrip()).lstrip().startswith("#")):
+            return None
+        text = event.value + (rest if _LOST_TO_COMMENT.match(rest) else "")
+        return Node(Bare(text), self.where, comment=rest.lstrip())
+
     def after(self, event: Any) -> str:
         """How the line goes on."""
         end = event.end_mark
@@ -189,7 +197,8 @@ class _Builder:
             name = str(key.value or event.value)
             if _FALSE_INDENT.search(name) and isinstance(key.value, Bare):
                 key.fail("the line holds a no-break or other special space", "use plain spaces")
-            value = self.node(next(self.events), depth)
+            after = next(self.events)
+            value = (name == "reason" and self.cut_reason(after)) or self.node(after, depth)
             if value.blank and value.value is None and not self.after(event).lstrip().startswith(":"):
                 hint = "write `key: value` with a space after the colon, and quote text that holds a comma"
                 key.fail(f"{name[:60]!r} is read as a key with no value", hint)

@@ -61,7 +61,7 @@ def read_suite(name: str, path: Path | None, library: Library) -> Source:
     pieces = list(library.pieces(path, "suite", seen)) if path else []
     own, asked, shared = list[Draft](), list[Draft](), list[Draft]()
     for piece, drafts in [(each, shared) for each in project] + [(each, own) for each in pieces]:
-        rules, rest = _split_rules(piece)
+        rules, rest = split_rules(piece)
         found, changes = read_drafts(rules)
         (asked if drafts is own and piece.group != "suite" else drafts).extend(found)
         _add(source, rest, changes)
@@ -73,7 +73,7 @@ def read_suite(name: str, path: Path | None, library: Library) -> Source:
     return source
 
 
-def _split_rules(piece: Piece) -> tuple[dict[str, Node], Piece]:
+def split_rules(piece: Piece) -> tuple[dict[str, Node], Piece]:
     rules, rest = {}, {}
     for name, node in piece.entries.items():
         if name == "known_issues":

@@ -18,6 +18,7 @@ _PADDED_FRACTION = re.compile(r"-?(?:0\.\d+|\d+\.0+)", re.ASCII)
 _DOUBTFUL = re.compile(r"[-+]?(?:\d+\.\d+0|0\d+|\d+(?::[0-5]?\d)+|0x[\da-f]+|\.inf|\.nan)", re.IGNORECASE)
 _BOOLEANS = {"true": True, "false": False}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_STRENGTHS = {"full": None, "pairwise": 2}
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,33 @@ def _replicas(node: Node, key: str) -> int | dict[str, int]:
     return bounds
 
 
+def _file(node: Node, key: str) -> str:
+    text = _text(node, key)
+    if text.strip().lower() in ("", "none", *_BOOLEANS, *_SWITCHES):
+        node.fail(f"{key} is the path of a file, not {node.shown}", f"to turn it off, write {key}=null")
+    return text
+
+
+def _coverage(node: Node, key: str) -> int | None:
+    text = str(node.value).lower()
+    if text in _STRENGTHS:
+        return _STRENGTHS[text]
+    if not re.fullmatch(r"[1-9]\d?", text, re.ASCII):
+        node.fail(f"{key} must be full, pairwise or a strength such as 3, not {node.shown}")
+    return int(text)
+
+
+def _shard(node: Node, key: str) -> str:
+    found = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", str(node.value), re.ASCII)
+    if found is None:
+        node.fail(f"{key} must be a part and the number of parts, such as 2/4, not {node.shown}")
+    number, count = int(found[1]), int(found[2])
+    if not 1 <= number <= count:
+        hint = "shards count from 1: add 1 to an index that counts from 0" if count and not number else None
+        node.fail(f"there is no shard {number} of {count}", hint)
+    return f"{number}/{count}"
+
+
 def _as_typed(node: Node, key: str) -> Any:
     """A number only if it reads back as it was typed, so `2.10` and `010` reach a command unchanged."""
     text = node.value
@@ -193,6 +221,8 @@ REPLICAS = Type(
     _replicas,
     {"type": ["integer", "object"], "minimum": 1, "properties": {"min": COUNT.schema, "max": COUNT.schema}},
 )
+FILE = Type(_file, {"type": "string"}, is_text=True)
+COVERAGE = Type(_coverage, {"anyOf": [{"enum": list(_STRENGTHS)}, COUNT.schema]})
+SHARD = Type(_shard, {"type": "string", "pattern": r"^\d+ */ *\d+$"}, is_text=True)
 AS_TYPED = _json(_as_typed)
-
 ARGUMENT = _json(_argument)

@@ -36,3 +36,6 @@ class Settings:
     max_failures: int | None = None
     budget: float | None = None
     repeat: int = 1
+    history: str | None = "reports/history.json"
+    coverage: int | None = None  # The strength: 2 is pairwise. None runs every cell.
+    shard: str | None = None  # Always spelt "2/4".

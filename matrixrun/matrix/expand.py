@@ -1,6 +1,6 @@
 """From suites and overrides to cells."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from matrixrun.config import keys
@@ -21,10 +21,18 @@ from matrixrun.matrix.rulebook import Rulebook
 
 @dataclass(frozen=True)
 class Matrix:
-    """Cells come suite by suite and case by case: the product with its last axis fastest, then the rows."""
+    """Cells come suite by suite and case by case: the product with its last axis fastest, then the rows.
+
+    `remarks` are sentences on what was left out.
+    """
 
     suites: tuple[Suite, ...]
     cells: tuple[Cell, ...]
+    remarks: tuple[str, ...] = ()
+
+    def keeping(self, keys: Container[str], *remarks: str) -> "Matrix":
+        cells = tuple(cell for cell in self.cells if cell.key in keys)
+        return Matrix(self.suites, cells, (*self.remarks, *remarks))
 
 
 def expand(request: Request, device: Device) -> Matrix:

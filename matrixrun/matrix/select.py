@@ -31,13 +31,18 @@ def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
     if only:
         filters = [_filter(text, matrix) for text in only]
         picked = [cell for cell in picked if any(all(test(cell) for test in tests) for tests in filters)]
-    by_key = {cell.key: cell for cell in matrix.cells}
+    return matrix.keeping(with_baselines(picked, matrix))
+
+
+def with_baselines(cells: Sequence[Cell], matrix: Matrix) -> set[str]:
+    """The keys of these cells, of their baselines, and of theirs."""
+    picked, by_key = list(cells), {cell.key: cell for cell in matrix.cells}
     kept = {cell.key for cell in picked}
     for cell in picked:
         if cell.baseline in by_key and cell.baseline not in kept:
             kept.add(cell.baseline)
             picked.append(by_key[cell.baseline])
-    return Matrix(matrix.suites, tuple(cell for cell in matrix.cells if cell.key in kept))
+    return kept
 
 
 def _named(matrix: Matrix, names: Sequence[str]) -> set[str]:

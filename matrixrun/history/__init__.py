@@ -1,0 +1,1 @@
+"""What earlier runs taught: durations, memory and verdicts."""

@@ -1,0 +1,120 @@
+"""The history's file. Nothing that goes wrong with it stops a run."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from matrixrun.core.settings import Settings
+from matrixrun.history.encoding import FORMAT, OPENING, NewerFormat, decode, encode
+from matrixrun.history.learning import with_run
+from matrixrun.history.records import History
+from matrixrun.judge.run import Run
+
+_MOST_BYTES = 2**28
+_LOCKED_FOR_AT_MOST = 60.0
+
+
+def history_path(settings: Settings, cwd: Path) -> Path | None:
+    """None if history is turned off."""
+    if settings.history is None:
+        return None
+    return cwd / os.path.expanduser(settings.history)  # noqa: PTH111, which raises on ~x
+
+
+def load_history(path: Path | None) -> History:
+    """Empty if there is no file yet. Also empty, but with a `problem`, if the file cannot be used."""
+    if path is None:
+        return History()
+    try:
+        with _open(path, os.O_RDONLY) as file:
+            return _read(file, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return History()
+    except OSError as error:
+        return _unusable(path, f"cannot be read ({error.strerror})", "Name another file with history=PATH.")
+
+
+def record_run(path: Path, run: Run, name: str) -> str | None:
+    """Add the run's finished cells to what the file holds by now. Returns what went wrong, if anything."""
+    target = Path(os.path.realpath(path))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target) as file:
+            history = _read(file, path)
+            if not history.foreign:
+                _replace(target, encode(with_run(history, run, name)), os.fstat(file.fileno()).st_mode)
+            return history.problem
+    except OSError as error:
+        return f"This run is not in the history: cannot write {path} ({error.strerror})."
+
+
+def _read(file: BinaryIO, path: Path) -> History:
+    try:
+        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
+            raise ValueError("it is far too large")
+        return decode(file.read())
+    except NewerFormat as newer:
+        problem = f"has format {newer}, and this matrixrun reads up to format {FORMAT}"
+        return _unusable(path, problem, "Upgrade matrixrun, or name another file with history=PATH.")
+    except ValueError as error:
+        file.seek(0)
+        # A CI would restore a damaged file for ever. But `history=` may also name one that is not ours.
+        if OPENING.match(file.read(64)):
+            return History(problem=f"The history {path} is damaged ({error}), so it starts anew.")
+        return _unusable(path, f"is no history ({error})", "Delete it, or name another with history=PATH.")
+
+
+def _unusable(path: Path, problem: str, hint: str) -> History:
+    return History(problem=f"{path} {problem}, so this run has no history. {hint}", foreign=True)
+
+
+def _open(path: Path, flags: int) -> BinaryIO:
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "Not a plain file")
+    return os.fdopen(descriptor, "rb")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    """The lock is on the file itself, so that a CI has one file to cache."""
+    deadline = time.monotonic() + _LOCKED_FOR_AT_MOST
+    while time.monotonic() < deadline:
+        with _open(path, os.O_RDWR | os.O_CREAT) as file:
+            # The run that held the lock has put another file in this one's place.
+            if _lock(file) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield file
+                return
+        time.sleep(0.02)
+    raise OSError(errno.EBUSY, "Another process keeps it locked")
+
+
+def _lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Some network file systems have no locks. A run may then be lost, but never the file.
+    return True
+
+
+def _replace(path: Path, content: bytes, mode: int) -> None:
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            partial.chmod(stat.S_IMODE(mode))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
