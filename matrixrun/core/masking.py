@@ -4,6 +4,7 @@ A reporter cuts, quotes and escapes its text, after which a secret could no long
 """
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 from matrixrun.core import events
 from matrixrun.core.cell import Cell, digest
-from matrixrun.core.secrets import find_secrets, mask_of, secrets_in_words, variable_of
+from matrixrun.core.secrets import find_secrets, mask_of, secrets_in_words, spellings, variable_of
 
 _T = TypeVar("_T")
 # Fields that hold matrixrun's own words, or names by which events and files are found again. A password
@@ -24,8 +25,14 @@ _KEPT = frozenset(
 
 def masked_label(axis: str, value: _T) -> _T | str:
     """An axis's value as an id shows it. A secret gives way to a short digest, which tells values apart."""
-    secrets = find_secrets({axis: value})
-    return mask_of(digest(value)[:6]) if any("${" not in each for each in secrets.values()) else value
+    named = any("${" not in each for each in find_secrets({axis: value}).values())
+    from_environment = any(each in str(value) for each in _secrets_of_environment())
+    return mask_of(digest(value)[:6]) if named or from_environment else value
+
+
+@functools.cache
+def _secrets_of_environment() -> tuple[str, ...]:
+    return tuple(find_secrets(os.environ).values())
 
 
 class Secrets:
@@ -34,7 +41,7 @@ class Secrets:
     def __init__(self, arguments: Iterable[str] = (), cells: Iterable[Cell] = ()) -> None:
         self._names: dict[str, str] = {}
         self._variables: set[str] = set()
-        self._longest_first: list[str] = []
+        self._masks: dict[str, str] = {}  # By spelling, the longest first.
         # By identity, since cells share most of their configs. The original is held to keep its id taken.
         self._shared: dict[int, tuple[Any, Any]] = {}
         self.add(find_secrets(os.environ).items())
@@ -47,7 +54,7 @@ class Secrets:
                 self.add(find_secrets(values).items())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._masks)
 
     def add(self, found: Iterable[tuple[str, str]]) -> None:
         for name, value in found:
@@ -55,7 +62,9 @@ class Secrets:
                 names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
                 self._names[value] = next(each for each in names if variable_of(each) not in self._variables)
                 self._variables.add(variable_of(self._names[value]))
-                self._longest_first = sorted(self._names, key=len, reverse=True)
+                mask = mask_of(self._names[value])
+                masks = {**dict.fromkeys(spellings(value), mask), **self._masks, value: mask}
+                self._masks = dict(sorted(masks.items(), key=lambda pair: -len(pair[0])))
 
     def mask_start(self, started: events.RunStarted) -> events.RunStarted:
         for rule in (rule for suite in started.suites for rule in suite.rules):
@@ -102,8 +111,8 @@ class Secrets:
         return {**value, **changed} if isinstance(value, Mapping) else dataclasses.replace(value, **changed)
 
     def _mask_text(self, text: str) -> str:
-        for secret in self._longest_first:
+        for secret, mask in self._masks.items():
             if secret in text:
                 # Piece by piece, so that a secret such as "password" is not found again in a mask.
-                return mask_of(self._names[secret]).join(map(self._mask_text, text.split(secret)))
+                return mask.join(map(self._mask_text, text.split(secret)))
         return text

@@ -1,7 +1,9 @@
 """Which values are secrets, by the names that they are kept under, and what stands in for them."""
 
 import functools
+import json
 import re
+import urllib.parse
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +25,7 @@ _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]{3,200})([=:]) ?")
 _VALUE = re.compile(r"""(?:"([^"]*)"|'([^']*)'|([^\s,}\]'"]+)),?""")
 # Masking every "1" or "true" in a log would ruin it and protect nothing.
 _SHORTEST = 6
+_SHORTEST_LINE = 20
 
 
 def find_secrets(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
@@ -51,6 +54,21 @@ def secrets_in_words(words: Iterable[str]) -> Iterator[tuple[str, str]]:
 def is_secret(name: str) -> bool:
     plain = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return bool(_SECRET_NAME.search(plain)) and not _HARMLESS_NAME.search(plain)
+
+
+@functools.lru_cache(maxsize=256)
+def spellings(secret: str) -> tuple[str, ...]:
+    """As a program may print it: plain, in JSON, in a repr, in a URL, or line by line behind a prefix."""
+    lines = [line.strip() for line in secret.splitlines()]
+    found = [
+        secret,
+        json.dumps(secret)[1:-1],
+        json.dumps(secret, ensure_ascii=False)[1:-1],
+        repr(secret)[1:-1],
+        urllib.parse.quote(secret, safe="", errors="replace"),
+        *(line for line in lines if len(line) >= (_SHORTEST if len(lines) == 1 else _SHORTEST_LINE)),
+    ]
+    return tuple(dict.fromkeys(found))
 
 
 def mask_of(name: str) -> str:

@@ -9,39 +9,9 @@ from typing import NamedTuple
 from matrixrun.cause.analyser import Analyser
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.patterns import Patterns
-from matrixrun.core.secrets import mask_of
+from matrixrun.node.masking import Masker
 
 _CUT = b"\n[matrixrun: output was left out here, to keep this log under reports.log_cap]\n"
-
-
-class Masker:
-    """Masks secrets in a stream, also where one is split between two chunks."""
-
-    def __init__(self, secrets: Mapping[str, str]) -> None:
-        pairs = ((os.fsencode(value), os.fsencode(mask_of(name))) for name, value in secrets.items())
-        self._pairs = sorted(pairs, key=lambda pair: -len(pair[0]))
-        self._held = b""
-
-    def feed(self, chunk: bytes) -> bytes:
-        chunk = self._held + chunk
-        for secret, mask in self._pairs:
-            chunk = chunk.replace(secret, mask)
-        cut = min((_begins_at(secret, chunk) for secret, _ in self._pairs), default=len(chunk))
-        self._held = chunk[cut:]
-        return chunk[:cut]
-
-    def rest(self) -> bytes:
-        held, self._held = self._held, b""
-        return held
-
-
-def _begins_at(secret: bytes, chunk: bytes) -> int:
-    """Where the end of the chunk could be the start of the secret."""
-    at = max(len(chunk) - len(secret), -1)
-    while (at := chunk.find(secret[:1], at + 1)) >= 0:
-        if secret.startswith(chunk[at:]):
-            return at
-    return len(chunk)
 
 
 class _Piece(NamedTuple):

@@ -17,7 +17,8 @@ from matrixrun.core.attempt import Ending
 from matrixrun.node import endings, processes
 from matrixrun.node.child import become_cell
 from matrixrun.node.folders import remove_tree
-from matrixrun.node.log import Log, Masker
+from matrixrun.node.log import Log
+from matrixrun.node.masking import Masker, mask_files
 from matrixrun.node.shm import SharedMemory
 from matrixrun.node.stacks import dump_stacks
 from matrixrun.node.task import Task, line_of
@@ -78,6 +79,7 @@ class Supervisor:
         ending, cause = self._conclude(alarm)
         self._clear_away(blame=not self._stopped and (alarm is None or alarm.limit == "exit"))
         cause = self._log.close(cause)
+        self._notes += mask_files(self._task.stem, self._task.secrets)
         if self._log.write_error:
             self._notes.append(f"The log is incomplete: {self._log.write_error}.")
         result = self._result or {}
@@ -209,7 +211,7 @@ class Supervisor:
         text, note = dump_stacks(processes.living(), self._task.py_spy)
         masker = Masker(self._task.secrets)
         with contextlib.suppress(OSError):
-            Path(f"{self._task.stem}.stacks.txt").write_bytes(masker.feed(text.encode()) + masker.rest())
+            Path(f"{self._task.stem}.stacks.txt").write_bytes(masker.whole(text.encode()))
         self._notes += [note] if note else []
 
     def _clear_away(self, blame: bool) -> None:
