@@ -111,6 +111,14 @@ class CellFinished:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrendFound:
+    """What the history, with this run in it, says of a cell that stays red or is flaky."""
+
+    cell: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Noticed:
     """Something about the run, not about one cell: a GPU set aside, a lease that waits, a lost node."""
 
@@ -137,6 +145,7 @@ Event = (
     | RetryDecided
     | CellCompared
     | CellFinished
+    | TrendFound
     | Noticed
     | RunEnded
 )

@@ -32,6 +32,7 @@ class CellRecord:
     phase: str = "start"
     last_number: int = 0
     finished: bool = False
+    trend: str = ""
 
 
 class Run:
@@ -86,6 +87,8 @@ class Run:
                 record.comparison = event
             case events.CellFinished():
                 record.finished = True
+            case events.TrendFound():
+                record.trend = event.text
 
     def judgement(self, record: CellRecord) -> Judgement:
         settings = self.started.settings

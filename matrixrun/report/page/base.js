@@ -9,6 +9,7 @@ const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s
 // A text that many cells share is stored once, and named by its index.
 const textAt = (index) => run.texts[index];
 
+// The cells come with the worst first, which the other scripts rely on.
 run.cells.forEach((cell) => { cell.look = run.looks[cell.look]; });
 
 function make(tag, attributes = {}, ...children) {
@@ -38,11 +39,34 @@ function duration(seconds) {
 }
 
 function badge(look) {
-  return make("span", { class: `badge ${look.tone}` }, `${look.mark} ${look.word}`);
+  return make("span", { class: `badge ${look.tone}`, title: look.meaning }, `${look.mark} ${look.word}`);
+}
+
+// An id with its keys set back, since it is the values that tell cells apart. Lines break between axes.
+function idParts(name) {
+  return name.split(/((?:^|,)[\w.:-]+=)/).map((part, index) => {
+    if (index % 2 === 0) return part && make("b", {}, part);
+    return part.startsWith(",") ? [",", make("wbr"), part.slice(1)] : part;
+  });
 }
 
 function cellLink(cell) {
-  return make("a", { class: "id", href: `#cell-${cell.number}` }, cell.name.split(/(?<=,)/).map((part) => [part, make("wbr")]));
+  return make("a", { class: "id cell", href: `#cell-${cell.number}` }, idParts(cell.name));
+}
+
+// How many of these cells have each look, the worst first.
+function tally(cells) {
+  const counts = new Map();
+  for (const { look } of cells) counts.set(look, (counts.get(look) ?? 0) + 1);
+  return [...counts];
+}
+
+function shares(counts) {
+  return make("span", { class: "shares", "aria-hidden": true }, counts.map(([look, count]) => {
+    const share = make("span", { class: look.tone });
+    share.style.flexGrow = count;
+    return share;
+  }));
 }
 
 function table(kind, headings, rows) {
@@ -93,6 +117,13 @@ function moveByArrows(container, rows) {
   };
 }
 
+byId("theme").addEventListener("click", () => {
+  const { dataset } = document.documentElement;
+  const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  dataset.theme = dark ? "light" : "dark";
+});
+fill(byId("shares"), shares(tally(run.cells)));
+document.querySelectorAll("a.cell").forEach((link) => fill(link, idParts(link.textContent)));
 document.querySelectorAll(".copyable").forEach(withCopyButton);
 document.querySelectorAll(".scripted").forEach((element) => { element.hidden = false; });
 byId("unscripted").remove();

@@ -4,7 +4,7 @@ const cellsByNumber = new Map(run.cells.map((cell) => [cell.number, cell]));
 const dialog = byId("cell");
 
 function facts(pairs) {
-  return make("dl", {}, pairs.filter(([, value]) => value).map(([label, value]) => [make("dt", {}, label), make("dd", { class: "lines" }, value)]));
+  return make("dl", {}, pairs.filter(([, value]) => value).map(([label, value]) => [make("dt", {}, label), make("dd", { class: label === "at" ? "lines id" : "lines" }, value)]));
 }
 
 // Each part is encoded, so that a path can only ever lead to a file beside the page.
@@ -18,19 +18,19 @@ function logBox({ first, lines, cause }) {
   return make("pre", { class: "log", tabindex: 0, role: "region", "aria-label": "Log" }, lines.map(line));
 }
 
-function attemptSection(attempt) {
+function attemptSection(attempt, cell) {
   const where = textAt(attempt.place);
   return make(
     "section",
     {},
     make("h3", {}, `Attempt ${attempt.number} `, badge(run.looks[attempt.look]), make("span", { class: "soft" }, ` ${duration(attempt.seconds)}${where && ` on ${where}`}`)),
     facts([
-      ...(attempt.details ?? []).map(([label, text]) => [label, textAt(text)]),
+      ...(attempt.details ?? []).filter(([, text]) => text !== cell.reason).map(([label, text]) => [label, textAt(text)]),
       ["log", attempt.log && fileLink(attempt.log)],
       ["stacks", attempt.stacks && fileLink(attempt.stacks)],
     ]),
     attempt.excerpt && logBox(attempt.excerpt),
-    attempt.dump && make("details", {}, make("summary", {}, "Stacks"), make("pre", {}, attempt.dump)),
+    attempt.dump && make("details", { open: "" }, make("summary", {}, "Stacks"), make("pre", {}, attempt.dump)),
   );
 }
 
@@ -63,7 +63,7 @@ function showCell(cell) {
   const config = Object.values({ ...run.config, ...cell.config }).map(textAt).filter(Boolean).join("\n");
   fill(
     dialog,
-    make("header", {}, badge(cell.look), make("h2", { id: "cell-name" }, cell.name), make("button", { type: "button", autofocus: "", onclick: () => dialog.close() }, "Close")),
+    make("header", {}, badge(cell.look), make("h2", { id: "cell-name", class: "cell" }, idParts(cell.name)), make("button", { type: "button", autofocus: "", onclick: () => dialog.close() }, "Close")),
     facts([
       ["why", textAt(cell.reason)],
       ...(cell.details ?? []).map(([label, text]) => [label, textAt(text)]),
@@ -71,7 +71,7 @@ function showCell(cell) {
       ["rerun", copyable(cell.rerun.map(textAt).join(" "))],
     ]),
     cell.answers && answersSection(cell.answers),
-    cell.attempts.map(attemptSection),
+    cell.attempts.map((attempt) => attemptSection(attempt, cell)),
     make("h3", {}, "Config"),
     make("pre", {}, config),
   );

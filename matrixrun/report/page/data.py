@@ -50,7 +50,7 @@ def page_data(run: Run, judged: Judged, folder: Path, secrets: Secrets) -> dict[
         "looks": [look._asdict() for look in LOOKS.values()],
         "axes": axes,
         "grid": sorted(range(len(axes)), key=lambda at: (sizes[at] < 2, sizes[at] > 50, -sizes[at]))[:2],
-        "tracks": [{"name": maker.track_name(*track)} for track in maker.tracks],
+        "tracks": maker.track_names(),
         "config": maker.common,
         "cells": cells,
         "texts": maker.texts.all,
@@ -66,8 +66,9 @@ class _Maker:
         self.common = self.texts.config(records[0].cell.config) if records else {}
         self.tracks: dict[tuple[str, str | None], int] = {}
         if any(attempt.gpus for record in records for attempt in record.attempts):
+            # A GPU that no cell used is idle time too.
             for node in run.started.nodes:
-                self._tracks(node.name, tuple(gpu.id for gpu in node.gpus) if node.gpus else ())
+                self._tracks(node.name, tuple(gpu.id for gpu in node.gpus))
         self.axes: dict[str, dict[str, int]] = defaultdict(dict)
         self._values = {record.cell.key: self._values_of(record) for record in records}
 
@@ -88,7 +89,10 @@ class _Maker:
             },
             "attempts": [self._attempt(record, attempt, evidence) for attempt in attempts],
         }
-        details = [("rounds", failure_rate(record)), *(("note", note) for note in judgement.notes)]
+        if judgement.attempt and judgement.verdict != "flaky":
+            found["decider"] = judgement.attempt.number
+        details = [("rounds", failure_rate(record)), ("history", record.trend)]
+        details += [("note", note) for note in judgement.notes]
         details += [("rule", str(rule)) for rule in judgement.rules]
         if len(attempts) < len(record.attempts):
             details.append(("note", f"Only the last {len(attempts)} attempts are shown here."))
@@ -104,9 +108,12 @@ class _Maker:
             found["answers"] = evidence.answers(record, self._run.records.get(cell.baseline or ""))
         return found
 
-    def track_name(self, node: str, gpu: str | None) -> str:
-        several = len({name for name, _ in self.tracks}) > 1
-        return spelt((f"{node} " if several else "") + ("CPU" if gpu is None else f"GPU {gpu}"), 60)
+    def track_names(self) -> list[str]:
+        several = len({node for node, _ in self.tracks}) > 1
+        return [
+            spelt((f"{node} " if several else "") + ("CPU" if gpu is None else f"GPU {gpu}"), 60)
+            for node, gpu in self.tracks
+        ]
 
     def _values_of(self, record: CellRecord) -> dict[str, int]:
         suite = {"suite": record.cell.suite} if len(self._run.started.suites) > 1 else {}
@@ -149,13 +156,13 @@ def _details_of(record: CellRecord, attempt: Attempt) -> list[Detail]:
         details += [
             ("cause", str(cause)),
             ("at", cause.code or ""),
-            ("kind", cause.kind),
-            ("phase", attempt.phase),
+            ("kind", f"{cause.kind}, in phase {attempt.phase}"),
         ]
     if retry := record.retries.get(attempt.number):
         details.append(("retried" if retry.again else "not retried", retry.reason))
     details += account.leaks_of([attempt]) + [("note", note) for note in attempt.notes]
-    return [*details, ("metrics", ", ".join(itertools.starmap(_metric, attempt.metrics.items())))]
+    details.append(("metrics", ", ".join(itertools.starmap(_metric, attempt.metrics.items()))))
+    return [*details, ("versions", ", ".join(map(" ".join, (attempt.facts.versions or {}).items())))]
 
 
 def _metric(name: str, value: float) -> str:

@@ -8,25 +8,26 @@ class Look(NamedTuple):
     word: str
     mark: str
     tone: str
+    meaning: str
 
 
 # The worst first.
 _TABLE = (
-    ("failed", "✕", "red"),
-    ("timeout", "◷", "red"),
-    ("error", "!", "red"),
-    ("xpassed (strict)", "↑", "red"),
-    ("not_run", "○", "amber"),
-    ("interrupted", "○", "amber"),
-    ("displaced", "○", "amber"),
-    ("leak", "△", "amber"),
-    ("flaky", "≈", "amber"),
-    ("xpassed", "↗", "amber"),
-    ("xfailed", "⊘", "blue"),
-    ("passed", "✓", "green"),
-    ("skipped", "–", "blue"),
+    ("failed", "✕", "red", "An exception, a check, a dead rank or a wrong answer"),
+    ("timeout", "◷", "red", "It ran out of time, with no cause"),
+    ("error", "!", "red", "matrixrun could not try it or judge it"),
+    ("xpassed (strict)", "↑", "red", "It passed, and a strict rule expects a failure"),
+    ("not_run", "○", "amber", "The run ended before it did"),
+    ("interrupted", "○", "amber", "The run was cut short"),
+    ("displaced", "○", "amber", "Someone else had filled its GPU"),
+    ("leak", "△", "amber", "It left something behind"),
+    ("flaky", "≈", "amber", "It passed after a failure"),
+    ("xpassed", "↗", "amber", "It passed, and a rule allows for a failure"),
+    ("xfailed", "⊘", "blue", "It failed as a rule expects"),
+    ("passed", "✓", "green", "It passed"),
+    ("skipped", "–", "grey", "A rule skips it, or it cannot run here"),
 )
-LOOKS = {word: Look(rank, word, mark, tone) for rank, (word, mark, tone) in enumerate(_TABLE)}
+LOOKS = {row[0]: Look(rank, *row) for rank, row in enumerate(_TABLE)}
 
 
 def look_of(word: str, red: bool = False) -> Look:

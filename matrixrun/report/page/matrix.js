@@ -1,6 +1,6 @@
 // The matrix: filters, a grid over two axes, and the list of the cells that are left.
 
-const MOST_GRID_ROWS = 50, MOST_GRID_COLUMNS = 30, MOST_OPTIONS = 500, PAGE = 12, MORE = 200;
+const MOST_GRID_ROWS = 50, MOST_GRID_COLUMNS = 30, MOST_OPTIONS = 500, PAGE = 10, MORE = 200, MOST_AXIS_COLUMNS = 6;
 const NO_AXIS = -1;
 
 const view = {
@@ -44,7 +44,7 @@ function searchBox() {
   return make("input", { type: "search", placeholder: "Search ids and causes", "aria-label": "Search", oninput });
 }
 
-function verdictFilter(look) {
+function verdictFilter([look]) {
   const onchange = (event) => {
     view.hidden[event.target.checked ? "delete" : "add"](look);
     showMatrix();
@@ -95,23 +95,28 @@ function showGrid(cells) {
     make("th", { scope: "row", title: valueName(view.rows, row) }, valueName(view.rows, row)),
     buttons[y].map((button) => make("td", { class: "soft" }, button ?? "·")),
   ));
-  const corner = present([[view.rows, "↓"], [view.columns, "→"]].map(([axis, arrow]) => run.axes[axis] && `${run.axes[axis].key} ${arrow}`));
+  const headings = columns.values.map((value) => make("th", { scope: "col" }, valueName(view.columns, value)));
+  const head = make(
+    "thead",
+    {},
+    run.axes[view.columns] && make("tr", {}, make("td"), make("th", { class: "axis", colspan: headings.length }, run.axes[view.columns].key)),
+    make("tr", {}, make("th", { class: "axis" }, run.axes[view.rows]?.key), headings),
+  );
   fill(
     byId("grid"),
-    cells.length && table("", [corner.join(" · "), ...columns.values.map((value) => valueName(view.columns, value))], body),
+    cells.length && make("table", {}, head, make("tbody", {}, body)),
     (rows.cut || columns.cut) && make("p", { class: "soft" }, "The grid has room only for the values with the worst cells. Filter to see others."),
   );
   moveByArrows(byId("grid"), buttons);
 }
 
 function square(members, cells) {
-  const [worst] = members, counts = new Map();
-  for (const { look } of members) counts.set(look, (counts.get(look) ?? 0) + 1);
+  const [worst] = members, counts = tally(members);
   if (members.length === 1) {
     const onclick = () => { location.hash = `cell-${worst.number}`; };
     return make("button", { class: worst.look.tone, title: worst.name, onclick }, `${worst.look.mark} ${worst.look.word}`);
   }
-  const words = [...counts].map(([look, count]) => `${number(count)} ${look.word}`).join(", ");
+  const words = counts.map(([look, count]) => `${number(count)} ${look.word}`).join(", ");
   const onclick = (event) => {
     view.square = view.square === squareOf(worst) ? null : squareOf(worst);
     view.listed = PAGE;
@@ -122,20 +127,33 @@ function square(members, cells) {
   return make(
     "button",
     { class: worst.look.tone, title: words, "aria-label": words, "aria-pressed": false, onclick },
-    [...counts].map(([look, count]) => make("span", { class: look.tone }, `${look.mark} ${number(count)}`)),
+    `${worst.look.mark} ${number(counts[0][1])} ${worst.look.word}`,
+    counts.length > 1 && [make("span", { class: "of" }, ` of ${number(members.length)}`), shares(counts)],
+  );
+}
+
+// Values in columns are quicker to compare than ids, while they fit and every cell has them all.
+const listsByAxis = run.axes.length > 0 && run.axes.length <= MOST_AXIS_COLUMNS && run.cells.every((cell) => !cell.axes.includes(-1));
+
+function listRow(cell) {
+  const link = make("a", { href: `#cell-${cell.number}`, title: cell.name, "aria-label": `${cell.look.word}: ${cell.name}` }, badge(cell.look));
+  const onclick = (event) => { if (!event.target.closest("a") && getSelection().isCollapsed) link.click(); };
+  return make(
+    "tr",
+    { onclick },
+    make("td", { class: "tight" }, link),
+    listsByAxis
+      ? cell.axes.map((value, axis) => make("td", { class: "id" }, make("div", { class: "value" }, valueName(axis, value))))
+      : make("td", { class: "half id cell" }, idParts(cell.name)),
+    make("td", { class: "why soft", title: textAt(cell.reason) }, textAt(cell.reason).slice(0, 200)),
+    make("td", { class: "tight soft" }, cell.attempts.length && duration(cell.attempts.reduce((sum, each) => sum + each.seconds, 0))),
   );
 }
 
 function showList(filtered) {
   const cells = view.square ? filtered.filter((cell) => squareOf(cell) === view.square) : filtered;
-  const rows = cells.slice(0, view.listed).map((cell) => make(
-    "tr",
-    {},
-    make("td", { class: "tight" }, badge(cell.look)),
-    make("td", { class: "half" }, cellLink(cell)),
-    make("td", { class: "soft" }, textAt(cell.reason).slice(0, 140)),
-    make("td", { class: "tight soft" }, cell.attempts.length && duration(cell.attempts.reduce((sum, each) => sum + each.seconds, 0))),
-  ));
+  const rows = cells.slice(0, view.listed).map(listRow);
+  const names = listsByAxis ? run.axes.map((axis) => axis.key.split(/(?<=\.)/).map((part) => [part, make("wbr")])) : ["Cell"];
   const more = () => {
     const first = view.listed;
     view.listed += MORE;
@@ -145,17 +163,15 @@ function showList(filtered) {
   byId("count").textContent = `${number(cells.length)} of ${plural(run.cells.length, "cell")}${view.square ? ", in the chosen square" : ""}`;
   fill(
     byId("cells"),
-    rows.length && table("list", ["Verdict", "Cell", "Why", "Time"], rows),
+    rows.length && table("list", ["Verdict", ...names, "Why", "Time"], rows),
     cells.length > rows.length && make("button", { type: "button", onclick: more }, "Show more"),
   );
 }
 
-// The worst first, which the grid and the list both rely on.
-run.cells.sort((a, b) => a.look.rank - b.look.rank);
 fill(
   byId("filters"),
   make("div", { class: "row" }, axisChoosers(), searchBox()),
-  make("div", { class: "row", role: "group", "aria-label": "Verdicts" }, [...new Set(run.cells.map((cell) => cell.look))].map(verdictFilter)),
+  make("div", { class: "row", role: "group", "aria-label": "Verdicts" }, tally(run.cells).map(verdictFilter)),
   run.axes.length && make("details", {}, make("summary", {}, "Filter by axis"), make("div", { class: "row" }, run.axes.map(axisFilter))),
 );
 showMatrix();

@@ -4,6 +4,7 @@ import base64
 import datetime
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from matrixrun.report.text import clean, duration, plural, shorten
 FILE = "report.html"
 _HERE = Path(__file__).parent
 _SCRIPTS = ("base.js", "matrix.js", "timeline.js", "cell.js")
+# One comparison in an explanation, such as `parallel.tp>=2`.
+_TERM = re.compile(r"""(?<!\S)([\w.]+[<>]?=(?:'[^']*'|"[^"]*"|\S*[^\s,;]))""")
 
 
 def render_page(
@@ -33,7 +36,7 @@ def render_page(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"text": _text, "plural": plural, "duration": duration}
+    environment.filters |= {"text": _text, "plural": plural, "duration": duration, "terms": _TERM.split}
     page = environment.from_string(_read("page.html")).render(
         run=run,
         findings=findings,

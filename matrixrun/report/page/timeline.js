@@ -3,11 +3,13 @@
 const MOST_TRACKS = 128, MOST_LANES = 24, STEPS = 1000, MOST_BARS = 6000;
 
 function tracksOfRun() {
-  const tracks = run.tracks.map((track) => ({ ...track, planned: [], actual: [] }));
+  const tracks = run.tracks.map((name) => ({ name, planned: [], actual: [] }));
   for (const cell of run.cells) {
     if (cell.slot) for (const at of cell.slot.tracks) tracks[at].planned.push({ ...cell.slot, cell });
     for (const attempt of cell.attempts) {
-      for (const at of attempt.tracks) tracks[at].actual.push({ start: attempt.start, seconds: attempt.seconds, cell, attempt });
+      // An expected failure is not red, and an attempt that passed with a wrong answer is.
+      const look = attempt.number === cell.decider ? cell.look : run.looks[attempt.look];
+      for (const at of attempt.tracks) tracks[at].actual.push({ start: attempt.start, seconds: attempt.seconds, cell, attempt, look });
     }
   }
   for (const track of tracks) for (const spans of [track.planned, track.actual]) spans.sort((a, b) => a.start - b.start);
@@ -27,7 +29,7 @@ function lanesOf(spans, grain) {
     lane ??= lanes.reduce((a, b) => (b.end < a.end ? b : a));
     lane.end = Math.max(lane.end, endOf(span));
     const last = lane.spans.at(-1);
-    if (last && last.attempt?.look === span.attempt?.look && endOf(span) - last.start < grain) {
+    if (last && last.look === span.look && endOf(span) - last.start < grain) {
       last.seconds = Math.max(last.seconds, endOf(span) - last.start);
       last.others = (last.others ?? 0) + 1;
     } else lane.spans.push({ ...span });
@@ -50,14 +52,15 @@ function placed(element, { start, seconds }, length) {
   return element;
 }
 
-function bar({ cell, attempt, others }) {
-  const look = run.looks[attempt.look], retry = attempt.retry;
+function bar({ cell, attempt, look, others }) {
+  const { retry } = attempt;
   const title = `${cell.name}: attempt ${attempt.number}, ${look.word} after ${duration(attempt.seconds)}`
     + (cell.slot ? ` (planned: ${duration(cell.slot.seconds)})` : "") + (others ? `, and ${others} more like it` : "");
   return make(
     "a",
-    { class: `bar ${look.tone}${retry ? " retry" : ""}`, href: `#cell-${cell.number}`, title, "aria-label": title },
-    `${retry ? "↻" : ""}${look.mark} ${cell.name.replace(/(^|,)[\w.]+=/g, "$1")}`,
+    { class: `bar ${look.tone}${retry ? " retry" : ""}`, href: `#cell-${cell.number}`, title, "aria-label": title, "data-cell": cell.number },
+    `${retry ? "↻" : ""}${look.mark}`,
+    make("span", {}, ` ${cell.axes.flatMap((value, axis) => run.axes[axis].values[value] ?? []).join(" ") || cell.name}`),
   );
 }
 
@@ -77,21 +80,24 @@ function showTimeline() {
   const crowded = all.reduce((sum, track) => sum + track.actual.length, 0) > MOST_BARS;
   const grain = (crowded ? 10 : 1) * (length / STEPS);
   const plannedBar = ({ start, seconds, cell }) => start < length && placed(
-    make("span", { title: `${cell.name}: planned at ${duration(start)}` }), { start, seconds: Math.min(seconds, length - start) }, length,
+    make("span", { title: `${cell.name}: planned at ${duration(start)}`, "data-cell": cell.number }),
+    { start, seconds: Math.min(seconds, length - start) },
+    length,
   );
+  const idleBar = () => placed(make("span", { class: "idle" }), { start: 0, seconds: actual }, length);
   const rows = tracks.map((track) => {
     const lanes = lanesOf(track.actual, grain).map((lane) => lane.map((span) => placed(bar(span), span, length)));
-    const idle = actual - busySeconds(track.actual);
+    const idle = Math.max(actual - busySeconds(track.actual), 0);
     bars.push(...lanes);
     return make(
       "div",
       { class: "track" },
-      make("div", {}, make("b", {}, track.name), make("div", { class: "soft" }, `idle ${duration(Math.max(idle, 0))} (${Math.round((100 * idle) / actual)}%)`)),
+      make("div", {}, make("b", {}, track.name), " ", make("span", { class: "soft", title: duration(idle) }, `${Math.round((100 * idle) / actual)}% idle`)),
       make(
         "div",
         {},
         lanesOf(track.planned, grain).map((lane) => make("div", { class: "lane planned" }, lane.map(plannedBar))),
-        lanes.map((lane) => make("div", { class: "lane" }, lane)),
+        (lanes.length ? lanes : [[]]).map((lane) => make("div", { class: "lane" }, idleBar(), lane)),
       ),
     );
   });
@@ -105,4 +111,12 @@ function showTimeline() {
   moveByArrows(byId("tracks"), bars);
 }
 
+// Picks out one cell wherever it is: on its other GPUs, in its other attempts, and in the plan.
+function pickOut(event) {
+  const tracks = byId("tracks"), cell = event.target.closest("[data-cell]")?.dataset.cell;
+  tracks.querySelectorAll(".picked").forEach((element) => element.classList.remove("picked"));
+  if (cell) tracks.querySelectorAll(`[data-cell="${cell}"]`).forEach((element) => element.classList.add("picked"));
+}
+
 showTimeline();
+for (const kind of ["mouseover", "mouseleave", "focusin"]) byId("tracks").addEventListener(kind, pickOut);
