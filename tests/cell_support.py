@@ -17,7 +17,7 @@ def cell_config(**changes):
         "driver": "vllm",
         "model": {"id": None, "revision": None},
         "parallel": {"tp": 1, "pp": 1, "replicas": 1},
-        "resources": {"gpus": None, "gpu_memory": None},
+        "resources": {"gpus": None, "gpu_memory": None, "cpus": None},
         "engine": {},
         "env": {},
         "vars": {},

@@ -25,7 +25,7 @@ def make_config(**changes):
         "parallel": {"tp": 1, "pp": 1, "replicas": 1},
         "engine": {},
         "env": {},
-        "workload": {"rows": None},
+        "workload": {"rows": None, "checks": {}},
         "resources": dict.fromkeys(["gpus", "gpu_memory", "cpus", "memory"]),
         "estimate": None,
     }

@@ -2,7 +2,10 @@
 
 import json
 import os
+import time
 from typing import Any
+
+_PULSE_SECONDS = 1.0
 
 
 def send(**message: Any) -> None:
@@ -16,3 +19,16 @@ def send(**message: Any) -> None:
         os.write(descriptor, json.dumps(message).encode() + b"\n")
     finally:
         os.close(descriptor)
+
+
+class Pulse:
+    """Counts an engine's steps. A batch is one silent call, so only they tell slow from hung."""
+
+    def __init__(self) -> None:
+        self._steps, self._told = 0, time.monotonic()
+
+    def beat(self) -> None:
+        self._steps += 1
+        if time.monotonic() - self._told >= _PULSE_SECONDS:
+            self._told = time.monotonic()
+            send(progress=self._steps)

@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from matrixrun.cell import channel
-from matrixrun.cell.driver import Config, Failed, Skip, driver_of
+from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of
 
 
 def main() -> int:
@@ -16,7 +16,7 @@ def main() -> int:
     try:
         with open(os.environ["MATRIXRUN_CELL"], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
             config = json.load(file)
-        metrics = driver_of(config).run(config)
+        metrics = _run(config)
     except Skip as skip:
         skipped = str(skip) or "the cell skipped itself"
     except Failed as failure:
@@ -32,6 +32,18 @@ def main() -> int:
     if os.getpid() == pid:
         channel.send(result={"metrics": metrics, "skipped": skipped, "cause": None})
     return 0
+
+
+def _run(config: Config) -> Metrics:
+    if config["driver"] in ("python", "pytest") or not config["workload"]["checks"].get("function"):
+        return driver_of(config).run(config)
+    from matrixrun.cell import own_check
+
+    # Found first, so that a misspelt name costs no engine start.
+    check = own_check.prepare(config["workload"])
+    metrics = driver_of(config).run(config)
+    check()
+    return metrics
 
 
 def preload(config: Config) -> None:

@@ -11,7 +11,7 @@ from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.rows import POOLING, Batch, batches_of
 
-TOP_LOGPROBS = 5
+TOP_N = 5
 
 
 class Engine(Protocol):
@@ -24,12 +24,17 @@ class _Tally:
     load_seconds: float
     answer_seconds: float
     tokens: int
+    measured: Metrics
 
 
 class ModelDriver(Driver):
     def engine(self, config: Config) -> AbstractContextManager[Engine]:
         """Start one replica on the visible GPUs. Leaving the context ends all of its processes."""
         raise NotImplementedError
+
+    def measure(self) -> Metrics:
+        """Further metrics of one replica, once it has answered. The cell records the largest of each."""
+        return {}
 
     def copies(self, config: Config) -> int:
         """How many times to call `engine`, each in its own process: 1 if it makes its own replicas."""
@@ -48,8 +53,11 @@ class ModelDriver(Driver):
         """The workload, with the log-probabilities that `compare` needs."""
         batches = batches_of(config["workload"])
         if config["compare"] and config["workload"]["task"] not in POOLING:
-            top = max(TOP_LOGPROBS, config["workload"]["checks"].get("top_n") or 0)
-            batches = [replace(b, sampling={"logprobs": top, **b.sampling}) for b in batches]
+            top = config["workload"]["checks"].get("top_n") or TOP_N
+            batches = [
+                replace(b, sampling={**b.sampling, "logprobs": max(top, b.sampling.get("logprobs") or 0)})
+                for b in batches
+            ]
         return batches
 
     def run(self, config: Config) -> Metrics:
@@ -67,14 +75,15 @@ class ModelDriver(Driver):
                         answers = [labelled(a, labels) for a in engine.answer(replace(batch, rows=share))]
                         outputs.append(out, answers, phase=batch.phase, replica=replica)
                         tokens += sum(tokens_of(answer, batch) for answer in answers)
-                answer_seconds = time.monotonic() - began
+                answer_seconds, measured = time.monotonic() - began, self.measure()
                 meet("shutdown")
-            return _Tally(load_seconds, answer_seconds, tokens)
+            return _Tally(load_seconds, answer_seconds, tokens, measured)
 
         channel.send(phase="load")
         tallies = replicas.run(serve, count, ranks=config["parallel"]["tp"] * config["parallel"]["pp"])
         seconds = max(tally.answer_seconds for tally in tallies)
         return {
+            **{name: max(tally.measured[name] for tally in tallies) for name in tallies[0].measured},
             "load_seconds": round(max(tally.load_seconds for tally in tallies), 3),
             "tokens_per_second": round(sum(tally.tokens for tally in tallies) / seconds, 3),
         }

@@ -29,6 +29,18 @@ class Answer:
     embedding: list[float] | None = None
     probabilities: list[float] | None = None
 
+    @property
+    def vector(self) -> list[float]:
+        return self.embedding or self.probabilities or []
+
+    def cosine(self, other: "Answer") -> float:
+        """NaN where the vectors have no angle between them."""
+        # One score has no direction, so it is read as the chances of yes and of no.
+        one, two = ([v[0], 1 - v[0]] if len(v) == 1 else v for v in (self.vector, other.vector))
+        if len(one) != len(two) or not (lengths := math.hypot(*one) * math.hypot(*two)):
+            return math.nan
+        return sum(a * b for a, b in zip(one, two, strict=True)) / lengths
+
 
 def begin() -> Path:
     """The attempt's folder, with no answer in it yet."""

@@ -9,6 +9,8 @@ GIB = 2**30
 _CPU_RANK = 3 * GIB // 2
 # An allowance for the CUDA context, activations and CUDA graphs.
 _GPU_RANK = 2 * GIB
+# The part of that which torch's allocator does not count.
+_CUDA_CONTEXT = 3 * GIB // 4
 # Embeddings, norms and vision towers are not split evenly between ranks.
 _WEIGHT_MARGIN = 1.1
 # More rows than this take turns in the cache, which costs time and nothing else.
@@ -77,6 +79,11 @@ def room_for_cache(config: Config, budget: int) -> int | None:
     weights = weight_bytes(config)
     room = 0 if weights is None else budget - _beside_cache(config, weights)
     return room if room > 0 else None
+
+
+def torch_fraction(budget: int, card: int) -> float:
+    """The share of a card that torch may allocate, for its process to stay within the budget."""
+    return min(max(budget - _CUDA_CONTEXT, budget // 2) / card, 1.0)
 
 
 def cpu_replica_bytes(config: Config) -> int:

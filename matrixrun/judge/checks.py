@@ -1,110 +1,98 @@
-"""Checks on a model's stored answers, and on the workload that asks for them."""
+"""Checks on a model's stored answers and metrics, and on the workload that asks for them."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cell import outputs
-from matrixrun.cell.mistakes import WorkloadError, texts_of
+from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.rows import Row, batches_of
-from matrixrun.core.cell import Config
+from matrixrun.cell.rows import Batch, Row, batches_of
+from matrixrun.core.cell import Config, has_model
 from matrixrun.core.errors import nearest
+from matrixrun.core.units import size
+from matrixrun.judge import answer_checks
+from matrixrun.judge.answer_checks import show
+from matrixrun.judge.check_settings import LEAST_COSINE, settings_of, structure_of
 
-_WITHOUT_WORKLOAD = ("command", "python")
-_SHOWN_CHARACTERS = 300
 _SHOWN_ROWS = 8
 
-
-@dataclass(frozen=True)
-class _RowCheck:
-    """`read` turns the key and its setting into an argument. `wanted` says what a wrong answer lacks."""
-
-    read: Callable[[str, Any], Any]
-    wanted: Callable[[Any, Row, Answer], str | None]
+Pairs = Sequence[tuple[Row, Answer]]
 
 
 def check(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause | None:
-    """The first check that the answers in `out` fail."""
+    """The first check that the answers in `out` fail. A user's function has run in the cell already."""
     try:
-        rows = _rows(config)
-        settings = _settings(config)
+        batches = batches_of(config["workload"])
+        for name, problem in _problems(batches, settings_of(config["workload"]), out, metrics):
+            if problem:
+                return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
     except WorkloadError as error:
         return Cause(type="WorkloadError", message=str(error), kind="config")
-    try:
-        answers = outputs.read(out)
-    except (OSError, ValueError) as error:
-        found = error.strerror if isinstance(error, OSError) else error
-        return _failure("outputs", f"expected answers in {outputs.FILE}, found: {found}")
-    # With no answer at all, every other check would pass on nothing.
-    if (settings.pop("count", False) or not answers) and (problem := _miscount(rows, answers)):
-        return _failure("count", problem)
-    pairs = [(rows[answer.row], answer) for answer in answers if answer.row in rows]
-    for name, argument in settings.items():
-        wrong = [
-            (row, answer, w)
-            for row, answer in pairs
-            if (w := _ROW_CHECKS[name].wanted(argument, row, answer))
-        ]
-        if wrong:
-            row, answer, wanted = wrong[0]
-            message = (
-                f"row {row.number} ({_show(row.question())}): expected {wanted}, found {_show(answer.text)}"
-            )
-            if len(wrong) > 1:
-                message += (
-                    f"; {len(wrong)} of {len(rows)} fail: {_numbers([row.number for row, _, _ in wrong])}"
-                )
-            return _failure(name, message)
     return None
 
 
 def validate(config: Config) -> tuple[str, str, str | None] | None:
     """The key, the problem and a hint for the first mistake in `workload`."""
-    if config["driver"] in _WITHOUT_WORKLOAD:
+    if not has_model(config):
         return None
     try:
-        _settings(config)
-        rows = _rows(config)
+        batches = batches_of(config["workload"])
+        settings_of(config["workload"])
+        promised = [structure_of(batch.sampling) for batch in batches]
     except WorkloadError as error:
         return error.key, error.problem, nearest(error.name, error.known) if error.known else None
-    if config["workload"]["checks"].get("expected") and not any(row.expected for row in rows.values()):
-        problem = "no row has an expected text, so this check could never fail"
-        return "workload.checks.expected", problem, "give rows `expected`, or use workload.checks.contains"
+    rows = [row for batch in batches for row in batch.rows]
+    needs = {
+        "expected": (
+            any(row.expected for row in rows),
+            "give rows `expected`, or use workload.checks.contains",
+        ),
+        "adapters": (any(row.adapter for row in rows), "give rows an `adapter`"),
+        "structure": (any(promised), "set workload.sampling.structured_outputs"),
+    }
+    for name, (met, hint) in needs.items():
+        if config["workload"]["checks"].get(name) and not met:
+            return f"workload.checks.{name}", "it bears on no row, so this check could never fail", hint
     return None
 
 
-def _rows(config: Config) -> dict[int, Row]:
-    return {row.number: row for batch in batches_of(config["workload"]) for row in batch.rows}
+def describe(wrong: Sequence[tuple[Row, tuple[str, str]]], total: int) -> str | None:
+    """The first row at fault, with what was expected and what was found, and the numbers of all."""
+    if not wrong:
+        return None
+    row, (wanted, found) = wrong[0]
+    others = f"; {len(wrong)} of {total} fail: {_numbers([row.number for row, _ in wrong])}"
+    return f"row {row.number} ({show(row.question())}): expected {wanted}, found {found}" + (
+        others if len(wrong) > 1 else ""
+    )
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """The argument of each check that is on."""
-    readers = {"count": _switch} | {name: each.read for name, each in _ROW_CHECKS.items()}
-    settings = {}
-    for name, setting in {**_DEFAULTS, **config["workload"]["checks"]}.items():
-        key = f"workload.checks.{name}"
-        if name not in readers:
-            raise WorkloadError(key, f"there is no check named {name!r}", name, readers)
-        if setting is not None and setting is not False:
-            settings[name] = readers[name](key, setting)
-    return settings
-
-
-def _switch(key: str, setting: Any) -> bool:
-    if setting is not True:
-        raise WorkloadError(key, f"it must be true or false, not {setting!r}")
-    return True
-
-
-def _texts(key: str, setting: Any) -> tuple[str, ...]:
-    if texts := texts_of(key, "it", setting):
-        return texts
-    raise WorkloadError(key, "it names no text, so it could never fail")
+def _problems(
+    batches: Sequence[Batch], settings: Mapping[str, Any], out: Path, metrics: Mapping[str, float]
+) -> Iterator[tuple[str, str | None]]:
+    rows = {row.number: row for batch in batches for row in batch.rows}
+    try:
+        answers = outputs.read(out)
+    except (OSError, ValueError) as error:
+        found = error.strerror if isinstance(error, OSError) else error
+        yield "outputs", f"expected answers in {outputs.FILE}, found: {found}"
+        return
+    pairs = [(rows[answer.row], answer) for answer in answers if answer.row in rows]
+    # With no answer at all, every other check would pass on nothing.
+    if "count" in settings or not pairs:
+        yield "count", _miscount(rows, answers)
+    for name, argument in settings.items():
+        if each := answer_checks.CHECKS.get(name):
+            yield name, describe([(r, fault) for r, a in pairs if (fault := each(argument, r, a))], len(rows))
+        elif name == "structure":
+            yield name, describe(_unstructured(batches, pairs), len(rows))
+        elif name == "adapters":
+            yield name, _unadapted(argument, pairs)
+        elif name.startswith(("min_", "max_")):
+            yield name, _out_of_bounds(name, argument, metrics)
 
 
 def _miscount(rows: Mapping[int, Row], answers: Sequence[Answer]) -> str | None:
@@ -120,45 +108,42 @@ def _miscount(rows: Mapping[int, Row], answers: Sequence[Answer]) -> str | None:
     )
 
 
-def _non_empty(_: bool, row: Row, answer: Answer) -> str | None:
-    return None if answer.text.strip() else "some text"
+def _unstructured(batches: Sequence[Batch], pairs: Pairs) -> list[tuple[Row, tuple[str, str]]]:
+    of_phase = {phase: structure_of(s) for phase, s in {b.phase: b.sampling for b in batches}.items()}
+    promised = {row.number: of_phase[batch.phase] for batch in batches for row in batch.rows}
+    return [(r, fault) for r, a in pairs if (fault := answer_checks.structure(promised[r.number], r, a))]
 
 
-def _expected(_: bool, row: Row, answer: Answer) -> str | None:
-    if not row.expected or any(_says(answer.text, words) for words in row.expected):
-        return None
-    return " or ".join(map(_show, row.expected))
+def _unadapted(share: float, pairs: Pairs) -> str | None:
+    """Each adapter is judged alone, so that one that works cannot vouch for one that is ignored."""
+    for adapter in dict.fromkeys(row.adapter for row, _ in pairs if row.adapter):
+        plain = {row.asked: answer for row, answer in pairs if not row.adapter}
+        own = [(row, answer) for row, answer in pairs if row.adapter == adapter]
+        same = [(r, a) for r, a in own if r.asked not in plain or _alike(a, plain[r.asked])]
+        if (changed := len(own) - len(same)) / len(own) < share:
+            row, answer = same[0]
+            return (
+                f"expected {show(adapter)} to change {share:.0%} of its answers, found {changed} of {len(own)}; "
+                f"row {row.number} ({show(row.question())}) is {show(answer.text)} with it and without"
+            )
+    return None
 
 
-def _contains(texts: tuple[str, ...], row: Row, answer: Answer) -> str | None:
-    return next((f"text that contains {_show(text)}" for text in texts if text not in answer.text), None)
+def _alike(ours: Answer, theirs: Answer) -> bool:
+    return ours.cosine(theirs) >= LEAST_COSINE if ours.vector else ours.text == theirs.text
 
 
-def _says(text: str, words: str) -> bool:
-    """Whole words in any case: "red" is not in "coloured". Scripts without spaces have no such edges."""
-    words = words.strip().casefold()
-    letter = r"[0-9a-z\u00df-\u00f6\u00f8-\u052f]"  # Digits, Latin, Greek and Cyrillic.
-    before = f"(?<!{letter})" if re.match(letter, words[0]) else ""
-    after = f"(?!{letter})" if re.match(letter, words[-1]) else ""
-    return bool(re.search(before + r"\s+".join(map(re.escape, words.split())) + after, text.casefold()))
-
-
-def _failure(name: str, message: str) -> Cause:
-    return Cause(type="CheckFailed", message=f"{name}: {message}", kind="assertion")
-
-
-def _show(text: str) -> str:
-    return repr(text[:_SHOWN_CHARACTERS]) + ("..." if len(text) > _SHOWN_CHARACTERS else "")
+def _out_of_bounds(name: str, bound: float, metrics: Mapping[str, float]) -> str | None:
+    side, _, metric = name.partition("_")
+    spell: Callable[[float], str] = size if metric.endswith("memory") else "{:g}".format
+    wanted = f"expected {metric} of {'at least' if side == 'min' else 'at most'} {spell(bound)}"
+    if (value := metrics.get(metric)) is None:
+        return f"{wanted}, found that it was not measured"
+    return (
+        None if (value >= bound if side == "min" else value <= bound) else f"{wanted}, found {spell(value)}"
+    )
 
 
 def _numbers(numbers: Sequence[int]) -> str:
     listed = ", ".join(map(str, numbers[:_SHOWN_ROWS])) + (", ..." if len(numbers) > _SHOWN_ROWS else "")
     return f"row {listed}" if len(numbers) == 1 else f"rows {listed}"
-
-
-_DEFAULTS = {"count": True, "non_empty": True, "expected": True}
-_ROW_CHECKS = {
-    "non_empty": _RowCheck(_switch, _non_empty),
-    "expected": _RowCheck(_switch, _expected),
-    "contains": _RowCheck(_texts, _contains),
-}

@@ -63,7 +63,9 @@ class GpuWatch:
             del self._tenants[ended.id]
         self.sample()
         shares = [self._told.get(gpu, 0) / (self._cards[gpu].gpu.memory or 1) for gpu in tenant.before]
-        metrics = {"peak_gpu_memory": tenant.peak} if tenant.peak else {}
+        # Samples can miss a peak that the engine itself has counted.
+        peak = max(tenant.peak, ended.metrics.get("peak_gpu_memory", 0))
+        metrics = {"peak_gpu_memory": peak} if peak else {}
         return dataclasses.replace(
             ended,
             leaks=tuple(leaks),

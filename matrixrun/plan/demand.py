@@ -48,6 +48,9 @@ def demand_of(config: Config) -> Demand:
         gpus = resources["gpus"]
     if budget == "auto":
         budget = memory.gpu_budget(config)
+    # Beside a neighbour, throughput would measure the schedule.
+    if has_model(config) and config["workload"]["checks"].get("min_tokens_per_second"):
+        budget = None
     return Demand(
         gpus=gpus,
         gpu_memory=budget if gpus else None,

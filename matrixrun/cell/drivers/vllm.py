@@ -17,7 +17,6 @@ from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.rows import POOLING, Batch, Row
 
-_PROGRESS_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
 _SEGMENT = re.compile(r"/dev/shm/(?:psm_\w+|\S+-cpushm_\d+)$", re.MULTILINE)
 
@@ -86,8 +85,7 @@ class _Offline:
 
         self._llm = llm
         self._adapters = {name: LoRARequest(name, n, folders[name]) for n, name in enumerate(folders, 1)}
-        self._steps, self._told = 0, time.monotonic()
-        # A batch is one silent call. Only its steps tell a slow engine from one that hangs.
+        self._pulse = channel.Pulse()
         self._step, llm.llm_engine.step = llm.llm_engine.step, self._step_and_tell
 
     def answer(self, batch: Batch) -> list[Answer]:
@@ -108,10 +106,7 @@ class _Offline:
 
     def _step_and_tell(self) -> Any:
         results = self._step()
-        self._steps += 1
-        if time.monotonic() - self._told >= _PROGRESS_SECONDS:
-            self._told = time.monotonic()
-            channel.send(progress=self._steps)
+        self._pulse.beat()
         return results
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from matrixrun.cell import hub
 from matrixrun.cell.driver import Config
+from matrixrun.cell.rows import POOLING
 from matrixrun.core import memory
 from matrixrun.core.cell import assign
 
@@ -15,6 +16,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "revision": config["model"]["revision"],
         "tensor_parallel_size": config["parallel"]["tp"],
         "pipeline_parallel_size": config["parallel"]["pp"],
+        **({"runner": "pooling"} if config["workload"]["task"] in POOLING else {}),
         **config["engine"],
         **hub.places_of(config),
     }
