@@ -44,7 +44,6 @@ _ADDRESS_FLAGS = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile
 _ONLY_ON = ("disable_log_stats", "aggregate_engine_logging")
 _MOST_REQUESTS = 64
 _POLL_SECONDS = 0.1
-_PROGRESS_SECONDS = 1.0
 _DYING_SECONDS = 1.0
 _STOP_SECONDS = 30.0
 
@@ -172,8 +171,7 @@ def _ends_within(process: BaseProcess, seconds: float) -> bool:
 
 class _Server:
     def __init__(self, process: BaseProcess, port: int, key: str) -> None:
-        self._process, self._client = process, Client(port, key, self._tell_progress)
-        self._parts, self._told = 0, 0.0
+        self._process, self._client = process, Client(port, key, channel.Pulse().beat)
 
     def wait_for_health(self) -> None:
         while not self._client.is_healthy():
@@ -203,9 +201,3 @@ class _Server:
             return [request.result() for request in asked]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-
-    def _tell_progress(self) -> None:
-        self._parts += 1
-        if time.monotonic() - self._told >= _PROGRESS_SECONDS:
-            self._told = time.monotonic()
-            channel.send(progress=self._parts)

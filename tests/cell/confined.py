@@ -1,0 +1,38 @@
+"""Runs real engines in a network namespace that has only loopback, and notes every address they use."""
+
+import functools
+import ipaddress
+import re
+import shutil
+import subprocess
+
+from matrixrun.cell import hub
+
+_TRACE = "strace -f --seccomp-bpf -qq -o trace -e trace=bind,connect,sendto,sendmmsg -e signal=none -s 0"
+_CALL = re.compile(r'(\w+)\(\d+.*sin6?_port=htons\((\d+)\).*?inet_(?:addr|pton)\((?:AF_INET6, )?"([^"]+)"')
+
+
+@functools.cache
+def is_possible():
+    tools = all(map(shutil.which, ("unshare", "strace", "ip")))
+    return tools and subprocess.run(["unshare", "-rn", "true"], check=False).returncode == 0
+
+
+def run(project, model, *arguments):
+    """Unconfined where that is not possible. The model is fetched first, while there is a network."""
+    hub.fetch(hub.Download(model, None, ("*.safetensors",), None))
+    prefix = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && exec {_TRACE} "$@"', "sh"]
+    return project.run(
+        *arguments, prefix=prefix if is_possible() else (), env={"HF_HUB_OFFLINE": "1"}, timeout=3000
+    )
+
+
+def beyond_loopback(project):
+    """Each call with its address, name look-ups included."""
+    calls = _CALL.findall((project.path / "trace").read_text())
+    assert {call for call, _, _ in calls} >= {"bind", "connect"}
+    return {
+        (call, address)
+        for call, port, address in calls
+        if port == "53" or not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    }
