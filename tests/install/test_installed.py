@@ -1,14 +1,18 @@
 """matrixrun as users get it: installed outside the checkout, in a fresh environment without vLLM."""
 
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from junitparser import JUnitXml
+
+from matrixrun.node import loopback
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
@@ -27,6 +31,14 @@ sys.modules.update(ray=None, torch=None)
 from matrixrun.cli.main import main
 sys.exit(main())
 """
+RAY_JOBS = """
+ip link set lo up
+ray get-auth-token --generate >/dev/null
+ray start --head --node-ip-address=127.0.0.1 --num-cpus=2 --object-store-memory=100000000
+export RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265
+"$1" "$2/green" suite=s --only 'vars.n>2'
+! "$1" "$2/red" suite=s
+"""
 
 
 def call(*command, cwd, expect=0):
@@ -36,15 +48,13 @@ def call(*command, cwd, expect=0):
     return done
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def scripts(request, tmp_path_factory):
-    """The environment's `bin`. The sources that it came from are gone."""
-    folder = tmp_path_factory.mktemp(request.param)
+def install(folder, origin):
+    """Gives the environment's `bin`. The sources that it came from are gone."""
     source = folder / "source"
-    source.mkdir()
+    source.mkdir(parents=True)
     for name in SOURCES:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    if request.param == "wheel":
+    if origin == "wheel":
         call(UV, "build", "--python", sys.executable, "--out-dir", folder, cwd=source)
         (requirement,) = folder.glob("*.whl")
     else:
@@ -57,8 +67,19 @@ def scripts(request, tmp_path_factory):
     call(UV, "venv", "--python", sys.executable, "env", cwd=folder)
     call(UV, "pip", "install", "--python", "env/bin/python", requirement, cwd=folder)
     shutil.rmtree(source)
-    yield folder / "env" / "bin"
+    return folder / "env" / "bin"
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    yield functools.cache(lambda origin: install(folder / origin, origin))
     shutil.rmtree(folder)
+
+
+@pytest.fixture(params=["wheel", "git"])
+def scripts(request, installed):
+    return installed(request.param)
 
 
 @pytest.fixture
@@ -84,6 +105,7 @@ def test_every_file_of_the_package_its_groups_and_its_suites_is_installed(script
     assert "smolvlm" in call(scripts / "matrixrun", "--help", cwd=home).stdout
 
 
+@pytest.mark.parametrize("scripts", ["wheel", pytest.param("git", marks=pytest.mark.slow)], indirect=True)
 def test_smoke_passes_in_an_empty_folder(scripts, home):
     call(scripts / "matrixrun", "suite=smoke", cwd=home)
 
@@ -108,6 +130,7 @@ def test_the_users_own_suites_and_groups_come_first(scripts, home):
     assert packaged["gpus"] == ["0", "1"]
 
 
+@pytest.mark.parametrize("scripts", ["wheel"], indirect=True)
 def test_a_plan_needs_neither_ray_nor_torch_nor_the_network(scripts, home):
     arguments = ("plan", "suite=vlm", "cluster=h100_x8", "--json")
 
@@ -124,3 +147,31 @@ def test_a_vllm_suite_says_how_to_install_vllm(scripts, home):
     assert "pip install vllm" in done.stderr
     assert "Traceback" not in done.stderr
     assert not (home / "reports").exists()
+
+
+@pytest.mark.slow
+def test_the_ray_job_example_runs_on_a_cluster_and_passes_its_failure_on(tmp_path, home):
+    # The namespaces leave the cluster only loopback, and end its processes with the test's.
+    apart = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+    if not all(map(shutil.which, ("unshare", "ip"))) or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("needs ip, and namespaces of its own")
+    scripts = install(tmp_path, "wheel")
+    call(UV, "pip", "install", "--compile-bytecode", "--python", scripts / "python", "ray[default]", cwd=home)
+    # Without this file in its home, Ray's job server asks a cloud metadata address where it is.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "suites").mkdir()
+    (home / "suites/s.yaml").write_text("set: {function: 'job:odd'}\nmatrix: {vars.n: [1, 2, 3]}\n")
+    (home / "job.py").write_text("def odd(config):\n    assert config['vars']['n'] % 2\n")
+    variables = [f"HOME={tmp_path}", f"PATH={scripts}:{ENV['PATH']}"]
+    variables += [f"{name}={value}" for name, value in loopback.VARIABLES.items()]
+
+    with tempfile.TemporaryDirectory() as short:
+        script = ("sh", "-euc", RAY_JOBS, "sh", ROOT / "examples/ci/ray-job.sh", tmp_path / "runs")
+        call("env", *variables, f"RAY_TMPDIR={short}", *apart, *script, cwd=home)
+
+    def verdicts(name):
+        cells = json.loads((tmp_path / "runs" / name / "results.json").read_text())["cells"]
+        return [cell["verdict"] for cell in cells]
+
+    assert (verdicts("green"), verdicts("red")) == (["passed"], ["passed", "failed", "passed"])
+    assert (tmp_path / "runs/history.json").exists()
