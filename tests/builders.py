@@ -36,6 +36,7 @@ CONFIG = {
     "compare": {},
     "command": ["true"],
     "function": None,
+    "pytest": {"tests": [], "args": [], "per": "test", "test": None},
     "environment": {"python": None, "packages": {}, "paths": None, "preload": []},
     "start": "warm",
     "resources": {"gpus": None, "gpu_memory": None, "cpus": None, "memory": None},

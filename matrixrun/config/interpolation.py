@@ -99,7 +99,7 @@ class Resolver:
             else:
                 return self.names.get(key, default)
         if found is None and key == "driver":
-            return "command" if self.config["command"] else "python" if self.config["function"] else "vllm"
+            return _implied_driver(self.config)
         return self.resolve(found)
 
     def resolve(self, value: Any) -> Any:
@@ -190,6 +190,14 @@ class Resolver:
             return GrammarVisitor(lambda name, _: self._refer(name, node, key), call, None).visit(tree)
         except (OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
             raise ConfigError(node.where, f"cannot resolve {node.shown}: {error}", _ESCAPE) from None
+
+
+def _implied_driver(config: Mapping[str, Any]) -> str:
+    if config["command"]:
+        return "command"
+    if config["function"]:
+        return "python"
+    return "pytest" if config["pytest"]["tests"] or config["pytest"]["test"] else "vllm"
 
 
 def _variable(node: Node, name: Any, default: Any = _ABSENT) -> str | None:

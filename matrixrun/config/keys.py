@@ -93,7 +93,7 @@ _RUN = Settings()
 
 # fmt: off
 CELL_KEYS = (
-    Key("driver", optional(_DRIVER), None, "How the cell is run. Unset: `command` or `python` if `command` or `function` is set, else `vllm`."),
+    Key("driver", optional(_DRIVER), None, "How the cell is run. Unset: `command`, `python` or `pytest` if `command`, `function` or `pytest.tests` is set, else `vllm`."),
     Key("model.id", optional(TEXT), None, "A Hugging Face id or a folder."),
     Key("model.revision", optional(TEXT), None, "A branch, tag or commit of the model."),
     Key("model.heads", optional(COUNT), None, "Attention heads, which `parallel.tp` must divide."),
@@ -119,6 +119,10 @@ CELL_KEYS = (
     Key("compare.*", AS_TYPED, {}, "Axes that must not change the answer, each with its baseline value."),
     Key("command", optional(COMMAND), None, "An argument list, run without a shell from the working folder."),
     Key("function", optional(_FUNCTION), None, "`module:name`, called with the cell's config."),
+    Key("pytest.tests", many(TEXT), [], "Folders, files or node ids for pytest to collect. Unset: what plain `pytest` would."),
+    Key("pytest.args", many(TEXT), [], "Further arguments of pytest, such as `[-m, gpu]`."),
+    Key("pytest.per", choice("test", "file"), "test", "Whether a cell is one `test` or one `file`."),
+    Key("pytest.test", optional(TEXT), None, "The test or file that the cell runs. Unset: an axis of all that are collected."),
     Key("environment.python", optional(TEXT), None, "The interpreter. Unset: matrixrun's own."),
     Key("environment.packages.*", optional(TEXT), {}, "Versions of packages to build an environment from."),
     Key("environment.paths", optional(many(TEXT)), None, "Folders that are importable on the nodes. Unset: the working folder."),

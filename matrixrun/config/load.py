@@ -19,6 +19,7 @@ from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Settings
 
 ADHOC = "adhoc"
+_MAKE_A_CELL = ("command", "function", "model", "model.id", "driver", "pytest.tests", "pytest.test")
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,7 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
             f"add -m (--multirun) to run every value; for one text with commas, write \"{sweep.key}='a,b'\""
         )
         raise ConfigError(sweep.where, "this is a sweep over several values, and needs -m", hint)
-    if chosen is None and not any(
-        each.key in ("command", "function", "model", "model.id") for each in changes
-    ):
+    if chosen is None and not any(each.key in _MAKE_A_CELL for each in changes):
         suites = ", ".join(library.names("suite"))
         hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)

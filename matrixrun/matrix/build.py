@@ -16,6 +16,7 @@ from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
+from matrixrun.matrix.collect import AXIS, Collection
 from matrixrun.matrix.grid import Grid, Product, Step
 from matrixrun.matrix.ids import cell_id
 from matrixrun.matrix.rulebook import Rulebook
@@ -52,6 +53,9 @@ class _View:
             return self.base.groups.get(key)
         return UNKNOWN if key.startswith("gpu.") else self.resolver.get(key)
 
+    def value_before_collection(self, key: str) -> Any:
+        return UNKNOWN if key == AXIS else self.value(key)
+
     def resolved(self) -> Config:
         config = written = self.resolver.config
         for each in self.deferred:
@@ -62,25 +66,37 @@ class _View:
         return config if config["driver"] else {**config, "driver": self.resolver.get("driver")}
 
 
+_Stack = tuple[_View, list[Layer], list[Layer], _View]
+
+
 class Builder:
     def __init__(self, grid: Grid, request: Request, device: Device, rulebook: Rulebook) -> None:
         self.grid = grid
         self.request = request
         self.rulebook = rulebook
+        self.collection = Collection(request.library.cwd)
         self.defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
             self.defaults = put(self.defaults, tuple(key.stem.split(".")), key.default)
         self.choices = {**request.base.choices, **grid.set.choices}
         self.bases: dict[tuple[Any, ...], _Base] = {}
 
-    def cell(self, steps: Sequence[Step], product: Product) -> Cell | None:
-        """None if the point is excluded."""
-        grid = self.grid
-        plain, adjusts, pinned, view = self._stack(steps)
-        names = view.resolver.names
-        if grid.exclude and not product.included and matches(grid.exclude, view.value):
-            return None
-        config = view.resolved()
+    def cells(self, steps: Sequence[Step], product: Product) -> list[Cell]:
+        """One, or none if the point is excluded, or one for each test that pytest finds there."""
+        stack = self._stack(steps)
+        view, exclude = stack[-1], self.grid.exclude
+        if view.resolver.get("driver") == "pytest" and view.resolver.get(AXIS) is None:
+            if exclude and not product.included and matches(exclude, view.value_before_collection):
+                return []
+            tests = self.collection.steps(view.resolved(), self.place(steps, product, "pytest.tests"))
+            return [cell for test in tests for cell in self.cells((*steps, test), product)]
+        if exclude and not product.included and matches(exclude, view.value):
+            return []
+        return [self._cell(steps, product, stack)]
+
+    def _cell(self, steps: Sequence[Step], product: Product, stack: _Stack) -> Cell:
+        plain, adjusts, pinned, view = stack
+        names, config = view.resolver.names, view.resolved()
         identity = cell_id({step.name: step.term for step in steps})
         if mistake := _mistake(config):
             key, problem, hint = mistake
@@ -99,7 +115,7 @@ class Builder:
             if each.rule.action == "workaround"
         }
         return Cell(
-            suite=grid.source.name,
+            suite=self.grid.source.name,
             id=identity,
             axes={step.name: step.label for step in steps},
             config=config,
@@ -116,7 +132,7 @@ class Builder:
         written = [each for layer in (view.base.layer, *adjusts, *pinned) for each in layer.values]
         return next((each.node.where for each in reversed(written) if overlap(each.key, key)), product.where)
 
-    def _stack(self, steps: Sequence[Step]) -> tuple[_View, list[Layer], list[Layer], _View]:
+    def _stack(self, steps: Sequence[Step]) -> _Stack:
         """The view that `adjust` is judged on, what it adds, what wins over it, and the view with all."""
         names = {step.name: step.label for step in steps} | {"suite": self.grid.source.name}
         pinned = [*[step.layer for step in steps], self.grid.fixed]

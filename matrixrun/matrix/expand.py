@@ -14,6 +14,7 @@ from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Device
 from matrixrun.core.when import accepts
 from matrixrun.matrix.build import Builder
+from matrixrun.matrix.collect import AXIS
 from matrixrun.matrix.grid import grids
 from matrixrun.matrix.ids import cell_id, term
 from matrixrun.matrix.rulebook import Rulebook
@@ -55,12 +56,13 @@ def expand(request: Request, device: Device) -> Matrix:
 def place_of(request: Request, cell: Cell, key: str) -> str:
     """The `file:line` or the argument that gave a cell's key its value, for an error found later."""
     source = next(source for source in request.sources if source.name == cell.suite)
+    ids = (cell.id, cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS}))
     return next(
         Builder(grid, request, cell.config["device"], Rulebook(source, request)).place(steps, product, key)
         for grid in grids(source, request)
         for product in grid.products
         for steps in product
-        if cell_id({step.name: step.term for step in steps}) == cell.id
+        if cell_id({step.name: step.term for step in steps}) in ids
     )
 
 
@@ -87,9 +89,8 @@ def _distinct(builders: Iterable[Builder]) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
     for builder in builders:
         for product in builder.grid.products:
-            for steps in product:
-                cell = builder.cell(steps, product)
-                if cell is None or (first := cells.setdefault(cell.id, cell)) is cell:
+            for cell in (cell for steps in product for cell in builder.cells(steps, product)):
+                if (first := cells.setdefault(cell.id, cell)) is cell:
                     continue
                 if first.config != cell.config:
                     hint = "give them an axis in which they differ"

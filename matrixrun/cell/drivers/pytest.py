@@ -1,0 +1,28 @@
+"""Runs one test, or one file of tests, with pytest in the cell's own interpreter."""
+
+import json
+from pathlib import Path
+
+from matrixrun.cell.driver import Config, Driver, Metrics
+
+
+class Pytest(Driver):
+    def requires(self, config: Config) -> tuple[str, ...]:
+        return ("pytest",)
+
+    def run(self, config: Config) -> Metrics:
+        from matrixrun.cell.drivers.pytest_plugins import Runner
+
+        runner = Runner(config)
+        runner.conclude(runner.main([runner.target, "--capture=no", *config["pytest"]["args"]]))
+        return {}
+
+
+def collect(answer: str, *arguments: str) -> int:
+    """Write the tests that these arguments select to the file `answer`. Returns pytest's exit status."""
+    from matrixrun.cell.drivers.pytest_plugins import Collector
+
+    collector = Collector()
+    status = collector.main(["--collect-only", "--quiet", "--quiet", *arguments])
+    Path(answer).write_text(json.dumps({"tests": collector.tests, "unread": collector.unread}))
+    return status
