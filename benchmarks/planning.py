@@ -1,0 +1,150 @@
+"""How long planning takes: against Hydra, against itself at ten times the size, and at start-up.
+
+python benchmarks/planning.py [--quick]
+"""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from measuring import HEADER, MATRIXRUN, Row, faster, in_turn, seconds, wall
+
+CELLS = 10_000
+_HARDWARE = ["cluster.nodes=4", "cluster.gpus=8", "cluster.gpu_memory=80GiB", "cluster.cpus=96"]
+_MODELS = {f"m{n}": {"id": f"org/model-{n}", "heads": 32, "layers": 16 + n} for n in range(5)}
+_GROUPS = {
+    "model": _MODELS,
+    "parallel": {"one": {"tp": 1, "pp": 1}},
+    "engine": {"plain": {"enforce_eager": True}},
+    "workload": {"short": {"rows": 8, "data": ["Hello"]}},
+}
+_SET = {
+    "env": {"RUN_NAME": "${model.id}-tp${parallel.tp}-${engine.seed}"},
+    "engine": {"max_num_batched_tokens": "${engine.max_model_len}"},
+}
+# Hydra's best: one initialisation, no start-up on its clock, and no schedule to make.
+_COMPOSE = """
+import itertools, json, sys, time
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+axes, count = json.loads(sys.argv[2]), int(sys.argv[3])
+cells = list(itertools.product(*([f"{key}={value}" for value in values] for key, values in axes.items())))
+with initialize_config_dir(sys.argv[1], version_base=None):
+    compose("peer")
+    began, sample = time.perf_counter(), cells[:: len(cells) // count]
+    for overrides in sample:
+        config = OmegaConf.to_container(compose("peer", list(overrides)), resolve=True)
+    print((time.perf_counter() - began) / len(sample) * len(cells))
+assert "$" not in config["env"]["RUN_NAME"]
+"""
+
+
+def axes_of(cells: int) -> dict[str, list[object]]:
+    return {
+        "model": list(_MODELS),
+        "parallel.tp": [1, 2, 4, 8],
+        "engine.max_model_len": [512, 1024, 2048, 4096, 8192],
+        "engine.max_num_seqs": list(range(1, 11)),
+        "engine.seed": list(range(cells // 1000)),
+    }
+
+
+def write_project(folder: Path) -> None:
+    """The same groups, axes and interpolations for both sides."""
+    choices = {group: next(iter(options)) for group, options in _GROUPS.items()}
+    files: dict[str, object] = {
+        f"conf/{group}/{name}": keys for group, options in _GROUPS.items() for name, keys in options.items()
+    }
+    defaults = [{group: name} for group, name in choices.items()]
+    swept = {"max_model_len": 1, "max_num_seqs": 1, "seed": 0}
+    files["conf/peer"] = {"defaults": [*defaults, "_self_"], **_SET, "engine": {**_SET["engine"], **swept}}
+    for cells in (CELLS, 10 * CELLS):
+        files[f"suites/cells{cells}"] = {"defaults": defaults, "set": _SET, "matrix": axes_of(cells)}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.yaml").write_text(json.dumps(content))
+
+
+def plan(folder: Path, cells: int, env: dict[str, str], peaks: list[int]) -> float:
+    """Seconds of the whole command. Its peak memory, in bytes, is added to `peaks`."""
+    command = [*MATRIXRUN, "plan", f"suite=cells{cells}", *_HARDWARE]
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        took = time.perf_counter() - began
+        output.seek(0)
+        if f"{cells:,} to run" not in (said := output.read()) or process.returncode:
+            raise RuntimeError(f"{' '.join(command)} did not plan every cell:\n{said}")
+    peaks.append(usage.ru_maxrss * 1024)
+    return took
+
+
+def composes(folder: Path, count: int, env: dict[str, str]) -> float:
+    """Seconds for all cells, from an even sample of `count`."""
+    arguments = [str(folder / "conf"), json.dumps(axes_of(CELLS)), str(count)]
+    return float(subprocess.check_output([sys.executable, "-c", _COMPOSE, *arguments], env=env))
+
+
+def at_most(work: str, against: str, most: float, ours: Sequence[float], theirs: Sequence[float]) -> Row:
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    return Row(
+        work=work,
+        against=against,
+        target=f"at most {most:g}× the time",
+        found=f"{ratio:.2f}×",
+        met=ratio <= most,
+        detail=f"{seconds(ours)} against {seconds(theirs)}",
+    )
+
+
+def measure(quick: bool) -> list[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, peaks, sample = Path(name), list[int](), 20 if quick else 100
+        write_project(folder)
+        # An installed package has its bytecode. A checkout gets it from the first, untimed, commands.
+        env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        starts = {
+            "hydra": lambda: wall([sys.executable, "-c", "import hydra"], folder, env),
+            "help": lambda: wall([*MATRIXRUN, "--help"], folder, env),
+            "vlm": lambda: wall([*MATRIXRUN, "plan", "suite=vlm"], folder, env),
+        }
+        for start in starts.values():
+            start()
+        times = in_turn(starts, 3 if quick else 11)
+        sizes = {
+            "small": lambda: plan(folder, CELLS, env, []),
+            "large": lambda: plan(folder, 10 * CELLS, env, peaks),
+            "composes": lambda: composes(folder, sample, env),
+        }
+        times |= in_turn(sizes, 1 if quick else 3)
+    growth = at_most("`plan` of 100,000 cells", "`plan` of 10,000", 13, times["large"], times["small"])
+    hydra = "starting Python and importing Hydra"
+    return [
+        faster(
+            "`plan` of 10,000 cells with interpolation",
+            f"a Hydra compose per cell ({sample} timed, and scaled)",
+            200,
+            times["small"],
+            times["composes"],
+        ),
+        dataclasses.replace(
+            growth,
+            target=f"{growth.target}, under 1 GB",
+            found=f"{growth.found}, {max(peaks) / 1e9:.2f} GB",
+            met=growth.met and max(peaks) < 1e9,
+        ),
+        at_most("`--help`", hydra, 1, times["help"], times["hydra"]),
+        at_most("`plan suite=vlm`", hydra, 4, times["vlm"], times["hydra"]),
+    ]
+
+
+if __name__ == "__main__":
+    print(HEADER, *measure("--quick" in sys.argv), sep="\n")

@@ -1,0 +1,112 @@
+"""The history's file: shared by runs, and never a reason for one to fail."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from builders import START, attempt, cell, rule, run, tried
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from project import Project
+
+from matrixrun.history.encoding import decode, encode
+from matrixrun.history.learning import with_run
+from matrixrun.history.records import History
+from matrixrun.history.store import load_history, record_run
+from matrixrun.history.trends import flaky_cells, staying_red
+
+
+def run_of(n):
+    one = cell({"vars.n": n}, rules=(rule(),))
+    return run([one], tried(one, "failed", attempt(metrics={"peak_memory": 2**30})), time=START + n)
+
+
+WHOLE = encode(with_run(History(), run_of(1), "run"))
+
+
+def test_runs_that_end_at_once_are_all_kept(tmp_path):
+    path = tmp_path / "new" / "history.json"
+    with ThreadPoolExecutor(8) as pool:
+        assert not any(pool.map(lambda n: record_run(path, run_of(n), "run"), range(16)))
+
+    assert len(load_history(path).cells) == 16
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_damaged_history_starts_anew(tmp_path):
+    (path := tmp_path / "history.json").write_bytes(WHOLE[:-40])
+
+    assert "is damaged" in load_history(path).problem
+    assert "starts anew" in record_run(path, run_of(2), "run")
+    assert [each.id for each in load_history(path).cells.values()] == ["vars.n=2"]
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (WHOLE.replace(b'"format":1', b'"format":2'), "has format 2"),
+        (b'{"format": 1, "cells": []}', "is no history"),
+        (b"set: {command: [echo]}", "is no history"),
+        (b"\xff\0" * 9, "is no history"),
+        (b"[" * 100_000, "is no history"),
+    ],
+    ids=["newer", "results", "suite", "binary", "deep"],
+)
+def test_a_file_that_is_not_ours_is_left_alone(tmp_path, content, says):
+    (path := tmp_path / "history.json").write_bytes(content)
+
+    assert says in load_history(path).problem
+    assert says in record_run(path, run_of(2), "run")
+    assert path.read_bytes() == content
+
+
+def test_a_place_that_holds_no_file_is_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+
+    assert "cannot be read" in load_history(tmp_path).problem
+    assert "cannot write" in record_run(tmp_path / "file" / "history.json", run_of(1), "run")
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.data(), st.sampled_from([None, -1, 9, 1e400, float("nan"), "x", [], {}, True]))
+def test_any_wrong_value_is_damage_or_harmless(data, wrong):
+    inner = whole = json.loads(WHOLE)
+    while True:
+        key = data.draw(st.sampled_from(list(inner) if isinstance(inner, dict) else range(len(inner))))
+        if not (isinstance(inner[key], dict | list) and inner[key] and data.draw(st.integers(0, 4))):
+            break
+        inner = inner[key]
+    inner[key] = wrong
+    try:
+        history = decode(json.dumps({**whole, "format": 1}).encode())
+    except ValueError:
+        return
+    history = decode(encode(with_run(history, run_of(1), "run")))
+    assert [each.cell.id for each in flaky_cells(history)] == ["vars.n=1"]
+    assert staying_red(history) == []
+
+
+def test_a_run_teaches_the_next_plan_and_shards_take_no_notice(tmp_path):
+    project = Project(tmp_path)
+    project.write(
+        "suites/s.yaml",
+        """
+        set: {command: [test, "${vars.n}", "!=", "3"], estimate: 1000, cluster.cpus: 1}
+        matrix: {vars.n: [0, 1, 2, 3]}
+        """,
+    )
+
+    def planned(*more):
+        cells = json.loads(project.run("plan", "suite=s", "--json", *more).output)["cells"]
+        return {cell["axes"]["vars.n"]: (cell["start"], cell["end"] - cell["start"]) for cell in cells}
+
+    half = planned("shard=1/2")
+    outcome = project.run("suite=s", "shard=1/2")
+    learned = planned()
+
+    assert list(outcome.cells) == [f"vars.n={n}" for n in half] == ["vars.n=1", "vars.n=3"]
+    assert "Shard 1/2 has 2 of 4 cells." in outcome.output
+    assert [n for n, (_, seconds) in learned.items() if seconds < 999] == [1, 3]
+    assert learned[3][0] == 0
+    assert planned("shard=1/2").keys() == half.keys()
+    assert planned("history=null")[3][1] == 1000
