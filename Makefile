@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run lint test test-all
+.PHONY: setup run lint test test-all bench
 
 setup: $(READY)
 
@@ -24,3 +24,6 @@ test: lint
 
 test-all: test
 	$(BIN)/pytest -m slow
+
+bench: setup
+	$(BIN)/python benchmarks/speed.py $(PARTS)

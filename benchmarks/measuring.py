@@ -1,5 +1,7 @@
 """What the benchmarks share: timing commands side by side, and the rows of the table."""
 
+import json
+import os
 import statistics
 import subprocess
 import sys
@@ -7,6 +9,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from matrixrun.api.planning import plan_selection
+from matrixrun.api.selection import Selection
+from matrixrun.node.environments import find_tool
 
 MATRIXRUN = [sys.executable, "-m", "matrixrun"]
 
@@ -46,6 +52,24 @@ def wall(command: Sequence[str], cwd: Path, env: Mapping[str, str] | None = None
         output = (done.stdout + done.stderr)[-4000:]
         raise RuntimeError(f"{' '.join(command)} exited with {done.returncode}:\n{output}")
     return took
+
+
+def pytest_command(*arguments: str) -> list[str]:
+    """At its best: no plugin but those that the arguments name with -p, and nothing written."""
+    quiet = ["-q", "--disable-plugin-autoload", "-p", "no:cacheprovider", "-c", os.devnull, "--rootdir", "."]
+    return [sys.executable, "-m", "pytest", *quiet, *arguments]
+
+
+def install_apart(folder: str | Path, *arguments: str) -> None:
+    """For a peer whose requirements would change matrixrun's environment."""
+    install = ["pip", "install", "--python", sys.executable, "--compile-bytecode", "--target", str(folder)]
+    wall([find_tool("uv") or "uv", *install, *arguments], Path.cwd())
+
+
+def write_configs(folder: Path, *overrides: str) -> None:
+    """Writes the cells' configs to cells.json, so that a peer does the same work."""
+    cells = plan_selection(Selection(overrides=overrides, multirun=True, cwd=folder)).cells
+    (folder / "cells.json").write_text(json.dumps([cell.config for cell in cells]))
 
 
 def in_turn(sides: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:

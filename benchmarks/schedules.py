@@ -1,18 +1,20 @@
-"""How good the schedules are, and how planning time grows.
+"""How good the schedules are: as planned, against CP-SAT, and as followed when the estimates are wrong.
 
-    python benchmarks/schedules.py [quality] [optimum] [scale] [live] [--seeds N]
-
-`optimum` needs ortools. Its protobuf clashes with vLLM's, so install it in a folder of its own and
-name that in PYTHONPATH.
+CP-SAT is in ortools, whose protobuf clashes with vLLM's. So it is installed apart, and asked in a process
+of its own: `python benchmarks/schedules.py SEEDS` prints the ratios to its optimum.
 """
 
-import argparse
-import heapq
-import importlib.util
+import itertools
+import json
+import os
 import random
 import statistics
-import time
+import subprocess
+import sys
+import tempfile
 from dataclasses import replace
+
+from measuring import Row, install_apart
 
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
@@ -20,7 +22,6 @@ from matrixrun.plan.bound import lower_bound
 from matrixrun.plan.demand import Demand
 from matrixrun.plan.job import Job
 from matrixrun.plan.ledger import shareable
-from matrixrun.plan.packer import Packer
 from matrixrun.plan.schedule import schedule
 from matrixrun.plan.trial import simulate
 
@@ -63,14 +64,6 @@ def all_shared(rng):
     return Demand(rng.choices([1, 2, 4], [6, 3, 1])[0], rng.choice([10, 20, 40, 70]) * GIB, 1, 0)
 
 
-def distinct(rng):
-    """No two demands are alike."""
-    budget = rng.randint(2 * GIB, 60 * GIB) if rng.random() < 0.7 else None
-    return Demand(
-        rng.choices([1, 2, 4], [6, 3, 1])[0], budget, rng.uniform(0.5, 8), rng.randint(GIB, 64 * GIB)
-    )
-
-
 def make_nodes(gpus):
     cards = tuple(Gpu(id=str(n), memory=CARD) for n in range(8))
     return [Node(name=f"node{n}", cpus=64, memory=512 * GIB, gpus=cards) for n in range(gpus // 8)]
@@ -91,45 +84,47 @@ def live_ratio(jobs, nodes, seed):
     return simulate(jobs, nodes, CLUSTER, actual).makespan / bound
 
 
-def excess(ratios, target):
-    met = f"{sum(ratio <= target for ratio in ratios)}/{len(ratios)}"
-    return f"{statistics.mean(ratios) - 1:6.1%} {max(ratios) - 1:6.1%} {met:>7}"
+def within(work, against, target, ratios):
+    inside = sum(ratio <= 1 + target for ratio in ratios)
+    return Row(
+        work=work,
+        against=against,
+        target=f"within {target:.0%}",
+        found=f"at worst {max(ratios) - 1:.1%}",
+        met=inside == len(ratios),
+        detail=f"mean {statistics.mean(ratios) - 1:.1%}; {inside} of {len(ratios)} within",
+    )
 
 
-def quality(seeds):
-    print("Over the lower bound, on 8, 16 and 32 GPUs")
-    print(f"{'mix':12} cells/GPU  plan: mean  worst   in 2%  live: mean  worst  in 10%  slowest plan")
-    for mix in (whole, odd, host, half_cpu, half_shared, all_shared):
-        for per_gpu in (8, 24):
-            planned, followed, seconds = [], [], []
-            for gpus in (8, 16, 32):
-                for seed in range(seeds):
-                    nodes, jobs = make_nodes(gpus), make_jobs(mix, gpus * per_gpu, seed)
-                    plan, took = timed(jobs, nodes)
-                    seconds.append(took)
-                    planned.append(plan.makespan / plan.lower_bound)
-                    followed += [live_ratio(list(plan.jobs.values()), nodes, each) for each in range(3)]
-            figures = f"{excess(planned, 1.02)}      {excess(followed, 1.1)} {max(seconds):11.2f} s"
-            print(f"{mix.__name__:12} {per_gpu:9}      {figures}", flush=True)
+def measure(quick):
+    seeds, plans, lives = 2 if quick else 6, [], []
+    kinds = {"whole GPUs": (whole, odd, host, half_cpu), "shared GPUs": (half_shared, all_shared)}
+    for kind, mixes in kinds.items():
+        planned, followed = [], []
+        for mix, per_gpu, gpus, seed in itertools.product(mixes, (8, 24), (8, 16, 32), range(seeds)):
+            nodes = make_nodes(gpus)
+            plan = schedule(make_jobs(mix, gpus * per_gpu, seed), nodes, CLUSTER)
+            planned.append(plan.makespan / plan.lower_bound)
+            followed += [live_ratio(list(plan.jobs.values()), nodes, each) for each in range(3)]
+        plans.append(within(f"Schedules on 8 to 32 GPUs, {kind}", "the lower bound", 0.02, planned))
+        lives.append(
+            within(f"The live scheduler, estimates off by up to 2×, {kind}", "the lower bound", 0.1, followed)
+        )
+    with tempfile.TemporaryDirectory() as site:
+        install_apart(site, "ortools")
+        command, env = [sys.executable, __file__, str(seeds)], {**os.environ, "PYTHONPATH": site}
+        ratios = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
+    proved = [ratio for ratio in ratios if ratio]
+    against = f"CP-SAT's optimum, where it proved one in 5 s ({len(proved)} of {len(ratios)})"
+    return [*plans, within("Schedules of 10 and 14 cells on 8 GPUs", against, 0.02, proved), *lives]
 
 
-def optimum(seeds):
-    if importlib.util.find_spec("ortools") is None:
-        print("Not compared with CP-SAT: ortools is not installed")
-        return
-    print("Over CP-SAT's optimum, on 8 GPUs; only optima that it proved count")
-    print(f"{'mix':12} cells   mean  worst   in 2%  unproved")
-    for mix in (whole, odd, half_shared):
-        for count in (10, 14):
-            ratios, nodes = [], make_nodes(8)
-            for seed in range(seeds):
-                jobs = make_jobs(mix, count, seed)
-                plan = schedule(jobs, nodes, CLUSTER)
-                if best := solve(jobs, nodes[0], int(plan.makespan)):
-                    assert plan.lower_bound <= best, "the lower bound is not one"
-                    ratios.append(plan.makespan / best)
-            figures = excess(ratios, 1.02) if ratios else " " * 21
-            print(f"{mix.__name__:12} {count:5} {figures} {seeds - len(ratios):9}", flush=True)
+def over_optimum(mix, count, seed):
+    nodes, jobs = make_nodes(8), make_jobs(mix, count, seed)
+    plan = schedule(jobs, nodes, CLUSTER)
+    best = solve(jobs, nodes[0], int(plan.makespan))
+    assert not best or plan.lower_bound <= best, "the lower bound is not one"
+    return best and plan.makespan / best
 
 
 def solve(jobs, node, horizon):
@@ -164,66 +159,6 @@ def solve(jobs, node, horizon):
     return solver.objective_value if solver.solve(model) == cp_model.OPTIMAL else None
 
 
-def scale(_seeds):
-    print("Planning time")
-    print(f"{'mix':12}  GPUs  10,000 cells  100,000 cells  ratio  100,000 over the bound")
-    for mix in (whole, half_shared, distinct):
-        for gpus in (32, 1024):
-            nodes = make_nodes(gpus)
-            small = min(timed(make_jobs(mix, 10_000, 0), nodes)[1] for _ in range(3))
-            plan, large = timed(make_jobs(mix, 100_000, 0), nodes)
-            figures = f"{small:11.2f} s {large:12.2f} s {large / small:6.1f}"
-            print(
-                f"{mix.__name__:12} {gpus:5} {figures} {plan.makespan / plan.lower_bound - 1:23.1%}",
-                flush=True,
-            )
-            del plan
-
-
-def live(_seeds):
-    print("The live packer with 100,000 cells waiting on 1,024 GPUs, in milliseconds")
-    print(f"{'mix':12} first take  a cell ends  and is retried  slowest")
-    for mix in (whole, half_shared, distinct):
-        packer, jobs = Packer(CLUSTER), {job.key: job for job in make_jobs(mix, 100_000, 0)}
-        for node in make_nodes(1024):
-            packer.set_node(node)
-        for job in jobs.values():
-            packer.add(job)
-        ends, now, took = [], 0.0, []
-        for step in range(4001):
-            began = time.process_time()
-            if ends:
-                now, key = heapq.heappop(ends)
-                packer.release(key)
-                if step % 2:
-                    packer.add(replace(jobs[key], rank=-step))
-            placements = packer.take(now)
-            took.append(1000 * (time.process_time() - began))
-            for key, _, _ in placements:
-                heapq.heappush(ends, (now + jobs[key].estimate, key))
-        figures = (
-            f"{statistics.mean(took[2::2]):12.3f} {statistics.mean(took[1::2]):15.3f} {max(took[1:]):8.1f}"
-        )
-        print(f"{mix.__name__:12} {took[0]:10.0f} {figures}", flush=True)
-
-
-def timed(jobs, nodes):
-    began = time.process_time()
-    return schedule(jobs, nodes, CLUSTER), time.process_time() - began
-
-
-def main():
-    parts = {part.__name__: part for part in (quality, optimum, scale, live)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="|".join(parts), help="default: all")
-    parser.add_argument("--seeds", type=int, default=6)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"no part is named {', '.join(sorted(unknown))}")
-    for name in arguments.parts or parts:
-        parts[name](arguments.seeds)
-        print()
-
-
 if __name__ == "__main__":
-    main()
+    cases = itertools.product((whole, odd, half_shared), (10, 14), range(int(sys.argv[1])))
+    print(json.dumps([over_optimum(*case) for case in cases]))

@@ -13,6 +13,7 @@ install() { .venv/bin/uv pip install --quiet --python "$python" --compile-byteco
 if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then
   echo "Found an NVIDIA GPU: installing vllm."
   install --editable '.[dev,vllm]'
+  "$python" -m compileall -q matrixrun
   exit
 fi
 
@@ -39,3 +40,4 @@ for requirement in vllm.requires:
         print(requirement)
 PY
 install --requirements .venv/vllm-requirements.txt "$torch" 'ray[data]' --editable '.[dev]'
+"$python" -m compileall -q matrixrun

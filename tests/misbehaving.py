@@ -20,6 +20,15 @@ def run(config):
     globals()[config["vars"]["do"]]()
 
 
+def follow_script(config):
+    """`vars.script` names what each attempt does, and its last step repeats. Each signs the ledger first."""
+    own = config["vars"]
+    with Path(own["ledger"]).open("a") as ledger:
+        ledger.write(f"{own['n']} {attempt()}\n")
+    steps = own["script"].split("+")
+    globals()[steps[min(attempt(), len(steps)) - 1]]()
+
+
 def attempt():
     return int(os.environ["MATRIXRUN_ATTEMPT"])
 
@@ -88,7 +97,7 @@ def leaves_a_thread():
 
 
 def leaves_shared_memory():
-    name = f"matrixrun-test-{os.getpid()}-{time.time_ns()}"
+    name = f"{os.environ.get('SEGMENT', 'matrixrun-test')}-{os.getpid()}-{time.time_ns()}"
     keep("names", [name, f"sem.{name}"])
     with Path("/dev/shm", name).open("wb") as segment:
         segment.truncate(4096)

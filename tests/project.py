@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-MATRIXRUN = str(Path(sys.executable).with_name("matrixrun"))
+MATRIXRUN = shutil.which("matrixrun", path=Path(sys.executable).parent) or "matrixrun"
 
 
 @dataclass

@@ -1,0 +1,49 @@
+"""Measures each speed target side by side with its peer, and prints the table of docs/performance.md.
+
+python benchmarks/speed.py [PART...] [--quick]
+"""
+
+import argparse
+import compileall
+from pathlib import Path
+
+import dispatching
+import engines
+import gpu
+import overhead
+import planning
+import schedules
+from measuring import HEADER
+
+import matrixrun
+
+PARTS = {
+    "engines": engines.measure,
+    "warm": engines.measure_warm,
+    "gpu": gpu.measure,
+    "overhead": overhead.measure,
+    "schedules": schedules.measure,
+    "planning": planning.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    names = [*PARTS, "dispatching"]
+    parser.add_argument("parts", nargs="*", metavar="|".join(names), help="default: all")
+    parser.add_argument("--quick", action="store_true", help="fewer repeats, and not the slowest peers")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(names):
+        parser.error(f"no part is named {', '.join(sorted(unknown))}")
+    # The peers are installed, and so have their bytecode.
+    compileall.compile_dir(Path(matrixrun.__file__).parent, quiet=1)
+    print(HEADER, flush=True)
+    for name in arguments.parts or names:
+        if name in PARTS:
+            print(*PARTS[name](arguments.quick), sep="\n", flush=True)
+        else:
+            dispatching.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Environments that uv builds. The packages are local, so that no index is needed."""
+
+import json
+import zipfile
+
+import pytest
+
+SUITE = """
+    set: {function: "probe:run", resources.cpus: 0.5, env.UV_OFFLINE: "1"}
+    matrix:
+      environment.packages.widget: [./widget-1.0-py3-none-any.whl, ./widget-2.0-py3-none-any.whl]
+      vars.n: [1, 2]
+    known_issues:
+      old: {issue: "owner/repo#1", reason: Old., versions: {widget: "<2"}, when: {vars.n: 2}, action: skip}
+    """
+PROBE = """
+    import importlib.util, sys, widget
+
+    def run(config):
+        print(widget.WORD, sys.prefix, importlib.util.find_spec("hydra") is not None)
+    """
+
+
+def write_wheel(project, version, word):
+    info = f"widget-{version}.dist-info"
+    with zipfile.ZipFile(project.path / f"widget-{version}-py3-none-any.whl", "w") as wheel:
+        files = {
+            "widget.py": f"WORD = {word!r}\n",
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: widget\nVersion: {version}\n",
+            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            f"{info}/RECORD": "",
+        }
+        for name, text in files.items():
+            wheel.writestr(zipfile.ZipInfo(name), text)
+
+
+@pytest.fixture(scope="module")
+def project(shared_workplace):
+    shared_workplace.write("suites/s.yaml", SUITE)
+    shared_workplace.write("probe.py", PROBE)
+    write_wheel(shared_workplace, "1.0", "old")
+    write_wheel(shared_workplace, "2.0", "new")
+    return shared_workplace
+
+
+def said(run):
+    return {id: run.log(id).split() for id, cell in run.cells.items() if cell["verdict"] == "passed"}
+
+
+def test_each_is_built_once_even_by_two_runs_and_again_when_its_source_changes(project):
+    rival = project.start("suite=s", "reports.dir=rival")
+    run = project.run("suite=s")
+    assert (project.finish(rival).code, run.code) == (0, 0), run.output
+    assert sorted(run.verdicts.values()) == ["passed", "passed", "passed", "skipped"]
+    prefixes = {word: prefix for word, prefix, _ in said(run).values()}
+    assert {has_hydra for _, _, has_hydra in said(run).values()} == {"False"}
+    built = [str(path) for path in (project.path / ".cache/environments").iterdir() if path.is_dir()]
+    assert sorted(prefixes) == ["new", "old"] and sorted(prefixes.values()) == sorted(built)
+    versions = [each["versions"]["widget"] for cell in run.cells.values() for each in cell["attempts"]]
+    assert sorted(versions) == ["1.0", "2.0", "2.0"], json.dumps(run.cells)
+
+    write_wheel(project, "2.0", "newer")
+    again = {word: prefix for word, prefix, _ in said(project.run("suite=s")).values()}
+    assert again["old"] == prefixes["old"] and again["newer"] != prefixes["new"]
+
+
+def test_one_that_cannot_be_had_is_an_error_with_the_resolvers_words(project):
+    project.write(
+        "suites/bad.yaml",
+        """
+        set: {function: "misbehaving:run", vars.do: passes, resources.gpus: 1, env.UV_OFFLINE: "1"}
+        cases:
+          package: {set: {environment.packages.no-such-widget: "9.9"}}
+          python: {set: {environment.python: /no/such/python}}
+          own: {}
+        """,
+    )
+    run = project.run("suite=bad", "cluster.gpus=1")
+    assert (run.code, run.verdicts) == (1, {"package": "error", "python": "error", "own": "passed"}), (
+        run.output
+    )
+    assert "No solution found" in run.cells["package"]["reason"]
+    assert "/no/such/python" in run.cells["python"]["reason"]
+    assert [attempt["gpus"] for attempt in run.cells["package"]["attempts"]] == [[]]

@@ -1,0 +1,41 @@
+import pytest
+
+from matrixrun.node.watchdog import Watchdog
+
+LIMITS = {"total": 1000, "silence": 60, "grace": 15}
+
+
+def alarm_while_hearing(line, watchdog=None):
+    watchdog = watchdog or Watchdog(LIMITS, 0)
+    for second in range(1, 200):
+        watchdog.hear_output(
+            line.format(n=second, clock=f"{second // 60:02}:{second % 60:02}").encode(), second
+        )
+        if alarm := watchdog.alarm(second):
+            return alarm.limit
+    return None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "\rLoading shards:  40%|####      | 2/5 [{clock}<{clock}, {n}.25s/it]",
+        "\rmodel.safetensors: 12%|#  | 1.2G/9.9G [{clock}<?, {n}MB/s]",
+        "INFO 12-25 07:{clock} [shm_broadcast.py:456] No available shared memory broadcast block found\n",
+        "2026-12-25 07:{clock},123 Waiting for 1 local core engine proc(s) after {n} seconds\n",
+    ],
+)
+def test_what_only_ticks_is_not_progress(line):
+    assert alarm_while_hearing(line) == "silence"
+
+
+@pytest.mark.parametrize("line", ["\rProcessed prompts: {n}/500 [{clock}<?]", "layer {n} is loaded\n"])
+def test_what_advances_is_progress(line):
+    assert alarm_while_hearing(line) is None
+
+
+@pytest.mark.parametrize(("line", "limit"), [("still waiting\n", "grace"), ("step {n}\n", None)])
+def test_after_a_fault_only_those_who_wait_are_ended(line, limit):
+    watchdog = Watchdog(LIMITS, 0)
+    watchdog.hear_trouble(0)
+    assert alarm_while_hearing(line, watchdog) == limit
