@@ -13,12 +13,11 @@ from typing import Any
 
 from matrixrun.cell.generators import generate
 from matrixrun.cell.mistakes import WorkloadError, require_keys, texts_of, whole
-from matrixrun.cell.prompt_files import entries_of
+from matrixrun.cell.prompt_files import ROW_KEYS, entries_of
 
 POOLING = ("embed", "classify")
 TASKS = ("generate", "chat", *POOLING)
 SAMPLING = {"temperature": 0.0, "max_tokens": 32}
-_ROW_KEYS = ("prompt", "messages", "images", "tokens", "adapter", "expected")
 _PHASE_KEYS = ("data", "rows", "sampling", "repeat")
 _URLS = ("data:", "http://", "https://")
 
@@ -140,7 +139,7 @@ def _entries(key: str, data: Any, count: int | None) -> Iterator[tuple[str, Any]
 
 def _row(key: str, place: str, entry: Any, task: str) -> Row:
     entry = {"prompt": entry} if isinstance(entry, str) else entry
-    require_keys(key, place, entry, _ROW_KEYS)
+    require_keys(key, place, entry, ROW_KEYS)
     prompt, messages = entry.get("prompt"), entry.get("messages") or []
     images, expected = (texts_of(key, f"{place}: {name}", entry.get(name)) for name in ("images", "expected"))
     if not isinstance(messages, list) or not all(isinstance(m, dict) and "role" in m for m in messages):

@@ -123,8 +123,9 @@ def _unadapted(share: float, pairs: Pairs) -> str | None:
         if (changed := len(own) - len(same)) / len(own) < share:
             row, answer = same[0]
             return (
-                f"expected {show(adapter)} to change {share:.0%} of its answers, found {changed} of {len(own)}; "
-                f"row {row.number} ({show(row.question())}) is {show(answer.text)} with it and without"
+                f"expected {show(adapter)} to change {share:.0%} of its answers, "
+                f"found {changed} of {len(own)}; row {row.number} ({show(row.question())}) "
+                f"is {show(answer.text)} with it and without"
             )
     return None
 

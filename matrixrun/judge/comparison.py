@@ -1,6 +1,5 @@
 """Compares a cell's stored answers with those of its baseline."""
 
-import os.path
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,17 +89,16 @@ def _fault(settings: Mapping[str, Any], ours: Answer | None, theirs: Answer | No
         why = None if ours.text == theirs.text else "the text differs"
     if why is None:
         return None
-    start = max(len(os.path.commonprefix([ours.text, theirs.text])) - _CONTEXT, 0)
+    start = max(_shared(ours.text, theirs.text) - _CONTEXT, 0)
     wanted, found = (("..." if start else "") + show(each.text[start:]) for each in (theirs, ours))
     return wanted, f"{found} ({why})"
 
 
 def _why_apart(ours: Answer, theirs: Answer, top_n: int | None) -> str | None:
     """Rounding can swap two tokens that are almost equally likely. From there on, nothing is comparable."""
-    pairs = enumerate(zip(ours.token_ids, theirs.token_ids, strict=False))
-    at = next((index for index, (one, other) in pairs if one != other), None)
+    at = _shared(ours.token_ids, theirs.token_ids)
     lengths = f"{len(ours.token_ids)} tokens against {len(theirs.token_ids)}"
-    if at is None:
+    if at in (len(ours.token_ids), len(theirs.token_ids)):
         return lengths
     place = f"token {at + 1} is {ours.token_ids[at]} against {theirs.token_ids[at]}"
     if top_n is None:
@@ -114,6 +112,12 @@ def _why_apart(ours: Answer, theirs: Answer, top_n: int | None) -> str | None:
     shorter, longer = sorted((ours, theirs), key=lambda answer: len(answer.token_ids))
     cut_off = len(shorter.token_ids) < len(longer.token_ids) and shorter.finish_reason != "stop"
     return lengths if cut_off else None
+
+
+def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of their common start."""
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def _vector_fault(settings: Mapping[str, Any], ours: Answer, theirs: Answer) -> Fault:

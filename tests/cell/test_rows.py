@@ -4,7 +4,7 @@ import io
 import pytest
 from cell_support import cell_config
 
-from matrixrun.cell.rows import WorkloadError, batches_of
+from matrixrun.cell.rows import batches_of
 
 
 def batches(**workload):
@@ -26,38 +26,21 @@ def test_sampling_is_greedy_unless_the_workload_or_a_phase_says_otherwise():
     assert second.sampling == {"temperature": 1, "max_tokens": 4}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.txt", "é, ${x}\n\nb\u2028c"),
-        ("a.jsonl", '{"prompt": "é, ${x}"}\n\n"b\u2028c"\n'),
-        ("a.CSV", 'Prompt ,expected\n"é, ${x}",\n,\nb\u2028c\n'),
-        ("b.csv", "prompt;expected\né, ${x};1\nb\u2028c;2\n"),
-        ("c.csv", 'prompt\n"é, ${x}"\nb\u2028c\n'),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text, newline, encoding):
-    (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
-    assert [row.prompt for row in rows(data=str(tmp_path / name))] == ["é, ${x}", "b\u2028c"]
+def test_token_rows_have_their_length_and_depend_only_on_the_seed():
+    data = {"generator": "tokens", "length": 3, "vocabulary": 100}
+    assert [row.tokens for row in rows(data=data, rows=2)] == [(85, 78, 47), (33, 56, 46)]
+    assert rows(data={**data, "seed": 1}, rows=2) != rows(data=data, rows=2)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "problem"),
-    [
-        ("a.jsonl", b'"a"\n{"prompt": \n', r"a.jsonl:2 is not JSON"),
-        ("a.jsonl", b'"a"\n\n{"promt": "b"}', r"a.jsonl:3 has the unknown key 'promt'"),
-        ("a.csv", b"prompt\na,b\n", r"a.csv:2 has more columns"),
-        ("a.csv", b'prompt\n"a\n', r"a.csv:2 is not CSV"),
-        ("a.txt", b"caf\xe9", r"not UTF-8 at byte 3"),
-        ("a.txt", b"\n", r"has no rows"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, problem):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(WorkloadError, match=problem):
-        rows(data=str(tmp_path / name))
+def test_a_row_with_an_adapter_is_also_put_to_the_base_model_once():
+    data = [
+        {"prompt": "a", "adapter": "x"},
+        {"prompt": "a", "adapter": "y"},
+        {"prompt": "b", "adapter": "x"},
+        "b",
+    ]
+    assert [(row.prompt, row.adapter) for row in rows(data=data)[4:]] == [("a", None)]
+    assert len(rows(data=data, checks={"adapters": False})) == 4
 
 
 def test_generated_images_differ_and_have_the_colour_that_is_expected():

@@ -98,6 +98,21 @@ def test_missing_or_damaged_outputs_fail(tmp_path, content):
         ({"checks": {"contains": ""}}, "checks.contains", "must be text"),
         ({"checks": {"contains": []}}, "checks.contains", "could never fail"),
         ({"checks": {"expected": True}}, "checks.expected", "could never fail"),
+        ({"checks": {"adapters": True}}, "checks.adapters", "could never fail"),
+        ({"checks": {"structure": True}}, "checks.structure", "could never fail"),
+        ({"checks": {"regex": "("}}, "checks.regex", "not a regular expression"),
+        ({"checks": {"json_schema": {"type": "objet"}}}, "checks.json_schema", "not a JSON Schema"),
+        ({"checks": {"finish_reason": "stopp"}}, "checks.finish_reason", "did you mean 'stop'?"),
+        ({"checks": {"function": "job.py"}}, "checks.function", "module:name"),
+        ({"checks": {"max_peak_memory": 20}}, "checks.max_peak_memory", "such as 20GiB"),
+        ({"checks": {"min_tokens_per_second": 0}}, "checks.min_tokens_per_second", "above 0"),
+        ({"checks": {"cosine": 0.9}}, "checks.cosine", "for the task embed or classify, not generate"),
+        ({"task": "embed", "checks": {"cosine": 2}}, "checks.cosine", "up to 1"),
+        (
+            {"sampling": {"structured_outputs": {"choice": [True]}}},
+            "sampling.structured_outputs",
+            "in quotes",
+        ),
         ({"data": "nowhere.jsonl"}, "data", "No such file"),
         ({"data": "Hello"}, "data", "write a list"),
         ({"data": 3}, "data", "a list of rows"),
@@ -124,3 +139,128 @@ def test_a_mistake_in_a_workload_is_found_beforehand(workload, key, words):
 def test_the_default_workload_is_valid_and_a_driver_without_one_is_not_asked():
     assert validate(cell_config()) is None
     assert validate(cell_config(driver="command", workload={"task": "?"})) is None
+
+
+def verdict(out, answers, metrics=None, **workload):
+    """`answers` are the fields of each row's answer. The rows are as many, unless `data` says otherwise."""
+    outputs.append(out, [Answer(row=n, **fields) for n, fields in enumerate(answers, 1)], phase=1, replica=0)
+    config = cell_config(workload={"data": ["p"] * len(answers), **workload})
+    assert validate(config) is None
+    cause = check(config, out, metrics or {})
+    return cause and cause.message
+
+
+CAT = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
+
+
+@pytest.mark.parametrize(
+    ("checks", "good", "bad", "words"),
+    [
+        ({"regex": r"\d{2}"}, "is 42.", "is 4.", r"a match of '\\d{2}', found 'is 4.'"),
+        ({"json_schema": CAT}, ' {"legs": 4}', '{"legs": "4"}', "$.legs: '4' is not of type 'integer'"),
+        ({"json_schema": True}, "[]", "[NaN]", "expected JSON (it has no NaN)"),
+        ({"json_schema": True}, "0", "[" * 100_000, "expected JSON"),
+        ({"no_repetition": True}, "ha " * 15, "so " + "I am sure. " * 6, "the same 6 times in a row"),
+        ({"no_repetition": 7}, "I am sure. " * 6, "ha " * 16, "the same 16 times"),
+        ({"no_repetition": True}, "- " * 20 + " ".join(map(str, range(30))), "- " * 20, "no loop"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_check_on_text_passes_the_good_row_and_shows_the_bad(tmp_path, checks, good, bad, words):
+    message = verdict(tmp_path, [{"text": good}, {"text": bad}], checks=checks)
+    assert message.startswith(f"{next(iter(checks))}: row 2 ('p'): expected")
+    assert words in message
+
+
+def test_a_loop_is_found_in_tokens_where_text_has_no_spaces(tmp_path):
+    answer = {"text": "哈" * 20, "token_ids": [7] * 20}
+    assert "the same 20 times" in verdict(tmp_path, [answer], checks={"no_repetition": True})
+
+
+def test_a_schema_that_refers_elsewhere_fails_and_is_not_fetched(tmp_path):
+    (tmp_path / "any.json").write_text("{}")
+    checks = {"json_schema": {"$ref": (tmp_path / "any.json").as_uri()}}
+    assert "found a $ref to 'file:" in verdict(tmp_path, [{"text": "1"}], checks=checks)
+
+
+def test_the_finish_reason_is_checked(tmp_path):
+    answers = [{"text": "a", "finish_reason": reason} for reason in ("stop", "length")]
+    message = "finish_reason: row 2 ('p'): expected the finish reason stop, found length after 'a'"
+    assert verdict(tmp_path, answers, checks={"finish_reason": "stop"}) == message
+
+
+@pytest.mark.parametrize(
+    ("structure", "good", "bad", "words"),
+    [
+        ({"choice": ["yes", "no"]}, "no", "nope", "'yes' or 'no'"),
+        ({"regex": "a|ab"}, "ab", "abc", "all of it to match"),
+        ({"json": CAT}, '{"legs": 4}', "{}", "'legs' is a required property"),
+        ({"json": '{"type": "array"}'}, "[]", "{}", "not of type 'array'"),
+        ({"json_object": True}, "{}", "[]", "not of type 'object'"),
+    ],
+)
+def test_a_structured_answer_is_held_to_the_constraint_of_its_phase(tmp_path, structure, good, bad, words):
+    phases = [{"rows": 1}, {"rows": 2, "sampling": {"structured_outputs": structure}}]
+    answers = [{"text": bad}, {"text": good}, {"text": bad, "finish_reason": "length"}]
+    message = verdict(tmp_path, answers, phases=phases)
+    assert message.startswith("structure: row 3 ")
+    assert words in message
+    assert message.endswith("cut off at workload.sampling.max_tokens")
+
+
+@pytest.mark.parametrize(
+    ("vector", "ending"),
+    [
+        ([0.1, 0.2], None),
+        ([0.1, float("nan")], "expected finite numbers, found 1 of 2 that are not"),
+        ([float("inf"), 1.0], "expected finite numbers, found 1 of 2 that are not"),
+        ([0.0, 0.0], "expected a vector, found 2 zeros"),
+        (None, "expected a vector, found none"),
+        ([1.0, 2.0, 3.0], "expected 2 numbers, found 3"),
+    ],
+)
+def test_an_embedding_is_finite_and_of_its_size(tmp_path, vector, ending):
+    message = verdict(tmp_path, [{"embedding": vector}], task="embed", checks={"dimensions": 2})
+    assert (message and message.partition("): ")[2]) == ending
+
+
+@pytest.mark.parametrize(
+    ("texts", "checks", "words"),
+    [
+        ("xyzab", {}, None),
+        ("xbzab", {}, None),
+        (
+            "xbzab",
+            {"adapters": 0.6},
+            "expected 'one' to change 60% of its answers, found 1 of 2; row 2 ('q')",
+        ),
+        (
+            "xyaab",
+            {},
+            "'two' to change 50% of its answers, found 0 of 1; row 3 ('p') is 'a' with it and without",
+        ),
+    ],
+)
+def test_each_adapter_must_change_the_base_models_answers(tmp_path, texts, checks, words):
+    data = [{"prompt": p, "adapter": a} for p, a in (("p", "one"), ("q", "one"), ("p", "two"))]
+    message = verdict(tmp_path, [{"text": text} for text in texts], data=data, checks=checks)
+    assert words in message if words else message is None
+
+
+@pytest.mark.parametrize(
+    ("checks", "ending"),
+    [
+        ({"min_tokens_per_second": 50, "max_load_seconds": "2m", "max_peak_memory": "3GiB"}, None),
+        ({"min_tokens_per_second": 51}, "expected tokens_per_second of at least 51, found 50"),
+        ({"max_load_seconds": "1m"}, "expected load_seconds of at most 60, found 90.5"),
+        ({"max_peak_memory": "2 GB"}, "expected peak_memory of at most 2 GiB, found 3 GiB"),
+        (
+            {"max_peak_gpu_memory": "2Gi"},
+            "expected peak_gpu_memory of at most 2 GiB, found that it was not measured",
+        ),
+    ],
+)
+def test_a_metric_is_held_to_its_bound(tmp_path, checks, ending):
+    metrics = {"tokens_per_second": 50, "load_seconds": 90.5, "peak_memory": 3 * 2**30}
+    message = verdict(tmp_path, [{"text": "a"}], metrics, checks=checks)
+    assert (message and message.partition(": ")[2]) == ending

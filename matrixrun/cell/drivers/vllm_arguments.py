@@ -27,13 +27,13 @@ def engine_arguments(config: Config) -> dict[str, Any]:
 
 def memory_limits(config: Config, card: int, stored: int | None) -> dict[str, Any]:
     """What holds an engine to its budget on a card of this size. `stored` stands in for `model.weights`."""
-    budget = memory.rank_budget(config) or card
     engine = config["engine"]
     # vLLM refuses to start unless this share is free, so a larger one would fail beside any neighbour.
-    limits = {"gpu_memory_utilization": min(budget / card, engine.get("gpu_memory_utilization") or 1.0)}
+    share = min((memory.rank_budget(config) or card) / card, engine.get("gpu_memory_utilization") or 1.0)
+    limits = {"gpu_memory_utilization": share}
     # Without a size, vLLM measures free memory twice, and counts what neighbours did in between as its own.
     weighed = assign(config, "model.weights", config["model"]["weights"] or stored)
-    room = memory.room_for_cache(weighed, budget)
+    room = memory.room_for_cache(weighed, round(share * card))
     if room and not (engine.get("kv_cache_memory_bytes") or engine.get("num_gpu_blocks_override")):
         limits["kv_cache_memory_bytes"] = room
     return limits
