@@ -49,3 +49,13 @@ def test_smoke_has_both_drivers_and_its_function_notices_a_shared_process(tmp_pa
     assert set(configs) == {"command", "python"}
     twice = "from matrixrun.cell.main import main; print('statuses', main(), main())"
     assert "statuses 0 1" in run_cell(tmp_path, configs["python"], script=twice).log
+
+
+@pytest.mark.parametrize("suite", ["text", "structured", "lora", "embed", "long_batches", "transformers"])
+def test_a_suite_is_valid_on_both_devices_has_its_baselines_and_grows_on_gpus(tmp_path, suite):
+    small, full = (cells(tmp_path, device, f"suite={suite}") for device in ("cpu", "cuda"))
+    for found in (small, full):
+        assert all(validate(cell.config) is None for cell in found)
+        assert {cell.baseline for cell in found} <= {None, *(cell.key for cell in found)}
+    assert len(small) <= 8
+    assert max(cell.value("model.weights") or 0 for cell in full) > 2**30

@@ -1,0 +1,3 @@
+# One label for each sentence, with the chances of all labels.
+task: classify
+data: {generator: openings}

@@ -1,0 +1,3 @@
+# One vector for each sentence.
+task: embed
+data: {generator: openings}
