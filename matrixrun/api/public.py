@@ -155,6 +155,8 @@ class Selection:
         from matrixrun.api.running import run_selection
 
         finished = run_selection(self._chosen, output or sys.stdout)
+        # The run has added to the history, so the next plan must read it again.
+        vars(self._chosen).pop("history", None)
         run, folder = finished.run, finished.folder.absolute()
         # The signal was held back for the reports. Swallowed, it would let a loop go on to its next run.
         if number := _SIGNALS.get(run.exit_code):

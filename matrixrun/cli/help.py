@@ -27,6 +27,8 @@ _OPTIONS = {
 
 def overview(words: list[str]) -> str:
     options = list_options(config_dirs_in(words), Path.cwd())
+    # No override chooses a file of rules. `matrixrun issues` lists them.
+    del options["known_issues"]
     groups = {f"{group}=": inert(printable(", ".join(names))) for group, names in options.items() if names}
     sections = [
         "usage: matrixrun [COMMAND] [KEY=VALUE ...] [OPTIONS]\n\nA test runner for LLM inference stacks.",

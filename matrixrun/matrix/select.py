@@ -31,6 +31,9 @@ def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
     if only:
         filters = [_filter(text, matrix) for text in only]
         picked = [cell for cell in picked if any(all(test(cell) for test in tests) for tests in filters)]
+        if not picked:
+            given = " ".join(f"--only {shlex.quote(text)}" for text in only)
+            return matrix.keeping((), f"{given} leaves no cell. Without it, `matrixrun plan` lists them.")
     return matrix.keeping(with_baselines(picked, matrix))
 
 

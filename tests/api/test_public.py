@@ -25,7 +25,10 @@ def state():
 
 own = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 before, progress = state(), io.StringIO()
-results = [matrixrun.load("suite=s", cwd="work").run(output=progress)]
+both = matrixrun.load("suite=s", "estimate=500", cwd="work")
+guessed = both.plan()
+results = [both.run(output=progress)]
+assert both.plan().cells[0].end - both.plan().cells[0].start < guessed.cells[0].end - guessed.cells[0].start
 green = matrixrun.load("suite=s", cells="vars.code=0", cwd="work")
 thread = threading.Thread(target=lambda: results.append(green.run(output=progress)))
 thread.start()

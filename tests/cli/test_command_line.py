@@ -119,6 +119,13 @@ def test_a_run_of_only_skipped_cells_exits_5(cli, project):
     assert cli("suite=s", "resources.gpus=999", "unfit=fail")[0] == 1
 
 
+def test_a_filter_that_leaves_no_cell_is_named(cli, project):
+    code, output, _ = cli("suite=s", "--only", "vars.n>2")
+
+    assert code == 5
+    assert "--only 'vars.n>2' leaves no cell" in output
+
+
 def test_cfg_job_prints_each_resolved_config_and_runs_nothing(cli, project):
     code, output, _ = cli("--cfg", "job", "suite=s", "timeout.total=2m")
 
