@@ -20,7 +20,7 @@ fi
 echo "Found no NVIDIA GPU: installing a CPU build of vLLM (about 4 GB)."
 torch=torch==2.13.0
 # pip comes first because it honours a site's own wheel folders and mirrors; uv knows PyTorch's CPU index.
-"$python" -m pip install --quiet --no-deps --no-compile "$torch+cpu" 2>/dev/null ||
+"$python" -m pip install --quiet --no-deps "$torch+cpu" 2>/dev/null ||
   install --torch-backend cpu "$torch"
 
 if [ -n "${VLLM_WHEEL:-}" ]; then
