@@ -42,7 +42,8 @@ def main():
             events = [json.dumps({"choices": [{"text": word}]}) for word in ("port ", flags["port"])]
             last = {"cut": [], "in_stream": ['{"error": {"message": "it broke"}}', "[DONE]"]}
             events += last.get(fault, ["[DONE]"])
-            self.reply(200, "".join(f"data: {each}\\n\\n" for each in events) if body["stream"] else events[0])
+            assert body["stream"]
+            self.reply(200, "".join(f"data: {each}\\n\\n" for each in events))
 
     ThreadingHTTPServer.request_queue_size = 64
     ThreadingHTTPServer((flags["host"], int(flags["port"])), Handler).serve_forever()
