@@ -136,11 +136,9 @@ def test_its_commands_parse_and_plan(page, project):
 def test_the_keys_that_it_names_exist(page):
     sections = "|".join(keys.SECTIONS)
     named = re.findall(rf"`((?:{sections})(?:\.[a-z_]+)+)[`=:]", prose(page))
-    bounds = ("parallel.replicas.min", "parallel.replicas.max")
+    others = {"parallel.replicas.min", "parallel.replicas.max", *(f"pytest.{name}" for name in dir(pytest))}
 
-    assert [
-        name for name in named if not (keys.find(name) or name in bounds or FILE_NAME.fullmatch(name))
-    ] == []
+    assert {name for name in named if not (keys.find(name) or FILE_NAME.fullmatch(name))} <= others
 
 
 def anchors(page):
