@@ -55,6 +55,9 @@ def story(folder):
         (folder / log).write_text(LOG)
         return b.attempt("failed", cause=b.cause(code="return rows[3]", line=4), log=log, phase="run")
 
+    stacks = f"{c['hangs'].folder}/attempt-1.stacks.txt"
+    (folder / stacks).parent.mkdir(parents=True, exist_ok=True)
+    (folder / stacks).write_text("Thread 4243 (idle)\n    wait (threading.py:327)\n")
     port = b.cause("[Errno 98] Address already in use", type="OSError", kind="port")
     mismatch = b.cause("row 2 differs from the baseline", type="Mismatch", kind="mismatch")
     facts = Facts(versions={"vllm": "0.32.0"}, placed=True, gpu=b.node(gpus=1).gpus[0])
@@ -74,11 +77,12 @@ def story(folder):
         b.tried(c["differs"], "passed", finished=False),
         events.CellCompared(cell=c["differs"].key, baseline=c["passes"].key, cause=mismatch),
         events.CellFinished(cell=c["differs"].key),
-        b.tried(c["hangs"], b.attempt("timeout", seconds=600, stacks=f"{c['hangs'].folder}/stacks-1.txt")),
+        b.tried(c["hangs"], b.attempt("timeout", seconds=600, stacks=stacks)),
         events.Noticed(time=b.START + 40, text="GPU 1 of node-1 is set aside: 20 GiB stay in use"),
         b.tried(c["lost"], "error", "error"),
         b.tried(c["known"], failure("known")),
         b.tried(c["fixed"], "passed"),
+        events.TrendFound(cell=c["flakes"].key, text="flaky in 3 of 20 runs (15%)"),
         events.AttemptStarted(time=b.START + 50, cell=c["late"].key, number=1, node="node-1", gpus=("0",)),
         events.PhaseReached(time=b.START + 51, cell=c["late"].key, phase="load"),
         events.AttemptEnded(cell=c["late"].key, attempt=b.attempt("interrupted", phase="load")),

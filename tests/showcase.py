@@ -43,7 +43,7 @@ RACE = b.cause("vLLM failed to get the hash of the compiled graph", type="Runtim
 PORT = b.cause("[Errno 98] Address already in use", type="OSError", kind="port")
 DIFFERS = b.cause("row 2 parts from the baseline at token 4", type="Mismatch", kind="mismatch")
 TRENDS = {
-    SHAPE: "red in 3 runs in a row, since 20261223-040000; changed then: vllm 0.31.0 -> 0.32.0",
+    SHAPE: "red since run 20261223-040000 (2026-12-23); changed then: vllm 0.31.0 -> 0.32.0",
     PORT: "flaky in 3 of 20 runs (15%)",
 }
 ANSWERS = ("The square is red.", "It is a green circle.", "The shape is a blue triangle.")

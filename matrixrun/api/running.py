@@ -21,6 +21,7 @@ from matrixrun.judge.run import Run
 from matrixrun.report.folder import create_folder
 from matrixrun.report.journal import Journal, read_run
 from matrixrun.report.terminal import Terminal
+from matrixrun.report.trends import trend_events
 from matrixrun.report.write import Refresher, write_reports
 
 _STOPS_WITHIN = 60.0
@@ -84,6 +85,9 @@ def conduct(
         stop = signals[0] if signals else "broken" if audience.fault else stop
         if (path := history_path(plan.settings, venue.cwd)) and (why := record_run(path, run, folder.name)):
             audience.emit(events.Noticed(time=time.time(), text=why))
+        elif path:
+            for trend in trend_events(run, path):
+                audience.emit(trend)
         audience.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(audience.fault or "")))
         with audience.keeping_faults():
             write_reports(shown, folder, secrets)

@@ -25,6 +25,8 @@ _NOT_EXCEPTION = re.compile(
 _CLASS = re.compile(r"(?:[a-z_]\w*\.)+[A-Z]|[A-Z][a-z0-9]+[A-Z]")
 _MARKS = re.compile(r"[\^~ ]+$|\.\.\.<\d+ lines>|\[Previous line repeated")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
+# A cell's own top: it prints what it catches only to exit with it.
+_ENTRY_FILES = ("matrixrun/cell/main.py", "matrixrun/cell/replicas.py")
 
 
 class Link(Enum):
@@ -121,7 +123,7 @@ class Reader:
 
     def _enter(self, file: str, function: str | None, indent: int) -> None:
         if not self.files:
-            self.from_the_top = function in _ENTRY_POINTS
+            self.from_the_top = function in _ENTRY_POINTS or file.endswith(_ENTRY_FILES)
         self.files = (*self.files[-_MAX_FILES:], file[-_MAX_TEXT:])
         self.code, self.is_open, self.wants_code, self.frame_indent, self.stray = None, True, True, indent, 0
 

@@ -1,6 +1,7 @@
 """`matrixrun report`."""
 
 import sys
+from pathlib import Path
 
 from matrixrun.cli.arguments import Arguments, Parser
 from matrixrun.cli.output import publish_summary, say
@@ -16,10 +17,12 @@ def declare(parser: Parser) -> None:
 
 def execute(arguments: Arguments) -> Exit:
     from matrixrun.api.merging import merge
+    from matrixrun.history.store import history_path, load_history
     from matrixrun.report.difference import difference_text
     from matrixrun.report.folder import open_folder
     from matrixrun.report.journal import read_run
     from matrixrun.report.terminal import Terminal
+    from matrixrun.report.trends import trends_text
     from matrixrun.report.write import write_reports
 
     merging = len(arguments.folders) > 1 or arguments.into is not None
@@ -39,6 +42,10 @@ def execute(arguments: Arguments) -> Exit:
     if merging or earlier is None:
         Terminal(run, folder, sys.stdout).show_summary()
         publish_summary(folder)
+        # A run's folder may have been moved to another machine, with its project.
+        project = Path(run.started.folder) if Path(run.started.folder).is_dir() else Path.cwd()
+        if trends := trends_text(run, load_history(history_path(run.started.settings, project))):
+            say("\n" + trends.rstrip())
     if earlier:
         say("\n" * merging + difference_text(earlier, run))
     # The job that merges is the one that a pipeline waits for.

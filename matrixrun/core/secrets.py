@@ -23,6 +23,8 @@ _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 _TOKEN = re.compile(r"\b(?:hf_[A-Za-z]{34}|gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{82})\b")
 _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]{3,200})([=:]) ?")
 _VALUE = re.compile(r"""(?:"([^"]*)"|'([^']*)'|([^\s,}\]'"]+)),?""")
+# An interpolation, or a mask in the arguments of a run that is resumed.
+_STAND_IN = re.compile(r"\$\{|^\*\*\*.+\*\*\*$")
 # Masking every "1" or "true" in a log would ruin it and protect nothing.
 _SHORTEST = 6
 _SHORTEST_LINE = 20
@@ -45,7 +47,7 @@ def secrets_in_words(words: Iterable[str]) -> Iterator[tuple[str, str]]:
                 swept = assigned.start() <= 2 and assigned[2] == "="
                 pairs += [(assigned[1], value) for value in (values if swept else values[:1])]
         for name, value in pairs:
-            if len(value) >= _SHORTEST and "${" not in value and is_secret(name):
+            if len(value) >= _SHORTEST and not _STAND_IN.search(value) and is_secret(name):
                 yield name.lstrip("-"), value
         flag = word if word.startswith("--") and "=" not in word else ""
 

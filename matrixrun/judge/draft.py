@@ -1,5 +1,6 @@
 """Writes the rule for a failure, as YAML that survives any terminal, report and clipboard."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,9 +12,11 @@ from matrixrun.judge.separation import When
 
 _LONGEST_ERROR = 120
 _MOST_PIECES = 4
+# They tell nothing in a rule's name.
+_OPENINGS = ("at", "assert", "raise", "self", "the", "a")
 _BARE = re.compile(r"(?!(?:true|false|null|yes|no|on|off|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 # What `signature` leaves for a part that varies, and what no YAML file can hold.
-_GAP = re.compile("(?:#|<temp>|[\ud800-\udfff])+")
+_GAP = re.compile("(?:#|<temp>|[\0\ud800-\udfff])+")
 # `##` is escaped too, since reports would put a backslash into what CI agents take for a command.
 _NOT_PLAIN = re.compile(r"[^ -~]|#(?=#)")
 
@@ -21,7 +24,8 @@ _NOT_PLAIN = re.compile(r"[^ -~]|#(?=#)")
 def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
     """For a suite, or a file in conf/known_issues. It lacks only the issue."""
     error, stable = _error(cause)
-    words = re.findall(r"[a-z0-9]+", stable.lower())
+    said = re.findall(r"[a-z0-9]+", stable.removeprefix(cause.type).lower())
+    words = list(itertools.dropwhile(_OPENINGS.__contains__, said)) or re.findall(r"[a-z0-9]+", stable.lower())
     fields = {
         "issue": " # fill in: owner/repo#N, a URL, or the path of a page",
         "reason": _scalar(f"Fails with {stable}"),

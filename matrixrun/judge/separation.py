@@ -6,7 +6,6 @@ A set of cells is an integer with a bit for each, so trying a condition on 10,00
 import bisect
 import functools
 import itertools
-import json
 import math
 import operator
 import re
@@ -208,7 +207,7 @@ def _can_be_named(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and all(_can_be_named(each) and _literal(each) == each for each in value)
     if isinstance(value, str):
-        return len(json.dumps(value)) <= 300 and not re.search("[\ud800-\udfff]", value)
+        return 0 < len(value) <= 300 and not re.search("[\0\ud800-\udfff]", value)
     return value is None or isinstance(value, bool) or _is_number(value)
 
 

@@ -77,10 +77,14 @@ def names(rule: Rule, cause: Cause) -> bool:
     if rule.error is None:
         return True
     texts = (f"{cause.type}: {cause.message}", cause.code or "")
-    if len(rule.error) > 2 and rule.error[0] == rule.error[-1] == "/":
+    if is_regex(rule.error):
         return any(re.search(rule.error[1:-1], text) for text in texts)
     # YAML folds long lines and engines wrap theirs, so runs of white space count as one space.
     return any(" ".join(rule.error.split()) in " ".join(text.split()) for text in texts)
+
+
+def is_regex(error: str) -> bool:
+    return len(error) > 2 and error[0] == error[-1] == "/"
 
 
 def expectation(rule: Rule) -> str:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from matrixrun.cause.grouping import signature
 from matrixrun.core.errors import Exit
+from matrixrun.judge.explain import FailureGroup, failure_groups
 from matrixrun.judge.run import Run
 from matrixrun.judge.verdict import Judgement
 from matrixrun.report import account, lines
 from matrixrun.report.account import Judged
-from matrixrun.report.commands import rerun_command, shell_line
+from matrixrun.report.commands import rerun_command, rerun_parts, shell_line
 from matrixrun.report.screen import Line
 from matrixrun.report.text import duration, plural
 
@@ -37,7 +38,12 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
 def _failures(run: Run, judged: Judged, folder: Path, ascii_only: bool) -> list[Line]:
     blocks: list[list[Line]] = []
     red = [(record, judgement) for record, judgement in judged if judgement.red]
-    for group in _grouped(red, lambda j: (j.verdict, signature(j.cause) if j.cause else j.reason)):
+    explained = {record.cell.key: each for each in failure_groups(run, judged) for record in each.records}
+    groups: dict[Hashable, Judged] = {}
+    for record, judgement in red:
+        fault = id(explained[record.cell.key]) if judgement.cause else (judgement.verdict, judgement.reason)
+        groups.setdefault(fault, []).append((record, judgement))
+    for group in sorted(groups.values(), key=len, reverse=True):
         record, judgement = group[0]
         block = lines.headed(*lines.verdict_word(judgement), judgement.reason)
         evidence = account.evidence(judgement, folder)
@@ -45,8 +51,26 @@ def _failures(run: Run, judged: Judged, folder: Path, ascii_only: bool) -> list[
         block += _cells(run, group)
         block += lines.details(detail for detail in evidence if detail[0] != "at")
         block += lines.details([("rerun", rerun_command(run, record.cell, ascii_only=ascii_only))])
+        if judgement.cause:
+            block += _toward_a_rule(run, explained[record.cell.key], folder, ascii_only)
         blocks.append([[], *block] if blocks else block)
     return _limited(blocks)
+
+
+def _toward_a_rule(run: Run, group: FailureGroup, folder: Path, ascii_only: bool) -> list[Line]:
+    if group.draft is None:
+        return []
+    found = lines.paragraph(group.explanation, label="axes") if len(run.records) > 1 else []
+    _, pick = rerun_parts(run, group.records[0].cell, ascii_only=ascii_only)
+    shrink = shell_line(["matrixrun", "shrink", str(folder)], ascii_only=ascii_only)
+    # At the margin, since YAML that is pasted must keep its own indentation.
+    draft = [[(line, "dim")] for line in group.draft.splitlines()]
+    return [
+        *found,
+        lines.row("shrink", f"{shrink} {pick}"),
+        lines.row("rule", "if this is a known issue, add its link and paste this into the suite:"),
+        *draft,
+    ]
 
 
 def _flaky(run: Run, judged: Judged) -> list[Line]:

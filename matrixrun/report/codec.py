@@ -1,5 +1,6 @@
 """Dataclasses to strict JSON and back, by their type hints, and one value as its changes from another."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -14,7 +15,11 @@ _Reader = Callable[[Any], Any]
 
 
 def dumps(value: Any) -> bytes:
-    return json.dumps(_plain(value), separators=(",", ":"), allow_nan=False).encode()
+    # Few values hold a NaN or a key with `$`, and the encoder alone is much quicker than `_plain`.
+    with contextlib.suppress(ValueError):
+        if '"$' not in (text := _encode(value)):
+            return text.encode()
+    return _encode(_plain(value)).encode()
 
 
 def loads(line: bytes) -> Any:
@@ -55,6 +60,13 @@ def apply(old: Any, change: Any) -> Any:
     return change[0] if isinstance(change, list) else change
 
 
+def _items(value: Any) -> dict[str, Any]:
+    return fields_of(value) if hasattr(value, "__dataclass_fields__") else dict(value)
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=_items).encode
+
+
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
@@ -62,10 +74,9 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else {"$float": repr(value)}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    items = value if isinstance(value, dict | Mapping) else fields_of(value)
     return {
         "$" + key if isinstance(key, str) and key[:1] == "$" else key: _plain(item)
-        for key, item in items.items()
+        for key, item in _items(value).items()
     }
 
 

@@ -10,6 +10,8 @@ from matrixrun.core.secrets import masks_pattern, variable_of
 from matrixrun.judge.run import Run
 from matrixrun.report.text import inert, printable
 
+_PLAIN = re.compile(r"[\w@%+=,./-][\w@%+=:,./-]*", re.ASCII)
+
 
 def rerun_command(run: Run, cell: Cell, *, ascii_only: bool = False) -> str:
     """Runs just this cell, from the folder where the run was started."""
@@ -51,6 +53,8 @@ def shell_line(words: Iterable[str], *, ascii_only: bool = False) -> str:
 
 
 def _quote(word: str, ascii_only: bool) -> str:
+    if _PLAIN.fullmatch(word):
+        return word
     if printable(word) == word and (word.isascii() or not ascii_only):
         quoted = shlex.quote(word)
         return quoted if inert(quoted) == quoted else re.sub("#(?=#)", "#''", quoted)

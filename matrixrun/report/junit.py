@@ -22,7 +22,11 @@ MAX_BYTES = 24_000_000  # GitLab refuses one of 30 MB.
 
 def render_junit(run: Run, judged: Judged, folder: Path) -> Iterator[bytes]:
     """The contents of junit.xml, then of junit-2.xml and so on where one file would be too large."""
-    cases = list(_named_uniquely(cases_of(run, judged, folder)))
+    return render_cases(run, cases_of(run, judged, folder))
+
+
+def render_cases(run: Run, given: Iterable[Case]) -> Iterator[bytes]:
+    cases = list(_named_uniquely(given))
     if len(cases) > MAX_CASES or sum(case.size for case in cases) > MAX_BYTES:
         # A CI that was told only of junit.xml must still see red. `aborted` is last, and goes first.
         red = [case for case in cases if case.red]

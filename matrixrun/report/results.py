@@ -51,6 +51,7 @@ def _cell(run: Run, record: CellRecord, judgement: Judgement) -> dict[str, Any]:
         "rules": [rule.name for rule in judgement.rules],
         "links": {rule.name: rule.link for rule in judgement.rules},
         "notes": judgement.notes,
+        "trend": record.trend or None,
         "rerun": rerun_command(run, cell),
         "folder": cell.folder if record.attempts else None,
         "attempts": [_attempt(record, attempt) for attempt in record.attempts],

@@ -123,7 +123,8 @@ def _remarks(run: Run, findings: Findings) -> Iterator[str]:
 
 
 def _cell(run: Run, record: CellRecord) -> str:
-    return " ".join(filter(None, (_code(name_of(run, record.cell)), failure_rate(record))))
+    parts = (_code(name_of(run, record.cell)), failure_rate(record), record.trend and _code(record.trend))
+    return " ".join(filter(None, parts))
 
 
 def _issue(rule: Rule) -> str:

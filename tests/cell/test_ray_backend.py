@@ -6,11 +6,12 @@ from project import Project
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
-PLUGIN = """
-def register():
-    from vllm.platforms.cpu import CpuPlatform
+PLATFORM = """
+from vllm.platforms.cpu import CpuPlatform
 
-    CpuPlatform.ray_device_key = "GPU"
+
+class Platform(CpuPlatform):
+    ray_device_key = "GPU"
 """
 SUITE = """
 defaults: [_cpu, _self_]
@@ -33,9 +34,10 @@ adjust:
 @pytest.mark.parametrize("driver", ["vllm", "vllm_serve", "ray_data"])
 def test_its_ranks_are_actors_of_the_cells_own_ray(tmp_path, driver):
     project = Project(tmp_path)
-    project.write("site/logical_gpus.py", PLUGIN)
+    project.write("site/logical_gpus.py", "def register(): return 'cpu_with_gpus.Platform'")
+    project.write("site/cpu_with_gpus.py", PLATFORM)
     project.write("site/logical_gpus-1.dist-info/METADATA", "Name: logical_gpus\nVersion: 1\n")
-    points = "[vllm.general_plugins]\nlogical_gpus = logical_gpus:register"
+    points = "[vllm.platform_plugins]\nlogical_gpus = logical_gpus:register"
     project.write("site/logical_gpus-1.dist-info/entry_points.txt", points)
     project.write("suites/backend.yaml", SUITE)
     project.env["PYTHONPATH"] = str(tmp_path / "site")

@@ -85,7 +85,8 @@ def test_the_error_matches_the_same_fault_in_another_run_and_no_other():
 
 def test_a_bare_assertion_is_named_by_its_source_line():
     cause = b.cause("", type="AssertionError", code="assert self.buffer is not None")
-    assert pasted(draft_rule((), cause)).error == "assert self.buffer is not None"
+    rule = pasted(draft_rule((), cause))
+    assert (rule.name, rule.error) == ("buffer_is_not_none", "assert self.buffer is not None")
 
 
 AWKWARD = st.sampled_from(

@@ -7,6 +7,7 @@ import sample_run
 from any_text import seeded, texts
 from hypothesis import given
 from hypothesis import strategies as st
+from junit2htmlreport.parser import Junit
 from lxml import etree
 
 from matrixrun.core import events
@@ -67,6 +68,15 @@ def test_junitparser_counts_what_the_file_says(sample, tmp_path):
     assert root[0].get("file") == "suites/demo.yaml"
 
 
+def test_junit2html_reads_the_same_verdicts(sample, tmp_path):
+    write_reports(sample, tmp_path)
+    (suite, _) = Junit(str(tmp_path / "junit.xml")).suites
+    words = {"passed": "passed", "flaky": "passed", "xfailed": "skipped", "skipped": "skipped", "not_run": "skipped"}
+    assert {case.name: str(case.outcome()) for case in suite.all()} == {
+        id: words.get(verdict, "failed") for id, verdict in sample_run.VERDICTS.items()
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -74,7 +84,7 @@ def test_junitparser_counts_what_the_file_says(sample, tmp_path):
         ("fails", "attempt-1.log:4"),
         ("fails", "rerun: matrixrun suite=demo -m --cell vars.n=fails"),
         ("fails", sample_run.LOG),
-        ("hangs", "stacks-1.txt"),
+        ("hangs", "attempt-1.stacks.txt"),
         ("leaks", "pid 4242"),
         ("flakes", "retried: a second try may mend it"),
         ("known", sample_run.XFAIL.link),

@@ -63,7 +63,8 @@ class _Maker:
         self._clock = _Clock(run)
         self._attempts_left = _MAX_ATTEMPTS
         self.texts = Texts(_TEXT_ROOM)
-        self.common = self.texts.config(records[0].cell.config) if records else {}
+        self._first = records[0].cell.config if records else {}
+        self.common = self.texts.config(self._first)
         self.tracks: dict[tuple[str, str | None], int] = {}
         if any(attempt.gpus for record in records for attempt in record.attempts):
             # A GPU that no cell used is idle time too.
@@ -75,6 +76,7 @@ class _Maker:
     def cell(self, record: CellRecord, judgement: Judgement, evidence: Evidence | None) -> dict[str, Any]:
         cell, slot, index = record.cell, record.slot, self.texts.index
         config = cell.config_with(record.attempts[-1].workarounds if record.attempts else ())
+        own = {key: part for key, part in config.items() if part is not self._first.get(key)}
         most = max(min(_ATTEMPTS_OF_A_CELL, self._attempts_left), 1)
         attempts = record.attempts[-most:]
         self._attempts_left -= len(attempts)
@@ -84,9 +86,7 @@ class _Maker:
             "reason": index(judgement.reason),
             "axes": [self._values[cell.key].get(key, -1) for key in self.axes],
             "rerun": [index(part, 2**17) for part in rerun_parts(self._run, cell)],
-            "config": {
-                key: at for key, at in self.texts.config(config).items() if self.common.get(key) != at
-            },
+            "config": {key: at for key, at in self.texts.config(own).items() if self.common.get(key) != at},
             "attempts": [self._attempt(record, attempt, evidence) for attempt in attempts],
         }
         if judgement.attempt and judgement.verdict != "flaky":

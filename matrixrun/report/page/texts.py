@@ -9,6 +9,7 @@ from matrixrun.report.text import clean, printable, shorten
 
 _LONGEST_VALUE, _LONGEST_SECTION = 1000, 20_000
 _LEFT_OUT = "(left out to keep this page small: see results.json and events.jsonl)"
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Texts:
@@ -43,7 +44,9 @@ class Texts:
 
 
 def spelt(value: Any, limit: int = _LONGEST_VALUE) -> str:
-    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    if type(value) is int:
+        return str(value)
+    text = value if isinstance(value, str) and value else _as_json(value)
     return printable(shorten(text, limit))
 
 

@@ -1,0 +1,37 @@
+"""`matrixrun shrink`."""
+
+import dataclasses
+import os
+import sys
+
+from matrixrun.cli.arguments import Arguments, Parser, declare_selection, selection_of
+from matrixrun.cli.output import say
+from matrixrun.core.errors import ConfigError, Exit
+
+
+def declare(parser: Parser) -> None:
+    parser.usage = "%(prog)s RUN_DIR [OVERRIDE ...] [--cell ID]\n       %(prog)s OVERRIDE ... [options]"
+    declare_selection(parser)
+
+
+def execute(arguments: Arguments) -> Exit:
+    from matrixrun.api.running import run_selection
+    from matrixrun.audit.shrink import shrink
+    from matrixrun.audit.trials import exit_by_signal
+
+    if len(arguments.cell) > 1:
+        raise ConfigError("shrink", "it takes one --cell at a time")
+    id = next(iter(arguments.cell), None)
+    words: list[str] = arguments.overrides or ["reports/latest"]
+    if folder := next((word for word in words if _is_folder(word)), None):
+        if arguments.only or arguments.config_dir:
+            raise ConfigError("shrink", "--only and --config-dir do not go with RUN_DIR", "use --cell ID")
+        return shrink(folder, [word for word in words if word != folder], id, say)
+    selection = dataclasses.replace(selection_of(arguments), overrides=[*words, "history=null"])
+    first = run_selection(selection, sys.stderr)
+    return exit_by_signal(first.run) or shrink(first.folder, (), id, say)
+
+
+def _is_folder(word: str) -> bool:
+    # os.path answers False for an override that is too long to be a name, where pathlib raises.
+    return os.path.isdir(word) or ("=" not in word and not word.startswith("~"))  # noqa: PTH112

@@ -1,0 +1,129 @@
+"""Cells that fail as engines do. `vars.fault` names the function."""
+
+import itertools
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+
+class EngineDeadError(Exception):
+    pass
+
+
+def run(config):
+    globals()[config.vars.fault](config)
+
+
+def _turn(name):
+    """Counts calls across processes."""
+    for turn in itertools.count(1):
+        try:
+            Path(f"turn-{name}-{turn}").touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        return turn
+
+
+def none(config):
+    pass
+
+
+def overrun(config):
+    raise IndexError("buffer overrun at slot 17")
+
+
+def another(config):
+    raise KeyError("no such layer")
+
+
+def mentions_overrun(config):
+    print("WARNING: buffer overrun is possible on this platform")
+    another(config)
+
+
+def wrapped(config):
+    try:
+        overrun(config)
+    except IndexError as error:
+        raise EngineDeadError("EngineCore encountered an issue. See stack trace (above).") from error
+
+
+def hang(config):
+    time.sleep(600)
+
+
+def first_attempt(config):
+    if os.environ["MATRIXRUN_ATTEMPT"] == "1":
+        overrun(config)
+
+
+def race(config):
+    if _turn("race") % 4 == 0:
+        overrun(config)
+
+
+def unless_safe(config):
+    if not (os.environ.get("SAFE_MODE") == "1" and config.engine.get("enforce_eager")):
+        overrun(config)
+
+
+def slow_when_safe(config):
+    time.sleep(0.2 * ("SAFE_MODE" in os.environ))
+
+
+def when_wide(config):
+    if config.parallel.tp >= 4:
+        overrun(config)
+
+
+def wide_and_compiled(config):
+    if config.parallel.tp >= 2 and not config.engine.get("enforce_eager"):
+        overrun(config)
+
+
+def needs_three_things(config):
+    if "block_size" not in config.engine:
+        another(config)
+    if config.parallel.tp >= 2 and os.environ.get("FUSED") == "1":
+        overrun(config)
+
+
+def _as_a_rank(prefix, fail):
+    try:
+        fail()
+    except Exception:
+        for line in ["WorkerProc hit an exception.", *traceback.format_exc().splitlines()]:
+            print(f"{prefix} ERROR 06-13 17:32:02 [multiproc_executor.py:522] {line}", file=sys.stderr)
+
+
+def compile_cache_race(config):
+    class BackendCompilerFailed(Exception):
+        pass
+
+    def compile_graph(hash_str=None):
+        try:
+            assert hash_str is not None, "failed to get the hash of the compiled graph"
+        except AssertionError as error:
+            raise BackendCompilerFailed(f"backend='vllm' raised:\nAssertionError: {error}") from None
+
+    _as_a_rank("(VllmWorker rank=1 pid=4102)", compile_graph)
+    raise RuntimeError("Engine core initialization failed. See root cause above. Failed core proc(s): {}")
+
+
+def executor_without_workers(config):
+    class MultiprocExecutor:
+        def shutdown(self):
+            return self.workers
+
+    _as_a_rank("(EngineCore pid=4100)", MultiprocExecutor().shutdown)
+    raise RuntimeError("Engine core initialization failed. See root cause above.")
+
+
+def out_of_memory_then_no_workers(config):
+    def load():
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    _as_a_rank("(VllmWorker rank=0 pid=4101)", load)
+    executor_without_workers(config)

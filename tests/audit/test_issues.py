@@ -1,0 +1,285 @@
+"""`matrixrun issues`, and with `--online` against servers of the tests' own that answer as GitHub documents."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+TOKEN = "ghp_thisIsOnlyATest0123456789"
+CLOSED = {"state": "closed", "closed_at": "2025-08-01T10:00:00Z"}
+OPEN = {"state": "open"}
+
+
+class Api(HTTPServer):
+    """`answers` has a status, headers and a body for each path. `asked` has each request's path and headers."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.answers, self.asked = f"http://127.0.0.1:{self.server_port}", {}, []
+
+    def issue(self, number, body=OPEN, status=200, **headers):
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        self.answers[f"/repos/o/r/issues/{number}"] = status, named, body
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append((self.path, self.headers))
+        status, headers, body = self.server.answers.get(self.path, (404, {}, {"message": "Not Found"}))
+        if "ETag" in headers and self.headers["If-None-Match"] == headers["ETag"]:
+            status, body = 304, b""
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def serving():
+    with Api() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def api(monkeypatch):
+    """In every test, so that none can ask GitHub itself."""
+    with serving() as server:
+        monkeypatch.setenv("GITHUB_API_URL", server.url)
+        monkeypatch.delenv("GITHUB_TOKEN", raising=False)
+        monkeypatch.delenv("GH_TOKEN", raising=False)
+        yield server
+
+
+def write_rules(project, *issues):
+    rules = [f"  r{n}: {{issue: '{each}', reason: Known., error: x{n}}}" for n, each in enumerate(issues, 1)]
+    project.write("suites/s.yaml", "\n".join(["set: {command: [echo]}", "known_issues:", *rules]))
+
+
+@pytest.fixture
+def online(here, cli):
+    def ask(*issues):
+        write_rules(here, *(f"o/r#{each}" if isinstance(each, int) else each for each in issues))
+        said = cli("issues", "--online", "--json")
+        assert said.code == 0, said.err
+        found = [rule["upstream"] for rule in json.loads(said.out)["rules"]]
+        return [each and f"{each['state']}: {each['detail']}" for each in found]
+
+    return ask
+
+
+def test_it_lists_each_rule_once_and_asks_nobody(here, cli, api):
+    here.write("suites/a.yaml", "set: {command: [echo]}\nmatrix: {parallel.tp: [1, 2, 4]}")
+    here.write("suites/b.yaml", "set: {command: [echo], parallel.tp: 2}")
+    here.write(
+        "conf/known_issues/ours.yaml",
+        """
+        # Shared.
+        wide: {issue: vllm#1, reason: Too wide., when: {parallel.tp: ">=2"}, error: x, expires: 2020-01-31}
+        """,
+    )
+
+    assert cli("issues").out.splitlines() == [
+        "wide  xfail, expired on 2020-01-31  conf/known_issues/ours.yaml:2",
+        "  reason  Too wide.",
+        "  issue   https://github.com/vllm-project/vllm/issues/1",
+        "  covers  3 cells of a, b",
+        "  last    no run on record",
+        "",
+        "1 rule.",
+    ]
+    assert api.asked == []
+
+
+def test_a_broken_suite_is_named_and_the_other_rules_are_listed(here, cli):
+    write_rules(here, "o/r#1")
+    here.write("suites/broken.yaml", "matrix: [")
+
+    said = cli("issues")
+
+    assert (said.code, said.out[:2], "suites/broken.yaml" in said.err) == (2, "r1", True)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (OPEN, "open: open"),
+        ({**OPEN, "state_reason": "reopened"}, "open: open again"),
+        ({**CLOSED, "state_reason": "completed"}, "closed: closed as completed on 2025-08-01"),
+        ({**CLOSED, "state_reason": "duplicate"}, "closed: closed as a duplicate on 2025-08-01"),
+        ({**CLOSED, "state_reason": None}, "closed: closed with no reason given on 2025-08-01"),
+        (
+            {**CLOSED, "state_reason": "not_planned", "labels": [{"name": "bug"}, {"name": "stale"}]},
+            "closed: closed as not planned on 2025-08-01, labelled stale",
+        ),
+        ({**CLOSED, "pull_request": {"merged_at": CLOSED["closed_at"]}}, "closed: merged on 2025-08-01"),
+        (
+            {**CLOSED, "pull_request": {"merged_at": None}},
+            "closed: closed without being merged on 2025-08-01",
+        ),
+    ],
+)
+def test_it_says_why_an_issue_closed(api, online, body, expected):
+    api.issue(1, body)
+
+    assert online(1) == [expected]
+
+
+def test_a_closed_issue_is_flagged_with_the_audit_to_run(api, here, cli):
+    api.issue(1, CLOSED)
+    api.issue(2)
+    write_rules(here, "o/r#1", "o/r#2")
+
+    said = cli("issues", "--online")
+
+    assert said.out.count("closed does not mean fixed: matrixrun audit suite=s\n") == 1
+    assert said.out.endswith("2 rules, 1 to audit.\n")
+
+
+def test_each_issue_is_asked_for_once_and_other_links_never(api, online):
+    api.issue(1)
+    links = ("https://github.com/o/r/pull/1#issuecomment-5", "docs/bug.md", "https://bugs.example/7")
+
+    found = online(1, *links, "https://git.example/o/r/issues/1")
+
+    assert found[:4] == ["open: open", "open: open", None, None]
+    assert found[4].startswith("unknown: not asked: it is on git.example")
+    ((_, headers),) = api.asked
+    assert (headers["Accept"], headers["Authorization"]) == ("application/vnd.github+json", None)
+    assert headers["X-GitHub-Api-Version"]
+    assert headers["User-Agent"].startswith("matrixrun/")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "says"),
+    [
+        (404, {}, "not found (404)"),
+        (410, {}, "deleted (410)"),
+        (403, {"message": "Forbidden"}, "status 403"),
+        (502, b"<html>", "status 502"),
+        (200, b"<html>Sign in</html>", "did not answer with an issue"),
+        (200, [], "did not answer with an issue"),
+        (200, {"state": "locked"}, "did not answer with an issue"),
+    ],
+)
+def test_an_issue_that_cannot_be_read_stops_no_other(api, online, status, body, says):
+    api.issue(1, body, status)
+    api.issue(2)
+
+    first, second = online(1, 2)
+
+    assert (first[:8], says in first, second) == ("unknown:", True, "open: open")
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "says"),
+    [
+        (403, {"X_RateLimit_Remaining": 0, "X_RateLimit_Reset": 1798173000}, "try again after 04:30 UTC"),
+        (403, {"Retry_After": 30}, "try again in 30 s"),
+        (429, {}, "try again in a minute, or set GITHUB_TOKEN"),
+        (401, {}, "asks for GITHUB_TOKEN"),
+    ],
+)
+def test_it_stops_asking_when_told_to(api, online, status, headers, says):
+    api.issue(1, {}, status, **headers)
+
+    assert [says in each for each in online(1, 2)] == [True, True]
+    assert len(api.asked) == 1
+
+
+def test_it_stops_at_the_last_request_of_the_quota(api, online):
+    api.issue(1, X_RateLimit_Remaining=0)
+
+    first, second = online(1, 2)
+
+    assert (first, "rate limit" in second, len(api.asked)) == ("open: open", True, 1)
+
+
+def test_a_second_request_is_conditional_and_a_change_is_seen(api, online):
+    api.issue(1, ETag='W/"a"')
+    assert online(1) == online(1) == ["open: open"]
+
+    api.issue(1, CLOSED, ETag='W/"b"')
+
+    assert online(1)[0].startswith("closed")
+    assert [headers["If-None-Match"] for _, headers in api.asked] == [None, 'W/"a"', 'W/"a"']
+
+
+def test_without_an_answer_it_tells_what_was_last_read(api, online):
+    api.issue(1)
+    online(1)
+    api.RequestHandlerClass = lambda *arguments: None
+
+    (found,) = online(1)
+
+    assert found.startswith("unknown: cannot reach 127.0.0.1")
+    assert found.endswith("when last read, it was open")
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 2}', '{"format": 1, "issues": {"a": 1}}'])
+def test_a_damaged_cache_costs_only_requests(api, online, here, content):
+    api.issue(1)
+    here.write(".cache/github.json", content)
+
+    assert online(1) == ["open: open"]
+
+
+def test_a_moved_issue_is_followed_with_the_token(api, online, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
+    api.issue(1, {}, 301, Location=f"{api.url}/repositories/7/issues/9")
+    api.answers["/repositories/7/issues/9"] = 200, {}, {**OPEN, "html_url": "https://github.com/n/r/issues/9"}
+
+    assert online(1) == ["open: open; it has moved to https://github.com/n/r/issues/9"]
+    assert [headers["Authorization"] for _, headers in api.asked] == [f"Bearer {TOKEN}"] * 2
+
+
+def test_the_token_goes_to_no_other_server_and_is_written_nowhere(api, here, cli, monkeypatch):
+    monkeypatch.setenv("GH_TOKEN", TOKEN)
+    with serving() as other:
+        api.issue(1, {}, 307, Location=f"{other.url}/repos/o/r/issues/1")
+        other.issue(1, ETag='"a"')
+        write_rules(here, "o/r#1", f"{other.url}/o/r/issues/2")
+
+        said = cli("issues", "--online")
+
+    assert [headers["Authorization"] for _, headers in api.asked + other.asked] == [f"Bearer {TOKEN}", None]
+    written = [path.read_text() for path in here.path.rglob("*") if path.is_file()]
+    assert any("etag" in text for text in written)
+    assert not any(TOKEN in text for text in (*written, said.out, said.err))
+
+
+def test_a_loop_of_redirects_ends(api, online):
+    api.issue(1, {}, 302, Location="/repos/o/r/issues/1")
+
+    assert online(1) == ["unknown: GitHub answered with status 302"]
+
+
+def test_an_enterprise_server_is_asked_for_its_own_issues_only(api, online, monkeypatch):
+    monkeypatch.setenv("GITHUB_API_URL", f"{api.url}/api/v3/")
+    api.answers["/api/v3/repos/o/r/issues/1"] = 200, {}, OPEN
+
+    own, short, public = online(f"{api.url}/o/r/issues/1", 1, "https://github.com/o/r/issues/1")
+
+    assert (own, short) == ("open: open", "open: open")
+    assert public.startswith("unknown: not asked: it is on github.com")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("GITHUB_API_URL", "127.0.0.1/api"), ("GITHUB_TOKEN", "two words")]
+)
+def test_a_bad_variable_is_named(api, cli, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+
+    said = cli("issues", "--online")
+
+    assert (said.code, name in said.err, api.asked) == (2, True, [])

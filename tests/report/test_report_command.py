@@ -1,0 +1,190 @@
+"""`matrixrun report` on stored runs: rebuilding, merging, comparing, and what the history says."""
+
+import json
+import shutil
+from pathlib import Path
+
+import builders as b
+import pytest
+import sample_run
+import yaml
+
+from matrixrun.cli.main import main
+from matrixrun.core.machine import Facts
+from matrixrun.core.settings import Settings
+from matrixrun.history.store import record_run
+from matrixrun.report.journal import Journal
+from matrixrun.report.trends import trend_events
+
+HISTORY = Path("reports/history.json")
+DAY = 86_400
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    return lambda *words: (main(["report", *words]), "".join(capsys.readouterr()))
+
+
+def store(name, tries, shard=None, vllm="0.31.0", **options):
+    """`tries` has, for each value of vars.n, an ending or a list of attempts."""
+    folder, happened = Path(name), []
+    cells = [b.cell({"vars.n": n, "parallel.tp": 2}) for n in tries]
+    for cell, each in zip(cells, tries.values(), strict=True):
+        (folder / cell.folder).mkdir(parents=True)
+        (folder / (log := f"{cell.folder}/attempt-1.log")).write_text(f"the log of {cell.id}")
+        attempts = [b.attempt(each, log=log, facts=Facts(versions={"vllm": vllm}))] if isinstance(each, str) else each
+        happened.append(b.tried(cell, *attempts))
+    usual = {"arguments": ("suite=demo", *[f"shard={shard}"] * bool(shard))}
+    story = b.story(cells, *happened, settings=Settings(device="cpu", shard=shard), **{**usual, **options})
+    with Journal(folder) as journal:
+        return b.replay(story, journal)
+
+
+def results(name):
+    return json.loads(Path(name, "results.json").read_text())
+
+
+def test_all_reports_of_the_stored_format_are_rebuilt(report):
+    shutil.copytree(Path(__file__).parent / "stored/format-1", "old")
+    code, output = report("old")
+
+    assert code == 0 and "ABORTED: 3 failed" in output
+    assert {cell["id"]: cell["verdict"] for cell in results("old")["cells"]} == sample_run.VERDICTS
+    assert all("IndexError" in Path("old", name).read_text() for name in ("junit.xml", "summary.md", "report.html"))
+
+
+def test_shards_merge_into_one_run_with_their_logs_and_its_exit_code(report):
+    store("a", {1: "passed", 2: "passed"}, "1/2")
+    store("b", {3: "failed"}, "2/2", time=b.START + 5)
+    Path("private").write_text("not of the run")
+    Path("b/cells/link").symlink_to(Path("private").resolve())
+    code, output = report("b", "a", "--into", "all")
+    merged = results("all")
+
+    assert (code, merged["cut_short"]) == (1, None)
+    assert [cell["verdict"] for cell in merged["cells"]] == ["passed", "passed", "failed"]
+    assert "fails exactly when vars.n>=3" in output, "explained by the cells of all shards"
+    assert merged["cells"][2]["rerun"] == "matrixrun suite=demo --cell parallel.tp=2,vars.n=3"
+    for cell in merged["cells"]:
+        assert Path("all", cell["attempts"][0]["log"]).read_text() == f"the log of {cell['id']}"
+    assert not Path("all/cells/link").exists()
+    assert report("all")[0] == 0 and results("all") == merged
+
+
+@pytest.mark.parametrize(
+    ("count", "second", "code", "why"),
+    [
+        (2, {}, 0, None),
+        (3, {}, 1, "a shard is missing: 3/3"),
+        (2, {"ended": False}, 1, "the run did not reach its end"),
+        (2, {"stop": "terminated"}, 143, "the run was terminated"),
+    ],
+)
+def test_only_all_shards_whole_make_a_green_run(report, count, second, code, why):
+    store("a", {1: "passed"}, f"1/{count}")
+    store("b", {2: "passed"}, f"2/{count}", **second)
+
+    assert report("a", "b")[0] == code
+    assert results("reports/latest")["cut_short"] == why
+    assert ('type="aborted"' in Path("reports/latest/junit.xml").read_text()) == bool(why)
+
+
+@pytest.mark.parametrize(
+    ("second", "words", "problem"),
+    [
+        ({"shard": "1/2"}, "a b", "this is shard 1/2, and so is a"),
+        ({"shard": "2/3"}, "a b", "its number of shards is 3, not 2"),
+        ({"arguments": ("suite=other",)}, "a b", "its command is matrixrun suite=other"),
+        ({"tries": {1: "passed"}}, "a b", "vars.n=1 is also in a"),
+        ({}, "a b ./a", "given twice"),
+        ({}, "a gone", "gone: there is no such folder"),
+        ({}, "a b --into a/all", "inside a shard's folder"),
+        ({}, "--into all", "nothing to merge"),
+    ],
+)
+def test_what_is_not_one_run_is_refused_before_anything_is_written(report, second, words, problem):
+    store("a", {1: "passed"}, "1/2")
+    store("b", **{"tries": {2: "passed"}, "shard": "2/2", **second})
+    before = sorted(Path().rglob("*"))
+    code, output = report(*words.split())
+
+    assert code == 2 and problem in output
+    assert sorted(Path().rglob("*")) == before
+
+
+def test_a_comparison_names_the_newly_red_the_fixed_the_slower_and_the_versions(report):
+    def took(*seconds):
+        return [b.attempt("failed", seconds=each) for each in seconds[:-1]] + [b.attempt(seconds=seconds[-1])]
+
+    same = {"same": "passed", "red": "failed"}
+    then = {"broke": "passed", "mended": "failed", "gone": "passed", "slow": took(10), "brief": took(0.1)}
+    now = {"broke": "timeout", "mended": "passed", "new": "failed", "slow": took(25), "brief": took(0.5)}
+    store("then", {**same, **then, "retried": took(10)})
+    store("now", {**same, **now, "retried": took(50, 10)}, vllm="0.32.0")
+    code, output = report("now", "--compare", "then")
+
+    assert code == 0
+    assert output.replace("parallel.tp=2,vars.n=", "").split("\n\n") == [
+        "2 newly red, 1 fixed, 1 slower; the runs share 7 cells.",
+        "Newly red (2)\n"
+        "  broke: passed -> timeout: Timeout: no output for 600s\n"
+        "  new: new -> failed: IndexError: list index out of range",
+        "Fixed (1)\n  mended: failed -> passed: IndexError: list index out of range",
+        "Still red (1)\n  red: failed -> failed: IndexError: list index out of range",
+        "Slower (1)\n  slow: 10s -> 25s (2.5 times)",
+        "Only in the earlier run (1)\n  gone: passed",
+        "Package versions that changed (1)\n  vllm 0.31.0 -> 0.32.0, in 4 cells\n",
+    ]
+
+
+def nights(*runs):
+    """Stores them as night-0 and so on. vLLM is upgraded before the third."""
+    for night, tries in enumerate(runs):
+        run = store(f"night-{night}", tries, vllm=f"0.{31 + (night > 1)}.0", time=b.START + night * DAY)
+        assert record_run(HISTORY, run, f"night-{night}") is None
+    return run
+
+
+def draft_in(output):
+    (rule,) = yaml.safe_load(output[output.rindex("known_issues:") :])["known_issues"].values()
+    return rule
+
+
+def test_the_history_gives_flaky_rates_and_since_when_a_cell_is_red_with_a_rule_for_it_alone(report):
+    green = {"steady": "passed", "racy": "passed", "broken": "passed"}
+    red = {**green, "broken": "failed"}
+    run = nights(green, green, red, {**red, "racy": ["failed", "passed"]})
+    output = report("night-3")[1].partition("Reports: ")[2]
+    since = "red since run night-2 (2026-12-27); changed then: vllm 0.31.0 -> 0.32.0"
+
+    assert "vars.n=racy: flaky in 1 of 4 runs (25%)" in output and "steady" not in output
+    assert f"vars.n=broken\n    {since}\n" in output
+    assert draft_in(output)["when"] in ({"vars.n": "broken"}, {"vars.n": "broken", "parallel.tp": 2})
+    assert draft_in(output)["error"] == "IndexError: list index out of range"
+    assert [event.text for event in trend_events(run, HISTORY)] == ["flaky in 1 of 4 runs (25%)", since]
+
+
+def test_many_cells_that_turned_red_together_share_a_rule(report):
+    tries = {n: "failed" if n > 2 else "passed" for n in range(12)}
+    nights(tries, tries)
+    output = report("night-1")[1].partition("Staying red, from history (9)")[2]
+
+    assert "not known to have passed before" in output and "and 4 more" in output
+    assert draft_in(output)["when"] == {"vars.n": ">=3"}
+
+
+def test_no_rule_is_drafted_for_what_none_could_excuse(report):
+    nights({1: "passed"}, {1: "error"}, {1: "error"})
+    output = report("night-2")[1]
+
+    assert "were those of run night-0" in output and "known_issues" not in output
+
+
+def test_a_damaged_history_is_named_and_stops_nothing(report):
+    nights({1: "passed"})
+    HISTORY.write_text("{")
+    code, output = report("night-0")
+
+    assert code == 0 and "history.json is damaged" in output
