@@ -80,7 +80,7 @@ def _make_private(existing: Collection[str]) -> bool:
         return False
     if mount(None, b"/", None, _MS_REC | _MS_SLAVE, None):
         return False
-    shared = os.open(_SHM, os.O_PATH)
+    shared = os.open(_SHM, os.O_RDONLY | os.O_DIRECTORY)
     try:
         room = os.statvfs(_SHM)
         options = f"mode=1777,size={room.f_blocks * room.f_frsize}".encode()

@@ -30,6 +30,7 @@ _MEMORY_EVERY = 3.0
 _SHUTDOWN_GRACE = 2.0
 _TERM_GRACE = 2.0
 _PIPE_SIZE = 1 << 18
+_F_SETPIPE_SZ = 1031  # A Python built against an old C library, as conda's are, lacks the name.
 _MOST_LEAKS = 20
 
 
@@ -100,7 +101,7 @@ class Supervisor:
     def _fork(self) -> tuple[int, int]:
         reader, writer = os.pipe()
         with contextlib.suppress(OSError):
-            fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+            fcntl.fcntl(reader, _F_SETPIPE_SZ, _PIPE_SIZE)
         if not (pid := os.fork()):
             # A cell that kept the connection open would hide the supervisor's death from the node.
             for descriptor in (self._connection.detach(), reader, self._signals, self._channel):
