@@ -29,15 +29,14 @@ def become_cell(task: Task, output: int, warm: bool) -> NoReturn:
 
 
 def _enter(task: Task, output: int) -> None:
-    # A group of its own, so that a cell that signals its whole group cannot reach the supervisor.
-    os.setpgid(0, 0)
-    os.close(signal.set_wakeup_fd(-1))
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
+    # A group of its own, so that a cell that signals its whole group cannot reach the supervisor.
+    os.setpgid(0, 0)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     own = {"MATRIXRUN_CELL": task.cell_file, "MATRIXRUN_CHANNEL": task.channel, "TMPDIR": task.temp}
     os.environ.update({**own, **task.variables})
     os.chdir(task.cwd)

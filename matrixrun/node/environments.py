@@ -93,30 +93,22 @@ def _build(folder: Path, uv: str, python: str, requirements: list[str]) -> int:
         if whole.exists():
             return 0
         remove_tree(folder)
-        # uv would otherwise reuse its build of a local folder whose code has changed.
-        fresh = [
-            f"--refresh-package={each.partition(' @ ')[0]}" for each in requirements if " @ file:" in each
-        ]
-        install = [
-            uv,
-            "pip",
-            "install",
-            "--python",
-            str(folder),
-            "--compile-bytecode",
-            *fresh,
-            "--",
-            *requirements,
-        ]
-        for step in [[uv, "venv", "--no-project", "--python", python, str(folder)], install][
-            : 1 + bool(requirements)
-        ]:
+        for step in _steps(folder, uv, python, requirements):
             if failure := _failure_of(step):
                 remove_tree(folder)
                 channel.send(result={"cause": vars(failure)})
                 return 1
         whole.touch()
     return 0
+
+
+def _steps(folder: Path, uv: str, python: str, requirements: list[str]) -> Iterator[list[str]]:
+    yield [uv, "venv", "--no-project", "--python", python, str(folder)]
+    if requirements:
+        # uv would otherwise reuse its build of a local folder whose code has changed.
+        local = [each.partition(" @ ")[0] for each in requirements if " @ file:" in each]
+        options = ["--compile-bytecode", *(f"--reinstall-package={name}" for name in local)]
+        yield [uv, "pip", "install", "--python", str(folder), *options, "--", *requirements]
 
 
 def _failure_of(command: list[str]) -> Cause | None:

@@ -112,14 +112,23 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def wake_on_signals(*numbers: int) -> int:
-    """A descriptor that yields each of these signals as one byte, in place of its usual effect."""
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    if (previous := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) >= 0:
-        os.close(previous)
-    for number in numbers:
-        signal.signal(number, lambda *_: None)
-    return reader
+class Signals:
+    """Each of these signals becomes one byte to read from `reader`, in place of its usual effect."""
+
+    def __init__(self, *numbers: int) -> None:
+        self.reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+
+    def take(self) -> set[int]:
+        return set(os.read(self.reader, 512))
+
+    def close(self) -> None:
+        """For a fork. Python may no longer know the writer: from 3.12 on, asyncio unsets it in each fork."""
+        signal.set_wakeup_fd(-1)
+        os.close(self.reader)
+        os.close(self._writer)
 
 
 def detach() -> None:

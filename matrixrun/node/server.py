@@ -71,23 +71,22 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
     sys.stderr.flush()
     # Otherwise each fork's first collection would write to, and so copy, every page of the imports.
     gc.freeze()
-    signals = processes.wake_on_signals(signal.SIGCHLD)
+    signals = processes.Signals(signal.SIGCHLD)
     supervisors: dict[int, socket.socket] = {}
     poll = select.poll()
     poll.register(listener, select.POLLIN)
-    poll.register(signals, select.POLLIN)
+    poll.register(signals.reader, select.POLLIN)
     while True:
         for descriptor, _ in poll.poll():
-            if descriptor == signals:
-                os.read(signals, 512)
+            if descriptor == signals.reader:
+                signals.take()
                 _bury(supervisors)
                 continue
             connection = listener.accept()[0]
             if pid := os.fork():
                 supervisors[pid] = connection
                 continue
-            os.close(signals)
-            for other in (listener, *supervisors.values()):
+            for other in (signals, listener, *supervisors.values()):
                 other.close()
             _supervise(connection, patterns, cold_because)
 

@@ -41,9 +41,7 @@ class Supervisor:
         self._connection, self._task, self._warm = connection, task, warm
         os.setsid()
         processes.adopt_orphans()
-        self._signals = processes.wake_on_signals(
-            signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
-        )
+        self._signals = processes.Signals(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._shm = SharedMemory()
         Path(task.scratch).mkdir()
         Path(task.temp).mkdir()
@@ -54,7 +52,7 @@ class Supervisor:
         self._watchdog = Watchdog(task.timeout, time.monotonic())
         self._output, self._pid = self._fork()
         self._poll = select.poll()
-        for descriptor in (self._output, self._signals, connection.fileno()):
+        for descriptor in (self._output, self._signals.reader, connection.fileno()):
             self._poll.register(descriptor, select.POLLIN)
         self._phase, self._unread = task.phase, b""
         self._result: dict[str, Any] | None = None
@@ -104,8 +102,9 @@ class Supervisor:
             fcntl.fcntl(reader, _F_SETPIPE_SZ, _PIPE_SIZE)
         if not (pid := os.fork()):
             # A cell that kept the connection open would hide the supervisor's death from the node.
-            for descriptor in (self._connection.detach(), reader, self._signals, self._channel):
+            for descriptor in (self._connection.detach(), reader, self._channel):
                 os.close(descriptor)
+            self._signals.close()
             become_cell(self._task, writer, self._warm)
         os.close(writer)
         self._shm.observe([pid])
@@ -115,8 +114,8 @@ class Supervisor:
         """Take in what happens within this time. Returns whether that was output."""
         chunk = b""
         for descriptor, _ in self._poll.poll(seconds * 1000):
-            if descriptor == self._signals:
-                self._stopped |= bool(set(os.read(descriptor, 512)) - {signal.SIGCHLD})
+            if descriptor == self._signals.reader:
+                self._stopped |= bool(self._signals.take() - {signal.SIGCHLD})
             elif descriptor != self._output:
                 self._stopped = True
                 self._poll.unregister(descriptor)
