@@ -41,7 +41,7 @@ class Cost:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """`tries` passed or failed, and `failures` of them failed as the rule says. `untested` has the reasons."""
+    """`tries` passed or failed, and `failures` of them failed as the rule says. `untested` has reasons."""
 
     rule: Rule
     state: State

@@ -55,7 +55,7 @@ def downloads_of(config: Config) -> dict[str, Download]:
     return {
         argument: Download(name, revision, weights, engine.get("download_dir"))
         for argument, name, revision, weights in wanted
-        if is_repository(name)
+        if name and is_repository(name)
     }
 
 

@@ -13,7 +13,7 @@ from matrixrun.core.rule import Action
 
 Schema = Mapping[str, Any]
 
-_EMPTY = {"enum": [None, []]}
+_EMPTY: Schema = {"enum": [None, []]}
 _LATER = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
 # The loader goes by a value's text, so `"2"` is a number to it, and YAML 1.1's `yes` a switch.
 _AS_TEXT = {
@@ -57,7 +57,7 @@ def _document(title: str, root: Schema) -> Schema:
         "additionalProperties": _ref("set"),
         "not": {"additionalProperties": {"not": {"type": "object"}}},
     }
-    by_rule = {r"^known_issues(\.|$)": {}}
+    by_rule: dict[str, Schema] = {r"^known_issues(\.|$)": {}}
     hardware: dict[str, Schema] = {name: {} for name in ("gpu", *HARDWARE)}
     definitions = {
         **{f"key.{name}": _value(name) for name in _NAMES},

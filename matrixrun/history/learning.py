@@ -45,7 +45,7 @@ def with_run(history: History, run: Run, name: str) -> History:
             id=masked(cell.id, secrets),
             axes=masked(dict(cell.axes), secrets),
             outcomes=tuple(sorted([*others, outcome], key=lambda each: each.time)),
-            gpu_budget=_gpu_budget(known and known.gpu_budget, record),
+            gpu_budget=_gpu_budget(known.gpu_budget if known else None, record),
         )
     verdicts: dict[str, Counter[str]] = defaultdict(Counter)
     for record, judgement in judged:

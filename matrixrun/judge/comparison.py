@@ -1,5 +1,6 @@
 """Compares a cell's stored answers with those of its baseline."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from matrixrun.judge.checks import describe
 from matrixrun.judge.run import CellRecord
 
 _CONTEXT = 60
+_SCORE_MARGIN = 0.03
 
 
 def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path) -> CellCompared:
@@ -131,4 +133,9 @@ def _vector_fault(settings: Mapping[str, Any], ours: Answer, theirs: Answer) -> 
     cosine = ours.cosine(theirs)
     if "exact" in settings:
         return "the same numbers", f"others, with a cosine of {cosine:.6f}"
-    return None if cosine >= least else (f"a cosine of at least {least:g}", f"{cosine:.6f}")
+    if not cosine >= least:
+        return f"a cosine of at least {least:g}", f"{cosine:.6f}"
+    # Two scores that are not chances, such as a reranker's, point the same way however far apart they are.
+    (score, *others), (wanted, *_) = ours.vector, theirs.vector
+    is_near = others or math.isclose(score, wanted, rel_tol=_SCORE_MARGIN, abs_tol=_SCORE_MARGIN)
+    return None if is_near else (f"a score near {wanted:g}", f"{score:g}")

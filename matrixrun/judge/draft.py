@@ -25,7 +25,9 @@ def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
     """For a suite, or a file in conf/known_issues. It lacks only the issue."""
     error, stable = _error(cause)
     said = re.findall(r"[a-z0-9]+", stable.removeprefix(cause.type).lower())
-    words = list(itertools.dropwhile(_OPENINGS.__contains__, said)) or re.findall(r"[a-z0-9]+", stable.lower())
+    words = list(itertools.dropwhile(_OPENINGS.__contains__, said)) or re.findall(
+        r"[a-z0-9]+", stable.lower()
+    )
     fields = {
         "issue": " # fill in: owner/repo#N, a URL, or the path of a page",
         "reason": _scalar(f"Fails with {stable}"),

@@ -66,18 +66,18 @@ class Log:
             self._head_lines = self._line = self._line + chunk.count(b"\n", 0, room)
         self._size += len(chunk)
         rest, step = chunk[max(room, 0) :], max(self._excerpt_size // 4, 64)
+        cause = self.analyser.cause() if self._tail_bytes + len(rest) > self._tail_size else None
         for at in range(0, len(rest), step):
-            self._keep(rest[at : at + step])
+            self._keep(rest[at : at + step], cause.line if cause else None)
 
-    def _keep(self, data: bytes) -> None:
+    def _keep(self, data: bytes, line: int | None) -> None:
+        """`line` is the cause's, so far."""
         self._tail.append(_Piece(self._line, data))
         self._line += data.count(b"\n")
         self._tail_bytes += len(data)
         while self._tail_bytes > self._tail_size and len(self._tail) > 1:
             piece = self._tail.popleft()
             self._tail_bytes -= len(piece.data)
-            cause = self.analyser.cause()
-            line = cause.line if cause else None
             # The piece before has the traceback, and the one after may have the rest of the message.
             if line and line != self._excerpt_for and piece.line <= line <= self._tail[0].line:
                 before = self._dropped if self._dropped.data else _Piece(piece.line, b"")

@@ -86,7 +86,8 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
             if pid := os.fork():
                 supervisors[pid] = connection
                 continue
-            for other in (signals, listener, *supervisors.values()):
+            signals.close()
+            for other in (listener, *supervisors.values()):
                 other.close()
             _supervise(connection, patterns, cold_because)
 

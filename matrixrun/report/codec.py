@@ -64,7 +64,9 @@ def _items(value: Any) -> dict[str, Any]:
     return fields_of(value) if hasattr(value, "__dataclass_fields__") else dict(value)
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=_items).encode
+_encode = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=_items
+).encode
 
 
 def _plain(value: Any) -> Any:

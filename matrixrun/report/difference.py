@@ -26,7 +26,7 @@ def difference_text(earlier: Run, later: Run) -> str:
     sections: dict[str, list[str]] = {title: [] for title in _TITLES}
     for key, record in later.records.items():
         before = earlier.records.get(key)
-        then, now = before and earlier.judgement(before), later.judgement(record)
+        then, now = earlier.judgement(before) if before else None, later.judgement(record)
         name = name_of(later, record.cell)
         if title := _change(then, now):
             why = now.reason or (then.reason if then else "")

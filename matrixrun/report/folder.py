@@ -53,8 +53,8 @@ def open_folder(path: Path | str) -> Iterator[Path]:
             raise ConfigError(str(path), "there is no such folder", hint)
         if not (folder / JOURNAL).is_file():
             latest = Path(path, "latest")
-            hint = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None
-            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", hint)
+            meant = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None
+            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", meant)
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
     with _locked(folder, str(path)):

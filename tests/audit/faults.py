@@ -1,6 +1,5 @@
 """Cells that fail as engines do. `vars.fault` names the function."""
 
-import itertools
 import os
 import sys
 import time
@@ -18,12 +17,13 @@ def run(config):
 
 def _turn(name):
     """Counts calls across processes."""
-    for turn in itertools.count(1):
+    turn = 1
+    while True:
         try:
             Path(f"turn-{name}-{turn}").touch(exist_ok=False)
+            return turn
         except FileExistsError:
-            continue
-        return turn
+            turn += 1
 
 
 def none(config):

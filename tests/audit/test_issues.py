@@ -1,4 +1,4 @@
-"""`matrixrun issues`, and with `--online` against servers of the tests' own that answer as GitHub documents."""
+"""`matrixrun issues`, and with `--online` against local servers that answer as GitHub documents."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ OPEN = {"state": "open"}
 
 
 class Api(HTTPServer):
-    """`answers` has a status, headers and a body for each path. `asked` has each request's path and headers."""
+    """`answers` has a status, headers and a body for each path. `asked` has the paths and headers sent."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

@@ -88,4 +88,4 @@ def test_a_rule_with_no_upstream_issue_has_its_page(cli):
     pages = [link for link in links if not link.startswith("https://")]
 
     assert pages
-    assert [page for page in pages if not (ROOT / page).is_file()] == []
+    assert [page for page in pages if not (ROOT / page.partition("#")[0]).is_file()] == []

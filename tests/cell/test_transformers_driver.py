@@ -1,14 +1,14 @@
-"""Real torch on a tiny Llama of random weights, which is also how checks and `compare` are tried end to end."""
+"""Real torch on a tiny Llama of random weights, with checks and `compare` from end to end."""
 
 import json
 from importlib.util import find_spec
 
 import pytest
+from cell_support import cell_config
 from project import Project
 
 from matrixrun.cell.drivers.transformers import Transformers
 from matrixrun.cell.mistakes import WorkloadError
-from cell_support import cell_config
 
 SUITE = """
 set:
@@ -72,7 +72,11 @@ def answers(outcome, id):
 def test_seeded_weights_give_the_same_tokens_however_rows_are_batched(outcome):
     assert {outcome.verdicts[f"same,way={way}"] for way in ("plain", "unpadded", "replicas")} == {"passed"}
     found = answers(outcome, "same,way=replicas")
-    assert [(a["prompt_tokens"], len(a["token_ids"]), a["replica"]) for a in found] == [(5, 6, 0), (1, 6, 1), (2, 6, 0)]
+    assert [(a["prompt_tokens"], len(a["token_ids"]), a["replica"]) for a in found] == [
+        (5, 6, 0),
+        (1, 6, 1),
+        (2, 6, 0),
+    ]
     assert len({a["text"] for a in found}) == 3
     assert "ignores vLLM's enforce_eager" in outcome.log("same,way=unpadded")
 
@@ -99,14 +103,18 @@ def test_sampling_means_what_it_does_to_vllm(outcome):
     ends = {(tuple(a["token_ids"]), a["text"], a["finish_reason"]) for a in found[3:6]}
     assert ends <= {((41, 41, 40), "41 41", "stop"), ((41, 41, 41), "41 41 41", "length")}
     sampled, again, greedy = (
-        [answer["token_ids"] for answer in part] for part in (found[6:9], found[9:], answers(outcome, "same,way=plain"))
+        [answer["token_ids"] for answer in part]
+        for part in (found[6:9], found[9:], answers(outcome, "same,way=plain"))
     )
     assert sampled == again != greedy
 
 
 @pytest.mark.engine
 def test_a_users_function_and_a_bound_fail_their_cells(outcome):
-    assert "function: row 2 ('1 token ids from 11'): own:not_second returned False" in outcome.cells["refused"]["reason"]
+    assert (
+        "function: row 2 ('1 token ids from 11'): own:not_second returned False"
+        in outcome.cells["refused"]["reason"]
+    )
     assert "expected tokens_per_second of at least" in outcome.cells["slow"]["reason"]
     assert (outcome.verdicts["refused"], outcome.verdicts["slow"]) == ("failed", "failed")
 

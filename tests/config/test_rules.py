@@ -111,9 +111,9 @@ def test_a_name_is_defined_once_but_may_be_changed(project):
 
 
 def test_a_shared_rule_may_name_the_paired_axis_of_another_suite(project):
-    project.write("conf/known_issues/a.yaml", rule("when: {layout: wide}"))
-    assert "unknown key 'layout'" in project.error(COMMAND)
-    project.write("suites/other.yaml", "matrix: {layout: {wide: {parallel.tp: 2}}}")
+    project.write("conf/known_issues/a.yaml", rule("when: {shape: wide}"))
+    assert "unknown key 'shape'" in project.error(COMMAND)
+    project.write("suites/other.yaml", "matrix: {shape: {wide: {parallel.tp: 2}}}")
     assert project.cell(COMMAND).rules == ()
 
 

@@ -143,3 +143,11 @@ def test_a_shared_compile_cache_is_handed_on_only_by_a_pass(workplace):
     )
     run = workplace.run("suite=s")
     assert [run.log(f"vars.n={n}") for n in "abc"] == ["", "a\n", ""]
+
+
+def test_a_warm_start_survives_an_import_that_unsets_the_wakeup_descriptor_in_forks(workplace):
+    """As asyncio does from Python 3.12 on."""
+    hook = "import os, signal; os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))"
+    workplace.write("hook.py", hook)
+    run = workplace.run("function=misbehaving:run", "vars.do=passes", "environment.preload=[hook]")
+    assert run.verdicts == {"default": "passed"}, run.output

@@ -101,6 +101,7 @@ def test_classes_must_have_the_same_label_and_like_chances():
 
     assert compared(scored(0.9), scored(0.901), "classify") is None
     assert "cosine" in compared(scored(0.9), scored(0.1), "classify")
+    assert "expected a score near -8.6, found -6.9" in compared(scored(-6.9), scored(-8.6), "classify")
     assert "expected 'a', found 'b'" in compared(
         scored(0.499, 0.501, label="b"), scored(0.501, 0.499), "classify"
     )

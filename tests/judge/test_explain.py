@@ -38,9 +38,12 @@ def pasted(draft):
         (lambda tp, eager, m: tp == 2, "parallel.tp=2"),
         (lambda tp, eager, m: tp <= 2, "parallel.tp<=2"),
         (lambda tp, eager, m: m != "b", "vars.m is a or c"),
-        (lambda tp, eager, m: m == "a" or (tp > 1 and eager), "vars.m=a, or when parallel.tp>=2 and engine.enforce_eager=true"),
+        (
+            lambda tp, eager, m: m == "a" or (tp > 1 and eager),
+            "vars.m=a, or when parallel.tp>=2 and engine.enforce_eager=true",
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_simplest_condition_is_found(fails, condition):
     (group,) = groups_of(fails)
     assert group.explanation == f"fails exactly when {condition}"
@@ -52,9 +55,12 @@ def test_the_simplest_condition_is_found(fails, condition):
     [
         (lambda tp, eager, m: tp > 1 and (None if m == "c" else True), "4 cells of those did not run"),
         (lambda tp, eager, m: True, "no cell passed"),
-        (lambda tp, eager, m: tp > 1 if eager == (tp == 1) else None, "engine.enforce_eager=false fits as well"),
+        (
+            lambda tp, eager, m: tp > 1 if eager == (tp == 1) else None,
+            "engine.enforce_eager=false fits as well",
+        ),
     ],
-)  # fmt: skip
+)
 def test_thin_evidence_is_called_partial(ending_of, doubt):
     (group,) = groups_of(ending_of)
     assert "evidence is partial" in group.explanation
@@ -90,8 +96,16 @@ def test_a_bare_assertion_is_named_by_its_source_line():
 
 
 AWKWARD = st.sampled_from(
-    [*"\"'\\/#:*?[]{}<>=! \n\t\r\0\x1b\x85\xa0\u2028\udc80é😀a1.,-&%“", "##[", " #1", "${x}", "0x1f", "null", "no"]
-)  # fmt: skip
+    [
+        *"\"'\\/#:*?[]{}<>=! \n\t\r\0\x1b\x85\xa0\u2028\udc80é😀a1.,-&%“",
+        "##[",
+        " #1",
+        "${x}",
+        "0x1f",
+        "null",
+        "no",
+    ]
+)
 TEXT = st.lists(AWKWARD, max_size=8).map("".join)
 
 

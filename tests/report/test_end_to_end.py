@@ -60,7 +60,9 @@ def done(tmp_path_factory):
         outputs[" ".join(words)] = outcome.output
     files = {**{f"{name}, at first": text for name, text in cut.items()}, **written(project)}
     seen = [json.loads(line) for line in (project.path / "seen.jsonl").read_text().splitlines()]
-    return SimpleNamespace(project=project, refused=refused, resumed=resumed, outputs=outputs, files=files, seen=seen)
+    return SimpleNamespace(
+        project=project, refused=refused, resumed=resumed, outputs=outputs, files=files, seen=seen
+    )
 
 
 def test_no_secret_is_in_anything_that_is_written_or_printed(done):
@@ -113,13 +115,17 @@ def test_rebuilt_reports_are_the_same_bytes(done, tmp_path):
         (copy / name).unlink()
 
     assert done.project.run("report", copy, env={"GITHUB_STEP_SUMMARY": ""}).code == 0
-    assert [name for name in names if (copy / name).read_bytes() != (done.resumed.folder / name).read_bytes()] == []
+    assert [
+        name for name in names if (copy / name).read_bytes() != (done.resumed.folder / name).read_bytes()
+    ] == []
 
 
 @pytest.mark.slow
 def test_real_shards_merge_and_a_second_red_run_says_since_when(tmp_path):
     project = Project(tmp_path)
-    project.write("suites/demo.yaml", "{set: {command: [test, '${vars.word}', =, a]}, matrix: {vars.word: [a, b]}}")
+    project.write(
+        "suites/demo.yaml", "{set: {command: [test, '${vars.word}', =, a]}, matrix: {vars.word: [a, b]}}"
+    )
     shards = [f"reports/shard-{n}" for n in (1, 2, 3)]
     for n, folder in enumerate(shards, 1):
         project.run("suite=demo", f"shard={n}/3", f"reports.dir={folder}")

@@ -71,7 +71,13 @@ def test_junitparser_counts_what_the_file_says(sample, tmp_path):
 def test_junit2html_reads_the_same_verdicts(sample, tmp_path):
     write_reports(sample, tmp_path)
     (suite, _) = Junit(str(tmp_path / "junit.xml")).suites
-    words = {"passed": "passed", "flaky": "passed", "xfailed": "skipped", "skipped": "skipped", "not_run": "skipped"}
+    words = {
+        "passed": "passed",
+        "flaky": "passed",
+        "xfailed": "skipped",
+        "skipped": "skipped",
+        "not_run": "skipped",
+    }
     assert {case.name: str(case.outcome()) for case in suite.all()} == {
         id: words.get(verdict, "failed") for id, verdict in sample_run.VERDICTS.items()
     }

@@ -39,7 +39,8 @@ def test_a_password_in_a_url_and_a_hub_token_are_known_under_any_name():
 
 
 @pytest.mark.parametrize(
-    "words", ["env.HF_TOKEN=%s", "+env.HF_TOKEN='%s'", "--api-key %s", "--api-key=%s", "env={A:1,HF_TOKEN:%s}"]
+    "words",
+    ["env.HF_TOKEN=%s", "+env.HF_TOKEN='%s'", "--api-key %s", "--api-key=%s", "env={A:1,HF_TOKEN:%s}"],
 )
 def test_a_secret_is_found_in_a_command(words):
     assert [value for _, value in secrets_in_words((words % VALUE).split())] == [VALUE]
@@ -47,7 +48,7 @@ def test_a_secret_is_found_in_a_command(words):
 
 @pytest.mark.parametrize("spell", [str, json.dumps, repr, lambda text: urllib.parse.quote(text, safe="")])
 def test_a_secret_is_masked_however_a_program_spells_it(spell):
-    secret = "\\first\"é/last"
+    secret = '\\first"é/last'
     cell = b.cell(set={"env.MY_TOKEN": secret})
     in_log = Masker({"env.MY_TOKEN": secret}).whole(spell(secret).encode()).decode()
     in_event = Secrets(cells=[cell]).mask_event(events.Noticed(time=0, text=spell(secret))).text

@@ -94,7 +94,9 @@ def test_it_opens_on_the_answer(visit, night):
     )
     for text in ("4 failed", "matrixrun suite=nightly --cell", "known_issues:", "vllm 0.31.0 -> 0.32.0"):
         expect(first.get_by_text(text)).to_be_in_viewport()
-    expect(page.locator("#rules tbody")).to_contain_text(re.compile("applied.*compile_cache_race.*2 xfailed", re.S))
+    expect(page.locator("#rules tbody")).to_contain_text(
+        re.compile("applied.*compile_cache_race.*2 xfailed", re.S)
+    )
 
     first.get_by_role("button", name="Copy").first.click()
     expect(first.get_by_role("button", name="Copied")).to_be_visible()
@@ -145,7 +147,9 @@ def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(visit, t
 
     def spans(selector):
         boxes = [each.bounding_box() for each in used.locator(selector).all()]
-        return [[round(100 * n / whole["width"]) for n in (box["x"] - whole["x"], box["width"])] for box in boxes]
+        return [
+            [round(100 * n / whole["width"]) for n in (box["x"] - whole["x"], box["width"])] for box in boxes
+        ]
 
     expect(unused).to_have_text("GPU 0 100% idle")
     expect(used).to_contain_text("GPU 1 50% idle")
@@ -251,7 +255,9 @@ def test_text_from_anywhere_stays_text(visit, tmp_path):
     text = MARKUP
     rule = b.rule(text, issue=text, link="javascript:alert(1)", reason=text, error="other")
     settings = {"driver": "vllm", f"env.{text}": text}
-    red, fine = (b.cell({f"vars.{text}": f"{text}{n}"}, set=settings, suite=text, rules=(rule,)) for n in (1, 2))
+    red, fine = (
+        b.cell({f"vars.{text}": f"{text}{n}"}, set=settings, suite=text, rules=(rule,)) for n in (1, 2)
+    )
     (tmp_path / "a.log").write_bytes(text.encode() + b"\n\x1b[31m\0\xff")
     (tmp_path / "outputs.jsonl").write_text(json.dumps({"format": 1, "row": 0, "text": text + "\ud800"}))
     attempt = b.attempt(
@@ -260,8 +266,13 @@ def test_text_from_anywhere_stays_text(visit, tmp_path):
         leaks=(Leak(kind="shm", detail=text),),
         facts=Facts(versions={text: text}),
         metrics={text: float("nan")},
-        **{"node": text, "gpus": (text,), "notes": (text + "\udcff",), "phase": text},
-        **{"log": "a.log", "out": ".", "stacks": "javascript:alert(1)"},
+        node=text,
+        gpus=(text,),
+        notes=(text + "\udcff",),
+        phase=text,
+        log="a.log",
+        out=".",
+        stacks="javascript:alert(1)",
     )
     happened = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
     run = b.run([red, fine], b.tried(red, attempt), b.tried(fine, "passed"), happened)

@@ -34,7 +34,11 @@ def store(name, tries, shard=None, vllm="0.31.0", **options):
     for cell, each in zip(cells, tries.values(), strict=True):
         (folder / cell.folder).mkdir(parents=True)
         (folder / (log := f"{cell.folder}/attempt-1.log")).write_text(f"the log of {cell.id}")
-        attempts = [b.attempt(each, log=log, facts=Facts(versions={"vllm": vllm}))] if isinstance(each, str) else each
+        attempts = (
+            [b.attempt(each, log=log, facts=Facts(versions={"vllm": vllm}))]
+            if isinstance(each, str)
+            else each
+        )
         happened.append(b.tried(cell, *attempts))
     usual = {"arguments": ("suite=demo", *[f"shard={shard}"] * bool(shard))}
     story = b.story(cells, *happened, settings=Settings(device="cpu", shard=shard), **{**usual, **options})
@@ -52,7 +56,9 @@ def test_all_reports_of_the_stored_format_are_rebuilt(report):
 
     assert code == 0 and "ABORTED: 3 failed" in output
     assert {cell["id"]: cell["verdict"] for cell in results("old")["cells"]} == sample_run.VERDICTS
-    assert all("IndexError" in Path("old", name).read_text() for name in ("junit.xml", "summary.md", "report.html"))
+    assert all(
+        "IndexError" in Path("old", name).read_text() for name in ("junit.xml", "summary.md", "report.html")
+    )
 
 
 def test_shards_merge_into_one_run_with_their_logs_and_its_exit_code(report):
@@ -184,7 +190,7 @@ def test_no_rule_is_drafted_for_what_none_could_excuse(report):
 
 def test_a_damaged_history_is_named_and_stops_nothing(report):
     nights({1: "passed"})
-    HISTORY.write_text("{")
+    HISTORY.write_text(HISTORY.read_text()[:60])
     code, output = report("night-0")
 
     assert code == 0 and "history.json is damaged" in output

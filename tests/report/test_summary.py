@@ -60,7 +60,10 @@ def test_a_rule_links_to_its_issue(sample):
 
 
 def test_a_green_run_is_two_lines():
-    assert summary(b.run([b.cell()], b.tried(b.cell(), "passed"))) == "## ✅ Passed: `demo`\n\n1 passed in 1m00s.\n"
+    assert (
+        summary(b.run([b.cell()], b.tried(b.cell(), "passed")))
+        == "## ✅ Passed: `demo`\n\n1 passed in 1m00s.\n"
+    )
 
 
 def test_a_race_that_was_hunted_has_its_rate():
@@ -92,7 +95,9 @@ def test_any_text_stays_in_code(text):
 def test_thousands_of_long_failures_fit_a_comment_and_the_rest_are_counted():
     cells = [b.cell({"vars.n": n}) for n in range(1000)]
     causes = [b.cause("é\n" * 3000, type=f"Error{chr(0x4E00 + n % 50)}", code="é" * 900) for n in range(1000)]
-    text = summary(b.run(cells, *(b.tried(c, b.attempt("failed", cause=x)) for c, x in zip(cells, causes, strict=True))))
+    text = summary(
+        b.run(cells, *(b.tried(c, b.attempt("failed", cause=x)) for c, x in zip(cells, causes, strict=True)))
+    )
 
     assert len(text.encode()) <= MAX_BYTES
     assert text.count("\n#### ") + int(re.search(r"(\d+) more are in", text)[1]) == 50
@@ -102,7 +107,9 @@ def test_thousands_of_long_failures_fit_a_comment_and_the_rest_are_counted():
     ("room", "last", "problem"),
     [(10_000, "is applied", None), (400, "The rest is in", None), (20, "xxx", "1 MiB is used up")],
 )
-def test_githubs_summary_is_added_to_and_stays_within_its_limit(sample, tmp_path, monkeypatch, room, last, problem):
+def test_githubs_summary_is_added_to_and_stays_within_its_limit(
+    sample, tmp_path, monkeypatch, room, last, problem
+):
     (tmp_path / "summary.md").write_text(summary(sample))
     step, earlier = tmp_path / "step", "x" * (STEP_SUMMARY_BYTES - room)
     step.write_text(earlier)

@@ -76,7 +76,7 @@ def test_hundreds_of_skips_and_failures_of_one_kind_are_folded():
     shown = watch(b.story(cells, [events.CellSkipped(cell=c.key, reason="needs a GPU") for c in cells]))
     assert "... and 498 more\n          needs a GPU" in shown and len(shown.splitlines()) < 15
     closing = summary(b.run(cells, *(b.tried(cell, "failed") for cell in cells)), FOLDER)
-    assert closing.count("IndexError") == 1 and "... and 495 more" in closing
+    assert closing.count("FAILED  IndexError") == 1 and "... and 495 more" in closing
 
 
 def half_way():
@@ -138,7 +138,7 @@ def test_an_ascii_stream_gets_escapes_and_a_command_that_still_works():
     cell = b.cell({"vars.n": "é"})
     shown = watch(b.story([cell], b.tried(cell, "failed")), io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert "FAILED  vars.n=\\xe9" in shown
-    assert shown.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 2
+    assert shown.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 3
 
 
 def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code_and_rich_is_not_loaded():

@@ -65,7 +65,7 @@ class _Engine:
         messages, images = [], []
         for message in row.conversation():
             content = message["content"]
-            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            parts: list[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
             images += [load_image(part["image_url"]["url"]) for part in parts if "image_url" in part]
             messages.append(
                 {**message, "content": [{"type": "image"} if "image_url" in p else p for p in parts]}
@@ -163,9 +163,18 @@ class Pooler(_Engine):
                 vector = self._pooled(output.last_hidden_state[0].float())
                 yield replace(answer, embedding=(vector / vector.norm()).tolist())
             else:
-                scores = output.logits[0].float()
-                chances = scores.softmax(-1) if len(scores) > 1 else scores.sigmoid()
-                yield replace(answer, probabilities=chances.tolist())
+                yield replace(answer, probabilities=self._activated(output.logits[0].float()).tolist())
+
+    def _activated(self, scores: Any) -> Any:
+        """As the model's config says, in the words of transformers or of Sentence Transformers."""
+        shape = self._model.config.to_dict()
+        named = (shape.get("sentence_transformers") or {}).get("activation_fn")
+        named = named or shape.get("sbert_ce_default_activation_function") or ""
+        stated = shape.get("problem_type") or named.rpartition(".")[2]
+        if stated in ("regression", "Identity"):
+            return scores
+        each_alone = len(scores) == 1 or stated in ("multi_label_classification", "Sigmoid")
+        return scores.sigmoid() if each_alone else scores.softmax(-1)
 
     def _pooled(self, states: Any) -> Any:
         """As Sentence Transformers' file says. Without one: an encoder's first token, a decoder's last."""

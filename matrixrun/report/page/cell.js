@@ -82,6 +82,7 @@ function showCell(cell) {
     const cause = log.querySelector("mark");
     log.scrollTop = cause ? cause.offsetTop - 0.7 * log.clientHeight : log.scrollHeight;
   }
+  [...dialog.querySelectorAll(".log mark")].at(-1)?.scrollIntoView({ block: "nearest" });
 }
 
 function followAddress() {
