@@ -110,11 +110,21 @@ cases:
     matrix:
       size:
         full: {model: opt_1b, parallel.replicas: {min: 1, max: 4}, ray_data.second_processor.concurrency: {min: 3, max: 4}}
-        small: {model: distilgpt2, parallel.replicas: {min: 1, max: 2}, ray_data.second_processor.concurrency: 1}
+        small: {model: smollm, parallel.replicas: {min: 1, max: 2}, ray_data.second_processor.concurrency: 1}
 
 adjust:
   - when: {device: cpu}
     set:
       workload.rows: 4
+      workload.sampling.max_tokens: 12
       # The one rank then lives in the engine's core, which saves an import of vLLM.
       env.VLLM_ENABLE_V1_MULTIPROCESSING: "0"
+
+known_issues:
+  base_rows_get_an_adapter:
+    issue: vllm-project/vllm#48421
+    reason: On a CPU, rows without an adapter get the one in the last slot, so that slot must stay empty.
+    when: {device: cpu, case: lora}
+    action: workaround
+    set: {engine.max_loras: 2}
+    error: "CheckFailed: adapters:"

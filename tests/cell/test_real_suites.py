@@ -60,10 +60,12 @@ def plugin():
     [
         ("text", {"passed": 4, "xfailed": 1}),
         ("structured", {"passed": 2, "skipped": 4}),
-        ("lora", {"passed": 2, "skipped": 4}),
+        ("lora", {"passed": 1, "xfailed": 1, "skipped": 4}),
         ("embed", {"passed": 5, "skipped": 3}),
         ("long_batches", {"passed": 2, "xfailed": 1, "skipped": 3}),
         ("transformers", {"passed": 4}),
+        ("serve", {"passed": 6, "xfailed": 1, "skipped": 7}),
+        ("batch", {"passed": 4, "skipped": 19}),
     ],
 )
 def test_a_packaged_suite_passes_on_a_cpu(tmp_path, suite, verdicts):
