@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from builders import START, attempt, cell, rule, run, tried
@@ -110,3 +111,17 @@ def test_a_run_teaches_the_next_plan_and_shards_take_no_notice(tmp_path):
     assert learned[3][0] == 0
     assert planned("shard=1/2").keys() == half.keys()
     assert planned("history=null")[3][1] == 1000
+
+
+def test_the_stored_history_of_format_1_opens_for_ever():
+    history = load_history(Path(__file__).parent / "stored/format-1.json")
+    last = {each.key: each.outcomes[-1] for each in history.cells.values()}
+    chat, lora = (
+        last["text:case=chat,model=smollm"],
+        last["lora:engine.max_loras=1,model=smollm,parallel.tp=1"],
+    )
+
+    assert (history.problem, len(last)) == (None, 7)
+    assert (chat.verdict, chat.run, chat.versions["torch"]) == ("passed", "text-0755", "2.13.0+cpu")
+    assert (lora.red, lora.seconds, lora.cause.type) == (True, 12.455, "CheckFailed")
+    assert history.of_rule("text", "cpu_pipeline_parallel").verdicts == {"xfailed": 1}
