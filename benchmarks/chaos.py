@@ -107,7 +107,7 @@ def is_right(cell, script, killed):
 
 def survivors(cluster, project):
     """Of the cluster's processes, all but Ray's own, and any of the runner's."""
-    rays = ("ray::IDLE", "/ray/", "ray_cluster.py")
+    rays = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "/ray/", "ray_cluster.py")
     return [each for each in cluster.commands() if not any(r in each for r in rays)] + project.processes()
 
 

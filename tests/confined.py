@@ -32,7 +32,7 @@ def beyond_loopback(project):
     calls = _CALL.findall((project.path / "trace").read_text())
     assert {call for call, _, _ in calls} >= {"bind", "connect"}
     return {
-        (call, address)
+        (call, "a name server" if port == "53" else address)
         for call, port, address in calls
         if port == "53" or not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     }

@@ -10,7 +10,9 @@ from matrixrun.cause.tracebacks import Heading, Link, Raised
 _HANDLED = (Level.INFO, Level.WARNING)
 
 # Code catches these to learn that something is absent, and then raises the error that explains it.
-_LOOKUPS = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError"}
+_LOOKUPS = {"KeyError", "AttributeError", "Empty", "IndexError"}
+# These only end a loop, so even a wrapper that is raised meanwhile says more.
+_ENDS_OF_LOOPS = {"StopIteration", "StopAsyncIteration"}
 # A client's own exception says what a bare status code only hints at.
 _STATUSES = {"HTTPError", "HTTPStatusError"}
 
@@ -77,6 +79,8 @@ def gives_way(root: Error, outer: Error, link: Link) -> bool:
     """Whether the later exception of a chain says more than the earlier."""
     if root.weight <= Weight.WRAPPER:
         return outer.weight > root.weight or outer.cause.kind != "crash"
+    if link is Link.CONTEXT and root.cause.type in _ENDS_OF_LOOPS:
+        return True
     if link is Link.CONTEXT and root.cause.type in _LOOKUPS:
         return outer.weight is not Weight.WRAPPER
     if not root.cause.message and root.cause.type == outer.cause.type:

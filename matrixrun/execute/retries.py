@@ -30,7 +30,9 @@ class Decision:
 
 def needs_cold_start(attempts: Sequence[Attempt], config: Config) -> bool:
     """Whether an engine has failed to start warm, which may be the fork's fault and not the cell's."""
-    starting = (a for a in attempts if a.warm and a.counts and a.cause and a.phase in ("start", "load"))
+    # Ray Data loads its engines in new interpreters, however the cell was started.
+    phases = ("start",) if config["driver"] == "ray_data" else ("start", "load")
+    starting = (a for a in attempts if a.warm and a.counts and a.cause and a.phase in phases)
     return has_model(config) and any(a.ending != "error" or _is(a, SUPERVISOR_LOST) for a in starting)
 
 

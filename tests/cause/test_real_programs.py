@@ -237,3 +237,20 @@ def test_a_pytest_failure(output_of, cause_of, style, source, type, code, kind):
 def test_pytest_s_summary_serves_when_there_is_no_traceback(output_of, cause_of):
     log = output_of("def test(): {}['k']", "-m", "pytest", "--tb=no", name="test_it.py")
     assert str(cause_of(log)) == "KeyError: 'k'"
+
+
+def test_the_end_of_a_loop_is_not_the_cause_of_a_wrapper_raised_meanwhile(cause_of, output_of):
+    log = output_of(
+        """
+        import traceback
+        class ActorDiedError(Exception): pass
+        try:
+            try:
+                next(iter([]))
+            except StopIteration:
+                raise ActorDiedError("The actor died unexpectedly before finishing this task.")
+        except ActorDiedError:
+            traceback.print_exc()
+        """
+    )
+    assert cause_of(log).type == "ActorDiedError"

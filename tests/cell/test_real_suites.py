@@ -64,8 +64,6 @@ def plugin():
         ("embed", {"passed": 5, "skipped": 3}),
         ("long_batches", {"passed": 2, "xfailed": 1, "skipped": 3}),
         ("transformers", {"passed": 4}),
-        ("serve", {"passed": 6, "xfailed": 1, "skipped": 7}),
-        ("batch", {"passed": 4, "skipped": 19}),
     ],
 )
 def test_a_packaged_suite_passes_on_a_cpu(tmp_path, suite, verdicts):

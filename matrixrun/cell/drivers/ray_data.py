@@ -53,7 +53,6 @@ class RayData(Vllm):
         """All batches are one dataset, because Ray Data starts new engines for each."""
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
         batch_of = [batch for batch in batches for _ in batch.rows]
-        channel.send(phase="load")
         start, began, ended, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
         with closing(_results(config, batches)) as results:
             for count, result in enumerate(results, 1):
@@ -85,7 +84,10 @@ def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, An
         _inspect_ahead(config, engine)
     cpus, store = ray_data_plan.cpus_for(config, processors), ray_data_plan.store_for(config, processors)
     with private_ray.running(cpus=cpus, store=store) as address:
-        ray.init(address=address, logging_level=logging.WARNING)
+        # An engine core is a child of an actor, and connects to Ray anew for vLLM's ray backend.
+        own = {"env_vars": {"RAY_ADDRESS": address}}
+        ray.init(address=address, logging_level=logging.WARNING, runtime_env=own)
+        channel.send(phase="load")
         try:
             for row in _dataset(config, batches, processors, engine).iter_rows():
                 yield json.loads(row["result"])
