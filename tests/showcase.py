@@ -1,4 +1,4 @@
-"""A night on eight GPUs, for the picture in the docs. The plan is real, and the attempts are made up.
+"""A night on eight GPUs, for the tests of the page. The plan is real, and the attempts are made up.
 
 `python tests/showcase.py FOLDER` stores it, and `matrixrun report FOLDER` then writes its reports.
 """

@@ -23,5 +23,5 @@ cpu_pipeline_parallel:
   issue: docs/faults/vllm-cpu-pipeline-parallel.md
   reason: An eager engine on the CPU skips the warm-up that makes the buffer between pipeline stages.
   when: {device: cpu, parallel.pp: ">=2", engine.enforce_eager: true}
-  versions: {vllm: ">=0.32"}
+  versions: {vllm: ">=0.31"}
   error: assert self.intermediate_tensors is not None

@@ -143,6 +143,7 @@ class Supervisor:
             if message.get("phase", self._phase) != self._phase:
                 self._phase = str(message["phase"])
                 self._tell(phase=self._phase)
+                self._memory_due = 0.0  # The end of loading is when a short cell holds most.
             if "result" in message:
                 self._result = message["result"]
                 self._watchdog.hear_result(time.monotonic())
