@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import MATRIXRUN, Row, faster, in_turn, pytest_command, wall, write_configs
+from measuring import MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
 from matrixrun.node.hardware import cores, find_cards
 
@@ -60,23 +60,30 @@ def measure(quick: bool) -> list[Row]:
         (folder / "test_peer.py").write_text(_PEER)
         write_configs(folder, "suite=mixed")
 
-        def xdist(workers: int) -> float:
-            return wall(pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), folder)
-
-        workers = 1
-        while workers < cores():
+        def xdist(workers: int) -> float | None:
+            """None if it ran out of memory."""
             try:
-                print(f"  xdist -n{workers + 1}: {xdist(workers + 1):.2f} s", file=sys.stderr, flush=True)
+                return wall(pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), folder)
             except RuntimeError as error:
                 if "out of memory" not in str(error):
                     raise
+                return None
+
+        peers: dict[int, list[float]] = {}
+        for workers in range(2, int(cores()) + 1):
+            took = xdist(workers)
+            print(f"  xdist -n{workers}: {took}", file=sys.stderr, flush=True)
+            if took is None:
                 break
-            workers += 1
-        sides = {
-            "matrixrun": lambda: wall([*MATRIXRUN, "suite=mixed"], folder),
-            "xdist": lambda: xdist(workers),
-        }
-        times = in_turn(sides, 1 if quick else 3)
+            peers[workers] = [took]
+        # Whether large tests meet is partly chance, so a count that passed once may fail later.
+        times: dict[str, list[float]] = {"matrixrun": []}
+        for _ in range(1 if quick else 3):
+            times["matrixrun"].append(wall([*MATRIXRUN, "suite=mixed"], folder))
+            while (took := xdist(workers := max(peers, default=1))) is None:
+                del peers[workers]
+            times["xdist"] = peers[workers] = [*peers.get(workers, ()), took]
+            print(f"  -n{workers}: {times}", file=sys.stderr, flush=True)
         against = f"xdist at `-n{workers}`, the highest that passes"
         rows = [faster(_WORK, against, 1.5, times["matrixrun"], times["xdist"])]
         if not quick:
