@@ -173,6 +173,17 @@ def rank_is_killed():
     time.sleep(600)
 
 
+def works_on_after_a_failed_probe():
+    subprocess.run([sys.executable, "-c", "import time; time.sleep(1); import no_such_kernel"], check=False)
+    time.sleep(4)
+
+
+def rank_dies_at_once():
+    if not os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+
+
 def floods():
     block = "".join(f"token {n} of a long and dull answer\n" for n in range(1000))
     print("the first line")

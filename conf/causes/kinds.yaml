@@ -22,7 +22,7 @@ kinds:
       - /_ALLOC_FAILED|OUT_OF_MEMORY|RESOURCE_EXHAUSTED|cudaErrorMemoryAllocation/
       - /running low on memory|killed due to memory pressure/
       - /No available memory for the cache blocks|KV cache is needed|can be stored in KV cache/
-      - /(Free|Available) memory on .{0,80} is less than/
+      - /(Free|Available) memory on .{0,80} is less than|memory capacity is unbalanced/
 
   - kind: port
     error: /(?i)address already in use|EADDRINUSE|port \S+ is (already )?in use|port is already allocated/
@@ -54,7 +54,7 @@ kinds:
     error:
       - /^(Dist(Backend|Store|Network)?Error|RayChannel\w*Error|Rendezvous\w*Error)\b/
       - /^(NodeDiedError|OwnerDiedError|ObjectLostError|LocalRayletDiedError)\b/
-      - /[NHRX]CCL (function )?(error|communicator|operation)|nccl[A-Z]\w+Error|\b[Gg]loo\b|TCPStore|collective operation/
+      - /[NHRX]CCL (function )?(error|communicator|operation)|nccl[A-Z]\w+Error|\b[Gg]loo\b|TCPStore|collective operation|MPI error/
       - /RPC call to \w+ timed out|(Timed out|Did not receive).{0,60}(engine|front-end|clients|ranks?)\b/
   - kind: distributed
     error: /^(Timeout|Connection\w*|BrokenPipe|EOF)Error\b|(?i:timed out)/

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from matrixrun.judge.run import Run
 from matrixrun.matrix.expand import Matrix, expand
 from matrixrun.report.folder import open_folder
 from matrixrun.report.journal import read_run
+from matrixrun.report.text import printable
 
 _CONFIG_DIR = "--config-dir="
 
@@ -82,8 +84,9 @@ def _selection_of(run: Run, overrides: Sequence[str], restorer: Restorer) -> Sel
     replaced = {_key(each) for each in overrides}
     later = [_from_here(each) for each in overrides]
     # A run's folder may have been moved to another machine, with its project.
-    if Path(run.started.folder).is_dir():
-        os.chdir(run.started.folder)
+    if (home := Path(run.started.folder)).is_dir() and not home.samefile("."):
+        print(f"Working in {printable(str(home))}, as that run did.", file=sys.stderr)
+        os.chdir(home)
     return Selection(
         overrides=[*(restorer.fill(each) for each in own if _key(each) not in replaced), *later],
         multirun="-m" in arguments,

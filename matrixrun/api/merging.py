@@ -111,6 +111,7 @@ def _started(shards: list[_Shard]) -> events.RunStarted:
         suites=tuple({suite.name: suite for each in starts for suite in each.suites}.values()),
         nodes=tuple({node.name: node for each in starts for node in each.nodes}.values()),
         cells=sum(each.cells for each in starts),
+        left_out=max(first.left_out - sum(each.cells for each in starts[1:]), 0),
         makespan=max(each.makespan for each in starts),
         secrets=tuple(dict.fromkeys(name for each in starts for name in each.secrets)),
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from matrixrun.api.selection import Selection
@@ -14,7 +14,7 @@ from matrixrun.execute.machine import Machine, device_of
 from matrixrun.history.forecast import Forecast
 from matrixrun.history.records import History
 from matrixrun.judge.run import day_of
-from matrixrun.judge.standing import Standing, skip_of, standings, workarounds_of
+from matrixrun.judge.standing import CHANGES_NOTHING, Standing, overruled, skip_of, standings, workarounds_of
 from matrixrun.matrix.coverage import cover
 from matrixrun.matrix.expand import Matrix
 from matrixrun.node.agent import environment_key
@@ -38,6 +38,7 @@ class Plan:
     skips: Mapping[str, CellSkipped]
     notes: Mapping[str, Sequence[str]]
     remarks: tuple[str, ...]
+    left_out: int
     schedule: Schedule
 
 
@@ -67,13 +68,14 @@ def make_plan(
     matrix: Matrix, settings: Settings, nodes: tuple[Node, ...], history: History | None = None
 ) -> Plan:
     today, forecast = day_of(time.time()), Forecast(history or History(), nodes, settings.repeat)
-    here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
+    facts_of = _known_ahead(settings)
     skips, notes, jobs = {}, {}, []
     for cell in matrix.cells:
         key, config = cell.key, cell.config
         if cell.rules:
-            rules = standings(cell, here if environment_key(config) == "own" else Facts(), today)
+            rules = standings(cell, facts_of(cell), today)
             notes[key] = [_note(each) for each in rules if each.state != "active"]
+            notes[key] += [f"rule {rule.name} {CHANGES_NOTHING}" for rule in overruled(cell, rules)]
             if skip := skip_of(cell, rules):
                 skips[key] = skip
                 continue
@@ -91,8 +93,26 @@ def make_plan(
         skips=skips,
         notes=notes,
         remarks=(*matrix.remarks, *_gaps(settings, skips)),
+        left_out=matrix.left_out,
         schedule=schedule(jobs, nodes, settings.cluster),
     )
+
+
+def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
+    """Each cell with the config that it would run with here."""
+    today, facts_of = day_of(time.time()), _known_ahead(settings)
+    applied = (workarounds_of(cell, standings(cell, facts_of(cell), today)) for cell in matrix.cells)
+    cells = [
+        dataclasses.replace(cell, config=cell.config_with(names))
+        for cell, names in zip(matrix.cells, applied, strict=True)
+    ]
+    return dataclasses.replace(matrix, cells=tuple(cells))
+
+
+def _known_ahead(settings: Settings) -> Callable[[Cell], Facts]:
+    """Versions are known before the run only for this interpreter, on this machine."""
+    here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
+    return lambda cell: here if environment_key(cell.config) == "own" else Facts()
 
 
 def _gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:

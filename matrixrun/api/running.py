@@ -53,6 +53,7 @@ def run_plan(plan: Plan, venue: Venue, arguments: tuple[str, ...], cwd: Path, st
             suites=plan.suites,
             nodes=plan.nodes,
             cells=len(plan.cells),
+            left_out=plan.left_out,
             makespan=plan.schedule.makespan,
         )
         slots = plan.schedule.slots
@@ -91,7 +92,9 @@ def conduct(
         audience.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(audience.fault or "")))
         with audience.keeping_faults():
             write_reports(shown, folder, secrets)
-        terminal.show_summary()
+        # A run whose reports could not be written must not close on "OK".
+        if not audience.fault or shown.exit_code:
+            terminal.show_summary()
     if audience.fault and not signals:
         raise audience.fault
     return Finished(shown, folder)

@@ -16,6 +16,7 @@ from matrixrun.judge.standing import is_expired, is_regex, names
 
 _EXPECT_A_FAILURE = ("xfail", "flaky")
 _WHAT_TO_QUOTE = "quote part of the cause, as a run or `matrixrun diagnose LOG` prints it"
+_A_STATUS = re.compile(r"exited with status \d")
 _UNRELATED = (
     Cause(type="KeyError", message="'w'", kind="bug"),
     Cause(type="ZeroDivisionError", message="division by zero", kind="bug"),
@@ -23,7 +24,7 @@ _UNRELATED = (
 
 
 def findings(survey: Survey, patterns: Patterns, today: datetime.date) -> list[ConfigError]:
-    found = list(survey.errors)
+    found = [*survey.errors, *survey.misspelt]
     for draft in survey.drafts:
         if (reason := draft.fields.get("reason")) and reason.comment:
             problem = f"rule {draft.name} has a reason that YAML cuts at {reason.comment[:40]!r}"
@@ -42,7 +43,8 @@ def _of_fields(rule: Rule, patterns: Patterns, today: datetime.date) -> Iterator
         yield f"expired on {rule.expires}", "remove it, or audit it and set a new date"
     if rule.action in _EXPECT_A_FAILURE and rule.error is None and rule.kind != "hang":
         yield "has no `error`, so it would hide a new bug", _WHAT_TO_QUOTE
-    if rule.error is not None and patterns.is_wrapper(rule.error):
+    # A program that fails in silence has no better cause than its status.
+    if rule.error is not None and patterns.is_wrapper(rule.error) and not _A_STATUS.search(rule.error):
         yield f"has a mere wrapper as its `error`: {rule.error}", _WHAT_TO_QUOTE
     elif rule.error is not None and all(names(rule, cause) for cause in _UNRELATED):
         yield f"has an `error` that matches any failure: {rule.error}", _WHAT_TO_QUOTE
@@ -56,6 +58,8 @@ def _of_cells(coverage: Coverage, survey: Survey, today: datetime.date) -> Itera
         if rule.enabled and (not is_shared or (survey.whole and not survey.packaged)):
             yield "matches no cell", "correct its `when`, or remove it"
         return
+    if rule.action == "workaround" and not any(cell.patches.get(rule.name) for cell in coverage.cells):
+        yield "changes no cell", "its values are set already, or an axis has those keys, and axes win"
     shadows: dict[str, None] = {}
     for cell in coverage.cells:
         if (shadow := _shadow(rule, cell, today)) is None:

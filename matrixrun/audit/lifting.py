@@ -20,7 +20,7 @@ from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Rule
 from matrixrun.execute.machine import device_of
 from matrixrun.judge.run import day_of
-from matrixrun.judge.standing import standing
+from matrixrun.judge.standing import CHANGES_NOTHING, standing
 from matrixrun.matrix.select import select
 from matrixrun.node.agent import environment_key
 from matrixrun.node.versions import installed_versions
@@ -84,9 +84,7 @@ def _trials(
         if found.state == "dormant":
             yield Trial(cell, probe, idle=f"it is dormant: {found.why}")
         elif rule.action == "workaround" and not cell.patches.get(rule.name):
-            yield Trial(
-                cell, probe, idle="it changes nothing, since the cell has its own values for those keys"
-            )
+            yield Trial(cell, probe, idle=f"it {CHANGES_NOTHING}")
         elif cell.key not in picked:
             yield Trial(cell, probe)
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrixrun.api.selection import Selection
+from matrixrun.audit.spelling import misspelt_keys
 from matrixrun.config import search
 from matrixrun.config.library import Library
 from matrixrun.config.rules import Draft, read_drafts, read_rule
@@ -38,6 +39,7 @@ class Survey:
     rules: Sequence[Coverage]
     drafts: Sequence[Draft]
     errors: Sequence[ConfigError]
+    misspelt: Sequence[ConfigError]
     histories: Mapping[str, Path | None]
     whole: bool
     packaged: bool
@@ -69,10 +71,12 @@ def survey(selection: Selection) -> Survey:
     names = own or library.names("suite")
     matrices, drafts, errors = list[Matrix](), list[Draft](), list[ConfigError]()
     histories: dict[str, Path | None] = {}
+    misspelt: list[ConfigError] = []
     for each in [selection] if chosen else [with_suites(selection, [name]) for name in names]:
         try:
-            matrices += [each.matrix(device) for device in _devices(each)]
+            matrices += (made := [each.matrix(device) for device in _devices(each)])
             for source in each.request.sources:
+                misspelt += misspelt_keys(source, [cell for matrix in made for cell in matrix.cells])
                 drafts += source.drafts
                 histories[source.name] = history_path(each.settings, each.cwd)
         except ConfigError as error:
@@ -97,6 +101,7 @@ def survey(selection: Selection) -> Survey:
         rules=rules,
         drafts=list({(draft.where, draft.name): draft for draft in drafts}.values()),
         errors=list({str(error): error for error in errors}.values()),
+        misspelt=list({str(error): error for error in misspelt}.values()),
         histories=histories,
         whole=not (errors or selection.overrides or selection.only or selection.cells),
         packaged=packaged,

@@ -71,11 +71,12 @@ class Shrunk:
 def write_report(shrunk: Shrunk, folder: Path) -> str:
     """Writes suite.yaml, report.md and, for vLLM's offline engine, repro.py. Returns the report."""
     config = shrunk.cell.config
-    files = {"suite.yaml": _suite(shrunk)}
+    secrets = Secrets(cells=[shrunk.cell])
+    files = {"suite.yaml": yaml.safe_dump(secrets.mask(_suite(shrunk)), sort_keys=False, width=1000)}
     if config["driver"] == "vllm":
         files["repro.py"] = script(config)
     files["report.md"] = _report(shrunk, files)
-    files = Secrets(cells=[shrunk.cell]).mask(files)
+    files = secrets.mask(files)
     for name, text in files.items():
         write_file(folder / name, [text.encode(errors="backslashreplace")])
     return files["report.md"]
@@ -147,7 +148,7 @@ def _python(value: Any, column: int) -> str:
     return pprint.pformat(value, width=100 - column, sort_dicts=False).replace("\n", "\n" + " " * column)
 
 
-def _suite(shrunk: Shrunk) -> str:
+def _suite(shrunk: Shrunk) -> Any:
     cell = shrunk.cell
     settings = {key: v for key, v in settings_of(cell.config).items() if not _FOR_THE_PLANNER.match(key)}
     suite: dict[str, Any] = {"set": settings}
@@ -162,7 +163,7 @@ def _suite(shrunk: Shrunk) -> str:
             "set": {**shared, "compare": {"side": "baseline"}},
             "matrix": {"side": {"baseline": other, "failing": ours}},
         }
-    return yaml.safe_dump(_uninterpolated(suite), sort_keys=False, width=1000)
+    return _uninterpolated(suite)
 
 
 def _uninterpolated(value: Any) -> Any:

@@ -4,14 +4,15 @@ import re
 
 from matrixrun.cause.cause import Cause
 
+# A status, an errno and the digits in a name such as bfloat16 tell faults apart, so they stay.
+_TELLING = r"(?:Errno|with status) \d+|\b[45]\d\d (?:Client|Server) Error|\b(?:b?float|u?int|fp|bf|sm_?)\d+"
 _VARYING = [
     (re.compile(pattern), stand_in)
     for pattern, stand_in in (
         (r"(?:/tmp|/var/tmp|/var/folders|/dev/shm)/[^\s'\",:)\]]+|\b(?:tmp|psm_)[a-z0-9_]{8}\b", "<temp>"),
         (r"\b0x[0-9a-fA-F]+|\b(?=[a-f-]{0,40}\d)[0-9a-f][0-9a-f-]{7,}\b", "#"),
         (r"\b\d+(?:\.\d+)? ?(?:[KMGT]i?B|bytes)\b", "#"),
-        # A status, an errno and the digits in a name such as bfloat16 tell faults apart, so they stay.
-        (r"(Errno \d+|\b[45]\d\d (?:Client|Server) Error|\b(?:b?float|u?int|fp|bf|sm_?)\d+)|-?\d+", r"\1#"),
+        (rf"({_TELLING})|-?\d+", r"\1#"),
         (r"#(?:[.,:] ?#)+", "#"),
         (r"\s+", " "),
     )

@@ -57,7 +57,10 @@ _MESSAGES = [
         ("DistBackendError", r"(Watchdog caught collective operation timeout.*)"),
         ("OutOfMemoryError", r"(\d+ Workers \(tasks / actors\) killed due to memory pressure.*)"),
         ("OutOfMemoryError", r"(Detected \d+ oom[-_]kill event.*|Out of memory: Killed process.*)"),
+        ("WatchdogTimeout", r"(Watchdog timeout \(.*)"),
         ("CheckFailed", r"(Check failed: .+)"),
+        # The C library's quotes. A kernel's assertion has others, and Python then raises it as a CUDA error.
+        ("CheckFailed", r"^\S+: \S+:\d+: .*(Assertion `.+' failed)"),
         ("Panic", r"^(thread '.{0,100}' (?:\(\d+\) )?panicked at .+)"),
         ("LLVMError", r"^LLVM ERROR: (.+)"),
         ("CUDAError", r"^(?:Failed: )?((?:CUDA|Cuda|HIP) error\b.+)"),

@@ -24,6 +24,9 @@ _PROCESS = re.compile(r"(Process) \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]"
 _BAR = re.compile(r"^(?!.*(?:Error|Traceback)).{0,200}?(?:\d%\||% Completed \||\dit \[)")
 _SHUTDOWN = re.compile(r"\[shutdown\].*(?:trigger|send sigterm)|Shutdown initiated")
 _UNFINISHED = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
+# What shows that an error just logged ended nothing: a server refused one request, or the test passed.
+_GOT_OVER = re.compile(r'HTTP/[\d.]+" 4\d\d\b|(?:^|\.py::\S+ )(?:PASSED|XFAIL)\b')
+_RAYS_REASON = re.compile(r"The actor (?:is dead|died) because")
 _PYTEST_SECTION = re.compile(r"=+ (FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(-+ Captured .+ -+|=+ .+ =+)$")
 _PYTEST_SUMMARY = re.compile(r"(?:FAILED|ERROR) \S+\.py\b.*? - (?:([\w.]+): (.*)|(assert .*))")
 _PYTEST_PLACE = re.compile(r"(\S+\.py):\d+: (\w+)$")
@@ -187,6 +190,8 @@ class Parser:
         if self._read_pytest(voice, line, text) or self._extend_message(voice, line, text):
             return
         level = level_of(line)
+        if not self._replaying and _GOT_OVER.search(text):
+            self.ranking.doubt_logged()
         if level in (Level.NONE, Level.ERROR) and not self._in_report and (native := find_native(text)):
             self._on_native(line, native)
         elif level is Level.ERROR:
@@ -204,7 +209,8 @@ class Parser:
         cause = root.cause
         unfinished = _UNFINISHED.search(cause.message) and (cause.message or raised.has_colon)
         explains = "validation error" in cause.message[:40] and re.fullmatch(r"[\w.\[\]-]+", text)
-        if not (line.indent or unfinished or explains) or voice.lines_since > _MAX_MESSAGE_LINES:
+        goes_on = line.indent or unfinished or explains or _RAYS_REASON.match(text)
+        if not goes_on or voice.lines_since > _MAX_MESSAGE_LINES:
             voice.in_message = False
             return False
         if not text.startswith("For further information visit"):

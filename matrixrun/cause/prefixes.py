@@ -66,6 +66,7 @@ _PREFIX = re.compile(
             rf"(?:\A[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-))?"
             rf"{_TIME}(?: std(?:out|err) [FP](?= |$))?",
             r"##\[error\]",
+            rf" {{0,4}}\| (?=\[{_TIME}\])",  # Buildkite's page, copied
             rf"(?:[A-Z][a-z]{{2}} [ \d]\d {_CLOCK} )?[\w.-]{{1,64}} [\w.@-]{{1,64}}\[\d+\]:",  # journald
             r"(?P<service>\[pod/[^\]]{1,200}\]|[a-z][\w.-]{0,80} +\|(?= |$))",  # kubectl, docker compose
         )
@@ -73,7 +74,7 @@ _PREFIX = re.compile(
     + ") ?"
 )
 # Python's logging, in whatever format: the level comes early, and only on a record's first line.
-_RECORD = re.compile(rf"(?:[^\s'\"]{{1,40}}\s+){{0,4}}?[\[|]?({_LEVEL})(?:[\]:|\s]|$)")
+_RECORD = re.compile(rf"(?:[^\s'\"]{{1,40}}\s+){{0,4}}?(?:\[[\w-]+\])?[\[|]?({_LEVEL})(?:[\]:|\s]|$)")
 _GROUP = re.compile(r" {1,40}(?:\|(?: |$)|\+ (?=Exception Group)|\+-[-+ \d.]*$)")
 _FRONT_END = re.compile(r"(?i)API_?Server|MainProcess")
 _LEVELS = {"D": Level.INFO, "I": Level.INFO, "W": Level.WARNING}

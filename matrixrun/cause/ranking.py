@@ -16,6 +16,7 @@ _FRESH_START = 50
 _MAX_OPEN = 32
 _FAULT_HANDLER = "Fatal Python error"
 _MAX_FAULTS = 10_000
+_ABOUT_A_REFUSAL = re.compile(r"(?i)\b[45]\d\d\b|status|error|\.ok\b")
 
 
 class Weight(IntEnum):
@@ -35,7 +36,7 @@ class Form(Enum):
     LOGGED = auto()  # a traceback in a log record at ERROR or above
     HANDLED = auto()  # one in a record below ERROR, which is never a cause
     BACKGROUND = auto()  # a thread's or task's traceback, which ends no process
-    DOUBTFUL = auto()  # a traceback right after a warning, which may or may not be about it
+    DOUBTFUL = auto()  # a traceback right after a warning, or one that the program seems to have got over
     MENTION = auto()  # one line, with no traceback
     NATIVE = auto()  # a signal, or a message from outside Python
     REPORTED = auto()  # a test failure in pytest's report, or a member of an exception group
@@ -104,6 +105,12 @@ class Ranking:
     def amend(self, error: Error) -> None:
         if error.order in self._open:
             self._open[error.order] = error
+
+    def doubt_logged(self) -> None:
+        """The program has shown that it went on after the errors that it only logged."""
+        for order, error in self._open.items():
+            if error.form is Form.LOGGED and not error.fatal:
+                self._open[order] = replace(error, form=Form.DOUBTFUL)
 
     def cause(self, progress: int) -> Cause | None:
         best = self._settled
@@ -189,6 +196,9 @@ def _survived(old: Error, new: Error) -> bool:
         return True
     if old.fatal:
         return progress >= _FRESH_START and new.weight >= old.weight and new.form is not Form.MENTION
+    if old.form is Form.LOGGED and old.cause.kind == "config" and new.cause.kind == "assertion":
+        # A refused request explains a test's assertion only if that is about the refusal.
+        return not _ABOUT_A_REFUSAL.search(f"{new.cause.message} {new.cause.code}")
     if new.form in (Form.MENTION, Form.BACKGROUND):
         return progress >= (_MORE_PROGRESS if old.form in _HEALTHY_AFTER else _FRESH_START)
     if old.form in (Form.MENTION, Form.BACKGROUND):

@@ -24,10 +24,11 @@ def main() -> int:
         if failure.cause:
             channel.send(result={"metrics": {}, "skipped": None, "cause": failure.cause})
         return 1
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc()
         sys.stderr.flush()
-        return 1
+        status = error.code if isinstance(error, SystemExit) else None
+        return status if isinstance(status, int) and 0 < status < 256 else 1
     # A child that the cell forked may return here too, and must not pass in its parent's name.
     if os.getpid() == pid:
         channel.send(result={"metrics": metrics, "skipped": skipped, "cause": None})

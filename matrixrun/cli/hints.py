@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from matrixrun.cli.commands import COMMANDS, config_dirs_in
+from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
 from matrixrun.config import keys
 from matrixrun.config.search import list_options
 from matrixrun.core.errors import nearest
@@ -18,6 +18,8 @@ def for_bare_word(words: list[str], at: int) -> str:
     for key, value in itertools.pairwise([*around, "VALUE"]):
         if word in (key, value) and (override := _as_override(key.removesuffix("="), value)):
             return f"write {override}"
+    if at and words[at - 1].startswith("--") and "=" not in (flag := words[at - 1]):
+        return f"it follows {flag}, which is no flag that takes a value; {nearest(flag, TAKE_A_VALUE)}"
     for group, names in list_options(config_dirs_in(words), Path.cwd()).items():
         if word in names:
             return f"write {group}={word}"

@@ -18,10 +18,10 @@ def declare(parser: Parser) -> None:
 def execute(arguments: Arguments) -> Exit:
     selection = selection_of(arguments)
     if arguments.cfg:
-        from matrixrun.api.planning import expand_here
+        from matrixrun.api.planning import expand_here, with_workarounds
         from matrixrun.matrix.describe import as_yaml
 
-        say(as_yaml(expand_here(selection)[0]).rstrip("\n"))
+        say(as_yaml(with_workarounds(*expand_here(selection)[:2])).rstrip("\n"))
         return Exit.OK
     from matrixrun.api.running import run_selection
 

@@ -7,7 +7,7 @@ from typing import Any
 from matrixrun.config import keys
 from matrixrun.config.node import Bare, Node
 from matrixrun.config.values import AS_TYPED, COUNT, SIZE, TEXT, Type
-from matrixrun.core.when import amount, comparisons, is_glob, release
+from matrixrun.core.when import amount, comparisons, is_glob, is_kept_as_typed, release
 
 When = tuple[Mapping[str, Any], ...]
 
@@ -93,6 +93,9 @@ def _check_comparison(name: str, operand: Node, sign: str, type: Type) -> None:
         SIZE.read(operand, name)
     elif text.endswith(">"):
         return  # A token such as <image>, which matches as plain text.
+    elif is_kept_as_typed(name, text) and "." in text:
+        hint = f"write {sign}{text}.0 for a version, or {sign}{float(text)} for a number"
+        operand.fail(f"{text} may be a version or a number", hint)
     elif amount(text) is None and release(text) is None:
         hint = "compare with a number, a size, a duration or a version"
         operand.fail(f"{name} cannot be compared with {text!r}", hint)

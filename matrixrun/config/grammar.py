@@ -18,6 +18,9 @@ from matrixrun.config.axis import MAX_CELLS
 from matrixrun.config.node import Bare, Node
 from matrixrun.core.errors import ConfigError
 
+# One value of a sweep, in quotes or with nothing of the grammar in it.
+_ITEM = re.compile(r""" *(?:'[^'\\]*'|"[^"\\]*"|[^\s,'"()\[\]{}\\][^,'"()\[\]{}\\]*) *""")
+
 
 class _Visitor(HydraOverrideVisitor):
     """Keeps what was typed, where Hydra would turn `2.10` into 2.1, unless a function computes with it."""
@@ -105,6 +108,9 @@ def _outside_the_grammar(key: str, text: str, where: str, error: Exception) -> t
     grammar = r"""['"()\[\]{}\\]""" if len(parts) > 1 else r"""^\s*(?:['"\[{]|\w+\()|\\"""
     if all(parts) and not re.search(grammar, text):
         return tuple(Node(Bare(part), where) for part in parts)
+    if len(items := _ITEM.findall(text)) > 1 and ",".join(items) == text:
+        words = [item.strip() for item in items]
+        return tuple(Node(word[1:-1] if word[0] in "'\"" else Bare(word), where) for word in words)
     if text.startswith(("[", "{")) and "#" not in text:
         try:
             return (_placed(reader.parse(text, where), where),)

@@ -92,7 +92,8 @@ def choice(*options: str) -> Type:
     def read(node: Node, key: str) -> str:
         if node.value not in options:
             problem = f"{key} must be one of {', '.join(options)}, not {node.shown}"
-            hint = nearest(str(node.value).lower(), options)
+            typed = str(node.value).lower()
+            hint = nearest("cuda" if typed == "gpu" else typed, options)
             node.fail(problem, hint if hint.endswith("?") else None)
         return str(node.value)
 

@@ -27,6 +27,7 @@ class Slot:
 class RunStarted:
     """`arguments` make these cells again: the overrides, `-m` and `--config-dir`, and no filter.
 
+    `left_out` counts their cells that are not in this run.
     `secrets` are the names of those that are masked in this event and the later ones.
     """
 
@@ -38,6 +39,7 @@ class RunStarted:
     suites: tuple[Suite, ...]
     nodes: tuple[Node, ...]
     cells: int
+    left_out: int = 0
     makespan: float = 0.0
     secrets: tuple[str, ...] = ()
 

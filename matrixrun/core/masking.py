@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -32,7 +33,8 @@ def masked_label(axis: str, value: _T) -> _T | str:
 
 @functools.cache
 def _secrets_of_environment() -> tuple[str, ...]:
-    return tuple(find_secrets(os.environ).values())
+    """Less plain words. With POSTGRES_PASSWORD=postgres, ids and so shards would differ between machines."""
+    return tuple(each for each in find_secrets(os.environ).values() if not re.fullmatch("[a-z]{,15}", each))
 
 
 class Secrets:

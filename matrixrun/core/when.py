@@ -85,6 +85,11 @@ def release(text: str) -> tuple[int, ...] | None:
     return tuple(int(part) for part in re.sub(r"(\.0+)+$", "", found[1]).split("."))
 
 
+def is_kept_as_typed(key: str, text: str) -> bool:
+    """Whether this looks like a number and yet is text, as `2.10` and `010` are among a user's own values."""
+    return key.startswith(("vars.", "env.")) and bool(re.fullmatch(r"0\d+|\d+\.\d+0", text))
+
+
 def is_glob(text: str) -> bool:
     return any(mark in text for mark in "*?[")
 
@@ -112,6 +117,8 @@ def _like(key: str, text: str, actual: Any) -> bool:
         return text == actual or fnmatchcase(str(actual), text)
     if isinstance(actual, str) and key != "gpu.capability":
         return text == actual
+    if is_kept_as_typed(key, text):
+        return False
     return (wanted := amount(text)) is not None and _same(wanted, actual)
 
 

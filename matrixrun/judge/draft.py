@@ -55,11 +55,13 @@ def _error(cause: Cause) -> tuple[str, str]:
     else:
         stable = "...".join(pieces)[:_LONGEST_ERROR].strip()
     pieces = _shortened(pieces)
-    if len(pieces) == 1 and not re.fullmatch("/.*/", pieces[0].strip()):
+    # As text, "status 1" would also match status 127.
+    end = r"\b" if re.search(r"status \d+$", pieces[-1]) else ""
+    if len(pieces) == 1 and not end and not re.fullmatch("/.*/", pieces[0].strip()):
         return pieces[0].strip(), stable
     space = " " if " ".join(first.split()) == first and cause.message.startswith(first) else r"\s+"
     escaped = [re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", piece).replace(" ", space) for piece in pieces]
-    return f"/{'.*'.join(escaped)}/", stable
+    return f"/{'.*'.join(escaped)}{end}/", stable
 
 
 def _stable_pieces(cause: Cause) -> list[str]:

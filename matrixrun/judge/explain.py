@@ -52,7 +52,7 @@ def failure_groups(
             FailureGroup(
                 cause=cause,
                 records=tuple(records),
-                explanation=_explanation(condition, records, passed & peers, silent),
+                explanation=_explanation(condition, records, passed & peers, silent, run.started.left_out),
                 when=condition.when,
                 draft=draft_rule(condition.when, cause, strict=strict) if excusable else None,
             )
@@ -65,7 +65,9 @@ def _ever_passed(record: CellRecord) -> bool:
     return record.comparison is None and any(attempt.ending == "passed" for attempt in record.attempts)
 
 
-def _explanation(condition: Condition, records: Sequence[CellRecord], passed: int, silent: int) -> str:
+def _explanation(
+    condition: Condition, records: Sequence[CellRecord], passed: int, silent: int, left_out: int
+) -> str:
     if not passed:
         return "no cell passed, so the evidence is partial: nothing shows which settings matter"
     if exceptions := (condition.cells & passed).bit_count():
@@ -77,6 +79,8 @@ def _explanation(condition: Condition, records: Sequence[CellRecord], passed: in
     doubts = []
     if unknown := (condition.cells & silent).bit_count():
         doubts.append(f"{_cells(unknown)} of those did not run or ended in another way")
+    if left_out:
+        doubts.append(f"this run leaves out {_cells(left_out)} of the matrix")
     if condition.rival:
         doubts.append(f"{clause_text(condition.rival)} fits as well")
     if any(map(_ever_passed, records)):

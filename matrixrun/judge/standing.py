@@ -17,6 +17,7 @@ from matrixrun.core.rule import Action, Rule
 from matrixrun.core.when import UNKNOWN, matches
 
 State = Literal["active", "unknown", "dormant", "expired"]
+CHANGES_NOTHING = "changes nothing, since the cell has its own values for those keys"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ def skip_of(cell: Cell, found: list[Standing]) -> CellSkipped | None:
 def workarounds_of(cell: Cell, found: list[Standing], also: State = "active") -> tuple[str, ...]:
     """The names of those that apply. One whose keys are pinned by axes or overrides changes nothing."""
     return tuple(e.rule.name for e in found if e.state in ("active", also) and cell.patches.get(e.rule.name))
+
+
+def overruled(cell: Cell, found: list[Standing]) -> list[Rule]:
+    return [rule for rule in active(found, "workaround") if not cell.patches.get(rule.name)]
 
 
 def standing(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> Standing:

@@ -11,7 +11,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellCompared, CellSkipped
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import Settings
-from matrixrun.judge.standing import Standing, active, expectation, names, standings
+from matrixrun.judge.standing import CHANGES_NOTHING, Standing, active, expectation, names, standings
 
 Verdict = Literal["passed", "flaky", "xfailed", "xpassed", "failed", "timeout", "error", "skipped", "not_run"]
 LEAK = "Leak"
@@ -117,6 +117,8 @@ def _judge_failure(
         for each in found
         if each.state in ("dormant", "expired")
     ]
+    idle = [rule for rule in active(found, "workaround") if rule not in workarounds]
+    notes += [f"Rule {rule.name} ({rule.link}) {CHANGES_NOTHING}." for rule in idle]
     verdict: Verdict = "timeout" if ending == "timeout" else "failed"
     return Judgement(
         verdict, True, f"{tally}{cause}", cause, (*expecting, *workarounds), tuple(notes), attempt

@@ -24,16 +24,19 @@ from matrixrun.matrix.rulebook import Rulebook
 class Matrix:
     """Cells come suite by suite and case by case: the product with its last axis fastest, then the rows.
 
-    `remarks` are sentences on what was left out.
+    `left_out` counts the cells that filters, coverage or a shard took away, and `remarks` tell of them.
     """
 
     suites: tuple[Suite, ...]
     cells: tuple[Cell, ...]
     remarks: tuple[str, ...] = ()
+    left_out: int = 0
 
     def keeping(self, keys: Container[str], *remarks: str) -> "Matrix":
         cells = tuple(cell for cell in self.cells if cell.key in keys)
-        return Matrix(self.suites, cells, (*self.remarks, *remarks))
+        return Matrix(
+            self.suites, cells, (*self.remarks, *remarks), self.left_out + len(self.cells) - len(cells)
+        )
 
 
 def expand(request: Request, device: Device) -> Matrix:

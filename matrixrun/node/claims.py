@@ -29,8 +29,8 @@ def claim(name: str) -> socket.socket | None:
 @contextlib.contextmanager
 def claim_ports() -> Iterator[int]:
     """The first of a block of ports. Blocks are taken in turn, as a closed port stays taken for a minute."""
-    turn = next(_turn) % len(_BLOCKS)
-    for first in itertools.chain(_BLOCKS[turn:], _BLOCKS[:turn], _SPARE_BLOCKS):
+    in_turn = (_BLOCKS[next(_turn) % len(_BLOCKS)] for _ in _BLOCKS)
+    for first in itertools.chain(in_turn, _BLOCKS, _SPARE_BLOCKS):
         if holder := claim(f"ports-{first}"):
             with holder:
                 if _is_free(first):

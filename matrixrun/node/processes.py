@@ -26,6 +26,8 @@ class Process(NamedTuple):
     @property
     def command(self) -> str:
         words = read(self.pid, "cmdline").replace(b"\0", b" ").strip() or read(self.pid, "comm").strip()
+        if b" -m matrixrun.node.server " in words:  # A warm cell has its fork server's command line.
+            return "the cell's Python, or a fork of it"
         return " ".join(words.decode(errors="replace").split())[:160]
 
 

@@ -61,6 +61,7 @@ class Supervisor:
         self._census_due = self._memory_due = time.monotonic() + _TICK
         self._fatal_lines, self._fatal_at, self._tree_size, self._peak_memory = 0, 0.0, 1, 0
         self._zombies: set[int] = set()
+        self._mourned: set[int] = set()
         self._names: dict[int, str] = {}
         self._death: Cause | None = None
         self._leaks: list[dict[str, Any]] = []
@@ -165,8 +166,13 @@ class Supervisor:
         self._shm.observe([each.pid for each in tree])
         # One that its parent has not collected by the next census is one that its parent has not noticed.
         zombies = {each.pid: each.status for each in tree if each.dead and each.status}
-        for pid in zombies.keys() & self._zombies & self._names.keys():
-            self._hear_death(pid, zombies[pid])
+        for pid in zombies.keys() & self._zombies:
+            # One that was never seen alive and exited by itself is a probe, and no rank.
+            if pid in self._names or (os.WIFSIGNALED(zombies[pid]) and pid not in self._mourned):
+                self._hear_death(pid, zombies[pid])
+        # A cell that has collected its failed child, and has no other, waits for nobody.
+        if len(tree) == 1 and not (self._death or self._log.analyser.ranked):
+            self._watchdog.hear_all_clear()
         self._zombies = set(zombies)
         self._names.update({each.pid: each.command for each in tree if not each.dead})
         if now >= self._memory_due:
@@ -175,6 +181,7 @@ class Supervisor:
 
     def _hear_death(self, pid: int, status: int) -> None:
         name = self._names.pop(pid, None)
+        self._mourned.add(pid)
         # These are how a parent ends a helper that it no longer needs.
         if os.WIFSIGNALED(status) and os.WTERMSIG(status) in (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT):
             return

@@ -9,6 +9,7 @@ _IDLE_PARTS = re.compile(
     rb"\x1b\[[0-9;?]*[A-Za-z]"
     rb"|\d{4}-\d\d-\d\d|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?|\b1\d{9}(?:\.\d+|\d{3})?\b"
     rb"|[\d.]+ ?(?:[mun]?s|secs?|seconds?|mins?|minutes?)\b(?:/\w+)?|[\d.]+ ?[A-Za-z]*/s\b"
+    rb'|:\d+ - "GET '  # The port from which a server's health is polled.
     rb"|\xe2[\xa0-\xa3][\x80-\xbf]|[-\\|/ \t]"
 )
 _LINES_LOOKED_AT = 40
@@ -58,6 +59,9 @@ class Watchdog:
     def hear_trouble(self, now: float) -> None:
         """A rank died, or printed an error that should end it."""
         self._troubled = now
+
+    def hear_all_clear(self) -> None:
+        self._troubled = None
 
     def hear_result(self, now: float) -> None:
         self._result_at = now

@@ -51,6 +51,8 @@ def open_folder(path: Path | str) -> Iterator[Path]:
             made = Path("reports/latest").exists()
             hint = "the last run is reports/latest" if made else "no run has been made in this folder"
             raise ConfigError(str(path), "there is no such folder", hint)
+        if (folder / "audit.json").is_file():
+            raise ConfigError(str(path), "this is an audit's folder", "name a run's folder beside it")
         if not (folder / JOURNAL).is_file():
             latest = Path(path, "latest")
             meant = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None

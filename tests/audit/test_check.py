@@ -22,6 +22,7 @@ def rules(*fields):
     [
         (["error: boom, when: {parallel.tp: 8}"], "4: rule r1 matches no cell"),
         (["error: boom, expires: 2020-01-31"], "4: rule r1 expired on 2020-01-31"),
+        (["action: workaround, set: {parallel.tp: 8}"], "4: rule r1 changes no cell"),
         (["strict: false"], "4: rule r1 has no `error`"),
         (["action: flaky"], "4: rule r1 has no `error`"),
         (["kind: oom"], "4: rule r1 has no `error`"),
@@ -170,3 +171,23 @@ def test_the_pre_commit_hook_checks_on_any_change_to_a_suite_or_a_rule(here, cli
 
     assert cli(*shlex.split(hook["entry"])[1:]).code == 1
     assert {path: bool(search(hook["files"], path)) for path in paths} == paths
+
+
+def test_a_misspelt_axis_in_a_condition_is_found_and_a_key_for_later_is_not(here, cli):
+    suite = """
+        set: {command: [echo]}
+        matrix: {vars.size: [1, 2]}
+        exclude: [{vars.sizes: 1}]
+        adjust: [{when: {vars.fast: true}, set: {vars.rows: 1}}]
+        """
+    here.write("suites/s.yaml", suite)
+    said = cli("check")
+    assert said.out.startswith(
+        "suites/s.yaml:3: no cell has the key 'vars.sizes'\n  did you mean 'vars.size'?"
+    )
+    assert said.out.endswith("1 finding.\n")
+
+
+def test_the_rule_drafted_for_a_silent_exit_passes(here, cli):
+    here.write("suites/s.yaml", CELLS + rules(r"error: '/ExitStatus: the process exited with status 3\b/'"))
+    assert cli("check").code == 0

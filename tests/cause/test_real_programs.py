@@ -254,3 +254,44 @@ def test_the_end_of_a_loop_is_not_the_cause_of_a_wrapper_raised_meanwhile(cause_
         """
     )
     assert cause_of(log).type == "ActorDiedError"
+
+
+REFUSED = """\
+(APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26] Error in preprocessing prompt inputs
+(APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26] Traceback (most recent call last):
+(APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26]   File "/x/vllm/serving.py", line 13, in check
+(APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26]     raise ValueError(
+(APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26] ValueError: maximum context length is 4096 tokens
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "type"),
+    [
+        ("assert 'Paris' in '!!!'", "AssertionError"),
+        ("status = 400; assert status == 200", "ValueError"),
+        ("print('PASSED', flush=True); [][0]", "IndexError"),
+        ("""print('"POST /v1 HTTP/1.1" 400 Bad Request', flush=True); [][0]""", "IndexError"),
+    ],
+)
+def test_a_refused_request_is_the_cause_only_of_a_failure_that_is_about_it(cause_of, output_of, then, type):
+    assert cause_of(REFUSED, output_of(then)).type == type
+
+
+def test_an_assertion_in_c_is_the_cause_of_the_abort(cause_of, output_of):
+    fail = (
+        "import ctypes; getattr(ctypes.CDLL(None), '__assert_fail')(b'rank < size', b'ring.c', 47, b'send')"
+    )
+    cause = cause_of(output_of(fail), "Aborted (core dumped)\n")
+    assert (cause.message, cause.kind) == ("Assertion `rank < size' failed", "crash")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[Engine][ERROR] engine::common::ShapeException: the ranks differ",
+        "  | [2026-01-02T03:04:05Z] FAILED tests/test_a.py::test_b - ShapeException: the ranks differ",
+    ],
+)
+def test_an_error_is_found_behind_a_tagged_level_or_a_copied_page(cause_of, line):
+    assert str(cause_of(line)) == "ShapeException: the ranks differ"

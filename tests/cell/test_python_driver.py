@@ -32,7 +32,7 @@ def test_a_function_that_ends_well_passes_once_and_writes_nothing(tmp_path, sour
     [
         ("def f(c): raise KeyError('k')", "KeyError: 'k'"),
         ("async def f(c): assert 0, 'awaited'", "AssertionError: awaited"),
-        ("import sys\ndef f(c): sys.exit(3)", "SystemExit: 3"),
+        ("import sys\ndef f(c): sys.exit(256)", "SystemExit: 256"),
         ("import sys; sys.exit(0)", "SystemExit: 0"),
         ("def f(c): yield", "job:f is a generator"),
         ("async def f(c): yield", "job:f is a generator"),

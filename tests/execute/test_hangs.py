@@ -14,6 +14,8 @@ SUITE = """
       rank_raises: {set: {command: [python, misbehaving.py, rank_raises], timeout.silence: 100}}
       rank_is_killed: {set: {function: "misbehaving:run", vars.do: rank_is_killed, timeout.silence: 100}}
       scare: {set: {command: [python, misbehaving.py, works_on_after_an_error], timeout.silence: 100}}
+      probes: {set: {command: [python, misbehaving.py, works_on_after_a_failed_probe], timeout.silence: 100}}
+      dies_at_once: {set: {function: "misbehaving:run", vars.do: rank_dies_at_once, timeout.silence: 100}}
       floods: {set: {command: [python, misbehaving.py, floods], timeout.silence: 100}}
       floods_for_ever: {set: {function: "misbehaving:run", vars.do: floods_for_ever}}
     """
@@ -42,7 +44,7 @@ def test_what_does_not_advance_times_out(run, case, limit):
     assert cell["attempts"][0]["leaks"] == []
 
 
-@pytest.mark.parametrize("case", ["advances", "scare"])
+@pytest.mark.parametrize("case", ["advances", "scare", "probes"])
 def test_what_advances_or_has_handled_its_error_is_left_alone(run, case):
     assert run.verdicts[case] == "passed"
 
@@ -75,3 +77,8 @@ def test_a_flood_keeps_its_head_its_cause_and_its_tail_under_the_cap(run):
 def test_nothing_is_left(run, shared_workplace):
     assert run.code == 1
     assert shared_workplace.processes() == []
+
+
+def test_a_rank_that_is_killed_before_it_is_ever_seen_is_the_cause(run):
+    cell = run.cells["dies_at_once"]
+    assert (cell["verdict"], cell["cause"]["type"]) == ("failed", "SIGKILL")

@@ -126,3 +126,9 @@ def test_a_drafted_rule_takes_every_red_cell_and_if_strict_none_that_passed(valu
         for point, failed in fails.items():
             taken = matches(rule.when, b.cell(dict(zip(axes, point, strict=True))).value)
             assert taken if failed else not (taken and rule.strict)
+
+
+def test_a_rule_for_one_exit_status_excuses_no_other():
+    one, other = (b.cause(f"the process exited with status {n}", type="ExitStatus") for n in (1, 127))
+    rule = pasted(draft_rule((), one))
+    assert (names(rule, one), names(rule, other)) == (True, False)

@@ -22,6 +22,7 @@ def alarm_while_hearing(line, watchdog=None):
         "\rLoading shards:  40%|####      | 2/5 [{clock}<{clock}, {n}.25s/it]",
         "\rmodel.safetensors: 12%|#  | 1.2G/9.9G [{clock}<?, {n}MB/s]",
         "INFO 12-25 07:{clock} [shm_broadcast.py:456] No available shared memory broadcast block found\n",
+        'INFO:     127.0.0.1:4{n} - "GET /health HTTP/1.1" 200 OK\n',
         "2026-12-25 07:{clock},123 Waiting for 1 local core engine proc(s) after {n} seconds\n",
     ],
 )

@@ -14,7 +14,9 @@ class Pytest(Driver):
         from matrixrun.cell.drivers.pytest_plugins import Runner
 
         runner = Runner(config)
-        runner.conclude(runner.main([runner.target, "--capture=no", *config["pytest"]["args"]]))
+        # What pytest held back would be silence to the watchdog, and lost if the test hangs.
+        live = ["--capture=no", "-o", "log_cli=true"]
+        runner.conclude(runner.main([runner.target, *live, *config["pytest"]["args"]]))
         return {}
 
 

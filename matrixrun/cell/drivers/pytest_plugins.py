@@ -119,7 +119,8 @@ class Runner(_Plugin):
             return
         if self._skips:
             raise Skip("; ".join(list(dict.fromkeys(self._skips))[:_MOST_NAMED]))
-        _fail_with("NoTests", f"pytest ran no test for {self._test}", "config")
+        hint = "; if its id differs from run to run, use pytest.per=file" * ("[" in self._test)
+        _fail_with("NoTests", f"pytest ran no test for {self._test}{hint}", "config")
 
     def _fail(self) -> NoReturn:
         first, *_ = failures = list(self._failures.values())

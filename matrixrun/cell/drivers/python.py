@@ -6,7 +6,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from matrixrun.cell import channel
-from matrixrun.cell.driver import Config, Driver, Metrics, Skip, resolve
+from matrixrun.cell.driver import Config, Driver, Failed, Metrics, Skip, resolve
 
 # Looked up, never imported: whoever raises one has imported its module already.
 _SKIPS = (("unittest.case", "SkipTest"), ("_pytest.outcomes", "Skipped"))
@@ -54,7 +54,10 @@ def _call(reference: str, config: Attributes) -> None:
     except SystemExit as exit_:
         if exit_.code in (None, 0):
             return
-        raise
+        if isinstance(exit_.code, int):
+            raise
+        cause = {"type": "SystemExit", "message": str(exit_.code), "kind": "bug"}
+        raise Failed(f"SystemExit: {exit_.code}", cause) from None
     if isinstance(returned, GeneratorType | AsyncGeneratorType):
         raise TypeError(f"{reference} is a generator, so its body did not run: take out its `yield`")
 
