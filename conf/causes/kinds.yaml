@@ -106,7 +106,7 @@ kinds:
     error:
       - /^(SIG[A-Z0-9]+|WorkerDied|FatalError|CheckFailed|Panic|PanicException):/
       - /^(\w*EngineDeadError|RayActorError|ActorDiedError|WorkerCrashedError|BrokenProcessPool)\b/
-      - /^(ChildFailedError|ProcessExitedException)\b|terminate called$/
+      - /^(ChildFailedError|ProcessExitedException)\b|terminate called$|\] Assertion failed\b/
       - /Engine (core initialization|process) failed|WorkerProc initialization failed|Executor failed/
       - '/^RuntimeError: cancelled$/'
       - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b((exited|died|terminated) (unexpectedly|abruptly|before|during|with (exit|code|status))|is dead)/

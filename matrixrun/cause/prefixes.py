@@ -65,6 +65,7 @@ _PREFIX = re.compile(
             # GitHub Actions through `gh`, the kubelet's files, and plain times
             rf"(?:\A[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-))?"
             rf"{_TIME}(?: std(?:out|err) [FP](?= |$))?",
+            rf"\A\[{_SOURCE}\]",  # What is left of vLLM's, on a first line that was copied in part.
             r"##\[error\]",
             rf" {{0,4}}\| (?=\[{_TIME}\])",  # Buildkite's page, copied
             rf"(?:[A-Z][a-z]{{2}} [ \d]\d {_CLOCK} )?[\w.-]{{1,64}} [\w.@-]{{1,64}}\[\d+\]:",  # journald

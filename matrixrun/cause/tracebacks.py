@@ -85,7 +85,8 @@ class Reader:
 
     def read(self, line: Line, *, in_report: bool) -> Raised | Other:
         indent, text = line.indent, line.text
-        if not indent and (margin := _PYTEST_ERROR.match(text)):
+        # A report that was pasted is often indented as a whole, by one space.
+        if indent <= 1 and (margin := _PYTEST_ERROR.match(text)):
             text = text[margin.end() :]
             if not self.pytest_margin:
                 self.pytest_margin = margin.end()
@@ -172,7 +173,7 @@ class Reader:
         return None
 
     def _read_pytest_source(self, indent: int, text: str) -> bool:
-        if not indent and text.startswith("> "):
+        if indent <= 1 and text.startswith("> "):
             self._reset(keep_link=True)
             self.code = text[1:].strip()[:_MAX_TEXT]
             return True

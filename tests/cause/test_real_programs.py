@@ -289,6 +289,8 @@ def test_an_assertion_in_c_is_the_cause_of_the_abort(cause_of, output_of):
 @pytest.mark.parametrize(
     "line",
     [
+        "[executor.py:492] ShapeException: the ranks differ",
+        " E           ShapeException: the ranks differ",
         "[Engine][ERROR] engine::common::ShapeException: the ranks differ",
         "  | [2026-01-02T03:04:05Z] FAILED tests/test_a.py::test_b - ShapeException: the ranks differ",
     ],
