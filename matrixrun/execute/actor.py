@@ -44,7 +44,8 @@ class NodeActor:
     def accept(self, orders: Any) -> None:
         self._agent.accept(orders)
 
-    def collect(self, seconds: float) -> Any:
+    def collect(self, seconds: float, orders: Any) -> Any:
+        self._agent.accept(orders)
         return self._agent.collect(seconds)
 
     def stop(self) -> None:

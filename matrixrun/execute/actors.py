@@ -16,7 +16,7 @@ from matrixrun.execute import actor
 from matrixrun.execute.cluster import News, NodeJoined, NodeLost, Said
 from matrixrun.node.messages import FilePart, Order
 
-_POLL_SECONDS = 2.0
+_POLL_SECONDS = 0.5
 # Longer than a node waits for the runner, so that its attempts have ended before they run elsewhere.
 _SILENT_FOR = 90.0
 MOST_FAILED_STARTS = 3
@@ -44,6 +44,8 @@ class Actors:
         self._folder = folder
         self._links: dict[str, _Link] = {}
         self._awaited: dict[Any, _Link] = {}
+        # Their next poll is held back a moment, so that it can carry the orders that their news leads to.
+        self._unpolled: dict[str, _Link] = {}
         self.failed_starts: Counter[str] = Counter()
 
     def __contains__(self, name: str) -> bool:
@@ -54,7 +56,9 @@ class Actors:
 
     def send(self, node: str, orders: Sequence[Order]) -> None:
         # An order that cannot be delivered means a dead actor, which the next poll reports.
-        if link := self._links.get(node):
+        if node in self._unpolled:
+            self._poll(node, orders)
+        elif link := self._links.get(node):
             link.handle.accept.remote(orders)
 
     def stop(self) -> None:
@@ -62,6 +66,8 @@ class Actors:
             link.handle.stop.remote()
 
     def receive(self, seconds: float) -> list[News]:
+        for node in list(self._unpolled):
+            self._poll(node, ())
         if not self._awaited:
             time.sleep(seconds)
             return []
@@ -75,6 +81,7 @@ class Actors:
 
     def lose(self, name: str, why: str) -> NodeLost:
         link = self._links.pop(name)
+        self._unpolled.pop(name, None)
         self._awaited = {reference: other for reference, other in self._awaited.items() if other is not link}
         self.failed_starts[name] += link.describe is not None
         ray.kill(link.handle)
@@ -84,13 +91,17 @@ class Actors:
         for name in list(self._links):
             self.lose(name, "the run is over")
 
+    def _poll(self, node: str, orders: Sequence[Order]) -> None:
+        link = self._unpolled.pop(node)
+        self._awaited[link.handle.collect.remote(_POLL_SECONDS, orders)] = link
+
     def _read(self, reference: Any) -> list[News]:
         link = self._awaited.pop(reference)
         try:
             answer = ray.get(reference)
         except ray.exceptions.RayError as error:
             return [self.lose(link.name, explain(error))]
-        self._awaited[link.handle.collect.remote(_POLL_SECONDS)] = link
+        self._unpolled[link.name] = link
         link.asked = time.monotonic()
         if describe := link.describe:
             link.describe = None

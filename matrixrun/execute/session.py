@@ -15,8 +15,11 @@ from matrixrun.node import loopback, processes
 from matrixrun.node.janitor import Janitor
 
 _SMALLEST_OBJECT_STORE = 80 * 2**20
+_NODE_STARTS_WITHIN = 10.0
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False, "configure_logging": True}
 _token = secrets.token_hex(32)  # Ray reads it once per process, so a second run must bring the same.
+
+_Patch = tuple[Any, str, Any]
 
 
 @contextlib.contextmanager
@@ -30,45 +33,40 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
         # Under memory pressure Ray would kill the actor, and with it the cells that are not to blame.
         "RAY_memory_monitor_refresh_ms": "0",
         "RAY_enable_metrics_collection": "0",
+        # Under `uv run`, Ray would upload the working folder and start its workers through uv.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_RUNTIME_ENV_HOOK": None,
         "RAY_JOB_CONFIG_JSON_ENV_VAR": None,
         "RAY_JOB_ID": None,
         "RAY_ADDRESS": None,
     }
     loopback.confine()
-    with _environment(variables), _ray() as ray:
+    with _environment(variables), _ray() as ray, contextlib.ExitStack() as patches:
+        for owner, name, value in _confining(ray):
+            patches.enter_context(_replaced(owner, name, value))
+        for owner, name, value in _hastening(ray):
+            if hasattr(owner, name):
+                patches.enter_context(_replaced(owner, name, value))
         before = [each.pid for each in processes.living() if each.parent == os.getpid()]
         try:
-            with contextlib.ExitStack() as patches:
-                patches.enter_context(_replaced(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
-                for name in ("start_monitor", "start_log_monitor"):
-                    patches.enter_context(_replaced(ray._private.node.Node, name, lambda node: None))
-                # A CI signals the runner's whole group, and a runner whose Ray has died is aborted.
-                apart = functools.partial(ray._private.services.ConsolePopen, process_group=0)
-                patches.enter_context(_replaced(ray._private.services, "ConsolePopen", apart))
-                # With this answer Ray starts its agent in the minimal form, seconds sooner.
-                patches.enter_context(
-                    _replaced(ray._private.utils, "get_dashboard_dependency_error", ImportError)
-                )
-                ray.init(
-                    address="local",
-                    num_cpus=1,
-                    num_gpus=0,
-                    object_store_memory=_SMALLEST_OBJECT_STORE,
-                    include_dashboard=False,
-                    _node_ip_address="127.0.0.1",
-                    _temp_dir=f"{work}/ray",
-                    **_QUIET,
-                )
+            ray.init(
+                address="local",
+                num_cpus=1,
+                num_gpus=0,
+                object_store_memory=_SMALLEST_OBJECT_STORE,
+                include_dashboard=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=f"{work}/ray",
+                **_QUIET,
+            )
         except Exception as error:
             raise RunError(f"Ray did not start: {error}") from error
         finally:
             janitor.entrust(processes.living(spared=before))
-        # Nothing of a private Ray is worth keeping, and asking its processes to leave takes over a second.
-        with _replaced(ray._private.node.Node, "kill_all_processes", _kill_at_once(ray)):
-            try:
-                yield
-            finally:
-                ray.shutdown()
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -116,9 +114,38 @@ def _ray() -> Iterator[Any]:
         yield ray
 
 
-def _kill_at_once(ray: Any) -> Any:
-    kill = ray._private.node.Node.kill_all_processes
-    return lambda node, **options: kill(node, check_alive=False, allow_graceful=False, wait=True)
+def _confining(ray: Any) -> Iterator[_Patch]:
+    yield ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False
+    # A CI signals the runner's whole group, and a runner whose Ray has died is aborted.
+    services = ray._private.services
+    yield services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)
+
+
+def _hastening(ray: Any) -> Iterator[_Patch]:
+    """Each saves up to a second, so a name that another version of Ray lacks costs time only."""
+    node, services = ray._private.node.Node, ray._private.services
+    kill: Any = getattr(node, "kill_all_processes", None)
+    get_node: Any = getattr(services, "get_node", None)
+
+    def kill_at_once(node: Any, **options: Any) -> None:
+        kill(node, check_alive=False, allow_graceful=False, wait=True)
+
+    def get_node_promptly(address: str, *arguments: Any, **options: Any) -> Any:
+        """Ray looks for its node once a second."""
+        with contextlib.suppress(Exception):
+            state = ray._private.state.GlobalState()
+            state._initialize_global_state(services._get_gcs_client_options(address))
+            processes.wait_until(lambda: bool(state.node_table()), _NODE_STARTS_WITHIN)
+        return get_node(address, *arguments, **options)
+
+    yield node, "start_monitor", lambda node: None
+    yield node, "start_log_monitor", lambda node: None
+    yield node, "kill_all_processes", kill_at_once
+    yield services, "get_node", get_node_promptly
+    # With this answer Ray starts its agent in the minimal form.
+    yield ray._private.utils, "get_dashboard_dependency_error", ImportError
+    # They import pydantic, Starlette and Arrow, whose types no message holds.
+    yield sys.modules.get("ray.util.serialization_addons"), "apply", lambda context: None
 
 
 @contextlib.contextmanager

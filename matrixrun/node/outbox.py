@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from matrixrun.node.folders import remove_tree
-from matrixrun.node.messages import FilePart, Message
+from matrixrun.node.messages import FilePart, Message, Phase
 
 _PART = 4 * 2**20
 _MOST_WAITING = 4 * _PART
@@ -16,7 +16,7 @@ class Outbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._messages: list[Message] = []
-        self._bytes = 0
+        self._bytes, self._urgent = 0, False
 
     def put(self, message: Message) -> None:
         with self._changed:
@@ -24,12 +24,15 @@ class Outbox:
                 self._changed.wait_for(lambda: self._bytes < _MOST_WAITING)
                 self._bytes += len(message.data)
             self._messages.append(message)
-            self._changed.notify_all()
+            # Nothing waits for a phase, and a call through Ray costs as much as a short cell.
+            if not isinstance(message, Phase):
+                self._urgent = True
+                self._changed.notify_all()
 
     def take(self, seconds: float) -> list[Message]:
         with self._changed:
-            self._changed.wait_for(lambda: self._messages, seconds)
-            messages, self._messages, self._bytes = self._messages, [], 0
+            self._changed.wait_for(lambda: self._urgent, seconds)
+            messages, self._messages, self._bytes, self._urgent = self._messages, [], 0, False
             self._changed.notify_all()
             return messages
 
