@@ -15,6 +15,7 @@ from matrixrun.cause.cause import Cause
 from matrixrun.cause.patterns import Patterns
 from matrixrun.core.attempt import Ending
 from matrixrun.node import endings, processes
+from matrixrun.node.census import Census
 from matrixrun.node.child import become_cell
 from matrixrun.node.folders import remove_tree
 from matrixrun.node.log import Log
@@ -25,8 +26,6 @@ from matrixrun.node.task import Task, line_of
 from matrixrun.node.watchdog import Alarm, Watchdog
 
 _TICK = 0.2
-_CENSUS_EVERY = 0.5
-_MEMORY_EVERY = 3.0
 _SHUTDOWN_GRACE = 2.0
 _TERM_GRACE = 2.0
 _PIPE_SIZE = 1 << 18
@@ -58,11 +57,8 @@ class Supervisor:
         self._result: dict[str, Any] | None = None
         self._status: int | None = None
         self._has_children, self._stopped = True, False
-        self._census_due = self._memory_due = time.monotonic() + _TICK
-        self._fatal_lines, self._fatal_at, self._tree_size, self._peak_memory = 0, 0.0, 1, 0
-        self._zombies: set[int] = set()
-        self._mourned: set[int] = set()
-        self._names: dict[int, str] = {}
+        self._census = Census(self._pid, time.monotonic() + _TICK)
+        self._fatal_lines, self._fatal_at = 0, 0.0
         self._death: Cause | None = None
         self._leaks: list[dict[str, Any]] = []
         self._notes: list[str] = []
@@ -83,7 +79,7 @@ class Supervisor:
         if self._log.write_error:
             self._notes.append(f"The log is incomplete: {self._log.write_error}.")
         result = self._result or {}
-        metrics = {"peak_memory": self._peak_memory} if self._peak_memory else {}
+        metrics = {"peak_memory": self._census.peak_memory} if self._census.peak_memory else {}
         ended = {
             "start": self._start,
             "ending": ending,
@@ -128,8 +124,8 @@ class Supervisor:
         ended, self._has_children = processes.reap()
         self._status = ended.pop(self._pid, self._status)
         for pid, status in ended.items():
-            if os.WIFSIGNALED(status):
-                self._hear_death(pid, status)
+            if os.WIFSIGNALED(status) and (death := self._census.death_of(pid, status)):
+                self._hear_death(death)
         self._read_channel()
         return bool(chunk)
 
@@ -144,52 +140,32 @@ class Supervisor:
             if message.get("phase", self._phase) != self._phase:
                 self._phase = str(message["phase"])
                 self._tell(phase=self._phase)
-                self._memory_due = 0.0  # The end of loading is when a short cell holds most.
+                self._census.weigh_soon()  # The end of loading is when a short cell holds most.
             if "result" in message:
                 self._result = message["result"]
                 self._watchdog.hear_result(time.monotonic())
 
     def _watch(self) -> None:
         now, analyser = time.monotonic(), self._log.analyser
-        if now >= self._census_due and self._status is None:
-            self._census_due = now + _CENSUS_EVERY
+        if now >= self._census.due and self._status is None:
             self._take_census(now)
         if analyser.fatal_lines > self._fatal_lines:
             self._fatal_lines, self._fatal_at = analyser.fatal_lines, now
             # A lone process that prints a traceback and lives on has handled it. Nobody waits for it.
-            if analyser.ranked or len(processes.descendants(os.getpid())) > 1 or self._tree_size > 1:
+            if analyser.ranked or len(self._census.pids) > 1 or len(processes.descendants(os.getpid())) > 1:
                 self._watchdog.hear_trouble(now)
 
     def _take_census(self, now: float) -> None:
-        tree = processes.descendants(os.getpid())
-        self._tree_size = len(tree)
-        self._shm.observe([each.pid for each in tree])
-        # One that its parent has not collected by the next census is one that its parent has not noticed.
-        zombies = {each.pid: each.status for each in tree if each.dead and each.status}
-        for pid in zombies.keys() & self._zombies:
-            # One that was never seen alive and exited by itself is a probe, and no rank.
-            if pid in self._names or (os.WIFSIGNALED(zombies[pid]) and pid not in self._mourned):
-                self._hear_death(pid, zombies[pid])
+        for death in self._census.count(now):
+            self._hear_death(death)
+        self._shm.observe(self._census.pids)
         # A cell that has collected its failed child, and has no other, waits for nobody.
-        if len(tree) == 1 and not (self._death or self._log.analyser.ranked):
+        if len(self._census.pids) == 1 and not (self._death or self._log.analyser.ranked):
             self._watchdog.hear_all_clear()
-        self._zombies = set(zombies)
-        self._names.update({each.pid: each.command for each in tree if not each.dead})
-        if now >= self._memory_due:
-            self._memory_due = now + _MEMORY_EVERY
-            self._peak_memory = max(self._peak_memory, processes.memory_of(tree))
 
-    def _hear_death(self, pid: int, status: int) -> None:
-        name = self._names.pop(pid, None)
-        self._mourned.add(pid)
-        # These are how a parent ends a helper that it no longer needs.
-        if os.WIFSIGNALED(status) and os.WTERMSIG(status) in (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT):
-            return
-        if not self._watchdog.troubled:
-            self._death = None
-        self._death = self._death or endings.of_status(
-            status, f"process {pid}" + (f" ({name})" if name else "")
-        )
+    def _hear_death(self, death: Cause) -> None:
+        if not (self._death and self._watchdog.troubled):
+            self._death = death
         self._watchdog.hear_trouble(time.monotonic())
 
     def _conclude(self, alarm: Alarm | None) -> tuple[Ending, Cause | None]:

@@ -1,4 +1,4 @@
-from pathlib import Path
+import os
 
 import builders as b
 import junitparser
@@ -15,7 +15,7 @@ from matrixrun.core.attempt import Leak
 from matrixrun.report import junit
 from matrixrun.report.write import write_reports
 
-SCHEMA = Path(__file__).parents[3] / "shared/schemas/junit-10.xsd"
+SCHEMA = os.environ.get("JUNIT_SCHEMA")
 NAMES = [id.removeprefix("vars.n=") for id in sample_run.VERDICTS]
 
 
@@ -36,8 +36,8 @@ def failing(folder, log, line=None, count=1):
 
 
 def test_it_is_valid_for_jenkins(sample, tmp_path):
-    if not SCHEMA.exists():
-        pytest.skip("Jenkins's junit-10.xsd is not beside the checkout")
+    if not SCHEMA:
+        pytest.skip("set JUNIT_SCHEMA to the path of Jenkins's junit-10.xsd")
     schema = etree.XMLSchema(etree.parse(SCHEMA))
     schema.assertValid(written(sample, tmp_path))
     schema.assertValid(written(b.run([]), tmp_path))
