@@ -1,16 +1,13 @@
 """The closing summary: what went wrong, by cause; what was expected to; and where the reports are."""
 
-from collections.abc import Callable, Hashable
 from pathlib import Path
 
-from matrixrun.cause.grouping import signature
 from matrixrun.core.errors import Exit
-from matrixrun.judge.explain import FailureGroup, failure_groups
 from matrixrun.judge.run import Run
-from matrixrun.judge.verdict import Judgement
 from matrixrun.report import account, lines
 from matrixrun.report.account import Judged
 from matrixrun.report.commands import rerun_command, rerun_parts, shell_line
+from matrixrun.report.findings import Findings, Group, findings_of
 from matrixrun.report.screen import Line
 from matrixrun.report.text import duration, plural
 
@@ -19,15 +16,16 @@ _MOST_CELLS = 5
 
 
 def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[Line]:
-    judged = account.judge_all(run)
-    folder = lines.near(folder)
+    judged, folder = account.judge_all(run), lines.near(folder)
+    findings = findings_of(run, judged)
+    failures = [_failure(run, group, folder, ascii_only) for group in findings.failures]
     sections = {
-        "Failures, by cause": _failures(run, judged, folder, ascii_only),
-        "Worth knowing": _flaky(run, judged)
+        "Failures, by cause": _limited([[[], *block] if n else block for n, block in enumerate(failures)]),
+        "Worth knowing": _flaky(run, findings)
         + _leaks(run, judged)
         + _rules(judged)
-        + _skips(judged)
-        + _warnings(run),
+        + _skips(findings)
+        + _limited([lines.headed("warning", "yellow", text) for text in findings.warnings]),
     }
     found: list[Line] = [[]]
     for title, body in sections.items():
@@ -35,29 +33,19 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
     return found + _totals(run, judged, folder, ascii_only)
 
 
-def _failures(run: Run, judged: Judged, folder: Path, ascii_only: bool) -> list[Line]:
-    blocks: list[list[Line]] = []
-    red = [(record, judgement) for record, judgement in judged if judgement.red]
-    explained = {record.cell.key: each for each in failure_groups(run, judged) for record in each.records}
-    groups: dict[Hashable, Judged] = {}
-    for record, judgement in red:
-        fault = id(explained[record.cell.key]) if judgement.cause else (judgement.verdict, judgement.reason)
-        groups.setdefault(fault, []).append((record, judgement))
-    for group in sorted(groups.values(), key=len, reverse=True):
-        record, judgement = group[0]
-        block = lines.headed(*lines.verdict_word(judgement), judgement.reason)
-        evidence = account.evidence(judgement, folder)
-        block += lines.details(detail for detail in evidence if detail[0] == "at")
-        block += _cells(run, group)
-        block += lines.details(detail for detail in evidence if detail[0] != "at")
-        block += lines.details([("rerun", rerun_command(run, record.cell, ascii_only=ascii_only))])
-        if judgement.cause:
-            block += _toward_a_rule(run, explained[record.cell.key], folder, ascii_only)
-        blocks.append([[], *block] if blocks else block)
-    return _limited(blocks)
+def _failure(run: Run, group: Group, folder: Path, ascii_only: bool) -> list[Line]:
+    evidence = account.evidence(group.judgement, folder)
+    return [
+        *lines.headed(*lines.verdict_word(group.judgement), group.judgement.reason),
+        *lines.details(detail for detail in evidence if detail[0] == "at"),
+        *_cells(run, group),
+        *lines.details(detail for detail in evidence if detail[0] != "at"),
+        *lines.details([("rerun", rerun_command(run, group.records[0].cell, ascii_only=ascii_only))]),
+        *_toward_a_rule(run, group, folder, ascii_only),
+    ]
 
 
-def _toward_a_rule(run: Run, group: FailureGroup, folder: Path, ascii_only: bool) -> list[Line]:
+def _toward_a_rule(run: Run, group: Group, folder: Path, ascii_only: bool) -> list[Line]:
     if group.draft is None:
         return []
     found = lines.paragraph(group.explanation, label="axes") if len(run.records) > 1 else []
@@ -73,10 +61,9 @@ def _toward_a_rule(run: Run, group: FailureGroup, folder: Path, ascii_only: bool
     ]
 
 
-def _flaky(run: Run, judged: Judged) -> list[Line]:
-    flaky = [(record, judgement) for record, judgement in judged if judgement.verdict == "flaky"]
-    groups = _grouped(flaky, lambda j: j.cause and signature(j.cause))
-    return _limited([lines.headed("flaky", "yellow", str(g[0][1].cause)) + _cells(run, g) for g in groups])
+def _flaky(run: Run, findings: Findings) -> list[Line]:
+    groups = (group for group in findings.remarks if group.word == "flaky")
+    return _limited([lines.headed("flaky", "yellow", group.text) + _cells(run, group) for group in groups])
 
 
 def _leaks(run: Run, judged: Judged) -> list[Line]:
@@ -99,17 +86,10 @@ def _rules(judged: Judged) -> list[Line]:
     return _limited(blocks, most=3 * _MOST_GROUPS)
 
 
-def _skips(judged: Judged) -> list[Line]:
-    skipped = [(record, j) for record, j in judged if j.verdict == "skipped" and not j.rules]
-    groups = _grouped(skipped, lambda j: j.reason)
-    return _limited(
-        [lines.headed("skipped", "cyan", f"{plural(len(g), 'cell')}: {g[0][1].reason}") for g in groups]
-    )
-
-
-def _warnings(run: Run) -> list[Line]:
-    texts = dict.fromkeys(notice.text for notice in run.notices if notice.warning)
-    return _limited([lines.headed("warning", "yellow", text) for text in texts])
+def _skips(findings: Findings) -> list[Line]:
+    groups = (group for group in findings.remarks if group.word == "skipped")
+    texts = (f"{plural(len(group.records), 'cell')}: {group.text}" for group in groups)
+    return _limited([lines.headed("skipped", "cyan", text) for text in texts])
 
 
 def _totals(run: Run, judged: Judged, folder: Path, ascii_only: bool) -> list[Line]:
@@ -135,18 +115,11 @@ def _totals(run: Run, judged: Judged, folder: Path, ascii_only: bool) -> list[Li
     return found
 
 
-def _grouped(judged: Judged, key: Callable[[Judgement], Hashable]) -> list[Judged]:
-    groups: dict[Hashable, Judged] = {}
-    for pair in judged:
-        groups.setdefault(key(pair[1]), []).append(pair)
-    return sorted(groups.values(), key=len, reverse=True)
-
-
-def _cells(run: Run, group: Judged) -> list[Line]:
-    names = [lines.name_of(run, record.cell) for record, _ in group[:_MOST_CELLS]]
-    if len(group) > _MOST_CELLS:
-        names.append(f"... and {len(group) - _MOST_CELLS:,} more")
-    label = "cell" if len(group) == 1 else "cells"
+def _cells(run: Run, group: Group) -> list[Line]:
+    names = [lines.name_of(run, record.cell) for record in group.records[:_MOST_CELLS]]
+    if len(group.records) > _MOST_CELLS:
+        names.append(f"... and {len(group.records) - _MOST_CELLS:,} more")
+    label = "cell" if len(group.records) == 1 else "cells"
     return [lines.row("" if index else label, name) for index, name in enumerate(names)]
 
 

@@ -1,4 +1,4 @@
-"""A run's answer, as summary.md and report.html both give it: the outcome, the failures, and the rules."""
+"""A run's answer, as the terminal, summary.md and report.html give it: outcome, failures and rules."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
