@@ -1,7 +1,6 @@
 """A run as its events tell it, live or read back from its folder."""
 
 import datetime
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from matrixrun.core import events
@@ -44,13 +43,6 @@ class Run:
         self.notices: list[events.Noticed] = []
         # Rules expire by the day of the run, so that its verdicts read the same next year.
         self.today = day_of(started.time)
-
-    @classmethod
-    def replay(cls, started: events.RunStarted, later: Iterable[events.Event]) -> "Run":
-        run = cls(started)
-        for event in later:
-            run.hear(event)
-        return run
 
     def hear(self, event: events.Event) -> None:
         match event:
