@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 2 -m 'not slow and not engine'
+	$(BIN)/pytest -n 3 --dist=loadfile -m 'not slow and not engine'
 	$(BIN)/pytest -m 'engine and not slow'
 
 test-all: test
