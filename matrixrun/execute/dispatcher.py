@@ -143,8 +143,10 @@ class Dispatcher:
         id = next(self._ids)
         stem = f"preparations/{need.tag}-{int(self._run.began)}-{id}"
         order = Order(id=id, task=need.task, config=need.config, stem=stem)
+        # Two cells may fetch different files of one model.
+        told = any((at, str(other)) == (node, str(need)) for at, other, _ in self._preparing.values())
         self._preparing[id] = (node, need, order)
-        if need.task == "download" or need.config["environment"]["packages"]:
+        if not told and (need.task == "download" or need.config["environment"]["packages"]):
             self._emit(events.Noticed(time=self._clock(), text=f"{need} on {node}.", warning=False))
         return order
 
