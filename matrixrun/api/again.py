@@ -11,7 +11,7 @@ from typing import TextIO
 from matrixrun.api.planning import make_plan
 from matrixrun.api.restoring import Restorer
 from matrixrun.api.running import Finished, conduct
-from matrixrun.api.selection import Selection
+from matrixrun.api.selection import Selection, key_of
 from matrixrun.api.venue import Venue
 from matrixrun.config.load import change_settings
 from matrixrun.core.errors import ConfigError
@@ -81,23 +81,19 @@ def _selection_of(run: Run, overrides: Sequence[str], restorer: Restorer) -> Sel
     """What was asked for in this run, with these overrides on top. Changes into the run's working folder."""
     arguments = run.started.arguments
     own = [each for each in arguments if not each.startswith("-")]
-    replaced = {_key(each) for each in overrides}
+    replaced = {key_of(each) for each in overrides}
     later = [_from_here(each) for each in overrides]
     # A run's folder may have been moved to another machine, with its project.
     if (home := Path(run.started.folder)).is_dir() and not home.samefile("."):
         print(f"Working in {printable(str(home))}, as that run did.", file=sys.stderr)
         os.chdir(home)
     return Selection(
-        overrides=[*(restorer.fill(each) for each in own if _key(each) not in replaced), *later],
+        overrides=[*(restorer.fill(each) for each in own if key_of(each) not in replaced), *later],
         multirun="-m" in arguments,
         config_dirs=[
             Path(each.removeprefix(_CONFIG_DIR)) for each in arguments if each.startswith(_CONFIG_DIR)
         ],
     )
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def _from_here(override: str) -> str:

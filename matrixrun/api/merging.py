@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from matrixrun.api.selection import key_of
 from matrixrun.core import events
 from matrixrun.core.errors import ConfigError, RunError
 from matrixrun.core.settings import Settings
@@ -88,16 +89,12 @@ def _require_one_run(shards: list[_Shard]) -> None:
 def _nature(shard: _Shard) -> dict[str, object]:
     started = shard.run.started
     overrides = [each for each in started.arguments if not each.startswith("-")]
-    own = [each for each in overrides if _key(each).partition(".")[0] not in _RUN_KEYS]
+    own = [each for each in overrides if key_of(each).partition(".")[0] not in _RUN_KEYS]
     return {
         "number of shards": shard.place[1] or "unset",
         "command": " ".join(["matrixrun", *sorted(own)]),
         **{key: getattr(started.settings, key) for key in _MUST_AGREE},
     }
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def _started(shards: list[_Shard]) -> events.RunStarted:
@@ -106,7 +103,7 @@ def _started(shards: list[_Shard]) -> events.RunStarted:
     return dataclasses.replace(
         first,
         time=min(each.time for each in starts),
-        arguments=tuple(each for each in first.arguments if _key(each) != "shard"),
+        arguments=tuple(each for each in first.arguments if key_of(each) != "shard"),
         settings=dataclasses.replace(first.settings, shard=None),
         suites=tuple({suite.name: suite for each in starts for suite in each.suites}.values()),
         nodes=tuple({node.name: node for each in starts for node in each.nodes}.values()),

@@ -68,7 +68,7 @@ def make_plan(
     matrix: Matrix, settings: Settings, nodes: tuple[Node, ...], history: History | None = None
 ) -> Plan:
     today, forecast = day_of(time.time()), Forecast(history or History(), nodes, settings.repeat)
-    facts_of = _known_ahead(settings)
+    facts_of = known_ahead(settings)
     skips, notes, jobs = {}, {}, []
     for cell in matrix.cells:
         key, config = cell.key, cell.config
@@ -100,7 +100,7 @@ def make_plan(
 
 def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     """Each cell with the config that it would run with here."""
-    today, facts_of = day_of(time.time()), _known_ahead(settings)
+    today, facts_of = day_of(time.time()), known_ahead(settings)
     applied = (workarounds_of(cell, standings(cell, facts_of(cell), today)) for cell in matrix.cells)
     cells = [
         dataclasses.replace(cell, config=cell.config_with(names))
@@ -109,7 +109,7 @@ def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     return dataclasses.replace(matrix, cells=tuple(cells))
 
 
-def _known_ahead(settings: Settings) -> Callable[[Cell], Facts]:
+def known_ahead(settings: Settings) -> Callable[[Cell], Facts]:
     """Versions are known before the run only for this interpreter, on this machine."""
     here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
     return lambda cell: here if environment_key(cell.config) == "own" else Facts()

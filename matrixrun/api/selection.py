@@ -82,3 +82,7 @@ class Selection:
                     key, problem, hint = mistake
                     raise ConfigError(place_of(self.request, cell, key), f"{key}: {problem}", hint)
             seen |= {(driver, id(workload)), content}
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

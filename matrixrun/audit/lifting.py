@@ -4,11 +4,12 @@ import dataclasses
 import datetime
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from matrixrun.api.planning import known_ahead
 from matrixrun.api.selection import Selection
 from matrixrun.audit import audit_report
 from matrixrun.audit.findings import Finding, Trial, finding_of
@@ -22,8 +23,6 @@ from matrixrun.execute.machine import device_of
 from matrixrun.judge.run import day_of
 from matrixrun.judge.standing import CHANGES_NOTHING, standing
 from matrixrun.matrix.select import select
-from matrixrun.node.agent import environment_key
-from matrixrun.node.versions import installed_versions
 from matrixrun.report.folder import create_folder
 
 # A race that strikes one try in four is missed by 6% of audits.
@@ -48,9 +47,9 @@ def audit(selection: Selection, stream: TextIO) -> Audit:
         whole = dataclasses.replace(selection, only=(), cells=()).matrix(device)
         wanted = [_TRIAL.sub("", id) for id in selection.cells]
         picked = {cell.key for cell in select(whole, selection.only, wanted).cells}
-        here = Facts() if selection.settings.cluster.address else Facts(versions=installed_versions())
+        facts_of = known_ahead(selection.settings)
         covered = [
-            (each, list(_trials(each, picked, here, today, _tries(each.rule, selection))))
+            (each, list(_trials(each, picked, facts_of, today, _tries(each.rule, selection))))
             for each in coverage_of([whole])
         ]
         trials = [trial for _, own in covered for trial in own if trial.lifted]
@@ -74,13 +73,13 @@ def _tries(rule: Rule, selection: Selection) -> int:
 
 
 def _trials(
-    coverage: Coverage, picked: set[str], here: Facts, today: datetime.date, tries: int
+    coverage: Coverage, picked: set[str], facts_of: Callable[[Cell], Facts], today: datetime.date, tries: int
 ) -> Iterator[Trial]:
     for cell in coverage.cells:
         rule = next(each for each in cell.rules if identity(each) == identity(coverage.rule))
         # In its place goes a rule that only watches: it changes nothing, and spares the failure its retries.
         probe = dataclasses.replace(rule, action="xfail", strict=False, expires=None, set={})
-        found = standing(probe, cell, here if environment_key(cell.config) == "own" else Facts(), today)
+        found = standing(probe, cell, facts_of(cell), today)
         if found.state == "dormant":
             yield Trial(cell, probe, idle=f"it is dormant: {found.why}")
         elif rule.action == "workaround" and not cell.patches.get(rule.name):
