@@ -38,7 +38,6 @@ class Venue:
             environ={},
             causes=load_causes(conf_dirs),
             log_cap=settings.reports.log_cap,
-            share_compile_cache=settings.compile_cache == "shared",
         )
         self._stack = contextlib.ExitStack()
         self._machine = Machine.detect()

@@ -23,6 +23,14 @@ class Leak:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Slowdown:
+    """A fast path that an attempt should have taken and could not."""
+
+    path: Literal["warm_start", "compile_cache"]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attempt:
     """Times are Unix seconds. `log`, `out` and `stacks` are relative to the run's folder.
 
@@ -43,7 +51,9 @@ class Attempt:
     leaks: tuple[Leak, ...] = ()
     notes: tuple[str, ...] = ()
     phase: str = "start"
-    warm: bool = False
+    warm: bool = False  # Whether it was forked with its imports done.
+    seeded: bool = False  # Whether it started with files from the compile cache.
+    slowdowns: tuple[Slowdown, ...] = ()
     shared_gpu: bool = False
     facts: Facts = field(default_factory=Facts)
     workarounds: tuple[str, ...] = ()

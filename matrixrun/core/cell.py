@@ -42,6 +42,7 @@ class Cell:
     adjusted: Mapping[str, Any] = field(default_factory=dict)
     included: bool = False
     baseline: str | None = None
+    inferred: tuple[str, ...] = ()  # The dotted keys whose values were read from the model's files.
 
     @property
     def key(self) -> str:

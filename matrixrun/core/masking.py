@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 # such as "failed" must not damage the journal. Ids are made without their secrets.
 _KEPT = frozenset(
     {"ending", "stop", "action", "kind", "device", "unfit", "compile_cache", "shard", "facts", "metrics"}
+    | {"path", "inferred"}
     | {"id", "suite", "name", "baseline", "rule", "workarounds", "log", "out", "stacks", "folder"}
 )
 

@@ -32,6 +32,7 @@ class Settings:
     reports: ReportSettings = field(default_factory=ReportSettings)
     unfit: Literal["skip", "fail"] = "skip"
     leaks: Literal["report", "fail"] = "report"
+    # This is no longer a key of the run. It applies to stored cells whose config lacks the key.
     compile_cache: Literal["private", "shared"] = "private"
     max_failures: int | None = None
     budget: float | None = None

@@ -52,6 +52,8 @@ def attempt_of(underway: Underway, ended: Ended, folder: Path, may_be_displaced:
         notes=notes,
         phase=ended.phase,
         warm=ended.warm,
+        seeded=ended.seeded,
+        slowdowns=ended.slowdowns,
         shared_gpu=underway.shared_gpu,
         facts=_worth_keeping(underway.facts, underway.cell),
         workarounds=underway.workarounds,

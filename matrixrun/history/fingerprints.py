@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from matrixrun.core.cell import Config
+from matrixrun.core.cell import Cell, Config, assign
 from matrixrun.core.secrets import find_secrets, mask_of
+from matrixrun.history.records import CellHistory
 
 # These say how patient a run is with a cell, not what the cell does.
 _IGNORED = frozenset({"timeout", "retry", "estimate"})
@@ -26,9 +27,37 @@ class Fingerprints:
     def __init__(self) -> None:
         self._surroundings = find_secrets(os.environ)
         self._read: dict[tuple[str, int], _Section] = {}
+        self._stated_models: dict[tuple[int, tuple[str, ...]], tuple[Any, Any]] = {}
 
-    def of(self, config: Config) -> str:
-        """The same whatever the timeouts, the retry policy, the estimate and the values of secrets."""
+    def of(self, cell: Cell) -> str:
+        """Return the cell's key in the history.
+
+        It does not depend on timeouts, the retry policy, the estimate, the values of secrets, or what was
+        read from the model's files. It depends on `compile_cache` only where that is an axis.
+        """
+        return self._hash(self._stated(cell))
+
+    def find(self, cell: Cell, known: Mapping[str, CellHistory]) -> CellHistory | None:
+        """Return the cell's history. A cell that is new to `auto` inherits that of its whole-GPU form."""
+        config = self._stated(cell)
+        found = known.get(self._hash(config))
+        if found is None and config["resources"]["gpu_memory"] == "auto":
+            return known.get(self._hash(assign(config, "resources.gpu_memory", None)))
+        return found
+
+    def _stated(self, cell: Cell) -> Config:
+        config, model = dict(cell.config), cell.config["model"]
+        if "compile_cache" not in cell.axes:
+            config.pop("compile_cache", None)
+        if cell.inferred or "shape" in model:
+            if (key := (id(model), cell.inferred)) not in self._stated_models:
+                stated = {k: None if f"model.{k}" in cell.inferred else v for k, v in model.items()}
+                stated.pop("shape", None)
+                self._stated_models[key] = (model, stated)
+            config["model"] = self._stated_models[key][1]
+        return config
+
+    def _hash(self, config: Config) -> str:
         texts = sorted([section.text for section in self._sections(config)])
         return hashlib.sha256("".join(texts).encode()).hexdigest()[:20]
 

@@ -26,7 +26,7 @@ class Forecast:
 
     def job(self, cell: Cell, config: Config, demand: Demand) -> Job:
         """`config` is the cell's under its workarounds, and `demand`, which fits, is what that asks for."""
-        known = self._cells.get(self._fingerprints.of(cell.config)) if self._cells else None
+        known = self._fingerprints.find(cell, self._cells) if self._cells else None
         if known is None:
             return Job(cell.key, demand, estimate_of(config) * self._repeat)
         seconds = _expected_seconds(known) or estimate_of(config)

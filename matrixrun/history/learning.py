@@ -37,7 +37,7 @@ def with_run(history: History, run: Run, name: str) -> History:
         if judgement.verdict == "skipped" or not record.attempts:
             continue
         cell, secrets = record.cell, fingerprints.secrets_of(record.cell.config)
-        known = cells.get(key := fingerprints.of(cell.config))
+        key, known = fingerprints.of(cell), fingerprints.find(cell, cells)
         others = [each for each in known.outcomes if each.time != time] if known else []
         outcome = _outcome(time, masked(name, secrets), record, judgement, secrets)
         cells[key] = CellHistory(

@@ -63,7 +63,7 @@ class Collection:
         stated = environment["python"] and os.path.expanduser(environment["python"])  # noqa: PTH111
         python = (stated and shutil.which(self._cwd / stated if "/" in stated else stated)) or sys.executable
         work, cwd = str(log.parent), str(self._cwd)
-        setup = Setup(work=work, cwd=cwd, environ=os.environ, causes={}, log_cap=0, share_compile_cache=False)
+        setup = Setup(work=work, cwd=cwd, environ=os.environ, causes={}, log_cap=0)
         variables.install_site(work)
         paths = [str(self._cwd / Path(path).expanduser()) for path in environment["paths"] or ()]
         env = {

@@ -121,7 +121,7 @@ class Agent:
         with contextlib.ExitStack() as claims:
             own = variables.port_variables(claims.enter_context(claim_ports()))
             cache = None
-            if self._setup.share_compile_cache:
+            if order.config.get("compile_cache") == "shared":
                 names = [self._cards[gpu].gpu.name for gpu in order.gpus[:1] if gpu in self._cards]
                 pool = cache_folder(self._setup.environ) / "compiled" / digest([python, names])
                 cache = claims.enter_context(CompileCache.claim(pool))

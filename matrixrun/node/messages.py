@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from matrixrun.cause.cause import Cause
-from matrixrun.core.attempt import Ending, Leak
+from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cell import Config
 
 
@@ -21,7 +21,6 @@ class Setup:
     environ: Mapping[str, str]
     causes: Mapping[str, Any]
     log_cap: int
-    share_compile_cache: bool
     folder: str | None = None
     moved: Mapping[str, str] = field(default_factory=dict)
 
@@ -59,6 +58,8 @@ class Ended:
     has_stacks: bool = False
     foreign: float = 0.0
     versions: Mapping[str, str] = field(default_factory=dict)
+    seeded: bool = False
+    slowdowns: tuple[Slowdown, ...] = ()
 
 
 @dataclass(frozen=True)

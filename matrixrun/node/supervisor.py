@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -79,7 +80,10 @@ class Supervisor:
         if self._log.write_error:
             self._notes.append(f"The log is incomplete: {self._log.write_error}.")
         result = self._result or {}
-        metrics = {"peak_memory": self._census.peak_memory} if self._census.peak_memory else {}
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        metrics = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3)}
+        if self._census.peak_memory:
+            metrics["peak_memory"] = self._census.peak_memory
         ended = {
             "start": self._start,
             "ending": ending,
@@ -141,6 +145,8 @@ class Supervisor:
                 self._phase = str(message["phase"])
                 self._tell(phase=self._phase)
                 self._census.weigh_soon()  # The end of loading is when a short cell holds most.
+            if leak := message.get("leak"):
+                self._leak(leak["kind"], [leak["detail"]])
             if "result" in message:
                 self._result = message["result"]
                 self._watchdog.hear_result(time.monotonic())
