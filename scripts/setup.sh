@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Builds .venv with matrixrun, its development tools and a vLLM that suits this machine.
-#   PYTHON      the interpreter to build it from (default: python3)
-#   VLLM_WHEEL  without a GPU: a CPU wheel of vLLM to use in place of the community build
+#   PYTHON        the interpreter to build it from (default: python3)
+#   VLLM_VERSION  with a GPU: a release of vLLM to use in place of the one in scripts/vllm-cuda.txt
+#   VLLM_WHEEL    without a GPU: a CPU wheel of vLLM to use in place of the community build
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,8 +12,13 @@ python=.venv/bin/python
 install() { .venv/bin/uv pip install --quiet --python "$python" --compile-bytecode "$@"; }
 
 if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then
-  echo "Found an NVIDIA GPU: installing vllm."
-  install --editable '.[dev,vllm]'
+  if [ -n "${VLLM_VERSION:-}" ]; then
+    echo "Found an NVIDIA GPU: installing vLLM $VLLM_VERSION."
+    install --editable '.[dev,vllm]' "vllm==$VLLM_VERSION"
+  else
+    echo "Found an NVIDIA GPU: installing the vLLM of scripts/vllm-cuda.txt. VLLM_VERSION chooses another."
+    install --editable '.[dev,vllm]' --constraints scripts/vllm-cuda.txt
+  fi
   "$python" -m compileall -q matrixrun
   exit
 fi

@@ -1,6 +1,6 @@
 # The 17 cases of Ray's test_batch_vllm.py, by number: docs/ray-cases.md. The models with `smol` or
 # `distil` in their names stand in on a CPU.
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: Batch inference with ray.data.llm
 set:
   driver: ray_data

@@ -1,4 +1,4 @@
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: Embeddings and class scores from vLLM, which must be those of plain transformers
 set:
   workload.rows: 60

@@ -1,4 +1,4 @@
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: A fault that needs a full batch, planted in an example worker
 set:
   workload.sampling: {max_tokens: 4, ignore_eos: true}

@@ -1,4 +1,4 @@
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: LoRA adapters by row, which must change the base model's answers
 set:
   workload: lora

@@ -1,4 +1,4 @@
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: vLLM's OpenAI-compatible server, under concurrent requests
 set:
   driver: vllm_serve

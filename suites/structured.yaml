@@ -1,4 +1,4 @@
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: Answers held to a choice, a regular expression and a JSON schema
 set:
   workload: structured

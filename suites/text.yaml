@@ -1,4 +1,4 @@
-defaults: [_cpu, /known_issues/vllm, _self_]
+defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: Chat, and text whose answers must not change with the parallel layout
 set:
   workload.rows: 60

@@ -1,4 +1,4 @@
-defaults: [_cpu, _self_]
+defaults: [_cpu, _gpu, _self_]
 description: Vision-language batch inference
 set:
   workload: vision

@@ -1,6 +1,6 @@
 # SmolVLM's architecture with 2 layers, heads that split over 2 or 4 ranks, and random weights.
 # It exercises tensor parallelism anywhere. Its text is noise.
-id: HuggingFaceTB/SmolVLM-256M-Instruct
+defaults: [_smolvlm, _self_]
 heads: 12
 kv_heads: 4
 layers: 2
@@ -12,4 +12,3 @@ engine:
   hf_overrides:
     text_config: {num_attention_heads: 12, num_key_value_heads: 4, num_hidden_layers: 2}
     vision_config: {num_hidden_layers: 2}
-  mm_processor_kwargs: {do_image_splitting: false, size: {longest_edge: 512}}

@@ -31,7 +31,10 @@ exclude:  # Drops cells of the product.
 
 # To test a model on vLLM, replace all three sections with these lines:
 #
-# defaults: [_cpu, _self_]  # What vLLM needs where there is no GPU.
+# defaults:
+#   - _cpu  # What vLLM needs where there is no GPU.
+#   - _gpu  # On GPUs it sets resources.gpu_memory: auto, so that small cells share a card.
+#   - _self_
 # set:
 #   model: HuggingFaceTB/SmolLM2-135M-Instruct  # Any Hugging Face id or folder.
 #   workload: chat

@@ -59,3 +59,25 @@ def test_a_suite_is_valid_on_both_devices_has_its_baselines_and_grows_on_gpus(tm
         assert {cell.baseline for cell in found} <= {None, *(cell.key for cell in found)}
     assert len(small) <= 8
     assert max(cell.value("model.weights") or 0 for cell in full) > 2**30
+
+
+@pytest.mark.parametrize(
+    "suite", ["batch", "embed", "long_batches", "lora", "serve", "structured", "text", "vlm"]
+)
+def test_a_suite_shares_gpus_and_sets_no_gpu_budget_on_a_cpu(tmp_path, suite):
+    for device, budget in (("cuda", "auto"), ("cpu", None)):
+        found = cells(tmp_path, device, f"suite={suite}")
+        assert {cell.config["resources"]["gpu_memory"] for cell in found} == {budget}
+
+
+@pytest.mark.parametrize("model", ["smolvlm", "smolvlm_shrunk"])
+def test_smolvlm_has_one_tile_for_an_image_and_a_workaround_that_splits_it(tmp_path, model):
+    (cell,) = cells(tmp_path, "cuda", f"model={model}")
+    (rule,) = cell.rules
+    assert (rule.action, rule.versions) == ("workaround", {"vllm": "<0.32"})
+    assert [
+        config["engine"]["mm_processor_kwargs"] for config in (cell.config, cell.config_with([rule.name]))
+    ] == [
+        {"do_image_splitting": False, "size": {"longest_edge": 512}},
+        {"do_image_splitting": True, "size": {"longest_edge": 1024}},
+    ]

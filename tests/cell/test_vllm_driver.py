@@ -6,11 +6,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-import yaml
-from cell_support import COLD, ROOT, cell_config, run_cell
+from cell_support import COLD, cell_config, run_cell
 
 from matrixrun.cell import main
+from matrixrun.config.load import load
 from matrixrun.judge.checks import check
+from matrixrun.matrix.expand import expand
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -41,9 +42,10 @@ def cpu_build():
 
 
 def run(folder, scratch, script, model, **changes):
-    stated = yaml.safe_load((ROOT / "conf" / "model" / f"{model}.yaml").read_text())
+    (cell,) = expand(load([f"model={model}"], multirun=False, config_dirs=(), cwd=folder), "cpu").cells
+    stated = cell.config
     engine = {"enforce_eager": True, "dtype": "float32", "max_model_len": 512, "kv_cache_memory_bytes": 2**27}
-    config = cell_config(model={"id": stated["id"]}, engine=engine | stated["engine"], **changes)
+    config = cell_config(model={"id": stated["model"]["id"]}, engine=engine | stated["engine"], **changes)
     main.fetch(config)
     env = {
         **main.variables(config),
