@@ -29,7 +29,9 @@ def test_the_run_keys_are_the_fields_of_the_settings():
         for name, value in dataclasses.asdict(Settings()).items()
         for inner in (value if isinstance(value, dict) else [""])
     }
-    assert {key.name for key in keys.RUN_KEYS} == fields
+    assert {key.name for key in keys.RUN_KEYS} == fields - {
+        "compile_cache"
+    }  # Only stored runs have that one.
 
 
 def test_a_bare_cell_has_every_key_at_the_default_of_the_table(project):
