@@ -157,6 +157,7 @@ RUN_KEYS = (
     Key("reports.log_cap", size(least_plain=1024), _RUN.reports.log_cap, "The most that is kept of one attempt's log."),
     Key("unfit", choice("skip", "fail"), _RUN.unfit, "`skip` or `fail` a cell that cannot run on this hardware."),
     Key("leaks", choice("report", "fail"), _RUN.leaks, "`report` what a cell leaves behind, or `fail` the cell."),
+    Key("compile_cache_size", size(least_plain=1024), _RUN.compile_cache_size, "The most that the compile cache may take on a node. The least recently used entries are deleted first."),
     Key("max_failures", optional(COUNT), _RUN.max_failures, "Stop after this many red cells."),
     Key("budget", optional(DURATION), _RUN.budget, "A time limit for the run."),
     Key("repeat", COUNT, _RUN.repeat, "Run each cell this many times."),

@@ -34,6 +34,7 @@ class Settings:
     leaks: Literal["report", "fail"] = "report"
     # This is no longer a key of the run. It applies to stored cells whose config lacks the key.
     compile_cache: Literal["private", "shared"] = "private"
+    compile_cache_size: int = 10 * 2**30
     max_failures: int | None = None
     budget: float | None = None
     repeat: int = 1
