@@ -56,7 +56,9 @@ def test_a_suite_is_valid_on_both_devices_has_its_baselines_and_grows_on_gpus(tm
     small, full = (cells(tmp_path, device, f"suite={suite}") for device in ("cpu", "cuda"))
     for found in (small, full):
         assert all(validate(cell.config) is None for cell in found)
-        assert {cell.baseline for cell in found} <= {None, *(cell.key for cell in found)}
+        baselines = {cell.baseline for cell in found} - {None}
+        assert baselines <= {cell.key for cell in found}
+        assert bool(baselines) == (suite not in ("structured", "long_batches"))
     assert len(small) <= 8
     assert max(cell.value("model.weights") or 0 for cell in full) > 2**30
 

@@ -76,7 +76,7 @@ def test_repeat_adds_attempts_and_one_failure_is_not_forgotten():
     assertion = builders.cause(type="AssertionError", kind="assertion")
     run, _ = run_of(cells(), lambda order, node: fails(assertion) if order.number == 2 else (1, {}), repeat=4)
     assert [attempt.round for attempt in attempts(run)[0]] == [1, 2, 3, 4]
-    assert verdicts(run) != ["passed"]
+    assert verdicts(run) == ["failed"]
 
 
 @pytest.mark.parametrize(("phase", "warm"), [("load", [True, False]), ("run", [True])])

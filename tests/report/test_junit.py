@@ -1,4 +1,5 @@
 import os
+import re
 
 import builders as b
 import junitparser
@@ -17,6 +18,23 @@ from matrixrun.report.write import write_reports
 
 SCHEMA = os.environ.get("JUNIT_SCHEMA")
 NAMES = [id.removeprefix("vars.n=") for id in sample_run.VERDICTS]
+RETRIES = ("flakyFailure", "rerunFailure")
+# For each element: its required attributes, its optional ones, and a pattern for its children's tags.
+# Jenkins's schema accepts all of this. The schema itself is not in this repository.
+ELEMENTS = {
+    "testsuites": ("", "name time tests failures errors", "(testsuite )*"),
+    "testsuite": ("name tests failures errors", "skipped time timestamp file", "(testcase )*"),
+    "testcase": (
+        "name",
+        "classname time",
+        "(skipped |error |failure )?(rerunFailure )*(flakyFailure )*(system-out )?",
+    ),
+    "skipped": ("", "message", ""),
+    "system-out": ("", "", ""),
+    "stackTrace": ("", "", ""),
+    **dict.fromkeys(("error", "failure"), ("", "type message", "")),
+    **dict.fromkeys(RETRIES, ("type", "message", "(stackTrace )?")),
+}
 
 
 def written(run, folder):
@@ -41,6 +59,16 @@ def test_it_is_valid_for_jenkins(sample, tmp_path):
     schema = etree.XMLSchema(etree.parse(SCHEMA))
     schema.assertValid(written(sample, tmp_path))
     schema.assertValid(written(b.run([]), tmp_path))
+
+
+def test_elements_have_only_the_allowed_attributes_and_children_in_order(sample, tmp_path):
+    elements = [*written(sample, tmp_path).iter(), *written(b.run([]), tmp_path).iter()]
+    assert {element.tag for element in elements} == set(ELEMENTS)
+    for element in elements:
+        required, optional, children = ELEMENTS[element.tag]
+        assert set(required.split()) <= set(element.attrib) <= {*required.split(), *optional.split()}
+        assert re.fullmatch(children, "".join(f"{child.tag} " for child in element))
+        assert re.fullmatch(r"\d+(\.\d{1,3})?", element.get("time", "0"))
 
 
 def test_each_verdict_has_its_one_element(sample, tmp_path):
