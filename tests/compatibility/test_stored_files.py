@@ -1,0 +1,73 @@
+"""Files that the release wrote are read whole, and the same names are written today."""
+
+import dataclasses
+import json
+
+import pytest
+
+import matrixrun
+from matrixrun.cell import outputs
+from matrixrun.history.store import record_run
+from matrixrun.report.journal import Journal, read_run
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def stored_events(folder):
+    events = []
+    read_run(folder, events.append)
+    return events
+
+
+def test_every_field_of_every_event_is_read(samples, assert_contains):
+    found = [[type(e).__name__, dataclasses.asdict(e)] for e in stored_events(samples / "every_field")]
+    assert_contains(found, json_lines(samples / "every_field/expected.jsonl"))
+
+
+def test_every_field_of_every_event_is_written_under_the_same_name(samples, tmp_path, assert_contains):
+    with Journal(tmp_path) as journal:
+        for event in stored_events(samples / "every_field"):
+            journal(event)
+    assert_contains(json_lines(tmp_path / "events.jsonl"), json_lines(samples / "every_field/events.jsonl"))
+
+
+def test_results_json_is_rebuilt_with_every_field(project, samples, assert_contains):
+    results = samples / "every_field/results.json"
+    expected = json.loads(results.read_text())
+    results.unlink()
+    outcome = project.run("report", results.parent)
+    assert results.exists(), outcome.output
+    assert_contains(json.loads(results.read_text()), expected, ignored=("reason", "notes", "cut_short"))
+
+
+def test_history_keeps_every_field_when_a_run_is_added(samples, assert_contains):
+    path = samples / "history.json"
+    before = json.loads(path.read_text())
+    assert record_run(path, read_run(samples / "every_field"), "later") is None
+    after = json.loads(path.read_text())
+    assert len(after["cells"]) > len(before["cells"])
+    for history in (before, after):
+        tables = {
+            "run": history.pop("runs"),
+            "cause": history.pop("causes"),
+            "versions": history.pop("versions"),
+        }
+        for outcome in (outcome for cell in history["cells"].values() for outcome in cell["outcomes"]):
+            outcome.update({name: table[outcome[name]] for name, table in tables.items() if name in outcome})
+    assert_contains(after, before)
+
+
+@pytest.mark.parametrize("override", ["timeout.total=2h", "retry.backoff=9"])
+def test_history_keeps_its_estimates(project, samples, override):
+    overrides = ("suite=estimates", "device=cuda", "cluster=h100_x8", f"history={samples / 'history.json'}")
+    plan = matrixrun.load(*overrides, override, cwd=project.path).plan()
+    seconds = {cell.id: cell.end - cell.start for cell in plan.cells}
+    assert seconds == pytest.approx(json.loads((samples / "estimates.json").read_text()))
+
+
+def test_every_field_of_an_answer_is_read_and_written(samples, tmp_path, assert_contains):
+    expected = json_lines(samples / "outputs.jsonl")
+    outputs.append(tmp_path, outputs.read(samples), phase=3, replica=1)
+    assert_contains(json_lines(tmp_path / "outputs.jsonl"), expected)
