@@ -17,6 +17,7 @@ from matrixrun.judge.run import day_of
 from matrixrun.judge.standing import CHANGES_NOTHING, Standing, overruled, skip_of, standings, workarounds_of
 from matrixrun.matrix.coverage import cover
 from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.model_sizes import with_model_sizes
 from matrixrun.node.agent import environment_key
 from matrixrun.node.versions import installed_versions
 from matrixrun.plan.demand import demand_of, why_unfit
@@ -61,7 +62,8 @@ def expand_for(selection: Selection, nodes: tuple[Node, ...]) -> tuple[Matrix, S
         matrix = cover(matrix, settings.coverage)
     if settings.shard:
         matrix = shard(matrix, settings.shard)
-    return matrix, settings, nodes
+    # Sizes are read last, so that every machine makes the same shards, whether it reaches the hub or not.
+    return with_model_sizes(matrix, selection.cwd), settings, nodes
 
 
 def make_plan(
@@ -80,7 +82,7 @@ def make_plan(
                 skips[key] = skip
                 continue
             config = cell.config_with(workarounds_of(cell, rules, "unknown"))
-        demand = demand_of(config)
+        demand = demand_of(config, nodes)
         if reason := why_unfit(config, demand, nodes, settings.cluster):
             skips[key] = CellSkipped(cell=key, reason=reason)
         else:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.driver import Config
+from matrixrun.core.model_config import overridden
+from matrixrun.core.shape import count_of
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LIST_SECONDS = 20
@@ -73,16 +75,29 @@ def places_of(config: Config) -> dict[str, str]:
 def model_config(config: Config) -> dict[str, Any]:
     """The model's config.json under `engine.hf_overrides`, as far as it is at hand."""
     engine = config["engine"]
-    if stated := engine.get("config"):
-        return dict(stated)
-    file = Path(places_of(config)["model"], "config.json")
-    return {**(json.loads(file.read_bytes()) if file.is_file() else {}), **(engine.get("hf_overrides") or {})}
+    if not (stated := engine.get("config")):
+        file = Path(places_of(config)["model"], "config.json")
+        stated = json.loads(file.read_bytes()) if file.is_file() else {}
+    return overridden(stated, engine.get("hf_overrides") or {})
 
 
 def weights_in(folder: Path) -> int | None:
-    """The size of a model's files of weights."""
+    """The size of a model's weights. Its index gives the size of shards that are not all there."""
     names = [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
-    return sum((folder / name).stat().st_size for name in _weight_files(names, _WEIGHTS["auto"])) or None
+    present = weight_files(names)
+    for index in sorted(folder.glob("*.index.json")):
+        listing = json.loads(index.read_bytes())
+        shards = set(listing.get("weight_map", {}).values())
+        if shards and shards <= set(present):
+            present = list(shards)
+        elif not present or shards & set(present):
+            return count_of(listing.get("metadata", {}).get("total_size"))
+    return sum((folder / name).stat().st_size for name in present) or None
+
+
+def weight_files(files: Sequence[str]) -> list[str]:
+    """The files that vLLM loads by default."""
+    return _weight_files(files, _WEIGHTS["auto"])
 
 
 def fetch(download: Download) -> None:

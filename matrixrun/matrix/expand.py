@@ -1,7 +1,7 @@
 """From suites and overrides to cells."""
 
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
@@ -25,18 +25,19 @@ class Matrix:
     """Cells come suite by suite and case by case: the product with its last axis fastest, then the rows.
 
     `left_out` counts the cells that filters, coverage or a shard took away, and `remarks` tell of them.
+    `unread` has the reason for each model whose config could not be read, by the model's id.
     """
 
     suites: tuple[Suite, ...]
     cells: tuple[Cell, ...]
     remarks: tuple[str, ...] = ()
     left_out: int = 0
+    unread: Mapping[str, str] = field(default_factory=dict)
 
     def keeping(self, keys: Container[str], *remarks: str) -> "Matrix":
         cells = tuple(cell for cell in self.cells if cell.key in keys)
-        return Matrix(
-            self.suites, cells, (*self.remarks, *remarks), self.left_out + len(self.cells) - len(cells)
-        )
+        left_out = self.left_out + len(self.cells) - len(cells)
+        return replace(self, cells=cells, remarks=(*self.remarks, *remarks), left_out=left_out)
 
 
 def expand(request: Request, device: Device) -> Matrix:

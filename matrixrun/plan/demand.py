@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from matrixrun.core import memory
 from matrixrun.core.cell import Config, has_model
+from matrixrun.core.gpu_budget import gpu_budget
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import size
@@ -34,30 +35,60 @@ class Demand:
         return self.min_card if self.gpu_memory is None else self.gpu_memory
 
 
-def demand_of(config: Config) -> Demand:
-    resources = config["resources"]
+def demand_of(config: Config, nodes: Sequence[Node] = ()) -> Demand:
+    """`nodes` are where the cell may run. Without them, it is sized for the largest cards and hosts."""
+    resources, is_model = config["resources"], has_model(config)
     gpus, budget, cpus, host = 0, resources["gpu_memory"], 1, 0
-    if has_model(config):
-        parallel, replicas = config["parallel"], memory.replicas_of(config)
-        ranks = parallel["tp"] * parallel["pp"] * replicas
-        if config["device"] != "cpu" or config["model"]["needs_gpu"]:
-            gpus = ranks
+    on_gpus = is_model and (config["device"] != "cpu" or config["model"]["needs_gpu"])
+    if is_model:
+        replicas, ranks = memory.replicas_of(config), memory.ranks_of(config)
+        if on_gpus:
+            # Each rank keeps a core busy. With several ranks, the scheduler is a busy process of its own.
+            gpus, cpus = replicas * ranks, replicas * (ranks + (ranks > 1))
+            host = replicas * memory.gpu_replica_host_bytes(config)
         else:
-            cpus, host = ranks, replicas * memory.cpu_replica_bytes(config)
+            cpus, host = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
     if resources["gpus"] is not None:
         gpus = resources["gpus"]
     if budget == "auto":
-        budget = memory.gpu_budget(config)
+        budget = _auto_budget(config, gpus, nodes) if gpus else None
     # Beside a neighbour, throughput would measure the schedule.
-    if has_model(config) and config["workload"]["checks"].get("min_tokens_per_second"):
+    if is_model and config["workload"]["checks"].get("min_tokens_per_second"):
         budget = None
-    return Demand(
+    demand = Demand(
         gpus=gpus,
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources["cpus"] is None else resources["cpus"],
         memory=host if resources["memory"] is None else resources["memory"],
-        min_card=memory.least_card(config, gpus) if has_model(config) and gpus and budget is None else 0,
+        min_card=memory.least_card(config, gpus) if is_model and gpus and budget is None else 0,
     )
+    return _within_host(config, demand, nodes) if on_gpus else demand
+
+
+def _auto_budget(config: Config, gpus: int, nodes: Sequence[Node]) -> int | None:
+    """An estimate that no card holds gives way to whole GPUs, on which the engine sizes its own cache."""
+    budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus])
+    cards = [_card(node, gpus) for node in nodes if len(node.gpus) >= gpus]
+    return None if budget and cards and budget > max(cards) else budget
+
+
+def _within_host(config: Config, demand: Demand, nodes: Sequence[Node]) -> Demand:
+    """Lowers the cores and host memory that were not stated to what a node with the GPUs has.
+
+    A GPU cell only runs slower on a small host, so it takes all of that host and is not skipped.
+    """
+    if any(_holds(node, demand) for node in nodes):
+        return demand
+    resources = config["resources"]
+    for node in sorted(nodes, key=lambda node: (node.cpus, node.memory), reverse=True):
+        lowered = replace(
+            demand,
+            cpus=min(demand.cpus, node.cpus) if resources["cpus"] is None else demand.cpus,
+            memory=min(demand.memory, node.memory) if resources["memory"] is None else demand.memory,
+        )
+        if _holds(node, lowered):
+            return lowered
+    return demand
 
 
 def estimate_of(config: Config) -> float:

@@ -22,9 +22,9 @@ def unfit(nodes=(NODE,), **changes):
     [
         ({"driver": "command", "parallel": {"tp": 4}}, Demand(0, None, 1, 0)),
         ({"driver": "python", "resources": {"gpus": 2, "gpu_memory": 5, "cpus": 0.5}}, Demand(2, 5, 0.5, 0)),
-        ({"parallel": {"tp": 2, "pp": 2, "replicas": {"min": 1, "max": 3}}}, Demand(12, None, 1, 0)),
-        ({"resources": {"gpu_memory": "auto"}}, Demand(1, None, 1, 0)),
-        ({"device": "cpu", "model": {"needs_gpu": True}}, Demand(1, None, 1, 0)),
+        ({"parallel": {"tp": 2, "pp": 2, "replicas": {"min": 1, "max": 3}}}, Demand(12, None, 15, 33 * GIB)),
+        ({"resources": {"gpu_memory": "auto"}}, Demand(1, None, 1, 3.5 * GIB)),
+        ({"device": "cpu", "model": {"needs_gpu": True}}, Demand(1, None, 1, 3.5 * GIB)),
         ({"device": "cpu", "resources": {"gpu_memory": 5, "memory": 7}}, Demand(0, None, 1, 7)),
         (
             {
@@ -62,7 +62,7 @@ def test_auto_takes_whole_gpus_when_the_length_is_not_known(length):
 
 def test_auto_holds_weights_and_cache_and_little_more():
     config = make_config(model=LLAMA, engine={"max_model_len": 4096}, resources={"gpu_memory": "auto"})
-    assert GIB < demand_of(config).gpu_memory - 16 * GIB - kv_cache_bytes(config) < 4 * GIB
+    assert GIB < demand_of(config).gpu_memory - 16 * GIB - kv_cache_bytes(config) < 7 * GIB
 
 
 @pytest.mark.parametrize(

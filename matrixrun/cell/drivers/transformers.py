@@ -14,7 +14,7 @@ from matrixrun.cell.drivers import transformers_engines as engines
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.rows import POOLING, batches_of
-from matrixrun.core import memory
+from matrixrun.core import gpu_budget, memory
 
 # transformers imports these only once they are used.
 _MODULES = (
@@ -108,9 +108,9 @@ def _take_device(config: Config) -> str:
         torch.set_num_threads(math.ceil((config["resources"]["cpus"] or 1) / memory.replicas_of(config)))
     if config["device"] == "cpu":
         return "cpu"
-    if budget := memory.rank_budget(config):
+    if budget := gpu_budget.rank_budget(config):
         card = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(memory.torch_fraction(budget, card))
+        torch.cuda.set_per_process_memory_fraction(gpu_budget.torch_fraction(budget, card))
     # cuDNN plans attention anew for each length, which is every step of generating.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return "cuda"

@@ -1,0 +1,54 @@
+"""The sizes of a model that its memory depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+# The sizes that a user may state, as keys under `model`.
+SIZES = ("heads", "kv_heads", "layers", "head_dim", "weights", "dtype")
+
+_WIDTHS = {"float64": 8, "float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
+# Llama 3's vocabulary stands in for one that is not known.
+_USUAL_VOCABULARY = 128256
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Shape:
+    """What a model's config says beyond `SIZES`. A cell's config holds it as JSON, in `model.shape`.
+
+    `latent` is the width of a token in the cache of multi-head latent attention, or 0.
+    `recurrent` is true if any layer keeps a state for each sequence, as Mamba's do.
+    Each of `encoders` has `hidden`, `intermediate`, `patch` (the input values of one patch) and `merge`
+    (the patches that become one token). `draft` describes the draft model as `model` does the main one.
+    """
+
+    hidden: int
+    intermediate: int
+    vocabulary: int
+    max_length: int | None = None
+    experts: int = 0
+    active_experts: int = 0
+    expert_intermediate: int = 0
+    latent: int = 0
+    recurrent: bool = False
+    quantized: bool = False
+    encoders: tuple[Mapping[str, int], ...] = ()
+    draft: Mapping[str, Any] | None = None
+
+
+def shape_of(model: Mapping[str, Any]) -> Shape:
+    """Returns the shape that was read from the model's files, or else a Llama's with the stated heads."""
+    if read := model.get("shape"):
+        return Shape(**read)
+    hidden = (model["heads"] or model["kv_heads"] or 0) * (model["head_dim"] or 0)
+    return Shape(hidden=hidden, intermediate=4 * hidden, vocabulary=_USUAL_VOCABULARY)
+
+
+def width_of(dtype: object) -> int | None:
+    """Returns the bytes of one value, or None for "auto" and unknown types."""
+    return _WIDTHS.get(str(dtype).removeprefix("torch."))
+
+
+def count_of(value: object) -> int | None:
+    """Returns a positive integer, or None. `engine.*` and a model's config may hold anything."""
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,138 @@
+"""Finds a model's config and the size of its weights: in its folder, in a cache, or on the hub."""
+
+import contextlib
+import json
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell import hub
+from matrixrun.core.cell import digest
+from matrixrun.node.folders import cache_folder
+
+# All models are asked for at once, so a hub that does not answer costs this much in all.
+_HUB_SECONDS = 8.0
+_FRESH_SECONDS = 24 * 3600
+_CONFIGS = ("config.json", "params.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A hub id or a folder. `cache` is the engine's `download_dir`."""
+
+    name: str
+    revision: str | None = None
+    cache: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`weights` is the size of the weight files. Without a `config`, `problem` says why there is none."""
+
+    config: dict[str, Any] | None = None
+    weights: int | None = None
+    problem: str = ""
+
+
+def read_models(sources: Iterable[Source], cwd: Path) -> dict[Source, ModelFiles]:
+    """Reads each model once. No weights are downloaded, and nothing is written to the hub's own cache."""
+    found, threads = {}, []
+    for source in sources:
+        folder = cwd / os.path.expanduser(source.name)  # noqa: PTH111  (Path raises for an unknown user)
+        if os.path.exists(folder) or not hub.is_repository(source.name):  # noqa: PTH110
+            found[source] = _from_folder(folder)
+            continue
+        found[source], is_final = _from_caches(source)
+        if not is_final:
+            # The hub's client does not limit name lookups and retries, but a thread can be abandoned.
+            threads.append(threading.Thread(target=_ask_hub, args=(source, found), daemon=True))
+    deadline = time.monotonic() + _HUB_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return dict(found)
+
+
+def _from_folder(folder: Path) -> ModelFiles:
+    try:
+        weights = hub.weights_in(folder)
+        for name in _CONFIGS:
+            if (folder / name).is_file():
+                return ModelFiles(_read_config(folder / name), weights)
+    except (OSError, ValueError) as error:
+        return ModelFiles(problem=f"its files cannot be read: {error}")
+    problem = "it has no config.json or params.json" if folder.exists() else "there is no such folder here"
+    return ModelFiles(weights=weights, problem=problem)
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file.name} is not JSON ({error})") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"{file.name} is not a JSON object")
+    return config
+
+
+def _from_caches(source: Source) -> tuple[ModelFiles, bool]:
+    """Returns the best that this machine has, and whether the hub need not be asked."""
+    best = ModelFiles(problem=f"the hub did not answer within {_HUB_SECONDS:g} s")
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        file = _saved_file(source)
+        best = ModelFiles(**json.loads(file.read_bytes()))
+        if time.time() - file.stat().st_mtime < _FRESH_SECONDS:
+            return best, True
+    from huggingface_hub import constants
+
+    with contextlib.suppress(OSError, ValueError):
+        if folder := hub.locate(hub.Download(source.name, source.revision, (), source.cache)):
+            cached = _from_folder(Path(folder))
+            if cached.config and (cached.weights or not best.config):
+                best = cached
+            if cached.config and cached.weights:
+                return best, True
+    if constants.HF_HUB_OFFLINE and not best.config:
+        best = ModelFiles(problem="it is not cached, and HF_HUB_OFFLINE is set")
+    return best, constants.HF_HUB_OFFLINE
+
+
+def _ask_hub(source: Source, found: dict[Source, ModelFiles]) -> None:
+    try:
+        found[source] = files = _from_hub(source)
+    except Exception as error:
+        if not found[source].config:
+            found[source] = ModelFiles(problem=f"it is not cached, and the hub gave {type(error).__name__}")
+        return
+    # The saved copy only spares the next plan a request, so a cache that cannot be written is no fault.
+    with contextlib.suppress(OSError):
+        if files.config:
+            _saved_file(source).parent.mkdir(parents=True, exist_ok=True)
+            _saved_file(source).write_text(json.dumps(asdict(files)))
+
+
+def _from_hub(source: Source) -> ModelFiles:
+    from huggingface_hub import HfApi
+
+    endpoint = os.environ.get("HF_ENDPOINT")
+    info = HfApi(endpoint).model_info(
+        source.name, revision=source.revision, files_metadata=True, timeout=_HUB_SECONDS
+    )
+    sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
+    weights = sum(sizes[name] for name in hub.weight_files(list(sizes))) or None
+    if not (name := next((name for name in _CONFIGS if name in sizes), None)):
+        return ModelFiles(weights=weights, problem="it has no config.json or params.json")
+    with tempfile.TemporaryDirectory() as folder:
+        file = HfApi(endpoint).hf_hub_download(source.name, name, revision=source.revision, cache_dir=folder)
+        return ModelFiles(_read_config(Path(file)), weights)
+
+
+def _saved_file(source: Source) -> Path:
+    key = digest([os.environ.get("HF_ENDPOINT"), source.name, source.revision])
+    return cache_folder(os.environ) / "models" / f"{key}.json"
