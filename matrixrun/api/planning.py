@@ -23,13 +23,15 @@ from matrixrun.node.versions import installed_versions
 from matrixrun.plan.demand import demand_of, why_unfit
 from matrixrun.plan.schedule import Schedule, schedule
 from matrixrun.plan.shards import shard
+from matrixrun.plan.unknowns import Unknowns
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not.
 
-    `remarks` are sentences on the cells that are not in it.
+    `remarks` are sentences on the cells that are not in it. `unknowns` say what is not known of
+    the models, and `warnings` where that makes the run slower.
     """
 
     settings: Settings
@@ -41,6 +43,8 @@ class Plan:
     remarks: tuple[str, ...]
     left_out: int
     schedule: Schedule
+    unknowns: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def plan_selection(selection: Selection) -> Plan:
@@ -71,7 +75,7 @@ def make_plan(
 ) -> Plan:
     today, forecast = day_of(time.time()), Forecast(history or History(), nodes, settings.repeat)
     facts_of = known_ahead(settings)
-    skips, notes, jobs = {}, {}, []
+    skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)
     for cell in matrix.cells:
         key, config = cell.key, cell.config
         if cell.rules:
@@ -87,6 +91,7 @@ def make_plan(
             skips[key] = CellSkipped(cell=key, reason=reason)
         else:
             jobs.append(forecast.job(cell, config, demand))
+            unknowns.add(config, jobs[-1].demand)
     return Plan(
         settings=settings,
         suites=matrix.suites,
@@ -95,6 +100,8 @@ def make_plan(
         skips=skips,
         notes=notes,
         remarks=(*matrix.remarks, *_gaps(settings, skips)),
+        unknowns=tuple(unknowns.remarks()),
+        warnings=tuple(unknowns.warnings()),
         left_out=matrix.left_out,
         schedule=schedule(jobs, nodes, settings.cluster),
     )

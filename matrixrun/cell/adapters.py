@@ -11,6 +11,7 @@ from typing import Any
 from matrixrun.cell import hub
 from matrixrun.cell.driver import Config
 from matrixrun.cell.rows import batches_of
+from matrixrun.core.model_config import text_config, text_section
 
 _RANDOM = re.compile(r"random(?:-(\d+))?")
 _RANK = 8
@@ -42,14 +43,13 @@ def downloads_of(config: Config) -> list[hub.Download]:
 
 def write_random(folder: Path, model: dict[str, Any], *, seed: int) -> None:
     """An adapter in PEFT's format on each layer's `v_proj`, as Llama, Mistral and Qwen name it."""
+    text = text_config(model)
     try:
-        hidden, heads, layers = (
-            model[k] for k in ("hidden_size", "num_attention_heads", "num_hidden_layers")
-        )
+        hidden, heads, layers = (text[k] for k in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     except KeyError as missing:
         raise ValueError(f"a random adapter needs a model like Llama, whose config has {missing}") from None
-    width = (model.get("num_key_value_heads") or heads) * (model.get("head_dim") or hidden // heads)
-    draw = random.Random(seed).random
+    width = (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or hidden // heads)
+    draw, module = random.Random(seed).random, _language_model(model)
     header, data = {}, bytearray()
     for layer in range(layers):
         for part, (rows, columns) in {"A": (_RANK, hidden), "B": (width, _RANK)}.items():
@@ -57,13 +57,20 @@ def write_random(folder: Path, model: dict[str, Any], *, seed: int) -> None:
             data += struct.pack(
                 f"<{rows * columns}f", *((2 * draw() - 1) * bound for _ in range(rows * columns))
             )
-            name = f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{part}.weight"
+            name = f"base_model.model.{module}.layers.{layer}.self_attn.v_proj.lora_{part}.weight"
             header[name] = {"dtype": "F32", "shape": [rows, columns], "data_offsets": [start, len(data)]}
     index = json.dumps(header).encode()
     index += b" " * (-len(index) % 8)
     (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(index)) + index + data)
     settings = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": ["v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+def _language_model(model: dict[str, Any]) -> str:
+    """The name of the module that holds the language model's layers, as vLLM has it."""
+    if model.get("model_type") in ("idefics3", "smolvlm"):
+        return "model.text_model"
+    return "language_model.model" if text_section(model) is not model else "model"
 
 
 def _names(config: Config) -> list[str]:

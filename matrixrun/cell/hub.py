@@ -12,7 +12,6 @@ from typing import Any
 
 from matrixrun.cell.driver import Config
 from matrixrun.core.model_config import overridden
-from matrixrun.core.shape import count_of
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LIST_SECONDS = 20
@@ -86,18 +85,21 @@ def weights_in(folder: Path) -> int | None:
     names = [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
     present = weight_files(names)
     for index in sorted(folder.glob("*.index.json")):
-        listing = json.loads(index.read_bytes())
-        shards = set(listing.get("weight_map", {}).values())
-        if shards and shards <= set(present):
-            present = list(shards)
-        elif not present or shards & set(present):
-            return count_of(listing.get("metadata", {}).get("total_size"))
+        match json.loads(index.read_bytes()):
+            case {"weight_map": dict(tensors), "metadata": {"total_size": int(total)}}:
+                shards = set(map(str, tensors.values()))
+                if not present or (shards & set(present) and shards - set(present)):
+                    return total
     return sum((folder / name).stat().st_size for name in present) or None
 
 
 def weight_files(files: Sequence[str]) -> list[str]:
-    """The files that vLLM loads by default."""
-    return _weight_files(files, _WEIGHTS["auto"])
+    """The files that vLLM loads by default, without further copies such as `model.fp16.safetensors`."""
+    found = _weight_files(files, _WEIGHTS["auto"])
+    for usual in (r"(pytorch_)?model-\d+-of-\d+\.\w+", r"(pytorch_)?model\.\w+"):
+        if chosen := [name for name in found if re.fullmatch(usual, name)]:
+            return chosen
+    return found
 
 
 def fetch(download: Download) -> None:

@@ -22,16 +22,17 @@ def execute(arguments: Arguments) -> Exit:
     plan = plan_selection(selection)
     if selection.history.problem:
         say(printable(selection.history.problem), sys.stderr)
+    remarks = [*plan.remarks, *plan.unknowns, *plan.warnings]
     if arguments.json:
-        print_json({**plan_json(plan.cells, plan.skips, plan.schedule), "remarks": plan.remarks})
+        print_json({**plan_json(plan.cells, plan.skips, plan.schedule), "remarks": remarks})
         return Exit.OK
     say(
         plan_text(
             plan.cells, plan.skips, plan.schedule, plan.nodes, plan.notes, shutil.get_terminal_size().columns
         )
     )
-    for remark in plan.remarks:
-        say(remark)
+    for remark in remarks:
+        say(printable(remark))
     if plan.settings.cluster.address:
         say("A plan does not ask cluster.address. Describe it with cluster.nodes, .gpus and .cpus.")
     return Exit.OK

@@ -61,7 +61,8 @@ class Cell:
             return self.suite
         if key in self.groups:
             return self.groups[key]
-        found = lookup(self.config, key)
+        # Conditions see only stated sizes, so that they match the same cells with and without a network.
+        found = None if key in self.inferred else lookup(self.config, key)
         return self.axes.get(key) if found is None else found
 
     def config_with(self, workarounds: Iterable[str]) -> Config:

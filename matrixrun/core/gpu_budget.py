@@ -1,7 +1,7 @@
 """Estimates the GPU memory of an engine, term by term. benchmarks/budgets.py measures how well."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from matrixrun.core import memory
@@ -37,10 +37,10 @@ class BatchLimits(NamedTuple):
     max_num_seqs: int
 
 
-def batch_limits(config: Config, gpus: Iterable[Gpu] = ()) -> BatchLimits:
+def batch_limits(config: Config, gpus: Sequence[Gpu] = ()) -> BatchLimits:
     """Returns the stated limits, or else the highest of vLLM's defaults for these cards."""
     engine, serves = config["engine"], config["driver"] == "vllm_serve"
-    if all([_has_small_defaults(gpu) for gpu in gpus] or [False]):
+    if gpus and all(map(_has_small_defaults, gpus)):
         tokens, sequences = 2048 if serves else 8192, 256
     else:
         tokens, sequences = 8192 if serves else 16384, 1024
@@ -59,7 +59,7 @@ def chunks_prefill(config: Config) -> bool:
     return not _pools(config) if stated is None else bool(stated)
 
 
-def gpu_budget(config: Config, gpus: Iterable[Gpu] = ()) -> int | None:
+def gpu_budget(config: Config, gpus: Sequence[Gpu] = ()) -> int | None:
     """What `gpu_memory=auto` comes to on each GPU, in whole quarters of a GiB."""
     cache = memory.kv_cache_bytes(config)
     if cache is None or unknowns(config):

@@ -54,6 +54,7 @@ _TIED = frozenset(
     {"bart", "bert", "bloom", "cohere", "distilbert", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2"}
     | {"gpt_bigcode", "mpnet", "mpt", "opt", "roberta", "starcoder2", "t5", "whisper", "xlm-roberta"}
 )
+_LEARNED_POSITIONS = frozenset({"bert", "distilbert", "gpt2", "gpt_bigcode", "opt", "roberta", "xlm-roberta"})
 # transformers leaves out of a nested config each value that equals the default of its class.
 _DEFAULT_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -76,25 +77,42 @@ _ENCODER_DEFAULTS = {"hidden": 768, "intermediate": 3072, "layers": 12}
 def overridden(config: Json, overrides: Json) -> dict[str, Any]:
     """Applies `hf_overrides` as vLLM does: a nested config is updated, and any other value is replaced."""
     merged = dict(config)
+    if overrides and config.get("model_type") == "llama":
+        # transformers has worked these two out by the time that the overrides are applied.
+        sizes = sizes_of(config)
+        merged |= {"head_dim": sizes["head_dim"], "num_key_value_heads": sizes["kv_heads"]}
     for name, value in overrides.items():
         nested = name.endswith("_config") and isinstance(value, dict) and isinstance(config.get(name), dict)
         merged[name] = overridden(config[name], value) if nested else value
     return merged
 
 
-def text_config(config: Json) -> Json:
-    """Returns the part of a config that describes the language model."""
+def text_section(config: Json) -> Json:
+    """Returns the part of a config that describes the language model, which may be all of it."""
     for name in _TEXT_SECTIONS:
         if isinstance(config.get(name), dict) and config[name]:
-            return text_config(config[name])
+            return text_section(config[name])
     return config
 
 
-def sizes_of(config: Json) -> dict[str, Any]:
-    """Returns the entries of `model` that a config gives. `weights` is worked out from the other sizes."""
-    text = _with_defaults(text_config(config))
+def text_config(config: Json) -> Json:
+    """Returns the language model's config, with the defaults of its class."""
+    text = text_section(config)
+    defaults = dict(zip(_DEFAULT_KEYS, _DEFAULTS.get(str(text.get("model_type")), ()), strict=False))
+    for names in (*_NAMES.values(), _LENGTHS):
+        if any(name in text for name in names):
+            defaults = {name: value for name, value in defaults.items() if name not in names}
+    return {**defaults, **text}
+
+
+def sizes_of(config: Json, dtype: str | None = None) -> dict[str, Any]:
+    """Returns the entries of `model` that a config gives. `weights` is worked out from the other sizes.
+
+    `dtype` is the type that the weight files have, which wins over the one that the config names.
+    """
+    text = text_config(config)
     heads, hidden, layers = (_size(text, name) for name in ("heads", "hidden", "layers"))
-    stored = (each.get(name) for each in (config, text) for name in ("dtype", "torch_dtype"))
+    stored = (dtype, *(each.get(name) for each in (config, text) for name in ("dtype", "torch_dtype")))
     sizes: dict[str, Any] = {
         "heads": heads,
         "kv_heads": _kv_heads(text, heads),
@@ -107,14 +125,6 @@ def sizes_of(config: Json) -> dict[str, Any]:
         sizes["shape"] = _shape(config, text, hidden)
         sizes["weights"] = _weights(config, text, sizes)
     return sizes
-
-
-def _with_defaults(text: Json) -> Json:
-    defaults = dict(zip(_DEFAULT_KEYS, _DEFAULTS.get(str(text.get("model_type")), ()), strict=False))
-    for names in (*_NAMES.values(), _LENGTHS):
-        if any(name in text for name in names):
-            defaults = {name: value for name, value in defaults.items() if name not in names}
-    return {**defaults, **text}
 
 
 def _size(config: Json, size: str) -> int | None:
@@ -155,12 +165,14 @@ def _latent(text: Json) -> int:
     return rank + (count_of(text.get("qk_rope_head_dim")) or 0) if rank else 0
 
 
-def _max_length(text: Json) -> int | None:
+def _max_length(text: Json) -> int:
     """Follows vLLM, which also stretches the length by the factor of most kinds of RoPE scaling."""
     lengths = [length for name in _LENGTHS if (length := count_of(text.get(name)))]
-    length = count_of(text.get("model_max_length")) or min(lengths, default=None)
+    # Mistral's params.json has no `model_type`.
+    fallback = 2048 if "model_type" in text else 128000
+    length = count_of(text.get("model_max_length")) or min(lengths, default=fallback)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
-    if not (length and isinstance(rope, dict)) or "gemma3" in str(text.get("model_type")):
+    if not isinstance(rope, dict) or "gemma3" in str(text.get("model_type")):
         return length
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
     if kind in ("su", "longrope", "llama3") or not isinstance(factor, int | float):
@@ -242,6 +254,7 @@ def _weights(config: Json, text: Json, sizes: Json) -> int:
         blocks = 2 * blocks + layers * _attention(text, sizes)
     tied = text.get("tie_word_embeddings", config.get("tie_word_embeddings", family in _TIED))
     others = (1 if tied else 2) * shape["vocabulary"] * hidden
+    others += shape["max_length"] * hidden if family in _LEARNED_POSITIONS else 0
     for each in shape.get("encoders", ()):
         projector = each["hidden"] * each["merge"] * hidden + hidden * hidden
         others += (

@@ -2,23 +2,28 @@
 
 import contextlib
 import json
+import math
 import os
-import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import hub
-from matrixrun.core.cell import digest
+from matrixrun.core.cell import digest, lookup
+from matrixrun.core.shape import count_of
 from matrixrun.node.folders import cache_folder
 
 # All models are asked for at once, so a hub that does not answer costs this much in all.
 _HUB_SECONDS = 8.0
 _FRESH_SECONDS = 24 * 3600
 _CONFIGS = ("config.json", "params.json")
+_INDEX = "model.safetensors.index.json"
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_MOST_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,11 @@ class Source:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """`weights` is the size of the weight files. Without a `config`, `problem` says why there is none."""
+    """`weights` and `dtype` describe the weight files. Without a `config`, `problem` gives the reason."""
 
     config: dict[str, Any] | None = None
     weights: int | None = None
+    dtype: str | None = None
     problem: str = ""
 
 
@@ -64,21 +70,39 @@ def _from_folder(folder: Path) -> ModelFiles:
         weights = hub.weights_in(folder)
         for name in _CONFIGS:
             if (folder / name).is_file():
-                return ModelFiles(_read_config(folder / name), weights)
+                return ModelFiles(_parse(name, (folder / name).read_bytes()), weights, _stored_dtype(folder))
     except (OSError, ValueError) as error:
         return ModelFiles(problem=f"its files cannot be read: {error}")
     problem = "it has no config.json or params.json" if folder.exists() else "there is no such folder here"
     return ModelFiles(weights=weights, problem=problem)
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def _parse(name: str, content: bytes) -> dict[str, Any]:
     try:
-        config = json.loads(file.read_bytes())
+        config = json.loads(content)
     except ValueError as error:
-        raise ValueError(f"{file.name} is not JSON ({error})") from None
+        raise ValueError(f"{name} is not JSON ({error})") from None
     if not isinstance(config, dict):
-        raise ValueError(f"{file.name} is not a JSON object")
+        raise ValueError(f"{name} is not a JSON object")
     return config
+
+
+def _stored_dtype(folder: Path) -> str | None:
+    """Reads the header of the first safetensors file. A config may name another type, or none."""
+    values: Counter[str] = Counter()
+    # A file that is damaged or only a Git LFS pointer leaves the type to the config.
+    with contextlib.suppress(StopIteration, OSError, ValueError):
+        with next(iter(sorted(folder.glob("*.safetensors")))).open("rb") as file:
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES))
+        for tensor in _parse("the header", header).values():
+            match tensor:
+                case {"dtype": str(dtype), "shape": list(shape)}:
+                    values[dtype] += math.prod(shape)
+    return _commonest_dtype(values)
+
+
+def _commonest_dtype(values: Mapping[str, int]) -> str | None:
+    return _DTYPES.get(max(values, key=values.__getitem__, default=""))
 
 
 def _from_caches(source: Source) -> tuple[ModelFiles, bool]:
@@ -120,17 +144,29 @@ def _ask_hub(source: Source, found: dict[Source, ModelFiles]) -> None:
 def _from_hub(source: Source) -> ModelFiles:
     from huggingface_hub import HfApi
 
-    endpoint = os.environ.get("HF_ENDPOINT")
-    info = HfApi(endpoint).model_info(
+    info = HfApi(os.environ.get("HF_ENDPOINT")).model_info(
         source.name, revision=source.revision, files_metadata=True, timeout=_HUB_SECONDS
     )
     sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
     weights = sum(sizes[name] for name in hub.weight_files(list(sizes))) or None
+    # A mirror may list the files without their sizes.
+    if not weights and _INDEX in sizes:
+        weights = count_of(lookup(_get(source, _INDEX), "metadata.total_size"))
     if not (name := next((name for name in _CONFIGS if name in sizes), None)):
         return ModelFiles(weights=weights, problem="it has no config.json or params.json")
-    with tempfile.TemporaryDirectory() as folder:
-        file = HfApi(endpoint).hf_hub_download(source.name, name, revision=source.revision, cache_dir=folder)
-        return ModelFiles(_read_config(Path(file)), weights)
+    dtype = _commonest_dtype(info.safetensors.parameters) if info.safetensors else None
+    return ModelFiles(_get(source, name), weights, dtype)
+
+
+def _get(source: Source, name: str) -> dict[str, Any]:
+    """Reads a file past the hub's cache, where a download would hide a model cached at an older commit."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url = hf_hub_url(source.name, name, revision=source.revision, endpoint=os.environ.get("HF_ENDPOINT"))
+    response = get_session().get(url, headers=build_hf_headers(), timeout=_HUB_SECONDS)
+    hf_raise_for_status(response)
+    return _parse(name, response.content)
 
 
 def _saved_file(source: Source) -> Path:

@@ -70,8 +70,13 @@ def _draft_source(config: Config) -> Source | None:
     return replace(_source(config), name=name, revision=revision and str(revision))
 
 
+def _stated_config(config: Config) -> dict[str, Any]:
+    stated = config["engine"].get("config")
+    return stated if isinstance(stated, dict) else {}
+
+
 def _sources(config: Config) -> Iterator[Source]:
-    if not config["engine"].get("config"):
+    if not _stated_config(config):
         yield from (_source(config), _config_source(config))
     if draft := _draft_source(config):
         yield draft
@@ -80,12 +85,11 @@ def _sources(config: Config) -> Iterator[Source]:
 def _model(config: Config, files: Mapping[Source, ModelFiles]) -> dict[str, Any]:
     """Returns the config's `model` with what the files add to it."""
     model, engine = config["model"], config["engine"]
-    if isinstance(stated := engine.get("config"), dict) and stated:
+    if stated := _stated_config(config):
         # transformers makes a model in float32 unless its config names a type.
         own = ModelFiles(stated if "torch_dtype" in stated else {"dtype": "float32", **stated})
     else:
-        own = files.get(_source(config), ModelFiles())
-        own = replace(own, config=files.get(_config_source(config), own).config)
+        own = replace(files[_source(config)], config=files[_config_source(config)].config)
     overrides, is_dummy = engine.get("hf_overrides"), engine.get("load_format") == "dummy"
     read = _sizes(own, overrides if isinstance(overrides, dict) else {}, is_dummy)
     if "shape" in read and (source := _draft_source(config)):
@@ -99,11 +103,13 @@ def _sizes(files: ModelFiles, overrides: Mapping[str, Any], is_dummy: bool) -> d
     if files.config is None:
         # Overrides alone say too little: what they leave out is in the config that could not be read.
         return {**dict.fromkeys(SIZES), "weights": None if is_dummy else files.weights}
-    plain, sizes = sizes_of(files.config), sizes_of(overridden(files.config, overrides))
+    sizes = sizes_of(overridden(files.config, overrides), None if is_dummy else files.dtype)
     if files.weights and not is_dummy:
         # An override such as fewer layers loads only that part of the files.
-        part = sizes["weights"] / plain["weights"] if sizes["weights"] and plain["weights"] else 1
-        sizes["weights"] = round(files.weights * part)
+        whole = sizes_of(files.config, sizes["dtype"])["weights"]
+        sizes["weights"] = round(
+            files.weights * (sizes["weights"] / whole if sizes["weights"] and whole else 1)
+        )
     return sizes
 
 

@@ -52,8 +52,7 @@ def demand_of(config: Config, nodes: Sequence[Node] = ()) -> Demand:
         gpus = resources["gpus"]
     if budget == "auto":
         budget = _auto_budget(config, gpus, nodes) if gpus else None
-    # Beside a neighbour, throughput would measure the schedule.
-    if is_model and config["workload"]["checks"].get("min_tokens_per_second"):
+    if is_model and needs_whole_gpus(config):
         budget = None
     demand = Demand(
         gpus=gpus,
@@ -65,11 +64,16 @@ def demand_of(config: Config, nodes: Sequence[Node] = ()) -> Demand:
     return _within_host(config, demand, nodes) if on_gpus else demand
 
 
+def needs_whole_gpus(config: Config) -> bool:
+    """Whether the cell checks its throughput, which beside a neighbour would measure the schedule."""
+    return bool(config["workload"]["checks"].get("min_tokens_per_second"))
+
+
 def _auto_budget(config: Config, gpus: int, nodes: Sequence[Node]) -> int | None:
     """An estimate that no card holds gives way to whole GPUs, on which the engine sizes its own cache."""
-    budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus])
-    cards = [_card(node, gpus) for node in nodes if len(node.gpus) >= gpus]
-    return None if budget and cards and budget > max(cards) else budget
+    budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus[:1]])
+    able = [node for node in nodes if len(node.gpus) >= gpus]
+    return None if budget and able and all(_card(node, gpus) < budget for node in able) else budget
 
 
 def _within_host(config: Config, demand: Demand, nodes: Sequence[Node]) -> Demand:

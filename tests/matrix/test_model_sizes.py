@@ -1,0 +1,222 @@
+"""What a plan learns from a model's folder or from the hub, and what it says when it learns nothing."""
+
+import json
+import socket
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from project import Project
+
+from matrixrun.api.planning import plan_selection
+from matrixrun.api.selection import Selection
+from matrixrun.history.fingerprints import Fingerprints
+
+GIB = 2**30
+NODE = ("device=cuda", "cluster.gpus=8", "cluster.gpu_memory=80GiB", "cluster.cpus=64", "cluster.memory=1TiB")
+AUTO = "resources.gpu_memory=auto"
+CONFIG = {
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "hidden_size": 1792,
+    "intermediate_size": 4096,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 8,
+    "vocab_size": 1000,
+    "max_position_embeddings": 4096,
+}
+BYTES = 2 * (8 * (2 * 1792 * 64 * 32 + 3 * 1792 * 4096) + 2 * 1000 * 1792)
+
+
+@pytest.fixture
+def here(tmp_path):
+    project = Project(tmp_path)
+    project.write("m/config.json", json.dumps(CONFIG))
+    project.env = {k: v for k, v in project.env.items() if not k.startswith("HF_")}
+    project.env["HF_HOME"] = str(tmp_path / "hf")
+    return project
+
+
+def plan(here, *overrides):
+    return plan_selection(Selection(overrides=["model=m", *NODE, *overrides], multirun=True, cwd=here.path))
+
+
+def model(here, *overrides):
+    return plan(here, *overrides).cells[0].config["model"]
+
+
+def budget(planned):
+    (job,) = planned.schedule.jobs.values()
+    return job.demand.gpu_memory
+
+
+def write_weights(path, dtype, size):
+    header = json.dumps({"w": {"dtype": dtype, "shape": [2, 3], "data_offsets": [0, 24]}}).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        file.truncate(size)
+
+
+def test_a_folder_gives_its_sizes_and_misfits_are_skipped(here):
+    planned = plan(here, "parallel.tp=4,8")
+    sizes = {"heads": 28, "kv_heads": 4, "layers": 8, "head_dim": 64, "weights": BYTES, "dtype": "bfloat16"}
+    assert sizes.items() <= planned.cells[0].config["model"].items()
+    (skip,) = planned.skips.values()
+    assert "28 attention heads are not divisible by tp=8" in skip.reason
+    assert planned.unknowns == planned.warnings == ()
+
+
+def test_the_weight_files_give_the_size_and_the_type_unless_the_weights_are_dummies(here):
+    write_weights(here.path / "m/model.safetensors", "F32", 10**6)
+    write_weights(here.path / "m/model.fp16.safetensors", "F32", 10**6)
+    assert (model(here)["weights"], model(here)["dtype"]) == (10**6, "float32")
+    dummy = model(here, "engine.load_format=dummy")
+    assert (dummy["weights"], dummy["dtype"]) == (BYTES, "bfloat16")
+    assert model(here, "engine.hf_overrides.num_hidden_layers=4")["weights"] == pytest.approx(5e5, rel=0.02)
+
+
+def test_an_index_gives_the_size_of_shards_that_are_missing(here):
+    shards = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+    index = {"metadata": {"total_size": 200 * GIB}, "weight_map": shards}
+    here.write("m/model.safetensors.index.json", json.dumps(index))
+    write_weights(here.path / "m" / shards["a"], "BF16", 10**6)
+    (skip,) = plan(here, AUTO).skips.values()
+    assert "needs 200 GiB of GPU memory on its GPU for its weights alone" in skip.reason
+
+
+def test_stated_sizes_win_and_only_they_are_in_the_history_key(here):
+    (cell,) = plan(here, "model.heads=16").cells
+    assert (cell.config["model"]["heads"], cell.config["model"]["layers"]) == (16, 8)
+    (here.path / "m/config.json").unlink()
+    (unread,) = plan(here, "model.heads=16").cells
+    assert unread.config["model"]["layers"] is None
+    assert (cell.id, Fingerprints().of(cell)) == (unread.id, Fingerprints().of(unread))
+
+
+def test_shards_do_not_depend_on_what_could_be_read(here):
+    def shard():
+        return [cell.id for cell in plan(here, "model=m,./n", "engine.seed=1,2,3", "shard=1/2").cells]
+
+    here.write("n/config.json", json.dumps(CONFIG))
+    before = shard()
+    here.write("m/config.json", json.dumps(CONFIG | {"num_hidden_layers": 800}))
+    assert shard() == before
+
+
+def test_engine_config_and_params_json_are_configs_too(here):
+    stated = "engine.config={model_type:llama,num_attention_heads:4,hidden_size:64}"
+    tokens = "workload.data={generator:tokens}"
+    assert model(here, "driver=transformers", stated, tokens)["head_dim"] == 16
+    here.write("p/params.json", json.dumps({"dim": 64, "n_layers": 3, "n_heads": 2}))
+    assert model(here, "model=p")["layers"] == 3
+
+
+def test_a_workaround_that_changes_the_model_changes_its_sizes(here):
+    rule = {"issue": "a/b#1", "reason": "Too deep.", "action": "workaround", "when": {"driver": "vllm"}}
+    rule["set"] = {"engine.hf_overrides.num_hidden_layers": 2}
+    here.write("suites/s.yaml", json.dumps({"known_issues": {"shallow": rule}}))
+    (cell,) = plan(here, "suite=s").cells
+    assert (cell.config["model"]["layers"], cell.config_with(["shallow"])["model"]["layers"]) == (8, 2)
+
+
+def test_auto_needs_no_stated_size_or_length_and_counts_a_draft_model(here):
+    alone = budget(plan(here, AUTO))
+    assert BYTES < alone < 4 * GIB
+    here.write("d/config.json", json.dumps(CONFIG | {"num_hidden_layers": 80}))
+    assert budget(plan(here, AUTO, "engine.speculative_config={model:d}")) > alone + 9 * BYTES
+    assert budget(plan(here, AUTO, "engine.speculative_config={model:ngram}")) == alone
+
+
+@pytest.mark.parametrize(
+    ("content", "override", "why"),
+    [
+        (
+            "{",
+            "engine.seed=1",
+            "The config of m was not read: its files cannot be read: config.json is not JSON",
+        ),
+        ("[]", "engine.seed=1", "config.json is not a JSON object"),
+        ("{}", "engine.seed=1", "it does not know model.weights, model.heads"),
+        (json.dumps(CONFIG | {"mamba_d_state": 16}), "engine.seed=1", "the state of its recurrent layers"),
+        (
+            json.dumps(CONFIG),
+            "engine.speculative_config={model:./gone}",
+            "the size of the draft model ./gone",
+        ),
+        (json.dumps(CONFIG), "engine.max_model_len=100000000", "is more than a card has"),
+    ],
+)
+def test_auto_warns_once_when_it_takes_whole_gpus(here, content, override, why):
+    here.write("m/config.json", content)
+    planned = plan(here, AUTO, override, "vars.n=1,2")
+    (warning,) = planned.warnings
+    assert [job.demand.gpu_memory for job in planned.schedule.jobs.values()] == [None, None]
+    assert warning.startswith("resources.gpu_memory=auto takes whole GPUs for 2 cells of m: ")
+    assert why in warning
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        self.server.paths.append(path)
+        body = json.dumps(self.server.answers.get(path, {})).encode()
+        self.send_response(200 if path in self.server.answers else 404)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@pytest.fixture
+def hub(here):
+    files = {"config.json": 9, "model.safetensors": 10 * GIB, "pytorch_model.bin": 10 * GIB}
+    listing = {"id": "org/name", "siblings": [{"rfilename": name, "size": n} for name, n in files.items()]}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.paths = []
+        server.answers = {"/api/models/org/name": listing, "/org/name/resolve/main/config.json": CONFIG}
+        here.env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def plan_json(here, *overrides, **options):
+    outcome = here.run("plan", "--json", "-m", "model=org/name", AUTO, *NODE, *overrides, **options)
+    assert outcome.code == 0, outcome.output
+    return json.loads(outcome.output)
+
+
+def test_the_hub_is_asked_once_for_a_model_and_its_answer_is_kept(here, hub):
+    first = plan_json(here, "parallel.tp=1,8", "engine.seed=1,2")
+    assert [bool(cell["skip"]) for cell in first["cells"]].count(True) == 2
+    assert 10 * GIB < first["cells"][0]["resources"]["gpu_memory"] < 14 * GIB
+    assert plan_json(here, "parallel.tp=1,8", "engine.seed=1,2") == first
+    assert [path for path in hub.paths if "org/name" in path] == list(hub.answers)
+    assert not (here.path / "hf/hub").exists()
+
+
+def test_a_model_in_the_hubs_cache_needs_no_request(here, hub):
+    here.write("hf/hub/models--org--name/refs/main", "a" * 40)
+    config = here.write(f"hf/hub/models--org--name/snapshots/{'a' * 40}/config.json", json.dumps(CONFIG))
+    write_weights(config.with_name("model.safetensors"), "BF16", 10**6)
+    assert plan_json(here)["cells"][0]["resources"]["gpu_memory"] < 4 * GIB
+    assert hub.paths == []
+
+
+def test_a_plan_says_what_it_does_not_know_of_a_model_that_the_hub_lacks(here, hub):
+    hub.answers.clear()
+    (remark,) = plan_json(here, "resources.gpu_memory=null")["remarks"]
+    assert "Not known: model.heads, model.layers, model.weights" in remark
+    assert "the hub gave" in remark
+    hub.paths.clear()
+    assert "HF_HUB_OFFLINE is set" in plan_json(here, env={"HF_HUB_OFFLINE": "1"})["remarks"][0]
+    assert hub.paths == []
+
+
+def test_a_plan_ends_when_the_hub_never_answers(here):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        here.env["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        planned = plan_json(here)
+    assert planned["cells"][0]["resources"]["gpu_memory"] is None
+    assert "takes whole GPUs for 1 cell of org/name" in planned["remarks"][0]

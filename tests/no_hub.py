@@ -1,0 +1,22 @@
+"""Keeps the tests that start no engine away from the real hub, which a plan asks for a model's sizes."""
+
+import os
+import socket
+
+import pytest
+
+_OWN_ENDPOINT = os.environ.get("HF_ENDPOINT")
+# A port that is bound and does not listen refuses each connection at once.
+_CLOSED = socket.socket()
+_CLOSED.bind(("127.0.0.1", 0))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A hook and not a fixture, because fixtures of a wider scope copy the environment too."""
+    if not item.get_closest_marker("engine"):
+        os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{_CLOSED.getsockname()[1]}"
+    elif _OWN_ENDPOINT:
+        os.environ["HF_ENDPOINT"] = _OWN_ENDPOINT
+    else:
+        os.environ.pop("HF_ENDPOINT", None)
