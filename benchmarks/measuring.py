@@ -49,8 +49,8 @@ def wall(command: Sequence[str], cwd: Path, env: Mapping[str, str] | None = None
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     took = time.perf_counter() - began
     if done.returncode:
-        output = (done.stdout + done.stderr)[-4000:]
-        raise RuntimeError(f"{' '.join(command)} exited with {done.returncode}:\n{output}")
+        output = done.stdout + done.stderr
+        raise RuntimeError(f"{' '.join(command)} exited with {done.returncode}:\n{output[-100_000:]}")
     return took
 
 

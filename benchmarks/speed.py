@@ -7,6 +7,7 @@ import argparse
 import compileall
 from pathlib import Path
 
+import cuda
 import dispatching
 import engines
 import gpu
@@ -20,6 +21,7 @@ import matrixrun
 PARTS = {
     "engines": engines.measure,
     "warm": engines.measure_warm,
+    "cuda": cuda.measure,
     "gpu": gpu.measure,
     "overhead": overhead.measure,
     "schedules": schedules.measure,

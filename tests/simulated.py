@@ -19,7 +19,8 @@ from matrixrun.plan.job import Job
 class SimulatedCluster:
     """`outcome(order, node)` gives an order's seconds and the fields of its `Ended`."""
 
-    def __init__(self, nodes, outcome):
+    def __init__(self, nodes, outcome, has_cache=False):
+        self.has_cache = has_cache
         self.now, self.orders = builders.START, []
         self._outcome, self._due, self._turn = outcome, [], itertools.count()
         for node in nodes:
@@ -33,7 +34,11 @@ class SimulatedCluster:
         for order in orders:
             self.orders.append(order)
             seconds, fields = self._outcome(order, node)
-            usual = {"ending": "passed", "warm": order.warm}
+            usual = {
+                "ending": "passed",
+                "warm": order.warm,
+                "seeded": self.has_cache and order.compile_cache == "seeded",
+            }
             ended = Ended(id=order.id, start=self.now, end=self.now + seconds, **{**usual, **fields})
             self.later(seconds, Said(node, ended))
 

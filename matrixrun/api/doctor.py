@@ -17,10 +17,12 @@ from typing import Literal
 
 import matrixrun
 from matrixrun.core.errors import RunError
+from matrixrun.core.settings import Settings
 from matrixrun.core.units import size
 from matrixrun.execute.machine import Machine
 from matrixrun.execute.session import private_ray
 from matrixrun.node import hardware, processes
+from matrixrun.node.compile_cache import open_store
 from matrixrun.node.entry import INSTALL_HINT
 from matrixrun.node.environments import find_tool
 from matrixrun.node.folders import cache_folder, make_work_folder
@@ -63,6 +65,7 @@ def examine() -> Iterator[tuple[str, Finding]]:
         "shared memory": _shared_memory(),
         "stacks": _stacks(),
         "disk": _disk(),
+        "compile cache": _compile_cache(),
         "model hub": _hub(),
         "Ray": _ray(),
     }
@@ -178,6 +181,14 @@ def _disk() -> Iterator[Finding]:
         else:
             text = f"{size(free)} free for {what} in {folder}"
             yield Finding("warn", text, advice) if free < _LEAST_DISK else Finding("ok", text)
+
+
+def _compile_cache() -> Iterator[Finding]:
+    store = open_store(os.environ, Settings().compile_cache_size)
+    entries = store.entries()
+    count = "1 entry" if len(entries) == 1 else f"{len(entries):,} entries"
+    text = f"{count}, {size(sum(entry.size for entry in entries))}, in {store.folder}"
+    yield Finding("ok", text, f"It is held to compile_cache_size, {size(store.max_bytes)} by default.")
 
 
 def _hub() -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -38,6 +39,7 @@ class Venue:
             environ={},
             causes=load_causes(conf_dirs),
             log_cap=settings.reports.log_cap,
+            compile_cache_size=settings.compile_cache_size,
         )
         self._stack = contextlib.ExitStack()
         self._machine = Machine.detect()
@@ -82,7 +84,9 @@ class Venue:
             self._remote.begin(self._setup, self._project, folder)
             yield self._remote
         else:
-            setup = dataclasses.replace(self._setup, environ=dict(os.environ), folder=str(folder))
+            setup = dataclasses.replace(
+                self._setup, environ=dict(os.environ), folder=str(folder), started=time.time()
+            )
             first = [cell.config for cell in _by_start(plan)[:_STARTED_AHEAD]]
             with embedded_cluster(self._machine, self.nodes, setup, first) as cluster:
                 yield cluster

@@ -28,6 +28,7 @@ class Slowdown:
 
     path: Literal["warm_start", "compile_cache"]
     reason: str
+    seconds: float | None = None  # What it cost the attempt, if that is known.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,3 +68,10 @@ class Attempt:
     def counts(self) -> bool:
         """Whether it says something about the cell, and so spends a retry and bears on the verdict."""
         return self.ending not in ("interrupted", "displaced")
+
+
+def fast_paths_dropped(before: Attempt, *, warm: bool, seeded: bool) -> str:
+    """Describe how a later attempt starts without this one's fast paths. Empty if it drops none."""
+    cold = ["cold"] if before.warm and not warm else []
+    empty = ["with an empty compile cache"] if before.seeded and not seeded else []
+    return " and ".join(cold + empty)

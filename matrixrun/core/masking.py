@@ -7,13 +7,19 @@ import dataclasses
 import functools
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from matrixrun.core import events
 from matrixrun.core.cell import Cell, digest
-from matrixrun.core.secrets import find_secrets, mask_of, secrets_in_words, spellings, variable_of
+from matrixrun.core.secrets import (
+    find_secrets,
+    is_plain_word,
+    mask_of,
+    secrets_in_words,
+    spellings,
+    variable_of,
+)
 
 _T = TypeVar("_T")
 # Fields that hold matrixrun's own words, or names by which events and files are found again. A password
@@ -35,7 +41,7 @@ def masked_label(axis: str, value: _T) -> _T | str:
 @functools.cache
 def _secrets_of_environment() -> tuple[str, ...]:
     """Less plain words. With POSTGRES_PASSWORD=postgres, ids and so shards would differ between machines."""
-    return tuple(each for each in find_secrets(os.environ).values() if not re.fullmatch("[a-z]{,15}", each))
+    return tuple(each for each in find_secrets(os.environ).values() if not is_plain_word(each))
 
 
 class Secrets:

@@ -73,6 +73,11 @@ def spellings(secret: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def is_plain_word(secret: str) -> bool:
+    """Whether a secret is a word such as "postgres", which other text holds by chance."""
+    return bool(re.fullmatch("[a-z]{,15}", secret))
+
+
 def mask_of(name: str) -> str:
     return f"***{name}***"
 

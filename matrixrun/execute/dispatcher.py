@@ -11,6 +11,7 @@ from matrixrun.cause.cause import Cause
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell, Config, assign, has_model
+from matrixrun.core.compile_ids import compile_ids
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
 from matrixrun.execute.cluster import Cluster, Leased, News, NodeJoined, NodeLost, Remark, Said
@@ -18,7 +19,7 @@ from matrixrun.execute.fleet import Fleet
 from matrixrun.execute.outcomes import Underway, attempt_of
 from matrixrun.execute.preparations import Need, Preparations
 from matrixrun.execute.progress import Progress
-from matrixrun.execute.retries import MOST_DISPLACEMENTS, NODE_LOST, needs_cold_start, needs_gpu_alone
+from matrixrun.execute.retries import MOST_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
 from matrixrun.judge.run import Run
 from matrixrun.judge.standing import skip_of, standings, workarounds_of
 from matrixrun.node.launch import can_start_warm
@@ -169,6 +170,9 @@ class Dispatcher:
             return None
         workarounds = workarounds_of(cell, rules)
         config = _with_budget(cell.config_with(workarounds), job.demand.gpu_memory)
+        # A cell that was stored before `compile_cache` became a key of a cell has the run's setting.
+        compile_cache = config.get("compile_cache", self._settings.compile_cache)
+        start = next_start([a for a in record.attempts if a.round == self._progress.round(cell)], config)
         order = Order(
             id=next(self._ids),
             task="attempt",
@@ -177,7 +181,9 @@ class Dispatcher:
             number=number,
             gpus=gpus,
             gpu_budget=job.demand.gpu_memory,
-            warm=can_start_warm(config) and not needs_cold_start(record.attempts, config),
+            warm=can_start_warm(config) and not start.cold,
+            compile_cache="rebuild" if start.empty_cache else compile_cache,
+            compile_ids=compile_ids(cell.suite, config),
         )
         underway = Underway(cell, order, node, now, self._progress.round(cell), facts, workarounds)
         self._underway[order.id] = self._running[key] = underway

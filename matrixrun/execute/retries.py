@@ -10,7 +10,7 @@ import tenacity
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.grouping import signature
-from matrixrun.core.attempt import Attempt
+from matrixrun.core.attempt import Attempt, fast_paths_dropped
 from matrixrun.core.cell import Config, has_model
 from matrixrun.judge.standing import Standing, active, names
 
@@ -18,6 +18,7 @@ NODE_LOST, SUPERVISOR_LOST = "NodeLost", "SupervisorLost"
 MOST_DISPLACEMENTS = 3
 _LONGEST_BACKOFF = 60.0
 _VAIN_RETRIES_TO_GIVE_UP = 5
+_NOT_DUE_TO_CACHE = ("oom", "network", "port", "access")
 _TIMEOUT = re.compile(r"time(d)? ?out", re.IGNORECASE)
 
 
@@ -28,12 +29,48 @@ class Decision:
     delay: float = 0.0
 
 
-def needs_cold_start(attempts: Sequence[Attempt], config: Config) -> bool:
-    """Whether an engine has failed to start warm, which may be the fork's fault and not the cell's."""
+@dataclass(frozen=True)
+class Start:
+    """The fast paths that an attempt must do without, to find out whether they caused a failure."""
+
+    empty_cache: bool = False
+    cold: bool = False
+
+
+def next_start(attempts: Sequence[Attempt], config: Config) -> Start:
+    """Return how to start the attempt that follows these, which are those of one round.
+
+    The compile cache is ruled out first and the warm start next, so that a pass says which was at fault.
+    The last attempt that is allowed rules out both.
+    """
+    counted = [attempt for attempt in attempts if attempt.counts]
+    is_last = len(counted) + 1 >= config["retry"]["attempts"]
+    return Start(
+        empty_cache=any(_may_be_due_to_cache(attempt, config) for attempt in counted),
+        cold=any(
+            attempt.warm
+            and _failed_to_start(attempt, config)
+            and (is_last or not _may_be_due_to_cache(attempt, config))
+            for attempt in counted
+        ),
+    )
+
+
+def _failed_to_start(attempt: Attempt, config: Config) -> bool:
     # Ray Data loads its engines in new interpreters, however the cell was started.
     phases = ("start",) if config["driver"] == "ray_data" else ("start", "load")
-    starting = (a for a in attempts if a.warm and a.counts and a.cause and a.phase in phases)
-    return has_model(config) and any(a.ending != "error" or _is(a, SUPERVISOR_LOST) for a in starting)
+    own_fault = attempt.ending != "error" or _is(attempt, SUPERVISOR_LOST)
+    return has_model(config) and attempt.cause is not None and attempt.phase in phases and own_fault
+
+
+def _may_be_due_to_cache(attempt: Attempt, config: Config) -> bool:
+    cause = attempt.cause
+    if not attempt.seeded or cause is None or attempt.ending == "error" or cause.kind in _NOT_DUE_TO_CACHE:
+        return False
+    if not has_model(config):
+        return attempt.ending == "failed"
+    # An engine reads its cache while it loads. To retry its later failures would let races pass as flaky.
+    return attempt.phase in ("start", "load") or cause.kind == "compile"
 
 
 def needs_gpu_alone(attempts: Sequence[Attempt]) -> bool:
@@ -71,20 +108,22 @@ class Retries:
             rule := next((r for r in active(rules, "xfail") if names(r, last.cause)), None)
         ):
             return Decision(False, f"rule {rule.name} expects this failure")
-        went_cold = needs_cold_start(counted[:-1], config)
         flaky = next((rule for rule in active(rules, "flaky") if names(rule, last.cause)), None)
         if not flaky and self._is_epidemic(signature(last.cause)):
             return Decision(False, "most of the run fails this way, and no retry has mended it")
-        if not went_cold and needs_cold_start([last], config):
-            return Decision(True, "it failed while its engine started warm; the extra attempt is cold")
         again, why = (
             (True, f"rule {flaky.name} calls this error flaky") if flaky else _by_kind(last, config["retry"])
         )
+        start = next_start(counted, config)
+        if dropped := fast_paths_dropped(
+            last, warm=last.warm and not start.cold, seeded=last.seeded and not start.empty_cache
+        ):
+            again, why = True, f"the next attempt starts {dropped}, to see whether that cures it"
         if not again:
             return Decision(False, why)
         # A flaky rule would mean nothing if it were allowed one attempt.
         most = max(config["retry"]["attempts"], 2 if flaky else 1)
-        return _by_count(len(counted) - went_cold, most, config["retry"]["backoff"] or 0, why)
+        return _by_count(len(counted), most, 0 if dropped else config["retry"]["backoff"] or 0, why)
 
     def _is_epidemic(self, fault: str) -> bool:
         widespread = (

@@ -1,12 +1,14 @@
 """What a cell's attempts, rules and comparison add up to."""
 
 import datetime
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from matrixrun.cause.cause import Cause
-from matrixrun.core.attempt import Attempt
+from matrixrun.cause.grouping import signature
+from matrixrun.core.attempt import Attempt, fast_paths_dropped
 from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellCompared, CellSkipped
 from matrixrun.core.rule import Rule
@@ -52,6 +54,8 @@ def judge(
         found = [_judge_failure(a, a.ending, a.cause, standings(cell, a.facts, today), tally) for a in failed]
         # One round that fails in a new way outweighs any number that fail as expected.
         judgement = next((each for each in reversed(found) if each.red), found[-1])
+        assert judgement.attempt is not None
+        judgement = replace(judgement, notes=judgement.notes + _earlier_causes(counted, judgement.attempt))
     else:
         judgement = _judge_pass(counted, comparison, standings(cell, counted[-1].facts, today))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
@@ -75,8 +79,10 @@ def _judge_pass(counted: list[Attempt], comparison: CellCompared | None, found: 
     if failures := [attempt for attempt in counted if attempt.cause]:
         causes = [attempt.cause for attempt in failures if attempt.cause]
         known = [rule for rule in (*active(found, "flaky"), *xfails) if any(names(rule, c) for c in causes)]
-        cold = ", started cold after a warm start failed" if failures[-1].warm and not last.warm else ""
-        reason = f"passed on attempt {last.number}{cold}; before that: {causes[-1]}"
+        dropped = fast_paths_dropped(failures[-1], warm=last.warm, seeded=last.seeded)
+        how = f", started {dropped}" if dropped else ""
+        reason = f"passed on attempt {last.number}{how}; before that: {causes[-1]}"
+        notes += _earlier_causes(counted, failures[-1])
         reason += "".join(f"; known issue {rule}" for rule in known)
         return Judgement("flaky", False, reason, causes[-1], (*known, *workarounds), notes, last)
     if xfails:
@@ -123,6 +129,19 @@ def _judge_failure(
     return Judgement(
         verdict, True, f"{tally}{cause}", cause, (*expecting, *workarounds), tuple(notes), attempt
     )
+
+
+def _earlier_causes(attempts: Sequence[Attempt], shown: Attempt) -> tuple[str, ...]:
+    """Return a note for each other cause that went away when a fast path was dropped."""
+    notes = []
+    for before, after in itertools.pairwise(
+        a for a in attempts if a.round == shown.round and a.number <= shown.number
+    ):
+        dropped = fast_paths_dropped(before, warm=after.warm, seeded=after.seeded)
+        if dropped and before.cause and after.cause and signature(before.cause) != signature(after.cause):
+            earlier = f"Attempt {before.number} had failed in another way: {before.cause}"
+            notes.append(f"Attempt {after.number} started {dropped}. {earlier}")
+    return tuple(notes)
 
 
 def _workarounds(attempt: Attempt, found: list[Standing]) -> tuple[Rule, ...]:

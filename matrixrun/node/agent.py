@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cause.cause import Cause
-from matrixrun.core.attempt import Leak
+from matrixrun.core.attempt import Leak, Slowdown
 from matrixrun.core.cell import Config, digest
 from matrixrun.node import hardware, variables
-from matrixrun.node.claims import CompileCache, claim_ports
+from matrixrun.node.claims import claim_ports
+from matrixrun.node.compile_cache import AttemptCache
 from matrixrun.node.environments import interpreter
-from matrixrun.node.folders import cache_folder
 from matrixrun.node.gpus import GpuWatch
 from matrixrun.node.launch import Launcher, can_start_warm
 from matrixrun.node.messages import Ended, Message, Order, Phase, Setup
@@ -42,6 +42,7 @@ class Agent:
         self._threads = ThreadPoolExecutor(1024)
         self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         self._pythons: dict[str, str] = {}
+        self._probes: dict[str, Ended] = {}  # What the task `environment` found, by interpreter.
         self._connections: set[socket.socket] = set()
         self._stopped = False
         self._heard = time.monotonic()
@@ -114,44 +115,48 @@ class Agent:
             built = build and self._supervise(order, server, launcher.task(order, python, {}, build))
             if built and built.ending != "passed":
                 return built
-        return self._supervise(order, server, launcher.task(order, python, {}))
+        ended = self._supervise(order, server, launcher.task(order, python, {}))
+        if order.task == "environment" and ended.ending == "passed":
+            self._probes[python] = ended
+        return ended
 
     def _attempt(self, order: Order) -> Ended:
         python = self._python(order.config)
-        with contextlib.ExitStack() as claims:
-            own = variables.port_variables(claims.enter_context(claim_ports()))
-            cache = None
-            if order.config.get("compile_cache") == "shared":
-                names = [self._cards[gpu].gpu.name for gpu in order.gpus[:1] if gpu in self._cards]
-                pool = cache_folder(self._setup.environ) / "compiled" / digest([python, names])
-                cache = claims.enter_context(CompileCache.claim(pool))
-                own |= variables.cache_variables(str(cache.folder))
+        import_path = [*self._launcher.import_path(order.config), *self._probes[python].import_path]
+        cache = AttemptCache(self._setup, order, import_path, self._platform(order, python))
+        with claim_ports() as first_port:
+            own = variables.port_variables(first_port) | variables.cache_variables(str(cache.folder))
             if self._cards and not {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"} & self._setup.environ.keys():
                 own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order of NVML, whose numbers these are.
             server = self._launcher.server(order.config, python, order.warm)
-            ended = self._supervise(order, server, self._launcher.task(order, python, own))
-            if cache and ended.ending == "passed":
-                cache.keep()
-            return ended
+            cache.seed()
+            return cache.finish(self._supervise(order, server, self._launcher.task(order, python, own)))
+
+    def _platform(self, order: Order, python: str) -> str:
+        """Describe the interpreter and the hardware that the attempt's code is compiled for."""
+        cards = [self._cards[gpu].gpu for gpu in order.gpus if gpu in self._cards]
+        gpus = sorted({f"{gpu.name} {gpu.capability}" for gpu in cards})
+        return " ".join([self._probes[python].versions["python"], hardware.processor(), *gpus])
 
     def _python(self, config: Config) -> str:
         return self._pythons[environment_key(config)]
 
     def _supervise(self, order: Order, server: ServerSpec, task: Task) -> Ended:
-        start, notes = time.time(), []
+        start, slowdowns = time.time(), []
         problem = "the attempt's supervisor was killed"
         with self._servers.connect(server) as (connection, folder), contextlib.suppress(ConnectionError):
             for message in self._converse(connection, task, folder):
                 if "supervisor" in message:
                     self._watch.follow(order, message["supervisor"])
                     if task.warm and message["cold_because"]:
-                        notes.append(f"Started cold: {message['cold_because']}")
+                        reason, seconds = message["cold_because"], message["import_seconds"]
+                        slowdowns.append(Slowdown(path="warm_start", reason=reason, seconds=seconds))
                 elif "phase" in message:
                     self._outbox.put(Phase(order.id, message["phase"]))
                 elif "broken" in message:
                     problem = message["broken"]
                 else:
-                    return _ended(order, message["ended"], notes)
+                    return _ended(order, message["ended"], slowdowns)
         if self._stopped:
             return Ended(id=order.id, start=start, end=start, ending="interrupted")
         cause = Cause(type="SupervisorLost", message=problem, kind="crash")
@@ -211,8 +216,8 @@ def environment_key(config: Config) -> str:
     return digest([environment["python"], environment["packages"]])
 
 
-def _ended(order: Order, told: dict[str, Any], notes: list[str]) -> Ended:
+def _ended(order: Order, told: dict[str, Any], slowdowns: list[Slowdown]) -> Ended:
     told["cause"] = told["cause"] and Cause(**told["cause"])
     told["leaks"] = tuple(Leak(**leak) for leak in told["leaks"])
-    told["notes"] = (*notes, *told["notes"])
-    return Ended(id=order.id, end=told["start"], **told)
+    told["notes"] = tuple(told["notes"])
+    return Ended(id=order.id, end=told["start"], slowdowns=tuple(slowdowns), **told)

@@ -4,9 +4,6 @@ import contextlib
 import itertools
 import socket
 from collections.abc import Iterator
-from pathlib import Path
-
-from matrixrun.node.folders import locked, remove_tree
 
 _BLOCK = 100
 # Below the ports that the kernel hands out, and above those of Ray's workers.
@@ -46,33 +43,3 @@ def _is_free(port: int) -> bool:
         except OSError:
             return False
     return True
-
-
-class CompileCache:
-    """One of a pool of cache folders, each used by one attempt at a time and kept for the next.
-
-    Copies would not do: Triton's cache holds absolute paths.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._sound = folder / "sound"
-
-    def keep(self) -> None:
-        """Without this the next attempt starts empty, since one that failed may have left half a file."""
-        self.folder.mkdir(exist_ok=True)
-        self._sound.touch()
-
-    @classmethod
-    @contextlib.contextmanager
-    def claim(cls, pool: Path) -> Iterator["CompileCache"]:
-        for number in itertools.count():
-            with locked(pool / f"{number}.lock", wait=False) as had:
-                if had:
-                    cache = cls(pool / str(number))
-                    if cache._sound.exists():
-                        cache._sound.unlink()
-                    else:
-                        remove_tree(cache.folder)
-                    yield cache
-                    return

@@ -9,7 +9,7 @@ from pathlib import Path
 from matrixrun.cause.cause import Cause
 from matrixrun.cell import channel
 from matrixrun.cell import main as cell
-from matrixrun.node.versions import installed_versions
+from matrixrun.node.versions import import_path, installed_versions
 
 INSTALL_HINT = (
     "Install it where the cells run: `pip install '.[vllm]'` in matrixrun's checkout, or `pip install vllm`."
@@ -24,7 +24,7 @@ def missing_modules(modules: tuple[str, ...]) -> list[str]:
 def main(task: str) -> int:
     config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
     if task == "environment":
-        channel.send(result={"versions": installed_versions()})
+        channel.send(result={"versions": installed_versions(), "import_path": import_path()})
     elif missing := missing_modules(cell.requires(config)):
         message = f"No module named {missing[0]!r} in {sys.executable}. {INSTALL_HINT}"
         channel.send(

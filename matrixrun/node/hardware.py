@@ -1,7 +1,9 @@
 """What this machine has: cores, memory and GPUs. The one home of NVML."""
 
 import contextlib
+import functools
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +79,13 @@ def find_cards(ids: list[str] | None) -> dict[str, Card] | None:
             handle = handles[id] if id in handles else next(by_uuid, None)
             cards[id] = Card(nvml, nvml.nvmlDeviceGetHandleByUUID(id) if handle is None else handle, id)
     return cards
+
+
+@functools.cache
+def processor() -> str:
+    """Return the CPU's architecture and instruction sets, for which C++ kernels are compiled."""
+    features = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{os.uname().machine}{features[1] if features else ''}"
 
 
 def cores() -> float:

@@ -88,6 +88,10 @@ class Launcher:
     def shared(self, python: str) -> str:
         return f"{self._setup.work}/shared-{digest(python)[:8]}"
 
+    def import_path(self, config: Config) -> list[str]:
+        """Return the folders that a cell imports from before those of its interpreter."""
+        return variables.python_path(self._setup, self._paths(config), config["env"]).split(os.pathsep)[1:]
+
     def _paths(self, config: Config) -> tuple[str, ...]:
         paths = config["environment"]["paths"]
         return tuple(

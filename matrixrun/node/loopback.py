@@ -32,10 +32,17 @@ def _no_metadata_requests(module: Any) -> None:
     module.get_cloud_from_metadata_requests = lambda: "unknown"
 
 
+def _reuse_flashinfer_kernels(module: Any) -> None:
+    from matrixrun.cell.flashinfer_patches import reuse_built_kernels
+
+    reuse_built_kernels(module)
+
+
 _PATCHES: dict[str, Callable[[Any], None]] = {
     "ray._private.node": _no_unasked_dashboard,
     "ray._common.usage.usage_lib": _no_metadata_requests,
     "ray._private.usage.usage_lib": _no_metadata_requests,
+    "flashinfer.jit.cpp_ext": _reuse_flashinfer_kernels,
 }
 
 

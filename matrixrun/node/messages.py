@@ -1,12 +1,14 @@
 """What the runner and a node say to each other."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from matrixrun.cause.cause import Cause
 from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cell import Config
+from matrixrun.core.compile_ids import CompileIds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,10 @@ class Setup:
     environ: Mapping[str, str]
     causes: Mapping[str, Any]
     log_cap: int
+    compile_cache_size: int = 0
+    started: float = field(
+        default_factory=time.time
+    )  # By the node's clock, before any import of a cell's code.
     folder: str | None = None
     moved: Mapping[str, str] = field(default_factory=dict)
 
@@ -37,6 +43,9 @@ class Order:
     gpus: tuple[str, ...] = ()
     gpu_budget: int | None = None
     warm: bool = False
+    # `rebuild` starts empty, and on a pass replaces the entries that the cell would be seeded with.
+    compile_cache: Literal["seeded", "shared", "private", "rebuild"] = "private"
+    compile_ids: CompileIds = field(default_factory=CompileIds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +67,7 @@ class Ended:
     has_stacks: bool = False
     foreign: float = 0.0
     versions: Mapping[str, str] = field(default_factory=dict)
+    import_path: Sequence[str] = ()
     seeded: bool = False
     slowdowns: tuple[Slowdown, ...] = ()
 

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import time
 import zipfile
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def settle(setup: Setup, project: bytes, work: str) -> Setup:
     return dataclasses.replace(
         setup,
         work=work,
+        started=time.time(),
         cwd=f"{work}/{WORKING_FOLDER}",
         environ={name: value for name, value in os.environ.items() if _OF_A_WORKER.get(name) != value},
         moved={path: os.path.normpath(f"{work}/{place}") for path, place in setup.moved.items()},

@@ -6,6 +6,7 @@ Each of the guard, the server and the supervisor adopts orphans, and kills those
 """
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -15,6 +16,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
@@ -66,7 +68,9 @@ def _guard(server: int, address: Path, inode: list[int], work: str) -> NoReturn:
 def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
     processes.adopt_orphans()
     patterns = Patterns(spec["causes"])
+    began = time.monotonic()
     cold_because = _preload(spec)
+    import_seconds = round(time.monotonic() - began, 3)
     sys.stdout.flush()
     sys.stderr.flush()
     # Otherwise each fork's first collection would write to, and so copy, every page of the imports.
@@ -89,7 +93,7 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
             signals.close()
             for other in (listener, *supervisors.values()):
                 other.close()
-            _supervise(connection, patterns, cold_because)
+            _supervise(connection, patterns, cold_because, import_seconds)
 
 
 def _bury(supervisors: dict[int, socket.socket]) -> None:
@@ -101,10 +105,16 @@ def _bury(supervisors: dict[int, socket.socket]) -> None:
             connection.close()
 
 
-def _supervise(connection: socket.socket, patterns: Patterns, cold_because: str | None) -> NoReturn:
+def _supervise(
+    connection: socket.socket, patterns: Patterns, cold_because: str | None, import_seconds: float
+) -> NoReturn:
     status = 1
     try:
-        connection.sendall(line_of({"supervisor": os.getpid(), "cold_because": cold_because}))
+        connection.sendall(
+            line_of(
+                {"supervisor": os.getpid(), "cold_because": cold_because, "import_seconds": import_seconds}
+            )
+        )
         with connection.makefile("rb") as stream:
             task = Task(**json.loads(stream.readline()))
         Supervisor(connection, task, patterns, task.warm and not cold_because).run()
@@ -129,10 +139,19 @@ def _preload(spec: dict[str, Any]) -> str | None:
     except BaseException as error:
         traceback.print_exc()
         return f"importing ahead failed with {type(error).__name__}: {error}"
-    # The driver opens this device when CUDA starts, after which a fork cannot use a GPU.
-    if any(os.path.realpath(link) == "/dev/nvidia-uvm" for link in Path("/proc/self/fd").iterdir()):
-        return "importing ahead started CUDA"
-    return None
+    return "importing ahead initialised CUDA, which a fork cannot use" if _cuda_is_initialised() else None
+
+
+def _cuda_is_initialised() -> bool:
+    """Ask the driver's library, which counts devices only after `cuInit`.
+
+    Open device files are no sign of it: NVML opens them too, and a fork can still use the GPU after that.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 if __name__ == "__main__":

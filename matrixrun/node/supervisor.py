@@ -94,6 +94,7 @@ class Supervisor:
             "notes": [result["skipped"]] if ending == "skipped" else self._notes,
             "metrics": {**metrics, **result.get("metrics", {})},
             "versions": result.get("versions", {}),
+            "import_path": result.get("import_path", ()),
         }
         self._tell(ended=ended)
 

@@ -66,6 +66,7 @@ def cache_variables(folder: str) -> dict[str, str]:
         "VLLM_CACHE_ROOT": f"{folder}/vllm",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
         "TRITON_CACHE_DIR": f"{folder}/triton",
+        "FLASHINFER_WORKSPACE_BASE": f"{folder}/flashinfer",
     }
 
 

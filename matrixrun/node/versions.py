@@ -24,6 +24,13 @@ def installed_versions() -> dict[str, str]:
     return {**versions, "python": ".".join(map(str, sys.version_info[:3]))}
 
 
+def import_path() -> list[str]:
+    """Return the folders that this interpreter imports from, except those of the standard library."""
+    standard = os.__file__.rpartition("/")[0]
+    # The first is the working folder, which `-m` adds. A cell's own paths decide whether it counts.
+    return [folder for folder in sys.path[1:] if folder not in (standard, f"{standard}/lib-dynload")]
+
+
 def _stated_version(folder: str) -> str:
     from importlib.metadata import Distribution
 

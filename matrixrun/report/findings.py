@@ -13,6 +13,7 @@ from matrixrun.judge.standing import is_expired, standing
 from matrixrun.judge.verdict import Judgement, Verdict
 from matrixrun.report import account
 from matrixrun.report.account import Judged
+from matrixrun.report.slowdowns import slowdown_warnings
 from matrixrun.report.text import plural
 
 # The worst first.
@@ -74,7 +75,10 @@ def findings_of(run: Run, judged: Judged) -> Findings:
         counts={verdict: counts[verdict] for verdict in _ORDER if counts[verdict]},
         failures=failures,
         remarks=_remarks(judged),
-        warnings=list(dict.fromkeys(notice.text for notice in run.notices if notice.warning)),
+        warnings=[
+            *slowdown_warnings(run),
+            *dict.fromkeys(notice.text for notice in run.notices if notice.warning),
+        ],
         rules=_rules(run, judged),
     )
 

@@ -88,7 +88,7 @@ def test_an_engine_that_starts_only_cold_is_flaky_and_the_report_says_why(workpl
         "suites/s.yaml",
         """
         defaults: [_cpu, _self_]
-        set: {device: cpu, model: distilgpt2, workload: generate, workload.rows: 2, retry.attempts: 1,
+        set: {device: cpu, model: distilgpt2, workload: generate, workload.rows: 2, retry.attempts: 2,
               engine.worker_cls: fussy.Worker}
         """,
     )
@@ -96,4 +96,4 @@ def test_an_engine_that_starts_only_cold_is_flaky_and_the_report_says_why(workpl
     warm, cold = run.cells["default"]["attempts"]
     assert (run.code, run.verdicts["default"]) == (0, "flaky"), run.output
     assert (warm["cause"]["message"], cold["cause"]) == ("this worker cannot be forked", None)
-    assert "warm" in run.cells["default"]["reason"]
+    assert "started cold" in run.cells["default"]["reason"]

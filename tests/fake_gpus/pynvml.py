@@ -64,7 +64,7 @@ def nvmlDeviceGetUUID(handle):
 
 
 def nvmlDeviceGetName(handle):
-    return "Fake H100"
+    return os.environ.get("FAKE_NAME", "Fake H100")
 
 
 def nvmlDeviceGetCudaComputeCapability(handle):

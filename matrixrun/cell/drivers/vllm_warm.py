@@ -11,8 +11,10 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
+
+from matrixrun.cell.drivers.preloading import import_without_cuda
 
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 # What the caller, the engine core and the workers would otherwise each import in every attempt.
@@ -28,6 +30,17 @@ _MODULES = (
     "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
     "transformers.tokenization_mistral_common",
+)
+_CUDA_MODULES = (
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.attention.backends.flash_attn",
+    "vllm.compilation.backends",
+    "vllm.compilation.caching",
+    "vllm.compilation.piecewise_backend",
+    "torch._inductor.compile_fx",
+    "torch._inductor.fx_passes.joint_graph",
+    "torch._inductor.runtime.triton_heuristics",
+    "torch._dynamo.aot_compile",
 )
 _CPU_MODULES = (
     "vllm.v1.worker.cpu_worker",
@@ -46,16 +59,10 @@ _preloaded_in: str | None = None
 
 def preload() -> None:
     global _preloaded_in
-    import torch
     from vllm import LLM  # noqa: F401
     from vllm.platforms import current_platform
 
-    for name in (*_MODULES, *(_CPU_MODULES if current_platform.is_cpu() else ())):
-        # A module that the engine does need fails again in the attempt, where the failure is reported.
-        with suppress(Exception):
-            importlib.import_module(name)
-    if torch.cuda.is_initialized():
-        raise RuntimeError("importing vLLM initialised CUDA, which a fork cannot use: set start=cold")
+    import_without_cuda(*_MODULES, *(_CPU_MODULES if current_platform.is_cpu() else _CUDA_MODULES))
     if current_platform.is_cpu():
         _fork_children(type(current_platform))
     _inspect_models_in_forks()
@@ -98,7 +105,7 @@ def _fork_children(platform: Any) -> None:
 
 
 def _inspect_models_in_forks() -> None:
-    """With an empty cache, as in every attempt, vLLM imports itself anew to inspect the model's class."""
+    """With an empty cache, vLLM imports itself anew to inspect the model's class."""
     registry: Any = importlib.import_module("vllm.model_executor.models.registry")
     in_subprocess = getattr(registry, "_run_in_subprocess", None)
     if in_subprocess is None:

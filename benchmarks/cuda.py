@@ -1,0 +1,208 @@
+"""Real vLLM on one real GPU: 24 cells of a 1B model, against pytest and xdist.
+
+python benchmarks/cuda.py [SIDE...] [--folder DIR]
+
+With --folder, the times and the caches are kept there, so that the sides can be run one at a time. A side
+that needs filled caches uses those that the side with empty caches left. BENCH_MODEL names the model.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from measuring import HEADER, MATRIXRUN, Row, faster, pytest_command, wall, write_configs
+
+from matrixrun.node.hardware import cores, find_cards
+
+_MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
+_SHARED = """
+set:
+  model: MODEL
+  engine.max_model_len: 2048
+  workload.data: {generator: tokens, length: 64, vocabulary: 1000}
+  workload.rows: 16
+  workload.sampling: {max_tokens: 50, ignore_eos: true}
+  workload.checks: {finish_reason: length}
+  cluster.gpus: 1
+  history: null
+"""
+_ALIKE = """
+matrix:
+  engine.seed: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]
+  engine.enforce_eager: [true, false]
+"""
+# The same mix as in gpu.py: small models are the most common, and the largest takes half of an 80 GB card.
+_MIXED = """
+  engine: {enforce_eager: true, load_format: dummy}
+x-wide: &wide {hidden_size: 4096, intermediate_size: 14336, head_dim: 128}
+matrix:
+  size:
+    300m: {engine.hf_overrides: {hidden_size: 1024, intermediate_size: 4096}}
+    1b: {engine.hf_overrides: {hidden_size: 2048}}
+    3b: {engine.hf_overrides: {<<: *wide, num_hidden_layers: 12}}
+    7b: {engine.hf_overrides: {<<: *wide, num_hidden_layers: 32}}
+    18b: {engine.hf_overrides: {<<: *wide, num_hidden_layers: 76}}
+  engine.seed: [1, 2, 3, 4, 5, 6, 7, 8]
+exclude:
+  - {size: 1b, engine.seed: ">6"}
+  - {size: 3b, engine.seed: ">4"}
+  - {size: [7b, 18b], engine.seed: ">3"}
+"""
+# Under xdist a test takes only the KV cache that its prompts need, as someone would tune it by hand.
+_PEER = """
+import gc, json, os, pathlib, random, pytest
+from vllm import LLM, SamplingParams
+
+CONFIGS = json.loads(pathlib.Path("cells.json").read_text())
+SMALL = {"gpu_memory_utilization": 0.03, "kv_cache_memory_bytes": 2**30}
+
+@pytest.mark.parametrize("n", range(len(CONFIGS)))
+def test_generate(n):
+    memory = SMALL if "PYTEST_XDIST_WORKER" in os.environ else {}
+    llm = LLM(CONFIGS[n]["model"]["id"], **CONFIGS[n]["engine"], **memory)
+    try:
+        prompts = [{"prompt_token_ids": random.Random(row).choices(range(1000), k=64)} for row in range(16)]
+        sampling = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
+        results = llm.generate(prompts, sampling, use_tqdm=False)
+        assert [len(result.outputs[0].token_ids) for result in results] == [50] * 16
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+"""
+_AUTO = "resources.gpu_memory=auto"
+_WORK = "24 vLLM cells on one GPU"
+# Each row: matrixrun's side, the peer's side, their descriptions, and the target.
+_ROWS = (
+    ("defaults", "pytest", "defaults, empty caches", "pytest, an engine per test", 1.8),
+    ("auto-empty", "pytest", "`auto`, empty caches", "pytest, an engine per test", 6),
+    ("auto-filled", "pytest", "`auto`, filled caches", "the same, with empty caches", 10),
+    ("auto-empty", "xdist-empty", "`auto`, empty caches", "xdist, tuned by hand, empty caches", 1.4),
+    ("auto-filled", "xdist-filled", "`auto`, filled caches", "xdist, tuned by hand, filled caches", 1.4),
+    ("mixed", "xdist-mixed", "`auto`, mixed sizes", "xdist at the most workers that pass", 2),
+)
+
+
+class Benchmark:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        (folder / "suites").mkdir(parents=True, exist_ok=True)
+        for name, matrix in (("alike", _ALIKE), ("mixed", _MIXED)):
+            (folder / f"suites/{name}.yaml").write_text(_SHARED.replace("MODEL", json.dumps(_MODEL)) + matrix)
+        (folder / "test_peer.py").write_text(_PEER)
+        workers = min(12, int(cores()))
+        self.sides: dict[str, Callable[[], float]] = {
+            "defaults": lambda: self._matrixrun("suite=alike", empty=True),
+            "auto-empty": lambda: self._matrixrun("suite=alike", _AUTO, empty=True),
+            "auto-filled": lambda: self._matrixrun("suite=alike", _AUTO),
+            "mixed": lambda: self._matrixrun("suite=mixed", _AUTO),
+            "pytest": lambda: self._pytest("suite=alike", 0, empty=True),
+            "xdist-empty": lambda: self._pytest("suite=alike", workers, empty=True),
+            "xdist-filled": lambda: self._pytest("suite=alike", workers),
+            "xdist-mixed": self._xdist_at_most_workers,
+        }
+
+    def run(self, sides: Sequence[str]) -> list[Row]:
+        """Time these sides, and return each row for which the folder now has both times."""
+        file = self.folder / "times.json"
+        times = json.loads(file.read_text()) if file.exists() else {}
+        if not Path(_MODEL).exists():
+            from huggingface_hub import snapshot_download
+
+            snapshot_download(_MODEL)
+        for side in sides:
+            times[side] = self.sides[side]()
+            print(f"  {side}: {times[side]:.1f} s", file=sys.stderr, flush=True)
+            file.write_text(json.dumps(times))
+        return [
+            faster(f"{_WORK}: {work}", against, target, [times[ours]], [times[theirs]])
+            for ours, theirs, work, against, target in _ROWS
+            if ours in times and theirs in times
+        ]
+
+    def _cache(self, name: str, *, empty: bool) -> Path:
+        if empty:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+        elif not (self.folder / name).exists():
+            raise SystemExit("The caches are not filled: run the side with empty caches first.")
+        return self.folder / name
+
+    def _matrixrun(self, *overrides: str, empty: bool = False) -> float:
+        env = {**os.environ, "MATRIXRUN_CACHE": str(self._cache(".cache", empty=empty))}
+        seconds = wall([*MATRIXRUN, *overrides], self.folder, env)
+        cells = json.loads((self.folder / "reports/latest/results.json").read_text())["cells"]
+        found = [(cell["verdict"], cell["attempts"][-1]["warm"]) for cell in cells if cell["attempts"]]
+        if found != [("passed", True)] * 24:
+            raise RuntimeError(f"not every cell passed warm: {found}")
+        return seconds
+
+    def _pytest(self, suite: str, workers: int, *, empty: bool = False) -> float:
+        write_configs(self.folder, suite)
+        cache = self._cache(".peer-cache", empty=empty)
+        env = {
+            **os.environ,
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "HF_HUB_OFFLINE": "1",
+            "VLLM_CACHE_ROOT": str(cache / "vllm"),
+            "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+            "TRITON_CACHE_DIR": str(cache / "triton"),
+            "FLASHINFER_WORKSPACE_BASE": str(cache / "flashinfer"),
+        }
+        return wall(pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), self.folder, env)
+
+    def _xdist_at_most_workers(self) -> float:
+        """Return the time of the last count of workers before one that runs out of memory."""
+
+        def attempt(workers: int) -> float | None:
+            try:
+                seconds = self._pytest("suite=mixed", workers)
+            except RuntimeError as error:
+                if not any(text in str(error) for text in ("out of memory", "Free memory on device")):
+                    raise
+                seconds = None
+            print(f"  xdist -n{workers}: {seconds or 'out of memory'}", file=sys.stderr, flush=True)
+            return seconds
+
+        if best := attempt(3):
+            higher = itertools.takewhile(bool, map(attempt, range(4, int(cores()) + 1)))
+            return [best, *filter(None, higher)][-1]
+        return attempt(2) or self._pytest("suite=mixed", 1)
+
+
+def measure(quick: bool) -> list[Row]:
+    if not find_cards(None) or not importlib.util.find_spec("vllm"):
+        print("Not measured: this machine lacks an NVIDIA GPU or vLLM.", file=sys.stderr)
+        return []
+    with tempfile.TemporaryDirectory() as name:
+        benchmark = Benchmark(Path(name))
+        return benchmark.run(
+            [side for side in benchmark.sides if not (quick and side in ("defaults", "pytest"))]
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sides", nargs="*", help="default: all")
+    parser.add_argument("--folder", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        benchmark = Benchmark((arguments.folder or Path(name)).absolute())
+        if unknown := set(arguments.sides) - benchmark.sides.keys():
+            parser.error(
+                f"no side is named {', '.join(sorted(unknown))}; there are {', '.join(benchmark.sides)}"
+            )
+        print(HEADER, *benchmark.run(arguments.sides or list(benchmark.sides)), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Stores what passing attempts have compiled, and copies it into the cache folders of later attempts.
+
+An entry is one zip file, which is written under another name and then renamed. A reader therefore needs no
+lock, and keeps a whole entry even if another run replaces or evicts it meanwhile.
+
+Compilers write absolute paths into their caches, also into pickles and libraries. Every attempt's folder
+has a path of the same length, so those paths can be replaced byte for byte without parsing any file.
+"""
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from matrixrun.node.folders import locked
+
+FORMAT = 1
+# An attempt also gets other cells' entries, for the kernels that cells have in common, up to this size.
+_MAX_RELATED_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class EntryId:
+    """Three digests, from the most general to the most specific. They make up the entry's file name."""
+
+    platform: str  # The code and the hardware. No file is ever shared between two platforms.
+    family: str  # The model, or the suite of a cell without one.
+    config: str
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.platform}-{self.family}-{self.config}.zip"
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    last_used: float
+
+
+class CompileStore:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
+
+    def entries(self, platform: str = "") -> list[Entry]:
+        """Return all entries, or those of one platform, the most recently used first."""
+        entries = []
+        for path in self.folder.glob(f"{platform}*.zip"):
+            with contextlib.suppress(FileNotFoundError):  # Another run has evicted it.
+                status = path.stat()
+                entries.append(Entry(path, status.st_size, status.st_mtime))
+        return sorted(entries, key=lambda entry: -entry.last_used)
+
+    def select(self, wanted: EntryId) -> list[Entry]:
+        """Return the entries to seed an attempt with: its own, then its family's, then any others."""
+        family = f"{wanted.platform}-{wanted.family}-"
+        own, related, room = [], [], _MAX_RELATED_BYTES
+        for entry in sorted(self.entries(wanted.platform), key=lambda e: not e.path.name.startswith(family)):
+            if entry.path.name == wanted.file_name:
+                own.append(entry)
+            elif entry.size <= room:
+                related.append(entry)
+                room -= entry.size
+        return own + related
+
+    def extract(self, entry: Entry, target: Path) -> None:
+        """Copy the entry's files into the folder, except those that it has already.
+
+        Raises ValueError for a damaged entry, and FileNotFoundError for one that has been evicted.
+        """
+        with entry.path.open("rb") as file:
+            for member, content in _read(file, target):
+                path = target / member.filename
+                if not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+                    path.chmod(member.external_attr >> 16 & 0o777 | 0o600)
+                    # ninja and Python's bytecode cache judge a file by its time of modification.
+                    os.utime(path, ns=(int(member.comment), int(member.comment)))
+        with contextlib.suppress(OSError):  # A store that cannot be written can still be read.
+            os.utime(entry.path)
+
+    def add(self, entry_id: EntryId, source: Path, names: Iterable[str]) -> None:
+        """Add these files of an attempt's folder to an entry, and evict others to make room."""
+        path, draft = self.folder / entry_id.file_name, self.folder / "draft"
+        with locked(self.folder / "lock", wait=True):
+            try:
+                _write(draft, source, set(names), earlier=path)
+                if draft.stat().st_size > self.max_bytes:
+                    raise ValueError("what it compiled is larger than compile_cache_size")
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            self.evict()
+
+    def evict(self) -> None:
+        """Delete the least recently used entries until the rest fit the size limit."""
+        total = 0
+        for entry in self.entries():
+            total += entry.size
+            if total > self.max_bytes:
+                entry.path.unlink(missing_ok=True)
+
+
+def _write(path: Path, source: Path, names: set[str], earlier: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = json.dumps({"format": FORMAT, "root": str(source)}).encode()
+        for name in sorted(names):
+            member = zipfile.ZipInfo.from_file(source / name, name, strict_timestamps=False)
+            member.comment = b"%d" % (source / name).stat().st_mtime_ns
+            archive.writestr(member, (source / name).read_bytes())
+        with contextlib.suppress(FileNotFoundError), earlier.open("rb") as file:
+            for member, content in _read(file, source):
+                if member.filename not in names:
+                    archive.writestr(member, content)
+
+
+def _read(file: IO[bytes], root: Path) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
+    """Yield each file of an entry, with the absolute paths in it changed to lie under `root`."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.comment)
+            old, new = os.fsencode(header["root"]), os.fsencode(root)
+            if header["format"] != FORMAT or len(old) != len(new):
+                raise ValueError("it has another format")
+            for member in archive.infolist():
+                if member.filename.startswith("/") or ".." in member.filename.split("/"):
+                    raise ValueError(f"{member.filename} lies outside the cache")
+                yield member, archive.read(member).replace(old, new)
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{file.name} was damaged: {error}") from error
