@@ -52,6 +52,10 @@ class Ran:
         return [message["phase"] for message in self.messages if "phase" in message]
 
     @property
+    def leaks(self):
+        return [message["leak"] for message in self.messages if "leak" in message]
+
+    @property
     def lines(self):
         lines = (self.out / "outputs.jsonl").read_text().splitlines()
         return sorted(map(json.loads, lines), key=lambda line: line["row"])

@@ -1,8 +1,8 @@
 """What all drivers of a model share: rows in, replicas, answers out, metrics."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -29,7 +29,10 @@ class _Tally:
 
 class ModelDriver(Driver):
     def engine(self, config: Config) -> AbstractContextManager[Engine]:
-        """Start one replica on the visible GPUs. Leaving the context ends all of its processes."""
+        """Start one replica on the visible GPUs. Leaving the context ends all of its processes.
+
+        An error on leaving it after the last answer is reported as a leak, and does not fail the attempt.
+        """
         raise NotImplementedError
 
     def measure(self) -> Metrics:
@@ -64,7 +67,8 @@ class ModelDriver(Driver):
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
         count = self.copies(config)
 
-        def serve(replica: int, meet: Callable[[str], None]) -> _Tally:
+        @contextmanager
+        def serve(replica: int, meet: replicas.Meet) -> Iterator[_Tally]:
             began = time.monotonic()
             with self.engine(config) as engine:
                 load_seconds = time.monotonic() - began
@@ -75,9 +79,7 @@ class ModelDriver(Driver):
                         answers = [labelled(a, labels) for a in engine.answer(replace(batch, rows=share))]
                         outputs.append(out, answers, phase=batch.phase, replica=replica)
                         tokens += sum(tokens_of(answer, batch) for answer in answers)
-                answer_seconds, measured = time.monotonic() - began, self.measure()
-                meet("shutdown")
-            return _Tally(load_seconds, answer_seconds, tokens, measured)
+                yield _Tally(load_seconds, time.monotonic() - began, tokens, self.measure())
 
         channel.send(phase="load")
         tallies = replicas.run(serve, count, ranks=config["parallel"]["tp"] * config["parallel"]["pp"])

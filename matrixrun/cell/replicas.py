@@ -7,13 +7,15 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from matrixrun.cause.cause import Cause
-from matrixrun.cell import channel
+from matrixrun.cell import channel, shutdown
 from matrixrun.cell.driver import Failed
+from matrixrun.cell.subprocesses import describe_exit, ends_within
 
 T = TypeVar("T")
 Meet = Callable[[str], None]
@@ -23,10 +25,17 @@ _POLL_SECONDS = 0.05
 _STOP_SECONDS = 8.0
 
 
-def run(serve: Callable[[int, Meet], T], count: int, *, ranks: int) -> list[T]:
-    """Call `serve(replica, meet)` for each replica. `meet(phase)` returns once all have called it."""
+def run(serve: Callable[[int, Meet], AbstractContextManager[T]], count: int, *, ranks: int) -> list[T]:
+    """Enter `serve(replica, meet)` for each replica, and return what each gives.
+
+    Entering starts an engine and gets its answers. Leaving stops the engine, and happens once all replicas
+    have answered. `meet(phase)` returns once all have called it.
+    """
     if count == 1:
-        return [serve(0, lambda phase: channel.send(phase=phase))]
+        with shutdown.Shutdown() as stopping, serve(0, lambda phase: channel.send(phase=phase)) as result:
+            channel.send(phase="shutdown")
+            stopping.begin()
+        return [result]
     # Forking is safe: this process has started no engine and no thread.
     context = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
@@ -39,7 +48,9 @@ def run(serve: Callable[[int, Meet], T], count: int, *, ranks: int) -> list[T]:
             process.start()
             processes.append(process)
             pipes.append((ours, theirs))
-        return _coordinate(processes, [ours for ours, _ in pipes])
+        results = _collect_results(processes, [ours for ours, _ in pipes])
+        _wait_for_shutdown(processes, [ours for ours, _ in pipes])
+        return results
     finally:
         _stop(processes)
 
@@ -59,10 +70,13 @@ def share_of(environ: Mapping[str, str], replica: int, count: int, ranks: int) -
 
 
 def _replica(
-    serve: Callable[[int, Meet], Any], replica: int, variables: dict[str, str], pipe: Connection
+    serve: Callable[[int, Meet], AbstractContextManager[Any]],
+    replica: int,
+    variables: dict[str, str],
+    pipe: Connection,
 ) -> None:
-    def meet(phase: str) -> None:
-        pipe.send(("met", phase))
+    def meet(phase: str, result: Any = None) -> None:
+        pipe.send((phase, result))
         pipe.recv()
 
     os.environ.update(variables)
@@ -70,7 +84,10 @@ def _replica(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        pipe.send(("returned", serve(replica, meet)))
+        with shutdown.Shutdown() as stopping, serve(replica, meet) as result:
+            meet("shutdown", result)
+            stopping.begin()
+        pipe.send(("stopped", None))
     except Exception:
         traceback.print_exc()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -78,43 +95,51 @@ def _replica(
         pipe.send(("raised", None))
 
 
-def _coordinate(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
-    returned: dict[int, Any] = {}
-    waiting = 0
+def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
+    """Move the replicas through their phases together, up to "shutdown". Raises `Failed` if one fails."""
+    waiting: dict[int, Any] = {}
     while True:
         # Polled, since the engine's own children inherit the pipes and hold them open past a replica's death.
         statuses = [process.exitcode for process in processes]
         ready = wait(pipes, _POLL_SECONDS)
         for replica, (pipe, status) in enumerate(zip(pipes, statuses, strict=True)):
             if pipe in ready:
-                news, value = pipe.recv()
-                if news == "raised":
+                message, waiting[replica] = pipe.recv()
+                if message == "raised":
                     raise Failed(f"replica {replica} failed; stopping the others")
-                if news == "returned":
-                    returned[replica] = value
-                elif (waiting := (waiting + 1) % len(pipes)) == 0:
-                    channel.send(phase=value)
+                if len(waiting) == len(pipes):
+                    channel.send(phase=message)
                     for each in pipes:
                         each.send(None)
-            elif status is not None and (status != 0 or replica not in returned):
-                _fail(replica, status)
-        if len(returned) == len(pipes) and all(status == 0 for status in statuses):
-            return [returned[replica] for replica in range(len(pipes))]
+                    if message == "shutdown":
+                        return [result for _, result in sorted(waiting.items())]
+                    waiting.clear()
+            elif status is not None:
+                death = f"replica {replica} {describe_exit(status)}"
+                raise Failed(death, vars(Cause(type="ReplicaDied", message=death, kind="crash")))
 
 
-def _fail(replica: int, status: int) -> NoReturn:
-    names = {-each.value: each.name for each in signal.Signals}
-    how = f"was killed by {names.get(status, -status)}" if status < 0 else f"exited with status {status}"
-    message = f"replica {replica} {how}"
-    raise Failed(message, vars(Cause(type="ReplicaDied", message=message, kind="crash")))
+def _wait_for_shutdown(processes: list[BaseProcess], pipes: list[Connection]) -> None:
+    """Wait until each replica has stopped its engine and exited, and report those that exit badly."""
+    for replica, (process, pipe) in enumerate(zip(processes, pipes, strict=True)):
+        while process.is_alive() and not pipe.poll(_POLL_SECONDS):
+            pass
+        # A replica joins its children at exit, so one that the engine left running would hold it for ever.
+        if not ends_within(process, _STOP_SECONDS):
+            shutdown.report(
+                f"replica {replica} did not exit within {_STOP_SECONDS:g} s of stopping its engine"
+            )
+        elif process.exitcode:
+            shutdown.report(
+                f"replica {replica} {describe_exit(process.exitcode)} while it stopped its engine"
+            )
 
 
 def _stop(processes: list[BaseProcess]) -> None:
     for process in processes:
         process.terminate()
     deadline = time.monotonic() + _STOP_SECONDS
-    while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
     for process in processes:
+        ends_within(process, deadline - time.monotonic())
         process.kill()
         process.join()

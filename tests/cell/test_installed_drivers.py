@@ -34,6 +34,8 @@ class Parrot(ModelDriver):
     @contextmanager
     def engine(self, config):
         yield self
+        if config["vars"].get("stuck"):
+            raise RuntimeError("the cage is stuck")
 
     def answer(self, batch):
         said = f"{os.environ['PARROT_SAYS']} {Path('fetched').read_text()}"
@@ -90,3 +92,16 @@ def test_what_cannot_work_is_refused_before_anything_starts(project, overrides, 
     outcome = project.run("model.id=bird", "device=cpu", "resources.memory=64MiB", *overrides.split())
     assert (outcome.code, words in " ".join(outcome.output.split())) == (2, True), outcome.output
     assert not (project.path / "fetched").exists()
+
+
+@pytest.mark.parametrize(("leaks", "verdict"), [("report", "passed"), ("fail", "failed")])
+def test_an_error_while_its_engine_stops_is_red_only_under_leaks_fail(project, leaks, verdict):
+    overrides = ["driver=parrot", "model.id=bird", "vars.stuck=true", "resources.memory=64MiB"]
+    outcome = project.run(*overrides, "device=cpu", f"leaks={leaks}")
+    (cell,) = outcome.cells.values()
+    detail = "stopping the engine raised RuntimeError: the cage is stuck"
+    assert (cell["verdict"], cell["attempts"][0]["leaks"]) == (
+        verdict,
+        [{"kind": "shutdown", "detail": detail}],
+    )
+    assert detail in " ".join(outcome.output.split())

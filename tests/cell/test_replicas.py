@@ -24,6 +24,8 @@ class Echo(ModelDriver):
             yield self
         finally:
             pathlib.Path(f"down-{self.gpus}").touch()
+            if self.gpus != "a,b":
+                exec(config["vars"].get("at_shutdown", ""))
 
     def answer(self, batch):
         if self.fault and self.gpus == "c,d":
@@ -88,6 +90,28 @@ def test_a_replica_that_dies_without_a_word_is_the_cause(tmp_path, fault, messag
     ran = run(tmp_path, vars={"fault": fault})
     cause = ran.results[0]["cause"]
     assert (ran.status, cause["kind"], cause["message"]) == (1, "crash", message)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "fault", "detail"),
+    [
+        (1, "raise OSError('no such process')", "stopping the engine raised OSError: no such process"),
+        (1, "raise SystemExit(3)", "stopping the engine raised SystemExit: 3"),
+        (2, "raise OSError('no such process')", "stopping the engine raised OSError: no such process"),
+        (2, "os.kill(os.getpid(), 9)", "replica 1 was killed by SIGKILL while it stopped its engine"),
+    ],
+)
+def test_an_error_after_the_last_answer_is_a_leak(tmp_path, replicas, fault, detail):
+    ran = run(tmp_path, replicas, vars={"at_shutdown": fault}, workload={"rows": 2})
+    assert (ran.status, len(ran.lines), ran.results[0]["cause"]) == (0, 2, None), ran.log
+    assert ran.leaks == [{"kind": "shutdown", "detail": detail}]
+    assert ran.results[0]["metrics"]["tokens_per_second"] > 0
+
+
+def test_an_error_at_shutdown_does_not_excuse_one_before_it(tmp_path):
+    ran = run(tmp_path, vars={"fault": "[][0]", "at_shutdown": "raise OSError('no such process')"})
+    assert (ran.status, ran.results, ran.leaks) == (1, [], [])
+    assert "IndexError" in ran.log
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ def main():
     fault = flags.get("fault")
     if fault == "at_start":
         raise IndexError("no such layer")
+    if fault == "at_shutdown":
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
     together = threading.Barrier(int(flags.get("together", 1)), timeout=120)
 
     class Handler(BaseHTTPRequestHandler):
@@ -75,6 +77,7 @@ cases:
   at_start: {set: {engine.fault: at_start}}
   killed: {set: {engine.fault: killed}}
   refuses: {set: {engine.fault: refuses}}
+  at_shutdown: {set: {engine.fault: at_shutdown}}
   cut: {set: {engine.fault: cut}}
   in_stream: {set: {engine.fault: in_stream}}
 """
@@ -99,6 +102,14 @@ def outcome(tmp_path_factory):
 
 def test_all_rows_are_in_flight_at_once(outcome):
     assert outcome.verdicts["together"] == "passed", outcome.output
+
+
+def test_a_server_that_fails_while_it_shuts_down_is_a_leak(outcome):
+    assert outcome.verdicts["at_shutdown"] == "passed", outcome.output
+    assert outcome.cells["at_shutdown"]["attempts"][0]["leaks"] == [
+        {"kind": "shutdown", "detail": "the server exited with status 3 while it shut down"}
+    ]
+    assert outcome.cells["together"]["attempts"][0]["leaks"] == []
 
 
 def test_each_replica_is_a_server_on_its_own_port(outcome):

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from matrixrun.cell import adapters, channel, outputs, private_ray
+from matrixrun.cell import adapters, channel, outputs, private_ray, shutdown
 from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers import ray_data_plan, ray_data_rows, vllm_warm
 from matrixrun.cell.drivers.vllm import Vllm
@@ -54,7 +54,8 @@ class RayData(Vllm):
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
         batch_of = [batch for batch in batches for _ in batch.rows]
         start, began, ended, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
-        with closing(_results(config, batches)) as results:
+        unanswered = set(range(len(batch_of)))
+        with shutdown.Shutdown() as stopping, closing(_results(config, batches)) as results:
             for count, result in enumerate(results, 1):
                 batch = batch_of[result["id"]]
                 answer = ray_data_rows.answer_of(result, batch, config["engine"].get("max_model_len"))
@@ -62,7 +63,10 @@ class RayData(Vllm):
                 began, ended = min(began, result["began"]), max(ended, result["ended"])
                 tokens += tokens_of(answer, batch)
                 replicas += result["first_of_replica"]
-                channel.send(phase="run" if count < len(batch_of) else "shutdown", progress=count)
+                unanswered.discard(result["id"])
+                channel.send(phase="run" if unanswered else "shutdown", progress=count)
+                if not unanswered:
+                    stopping.begin()
         if not ended:
             return {}
         return {

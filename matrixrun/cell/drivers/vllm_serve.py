@@ -18,7 +18,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import adapters, channel, private_ray
+from matrixrun.cell import adapters, channel, private_ray, shutdown
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers import vllm_warm
 from matrixrun.cell.drivers.vllm import Vllm, _segments
@@ -28,6 +28,7 @@ from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.rows import POOLING, Batch, batches_of
+from matrixrun.cell.subprocesses import describe_exit, ends_within
 
 _CLI = "vllm.entrypoints.cli.main"
 # The command line and the server import these only once they run.
@@ -83,15 +84,19 @@ class VllmServe(Vllm):
                 server.wait_for_health()
                 segments = _segments()
                 yield server
-                server.require_alive()
+                server.require_alive("after its last answer")
             finally:
                 leave()
                 process.terminate()
-                _ends_within(process, _STOP_SECONDS)
+                stopped = ends_within(process, _STOP_SECONDS)
                 process.kill()
                 process.join()
                 for segment in segments:
                     segment.unlink(missing_ok=True)
+            if not stopped:
+                shutdown.report(f"the server was still running {_STOP_SECONDS:g} s after SIGTERM")
+            elif process.exitcode and process.exitcode != -signal.SIGTERM:
+                shutdown.report(f"the server {describe_exit(process.exitcode)} while it shut down")
 
 
 def command_line(engine: Mapping[str, Any], lora: Mapping[str, str], port: int) -> list[str]:
@@ -161,14 +166,6 @@ def _name_cpu_build() -> None:
     )
 
 
-def _ends_within(process: BaseProcess, seconds: float) -> bool:
-    # Polled, since the engine's processes inherit what `join` waits on, and may outlive the server.
-    deadline = time.monotonic() + seconds
-    while process.is_alive() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return not process.is_alive()
-
-
 class _Server:
     def __init__(self, process: BaseProcess, port: int, key: str) -> None:
         self._process, self._client = process, Client(port, key, channel.Pulse().beat)
@@ -180,9 +177,7 @@ class _Server:
 
     def require_alive(self, when: str = "while it was serving") -> None:
         if (status := self._process.exitcode) is not None:
-            names = {-each.value: each.name for each in signal.Signals}
-            how = f"was killed by {names[status]}" if status in names else f"exited with status {status}"
-            raise ServerDied(f"the server {how} {when}") from None
+            raise ServerDied(f"the server {describe_exit(status)} {when}") from None
 
     def answer(self, batch: Batch) -> list[Answer]:
         self._client.require_known(batch)
@@ -195,7 +190,7 @@ class _Server:
                 done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
                 for request in done:
                     # A connection that breaks is the first sign of a death, which is the better news.
-                    if request.exception() and _ends_within(self._process, _DYING_SECONDS):
+                    if request.exception() and ends_within(self._process, _DYING_SECONDS):
                         self.require_alive()
                     request.result()
             return [request.result() for request in asked]
