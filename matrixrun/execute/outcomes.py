@@ -7,6 +7,7 @@ from pathlib import Path
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell, has_model
 from matrixrun.core.machine import Facts
+from matrixrun.core.units import size
 from matrixrun.judge.checks import check
 from matrixrun.node.messages import Ended, Order
 from matrixrun.plan.ledger import is_filled
@@ -31,8 +32,10 @@ def attempt_of(underway: Underway, ended: Ended, folder: Path, may_be_displaced:
     if ending == "passed" and has_model(order.config):
         cause = check(order.config, folder / order.stem, ended.metrics)
         ending = "failed" if cause else ending
-    elif ending == "failed" and cause and cause.kind == "oom" and is_filled(1, ended.foreign):
-        notes += (f"Someone else held {ended.foreign:.0%} of its GPU's memory.",)
+    elif (
+        ending == "failed" and cause and cause.kind == "oom" and (others := _who_took_memory(underway, ended))
+    ):
+        notes += others
         ending = "displaced" if may_be_displaced else ending
     elif ending in ("failed", "timeout") and order.task != "attempt":
         ending = "error"
@@ -59,6 +62,19 @@ def attempt_of(underway: Underway, ended: Ended, folder: Path, may_be_displaced:
         workarounds=underway.workarounds,
         metrics=ended.metrics,
     )
+
+
+def _who_took_memory(underway: Underway, ended: Ended) -> tuple[str, ...]:
+    """Notes on whoever held GPU memory that the attempt was entitled to. Empty if nobody did."""
+    if ended.overruns:
+        return tuple(
+            f"Its neighbour {each.cell} held {size(each.peak)} of the GPU, on a budget of {size(each.budget)}."
+            for each in ended.overruns
+        )
+    card = underway.facts.gpu and underway.facts.gpu.memory
+    if card and is_filled(card, ended.foreign * card):
+        return (f"Someone else held {ended.foreign:.0%} of its GPU's memory.",)
+    return ()
 
 
 def _worth_keeping(facts: Facts, cell: Cell) -> Facts:

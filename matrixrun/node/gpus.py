@@ -9,7 +9,7 @@ from matrixrun.core.attempt import Leak
 from matrixrun.core.units import size
 from matrixrun.node import processes
 from matrixrun.node.hardware import Card, Reading
-from matrixrun.node.messages import Ended, GpuUse, Order
+from matrixrun.node.messages import Ended, GpuUse, Order, Overrun
 
 # NVML's totals wander by about this much on their own.
 _NOISE = 128 * 2**20
@@ -18,13 +18,17 @@ _FREED_WITHIN = 20.0
 
 @dataclass
 class _Tenant:
+    """`own_peak` is `peak` without what other visible processes added. `overruns` are its neighbours', by id."""
+
     order: Order
     before: dict[str, int]
     alone: bool
     supervisor: int = 0
     held: dict[int, int] = field(default_factory=dict)
     peak: int = 0
+    own_peak: int = 0
     foreign: float = 0.0
+    overruns: dict[int, Overrun] = field(default_factory=dict)
 
 
 class GpuWatch:
@@ -53,8 +57,13 @@ class GpuWatch:
         """Call when its processes are gone. Returns once its memory is back, or clearly is not coming."""
         if not (tenant := self._tenants.get(ended.id)):
             return ended
+        self.sample()  # A neighbour may have outgrown its budget since the last sample.
         processes.wait_until(lambda: not self._missing(tenant), _FREED_WITHIN)
-        leaks = [_with_memory(leak, tenant.held) for leak in ended.leaks]
+        # Samples can miss a peak that the engine itself has counted.
+        counted = int(ended.metrics.get("peak_gpu_memory", 0))
+        overrun = _overrun(tenant.order, max(tenant.own_peak, counted))
+        leaks = [_budget_leak(overrun)] if overrun else []
+        leaks += [_with_memory(leak, tenant.held) for leak in ended.leaks]
         leaks += [
             Leak(kind="gpu_memory", detail=f"{size(missing)} of GPU {gpu} did not come back")
             for gpu, missing in self._missing(tenant).items()
@@ -63,13 +72,14 @@ class GpuWatch:
             del self._tenants[ended.id]
         self.sample()
         shares = [self._told.get(gpu, 0) / (self._cards[gpu].gpu.memory or 1) for gpu in tenant.before]
-        # Samples can miss a peak that the engine itself has counted.
-        peak = max(tenant.peak, ended.metrics.get("peak_gpu_memory", 0))
+        peak = max(tenant.peak, counted)
         metrics = {"peak_gpu_memory": peak} if peak else {}
         return dataclasses.replace(
             ended,
             leaks=tuple(leaks),
-            foreign=max(tenant.foreign, *shares),
+            # `shares` count the neighbours' overruns, which do not excuse a cell that has its own.
+            foreign=tenant.foreign if overrun else max(tenant.foreign, *shares),
+            overruns=() if overrun else tuple(tenant.overruns.values()),
             metrics={**ended.metrics, **metrics},
         )
 
@@ -82,12 +92,20 @@ class GpuWatch:
     def _account(self, gpu: str, reading: Reading) -> None:
         tenants = self._on(gpu)
         strangers = dict(reading.by_pid)
+        excess = 0
         for tenant in tenants:
             own = {pid: strangers.pop(pid) for pid in list(strangers) if _is_of(tenant, pid)}
             self._our_pids_show |= bool(own)
             tenant.held.update(own)
             by_total = reading.used - tenant.before[gpu] if tenant.alone and not self._our_pids_show else 0
             tenant.peak = max(tenant.peak, sum(own.values()), by_total)
+            held = sum(own.values()) or (by_total and _unexplained(reading, tenant.before[gpu]))
+            tenant.own_peak = max(tenant.own_peak, held)
+            if overrun := _overrun(tenant.order, held):
+                excess += overrun.peak - overrun.budget
+                for neighbour in (each for each in tenants if each is not tenant):
+                    earlier = neighbour.overruns.get(tenant.order.id, overrun)
+                    neighbour.overruns[tenant.order.id] = max(earlier, overrun, key=lambda each: each.peak)
         if not tenants:
             self._when_idle[gpu] = reading.used
         # Without pids, all that is known of strangers is what they held when no cell ran.
@@ -97,7 +115,7 @@ class GpuWatch:
         total = self._cards[gpu].gpu.memory or 1
         for tenant in tenants:
             tenant.foreign = max(tenant.foreign, known / total)
-        foreign = max(known, reading.used - sum(each.order.gpu_budget or total for each in tenants))
+        foreign = max(known + excess, reading.used - sum(each.order.gpu_budget or total for each in tenants))
         if abs(foreign - self._told.get(gpu, 0)) > _NOISE:
             self._told[gpu] = foreign
             self._tell(GpuUse(gpu, foreign, describe_holders(strangers)))
@@ -128,6 +146,23 @@ def describe_holders(by_pid: Mapping[int, int]) -> str:
     return ", ".join(
         f"pid {pid}{f' ({each.command})' if each else ''}: {size(used)}" for pid, used, each in found
     )
+
+
+def _unexplained(reading: Reading, before: int) -> int:
+    """The bytes in use that were not so `before`, and that NVML gives to no process visible from here."""
+    others = sum(used for pid, used in reading.by_pid.items() if processes.process(pid))
+    return reading.used - max(before, others)
+
+
+def _overrun(order: Order, held: int) -> Overrun | None:
+    if order.gpu_budget is None or held <= order.gpu_budget + _NOISE:
+        return None
+    return Overrun(cell=order.stem, budget=order.gpu_budget, peak=held)
+
+
+def _budget_leak(overrun: Overrun) -> Leak:
+    detail = f"it held {size(overrun.peak)} of a GPU, and its budget is {size(overrun.budget)}"
+    return Leak(kind="gpu_budget", detail=f"{detail} (resources.gpu_memory)")
 
 
 def _is_of(tenant: _Tenant, pid: int) -> bool:

@@ -49,8 +49,20 @@ class Order:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Overrun:
+    """An attempt of `cell` held `peak` bytes of a GPU, which is more than its budget."""
+
+    cell: str
+    budget: int
+    peak: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Ended:
-    """`foreign` is the most memory that strangers held on one of its GPUs, as a share of the card."""
+    """`foreign` is the most memory that strangers held on one of its GPUs, as a share of the card.
+
+    `overruns` are those of its neighbours while it ran. It has none if it exceeded its own budget too.
+    """
 
     id: int
     start: float
@@ -66,6 +78,7 @@ class Ended:
     has_out: bool = False
     has_stacks: bool = False
     foreign: float = 0.0
+    overruns: tuple[Overrun, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     import_path: Sequence[str] = ()
     seeded: bool = False
@@ -80,7 +93,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class GpuUse:
-    """`foreign` bytes are in use that no running cell accounts for."""
+    """`foreign` bytes are in use outside the budgets of the running cells."""
 
     gpu: str
     foreign: int

@@ -10,6 +10,9 @@ from matrixrun.plan.job import Claim, cores_of
 
 UNLIMITED = 1 << 80
 CLOSED = -1
+# vLLM's default `gpu_memory_utilization`.
+_VLLM_SHARE = 0.92
+_LARGEST_CONTEXT = 3 * 2**30 // 4
 
 
 @dataclass(slots=True)
@@ -44,8 +47,16 @@ def shareable(card: int, cluster: ClusterSettings) -> int:
 
 
 def is_filled(card: float, foreign: float) -> bool:
-    """Whether a card is of no use to a cell that takes it whole: by default vLLM wants nine tenths of it."""
-    return foreign > card / 10
+    """Whether a card is of no use to a cell that takes it whole.
+
+    vLLM makes its CUDA context, and then refuses to start unless its share of the card is still free.
+    """
+    return card - foreign - _context(card) < card * _VLLM_SHARE
+
+
+def _context(card: float) -> int:
+    """An allowance for one CUDA context, which is smaller on a smaller GPU."""
+    return min(int(card / 50), _LARGEST_CONTEXT)
 
 
 class Ledger:
@@ -134,8 +145,10 @@ class Ledger:
         if card in (CLOSED, UNLIMITED):
             return card, CLOSED
         together = shareable(card, self._cluster)
-        # A driver always holds a little, so what fits the headroom must not bar a whole card's budget.
-        return card if foreign <= card - together else card - foreign, together - foreign
+        # A driver always holds a little, and that must not bar a whole card's budget.
+        if foreign <= card - together and not is_filled(card, foreign):
+            return card, together - foreign
+        return card - foreign - _context(card), together - foreign
 
     def _count(self, gpus: Iterable[int], more_holders: int, more_bytes: int) -> None:
         holders, booked, whole, shared = self._holders, self._booked, self.room.whole, self.room.shared

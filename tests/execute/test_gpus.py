@@ -28,8 +28,8 @@ def suite(project, *cells, name="s"):
 
 
 @contextlib.contextmanager
-def stranger(project, gpu=0):
-    memory = project.path / "gpus" / f"{gpu}-{os.getpid()}-{70 * 2**30}-0"
+def stranger(project, gpu=0, gib=70):
+    memory = project.path / "gpus" / f"{gpu}-{os.getpid()}-{gib * 2**30}-0"
     memory.touch()
     yield
     memory.unlink()
@@ -104,3 +104,59 @@ def test_two_runs_do_not_share_a_gpu(project):
     assert "AttemptStarted" not in journal(project)
     (project.path / "leave").touch()
     assert (project.finish(first).code, project.finish(second).verdicts) == (0, {"needs_most": "passed"})
+
+
+def test_a_cell_that_overruns_its_budget_is_blamed_and_its_victim_is_displaced(project):
+    suite(project, "hogs", "keeps_its_budget")
+    process = project.start("suite=s", "resources.gpu_memory=32GiB", "retry.attempts=1")
+    eventually(lambda: "spends no retry" in journal(project))
+    (project.path / "leave").touch()
+    run = project.finish(process)
+
+    assert (run.code, run.verdicts) == (0, {"hogs": "passed", "keeps_its_budget": "passed"}), run.output
+    (hog,), (first, second) = (run.cells[name]["attempts"] for name in ("hogs", "keeps_its_budget"))
+    assert (first["ending"], first["leaks"], second["ending"]) == ("displaced", [], "passed")
+    (note,) = first["notes"]
+    assert "case=hogs" in note and "held 70 GiB of the GPU, on a budget of 32 GiB" in note
+    detail = "it held 70 GiB of a GPU, and its budget is 32 GiB (resources.gpu_memory)"
+    assert hog["leaks"] == [{"kind": "gpu_budget", "detail": detail}]
+    assert detail in " ".join(run.output.partition("Worth knowing")[2].split())
+    assert detail in (run.folder / "summary.md").read_text()
+    assert detail in (run.folder / "report.html").read_text()
+
+
+def test_a_cell_that_overran_is_not_excused_by_a_neighbour_that_did_too(project):
+    suite(project, "hogs", "hogs_too")
+    run = project.run("suite=s", "resources.gpu_memory=4GiB", "retry.attempts=1")
+    (attempt,) = run.cells["hogs_too"]["attempts"]
+    assert (attempt["ending"], [leak["kind"] for leak in attempt["leaks"]]) == ("failed", ["gpu_budget"])
+
+
+@pytest.mark.parametrize("pids", ["real", "none"])
+def test_an_overrun_alone_on_a_gpu_is_red_under_leaks_fail(project, pids):
+    suite(project, "needs_most")
+    run = project.run("suite=s", "resources.gpu_memory=32GiB", "leaks=fail", env={"FAKE_PIDS": pids})
+    assert run.verdicts == {"needs_most": "failed"}, run.output
+    assert "held 60 GiB of a GPU, and its budget is 32 GiB" in run.cells["needs_most"]["reason"]
+
+
+def test_a_strangers_memory_is_no_overrun_of_a_cell(project):
+    suite(project, "waits_beside_a_stranger")
+    process = project.start("suite=s", "resources.gpu_memory=4GiB")
+    eventually((project.path / "started").exists)
+    with stranger(project):
+        (project.path / "filled").touch()
+        run = project.finish(process)
+    assert run.cells["waits_beside_a_stranger"]["attempts"][0]["leaks"] == [], run.output
+
+
+def test_vllm_refusing_a_card_with_less_than_a_tenth_taken_is_displaced(project):
+    suite(project, "starts_like_vllm")
+    process = project.start("suite=s", "retry.attempts=1")
+    eventually((project.path / "started").exists)
+    with stranger(project, gib=6):
+        (project.path / "filled").touch()
+        eventually(lambda: "spends no retry" in journal(project))
+    run = project.finish(process)
+    endings = [attempt["ending"] for attempt in run.cells["starts_like_vllm"]["attempts"]]
+    assert (run.code, endings) == (0, ["displaced", "passed"]), run.output

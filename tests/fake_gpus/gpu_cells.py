@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from pynvml import allocate
+from pynvml import GIB, allocate, nvmlDeviceGetMemoryInfo
 
 
 def run(config):
@@ -50,3 +50,46 @@ def outgrows_its_budget():
         allocate(60)
     finally:
         Path("leave").touch()
+
+
+def hogs():
+    wait_for("waiting")
+    allocate(70)
+    Path("hogging").touch()
+    wait_for("leave")
+
+
+def keeps_its_budget():
+    Path("waiting").touch()
+    wait_for("hogging")
+    allocate(20)
+
+
+def hogs_too():
+    allocate(8)
+    Path("waiting").touch()
+    wait_for("hogging")
+    time.sleep(0.6)
+    try:
+        allocate(20)
+    finally:
+        Path("leave").touch()
+
+
+def waits_beside_a_stranger():
+    Path("started").touch()
+    wait_for("filled")
+    time.sleep(0.6)
+
+
+def starts_like_vllm():
+    if os.environ["MATRIXRUN_ATTEMPT"] == "1":
+        Path("started").touch()
+        wait_for("filled")
+    memory = nvmlDeviceGetMemoryInfo(0)
+    free = (memory.total - memory.used) / GIB - 0.5  # What is left after its CUDA context.
+    if free < 73.6:
+        raise ValueError(
+            f"Free memory on device cuda:0 ({free}/80.0 GiB) on startup is less than desired GPU memory"
+            " utilization (0.92, 73.6 GiB)."
+        )
