@@ -68,7 +68,8 @@ def _who_took_memory(underway: Underway, ended: Ended) -> tuple[str, ...]:
     """Notes on whoever held GPU memory that the attempt was entitled to. Empty if nobody did."""
     if ended.overruns:
         return tuple(
-            f"Its neighbour {each.cell} held {size(each.peak)} of the GPU, on a budget of {size(each.budget)}."
+            f"Its neighbour {each.cell} held {size(each.peak)} of the GPU,"
+            f" on a budget of {size(each.budget)}."
             for each in ended.overruns
         )
     card = underway.facts.gpu and underway.facts.gpu.memory

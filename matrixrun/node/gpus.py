@@ -18,7 +18,10 @@ _FREED_WITHIN = 20.0
 
 @dataclass
 class _Tenant:
-    """`own_peak` is `peak` without what other visible processes added. `overruns` are its neighbours', by id."""
+    """An attempt that is running on GPUs.
+
+    `own_peak` is `peak` without what other visible processes added. `overruns` are its neighbours', by id.
+    """
 
     order: Order
     before: dict[str, int]

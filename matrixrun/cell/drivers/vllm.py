@@ -4,14 +4,15 @@ import math
 import multiprocessing
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import adapters, channel, private_ray
 from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers import vllm_warm
+from matrixrun.cell.drivers import vllm_exit, vllm_warm
 from matrixrun.cell.drivers.vllm_arguments import engine_arguments
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
@@ -41,19 +42,16 @@ class Vllm(ModelDriver):
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
-        with private_ray.for_backend(config), vllm_warm.attempt() as leave:
+        with private_ray.for_backend(config), vllm_warm.attempt():
+            skip_collection = vllm_exit.prepare()
+            others = multiprocessing.active_children()
             llm = _load(config)
             segments = _segments()
             try:
                 yield _Offline(llm, adapters.folders_of(config))
             finally:
-                leave()
-                # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
-                # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
-                time.sleep(_SETTLE_SECONDS)
-                llm.llm_engine.engine_core.shutdown()
-                for segment in segments:
-                    segment.unlink(missing_ok=True)
+                skip_collection()
+                _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)
 
 
 def _load(config: Config) -> Any:
@@ -66,6 +64,29 @@ def _load(config: Config) -> Any:
         for child in multiprocessing.active_children():
             child.terminate()
         raise
+
+
+def _shut_down(llm: Any, children: Sequence[BaseProcess], segments: set[Path]) -> None:
+    """Stop the engine. If vLLM's own shutdown raises, its processes and shared memory are removed anyway."""
+    import psutil  # vLLM depends on it.
+
+    processes = []
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            processes += [(root := psutil.Process(child.pid)), *root.children(recursive=True)]
+    try:
+        # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
+        # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
+        time.sleep(_SETTLE_SECONDS)
+        llm.llm_engine.engine_core.shutdown()
+    except BaseException:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        raise
+    finally:
+        for segment in segments:
+            segment.unlink(missing_ok=True)
 
 
 def _segments() -> set[Path]:
