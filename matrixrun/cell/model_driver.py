@@ -10,6 +10,7 @@ from matrixrun.cell import adapters, channel, hub, outputs, replicas
 from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.rows import POOLING, Batch, batches_of
+from matrixrun.core import memory
 
 TOP_N = 5
 
@@ -82,7 +83,7 @@ class ModelDriver(Driver):
                 yield _Tally(load_seconds, time.monotonic() - began, tokens, self.measure())
 
         channel.send(phase="load")
-        tallies = replicas.run(serve, count, ranks=config["parallel"]["tp"] * config["parallel"]["pp"])
+        tallies = replicas.run(serve, count, ranks=memory.ranks_of(config))
         seconds = max(tally.answer_seconds for tally in tallies)
         return {
             **{name: max(tally.measured[name] for tally in tallies) for name in tallies[0].measured},

@@ -9,6 +9,7 @@ from matrixrun.report.account import Judged
 from matrixrun.report.commands import rerun_command, rerun_parts, shell_line
 from matrixrun.report.findings import Findings, Group, findings_of
 from matrixrun.report.screen import Line
+from matrixrun.report.sharing import saving_of_run, saving_text
 from matrixrun.report.text import duration, plural
 
 _MOST_GROUPS = 10
@@ -30,7 +31,10 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
     found: list[Line] = [[]]
     for title, body in sections.items():
         found += [[(title, "bold")], *body, []] if body else []
-    return found + _totals(run, judged, folder, ascii_only)
+    found += _totals(run, judged, folder, ascii_only)
+    if saving := saving_of_run(run):
+        found.append([(saving_text(saving), "yellow")])
+    return found
 
 
 def _failure(run: Run, group: Group, folder: Path, ascii_only: bool) -> list[Line]:

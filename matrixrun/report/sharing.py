@@ -1,0 +1,51 @@
+"""The advice to share GPUs, for a plan and for a finished run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matrixrun.core.cell import Cell
+from matrixrun.core.machine import Node
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.judge.run import Run
+from matrixrun.plan.demand import demand_of, why_no_room
+from matrixrun.plan.job import Job
+from matrixrun.plan.schedule import Schedule
+from matrixrun.plan.sharing import KEY, VALUE, Saving, estimate_saving, takes_whole_gpus
+from matrixrun.report.account import seconds_of
+from matrixrun.report.text import duration
+
+
+def saving_of_plan(
+    cells: Sequence[Cell], schedule: Schedule, nodes: Sequence[Node], cluster: ClusterSettings
+) -> Saving | None:
+    jobs = [(job, cell.config) for cell in cells if (job := schedule.jobs.get(cell.key))]
+    return estimate_saving(jobs, nodes, cluster, schedule.makespan)
+
+
+def saving_of_run(run: Run) -> Saving | None:
+    """The saving by the times that the cells really took."""
+    if not any(takes_whole_gpus(record.cell.config) for record in run.records.values()):
+        return None
+    nodes, jobs = run.started.nodes, []
+    for record in run.records.values():
+        if seconds := seconds_of(record):
+            config = record.cell.config_with(record.attempts[-1].workarounds)
+            demand = demand_of(config, nodes)
+            # A cell may have run on a node that joined after the start.
+            if why_no_room(demand, nodes) is None:
+                jobs.append((Job(record.cell.key, demand, seconds), config))
+    return estimate_saving(jobs, nodes, run.started.settings.cluster)
+
+
+def saving_text(saving: Saving) -> str:
+    before, after = duration(saving.makespan), duration(saving.shared_makespan)
+    return f"Sharing GPUs could cut the cells' time from {before} to as little as {after}: set {KEY}={VALUE}"
+
+
+def saving_json(saving: Saving) -> dict[str, Any]:
+    return {
+        "set": {KEY: VALUE},
+        "cells": saving.cells,
+        "makespan": saving.shared_makespan,
+        "saved": saving.makespan - saving.shared_makespan,
+    }
