@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from cell_support import COLD, cell_config, run_cell
 from project import Project
 
 from matrixrun.api.selection import Selection
@@ -194,3 +195,25 @@ def test_the_suite_passes_on_a_cpu_and_leaves_nothing(tmp_path, suite, passed, x
         outcome.output
     )
     assert project.processes() == []
+
+
+# Stands in for a pipeline that fails after it has given these rows.
+FAILS_AFTER = """
+from matrixrun.cell.drivers import ray_data
+
+def results(config, batches):
+    for id in config["vars"]["ids"]:
+        answer = {"generated_text": "a", "generated_tokens": [1], "logprobs": None, "num_input_tokens": 1}
+        yield {"id": id, "began": 1.0, "ended": 2.0, "first_of_replica": False, **answer}
+    raise OSError("an actor did not stop")
+
+ray_data._results = results
+"""
+
+
+@pytest.mark.parametrize(("ids", "status", "leaks"), [([1, 0], 0, 1), ([0], 1, 0), ([0, 0], 1, 0)])
+def test_an_error_of_the_pipeline_is_a_leak_only_once_every_row_is_answered(tmp_path, ids, status, leaks):
+    config = cell_config(driver="ray_data", workload={"rows": 2}, vars={"ids": ids})
+    ran = run_cell(tmp_path, config, script=FAILS_AFTER + COLD)
+    assert (ran.status, [leak["kind"] for leak in ran.leaks]) == (status, ["shutdown"] * leaks), ran.log
+    assert "an actor did not stop" in ran.log

@@ -83,6 +83,25 @@ def test_two_warm_ranks_answer_with_logprobs_and_leave_nothing(tmp_path, tmp_pat
     assert set(Path("/dev/shm").iterdir()) <= segments
 
 
+def test_an_error_in_vllms_shutdown_is_a_leak_and_the_engine_is_still_removed(tmp_path, tmp_path_factory):
+    fault = """
+import psutil, vllm.v1.engine.utils
+def shutdown(*args, **kwargs):
+    raise psutil.NoSuchProcess(17414)
+vllm.v1.engine.utils.shutdown = shutdown
+sys.exit(main.main())
+"""
+    segments, script = set(Path("/dev/shm").iterdir()), WARM.replace("sys.exit(main.main())", fault)
+    workload = {"rows": 1, "sampling": {"max_tokens": 3, "allowed_token_ids": [284, 282]}}
+    changes = {"parallel": {"tp": 2}, "workload": workload}
+    ran = run(tmp_path, tmp_path_factory.mktemp("a"), script, "smolvlm_shrunk", **changes)
+
+    (leak,) = ran.leaks
+    assert leak["kind"] == "shutdown" and "NoSuchProcess" in leak["detail"]
+    assert psutil.wait_procs(processes_of(tmp_path), timeout=60)[1] == []
+    assert set(Path("/dev/shm").iterdir()) <= segments
+
+
 def test_a_cold_engine_sees_the_images(tmp_path, tmp_path_factory):
     workload = {"task": "chat", "data": {"generator": "colours"}}
     ran = run(tmp_path, tmp_path_factory.mktemp("a"), COLD, "smolvlm", workload=workload)
