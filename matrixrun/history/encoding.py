@@ -3,18 +3,21 @@
 import dataclasses
 import json
 import re
-import typing
 from collections.abc import Mapping
 from typing import Any
 
 from matrixrun.cause.cause import Cause
-from matrixrun.history.records import CellHistory, History, Outcome, RuleOutcome
-from matrixrun.judge.verdict import Verdict
+from matrixrun.history.records import History, Outcome
 
 FORMAT = 1
 OPENING = re.compile(rb'\{"format":\d+,"runs":')
-_VERDICTS = frozenset(typing.get_args(Verdict))
-_LATEST = 2**35
+_LIMITS = {
+    "time": 2**35,
+    "seconds": 2**35,
+    "peak_memory": 2**60,
+    "peak_gpu_memory": 2**60,
+    "gpu_budget": 2**60,
+}
 
 
 class NewerFormat(Exception):
@@ -62,81 +65,40 @@ def encode(history: History) -> bytes:
 
 
 def decode(content: bytes) -> History:
-    """Raises NewerFormat, or ValueError for any damage."""
+    """Parse a history file. Raises NewerFormat, or ValueError if the content is damaged."""
     if not content.strip():
         return History()
+    import msgspec
+
     try:
         data = json.loads(content)
-        if _typed(data["format"], int) > FORMAT:
+        if msgspec.convert(data["format"], int) > FORMAT:
             raise NewerFormat(data["format"])
-        return _history(data)
+        causes = msgspec.convert(data["causes"], list[Cause])
+        cells = {key: cell for key, cell in data["cells"].items() if cell["outcomes"]}
+        for cell in cells.values():
+            _check_ranges(cell)
+            for outcome in cell["outcomes"]:
+                run = data["runs"][outcome["run"]]
+                outcome.update(
+                    time=run["time"], run=run["name"], versions=data["versions"][outcome["versions"]]
+                )
+                if "cause" in outcome:
+                    outcome["cause"] = causes[outcome["cause"]]
+                _check_ranges(outcome)
+        for rule in data["rules"].values():
+            _check_ranges(rule)
+        return msgspec.convert({"cells": cells, "rules": data["rules"]}, History)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from error
     except (TypeError, AttributeError, IndexError, OverflowError, RecursionError) as error:
-        raise ValueError("it is not laid out as a history is") from error
+        raise ValueError("it does not have the structure of a history") from error
 
 
-def _history(data: Mapping[str, Any]) -> History:
-    runs = [(_amount(each["time"], _LATEST), _typed(each["name"], str)) for each in data["runs"]]
-    causes = [
-        Cause(
-            **{name: _typed(each[name], str) for name in ("type", "message", "kind")},
-            code=_typed(each["code"], str | None),
-        )
-        for each in data["causes"]
-    ]
-    versions = [{name: _typed(text, str) for name, text in each.items()} for each in data["versions"]]
-
-    def outcome(each: Mapping[str, Any]) -> Outcome:
-        if each["verdict"] not in _VERDICTS:
-            raise ValueError(f"{each['verdict']!r:.40} is no verdict")
-        time, name = runs[each["run"]]
-        return Outcome(
-            time=time,
-            run=name,
-            verdict=each["verdict"],
-            red=each.get("red") is True,
-            unsteady=each.get("unsteady") is True,
-            seconds=_amount(each["seconds"], _LATEST) if "seconds" in each else None,
-            peak_memory=_bytes(each.get("peak_memory")),
-            peak_gpu_memory=_bytes(each.get("peak_gpu_memory")),
-            cause=causes[each["cause"]] if "cause" in each else None,
-            versions=versions[each["versions"]],
-        )
-
-    cells = {
-        key: CellHistory(
-            suite=_typed(each["suite"], str),
-            id=_typed(each["id"], str),
-            axes=_typed(each["axes"], dict),
-            gpu_budget=_bytes(each["gpu_budget"]),
-            outcomes=tuple(map(outcome, each["outcomes"])),
-        )
-        for key, each in data["cells"].items()
-        if each["outcomes"]
-    }
-    rules = {
-        key: RuleOutcome(
-            time=_amount(each["time"], _LATEST),
-            run=_typed(each["run"], str),
-            verdicts={verdict: _typed(count, int) for verdict, count in each["verdicts"].items()},
-        )
-        for key, each in data["rules"].items()
-    }
-    return History(cells=cells, rules=rules)
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{value!r:.40} is of the wrong type")
-    return value
-
-
-def _amount(value: Any, most: float) -> float:
-    if not 0 <= value < most:
-        raise ValueError(f"{value!r:.40} is out of range")
-    return float(value)
-
-
-def _bytes(value: Any) -> int | None:
-    return None if value is None else int(_amount(value, 2**60))
+def _check_ranges(fields: Mapping[str, Any]) -> None:
+    """Reject negative, huge and NaN values, which would break planning and date formatting."""
+    for name, limit in _LIMITS.items():
+        if (value := fields.get(name)) is not None and not 0 <= value < limit:
+            raise ValueError(f"{name} is out of range: {value!r:.40}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import stat
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from matrixrun.core.files import atomic_write, try_lock
 from matrixrun.core.settings import Settings
 from matrixrun.history.encoding import FORMAT, OPENING, NewerFormat, decode, encode
 from matrixrun.history.learning import with_run
@@ -89,32 +89,17 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
     while time.monotonic() < deadline:
         with _open(path, os.O_RDWR | os.O_CREAT) as file:
             # The run that held the lock has put another file in this one's place.
-            if _lock(file) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            if try_lock(file.fileno()) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield file
                 return
         time.sleep(0.02)
     raise OSError(errno.EBUSY, "Another process keeps it locked")
 
 
-def _lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # Some network file systems have no locks. A run may then be lost, but never the file.
-    return True
-
-
 def _replace(path: Path, content: bytes, mode: int) -> None:
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+    with atomic_write(path) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
         with contextlib.suppress(OSError):
-            partial.chmod(stat.S_IMODE(mode))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            os.fchmod(file.fileno(), stat.S_IMODE(mode))

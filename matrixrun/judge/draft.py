@@ -2,9 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+import sys
 from dataclasses import replace
 from typing import Any
+
+import yaml
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.grouping import signature
@@ -89,27 +91,23 @@ def _shortened(pieces: list[str]) -> list[str]:
     return kept
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes more text than PyYAML would, since the config reader takes `inf` or `1e3` for a number."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        if tag.endswith(":str") and not _BARE.fullmatch(value):
+            # Single quotes keep a regex's backslashes readable, but cannot hold escapes.
+            style = "'" if re.search(r'[\\"]', value) and not _NOT_PLAIN.search(value) else '"'
+        return super().represent_scalar(tag, value, style)
+
+
 def _flow(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_flow(key)}: {_flow(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_flow, value))}]"
-    if isinstance(value, str):
-        return value if _BARE.fullmatch(value) else _quoted(value)
-    return "null" if value is None else str(value).lower()
+    """Return the value as one line of ASCII YAML."""
+    # Inside a list, a lone scalar gets no end-of-document marker.
+    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=sys.maxsize)
+    return re.sub("#(?=#)", r"\\u0023", text.strip()[1:-1])
 
 
 def _scalar(text: str) -> str:
     is_prose = re.fullmatch(r"[A-Za-z][\w ,.()`'=-]* [\w ,.()`'=-]*[\w.)`']", text, re.ASCII)
     return text if is_prose else _flow(text)
-
-
-def _quoted(text: str) -> str:
-    if ("\\" in text or '"' in text) and not _NOT_PLAIN.search(text):
-        return "'" + text.replace("'", "''") + "'"
-    return '"' + _NOT_PLAIN.sub(_escape, re.sub(r'[\\"]', r"\\\g<0>", text)) + '"'
-
-
-def _escape(found: re.Match[str]) -> str:
-    code = ord(found[0])
-    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"

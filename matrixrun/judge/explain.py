@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.grouping import signature
+from matrixrun.core.plural import plural
 from matrixrun.judge.draft import draft_rule
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.separation import Condition, Table, When, clause_text
 from matrixrun.judge.verdict import LEAK, Judgement
-
-__all__ = ["FailureGroup", "draft_rule", "failure_groups"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +72,13 @@ def _explanation(
     if exceptions := (condition.cells & passed).bit_count():
         if not condition.when:
             return "no simple condition on the axes tells these cells from those that passed"
-        return (
-            f"fails only when {condition}, but the evidence is partial: {_cells(exceptions)} of those passed"
-        )
+        doubt = f"{plural(exceptions, 'cell')} of those passed"
+        return f"fails only when {condition}, but the evidence is partial: {doubt}"
     doubts = []
     if unknown := (condition.cells & silent).bit_count():
-        doubts.append(f"{_cells(unknown)} of those did not run or ended in another way")
+        doubts.append(f"{plural(unknown, 'cell')} of those did not run or ended in another way")
     if left_out:
-        doubts.append(f"this run leaves out {_cells(left_out)} of the matrix")
+        doubts.append(f"this run leaves out {plural(left_out, 'cell')} of the matrix")
     if condition.rival:
         doubts.append(f"{clause_text(condition.rival)} fits as well")
     if any(map(_ever_passed, records)):
@@ -88,7 +86,3 @@ def _explanation(
     if doubts:
         return f"fails when {condition}, but the evidence is partial: {'; '.join(doubts)}"
     return f"fails exactly when {condition}"
-
-
-def _cells(count: int) -> str:
-    return f"{count:,} cell" + "s" * (count != 1)

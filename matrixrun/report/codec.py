@@ -5,13 +5,9 @@ import dataclasses
 import functools
 import json
 import math
-import types
-import typing
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 UNCHANGED: Any = object()
-_Reader = Callable[[Any], Any]
 
 
 def dumps(value: Any) -> bytes:
@@ -27,8 +23,14 @@ def loads(line: bytes) -> Any:
 
 
 def build(hint: Any, data: Any) -> Any:
-    """The value of this type. Unknown fields are ignored and missing ones defaulted. Raises TypeError."""
-    return _reader(hint)(data)
+    """Convert parsed JSON to the type `hint`, ignoring unknown fields. Raises TypeError on a mismatch."""
+    import msgspec
+
+    try:
+        # Lax mode accepts a whole number that was stored as a float, such as a size of 1e9.
+        return msgspec.convert(data, hint, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise TypeError(str(error)) from error
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -91,54 +93,3 @@ def _unescape(data: dict[str, Any]) -> Any:
 @functools.cache
 def _names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind))
-
-
-@functools.cache
-def _reader(hint: Any) -> _Reader:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return lambda data: data
-    if origin in (types.UnionType, typing.Union):
-        return functools.partial(_read_union, [_reader(argument) for argument in arguments])
-    if origin is Literal:
-        return functools.partial(_read_choice, arguments)
-    if origin in (tuple, list):
-        item = _reader(arguments[0])
-        return lambda data: origin(map(item, _expect(list, data)))
-    if origin in (Mapping, dict):
-        if arguments[1] is Any:
-            return functools.partial(_expect, dict)
-        value = _reader(arguments[1])
-        return lambda data: {key: value(inner) for key, inner in _expect(dict, data).items()}
-    if dataclasses.is_dataclass(hint):
-        hints = typing.get_type_hints(hint)
-        return functools.partial(_read_fields, hint, {name: _reader(hints[name]) for name in hints})
-    return functools.partial(_expect, (int, float) if hint in (int, float) else hint)
-
-
-def _read_fields(kind: Any, readers: dict[str, _Reader], data: Any) -> Any:
-    if isinstance(data, kind):
-        return data
-    return kind(**{key: readers[key](value) for key, value in _expect(dict, data).items() if key in readers})
-
-
-def _read_union(readers: list[_Reader], data: Any) -> Any:
-    problems = []
-    for reader in readers:
-        try:
-            return reader(data)
-        except TypeError as problem:
-            problems.append(str(problem))
-    raise TypeError(problems[0])
-
-
-def _read_choice(choices: tuple[Any, ...], data: Any) -> Any:
-    if data not in choices:
-        raise TypeError(f"{data!r:.60} is not one of {', '.join(map(str, choices))}")
-    return data
-
-
-def _expect(kind: Any, data: Any) -> Any:
-    if not isinstance(data, kind):
-        raise TypeError(f"{data!r:.60} is of the wrong type")
-    return data

@@ -3,10 +3,11 @@
 import statistics
 from collections import defaultdict
 
+from matrixrun.core.plural import plural
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.verdict import Judgement
 from matrixrun.report.lines import name_of
-from matrixrun.report.text import duration, plural, printable, shorten
+from matrixrun.report.text import duration, printable, shorten
 
 # Both, since a short cell's time doubles by chance and a long one's moves by seconds.
 _SLOWER_BY_FACTOR, _SLOWER_BY_SECONDS = 1.25, 1.0

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import os
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from matrixrun.core.errors import ConfigError, RunError
+from matrixrun.core.files import atomic_write, try_lock
 
 JOURNAL = "events.jsonl"
 
@@ -65,17 +65,11 @@ def open_folder(path: Path | str) -> Iterator[Path]:
 
 def write_file(path: Path, parts: Iterable[bytes]) -> None:
     """Replace the file whole, or raise RunError and leave it as it was."""
-    # The folder's lock makes a fixed name safe, and the next write clears what a killed one left.
-    partial = path.with_name(f".{path.name}.part")
     try:
-        with partial.open("wb") as file:
+        with atomic_write(path, sole_writer=True) as file:
             file.writelines(parts)
-        partial.replace(path)
     except OSError as error:
         raise cannot_write(path, error) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def cannot_write(path: Path, error: OSError) -> RunError:
@@ -114,12 +108,8 @@ def _locked(folder: Path, where: str) -> Iterator[None]:
     except OSError as error:
         raise RunError(f"cannot open {folder}: {error.strerror}") from error
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(where, "this folder is in use by another matrixrun") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+        if not try_lock(descriptor):
+            raise ConfigError(where, "this folder is in use by another matrixrun")
         yield
     finally:
         os.close(descriptor)

@@ -1,6 +1,7 @@
 """events.jsonl: every event of a run as one line, from which all other reports can be rebuilt."""
 
 import contextlib
+import dataclasses
 import mmap
 import os
 import typing
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from matrixrun.core import events
+from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Suite
 from matrixrun.core.errors import ConfigError, RunError
 from matrixrun.judge.run import Run
@@ -130,6 +132,8 @@ class _Reader:
             raise TypeError("it names no event")
         if (kind := _KINDS.get(data["event"])) is None:
             return
+        if kind is events.AttemptEnded:
+            data = {**data, "attempt": _read_attempt(data.get("attempt"))}
         event = codec.build(kind, self._planned(data) if kind is events.CellPlanned else data)
         if self.run:
             self.run.hear(event)
@@ -154,6 +158,13 @@ class _Reader:
         cell = {"rules": [], **data["cell"]}
         cell["rules"] = [self._rules[cell["suite"], r] if isinstance(r, str) else r for r in cell["rules"]]
         return {**data, "cell": cell}
+
+
+def _read_attempt(fields: Any) -> Attempt:
+    """Build an attempt whose metrics keep their types, where msgspec would turn each into a float."""
+    attempt: Attempt = codec.build(Attempt, {**fields, "metrics": {}})
+    metrics = codec.build(dict[str, int | float | bool], fields.get("metrics", {}))
+    return dataclasses.replace(attempt, metrics=metrics)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.plural import plural
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.verdict import Judgement, Verdict
 from matrixrun.report import account
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.excerpt import excerpt
-from matrixrun.report.text import clean, duration, plural, printable, shorten
+from matrixrun.report.text import clean, duration, printable, shorten
 
 # junit-annotate has 1 MiB for all bodies, and GitLab 30 MB for a file, so many red cells get less each.
 _BODY, _LEAST_BODY, _ALL_BODIES = 4096, 768, 2**19

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Self, TextIO
 
 from matrixrun.core import events
+from matrixrun.core.plural import plural
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.report import account, lines
 from matrixrun.report.closing import closing_lines
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.progress import Progress
 from matrixrun.report.screen import Line, open_screen, plain
-from matrixrun.report.text import duration, plural
+from matrixrun.report.text import duration
 
 _REDRAW = 0.1
 # Some CI systems end a job that prints nothing for ten minutes.
@@ -98,9 +99,8 @@ class Terminal:
     def _header(self) -> list[Line]:
         started = self._run.started
         gpus = sum(len(node.gpus) for node in started.nodes)
-        cores = f"{sum(node.cpus for node in started.nodes):g}"
         hardware = [plural(gpus, "GPU")] if gpus else []
-        hardware.append("1 core" if cores == "1" else f"{cores} cores")
+        hardware.append(plural(sum(node.cpus for node in started.nodes), "core"))
         text = f": {plural(started.cells, 'cell')}"
         if started.nodes:
             text += f" on {plural(len(started.nodes), 'node')} ({', '.join(hardware)})"

@@ -2,6 +2,8 @@
 
 import re
 
+from matrixrun.core.plural import plural as plural
+
 # Controls, line separators, direction overrides, surrogates, and the two code points that XML forbids.
 _UNSAFE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 _UNSAFE_IN_TEXT = re.compile(f"[{_UNSAFE}]")
@@ -56,10 +58,6 @@ def duration(seconds: float) -> str:
     if minutes == 0:
         return f"{rest}s"
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def _escape(found: re.Match[str]) -> str:

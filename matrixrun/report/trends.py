@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matrixrun.cause.grouping import signature
 from matrixrun.core.events import TrendFound
+from matrixrun.core.plural import plural
 from matrixrun.history.records import History
 from matrixrun.history.store import load_history
 from matrixrun.history.trends import Flaky, StayingRed, flaky_cells, staying_red
@@ -88,7 +89,7 @@ def _draft(run: Run, group: Sequence[StayingRed]) -> str | None:
 
 
 def _rate(flaky: Flaky) -> str:
-    return f"flaky in {flaky.flaky_runs} of {flaky.runs} run{'s' * (flaky.runs > 1)} ({flaky.rate:.0%})"
+    return f"flaky in {flaky.flaky_runs} of {plural(flaky.runs, 'run')} ({flaky.rate:.0%})"
 
 
 def _since(red: StayingRed) -> str:

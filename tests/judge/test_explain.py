@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from matrixrun.config.reader import parse
 from matrixrun.config.rules import read_drafts, read_rule
 from matrixrun.core.when import matches
-from matrixrun.judge.explain import draft_rule, failure_groups
+from matrixrun.judge.draft import draft_rule
+from matrixrun.judge.explain import failure_groups
 from matrixrun.judge.standing import names
 from matrixrun.report.text import inert, printable
 

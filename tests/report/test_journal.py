@@ -67,6 +67,16 @@ def test_any_config_survives_with_its_types_and_order_in_strict_json(tmp_path_fa
     assert all(json.loads(line, parse_constant=pytest.fail)["format"] == 1 for line in lines_of(folder))
 
 
+def test_metrics_keep_their_types(tmp_path):
+    cell, metrics = (
+        b.cell(),
+        {"peak_memory": 2**30, "load_seconds": 2.0, "cached": True, "loss": float("nan")},
+    )
+    store(tmp_path, b.story([cell], b.tried(cell, b.attempt(metrics=metrics))))
+    (attempt,) = read_run(tmp_path).records[cell.key].attempts
+    assert repr(attempt.metrics) == repr(metrics)
+
+
 def test_a_cell_costs_only_what_differs_from_the_one_before(tmp_path):
     rules = (b.rule(reason="long " * 200),)
     cells = [
@@ -111,11 +121,11 @@ def test_later_additions_are_ignored_and_missing_fields_defaulted(tmp_path):
         (b'{"format":1,"eve', "not a JSON object"),
         (b"\xff\x00", "not a JSON object"),
         (b"{}", "names no event"),
-        (b'{"format":1,"event":"CellFinished"}', "'cell'"),
+        (b'{"format":1,"event":"CellFinished"}', "missing required field `cell`"),
         (b'{"format":1,"event":"CellFinished","cell":"demo:other"}', "no earlier line defines 'demo:other'"),
         (b'{"format":1,"event":"CellFinished","cell":"demo:vars.n=1"}', "no attempt"),
-        (b'{"format":1,"event":"RunEnded","time":"noon"}', "'noon' is of the wrong type"),
-        (b'{"format":1,"event":"RunEnded","time":1,"stop":"bored"}', "'bored' is not one of"),
+        (b'{"format":1,"event":"RunEnded","time":"noon"}', r"Expected `float`, got `str` - at `\$.time`"),
+        (b'{"format":1,"event":"RunEnded","time":1,"stop":"bored"}', r"'bored' - at `\$.stop`"),
     ],
 )
 def test_damage_in_the_middle_names_the_line(tmp_path, line, problem):

@@ -1,6 +1,8 @@
 """How a verdict or an ending looks. Each has a mark and a word, so that colour is never all there is."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
+
+from matrixrun.judge.verdict import Verdict
 
 
 class Look(NamedTuple):
@@ -32,3 +34,7 @@ LOOKS = {row[0]: Look(rank, *row) for rank, row in enumerate(_TABLE)}
 
 def look_of(word: str, red: bool = False) -> Look:
     return LOOKS["xpassed (strict)" if red and word == "xpassed" else word]
+
+
+# The verdicts, worst first.
+VERDICT_ORDER: list[Verdict] = sorted(get_args(Verdict), key=lambda verdict: look_of(verdict, red=True).rank)

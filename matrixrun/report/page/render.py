@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.core.masking import Secrets
+from matrixrun.core.plural import plural
 from matrixrun.judge.run import Run
 from matrixrun.report import account
 from matrixrun.report.commands import rerun_command, run_command
@@ -16,7 +17,7 @@ from matrixrun.report.findings import Findings, failure_rate
 from matrixrun.report.lines import name_of
 from matrixrun.report.page.data import page_data
 from matrixrun.report.page.looks import look_of
-from matrixrun.report.text import clean, duration, plural, shorten
+from matrixrun.report.text import clean, duration, shorten
 
 FILE = "report.html"
 _HERE = Path(__file__).parent
