@@ -1,1 +1,1 @@
-"""What earlier runs taught: durations, memory and verdicts."""
+"""Durations, memory use and verdicts from earlier runs."""

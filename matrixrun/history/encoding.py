@@ -1,4 +1,4 @@
-"""A history as JSON. Runs, causes and sets of versions repeat, so each is listed once and then numbered."""
+"""The history's JSON format. Runs, causes and version sets repeat, so each is stored once and indexed."""
 
 import dataclasses
 import json
@@ -10,18 +10,14 @@ from matrixrun.cause.cause import Cause
 from matrixrun.history.records import History, Outcome
 
 FORMAT = 1
-OPENING = re.compile(rb'\{"format":\d+,"runs":')
-_LIMITS = {
-    "time": 2**35,
-    "seconds": 2**35,
-    "peak_memory": 2**60,
-    "peak_gpu_memory": 2**60,
-    "gpu_budget": 2**60,
-}
+FILE_HEADER = re.compile(rb'\{"format":\d+,"runs":')
+_CAUSE_FIELDS = ("type", "message", "code", "kind")
+_LIMITS = dict.fromkeys(("time", "seconds"), 2**35)
+_LIMITS |= dict.fromkeys(("peak_memory", "peak_gpu_memory", "gpu_budget"), 2**60)
 
 
-class NewerFormat(Exception):
-    """A later matrixrun wrote it."""
+class NewerFormatError(Exception):
+    """The file was written by a newer matrixrun, in a format that this one cannot read."""
 
 
 def encode(history: History) -> bytes:
@@ -29,17 +25,17 @@ def encode(history: History) -> bytes:
     causes: dict[Cause, int] = {}
     versions: dict[tuple[tuple[str, str], ...], int] = {}
 
-    def outcome(each: Outcome) -> dict[str, Any]:
+    def encode_outcome(outcome: Outcome) -> dict[str, Any]:
         fields = {
-            "run": runs.setdefault((each.time, each.run), len(runs)),
-            "verdict": each.verdict,
-            "red": each.red or None,
-            "unsteady": each.unsteady or None,
-            "seconds": each.seconds,
-            "peak_memory": each.peak_memory,
-            "peak_gpu_memory": each.peak_gpu_memory,
-            "cause": each.cause and causes.setdefault(each.cause, len(causes)),
-            "versions": versions.setdefault(tuple(each.versions.items()), len(versions)),
+            "run": runs.setdefault((outcome.time, outcome.run), len(runs)),
+            "verdict": outcome.verdict,
+            "red": outcome.red or None,
+            "unsteady": outcome.unsteady or None,
+            "seconds": outcome.seconds,
+            "peak_memory": outcome.peak_memory,
+            "peak_gpu_memory": outcome.peak_gpu_memory,
+            "cause": outcome.cause and causes.setdefault(outcome.cause, len(causes)),
+            "versions": versions.setdefault(tuple(outcome.versions.items()), len(versions)),
         }
         return {name: value for name, value in fields.items() if value is not None}
 
@@ -49,15 +45,15 @@ def encode(history: History) -> bytes:
             "id": cell.id,
             "axes": cell.axes,
             "gpu_budget": cell.gpu_budget,
-            "outcomes": [outcome(each) for each in cell.outcomes],
+            "outcomes": [encode_outcome(outcome) for outcome in cell.outcomes],
         }
         for key, cell in history.cells.items()
     }
     data = {
         "format": FORMAT,
         "runs": [{"time": time, "name": name} for time, name in runs],
-        "causes": [{"type": c.type, "message": c.message, "code": c.code, "kind": c.kind} for c in causes],
-        "versions": [dict(each) for each in versions],
+        "causes": [{name: getattr(cause, name) for name in _CAUSE_FIELDS} for cause in causes],
+        "versions": [dict(pairs) for pairs in versions],
         "cells": cells,
         "rules": {key: dataclasses.asdict(rule) for key, rule in history.rules.items()},
     }
@@ -65,7 +61,7 @@ def encode(history: History) -> bytes:
 
 
 def decode(content: bytes) -> History:
-    """Parse a history file. Raises NewerFormat, or ValueError if the content is damaged."""
+    """Parse a history file. Raises NewerFormatError, or ValueError if the content is damaged."""
     if not content.strip():
         return History()
     import msgspec
@@ -73,16 +69,15 @@ def decode(content: bytes) -> History:
     try:
         data = json.loads(content)
         if msgspec.convert(data["format"], int) > FORMAT:
-            raise NewerFormat(data["format"])
+            raise NewerFormatError(data["format"])
         causes = msgspec.convert(data["causes"], list[Cause])
         cells = {key: cell for key, cell in data["cells"].items() if cell["outcomes"]}
         for cell in cells.values():
             _check_ranges(cell)
             for outcome in cell["outcomes"]:
                 run = data["runs"][outcome["run"]]
-                outcome.update(
-                    time=run["time"], run=run["name"], versions=data["versions"][outcome["versions"]]
-                )
+                outcome["time"], outcome["run"] = run["time"], run["name"]
+                outcome["versions"] = data["versions"][outcome["versions"]]
                 if "cause" in outcome:
                     outcome["cause"] = causes[outcome["cause"]]
                 _check_ranges(outcome)

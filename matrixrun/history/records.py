@@ -1,4 +1,4 @@
-"""What is remembered of cells and rules."""
+"""The records that the history keeps for cells and rules."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,17 +10,14 @@ from matrixrun.judge.verdict import Verdict
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Outcome:
-    """One cell in one run. `time` is when the run began and `run` its folder's name, which may repeat.
+    """The result of one cell in one run."""
 
-    `seconds` is the length of one attempt. `unsteady` says that attempts both passed and failed.
-    """
-
-    time: float
-    run: str
+    time: float  # When the run started.
+    run: str  # The name of the run's folder, which need not be unique.
     verdict: Verdict
     red: bool = False
-    unsteady: bool = False
-    seconds: float | None = None
+    unsteady: bool = False  # Some attempts passed and some failed.
+    seconds: float | None = None  # The duration of one attempt.
     peak_memory: int | None = None
     peak_gpu_memory: int | None = None
     cause: Cause | None = None
@@ -29,16 +26,13 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CellHistory:
-    """`outcomes` are oldest first, and never empty. The names are those that the config last ran under.
-
-    `gpu_budget` is what `gpu_memory=auto` has come to, where that was measured.
-    """
+    """The past results of one config. `suite`, `id` and `axes` are those of its latest run."""
 
     suite: str
     id: str
     axes: Mapping[str, Any]
-    outcomes: tuple[Outcome, ...]
-    gpu_budget: int | None = None
+    outcomes: tuple[Outcome, ...]  # Oldest first, and never empty.
+    gpu_budget: int | None = None  # The measured value for `gpu_memory=auto`, in bytes.
 
     @property
     def key(self) -> str:
@@ -46,13 +40,13 @@ class CellHistory:
 
     @property
     def red_from(self) -> int:
-        """The index from which all outcomes are red: their number, if the last is not."""
-        return max((n for n, each in enumerate(self.outcomes, 1) if not each.red), default=0)
+        """The index at which the current red streak starts, or `len(outcomes)` if there is none."""
+        return max((count for count, outcome in enumerate(self.outcomes, 1) if not outcome.red), default=0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RuleOutcome:
-    """The last run in which a rule bore on a cell, and how many of those cells got each verdict."""
+    """The latest run in which a rule applied to any cell, and those cells' verdict counts."""
 
     time: float
     run: str
@@ -61,15 +55,12 @@ class RuleOutcome:
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """`cells` go by `Fingerprints.of` and `rules` by `suite:name`.
+    """The contents of a history file."""
 
-    `problem` says why a file was not read, and `foreign` that it is not ours to replace.
-    """
-
-    cells: Mapping[str, CellHistory] = field(default_factory=dict)
-    rules: Mapping[str, RuleOutcome] = field(default_factory=dict)
-    problem: str | None = None
-    foreign: bool = False
+    cells: Mapping[str, CellHistory] = field(default_factory=dict)  # By config fingerprint.
+    rules: Mapping[str, RuleOutcome] = field(default_factory=dict)  # By "suite:name".
+    problem: str | None = None  # Why the file could not be used.
+    read_only: bool = False  # The file is newer, unreadable or not a history, so it must not be replaced.
 
     def of_rule(self, suite: str, name: str) -> RuleOutcome | None:
         return self.rules.get(f"{suite}:{name}")

@@ -1,4 +1,4 @@
-"""The history's file. Nothing that goes wrong with it stops a run."""
+"""Reads and writes the history file. A problem with the file is reported, and never stops a run."""
 
 import contextlib
 import errno
@@ -11,28 +11,28 @@ from typing import BinaryIO
 
 from matrixrun.core.files import atomic_write, try_lock
 from matrixrun.core.settings import Settings
-from matrixrun.history.encoding import FORMAT, OPENING, NewerFormat, decode, encode
+from matrixrun.history.encoding import FILE_HEADER, FORMAT, NewerFormatError, decode, encode
 from matrixrun.history.learning import with_run
 from matrixrun.history.records import History
 from matrixrun.judge.run import Run
 
-_MOST_BYTES = 2**28
-_LOCKED_FOR_AT_MOST = 60.0
+_MAX_BYTES = 2**28
+_LOCK_TIMEOUT_SECONDS = 60.0
 
 
 def history_path(settings: Settings, cwd: Path) -> Path | None:
-    """None if history is turned off."""
+    """Return the history file's path, or None if history is turned off."""
     if settings.history is None:
         return None
-    return cwd / os.path.expanduser(settings.history)  # noqa: PTH111, which raises on ~x
+    return cwd / os.path.expanduser(settings.history)  # noqa: PTH111, Path's raises on ~x
 
 
 def load_history(path: Path | None) -> History:
-    """Empty if there is no file yet. Also empty, but with a `problem`, if the file cannot be used."""
+    """Load the history. It is empty if the file is missing, and also has a `problem` if it is unusable."""
     if path is None:
         return History()
     try:
-        with _open(path, os.O_RDONLY) as file:
+        with _open_regular_file(path, os.O_RDONLY) as file:
             return _read(file, path)
     except (FileNotFoundError, NotADirectoryError):
         return History()
@@ -41,13 +41,13 @@ def load_history(path: Path | None) -> History:
 
 
 def record_run(path: Path, run: Run, name: str) -> str | None:
-    """Add the run's finished cells to what the file holds by now. Returns what went wrong, if anything."""
+    """Add the run's finished cells to the file, under its lock. Return a warning if anything went wrong."""
     target = Path(os.path.realpath(path))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target) as file:
             history = _read(file, path)
-            if not history.foreign:
+            if not history.read_only:
                 _replace(target, encode(with_run(history, run, name)), os.fstat(file.fileno()).st_mode)
             return history.problem
     except OSError as error:
@@ -56,44 +56,44 @@ def record_run(path: Path, run: Run, name: str) -> str | None:
 
 def _read(file: BinaryIO, path: Path) -> History:
     try:
-        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
-            raise ValueError("it is far too large")
+        if os.fstat(file.fileno()).st_size > _MAX_BYTES:
+            raise ValueError("it is larger than 256 MiB")
         return decode(file.read())
-    except NewerFormat as newer:
-        problem = f"has format {newer}, and this matrixrun reads up to format {FORMAT}"
+    except NewerFormatError as error:
+        problem = f"has format {error}, and this matrixrun reads up to format {FORMAT}"
         return _unusable(path, problem, "Upgrade matrixrun, or name another file with history=PATH.")
     except ValueError as error:
         file.seek(0)
-        # A CI would restore a damaged file for ever. But `history=` may also name one that is not ours.
-        if OPENING.match(file.read(64)):
+        # Reset a damaged history, or a CI cache would restore it for ever. Leave any other file alone.
+        if FILE_HEADER.match(file.read(64)):
             return History(problem=f"The history {path} is damaged ({error}), so it starts anew.")
         return _unusable(path, f"is no history ({error})", "Delete it, or name another with history=PATH.")
 
 
 def _unusable(path: Path, problem: str, hint: str) -> History:
-    return History(problem=f"{path} {problem}, so this run has no history. {hint}", foreign=True)
+    return History(problem=f"{path} {problem}, so this run has no history. {hint}", read_only=True)
 
 
-def _open(path: Path, flags: int) -> BinaryIO:
+def _open_regular_file(path: Path, flags: int) -> BinaryIO:
     descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
-        raise OSError(errno.EINVAL, "Not a plain file")
+        raise OSError(errno.EINVAL, "Not a regular file")
     return os.fdopen(descriptor, "rb")
 
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[BinaryIO]:
-    """The lock is on the file itself, so that a CI has one file to cache."""
-    deadline = time.monotonic() + _LOCKED_FOR_AT_MOST
+    """Open and lock the file. There is no separate lock file, so that CI has only one file to cache."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
-        with _open(path, os.O_RDWR | os.O_CREAT) as file:
-            # The run that held the lock has put another file in this one's place.
+        with _open_regular_file(path, os.O_RDWR | os.O_CREAT) as file:
+            # The previous holder of the lock may have replaced the file. If so, open it again.
             if try_lock(file.fileno()) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield file
                 return
         time.sleep(0.02)
-    raise OSError(errno.EBUSY, "Another process keeps it locked")
+    raise OSError(errno.EBUSY, "Another process holds its lock")
 
 
 def _replace(path: Path, content: bytes, mode: int) -> None:

@@ -1,1 +1,1 @@
-"""Turns attempts, rules and comparisons into verdicts."""
+"""Computes verdicts from attempts, rules and comparisons."""

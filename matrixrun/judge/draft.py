@@ -1,4 +1,4 @@
-"""Writes the rule for a failure, as YAML that survives any terminal, report and clipboard."""
+"""Drafts a known-issue rule for a failure, as ASCII YAML that can be copied from any report."""
 
 import itertools
 import re
@@ -12,81 +12,87 @@ from matrixrun.cause.cause import Cause
 from matrixrun.cause.grouping import signature
 from matrixrun.judge.separation import When
 
-_LONGEST_ERROR = 120
-_MOST_PIECES = 4
-# They tell nothing in a rule's name.
-_OPENINGS = ("at", "assert", "raise", "self", "the", "a")
-_BARE = re.compile(r"(?!(?:true|false|null|yes|no|on|off|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
-# What `signature` leaves for a part that varies, and what no YAML file can hold.
-_GAP = re.compile("(?:#|<temp>|[\0\ud800-\udfff])+")
-# `##` is escaped too, since reports would put a backslash into what CI agents take for a command.
-_NOT_PLAIN = re.compile(r"[^ -~]|#(?=#)")
+_MAX_ERROR_LENGTH = 120
+_MAX_PIECES = 4
+# Words that are dropped from the start of a rule's name.
+_FILLER_WORDS = ("at", "assert", "raise", "self", "the", "a")
+_NEEDS_NO_QUOTES = re.compile(
+    r"(?!(?:true|false|null|yes|no|on|off|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE
+)
+# The placeholders that `signature` writes for varying text, and characters that YAML cannot hold.
+_VARYING_PART = re.compile("(?:#|<temp>|[\0\ud800-\udfff])+")
+# `##` is escaped too, because reports insert a backslash into what looks like a CI command.
+_NEEDS_ESCAPE = re.compile(r"[^ -~]|#(?=#)")
 
 
 def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
-    """For a suite, or a file in conf/known_issues. It lacks only the issue."""
-    error, stable = _error(cause)
-    said = re.findall(r"[a-z0-9]+", stable.removeprefix(cause.type).lower())
-    words = list(itertools.dropwhile(_OPENINGS.__contains__, said)) or re.findall(
-        r"[a-z0-9]+", stable.lower()
-    )
+    """Return a rule for a suite or a file in conf/known_issues. The user has only to fill in `issue`."""
+    error, description = _error_pattern(cause)
+    message_words = re.findall(r"[a-z0-9]+", description.removeprefix(cause.type).lower())
+    words = list(itertools.dropwhile(lambda word: word in _FILLER_WORDS, message_words))
+    words = words or re.findall(r"[a-z0-9]+", description.lower())
+    rule_name = "_".join(words[:5])[:50] or "failure"
     fields = {
         "issue": " # fill in: owner/repo#N, a URL, or the path of a page",
-        "reason": _scalar(f"Fails with {stable}"),
+        "reason": _yaml_text(f"Fails with {description}"),
         "when": when_text(when) if when else None,
-        "error": _scalar(error) if error else None,
+        "error": _yaml_text(error) if error else None,
         "kind": "hang" if cause.kind == "hang" else None,
         "strict": None if strict else "false",
     }
     lines = [f"    {name}: {text}" for name, text in fields.items() if text]
-    return "\n".join(["known_issues:", f"  {_scalar('_'.join(words[:5])[:50] or 'failure')}:", *lines]) + "\n"
+    return "\n".join(["known_issues:", f"  {_yaml_text(rule_name)}:", *lines]) + "\n"
 
 
 def when_text(when: When) -> str:
-    return _flow(when[0] if len(when) == 1 else list(when))
+    return _inline_yaml(when[0] if len(when) == 1 else list(when))
 
 
-def _error(cause: Cause) -> tuple[str, str]:
-    """A pattern for this fault in any run, and the same for people."""
-    first, *_ = cause.message.strip().splitlines() or [""]
-    pieces = _stable_pieces(replace(cause, message=first, code=None))
-    said = "".join(pieces).removeprefix(cause.type)
-    if cause.code and cause.code.strip() and not re.search(r"[^\W\d_]", said):
-        pieces = [_GAP.split(" ".join(cause.code.split()))[0].strip() or cause.type]
-        stable = f"{cause.type} at `{pieces[0][:_LONGEST_ERROR]}`"
+def _error_pattern(cause: Cause) -> tuple[str, str]:
+    """Return an `error` value that matches this failure in any run, and a readable description of it."""
+    first_line, *_ = cause.message.strip().splitlines() or [""]
+    pieces = _stable_pieces(replace(cause, message=first_line, code=None))
+    message = "".join(pieces).removeprefix(cause.type)
+    # A message with no letters identifies nothing, so the failing source line is used.
+    if cause.code and cause.code.strip() and not re.search(r"[^\W\d_]", message):
+        pieces = [_VARYING_PART.split(" ".join(cause.code.split()))[0].strip() or cause.type]
+        description = f"{cause.type} at `{pieces[0][:_MAX_ERROR_LENGTH]}`"
     else:
-        stable = "...".join(pieces)[:_LONGEST_ERROR].strip()
-    pieces = _shortened(pieces)
-    # As text, "status 1" would also match status 127.
-    end = r"\b" if re.search(r"status \d+$", pieces[-1]) else ""
-    if len(pieces) == 1 and not end and not re.fullmatch("/.*/", pieces[0].strip()):
-        return pieces[0].strip(), stable
-    space = " " if " ".join(first.split()) == first and cause.message.startswith(first) else r"\s+"
+        description = "...".join(pieces)[:_MAX_ERROR_LENGTH].strip()
+    pieces = _truncate_pieces(pieces)
+    # Without a word boundary, "status 1" would also match status 127.
+    boundary = r"\b" if re.search(r"status \d+$", pieces[-1]) else ""
+    if len(pieces) == 1 and not boundary and not re.fullmatch("/.*/", pieces[0].strip()):
+        return pieces[0].strip(), description
+    space = (
+        " " if " ".join(first_line.split()) == first_line and cause.message.startswith(first_line) else r"\s+"
+    )
     escaped = [re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", piece).replace(" ", space) for piece in pieces]
-    return f"/{'.*'.join(escaped)}{end}/", stable
+    return f"/{'.*'.join(escaped)}{boundary}/", description
 
 
 def _stable_pieces(cause: Cause) -> list[str]:
-    """The text between the numbers, addresses and temporary names."""
+    """Return the parts of the message between numbers, addresses and temporary names, which can vary."""
     text = " ".join(f"{cause.type}: {cause.message}".split())
-    first, *rest = _GAP.split(signature(cause))
+    first, *rest = _VARYING_PART.split(signature(cause))
     pieces = [first]
     for piece in filter(None, rest):
-        # A signature also marks where it kept a number, and a message may hold a # of its own.
-        if joined := next((each for gap in ("", "#") if (each := pieces[-1] + gap + piece) in text), None):
+        # Rejoin pieces with nothing varying between them: a signature marks kept numbers and real `#` too.
+        candidates = (pieces[-1] + piece, f"{pieces[-1]}#{piece}")
+        if joined := next((candidate for candidate in candidates if candidate in text), None):
             pieces[-1] = joined
         else:
             pieces.append(piece)
-        if len(pieces) > _MOST_PIECES:
+        if len(pieces) > _MAX_PIECES:
             break
-    return pieces[:_MOST_PIECES]
+    return pieces[:_MAX_PIECES]
 
 
-def _shortened(pieces: list[str]) -> list[str]:
-    kept, room = [], _LONGEST_ERROR
+def _truncate_pieces(pieces: list[str]) -> list[str]:
+    kept, budget = [], _MAX_ERROR_LENGTH
     for piece in pieces:
-        kept.append(piece if len(piece) <= room else piece[:room].rpartition(" ")[0] or piece[:room])
-        if (room := room - len(piece)) <= 0:
+        kept.append(piece if len(piece) <= budget else piece[:budget].rpartition(" ")[0] or piece[:budget])
+        if (budget := budget - len(piece)) <= 0:
             break
     return kept
 
@@ -95,19 +101,19 @@ class _Dumper(yaml.SafeDumper):
     """Quotes more text than PyYAML would, since the config reader takes `inf` or `1e3` for a number."""
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        if tag.endswith(":str") and not _BARE.fullmatch(value):
+        if tag.endswith(":str") and not _NEEDS_NO_QUOTES.fullmatch(value):
             # Single quotes keep a regex's backslashes readable, but cannot hold escapes.
-            style = "'" if re.search(r'[\\"]', value) and not _NOT_PLAIN.search(value) else '"'
+            style = "'" if re.search(r'[\\"]', value) and not _NEEDS_ESCAPE.search(value) else '"'
         return super().represent_scalar(tag, value, style)
 
 
-def _flow(value: Any) -> str:
+def _inline_yaml(value: Any) -> str:
     """Return the value as one line of ASCII YAML."""
     # Inside a list, a lone scalar gets no end-of-document marker.
     text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=sys.maxsize)
     return re.sub("#(?=#)", r"\\u0023", text.strip()[1:-1])
 
 
-def _scalar(text: str) -> str:
+def _yaml_text(text: str) -> str:
     is_prose = re.fullmatch(r"[A-Za-z][\w ,.()`'=-]* [\w ,.()`'=-]*[\w.)`']", text, re.ASCII)
-    return text if is_prose else _flow(text)
+    return text if is_prose else _inline_yaml(text)

@@ -1,4 +1,4 @@
-"""A run as its events tell it, live or read back from its folder."""
+"""The state of a run, built from its events as they happen or as they are read from the journal."""
 
 import datetime
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.errors import Exit
 from matrixrun.judge.verdict import Judgement, judge, judge_skip
 
-_STOPS: dict[events.Stop, str] = {
+_STOP_REASONS: dict[events.Stop, str] = {
     "interrupted": "the run was interrupted",
     "terminated": "the run was terminated",
     "max_failures": "the run reached max_failures",
@@ -21,27 +21,31 @@ _STOPS: dict[events.Stop, str] = {
 
 @dataclass
 class CellRecord:
+    """Everything that has happened to one cell so far."""
+
     cell: Cell
     slot: events.Slot | None = None
     attempts: list[Attempt] = field(default_factory=list)
-    retries: dict[int, events.RetryDecided] = field(default_factory=dict)  # By the attempt that they follow.
+    retries: dict[int, events.RetryDecided] = field(default_factory=dict)  # Keyed by the preceding attempt.
     skip: events.CellSkipped | None = None
     comparison: events.CellCompared | None = None
     running: events.AttemptStarted | None = None
     phase: str = "start"
-    last_number: int = 0
+    last_number: int = 0  # The number of the latest attempt, which may still be running.
     finished: bool = False
-    trend: str = ""
+    trend: str = ""  # What the history shows, such as "flaky in 3 of 20 runs".
 
 
 class Run:
+    """A run's cells and their attempts. Verdicts are computed on demand, and never stored."""
+
     def __init__(self, started: events.RunStarted) -> None:
         self.started = started
-        self.began = started.time  # Or when it was last resumed.
+        self.began = started.time  # When the run started or was last resumed.
         self.ended: events.RunEnded | None = None
-        self.records: dict[str, CellRecord] = {}
+        self.records: dict[str, CellRecord] = {}  # By `Cell.key`.
         self.notices: list[events.Noticed] = []
-        # Rules expire by the day of the run, so that its verdicts read the same next year.
+        # Rule expiry uses the day of the run, so that its verdicts do not change later.
         self.today = day_of(started.time)
 
     def hear(self, event: events.Event) -> None:
@@ -59,10 +63,10 @@ class Run:
             case events.RunStarted():
                 pass
             case _:
-                self._hear_of_cell(self.records[event.cell], event)
+                self._update_record(self.records[event.cell], event)
 
     @staticmethod
-    def _hear_of_cell(record: CellRecord, event: events.Event) -> None:
+    def _update_record(record: CellRecord, event: events.Event) -> None:
         match event:
             case events.CellSkipped():
                 record.skip, record.finished = event, True
@@ -92,22 +96,22 @@ class Run:
 
     @property
     def cut_short(self) -> str | None:
-        """Why the run is not whole, if it is not."""
+        """Why the run is incomplete, or None if it reached its normal end."""
         if self.ended is None:
             return "the run did not reach its end"
         if self.ended.stop is None:
             return None
-        return _STOPS[self.ended.stop] + (f": {self.ended.detail}" if self.ended.detail else "")
+        return _STOP_REASONS[self.ended.stop] + (f": {self.ended.detail}" if self.ended.detail else "")
 
     @property
     def exit_code(self) -> Exit:
-        stops = {"interrupted": Exit.INTERRUPTED, "terminated": Exit.TERMINATED, "broken": Exit.BROKEN}
-        if self.ended and self.ended.stop in stops:
-            return stops[self.ended.stop]
+        stop_codes = {"interrupted": Exit.INTERRUPTED, "terminated": Exit.TERMINATED, "broken": Exit.BROKEN}
+        if self.ended and self.ended.stop in stop_codes:
+            return stop_codes[self.ended.stop]
         judgements = map(self.judgement, self.records.values())
-        unended = self.ended is None or self.ended.stop == "shard_missing"
-        partial = unended or len(self.records) < self.started.cells
-        if partial or any(j.red or j.verdict == "not_run" for j in judgements):
+        unfinished = self.ended is None or self.ended.stop == "shard_missing"
+        incomplete = unfinished or len(self.records) < self.started.cells
+        if incomplete or any(judgement.red or judgement.verdict == "not_run" for judgement in judgements):
             return Exit.RED
         return Exit.OK if any(record.attempts for record in self.records.values()) else Exit.NOTHING_RAN
 

@@ -1,6 +1,6 @@
-"""The simplest condition on the axes that tells one set of cells from another.
+"""Finds the simplest condition on the axes that separates one set of cells from another.
 
-A set of cells is an integer with a bit for each, so trying a condition on 10,000 cells is one `&`.
+A set of cells is an integer with one bit for each cell, so testing a condition on 10,000 cells is one `&`.
 """
 
 import bisect
@@ -18,157 +18,175 @@ from matrixrun.matrix.ids import term
 
 When = tuple[Mapping[str, Any], ...]
 
-# A longer condition lists the failures rather than explaining them.
-_MOST_LISTED = 4
-_MOST_CLAUSES = 3
-_SEARCHED_SIZE = 3
-_SEARCHED_KEYS = 16
-_READ_AS_PATTERN = re.compile(r"[*?\[]|^\s*(?:[<>=≥≤≠]|[!~]=|[“”‘’][<>!=])")
+# Beyond these limits, a condition would list the failures instead of explaining them.
+_MAX_LISTED_VALUES = 4
+_MAX_CLAUSES = 3
+_MAX_SEARCH_SIZE = 3
+_MAX_SEARCH_KEYS = 16
+_PATTERN_SYNTAX = re.compile(r"[*?\[]|^\s*(?:[<>=≥≤≠]|[!~]=|[“”‘’][<>!=])")
 
 
 @dataclass(frozen=True)
-class Test:
-    """One key's part of a condition: as `when` takes it, as people read it, and the cells that it takes."""
+class Predicate:
+    """A condition on one key."""
 
     key: str
-    expected: Any
-    text: str
-    cells: int
+    expected: Any  # The value in a rule's `when`.
+    text: str  # The readable form, such as "parallel.tp>=2".
+    cells: int  # The set of cells that match.
 
 
-Clause = tuple[Test, ...]
+Clause = tuple[Predicate, ...]  # Matches if all of its predicates do.
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Any of `clauses`, each all of its tests. `rival` is another clause that is as short and as true."""
+    """Matches a cell if any of its clauses does."""
 
     clauses: tuple[Clause, ...]
     cells: int
-    rival: Clause = ()
+    alternative: Clause = ()  # Another clause that is equally short and fits equally well.
 
     @property
     def when(self) -> When:
-        return tuple({test.key: test.expected for test in clause} for clause in self.clauses if clause)
+        return tuple(
+            {predicate.key: predicate.expected for predicate in clause} for clause in self.clauses if clause
+        )
 
     def __str__(self) -> str:
         return ", or when ".join(map(clause_text, self.clauses))
 
 
 def clause_text(clause: Clause) -> str:
-    return " and ".join(test.text for test in clause)
+    return " and ".join(predicate.text for predicate in clause)
 
 
 class Table:
-    """Some cells by their axes. Build it once, and ask it about any number of sets."""
+    """An index of cells by their axis values. Build it once, then query it for any number of sets."""
 
     def __init__(self, cells: Sequence[Cell]) -> None:
-        self._places = {cell.key: place for place, cell in enumerate(cells)}
+        self._positions = {cell.key: position for position, cell in enumerate(cells)}
         self._all = (1 << len(cells)) - 1
-        keys = {key: None for cell in cells for axis in cell.axes for key in _keys_of(axis, cell.value(axis))}
+        keys = {
+            key: None
+            for cell in cells
+            for axis in cell.axes
+            for key in _condition_keys(axis, cell.value(axis))
+        }
         if len({cell.suite for cell in cells}) > 1:
             keys["suite"] = None
         self._columns = [_Column(key, cells) for key in keys]
 
     def set_of(self, cells: Iterable[Cell]) -> int:
-        return sum(1 << self._places[cell.key] for cell in cells)
+        return sum(1 << self._positions[cell.key] for cell in cells)
 
     def separate(self, inside: Sequence[Cell], outside: int) -> Condition:
-        """It takes all of `inside`, and none of `outside` if any short condition can."""
-        places = [self._places[cell.key] for cell in inside]
-        tests = self._tests(places)
+        """Find a condition that matches all of `inside`, and none of `outside` if a short one can."""
+        positions = [self._positions[cell.key] for cell in inside]
+        predicates = self._predicates(positions)
         if not outside:
-            # Nothing says which axes matter, so it claims no more than what these cells share.
-            shared = [column.only(places) for column in self._columns]
+            # There are no cells to contrast with, so use every value that these cells share.
+            shared = [column.shared_value(positions) for column in self._columns]
             return self._condition([tuple(filter(None, shared))])
-        hull = self._taken(tests)
-        if hull & outside and (clauses := self._cover(places, outside)):
+        tightest = self._matching(predicates)
+        if tightest & outside and (clauses := self._cover(positions, outside)):
             return self._condition(clauses)
-        best, *rivals = itertools.islice(self._shortest(tests, outside & ~hull), 2)
-        return Condition((best,), self._taken(best), rivals[0] if rivals else ())
+        best, *alternatives = itertools.islice(self._shortest_clauses(predicates, outside & ~tightest), 2)
+        return Condition((best,), self._matching(best), alternatives[0] if alternatives else ())
 
-    def _tests(self, places: Sequence[int]) -> Clause:
-        found = filter(None, (column.around(places) for column in self._columns))
-        return tuple(sorted(found, key=lambda test: isinstance(test.expected, list)))
+    def _predicates(self, positions: Sequence[int]) -> Clause:
+        """Return the narrowest predicate on each key that covers these cells, with lists of values last."""
+        found = filter(None, (column.covering(positions) for column in self._columns))
+        return tuple(sorted(found, key=lambda predicate: isinstance(predicate.expected, list)))
 
-    def _taken(self, clause: Iterable[Test]) -> int:
-        return functools.reduce(operator.and_, (test.cells for test in clause), self._all)
+    def _matching(self, clause: Iterable[Predicate]) -> int:
+        return functools.reduce(operator.and_, (predicate.cells for predicate in clause), self._all)
 
     def _condition(self, clauses: Sequence[Clause]) -> Condition:
-        return Condition(tuple(clauses), functools.reduce(operator.or_, map(self._taken, clauses)))
+        return Condition(tuple(clauses), functools.reduce(operator.or_, map(self._matching, clauses)))
 
-    def _shortest(self, tests: Clause, outside: int) -> Iterator[Clause]:
-        """The smallest sets of tests that keep `outside` out, which all of them together do."""
-        useful = [test for test in tests if outside & ~test.cells]
-        for size in range(_SEARCHED_SIZE + 1):
-            tried = itertools.combinations(useful[:_SEARCHED_KEYS], size)
-            if found := [clause for clause in tried if not self._taken(clause) & outside]:
+    def _shortest_clauses(self, predicates: Clause, outside: int) -> Iterator[Clause]:
+        """Yield the smallest subsets of the predicates that exclude `outside`. The full set must do so."""
+        useful = [predicate for predicate in predicates if outside & ~predicate.cells]
+        for size in range(_MAX_SEARCH_SIZE + 1):
+            candidates = itertools.combinations(useful[:_MAX_SEARCH_KEYS], size)
+            if found := [clause for clause in candidates if not self._matching(clause) & outside]:
                 yield from found
                 return
-        for test in useful[::-1]:
-            if not self._taken(rest := [each for each in useful if each is not test]) & outside:
+        # No small subset works, so drop redundant predicates one at a time.
+        for predicate in useful[::-1]:
+            if not self._matching(rest := [other for other in useful if other is not predicate]) & outside:
                 useful = rest
         yield tuple(useful)
 
-    def _cover(self, places: Sequence[int], outside: int) -> list[Clause]:
-        """A few clauses, each grown from one cell for as long as it takes in none of `outside`."""
+    def _cover(self, positions: Sequence[int], outside: int) -> list[Clause]:
+        """Cover the cells greedily with a few clauses that exclude `outside`. Return [] if that fails."""
         clauses: list[Clause] = []
-        left = list(places)
-        while left and len(clauses) < _MOST_CLAUSES:
-            point = self._tests(left[:1])
-            if self._taken(point) & outside:
+        uncovered = list(positions)
+        while uncovered and len(clauses) < _MAX_CLAUSES:
+            exact = self._predicates(uncovered[:1])
+            if self._matching(exact) & outside:
                 return []
-            wanted = sum(1 << place for place in left)
-            clause = max(self._shortest(point, outside), key=lambda c: (self._taken(c) & wanted).bit_count())
-            clauses.append(self._widened(clause, left, outside))
-            taken = self._taken(clauses[-1])
-            left = [place for place in left if not taken >> place & 1]
-        return [] if left else clauses
+            target = sum(1 << position for position in uncovered)
+            candidates = self._shortest_clauses(exact, outside)
+            clause = max(candidates, key=lambda candidate: (self._matching(candidate) & target).bit_count())
+            clauses.append(self._widen(clause, uncovered, outside))
+            matched = self._matching(clauses[-1])
+            uncovered = [position for position in uncovered if not matched >> position & 1]
+        return [] if uncovered else clauses
 
-    def _widened(self, clause: Clause, places: Sequence[int], outside: int) -> Clause:
-        tests = {test.key: test for test in clause}
-        for column in (column for column in self._columns if column.key in tests):
-            others = self._taken(test for test in tests.values() if test.key != column.key)
-            safe = [p for p in places if others >> p & 1 and not column.like(p) & others & outside]
-            if (wider := column.around(safe)) and not wider.cells & others & outside:
-                tests[column.key] = wider
-        return tuple(tests.values())
+    def _widen(self, clause: Clause, positions: Sequence[int], outside: int) -> Clause:
+        """Widen each predicate to cover more of these cells, while still excluding `outside`."""
+        predicates = {predicate.key: predicate for predicate in clause}
+        for column in (column for column in self._columns if column.key in predicates):
+            others = self._matching(
+                predicate for predicate in predicates.values() if predicate.key != column.key
+            )
+            reachable = (position for position in positions if others >> position & 1)
+            safe = [position for position in reachable if not column.same_value(position) & others & outside]
+            if (wider := column.covering(safe)) and not wider.cells & others & outside:
+                predicates[column.key] = wider
+        return tuple(predicates.values())
 
 
 class _Column:
-    """One key's value in each cell."""
+    """An index of the cells by their value for one key. Values are keyed by repr, as some are unhashable."""
 
     def __init__(self, key: str, cells: Sequence[Cell]) -> None:
         self.key = key
         self._values: dict[str, Any] = {}
         self._cells: dict[str, int] = {}
-        self._names = []
-        for place, cell in enumerate(cells):
+        self._cell_reprs = []
+        for position, cell in enumerate(cells):
             value = cell.value(key)
-            if isinstance(value, Mapping):
-                value = value["max"] if key == "parallel.replicas" else value if "." in key else None
-            self._names.append(name := repr(value))
-            self._values[name] = value
-            self._cells[name] = self._cells.get(name, 0) | 1 << place
-        numbers = sorted((value, name) for name, value in self._values.items() if _is_number(value))
+            if isinstance(value, Mapping) and key == "parallel.replicas":
+                value = value["max"]
+            elif isinstance(value, Mapping) and "." not in key:
+                value = None
+            self._cell_reprs.append(label := repr(value))
+            self._values[label] = value
+            self._cells[label] = self._cells.get(label, 0) | 1 << position
+        numbers = sorted((value, label) for label, value in self._values.items() if _is_number(value))
         self._numbers = [value for value, _ in numbers]
-        self._below = [0, *itertools.accumulate((self._cells[name] for _, name in numbers), operator.or_)]
+        # Entry n is the set of the cells that have one of the n smallest numbers.
+        cell_sets = (self._cells[label] for _, label in numbers)
+        self._prefix_sets = [0, *itertools.accumulate(cell_sets, operator.or_)]
 
-    def like(self, place: int) -> int:
-        return self._cells[self._names[place]]
+    def same_value(self, position: int) -> int:
+        return self._cells[self._cell_reprs[position]]
 
-    def only(self, places: Sequence[int]) -> Test | None:
-        names = {self._names[place] for place in places}
-        return self._listed(list(names)) if len(names) == 1 else None
+    def shared_value(self, positions: Sequence[int]) -> Predicate | None:
+        reprs = {self._cell_reprs[position] for position in positions}
+        return self._list_predicate(list(reprs)) if len(reprs) == 1 else None
 
-    def around(self, places: Sequence[int]) -> Test | None:
-        """The test that takes these cells' values and no other, if it is short."""
-        names = list(dict.fromkeys(self._names[place] for place in places))
-        if not 0 < len(names) < len(self._values):
+    def covering(self, positions: Sequence[int]) -> Predicate | None:
+        """Return a short predicate that matches exactly these cells' values, if there is one."""
+        reprs = list(dict.fromkeys(self._cell_reprs[position] for position in positions))
+        if not 0 < len(reprs) < len(self._values):
             return None
-        return self._range([self._values[name] for name in names]) or self._listed(names)
+        return self._range_predicate([self._values[label] for label in reprs]) or self._list_predicate(reprs)
 
-    def _range(self, values: list[Any]) -> Test | None:
+    def _range_predicate(self, values: list[Any]) -> Predicate | None:
         if not all(map(_is_number, values)):
             return None
         low, high = min(values), max(values)
@@ -177,24 +195,26 @@ class _Column:
         if end - first != len(values) or not bounds or (low == high and bounds != [f">={low}"]):
             return None
         text = " and ".join(self.key + bound for bound in bounds)
-        return Test(self.key, ",".join(bounds), text, self._below[end] & ~self._below[first])
+        return Predicate(self.key, ",".join(bounds), text, self._prefix_sets[end] & ~self._prefix_sets[first])
 
-    def _listed(self, names: list[str]) -> Test | None:
-        values = [self._values[name] for name in names]
-        if len(values) > _MOST_LISTED or not all(map(_can_be_named, values)):
+    def _list_predicate(self, reprs: list[str]) -> Predicate | None:
+        values = [self._values[label] for label in reprs]
+        if len(values) > _MAX_LISTED_VALUES or not all(map(_fits_in_rule, values)):
             return None
-        cells = sum(self._cells[name] for name in names)
+        cells = sum(self._cells[label] for label in reprs)
         if len(values) == 1:
-            return Test(self.key, _literal(values[0]), term(self.key, values[0]), cells)
-        spelt = " or ".join(term(self.key, value).removeprefix(f"{self.key}=") for value in values)
-        return Test(self.key, [_literal(value) for value in values], f"{self.key} is {spelt}", cells)
+            return Predicate(self.key, _escape_pattern(values[0]), term(self.key, values[0]), cells)
+        choices = " or ".join(term(self.key, value).removeprefix(f"{self.key}=") for value in values)
+        return Predicate(
+            self.key, [_escape_pattern(value) for value in values], f"{self.key} is {choices}", cells
+        )
 
 
-def _keys_of(axis: str, value: Any) -> Iterator[str]:
-    """What `when` can say of an axis. It reads a mapping key by key, and a list as a choice."""
+def _condition_keys(axis: str, value: Any) -> Iterator[str]:
+    """Yield the keys under which `when` can match this axis. A mapping is matched key by key."""
     if isinstance(value, Mapping) and axis != "parallel.replicas" and "." in axis:
         for name, inner in value.items():
-            yield from _keys_of(f"{axis}.{name}", inner)
+            yield from _condition_keys(f"{axis}.{name}", inner)
     elif axis != "command" and not axis.startswith("known_issues."):
         yield axis
 
@@ -203,16 +223,16 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _can_be_named(value: Any) -> bool:
+def _fits_in_rule(value: Any) -> bool:
     if isinstance(value, list):
-        return bool(value) and all(_can_be_named(each) and _literal(each) == each for each in value)
+        return bool(value) and all(_fits_in_rule(item) and _escape_pattern(item) == item for item in value)
     if isinstance(value, str):
         return 0 < len(value) <= 300 and not re.search("[\0\ud800-\udfff]", value)
     return value is None or isinstance(value, bool) or _is_number(value)
 
 
-def _literal(value: Any) -> Any:
-    """Text that `when` would read as a comparison or a glob becomes the glob that takes only it."""
-    if isinstance(value, str) and _READ_AS_PATTERN.search(value):
+def _escape_pattern(value: Any) -> Any:
+    """Escape text that `when` would read as a comparison or a glob, so that it matches only itself."""
+    if isinstance(value, str) and _PATTERN_SYNTAX.search(value):
         return re.sub(r"[*?\[<>=≥≤≠“”‘’]", r"[\g<0>]", value)
     return value

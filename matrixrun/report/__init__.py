@@ -1,1 +1,1 @@
-"""Hears a run's events and writes what people and CI systems read."""
+"""Turns a run's events into terminal output and report files."""

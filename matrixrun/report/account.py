@@ -1,4 +1,4 @@
-"""What the reports say about a run and its cells, in the same words everywhere."""
+"""Facts about a run and its cells that several reports show, so that all use the same wording."""
 
 import typing
 from collections import Counter
@@ -10,7 +10,7 @@ from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.verdict import Judgement, Verdict
 
 Judged = list[tuple[CellRecord, Judgement]]
-Detail = tuple[str, str]
+Detail = tuple[str, str]  # A label and its text.
 
 
 def judge_all(run: Run) -> Judged:
@@ -18,35 +18,35 @@ def judge_all(run: Run) -> Judged:
 
 
 def count_verdicts(run: Run, judged: Judged) -> dict[Verdict, int]:
-    """Every verdict is a key. Cells that a killed run never got to record count as not run."""
+    """Count the cells for every verdict. Cells that a killed run never recorded count as not_run."""
     counts = Counter(judgement.verdict for _, judgement in judged)
     counts["not_run"] += max(run.started.cells - len(judged), 0)
     return {verdict: counts[verdict] for verdict in typing.get_args(Verdict)}
 
 
-def seconds_of(record: CellRecord) -> float:
+def total_seconds(record: CellRecord) -> float:
     return sum(max(attempt.seconds, 0.0) for attempt in record.attempts)
 
 
-def place(node: str, gpus: Iterable[str]) -> str:
+def format_location(node: str, gpus: Iterable[str]) -> str:
     ids = ",".join(gpus)
     return " ".join(filter(None, (node, ids and f"GPU {ids}")))
 
 
 def evidence(judgement: Judgement, folder: Path) -> list[Detail]:
-    """What explains a verdict, and where to look next, each with a label. Paths start with `folder`."""
+    """Return the details that explain a verdict: source line, notes, rules, and files under `folder`."""
     details = []
     cause, attempt = judgement.cause, judgement.attempt
     if cause and cause.code and cause.message:
         details.append(("at", cause.code))
     details += [("note", note) for note in (*judgement.notes, *(attempt.notes if attempt else ()))]
-    said = " ".join((judgement.reason, *judgement.notes))
-    details += [("rule", str(rule)) for rule in judgement.rules if rule.link not in said]
+    shown = " ".join((judgement.reason, *judgement.notes))
+    details += [("rule", str(rule)) for rule in judgement.rules if rule.link not in shown]
     details = [(label, text) for label, text in details if text != judgement.reason]
-    return details + (files_of(attempt, folder) if attempt else [])
+    return details + (file_details(attempt, folder) if attempt else [])
 
 
-def files_of(attempt: Attempt, folder: Path) -> list[Detail]:
+def file_details(attempt: Attempt, folder: Path) -> list[Detail]:
     line = f":{attempt.cause.line}" if attempt.cause and attempt.cause.line else ""
     log = [("log", f"{folder / attempt.log}{line}")] if attempt.log else []
     return log + ([("stacks", str(folder / attempt.stacks))] if attempt.stacks else [])
@@ -57,5 +57,5 @@ def leaks_of(attempts: Iterable[Attempt]) -> list[Detail]:
 
 
 def is_web_link(link: str) -> bool:
-    """A run's folder may come from anyone, so only these become links: `javascript:` is a URL too."""
+    """Whether the link is safe as a hyperlink. A run's folder is untrusted, and may hold `javascript:`."""
     return link.startswith(("https://", "http://"))

@@ -1,4 +1,4 @@
-"""Commands for people to paste into a shell."""
+"""Builds shell commands for users to paste, such as the one that reruns a cell."""
 
 import functools
 import re
@@ -10,32 +10,34 @@ from matrixrun.core.secrets import masks_pattern, variable_of
 from matrixrun.judge.run import Run
 from matrixrun.report.text import inert, printable
 
-_PLAIN = re.compile(r"[\w@%+=,./-][\w@%+=:,./-]*", re.ASCII)
+_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=,./-][\w@%+=:,./-]*", re.ASCII)
 
 
 def rerun_command(run: Run, cell: Cell, *, ascii_only: bool = False) -> str:
-    """Runs just this cell, from the folder where the run was started."""
+    """Return the command that runs only this cell, from the folder where the run started."""
     return " ".join(rerun_parts(run, cell, ascii_only=ascii_only))
 
 
 def rerun_parts(run: Run, cell: Cell, *, ascii_only: bool = False) -> tuple[str, str]:
-    """What all cells of the run share, and what picks this one."""
-    shared = any(s.name != cell.suite and f"{s.name}:{cell.id}" in run.records for s in run.started.suites)
-    name = cell.key if shared or not cell.id else cell.id
-    pick = [f"--cell={name}"] if name.startswith("-") else ["--cell", name]
-    return run_command(run, ascii_only=ascii_only), shell_line(pick, ascii_only=ascii_only)
+    """Return the rerun command in two parts: the run's own command, and the `--cell` option."""
+    ambiguous = any(
+        suite.name != cell.suite and f"{suite.name}:{cell.id}" in run.records for suite in run.started.suites
+    )
+    name = cell.key if ambiguous or not cell.id else cell.id
+    selector = [f"--cell={name}"] if name.startswith("-") else ["--cell", name]
+    return run_command(run, ascii_only=ascii_only), shell_line(selector, ascii_only=ascii_only)
 
 
 def run_command(run: Run, *, ascii_only: bool = False) -> str:
-    """A secret in the arguments is read from its variable, and the shell refuses if that is not set."""
-    return _command(run.started.arguments, run.started.secrets, ascii_only)
+    """Return the run's command. A secret is written as `${VARIABLE:?}`, which fails if it is unset."""
+    return _build_command(run.started.arguments, run.started.secrets, ascii_only)
 
 
 @functools.lru_cache(maxsize=8)
-def _command(arguments: tuple[str, ...], secrets: tuple[str, ...], ascii_only: bool) -> str:
+def _build_command(arguments: tuple[str, ...], secrets: tuple[str, ...], ascii_only: bool) -> str:
     words = ["matrixrun"]
     for argument in arguments:
-        # Text and names take turns.
+        # The split puts literal text at even indexes and the names of secrets at odd ones.
         parts = masks_pattern(secrets).split(argument)
         words.append(
             "".join(
@@ -48,22 +50,22 @@ def _command(arguments: tuple[str, ...], secrets: tuple[str, ...], ascii_only: b
 
 
 def shell_line(words: Iterable[str], *, ascii_only: bool = False) -> str:
-    """A line for any POSIX shell that reports can show as it is: `printable` and `inert` leave it alone."""
+    """Quote words for any POSIX shell, in a form that `printable` and `inert` leave unchanged."""
     return " ".join(_quote(word, ascii_only) for word in words)
 
 
 def _quote(word: str, ascii_only: bool) -> str:
-    if _PLAIN.fullmatch(word):
+    if _NEEDS_NO_QUOTES.fullmatch(word):
         return word
     if printable(word) == word and (word.isascii() or not ascii_only):
         quoted = shlex.quote(word)
         return quoted if inert(quoted) == quoted else re.sub("#(?=#)", "#''", quoted)
-    # Not $'...', which dash lacks. `$(...)` drops final newlines, so those are written out.
+    # Use printf, since dash lacks $'...'. `$(...)` strips trailing newlines, so they are quoted apart.
     body = word.rstrip("\n")
-    escaped = re.sub(r"^-|[^A-Za-z0-9 _=,./:@+-]", _octal, body)
+    escaped = re.sub(r"^-|[^A-Za-z0-9 _=,./:@+-]", _octal_escape, body)
     return f"\"$(printf '{escaped}')\"" + (shlex.quote(word[len(body) :]) if body != word else "")
 
 
-def _octal(found: re.Match[str]) -> str:
-    errors = "surrogateescape" if "\udc80" <= found[0] <= "\udcff" else "surrogatepass"
-    return "".join(f"\\{byte:03o}" for byte in found[0].encode(errors=errors))
+def _octal_escape(match: re.Match[str]) -> str:
+    errors = "surrogateescape" if "\udc80" <= match[0] <= "\udcff" else "surrogatepass"
+    return "".join(f"\\{byte:03o}" for byte in match[0].encode(errors=errors))

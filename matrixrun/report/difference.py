@@ -1,7 +1,8 @@
-"""What changed between two runs: the cells that are newly red, fixed or slower, and the packages."""
+"""Compares two runs: the cells that are newly red, fixed or slower, and the changed package versions."""
 
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping
 
 from matrixrun.core.plural import plural
 from matrixrun.judge.run import CellRecord, Run
@@ -9,9 +10,9 @@ from matrixrun.judge.verdict import Judgement
 from matrixrun.report.lines import name_of
 from matrixrun.report.text import duration, printable, shorten
 
-# Both, since a short cell's time doubles by chance and a long one's moves by seconds.
+# A slower cell must exceed both: a short cell's time can double by chance, and a long one's vary by seconds.
 _SLOWER_BY_FACTOR, _SLOWER_BY_SECONDS = 1.25, 1.0
-_MOST = 50
+_MAX_ROWS = 50
 _TITLES = (
     "Newly red",
     "Fixed",
@@ -23,19 +24,35 @@ _TITLES = (
 
 
 def difference_text(earlier: Run, later: Run) -> str:
-    """Cells are matched by suite and id."""
+    """Return the output of `matrixrun report --compare`. Cells are matched by suite and id."""
+    sections = _changed_cells(earlier, later)
+    sections["Package versions that changed"] = _version_changes(earlier, later)
+    shared = len(earlier.records.keys() & later.records.keys())
+    counts = [f"{len(sections[title]):,} {title.lower()}" for title in ("Newly red", "Fixed", "Slower")]
+    lines = [f"{', '.join(counts)}; the runs share {plural(shared, 'cell')}."]
+    for which, run in (("earlier", earlier), ("later", later)):
+        if run.cut_short:
+            lines.append(f"In the {which} run, {run.cut_short}.")
+    for title, rows in sections.items():
+        if rows:
+            lines += ["", f"{title} ({len(rows):,})", *(f"  {printable(row)}" for row in rows[:_MAX_ROWS])]
+        if len(rows) > _MAX_ROWS:
+            lines.append(f"  ... and {len(rows) - _MAX_ROWS:,} more")
+    return "\n".join(lines)
+
+
+def _changed_cells(earlier: Run, later: Run) -> dict[str, list[str]]:
     sections: dict[str, list[str]] = {title: [] for title in _TITLES}
     for key, record in later.records.items():
-        before = earlier.records.get(key)
-        then, now = earlier.judgement(before) if before else None, later.judgement(record)
+        old_record = earlier.records.get(key)
+        before, after = earlier.judgement(old_record) if old_record else None, later.judgement(record)
         name = name_of(later, record.cell)
-        if title := _change(then, now):
-            why = now.reason or (then.reason if then else "")
-            change = f"{then.verdict if then else 'new'} -> {now.verdict}"
-            sections[title].append(
-                f"{name}: {change}" + (f": {shorten(' '.join(why.split()), 200)}" if why else "")
-            )
-        old, new = before and _seconds(before), _seconds(record)
+        if title := _section_title(before, after):
+            row = f"{name}: {before.verdict if before else 'new'} -> {after.verdict}"
+            if reason := after.reason or (before and before.reason):
+                row += f": {shorten(' '.join(reason.split()), 200)}"
+            sections[title].append(row)
+        old, new = old_record and _median_pass_seconds(old_record), _median_pass_seconds(record)
         if old and new and new >= max(old * _SLOWER_BY_FACTOR, old + _SLOWER_BY_SECONDS):
             sections["Slower"].append(f"{name}: {duration(old)} -> {duration(new)} ({new / old:.1f} times)")
     sections["Only in the earlier run"] = [
@@ -43,41 +60,25 @@ def difference_text(earlier: Run, later: Run) -> str:
         for key, record in earlier.records.items()
         if key not in later.records
     ]
-    sections["Package versions that changed"] = _version_changes(earlier, later)
-    shared = len(earlier.records.keys() & later.records.keys())
-    counts = ", ".join(
-        f"{len(sections[title]):,} {title.lower()}" for title in ("Newly red", "Fixed", "Slower")
-    )
-    lines = [f"{counts}; the runs share {plural(shared, 'cell')}."]
-    lines += [
-        f"In the {which} run, {run.cut_short}."
-        for which, run in (("earlier", earlier), ("later", later))
-        if run.cut_short
-    ]
-    for title, rows in sections.items():
-        lines += (
-            ["", f"{title} ({len(rows):,})", *(f"  {printable(row)}" for row in rows[:_MOST])] if rows else []
-        )
-        lines += [f"  ... and {len(rows) - _MOST:,} more"] if len(rows) > _MOST else []
-    return "\n".join(lines)
+    return sections
 
 
-def _change(then: Judgement | None, now: Judgement) -> str | None:
-    if not (then and then.red):
-        return "Newly red" if now.red else None
-    if now.red:
+def _section_title(before: Judgement | None, after: Judgement) -> str | None:
+    if not (before and before.red):
+        return "Newly red" if after.red else None
+    if after.red:
         return "Still red"
-    return "Fixed" if now.verdict in ("passed", "flaky", "xpassed") else "No longer red, but not passing"
+    return "Fixed" if after.verdict in ("passed", "flaky", "xpassed") else "No longer red, but not passing"
 
 
-def _seconds(record: CellRecord) -> float | None:
-    """Of the attempts that passed: a failure or a retry says nothing about speed."""
+def _median_pass_seconds(record: CellRecord) -> float | None:
+    """Return the median time of the passed attempts. A failed attempt's time does not measure speed."""
     passed = [attempt.seconds for attempt in record.attempts if attempt.ending == "passed"]
     return statistics.median(passed) if passed else None
 
 
 def _version_changes(earlier: Run, later: Run) -> list[str]:
-    """Cell by cell, because a version may be an axis."""
+    """Compare package versions cell by cell, because a version may be an axis."""
     cells: dict[tuple[str, str, str], int] = defaultdict(int)
     for key in earlier.records.keys() & later.records.keys():
         old, new = _versions(earlier.records[key]), _versions(later.records[key])
@@ -88,5 +89,6 @@ def _version_changes(earlier: Run, later: Run) -> list[str]:
     return [f"{name} {old} -> {new}, in {plural(n, 'cell')}" for (name, old, new), n in sorted(cells.items())]
 
 
-def _versions(record: CellRecord) -> dict[str, str]:
-    return next((dict(a.facts.versions) for a in reversed(record.attempts) if a.facts.versions), {})
+def _versions(record: CellRecord) -> Mapping[str, str]:
+    known = [attempt.facts.versions for attempt in record.attempts if attempt.facts.versions]
+    return known[-1] if known else {}

@@ -1,4 +1,4 @@
-"""A run's folder: making it, locking it, and writing its files so that none is ever half there."""
+"""Creates, opens and locks a run's folder, and writes its files atomically."""
 
 import contextlib
 import errno
@@ -16,25 +16,23 @@ JOURNAL = "events.jsonl"
 
 @contextlib.contextmanager
 def create_folder(dir: str | None, cwd: Path, option: str = "reports.dir=") -> Iterator[Path]:
-    """The folder for a new run, locked: `dir`, which must be new or empty, or a new one under reports/."""
+    """Create and lock a new run's folder: `dir`, which must be new or empty, or else one under reports/."""
     where = f"{option}{dir}"
-    folder = cwd / ("reports" if dir is None else os.path.expanduser(dir))  # noqa: PTH111, which raises on ~x
+    folder = cwd / ("reports" if dir is None else os.path.expanduser(dir))  # noqa: PTH111, Path's raises on ~x
     try:
         if dir is not None and folder.is_file():
             raise ConfigError(where, "this is a file", "name a new or empty folder")
         folder.mkdir(parents=True, exist_ok=True)
-        folder = (_new_under(folder) if dir is None else folder).resolve()
+        folder = (_create_timestamped(folder) if dir is None else folder).resolve()
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
-        raise RunError(
-            f"{cannot_write(folder, error)}\n  choose another folder with {option[:-1]}"
-        ) from error
+        raise RunError(f"{write_error(folder, error)}\n  choose another folder with {option[:-1]}") from error
     with _locked(folder, where):
         if dir is None:
-            _point_latest_at(folder)
+            _update_latest_link(folder)
         elif (folder / JOURNAL).exists():
-            hint = "name a new or empty folder, or go on with that run: matrixrun resume FOLDER"
+            hint = "name a new or empty folder, or continue that run with matrixrun resume FOLDER"
             raise ConfigError(where, "this folder holds an earlier run", hint)
         elif entry := next(folder.iterdir(), None):
             problem = f"this folder is not empty: it holds {entry.name!r}"
@@ -44,19 +42,19 @@ def create_folder(dir: str | None, cwd: Path, option: str = "reports.dir=") -> I
 
 @contextlib.contextmanager
 def open_folder(path: Path | str) -> Iterator[Path]:
-    """An earlier run's folder, locked. Links are resolved, since another run may move `latest` meanwhile."""
+    """Lock an existing run's folder. Resolves symlinks first, since another run may repoint `latest`."""
     folder = Path(os.path.realpath(path))
     try:
         if not folder.exists():
-            made = Path("reports/latest").exists()
-            hint = "the last run is reports/latest" if made else "no run has been made in this folder"
+            has_latest = Path("reports/latest").exists()
+            hint = "the last run is reports/latest" if has_latest else "no run has been made in this folder"
             raise ConfigError(str(path), "there is no such folder", hint)
         if (folder / "audit.json").is_file():
             raise ConfigError(str(path), "this is an audit's folder", "name a run's folder beside it")
         if not (folder / JOURNAL).is_file():
             latest = Path(path, "latest")
-            meant = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None
-            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", meant)
+            suggestion = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None
+            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", suggestion)
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
     with _locked(folder, str(path)):
@@ -64,15 +62,15 @@ def open_folder(path: Path | str) -> Iterator[Path]:
 
 
 def write_file(path: Path, parts: Iterable[bytes]) -> None:
-    """Replace the file whole, or raise RunError and leave it as it was."""
+    """Replace the file atomically, or raise RunError and leave it unchanged. Hold the folder's lock first."""
     try:
         with atomic_write(path, sole_writer=True) as file:
             file.writelines(parts)
     except OSError as error:
-        raise cannot_write(path, error) from error
+        raise write_error(path, error) from error
 
 
-def cannot_write(path: Path, error: OSError) -> RunError:
+def write_error(path: Path, error: OSError) -> RunError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(
             f"cannot write {path}: the disk is full ({error.strerror}). Earlier results are kept."
@@ -80,7 +78,7 @@ def cannot_write(path: Path, error: OSError) -> RunError:
     return RunError(f"cannot write {path}: {error.strerror}")
 
 
-def _new_under(parent: Path) -> Path:
+def _create_timestamped(parent: Path) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
     while True:
@@ -90,13 +88,13 @@ def _new_under(parent: Path) -> Path:
             return folder
 
 
-def _point_latest_at(folder: Path) -> None:
+def _update_latest_link(folder: Path) -> None:
     link = folder.with_name(f".latest-{folder.name}")
     try:
         link.symlink_to(folder.name)
         link.replace(folder.with_name("latest"))
     except OSError:
-        # A file system without links, or the user's own folder of that name, is no reason to lose a run.
+        # The link is only a convenience. Symlinks may be unsupported, or `latest` may be a real folder.
         with contextlib.suppress(OSError):
             link.unlink()
 

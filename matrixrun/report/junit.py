@@ -1,7 +1,7 @@
-"""junit.xml, in a shape that Jenkins's schema accepts and every common CI system reads alike.
+"""Writes junit.xml in a form that Jenkins's schema accepts and common CI systems read the same way.
 
-junit-xml builds the elements. Its own writer is not used: what it writes fails the schema, and one
-stray surrogate breaks the file.
+junit-xml builds the elements, but ElementTree writes them: junit-xml's own output fails the schema, and a
+lone surrogate breaks it.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 
 from matrixrun.judge.run import Run
 from matrixrun.report.account import Judged
-from matrixrun.report.junit_cases import Case, cases_of
+from matrixrun.report.junit_cases import Case, build_cases
 from matrixrun.report.text import printable
 
 MAX_CASES = 5000  # Buildkite refuses a file with more.
@@ -21,26 +21,26 @@ MAX_BYTES = 24_000_000  # GitLab refuses one of 30 MB.
 
 
 def render_junit(run: Run, judged: Judged, folder: Path) -> Iterator[bytes]:
-    """The contents of junit.xml, then of junit-2.xml and so on where one file would be too large."""
-    return render_cases(run, cases_of(run, judged, folder))
+    """Yield the contents of junit.xml, then of junit-2.xml and so on if one file would be too large."""
+    return render_cases(run, build_cases(run, judged, folder))
 
 
-def render_cases(run: Run, given: Iterable[Case]) -> Iterator[bytes]:
-    cases = list(_named_uniquely(given))
+def render_cases(run: Run, all_cases: Iterable[Case]) -> Iterator[bytes]:
+    cases = list(_deduplicate_names(all_cases))
     if len(cases) > MAX_CASES or sum(case.size for case in cases) > MAX_BYTES:
-        # A CI that was told only of junit.xml must still see red. `aborted` is last, and goes first.
+        # A CI job may read only junit.xml, so red cases go first, led by the last one (`aborted`).
         red = [case for case in cases if case.red]
         cases = red[-1:] + red[:-1] + [case for case in cases if not case.red]
-    for batch in _batches(cases):
-        yield _document(run, batch)
+    for batch in _split_into_files(cases):
+        yield _render_document(run, batch)
 
 
 def junit_name(number: int) -> str:
     return "junit.xml" if number == 1 else f"junit-{number}.xml"
 
 
-def _named_uniquely(cases: Iterable[Case]) -> Iterator[Case]:
-    """Escaping can give two ids one name, and consumers silently keep only one case of a name."""
+def _deduplicate_names(cases: Iterable[Case]) -> Iterator[Case]:
+    """Number repeated names. Escaping can make two ids equal, and CI systems keep only one such case."""
     seen = set()
     for case in cases:
         suite, name, copy = printable(case.suite), case.name, 1
@@ -51,7 +51,7 @@ def _named_uniquely(cases: Iterable[Case]) -> Iterator[Case]:
         yield case if copy == 1 else dataclasses.replace(case, name=name)
 
 
-def _batches(cases: list[Case]) -> Iterator[list[Case]]:
+def _split_into_files(cases: list[Case]) -> Iterator[list[Case]]:
     batch: list[Case] = []
     total = 0
     for case in cases:
@@ -64,20 +64,20 @@ def _batches(cases: list[Case]) -> Iterator[list[Case]]:
     yield batch
 
 
-def _document(run: Run, cases: list[Case]) -> bytes:
+def _render_document(run: Run, cases: list[Case]) -> bytes:
     by_suite: dict[str, list[Case]] = {}
     for case in cases:
         by_suite.setdefault(case.suite, []).append(case)
     root = ET.Element("testsuites", name="matrixrun")
-    root.extend([_suite(run, name, members) for name, members in by_suite.items()])
-    for count in ("tests", "failures", "errors"):
-        root.set(count, str(sum(int(suite.attrib[count]) for suite in root)))
-    root.set("time", _time(cases))
+    root.extend([_suite_element(run, name, members) for name, members in by_suite.items()])
+    for attribute in ("tests", "failures", "errors"):
+        root.set(attribute, str(sum(int(suite.attrib[attribute]) for suite in root)))
+    root.set("time", _total_time(cases))
     ET.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ET.tostring(root, encoding="unicode")}\n'.encode()
 
 
-def _suite(run: Run, name: str, cases: list[Case]) -> ET.Element:
+def _suite_element(run: Run, name: str, cases: list[Case]) -> ET.Element:
     from junit_xml import TestSuite
 
     started = datetime.datetime.fromtimestamp(run.started.time, datetime.UTC)
@@ -85,15 +85,15 @@ def _suite(run: Run, name: str, cases: list[Case]) -> ET.Element:
         printable(name),
         [_test_case(case) for case in cases],
         timestamp=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        file=_file(run, name),
+        file=_suite_file(run, name),
     ).build_xml_doc()
     del suite.attrib["disabled"]
-    suite.set("time", _time(cases))
+    suite.set("time", _total_time(cases))
     for element, case in zip(suite.findall("testcase"), cases, strict=True):
         element.set("time", f"{case.seconds:.3f}")
         for skipped in element.findall("skipped"):
             del skipped.attrib["type"]
-        # Surefire's order: the verdict, the retries, the output.
+        # Follow Maven Surefire's element order: the verdict, the retries, the output.
         for position, retry in enumerate(case.retries, 1 if case.outcome else 0):
             child = ET.Element(retry.tag, type=retry.type, message=retry.message)
             ET.SubElement(child, "stackTrace").text = retry.body
@@ -104,21 +104,21 @@ def _suite(run: Run, name: str, cases: list[Case]) -> ET.Element:
 def _test_case(case: Case) -> Any:
     from junit_xml import TestCase
 
-    built = TestCase(case.name, classname=printable(case.suite), stdout=case.output)
+    test_case = TestCase(case.name, classname=printable(case.suite), stdout=case.output)
     if outcome := case.outcome:
         if outcome.tag == "skipped":
-            built.add_skipped_info(outcome.message, outcome.body)
+            test_case.add_skipped_info(outcome.message, outcome.body)
         else:
-            add = built.add_error_info if outcome.tag == "error" else built.add_failure_info
+            add = test_case.add_error_info if outcome.tag == "error" else test_case.add_failure_info
             add(outcome.message, outcome.body, outcome.type)
-    return built
+    return test_case
 
 
-def _file(run: Run, suite: str) -> str | None:
-    """Relative to where the run started, if it is under there: annotations need a path in the repository."""
-    file = next((each.file for each in run.started.suites if each.name == suite), "")
+def _suite_file(run: Run, suite: str) -> str | None:
+    """Return the suite's path, relative to the run's working folder if possible, as CI annotations need."""
+    file = next((known.file for known in run.started.suites if known.name == suite), "")
     return printable(file.removeprefix(f"{run.started.folder}/")) or None
 
 
-def _time(cases: list[Case]) -> str:
+def _total_time(cases: list[Case]) -> str:
     return f"{sum(round(case.seconds, 3) for case in cases):.3f}"

@@ -1,4 +1,4 @@
-"""The look of the terminal's lines: a word in the margin, then what it is about, then labelled details."""
+"""Building blocks for terminal output: a status word in the margin, a subject, then labelled details."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,9 +13,9 @@ from matrixrun.report.text import clean, shorten
 RED = "bold red"
 _MARGIN = 8
 _INDENT = " " * (_MARGIN + 2)
-_MOST_LINES = 8
-# In the order of a tally: the red verdicts first, because a narrow terminal cuts the line's end.
-_STYLES: dict[Verdict, str] = {
+_MAX_LINES = 8
+# `tally` uses this order. Red verdicts come first, because a narrow terminal cuts off the end of a line.
+_VERDICT_STYLES: dict[Verdict, str] = {
     "failed": RED,
     "timeout": RED,
     "error": RED,
@@ -28,15 +28,16 @@ _STYLES: dict[Verdict, str] = {
 }
 
 
-def entry(word: str, style: str, text: str, aside: str = "") -> Line:
-    return [(f"{word:>{_MARGIN}}", style), (f"  {text}", ""), (f"  {aside}" if aside else "", "dim")]
+def entry(word: str, style: str, text: str, suffix: str = "") -> Line:
+    """Return a line with `word` in the margin, then `text`, then a dimmed `suffix`."""
+    return [(f"{word:>{_MARGIN}}", style), (f"  {text}", ""), (f"  {suffix}" if suffix else "", "dim")]
 
 
 def verdict_word(judgement: Judgement) -> tuple[str, str]:
-    """Red verdicts are in capitals, so that they stand out without colour too."""
+    """Return the margin word and its style. Red verdicts are upper case, to stand out without colour."""
     if judgement.red:
         return judgement.verdict.upper(), RED
-    return judgement.verdict, _STYLES[judgement.verdict]
+    return judgement.verdict, _VERDICT_STYLES[judgement.verdict]
 
 
 def row(label: str, text: str) -> Line:
@@ -44,43 +45,46 @@ def row(label: str, text: str) -> Line:
 
 
 def paragraph(text: str, style: str = "", label: str = "") -> list[Line]:
-    """Text of any length and any number of lines, cut to what a person will read."""
+    """Return the text as indented lines, with the middle cut out if it is long."""
     rows = clean(shorten(text, 2000)).expandtabs(4).strip("\n").split("\n")
-    if len(rows) > _MOST_LINES:
-        rows[_MOST_LINES - 3 : -2] = [f"... {len(rows) - _MOST_LINES + 1} more lines"]
+    if len(rows) > _MAX_LINES:
+        rows[_MAX_LINES - 3 : -2] = [f"... {len(rows) - _MAX_LINES + 1} more lines"]
     if label:
-        return [row("" if index else label, each) for index, each in enumerate(rows)]
-    return [[(_INDENT, ""), (each, style)] for each in rows]
+        return [row("" if index else label, line) for index, line in enumerate(rows)]
+    return [[(_INDENT, ""), (line, style)] for line in rows]
 
 
 def headed(word: str, style: str, text: str) -> list[Line]:
+    """Return a paragraph with `word` in the margin of its first line."""
     first, *rest = paragraph(text)
     return [entry(word, style, first[-1][0]), *rest]
 
 
-def details(found: Iterable[Detail]) -> list[Line]:
+def details(items: Iterable[Detail]) -> list[Line]:
     lines = []
-    for label, text in found:
-        # A path or a command that was cut would be of no use.
-        whole = label in ("log", "stacks", "rerun")
-        lines += [row(label, text)] if whole else paragraph(text, label=label)
+    for label, text in items:
+        # A truncated path or command would be useless.
+        keep_whole = label in ("log", "stacks", "rerun")
+        lines += [row(label, text)] if keep_whole else paragraph(text, label=label)
     return lines
 
 
 def tally(counts: Mapping[Verdict, int]) -> Line:
+    """Return the counts as a line such as "2 failed, 10 passed"."""
     line: Line = []
-    for verdict, style in _STYLES.items():
+    for verdict, style in _VERDICT_STYLES.items():
         if count := counts.get(verdict):
             line += [(", " if line else "", ""), (f"{count:,} {verdict}", style)]
     return line
 
 
 def name_of(run: Run, cell: Cell) -> str:
+    """Return a cell's display name: its id, prefixed with the suite if the run has several."""
     return shorten(cell.key if len(run.started.suites) > 1 and cell.id else cell.id or cell.suite, 300)
 
 
 def near(folder: Path) -> Path:
-    """The folder as it is best typed from here."""
+    """Return the folder relative to the working directory, if it lies below it."""
     try:
         return folder.relative_to(Path.cwd())
     except (ValueError, OSError):

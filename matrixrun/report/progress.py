@@ -1,4 +1,4 @@
-"""How far a run is, kept up event by event so that showing it costs the same at any size."""
+"""A run's progress, updated event by event so that drawing it is equally fast for any number of cells."""
 
 from collections import Counter
 
@@ -6,11 +6,11 @@ from matrixrun.core import events
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.verdict import Verdict
 from matrixrun.report import lines
-from matrixrun.report.account import place, seconds_of
+from matrixrun.report.account import format_location, total_seconds
 from matrixrun.report.screen import Line
 from matrixrun.report.text import duration
 
-_BAR = 20
+_BAR_WIDTH = 20
 
 
 class Progress:
@@ -18,77 +18,81 @@ class Progress:
         self._run = run
         self._counts: Counter[Verdict] = Counter()
         self._running: dict[str, CellRecord] = {}
-        # Seconds of cells: estimated for all, for the unfinished, for those that ran, and what those took.
-        self._planned = self._left = self._expected = self._taken = 0.0
+        self._total_estimate = self._unfinished_estimate = 0.0
+        self._passed_estimate = self._passed_seconds = 0.0
         for record in run.records.values():
-            self._plan(record)
+            self._add_planned(record)
             if record.finished:
-                self._finish(record)
+                self._add_finished(record)
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         match event:
             case events.CellPlanned():
-                self._plan(self._run.records[event.cell.key])
+                self._add_planned(self._run.records[event.cell.key])
             case events.AttemptStarted():
                 self._running[event.cell] = self._run.records[event.cell]
             case events.AttemptEnded():
                 self._running.pop(event.cell, None)
             case events.CellFinished() | events.CellSkipped():
-                self._finish(self._run.records[event.cell])
+                self._add_finished(self._run.records[event.cell])
 
     @property
     def done(self) -> int:
         return self._counts.total()
 
-    def remaining(self, now: float) -> float | None:
-        """The schedule's time for what is left, at the pace of the cells so far. None if nothing says."""
-        if self._planned <= 0:
+    def seconds_left(self, now: float) -> float | None:
+        """Scale the remaining schedule by the pace of the cells so far. None if there are no estimates."""
+        if self._total_estimate <= 0:
             return None
-        pace = self._taken / self._expected if self._expected else 1.0
-        work, longest = self._left * pace, 0.0
+        pace = self._passed_seconds / self._passed_estimate if self._passed_estimate else 1.0
+        work, longest = self._unfinished_estimate * pace, 0.0
         for record in self._running.values():
             expected = _estimate(record) * pace
             spent = min(now - record.running.time, expected) if record.running else 0.0
             work, longest = work - spent, max(longest, expected - spent)
-        return max(work * self._run.started.makespan / self._planned, longest)
+        return max(work * self._run.started.makespan / self._total_estimate, longest)
 
-    def show(self, now: float, *, bar: str = "") -> list[Line]:
-        """The totals, then the running cells, oldest first. `bar` is the full and the empty character."""
+    def render(self, now: float, *, bar: str = "") -> list[Line]:
+        """Return the totals, then the running cells, oldest first. `bar` is the filled and empty glyph."""
         total = self._run.started.cells
         status: Line = [(f"{self.done:,}/{total:,} done, {len(self._running):,} running", "bold")]
         if bar:
-            full = _BAR * self.done // max(total, 1)
-            status[:0] = [(bar[0] * full, "cyan"), (bar[1] * (_BAR - full) + "  ", "dim")]
-        if (left := self.remaining(now)) and left >= 1:
+            filled = _BAR_WIDTH * self.done // max(total, 1)
+            status[:0] = [(bar[0] * filled, "cyan"), (bar[1] * (_BAR_WIDTH - filled) + "  ", "dim")]
+        if (left := self.seconds_left(now)) and left >= 1:
             status.append((f", about {duration(round(left)).replace('.0', '')} left", ""))
         if self.done:
             status += [(": ", ""), *lines.tally(self._counts)]
         return [
             status,
-            *(self._row(record, record.running, now) for record in self._running.values() if record.running),
+            *(
+                self._running_line(record, record.running, now)
+                for record in self._running.values()
+                if record.running
+            ),
         ]
 
-    def _row(self, record: CellRecord, attempt: events.AttemptStarted, now: float) -> Line:
-        where = place(attempt.node if len(self._run.started.nodes) > 1 else "", attempt.gpus)
-        aside = ", ".join(filter(None, (where, f"attempt {attempt.number}" if attempt.number > 1 else "")))
-        # The id comes last, because a narrow terminal cuts the line's end.
+    def _running_line(self, record: CellRecord, attempt: events.AttemptStarted, now: float) -> Line:
+        where = format_location(attempt.node if len(self._run.started.nodes) > 1 else "", attempt.gpus)
+        suffix = ", ".join(filter(None, (where, f"attempt {attempt.number}" if attempt.number > 1 else "")))
+        # The id comes last, because a narrow terminal cuts off the end of a line.
         return [
-            *lines.entry(record.phase, "blue", f"{duration(now - attempt.time):>6}", aside),
+            *lines.entry(record.phase, "blue", f"{duration(now - attempt.time):>6}", suffix),
             (f"  {lines.name_of(self._run, record.cell)}", ""),
         ]
 
-    def _plan(self, record: CellRecord) -> None:
-        self._planned += _estimate(record)
-        self._left += _estimate(record)
+    def _add_planned(self, record: CellRecord) -> None:
+        self._total_estimate += _estimate(record)
+        self._unfinished_estimate += _estimate(record)
 
-    def _finish(self, record: CellRecord) -> None:
+    def _add_finished(self, record: CellRecord) -> None:
         verdict = self._run.judgement(record).verdict
         self._counts[verdict] += 1
-        self._left -= _estimate(record)
-        # A cell that fails at once says nothing about how long the others take.
+        self._unfinished_estimate -= _estimate(record)
+        # Only passed cells set the pace, since a failure may end early.
         if verdict == "passed":
-            self._expected += _estimate(record)
-            self._taken += seconds_of(record)
+            self._passed_estimate += _estimate(record)
+            self._passed_seconds += total_seconds(record)
 
 
 def _estimate(record: CellRecord) -> float:

@@ -1,8 +1,8 @@
-"""Where lines for people go. Everything shown passes through here, and so is made harmless here."""
+"""Writes styled lines to a terminal or a log. All terminal output is escaped here."""
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO, cast
 
 from matrixrun.report.text import inert, printable
@@ -10,37 +10,37 @@ from matrixrun.report.text import inert, printable
 if TYPE_CHECKING:
     from rich.text import Text
 
-# A line is pieces of text, each with a style that may be empty. The words alone must say everything.
+# A line is a list of (text, rich style) pairs. Styles may be dropped, so they must carry no meaning.
 Line = list[tuple[str, str]]
 
 
-def plain(lines: Iterable[Line]) -> str:
+def plain_text(lines: Iterable[Line]) -> str:
     return "\n".join(inert(printable("".join(text for text, _ in line))).rstrip(" ") for line in lines)
 
 
 class Screen:
-    """Plain lines. A reader that has gone, or cannot take a character, never stops a run."""
+    """Writes plain lines, for logs and pipes."""
 
     live = False
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = _Forgiving(stream)
+        self._stream = _SafeStream(stream)
         self.ascii_only = not self._stream.encoding.lower().startswith("utf")
 
-    def write(self, lines: list[Line]) -> None:
+    def write(self, lines: Sequence[Line]) -> None:
         if lines:
-            self._stream.write(plain(lines) + "\n")
+            self._stream.write(plain_text(lines) + "\n")
             self._stream.flush()
 
     def show_progress(self, lines: list[Line]) -> None:
-        """Replace the lines that stay at the bottom, where there is such a place."""
+        """Replace the progress display at the bottom. A plain screen has none."""
 
     def close(self) -> None:
-        """Take the progress away. Lines can still be written."""
+        """Remove the progress display. Lines can still be written afterwards."""
 
 
 class LiveScreen(Screen):
-    """Colour, unless NO_COLOR is set, and progress that is redrawn below the lines."""
+    """Writes to a terminal, in colour unless NO_COLOR is set, and redraws progress below the lines."""
 
     live = True
 
@@ -62,28 +62,28 @@ class LiveScreen(Screen):
             redirect_stderr=False,
         )
 
-    def write(self, lines: list[Line]) -> None:
+    def write(self, lines: Sequence[Line]) -> None:
         if lines:
-            # The terminal wraps, not rich: a command with newlines put into it cannot be pasted.
-            self._console.print(self._text(lines), soft_wrap=True)
+            # Leave wrapping to the terminal: rich would insert newlines, which break a pasted command.
+            self._console.print(self._rich_text(lines), soft_wrap=True)
 
     def show_progress(self, lines: list[Line]) -> None:
         from rich.console import Group
 
-        room = max(self._console.height // 2, 3)
-        rows = [self._text([line]) for line in lines[:room]]
+        max_rows = max(self._console.height // 2, 3)
+        rows = [self._rich_text([line]) for line in lines[:max_rows]]
         for row in rows:
             row.truncate(self._console.width - 1, overflow="crop" if self.ascii_only else "ellipsis")
         if not self._live.is_started:
             self._live.start()
-            # A runner that is killed could not bring the cursor back.
+            # rich hides the cursor, and a killed runner could not restore it.
             self._console.show_cursor(True)
         self._live.update(Group(*rows), refresh=True)
 
     def close(self) -> None:
         self._live.stop()
 
-    def _text(self, lines: list[Line]) -> "Text":
+    def _rich_text(self, lines: Sequence[Line]) -> "Text":
         from rich.text import Text
 
         safe = [[(self._stream.encodable(inert(printable(t))), style) for t, style in line] for line in lines]
@@ -92,11 +92,13 @@ class LiveScreen(Screen):
 
 def open_screen(stream: TextIO) -> Screen:
     # Buildkite runs jobs on a terminal, but keeps every redraw in its log.
-    watched = os.environ.get("TERM") not in ("dumb", "unknown") and not os.environ.get("BUILDKITE")
-    return LiveScreen(stream) if watched and _Forgiving(stream).isatty() else Screen(stream)
+    interactive = os.environ.get("TERM") not in ("dumb", "unknown") and not os.environ.get("BUILDKITE")
+    return LiveScreen(stream) if interactive and _SafeStream(stream).isatty() else Screen(stream)
 
 
-class _Forgiving:
+class _SafeStream:
+    """Wraps a stream so that a closed pipe or an unencodable character never stops a run."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.encoding: str = getattr(stream, "encoding", None) or "utf-8"
@@ -114,17 +116,17 @@ class _Forgiving:
         try:
             self._stream.write(self.encodable(text))
         except (OSError, ValueError) as error:
-            self._failed(error)
+            self._discard_output(error)
 
     def flush(self) -> None:
         try:
             self._stream.flush()
         except (OSError, ValueError) as error:
-            self._failed(error)
+            self._discard_output(error)
 
-    def _failed(self, error: Exception) -> None:
+    def _discard_output(self, error: Exception) -> None:
         if isinstance(error, BlockingIOError):
             return
-        # Python flushes standard output as it exits, and a failure there would replace the exit code.
-        with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), self._stream.fileno())
+        # Redirect to /dev/null. Python flushes stdout at exit, and a failure would change the exit code.
+        with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as devnull:  # noqa: PTH123
+            os.dup2(devnull.fileno(), self._stream.fileno())

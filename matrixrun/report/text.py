@@ -1,10 +1,10 @@
-"""Makes any text safe to show, so that what users and engines wrote stays text."""
+"""Escapes and formats text, so that output from users and engines is safe to display."""
 
 import re
 
 from matrixrun.core.plural import plural as plural
 
-# Controls, line separators, direction overrides, surrogates, and the two code points that XML forbids.
+# Control characters, line separators, bidi overrides, surrogates, and two code points that XML forbids.
 _UNSAFE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 _UNSAFE_IN_TEXT = re.compile(f"[{_UNSAFE}]")
 _UNSAFE_IN_LINE = re.compile(rf"[\t\n{_UNSAFE}]")
@@ -16,20 +16,20 @@ _ANSI = re.compile(
     )""",
     re.VERBOSE,
 )
-# GitHub, Azure and TeamCity obey `##[`, `##vso[` and `##teamcity[` anywhere in a line. The rest count only
-# at a line's start: GitHub's `::error`, also after white space, and Buildkite's group headers.
+# GitHub, Azure and TeamCity run `##[`, `##vso[` and `##teamcity[` anywhere in a line. The others work only
+# at the start of a line: GitHub's `::error` (also after white space) and Buildkite's group headers.
 _CI_COMMAND = re.compile(
     r"(?<=#)#(?=(?:vso|teamcity)?\[)|^[^\S\n]*:(?=:)|^(?=(?:---|\+\+\+|~~~|\^\^\^)\s).", re.MULTILINE
 )
 
 
 def printable(text: str) -> str:
-    """One line, with control characters and surrogates as visible escapes."""
+    """Return the text as one line, with control characters and surrogates as visible escapes."""
     return _UNSAFE_IN_LINE.sub(_escape, text)
 
 
 def clean(text: str | bytes) -> str:
-    """Lines that XML and terminals accept: no ANSI sequences, LF for CR, other controls as escapes."""
+    """Make multi-line text safe for XML and terminals: strip ANSI codes, turn CR into LF, escape controls."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     text = _ANSI.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
@@ -37,12 +37,12 @@ def clean(text: str | bytes) -> str:
 
 
 def inert(text: str) -> str:
-    """The same lines, with a backslash put into whatever a CI system would take for its own command."""
-    return _CI_COMMAND.sub(lambda found: found[0] + "\\", text)
+    """Insert a backslash into anything that a CI system would run as a command, such as `::error`."""
+    return _CI_COMMAND.sub(lambda match: match[0] + "\\", text)
 
 
 def shorten(text: str, limit: int) -> str:
-    """At most `limit` characters, keeping both ends: an error's point is as often last as first."""
+    """Cut the middle to fit `limit` characters. Both ends stay, since either may hold an error's key part."""
     if len(text) <= limit:
         return text
     gap = " ... "
@@ -51,7 +51,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As a suite would write it: `0.4s`, `42s`, `3m05s`, `2h10m`."""
+    """Format seconds in the syntax of a suite: `0.4s`, `42s`, `3m05s`, `2h10m`."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f}s"
     minutes, rest = divmod(round(seconds), 60)
@@ -60,5 +60,5 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
-def _escape(found: re.Match[str]) -> str:
-    return found[0].encode("unicode_escape").decode()
+def _escape(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()

@@ -1,4 +1,4 @@
-"""A schedule as text: a row per GPU, and a row per lane for the cells without one."""
+"""Draws a schedule as a text chart: one row for each GPU, and extra rows for cells that use no GPU."""
 
 import heapq
 from collections import defaultdict
@@ -8,31 +8,31 @@ from matrixrun.core.events import Slot
 from matrixrun.core.machine import Node
 from matrixrun.report.text import duration, printable
 
-_MOST_ROWS = 32
-_MOST_NAME = 24
+_MAX_ROWS = 32
+_MAX_NAME_LENGTH = 24
 # A cell's start, end and number.
 _Span = tuple[float, float, int]
 
 
 def timeline(slots: Mapping[int, Slot], nodes: Sequence[Node], makespan: float, width: int) -> list[str]:
-    """`slots` go by the numbers that the cells are listed under."""
+    """Return the chart's lines. `slots` is keyed by each cell's number in the plan's listing."""
     if not makespan:
         return []
-    rows = _rows(slots, nodes)
-    shown = rows[:_MOST_ROWS]
+    rows = _group_into_rows(slots, nodes)
+    shown = rows[:_MAX_ROWS]
     margin = max(len(name) for name, _ in shown)
     columns = max(width - margin - 5, 20)
-    bars = [_bar(spans, columns / makespan, columns) for _, spans in shown]
+    bars = [_draw_bar(spans, columns / makespan, columns) for _, spans in shown]
     lines = [f"  {name:<{margin}} |{bar}|" for (name, _), bar in zip(shown, bars, strict=True)]
     lines.append(f"  {'':<{margin}} 0{duration(makespan):>{columns + 1}}")
     if len(rows) > len(shown):
         lines.append(f"  ... and {len(rows) - len(shown):,} more rows")
-    marks = {"[": "[3== cell 3", "#": "# several or brief cells", ".": ". idle"}
-    lines.append("  " + "   ".join(text for mark, text in marks.items() if any(mark in bar for bar in bars)))
+    legend = {"[": "[3== cell 3", "#": "# several or brief cells", ".": ". idle"}
+    lines.append("  " + "   ".join(text for mark, text in legend.items() if any(mark in bar for bar in bars)))
     return lines
 
 
-def _rows(slots: Mapping[int, Slot], nodes: Sequence[Node]) -> list[tuple[str, list[_Span]]]:
+def _group_into_rows(slots: Mapping[int, Slot], nodes: Sequence[Node]) -> list[tuple[str, list[_Span]]]:
     spans: dict[tuple[str, str | None], list[_Span]] = defaultdict(list)
     for number, slot in slots.items():
         for gpu in slot.gpus or (None,):
@@ -40,43 +40,45 @@ def _rows(slots: Mapping[int, Slot], nodes: Sequence[Node]) -> list[tuple[str, l
     uses_gpus = any(gpu is not None for _, gpu in spans)
     rows = []
     for node in nodes:
-        prefix = f"{_short(node.name)} " if len(nodes) > 1 else ""
+        prefix = f"{_short_name(node.name)} " if len(nodes) > 1 else ""
         if uses_gpus:
-            rows += [(f"{prefix}GPU {_short(gpu.id)}", spans[node.name, gpu.id]) for gpu in node.gpus]
-        rows += [(f"{prefix}CPU lane {n}", lane) for n, lane in enumerate(_lanes(spans[node.name, None]), 1)]
+            rows += [(f"{prefix}GPU {_short_name(gpu.id)}", spans[node.name, gpu.id]) for gpu in node.gpus]
+        rows += [
+            (f"{prefix}CPU lane {n}", lane) for n, lane in enumerate(_pack_lanes(spans[node.name, None]), 1)
+        ]
     return rows
 
 
-def _lanes(spans: list[_Span]) -> list[list[_Span]]:
-    """As few rows as hold these cells without overlap."""
+def _pack_lanes(spans: list[_Span]) -> list[list[_Span]]:
+    """Pack the spans into as few non-overlapping lanes as possible."""
     lanes: list[list[_Span]] = []
-    free: list[tuple[float, int]] = []
+    lane_ends: list[tuple[float, int]] = []
     for span in sorted(spans):
-        if free and free[0][0] <= span[0]:
-            lane = heapq.heappop(free)[1]
+        if lane_ends and lane_ends[0][0] <= span[0]:
+            lane = heapq.heappop(lane_ends)[1]
         else:
             lane = len(lanes)
             lanes.append([])
         lanes[lane].append(span)
-        heapq.heappush(free, (span[1], lane))
+        heapq.heappush(lane_ends, (span[1], lane))
     return lanes
 
 
-def _bar(spans: list[_Span], scale: float, columns: int) -> str:
+def _draw_bar(spans: list[_Span], scale: float, columns: int) -> str:
     bar = ["."] * columns
-    slivers = []
+    narrow_columns = []
     for start, end, number in spans:
         left, right = round(start * scale), round(end * scale)
         if right - left < 2:
-            slivers.append(min(left, columns - 1))
+            narrow_columns.append(min(left, columns - 1))
             continue
         label = f"[{number}" if len(str(number)) < right - left else "["
         for column, mark in enumerate(label.ljust(right - left, "="), left):
             bar[column] = mark if bar[column] == "." else "#"
-    for column in slivers:
+    for column in narrow_columns:
         if bar[column] == ".":
             bar[column] = "#"
-    # Half a number would name the wrong cell.
+    # Erase a number that is partly covered, since the rest of it would name the wrong cell.
     for column in range(columns - 2, -1, -1):
         if bar[column + 1] == "#" and bar[column].isdigit():
             bar[column] = "#"
@@ -86,6 +88,6 @@ def _bar(spans: list[_Span], scale: float, columns: int) -> str:
     return "".join(bar)
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     text = printable(name)
-    return text if len(text) <= _MOST_NAME else f"{text[:12]}..{text[-10:]}"
+    return text if len(text) <= _MAX_NAME_LENGTH else f"{text[:12]}..{text[-10:]}"

@@ -1,4 +1,4 @@
-"""What the history says of a run's cells: which are flaky and how often, and which stay red and why."""
+"""Reports what the history shows about a run's cells: flaky rates and persistent failures."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from matrixrun.core.events import TrendFound
 from matrixrun.core.plural import plural
 from matrixrun.history.records import History
 from matrixrun.history.store import load_history
-from matrixrun.history.trends import Flaky, StayingRed, flaky_cells, staying_red
+from matrixrun.history.trends import FlakyCell, PersistentFailure, flaky_cells, persistent_failures
 from matrixrun.judge.draft import draft_rule
 from matrixrun.judge.run import Run
 from matrixrun.judge.separation import Table
@@ -18,95 +18,108 @@ from matrixrun.report.account import judge_all
 from matrixrun.report.lines import name_of
 from matrixrun.report.text import printable, shorten
 
-_MOST_FLAKY, _MOST_GROUPS, _MOST_CELLS = 50, 10, 5
+_MAX_FLAKY, _MAX_GROUPS, _MAX_CELLS = 50, 10, 5
 
 
 def trend_events(run: Run, path: Path) -> list[TrendFound]:
-    """For the cells that are red or flaky now. As events, they are in the reports, and in rebuilt ones."""
-    keys = {record.cell.key for record, j in judge_all(run) if j.red or j.verdict == "flaky"}
+    """Return a trend for each red or flaky cell. As events, trends also appear in rebuilt reports."""
+    keys = {
+        record.cell.key
+        for record, judgement in judge_all(run)
+        if judgement.red or judgement.verdict == "flaky"
+    }
     if not keys:
         return []
     history = load_history(path)
-    texts = {each.cell.key: _rate(each) for each in flaky_cells(history, keys) if each.runs > 1}
-    texts |= {each.cell.key: _since(each) for each in staying_red(history, keys)}
+    texts = {flaky.cell.key: _describe_flaky(flaky) for flaky in flaky_cells(history, keys) if flaky.runs > 1}
+    texts |= {failure.cell.key: _describe_failure(failure) for failure in persistent_failures(history, keys)}
     return [TrendFound(cell=key, text=text) for key, text in texts.items()]
 
 
 def trends_text(run: Run, history: History) -> str:
-    """Empty if the history has nothing to say."""
+    """Return the history section of `matrixrun report`, or "" if there is nothing to show."""
     sections = [
         history.problem,
         "\n".join(_flaky_lines(run, flaky_cells(history, run.records))),
-        "\n".join(_red_lines(run, staying_red(history, run.records))),
+        "\n".join(_failure_lines(run, persistent_failures(history, run.records))),
     ]
     return "\n\n".join(filter(None, sections))
 
 
-def _flaky_lines(run: Run, found: Sequence[Flaky]) -> Iterator[str]:
-    if found:
-        yield f"Flaky, from history ({len(found):,})"
-    for each in found[:_MOST_FLAKY]:
-        yield _line(f"{name_of(run, run.records[each.cell.key].cell)}: {_rate(each)}")
-        if each.cause:
-            yield _line(f"  {each.cause}")
-    yield from _more(len(found) - _MOST_FLAKY)
+def _flaky_lines(run: Run, cells: Sequence[FlakyCell]) -> Iterator[str]:
+    if cells:
+        yield f"Flaky, from history ({len(cells):,})"
+    for flaky in cells[:_MAX_FLAKY]:
+        yield _indented(f"{name_of(run, run.records[flaky.cell.key].cell)}: {_describe_flaky(flaky)}")
+        if flaky.cause:
+            yield _indented(f"  {flaky.cause}")
+    yield from _more_line(len(cells) - _MAX_FLAKY)
 
 
-def _red_lines(run: Run, found: Sequence[StayingRed]) -> Iterator[str]:
-    if not found:
+def _failure_lines(run: Run, failures: Sequence[PersistentFailure]) -> Iterator[str]:
+    if not failures:
         return
-    groups: dict[tuple[str, str, str], list[StayingRed]] = {}
-    for each in found:
-        fault = signature(each.cause) if each.cause else ""
-        groups.setdefault((each.cell.suite, _since(each), fault), []).append(each)
-    yield f"Staying red, from history ({len(found):,})"
-    for group in list(groups.values())[:_MOST_GROUPS]:
-        yield from (_line(name_of(run, run.records[each.cell.key].cell)) for each in group[:_MOST_CELLS])
-        yield from _more(len(group) - _MOST_CELLS)
-        yield _line(f"  {_since(group[0])}")
-        yield _line(f"  {group[0].cause or group[0].cell.outcomes[-1].verdict}")
-        if draft := _draft(run, group):
-            yield _line("  To set this aside, add the issue's link and paste this into the suite:")
-            # At the margin, since YAML that is pasted must keep its own indentation.
+    groups: dict[tuple[str, str, str], list[PersistentFailure]] = {}
+    for failure in failures:
+        cause_key = signature(failure.cause) if failure.cause else ""
+        groups.setdefault((failure.cell.suite, _describe_failure(failure), cause_key), []).append(failure)
+    yield f"Staying red, from history ({len(failures):,})"
+    for group in list(groups.values())[:_MAX_GROUPS]:
+        yield from (
+            _indented(name_of(run, run.records[failure.cell.key].cell)) for failure in group[:_MAX_CELLS]
+        )
+        yield from _more_line(len(group) - _MAX_CELLS)
+        yield _indented(f"  {_describe_failure(group[0])}")
+        yield _indented(f"  {group[0].cause or group[0].cell.outcomes[-1].verdict}")
+        if draft := _draft_group_rule(run, group):
+            yield _indented(
+                "  To mark this as a known issue, add the issue's link and paste this into the suite:"
+            )
+            # The draft is not indented, so that it can be pasted as it is.
             yield draft
-    yield from _more(sum(map(len, list(groups.values())[_MOST_GROUPS:])))
+    yield from _more_line(sum(map(len, list(groups.values())[_MAX_GROUPS:])))
 
 
-def _draft(run: Run, group: Sequence[StayingRed]) -> str | None:
-    """For just these cells. A few are named by all their axes, so that the rule takes no cell added later."""
+def _draft_group_rule(run: Run, group: Sequence[PersistentFailure]) -> str | None:
+    """Draft a rule for only these cells. A few are named by all axes, so that no new cell will match."""
     first = group[0]
     if not first.cause or first.cause.type == LEAK or first.cell.outcomes[-1].verdict == "error":
         return None
-    cells = [run.records[each.cell.key].cell for each in group]
+    cells = [run.records[failure.cell.key].cell for failure in group]
     suite = [record.cell for record in run.records.values() if record.cell.suite == first.cell.suite]
-    if len(cells) > _MOST_CELLS:
-        table = Table(suite)
-        when = table.separate(cells, table.set_of(suite) & ~table.set_of(cells)).when
+    if len(cells) > _MAX_CELLS:
+        index = Table(suite)
+        when = index.separate(cells, index.set_of(suite) & ~index.set_of(cells)).when
     else:
         when = tuple(clause for cell in cells for clause in Table([cell]).separate([cell], 0).when)
-    steady = not any(outcome.unsteady for each in group for outcome in each.cell.outcomes[-each.runs :])
-    return draft_rule(when, first.cause, strict=steady)
+    never_passed = not any(
+        outcome.unsteady for failure in group for outcome in failure.cell.outcomes[-failure.runs :]
+    )
+    return draft_rule(when, first.cause, strict=never_passed)
 
 
-def _rate(flaky: Flaky) -> str:
+def _describe_flaky(flaky: FlakyCell) -> str:
     return f"flaky in {flaky.flaky_runs} of {plural(flaky.runs, 'run')} ({flaky.rate:.0%})"
 
 
-def _since(red: StayingRed) -> str:
-    # A long streak is remembered by its first run and its last ones, so its length is not known.
-    text = f"red since run {red.since.run} ({time.strftime('%Y-%m-%d', time.gmtime(red.since.time))})"
-    if red.before is None:
+def _describe_failure(failure: PersistentFailure) -> str:
+    # The history keeps only the first and the latest runs of a long streak, so its length is unknown.
+    text = f"red since run {failure.since.run} ({time.strftime('%Y-%m-%d', time.gmtime(failure.since.time))})"
+    if failure.before is None:
         return f"{text}, and not known to have passed before"
-    changes = ["its config"] * red.config_changed
-    changes += [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in red.changed.items()]
+    changes = ["its config"] * failure.config_changed
+    changes += [
+        f"{name} {old or 'absent'} -> {new or 'absent'}"
+        for name, (old, new) in failure.version_changes.items()
+    ]
     if not changes:
-        return f"{text}; its config and known package versions were those of run {red.before.run}"
+        return f"{text}; its config and known package versions were those of run {failure.before.run}"
     return f"{text}; changed then: {', '.join(changes)}"
 
 
-def _line(text: str) -> str:
+def _indented(text: str) -> str:
     return f"  {printable(shorten(text, 500))}"
 
 
-def _more(count: int) -> list[str]:
+def _more_line(count: int) -> list[str]:
     return [f"  ... and {count:,} more"] if count > 0 else []

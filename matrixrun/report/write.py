@@ -1,4 +1,4 @@
-"""Writes a run's reports into its folder: at the end, and now and then while it runs."""
+"""Writes a run's reports into its folder: at the end, and periodically during the run."""
 
 import contextlib
 import time
@@ -17,24 +17,24 @@ from matrixrun.report.junit import junit_name, render_junit
 from matrixrun.report.page import render as page
 from matrixrun.report.results import render_results
 
-_LEAST_PAUSE = 0.5
-_SHARE_OF_TIME = 0.05
+_MIN_INTERVAL_SECONDS = 0.5
+_MAX_TIME_FRACTION = 0.05
 
 
 def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> None:
-    """Each file is replaced whole. One that cannot be raises RunError, and stays as it was."""
+    """Write all reports, each atomically. Raises RunError if one cannot be written."""
     judged = judge_all(run)
-    _write_for_programs(run, judged, folder)
+    _write_junit_and_results(run, judged, folder)
     findings = findings_of(run, judged)
     write_file(folder / summary.FILE, [summary.render_summary(run, findings)])
     write_file(folder / page.FILE, [page.render_page(run, judged, findings, folder, secrets or Secrets())])
 
 
-def _write_for_programs(run: Run, judged: Judged, folder: Path) -> None:
+def _write_junit_and_results(run: Run, judged: Judged, folder: Path) -> None:
     number = 0
     for number, document in enumerate(render_junit(run, judged, folder), 1):
         write_file(folder / junit_name(number), [document])
-    # An earlier state of the run may have needed more files.
+    # Delete extra JUnit files that an earlier write left.
     with contextlib.suppress(OSError):
         while True:
             number += 1
@@ -43,9 +43,9 @@ def _write_for_programs(run: Run, judged: Judged, folder: Path) -> None:
 
 
 class Refresher:
-    """A listener that keeps junit.xml and results.json recent, for when the runner is killed without warning.
+    """An event listener that keeps junit.xml and results.json current, in case the runner is killed.
 
-    Only the first write that fails raises RunError, so that the run can then clean up undisturbed.
+    Only the first failed write raises RunError, so that the run can still clean up.
     """
 
     def __init__(self, run: Run, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
@@ -54,28 +54,31 @@ class Refresher:
         self._clock = clock
         self._stale = True
         self._failed = False
-        self._due = clock()
+        self._next_write = clock()
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.AttemptStarted | events.PhaseReached):
             return
         self._stale = True
-        # The first tick may be far off, behind the start of a cluster.
+        # Write now, because the first tick comes only after the cluster has started.
         if isinstance(event, events.CellPlanned | events.RunResumed):
             self.tick()
 
     def tick(self) -> None:
+        """Rewrite the files if they are stale, spending at most a twentieth of the run's time on it."""
         run = self._run
         if not self._stale or run.ended or len(run.records) < run.started.cells:
             return
-        if (start := self._clock()) < self._due:
+        if (start := self._clock()) < self._next_write:
             return
         try:
-            _write_for_programs(run, judge_all(run), self._folder)
+            _write_junit_and_results(run, judge_all(run), self._folder)
             self._stale = False
         except RunError:
             if not self._failed:
                 self._failed = True
                 raise
         finally:
-            self._due = start + max(_LEAST_PAUSE, (self._clock() - start) / _SHARE_OF_TIME)
+            self._next_write = start + max(
+                _MIN_INTERVAL_SECONDS, (self._clock() - start) / _MAX_TIME_FRACTION
+            )

@@ -1,4 +1,4 @@
-"""The history's file: shared by runs, and never a reason for one to fail."""
+"""Tests of the history file: concurrent writers, damage, and stored formats."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -14,38 +14,38 @@ from matrixrun.history.encoding import decode, encode
 from matrixrun.history.learning import with_run
 from matrixrun.history.records import History
 from matrixrun.history.store import load_history, record_run
-from matrixrun.history.trends import flaky_cells, staying_red
+from matrixrun.history.trends import flaky_cells, persistent_failures
 
 
-def run_of(n):
-    one = cell({"vars.n": n}, rules=(rule(),))
-    return run([one], tried(one, "failed", attempt(metrics={"peak_memory": 2**30})), time=START + n)
+def flaky_run(n):
+    target = cell({"vars.n": n}, rules=(rule(),))
+    return run([target], tried(target, "failed", attempt(metrics={"peak_memory": 2**30})), time=START + n)
 
 
-WHOLE = encode(with_run(History(), run_of(1), "run"))
+VALID_HISTORY = encode(with_run(History(), flaky_run(1), "run"))
 
 
-def test_runs_that_end_at_once_are_all_kept(tmp_path):
+def test_concurrent_writers_lose_no_run(tmp_path):
     path = tmp_path / "new" / "history.json"
     with ThreadPoolExecutor(8) as pool:
-        assert not any(pool.map(lambda n: record_run(path, run_of(n), "run"), range(16)))
+        assert not any(pool.map(lambda n: record_run(path, flaky_run(n), "run"), range(16)))
 
     assert len(load_history(path).cells) == 16
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_a_damaged_history_starts_anew(tmp_path):
-    (path := tmp_path / "history.json").write_bytes(WHOLE[:-40])
+def test_a_damaged_history_is_reset(tmp_path):
+    (path := tmp_path / "history.json").write_bytes(VALID_HISTORY[:-40])
 
     assert "is damaged" in load_history(path).problem
-    assert "starts anew" in record_run(path, run_of(2), "run")
-    assert [each.id for each in load_history(path).cells.values()] == ["vars.n=2"]
+    assert "starts anew" in record_run(path, flaky_run(2), "run")
+    assert [recorded.id for recorded in load_history(path).cells.values()] == ["vars.n=2"]
 
 
 @pytest.mark.parametrize(
-    ("content", "says"),
+    ("content", "message"),
     [
-        (WHOLE.replace(b'"format":1', b'"format":2'), "has format 2"),
+        (VALID_HISTORY.replace(b'"format":1', b'"format":2'), "has format 2"),
         (b'{"format": 1, "cells": []}', "is no history"),
         (b"set: {command: [echo]}", "is no history"),
         (b"\xff\0" * 9, "is no history"),
@@ -53,25 +53,25 @@ def test_a_damaged_history_starts_anew(tmp_path):
     ],
     ids=["newer", "results", "suite", "binary", "deep"],
 )
-def test_a_file_that_is_not_ours_is_left_alone(tmp_path, content, says):
+def test_a_newer_or_unrelated_file_is_never_replaced(tmp_path, content, message):
     (path := tmp_path / "history.json").write_bytes(content)
 
-    assert says in load_history(path).problem
-    assert says in record_run(path, run_of(2), "run")
+    assert message in load_history(path).problem
+    assert message in record_run(path, flaky_run(2), "run")
     assert path.read_bytes() == content
 
 
-def test_a_place_that_holds_no_file_is_a_warning(tmp_path):
+def test_an_unusable_path_is_a_warning(tmp_path):
     (tmp_path / "file").touch()
 
     assert "cannot be read" in load_history(tmp_path).problem
-    assert "cannot write" in record_run(tmp_path / "file" / "history.json", run_of(1), "run")
+    assert "cannot write" in record_run(tmp_path / "file" / "history.json", flaky_run(1), "run")
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.data(), st.sampled_from([None, -1, 9, 1e400, float("nan"), "x", [], {}, True]))
-def test_any_wrong_value_is_damage_or_harmless(data, wrong):
-    inner = whole = json.loads(WHOLE)
+def test_any_wrong_value_is_rejected_or_harmless(data, wrong):
+    inner = document = json.loads(VALID_HISTORY)
     while True:
         key = data.draw(st.sampled_from(list(inner) if isinstance(inner, dict) else range(len(inner))))
         if not (isinstance(inner[key], dict | list) and inner[key] and data.draw(st.integers(0, 4))):
@@ -79,15 +79,15 @@ def test_any_wrong_value_is_damage_or_harmless(data, wrong):
         inner = inner[key]
     inner[key] = wrong
     try:
-        history = decode(json.dumps({**whole, "format": 1}).encode())
+        history = decode(json.dumps({**document, "format": 1}).encode())
     except ValueError:
         return
-    history = decode(encode(with_run(history, run_of(1), "run")))
-    assert [each.cell.id for each in flaky_cells(history)] == ["vars.n=1"]
-    assert staying_red(history) == []
+    history = decode(encode(with_run(history, flaky_run(1), "run")))
+    assert [flaky.cell.id for flaky in flaky_cells(history)] == ["vars.n=1"]
+    assert persistent_failures(history) == []
 
 
-def test_a_run_teaches_the_next_plan_and_shards_take_no_notice(tmp_path):
+def test_history_changes_the_next_plan_but_not_the_shards(tmp_path):
     project = Project(tmp_path)
     project.write(
         "suites/s.yaml",
@@ -113,9 +113,9 @@ def test_a_run_teaches_the_next_plan_and_shards_take_no_notice(tmp_path):
     assert planned("history=null")[3][1] == 1000
 
 
-def test_the_stored_history_of_format_1_opens_for_ever():
+def test_a_stored_format_1_history_can_be_read():
     history = load_history(Path(__file__).parent / "stored/format-1.json")
-    last = {each.key: each.outcomes[-1] for each in history.cells.values()}
+    last = {recorded.key: recorded.outcomes[-1] for recorded in history.cells.values()}
     chat, lora = (
         last["text:case=chat,model=smollm"],
         last["lora:engine.max_loras=1,model=smollm,parallel.tp=1"],

@@ -8,7 +8,8 @@ from matrixrun.judge.checks import check, validate
 DATA = [{"prompt": "Sky?", "expected": "blue"}, {"prompt": "Blood?", "expected": ["red", "crimson"]}]
 
 
-def judged(out, answers, **workload):
+def check_texts(out, answers, **workload):
+    """Run the checks on answers given as texts or (row, text) pairs. Return the failure's message."""
     pairs = answers if answers and isinstance(answers[0], tuple) else enumerate(answers, 1)
     outputs.append(out, [Answer(row=row, text=text) for row, text in pairs], phase=1, replica=0)
     cause = check(cell_config(workload={"data": DATA, **workload}), out, {})
@@ -17,16 +18,16 @@ def judged(out, answers, **workload):
 
 
 def test_right_answers_pass_in_any_order(tmp_path):
-    assert judged(tmp_path, [(2, "Crimson."), (1, " It is BLUE")]) is None
+    assert check_texts(tmp_path, [(2, "Crimson."), (1, " It is BLUE")]) is None
 
 
 def test_a_wrong_answer_shows_the_row_the_expected_and_the_found(tmp_path):
     message = "expected: row 2 ('Blood?'): expected 'red' or 'crimson', found 'Green\\n'"
-    assert judged(tmp_path, ["blue", "Green\n"]) == message
+    assert check_texts(tmp_path, ["blue", "Green\n"]) == message
 
 
 def test_many_long_wrong_answers_make_a_short_message(tmp_path):
-    message = judged(tmp_path, ["x" * 10_000] * 100, rows=100)
+    message = check_texts(tmp_path, ["x" * 10_000] * 100, rows=100)
     assert "100 of 100 fail: rows 1, 2," in message
     assert len(message) < 500
 
@@ -47,7 +48,7 @@ def test_many_long_wrong_answers_make_a_short_message(tmp_path):
     ],
 )
 def test_expected_text_is_whole_words_in_any_case(tmp_path, expected, text, passes):
-    assert (judged(tmp_path, [text], data=[{"prompt": "?", "expected": expected}]) is None) == passes
+    assert (check_texts(tmp_path, [text], data=[{"prompt": "?", "expected": expected}]) is None) == passes
 
 
 @pytest.mark.parametrize(
@@ -56,26 +57,26 @@ def test_expected_text_is_whole_words_in_any_case(tmp_path, expected, text, pass
         ([], "found 0: none for rows 1, 2"),
         ([(1, "blue")], "found 1: none for row 2"),
         ([(1, "blue"), (1, "blue")], "found 2: none for row 2; several for row 1"),
-        ([(1, "blue"), (2, "red"), (3, "red")], "found 3: unasked row 3"),
+        ([(1, "blue"), (2, "red"), (3, "red")], "found 3: unexpected row 3"),
     ],
 )
 def test_each_row_needs_one_answer(tmp_path, answers, found):
-    assert judged(tmp_path, answers) == f"count: expected one answer for each of 2 rows, {found}"
+    assert check_texts(tmp_path, answers) == f"count: expected one answer for each of 2 rows, {found}"
 
 
 def test_blank_text_fails_by_default(tmp_path):
-    assert judged(tmp_path, ["a", " \n"], data=["p", "q"]).startswith("non_empty: row 2 ('q')")
+    assert check_texts(tmp_path, ["a", " \n"], data=["p", "q"]).startswith("non_empty: row 2 ('q')")
 
 
-def test_contains_wants_every_text_in_every_answer(tmp_path):
-    message = judged(tmp_path, ["blue sky!", "red sky"], checks={"contains": ["sky", "!"]})
+def test_contains_requires_every_text_in_every_answer(tmp_path):
+    message = check_texts(tmp_path, ["blue sky!", "red sky"], checks={"contains": ["sky", "!"]})
     assert message == "contains: row 2 ('Blood?'): expected text that contains '!', found 'red sky'"
 
 
-def test_checks_turn_off_but_no_answer_at_all_never_passes(tmp_path):
+def test_a_cell_with_no_answers_fails_even_with_checks_disabled(tmp_path):
     off = {"count": False, "non_empty": False, "expected": False}
-    assert judged(tmp_path, [], checks=off)
-    assert judged(tmp_path, [""], checks=off) is None
+    assert check_texts(tmp_path, [], checks=off)
+    assert check_texts(tmp_path, [""], checks=off) is None
 
 
 @pytest.mark.parametrize(
@@ -130,19 +131,19 @@ def test_missing_or_damaged_outputs_fail(tmp_path, content):
         ({"phases": [{"rows": "two"}]}, "phases", "from 1"),
     ],
 )
-def test_a_mistake_in_a_workload_is_found_beforehand(workload, key, words):
+def test_validate_reports_an_invalid_workload(workload, key, words):
     found, problem, hint = validate(cell_config(workload=workload))
     assert found == f"workload.{key}"
     assert words in f"{problem} {hint}"
 
 
-def test_the_default_workload_is_valid_and_a_driver_without_one_is_not_asked():
+def test_the_default_workload_is_valid_and_drivers_without_a_model_are_not_validated():
     assert validate(cell_config()) is None
     assert validate(cell_config(driver="command", workload={"task": "?"})) is None
 
 
-def verdict(out, answers, metrics=None, **workload):
-    """`answers` are the fields of each row's answer. The rows are as many, unless `data` says otherwise."""
+def check_answers(out, answers, metrics=None, **workload):
+    """Run the checks on answers given as fields, with one row each unless `data` is set."""
     outputs.append(out, [Answer(row=n, **fields) for n, fields in enumerate(answers, 1)], phase=1, replica=0)
     config = cell_config(workload={"data": ["p"] * len(answers), **workload})
     assert validate(config) is None
@@ -150,14 +151,19 @@ def verdict(out, answers, metrics=None, **workload):
     return cause and cause.message
 
 
-CAT = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
+CAT_SCHEMA = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
 
 
 @pytest.mark.parametrize(
     ("checks", "good", "bad", "words"),
     [
         ({"regex": r"\d{2}"}, "is 42.", "is 4.", r"a match of '\\d{2}', found 'is 4.'"),
-        ({"json_schema": CAT}, ' {"legs": 4}', '{"legs": "4"}', "$.legs: '4' is not of type 'integer'"),
+        (
+            {"json_schema": CAT_SCHEMA},
+            ' {"legs": 4}',
+            '{"legs": "4"}',
+            "$.legs: '4' is not of type 'integer'",
+        ),
         ({"json_schema": True}, "[]", "[NaN]", "expected JSON (it has no NaN)"),
         ({"json_schema": True}, "0", "[" * 100_000, "expected JSON"),
         ({"no_repetition": True}, "ha " * 15, "so " + "I am sure. " * 6, "the same 6 times in a row"),
@@ -167,26 +173,26 @@ CAT = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required"
     ids=lambda value: str(value)[:20],
 )
 def test_a_check_on_text_passes_the_good_row_and_shows_the_bad(tmp_path, checks, good, bad, words):
-    message = verdict(tmp_path, [{"text": good}, {"text": bad}], checks=checks)
+    message = check_answers(tmp_path, [{"text": good}, {"text": bad}], checks=checks)
     assert message.startswith(f"{next(iter(checks))}: row 2 ('p'): expected")
     assert words in message
 
 
 def test_a_loop_is_found_in_tokens_where_text_has_no_spaces(tmp_path):
     answer = {"text": "哈" * 20, "token_ids": [7] * 20}
-    assert "the same 20 times" in verdict(tmp_path, [answer], checks={"no_repetition": True})
+    assert "the same 20 times" in check_answers(tmp_path, [answer], checks={"no_repetition": True})
 
 
-def test_a_schema_that_refers_elsewhere_fails_and_is_not_fetched(tmp_path):
+def test_an_external_schema_reference_fails_and_is_not_fetched(tmp_path):
     (tmp_path / "any.json").write_text("{}")
     checks = {"json_schema": {"$ref": (tmp_path / "any.json").as_uri()}}
-    assert "found a $ref to 'file:" in verdict(tmp_path, [{"text": "1"}], checks=checks)
+    assert "found a $ref to 'file:" in check_answers(tmp_path, [{"text": "1"}], checks=checks)
 
 
 def test_the_finish_reason_is_checked(tmp_path):
     answers = [{"text": "a", "finish_reason": reason} for reason in ("stop", "length")]
     message = "finish_reason: row 2 ('p'): expected the finish reason stop, found length after 'a'"
-    assert verdict(tmp_path, answers, checks={"finish_reason": "stop"}) == message
+    assert check_answers(tmp_path, answers, checks={"finish_reason": "stop"}) == message
 
 
 @pytest.mark.parametrize(
@@ -194,22 +200,22 @@ def test_the_finish_reason_is_checked(tmp_path):
     [
         ({"choice": ["yes", "no"]}, "no", "nope", "'yes' or 'no'"),
         ({"regex": "a|ab"}, "ab", "abc", "all of it to match"),
-        ({"json": CAT}, '{"legs": 4}', "{}", "'legs' is a required property"),
+        ({"json": CAT_SCHEMA}, '{"legs": 4}', "{}", "'legs' is a required property"),
         ({"json": '{"type": "array"}'}, "[]", "{}", "not of type 'array'"),
         ({"json_object": True}, "{}", "[]", "not of type 'object'"),
     ],
 )
-def test_a_structured_answer_is_held_to_the_constraint_of_its_phase(tmp_path, structure, good, bad, words):
+def test_a_structured_answer_is_checked_against_its_phases_constraint(tmp_path, structure, good, bad, words):
     phases = [{"rows": 1}, {"rows": 2, "sampling": {"structured_outputs": structure}}]
     answers = [{"text": bad}, {"text": good}, {"text": bad, "finish_reason": "length"}]
-    message = verdict(tmp_path, answers, phases=phases)
+    message = check_answers(tmp_path, answers, phases=phases)
     assert message.startswith("structure: row 3 ")
     assert words in message
     assert message.endswith("cut off at workload.sampling.max_tokens")
 
 
 @pytest.mark.parametrize(
-    ("vector", "ending"),
+    ("vector", "expected"),
     [
         ([0.1, 0.2], None),
         ([0.1, float("nan")], "expected finite numbers, found 1 of 2 that are not"),
@@ -219,9 +225,9 @@ def test_a_structured_answer_is_held_to_the_constraint_of_its_phase(tmp_path, st
         ([1.0, 2.0, 3.0], "expected 2 numbers, found 3"),
     ],
 )
-def test_an_embedding_is_finite_and_of_its_size(tmp_path, vector, ending):
-    message = verdict(tmp_path, [{"embedding": vector}], task="embed", checks={"dimensions": 2})
-    assert (message and message.partition("): ")[2]) == ending
+def test_an_embedding_must_be_finite_and_have_the_right_dimensions(tmp_path, vector, expected):
+    message = check_answers(tmp_path, [{"embedding": vector}], task="embed", checks={"dimensions": 2})
+    assert (message and message.partition("): ")[2]) == expected
 
 
 @pytest.mark.parametrize(
@@ -243,12 +249,12 @@ def test_an_embedding_is_finite_and_of_its_size(tmp_path, vector, ending):
 )
 def test_each_adapter_must_change_the_base_models_answers(tmp_path, texts, checks, words):
     data = [{"prompt": p, "adapter": a} for p, a in (("p", "one"), ("q", "one"), ("p", "two"))]
-    message = verdict(tmp_path, [{"text": text} for text in texts], data=data, checks=checks)
+    message = check_answers(tmp_path, [{"text": text} for text in texts], data=data, checks=checks)
     assert words in message if words else message is None
 
 
 @pytest.mark.parametrize(
-    ("checks", "ending"),
+    ("checks", "expected"),
     [
         ({"min_tokens_per_second": 50, "max_load_seconds": "2m", "max_peak_memory": "3GiB"}, None),
         ({"min_tokens_per_second": 51}, "expected tokens_per_second of at least 51, found 50"),
@@ -260,7 +266,7 @@ def test_each_adapter_must_change_the_base_models_answers(tmp_path, texts, check
         ),
     ],
 )
-def test_a_metric_is_held_to_its_bound(tmp_path, checks, ending):
+def test_a_metric_is_checked_against_its_bound(tmp_path, checks, expected):
     metrics = {"tokens_per_second": 50, "load_seconds": 90.5, "peak_memory": 3 * 2**30}
-    message = verdict(tmp_path, [{"text": "a"}], metrics, checks=checks)
-    assert (message and message.partition(": ")[2]) == ending
+    message = check_answers(tmp_path, [{"text": "a"}], metrics, checks=checks)
+    assert (message and message.partition(": ")[2]) == expected

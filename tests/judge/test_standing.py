@@ -9,12 +9,12 @@ from matrixrun.judge.standing import names, standing
 TODAY = datetime.date(2026, 12, 25)
 
 
-def state(facts, **fields):
+def rule_state(facts, **fields):
     return standing(b.rule(**fields), b.cell(), facts, TODAY).state
 
 
 @pytest.mark.parametrize(
-    ("wanted", "installed", "expected"),
+    ("required", "installed", "expected"),
     [
         ({"torch": "<2.8"}, {"torch": "2.7.1"}, "active"),
         ({"torch": "<2.8"}, {"torch": "2.8.0"}, "dormant"),
@@ -30,13 +30,13 @@ def state(facts, **fields):
         ({}, None, "active"),
     ],
 )
-def test_versions_are_compared_by_release_number(wanted, installed, expected):
-    assert state(Facts(versions=installed), versions=wanted) == expected
+def test_versions_are_compared_by_release_number(required, installed, expected):
+    assert rule_state(Facts(versions=installed), versions=required) == expected
 
 
 @pytest.mark.parametrize(("day", "expected"), [("2026-12-24", "expired"), ("2026-12-25", "active")])
 def test_a_rule_applies_through_the_day_that_it_expires(day, expected):
-    assert state(Facts(), expires=day) == expected
+    assert rule_state(Facts(), expires=day) == expected
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_a_rule_applies_through_the_day_that_it_expires(day, expected):
         (Facts(placed=True, gpu=Gpu(id="0", name="NVIDIA H100")), "active"),
     ],
 )
-def test_a_rule_about_hardware_waits_for_the_placement(facts, expected):
-    assert state(facts, when=({"gpu.name": "*H100*"},)) == expected
+def test_a_hardware_rule_is_unknown_until_the_cell_is_placed(facts, expected):
+    assert rule_state(facts, when=({"gpu.name": "*H100*"},)) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,12 @@ def test_a_rule_about_hardware_waits_for_the_placement(facts, expected):
         ({"kind": "bug", "error": "KeyError"}, False),
     ],
 )
-def test_a_rule_names_a_cause_by_its_text_its_source_line_and_its_kind(fields, expected):
+def test_a_rule_matches_a_cause_by_text_source_line_and_kind(fields, expected):
     assert names(b.rule(**fields), b.cause(code="return rows[3]")) is expected
 
 
 @pytest.mark.parametrize(
     ("fields", "expected"), [({}, False), ({"error": "Timeout"}, False), ({"kind": "hang"}, True)]
 )
-def test_only_kind_hang_names_a_hang(fields, expected):
+def test_only_kind_hang_matches_a_hang(fields, expected):
     assert names(b.rule(**fields), b.attempt("timeout").cause) is expected

@@ -8,21 +8,21 @@ import sample_run
 
 @pytest.fixture
 def sample(tmp_path):
-    """The run with every verdict, its logs in tmp_path."""
+    """A run with every verdict, whose logs are in tmp_path."""
     return b.replay(sample_run.story(tmp_path))
 
 
 @pytest.fixture
-def disk_of():
-    """Within `with disk_of(size)`, the kernel cuts a write short at that size and then refuses it."""
+def file_size_limit():
+    """Simulate a full disk: inside `with file_size_limit(size)`, writes past that size fail."""
 
     @contextlib.contextmanager
     def limited(size):
-        before = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        original = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, original[1]))
         try:
             yield
         finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+            resource.setrlimit(resource.RLIMIT_FSIZE, original)
 
     return limited

@@ -21,7 +21,7 @@ def test_a_real_folder_named_latest_is_left_alone(tmp_path):
     assert not (tmp_path / "reports/latest").is_symlink()
 
 
-def test_a_given_folder_is_made_under_the_working_folder_with_no_latest(tmp_path):
+def test_a_named_folder_is_relative_to_cwd_and_gets_no_latest_link(tmp_path):
     with create_folder("my runs/é", tmp_path) as folder:
         assert list(folder.parent.iterdir()) == [tmp_path / "my runs/é"]
 
@@ -30,7 +30,7 @@ def test_a_given_folder_is_made_under_the_working_folder_with_no_latest(tmp_path
     ("file", "problem"),
     [("out/notes.txt", "not empty"), ("out/events.jsonl", "earlier run"), ("out", "a file")],
 )
-def test_what_is_there_is_never_overwritten(tmp_path, file, problem):
+def test_existing_files_are_never_overwritten(tmp_path, file, problem):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text("mine")
     with pytest.raises(ConfigError, match=f"reports.dir=out: .*{problem}"), create_folder("out", tmp_path):
@@ -38,7 +38,7 @@ def test_what_is_there_is_never_overwritten(tmp_path, file, problem):
     assert (tmp_path / file).read_text() == "mine"
 
 
-def test_a_folder_that_cannot_be_made_breaks_the_run(tmp_path):
+def test_a_folder_that_cannot_be_created_raises_run_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match=r"cannot write .*file/out"), create_folder("file/out", tmp_path):
         pass
@@ -64,7 +64,7 @@ def test_a_child_that_outlives_the_run_does_not_hold_the_lock(tmp_path):
         assert opened == folder
 
 
-def test_opening_what_is_not_a_run_says_so(tmp_path):
+def test_opening_a_folder_without_a_run_is_an_error(tmp_path):
     with create_folder(None, tmp_path) as folder:
         (folder / "events.jsonl").touch()
     with pytest.raises(ConfigError, match=r"did you mean .*reports/latest"), open_folder(folder.parent):

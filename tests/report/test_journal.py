@@ -16,27 +16,27 @@ from matrixrun.report.journal import Journal, read_run
 NOTICE = events.Noticed(time=b.START, text="later")
 
 
-def store(folder, story):
+def write_journal(folder, story):
     with Journal(folder) as journal:
         return b.replay(story, journal)
 
 
-def lines_of(folder):
+def read_lines(folder):
     return (folder / "events.jsonl").read_bytes().splitlines(keepends=True)
 
 
-def rewrite(folder, lines):
+def write_lines(folder, lines):
     (folder / "events.jsonl").write_bytes(b"".join(lines))
 
 
 def test_a_run_with_every_kind_of_event_reads_back_the_same(tmp_path):
     story = sample_run.story(tmp_path)
     assert {type(event) for event in story} == set(typing.get_args(events.Event))
-    assert vars(store(tmp_path, story)) == vars(read_run(tmp_path))
-    assert len(lines_of(tmp_path)) == len(story)
+    assert vars(write_journal(tmp_path, story)) == vars(read_run(tmp_path))
+    assert len(read_lines(tmp_path)) == len(story)
 
 
-def test_the_stored_run_of_format_1_opens_for_ever():
+def test_a_stored_format_1_journal_can_be_read():
     run = read_run(Path(__file__).parent / "stored/format-1")
     assert {r.cell.id: run.judgement(r).verdict for r in run.records.values()} == sample_run.VERDICTS
     patched = run.records["demo:vars.n=patched"].cell
@@ -44,7 +44,7 @@ def test_the_stored_run_of_format_1_opens_for_ever():
     assert patched.config["vars"] == {"n": "patched"}
 
 
-# Not high surrogates: JSON reads one that stands before a low one as a single character.
+# Surrogates are excluded, because JSON reads a high one followed by a low one as a single character.
 words = texts(st.characters(exclude_categories=["Cs"]))
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2) | st.floats() | words,
@@ -59,12 +59,12 @@ values = st.recursive(
 @given(st.lists(values, min_size=1, max_size=5))
 @example([1, True, 1.0, [1], [True], 0.0, -0.0, {"a": 1, "b": 2}, {"b": 2, "a": 1}, {}, [], None, "\ud800"])
 @example([float("nan"), {"$float": "nan"}, {"$float": "inf"}, {"$$a": float("-inf")}])
-def test_any_config_survives_with_its_types_and_order_in_strict_json(tmp_path_factory, values):
+def test_any_config_round_trips_with_its_types_and_key_order(tmp_path_factory, values):
     folder = tmp_path_factory.mktemp("run")
     cells = [b.cell({"vars.n": n}, set={"vars.value": value}) for n, value in enumerate(values)]
-    store(folder, b.story(cells))
+    write_journal(folder, b.story(cells))
     assert repr([record.cell for record in read_run(folder).records.values()]) == repr(cells)
-    assert all(json.loads(line, parse_constant=pytest.fail)["format"] == 1 for line in lines_of(folder))
+    assert all(json.loads(line, parse_constant=pytest.fail)["format"] == 1 for line in read_lines(folder))
 
 
 def test_metrics_keep_their_types(tmp_path):
@@ -72,45 +72,45 @@ def test_metrics_keep_their_types(tmp_path):
         b.cell(),
         {"peak_memory": 2**30, "load_seconds": 2.0, "cached": True, "loss": float("nan")},
     )
-    store(tmp_path, b.story([cell], b.tried(cell, b.attempt(metrics=metrics))))
+    write_journal(tmp_path, b.story([cell], b.tried(cell, b.attempt(metrics=metrics))))
     (attempt,) = read_run(tmp_path).records[cell.key].attempts
     assert repr(attempt.metrics) == repr(metrics)
 
 
-def test_a_cell_costs_only_what_differs_from_the_one_before(tmp_path):
+def test_a_cell_is_stored_as_a_delta_from_the_previous_one(tmp_path):
     rules = (b.rule(reason="long " * 200),)
     cells = [
         b.cell({"vars.n": n}, set={"workload.data": ["row"] * 500}, rules=rules[: n % 2]) for n in range(9)
     ]
-    run = store(tmp_path, b.story(cells))
-    assert max(map(len, lines_of(tmp_path)[2:])) < 200
+    run = write_journal(tmp_path, b.story(cells))
+    assert max(map(len, read_lines(tmp_path)[2:])) < 200
     assert read_run(tmp_path).records == run.records
 
 
-def test_cut_at_any_byte_it_reads_and_takes_more(tmp_path):
+def test_a_journal_truncated_at_any_byte_can_be_read_and_appended_to(tmp_path):
     cell = b.cell()
-    store(tmp_path, b.story([cell], b.tried(cell, "passed")))
-    *earlier, last = lines_of(tmp_path)
+    write_journal(tmp_path, b.story([cell], b.tried(cell, "passed")))
+    *earlier, last = read_lines(tmp_path)
     for size in range(len(last) + 1):
-        whole = size >= len(last) - 1
-        rewrite(tmp_path, [*earlier, last[:size]])
-        assert (read_run(tmp_path).ended is not None) == whole
+        complete = size >= len(last) - 1
+        write_lines(tmp_path, [*earlier, last[:size]])
+        assert (read_run(tmp_path).ended is not None) == complete
         with Journal(tmp_path) as journal:
             journal(NOTICE)
-        assert lines_of(tmp_path)[:-1] == ([*earlier, last] if whole else earlier)
+        assert read_lines(tmp_path)[:-1] == ([*earlier, last] if complete else earlier)
         assert read_run(tmp_path).notices == [NOTICE]
 
 
 def test_a_file_saved_by_an_editor_reads_the_same(tmp_path):
-    run = store(tmp_path, sample_run.story(tmp_path))
-    rewrite(tmp_path, [b"\xef\xbb\xbf", *(line[:-1] + b"\r\n" for line in lines_of(tmp_path)), b"\r\n"])
+    run = write_journal(tmp_path, sample_run.story(tmp_path))
+    write_lines(tmp_path, [b"\xef\xbb\xbf", *(line[:-1] + b"\r\n" for line in read_lines(tmp_path)), b"\r\n"])
     assert vars(read_run(tmp_path)) == vars(run)
 
 
-def test_later_additions_are_ignored_and_missing_fields_defaulted(tmp_path):
-    store(tmp_path, b.story([b.cell()]))
+def test_unknown_events_and_fields_are_ignored_and_missing_fields_defaulted(tmp_path):
+    write_journal(tmp_path, b.story([b.cell()]))
     added = b'{"format":1,"event":"Invented"}\n{"format":1,"event":"Noticed","time":1,"text":"x","new":[]}\n'
-    rewrite(tmp_path, [*lines_of(tmp_path), added])
+    write_lines(tmp_path, [*read_lines(tmp_path), added])
     assert read_run(tmp_path).notices == [events.Noticed(time=1, text="x", warning=True)]
 
 
@@ -129,33 +129,33 @@ def test_later_additions_are_ignored_and_missing_fields_defaulted(tmp_path):
     ],
 )
 def test_damage_in_the_middle_names_the_line(tmp_path, line, problem):
-    store(tmp_path, b.story([b.cell()]))
-    *earlier, last = lines_of(tmp_path)
-    rewrite(tmp_path, [*earlier, line + b"\n", last])
+    write_journal(tmp_path, b.story([b.cell()]))
+    *earlier, last = read_lines(tmp_path)
+    write_lines(tmp_path, [*earlier, line + b"\n", last])
     with pytest.raises(ConfigError, match=rf"events\.jsonl:3: .*{problem}"):
         read_run(tmp_path)
 
 
 def test_an_empty_file_holds_no_run(tmp_path):
-    rewrite(tmp_path, [])
+    write_lines(tmp_path, [])
     with pytest.raises(ConfigError, match="holds no run"):
         read_run(tmp_path)
 
 
-def test_a_failed_write_raises_once_spoils_nothing_and_is_made_up_for(tmp_path, disk_of):
+def test_a_failed_write_raises_once_and_is_retried_without_a_gap(tmp_path, file_size_limit):
     with Journal(tmp_path) as journal:
         b.replay(b.story([b.cell()], ended=False), journal)
-        before = lines_of(tmp_path)
-        with disk_of(sum(map(len, before)) + 10):
+        before = read_lines(tmp_path)
+        with file_size_limit(sum(map(len, before)) + 10):
             with pytest.raises(RunError, match=r"cannot write .*events\.jsonl"):
                 journal(NOTICE)
             journal(NOTICE)
-        assert lines_of(tmp_path) == before
+        assert read_lines(tmp_path) == before
         journal(NOTICE)
     assert read_run(tmp_path).notices == [NOTICE] * 3
 
 
-def test_a_full_disk_is_called_that(tmp_path):
+def test_the_error_for_a_full_disk_says_so(tmp_path):
     (tmp_path / "events.jsonl").symlink_to("/dev/full")
     with Journal(tmp_path) as journal, pytest.raises(RunError, match="the disk is full"):
         journal(NOTICE)

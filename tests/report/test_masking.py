@@ -88,8 +88,8 @@ def test_kept_files_are_masked_and_still_load_and_no_other_file_changes(tmp_path
     assert [vars(each) for each in outputs.read(out)] == [{**vars(answer), "text": 'say "***PIN***"'}]
 
 
-def test_a_file_that_cannot_be_masked_is_not_kept(tmp_path, disk_of):
+def test_a_file_that_cannot_be_masked_is_not_kept(tmp_path, file_size_limit):
     (tmp_path / "large").write_text(VALUE * 100)
-    with disk_of(10):
+    with file_size_limit(10):
         (note,) = mask_files(str(tmp_path), {"TOKEN": VALUE})
     assert "large is not kept" in note and not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""report.html, in real Chromium."""
+"""Tests of report.html in real Chromium."""
 
 import json
 import re
@@ -17,21 +17,22 @@ from matrixrun.report.commands import rerun_command
 from matrixrun.report.page import data
 from matrixrun.report.write import write_reports
 
-# Without these, Chromium calls its maker's hosts.
-FLAGS = "gpu quic background-networking component-update sync"
+# Unless these are disabled, Chromium contacts Google's servers.
+DISABLED_FEATURES = "gpu quic background-networking component-update sync"
 MARKUP = "</script></pre></title>\"'><img src=x onerror=alert(1)><script>alert(1)</script><!--{{7*7}}&lt;"
-LOW_CONTRAST = """() => {
+FIND_LOW_CONTRAST = """() => {
   const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
-  const light = (colour) => channels(colour).slice(0, 3).map((c) => c / 255)
+  const luminance = (colour) => channels(colour).slice(0, 3).map((c) => c / 255)
     .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4))
     .reduce((sum, c, at) => sum + c * [0.2126, 0.7152, 0.0722][at], 0.05);
-  const behind = (element) => {
+  const background = (element) => {
     const colour = getComputedStyle(element).backgroundColor;
-    return channels(colour)[3] === 0 ? behind(element.parentElement) : colour;
+    return channels(colour)[3] === 0 ? background(element.parentElement) : colour;
   };
   return [...document.querySelectorAll("body :not(script)")]
     .filter((e) => [...e.childNodes].some((node) => node.nodeType === Node.TEXT_NODE && node.data.trim()))
-    .filter((e) => Math.abs(Math.log(light(getComputedStyle(e).color) / light(behind(e)))) < Math.log(4.5))
+    .filter((e) => Math.abs(Math.log(luminance(getComputedStyle(e).color) / luminance(background(e))))
+      < Math.log(4.5))
     .map((e) => e.outerHTML);
 }"""
 
@@ -41,7 +42,7 @@ def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{each}" for each in FLAGS.split())]
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in DISABLED_FEATURES.split())]
         yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
@@ -51,40 +52,40 @@ def context(browser):
 
 
 @pytest.fixture
-def visit(context):
-    """Opens a folder's page. It must fetch nothing, raise nothing, and break none of its own policy."""
-    page, troubles = context.new_page(), []
-    page.on("request", lambda request: request.url.endswith("report.html") or troubles.append(request.url))
-    page.on("console", lambda message: troubles.append(message.text))
-    page.on("pageerror", lambda error: troubles.append(error))
-    page.on("dialog", lambda dialog: troubles.append(dialog.dismiss()))
+def open_report(context):
+    """Return a function that opens a folder's page. Any fetch, script error or CSP violation fails."""
+    page, problems = context.new_page(), []
+    page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("dialog", lambda dialog: problems.append(dialog.dismiss()))
 
-    def opened(folder, run=None, fragment=""):
+    def open_page(folder, run=None, fragment=""):
         if run:
             write_reports(run, folder)
         page.goto((folder / "report.html").as_uri() + fragment)
         return page
 
-    yield opened
+    yield open_page
     page.close()
-    assert troubles == []
+    assert problems == []
 
 
 @pytest.fixture(scope="module")
-def night(tmp_path_factory):
-    """A folder with nothing but the page, as a CI may serve it."""
+def nightly_report(tmp_path_factory):
+    """A folder that holds only report.html, as a CI server may serve it."""
     folder, alone = tmp_path_factory.mktemp("night"), tmp_path_factory.mktemp("alone")
     write_reports(b.replay(showcase.story(folder)), folder)
     shutil.copy(folder / "report.html", alone)
     return alone
 
 
-def grid(page):
+def grid_text(page):
     return [row.locator("th, td").all_text_contents() for row in page.locator("#grid tbody tr").all()]
 
 
-def test_it_opens_on_the_answer(visit, night):
-    page = visit(night)
+def test_failures_are_visible_without_scrolling(open_report, nightly_report):
+    page = open_report(nightly_report)
     first = page.locator(".failure").first
 
     expect(page.locator("h1")).to_have_text("Failed: nightly")
@@ -103,22 +104,22 @@ def test_it_opens_on_the_answer(visit, night):
     assert page.evaluate("navigator.clipboard.readText()") == first.locator("pre").first.text_content()
 
 
-def test_the_answer_needs_no_scripts(browser, night):
+def test_failures_are_shown_without_javascript(browser, nightly_report):
     with browser.new_context(java_script_enabled=False, offline=True) as plain:
         page = plain.new_page()
-        page.goto((night / "report.html").as_uri())
+        page.goto((nightly_report / "report.html").as_uri())
         shown = page.locator("body").inner_text()
 
     assert all(text in shown for text in (str(showcase.SHAPE), "parallel.tp>=2", "--cell", "need scripts"))
 
 
-def test_the_grid_takes_any_two_axes_and_the_filters_narrow_it(visit, night):
-    page = visit(night)
-    assert grid(page)[1] == ["pixtral_12b", "✓ 4 passed", "✕ 2 failed of 4", "✕ 2 failed of 4"]
+def test_the_grid_takes_any_two_axes_and_the_filters_narrow_it(open_report, nightly_report):
+    page = open_report(nightly_report)
+    assert grid_text(page)[1] == ["pixtral_12b", "✓ 4 passed", "✕ 2 failed of 4", "✕ 2 failed of 4"]
 
     page.get_by_label("Rows").select_option(label="engine.enable_prefix_caching")
     page.get_by_label("Columns").select_option(label="parallel.replicas")
-    assert grid(page)[1] == ["true", "✕ 3 failed of 9", "✕ 2 failed of 9"]
+    assert grid_text(page)[1] == ["true", "✕ 3 failed of 9", "✕ 2 failed of 9"]
 
     page.locator("#grid tbody tr").last.locator("button").first.click()
     expect(page.locator("#count")).to_have_text("9 of 36 cells, in the chosen square")
@@ -133,22 +134,23 @@ def test_the_grid_takes_any_two_axes_and_the_filters_narrow_it(visit, night):
     expect(page.locator("#count")).to_have_text("0 of 36 cells")
 
 
-def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(visit, tmp_path):
+def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(open_report, tmp_path):
     cell = b.cell()
-    tries = [
+    attempts = [
         b.attempt(ending, start=b.START + start, end=b.START + start + 25, gpus=("1",))
         for ending, start in (("failed", 0), ("passed", 75))
     ]
-    story = b.story([cell], b.tried(cell, *tries), nodes=(b.node(gpus=2),))
+    story = b.story([cell], b.tried(cell, *attempts), nodes=(b.node(gpus=2),))
     story[1] = events.CellPlanned(cell=cell, slot=events.Slot(start=0, end=50, node="node-1", gpus=("1",)))
-    page = visit(tmp_path, b.replay(story))
+    page = open_report(tmp_path, b.replay(story))
     unused, used, _ = page.locator(".track").all()
-    whole = used.locator(".lane").first.bounding_box()
+    lane_box = used.locator(".lane").first.bounding_box()
 
     def spans(selector):
-        boxes = [each.bounding_box() for each in used.locator(selector).all()]
+        boxes = [element.bounding_box() for element in used.locator(selector).all()]
         return [
-            [round(100 * n / whole["width"]) for n in (box["x"] - whole["x"], box["width"])] for box in boxes
+            [round(100 * n / lane_box["width"]) for n in (box["x"] - lane_box["x"], box["width"])]
+            for box in boxes
         ]
 
     expect(unused).to_have_text("GPU 0 100% idle")
@@ -157,8 +159,8 @@ def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(visit, t
     assert used.locator(".bar").all_text_contents() == ["✕ 1", "↻✓ 1"]
 
 
-def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(visit, night):
-    page = visit(night)
+def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(open_report, nightly_report):
+    page = open_report(nightly_report)
     cell = page.get_by_role("dialog")
 
     page.locator(".failure a.cell").first.click()
@@ -188,16 +190,16 @@ def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(
         ("unfit", ["needs 4 GPUs"]),
     ],
 )
-def test_an_address_opens_a_cell_with_all_that_is_known_of_it(visit, sample, tmp_path, name, texts):
+def test_a_url_fragment_opens_a_cells_details(open_report, sample, tmp_path, name, texts):
     number = list(sample_run.VERDICTS).index(f"vars.n={name}")
-    cell = visit(tmp_path, sample, f"#cell-{number}").get_by_role("dialog")
+    cell = open_report(tmp_path, sample, f"#cell-{number}").get_by_role("dialog")
 
     expect(cell.locator("h2")).to_have_text(f"vars.n={name}")
     assert [text for text in texts if text not in cell.inner_text()] == []
 
 
-def test_the_keyboard_alone_reaches_the_grid_the_timeline_and_a_cell(visit, night):
-    page = visit(night)
+def test_the_keyboard_alone_reaches_the_grid_the_timeline_and_a_cell(open_report, nightly_report):
+    page = open_report(nightly_report)
     press, focused = page.keyboard.press, page.locator(":focus")
 
     def tab_to(selector):
@@ -223,20 +225,22 @@ def test_the_keyboard_alone_reaches_the_grid_the_timeline_and_a_cell(visit, nigh
         expect(focused).to_have_attribute("aria-label", opener)
 
 
-def test_every_verdict_has_a_word_and_a_mark_of_its_own(visit, sample, tmp_path):
-    shown = {row[0]: row[1].split()[:2] for row in grid(visit(tmp_path, sample))}
+def test_every_verdict_has_its_own_label_and_icon(open_report, sample, tmp_path):
+    shown = {row[0]: row[1].split()[:2] for row in grid_text(open_report(tmp_path, sample))}
 
     assert {f"vars.n={name}": word for name, (_, word) in shown.items()} == sample_run.VERDICTS
     assert len({mark for mark, _ in shown.values()}) == len(set(sample_run.VERDICTS.values()))
 
 
-def test_light_and_dark_follow_the_system_or_the_button_and_both_can_be_read(visit, sample, night, tmp_path):
-    for page in (visit(*where) for where in ((night, None, "#cell-0"), (tmp_path, sample, "#cell-4"))):
+def test_both_themes_can_be_selected_and_have_enough_contrast(open_report, sample, nightly_report, tmp_path):
+    for page in (
+        open_report(*where) for where in ((nightly_report, None, "#cell-0"), (tmp_path, sample, "#cell-4"))
+    ):
         backgrounds = []
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             backgrounds.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            assert page.evaluate(LOW_CONTRAST) == []
+            assert page.evaluate(FIND_LOW_CONTRAST) == []
         assert backgrounds[0] != backgrounds[1]
 
     page.keyboard.press("Escape")
@@ -244,18 +248,18 @@ def test_light_and_dark_follow_the_system_or_the_button_and_both_can_be_read(vis
     expect(page.locator("body")).to_have_css("background-color", backgrounds[0])
 
 
-def test_a_phone_need_not_scroll_sideways(visit, night):
-    page = visit(night)
+def test_the_page_fits_a_phones_width(open_report, nightly_report):
+    page = open_report(nightly_report)
     page.set_viewport_size({"width": 380, "height": 800})
 
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
-def test_text_from_anywhere_stays_text(visit, tmp_path):
+def test_user_text_cannot_inject_markup(open_report, tmp_path):
     text = MARKUP
     rule = b.rule(text, issue=text, link="javascript:alert(1)", reason=text, error="other")
     settings = {"driver": "vllm", f"env.{text}": text}
-    red, fine = (
+    red, passing = (
         b.cell({f"vars.{text}": f"{text}{n}"}, set=settings, suite=text, rules=(rule,)) for n in (1, 2)
     )
     (tmp_path / "a.log").write_bytes(text.encode() + b"\n\x1b[31m\0\xff")
@@ -274,9 +278,9 @@ def test_text_from_anywhere_stays_text(visit, tmp_path):
         out=".",
         stacks="javascript:alert(1)",
     )
-    happened = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
-    run = b.run([red, fine], b.tried(red, attempt), b.tried(fine, "passed"), happened)
-    page = visit(tmp_path, run, "#cell-0")
+    run_events = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
+    run = b.run([red, passing], b.tried(red, attempt), b.tried(passing, "passed"), run_events)
+    page = open_report(tmp_path, run, "#cell-0")
     cell = page.get_by_role("dialog")
 
     assert page.title().startswith(f"Failed: {text}")
@@ -290,18 +294,20 @@ def test_text_from_anywhere_stays_text(visit, tmp_path):
 
 
 @pytest.mark.parametrize(("cells", "outcome"), [([], "Nothing ran"), ([b.cell({})], "Aborted")])
-def test_a_run_without_cells_or_axes_has_a_page(visit, tmp_path, cells, outcome):
-    page = visit(tmp_path, b.run(cells))
+def test_a_run_without_cells_or_axes_has_a_page(open_report, tmp_path, cells, outcome):
+    page = open_report(tmp_path, b.run(cells))
 
     expect(page.locator("h1")).to_contain_text(outcome)
     expect(page.locator("#tracks")).to_have_text("No cell had an attempt.")
 
 
-def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(visit, tmp_path, monkeypatch):
+def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(
+    open_report, tmp_path, monkeypatch
+):
     monkeypatch.setattr(data, "MAX_CELLS", 10_000)
     cells = [b.cell({"vars.a": n % 101, "vars.b": n // 101}) for n in range(10_100)]
-    tries = [b.attempt(start=b.START + n, end=b.START + n + 1) for n in range(len(cells) - 1)]
-    page = visit(tmp_path, b.run(cells, *map(b.tried, cells, [*tries, "failed"])))
+    attempts = [b.attempt(start=b.START + n, end=b.START + n + 1) for n in range(len(cells) - 1)]
+    page = open_report(tmp_path, b.run(cells, *map(b.tried, cells, [*attempts, "failed"])))
 
     expect(page.locator("#matrix")).to_contain_text("the worst 10,000 cells")
     expect(page.locator("#cells tbody tr").first).to_contain_text("failed")

@@ -17,18 +17,18 @@ from matrixrun.report.summary import MAX_BYTES, STEP_SUMMARY_BYTES, append_step_
 from matrixrun.report.text import inert
 
 
-def summary(run):
+def render_markdown(run):
     return render_summary(run, findings_of(run, judge_all(run))).decode()
 
 
-def rendered(run):
-    return html.fromstring(MarkdownIt().enable(["table", "strikethrough"]).render(summary(run)))
+def render_html(run):
+    return html.fromstring(MarkdownIt().enable(["table", "strikethrough"]).render(render_markdown(run)))
 
 
-def test_it_gives_the_cause_the_axes_by_their_keys_the_rerun_and_the_rule():
+def test_a_failure_shows_its_cause_condition_rerun_command_and_draft_rule():
     cells = [b.cell({"parallel.tp": tp, "vars.n": n}) for tp in (1, 2) for n in (1, 2)]
     run = b.run(cells, *map(b.tried, cells, ["passed", "passed", "failed", "failed"]))
-    page = rendered(run)
+    page = render_html(run)
 
     assert page.find("h2").text_content() == "❌ Failed: demo"
     assert page.find("h4").text_content() == "2 failed: IndexError: list index out of range"
@@ -51,52 +51,58 @@ def test_it_gives_the_cause_the_axes_by_their_keys_the_rerun_and_the_rule():
         "overflow (owner/repo#1) is stale",
     ],
 )
-def test_it_leaves_out_nothing_that_needs_a_look(sample, text):
-    assert text in rendered(sample).text_content()
+def test_the_summary_includes_everything_that_needs_attention(sample, text):
+    assert text in render_html(sample).text_content()
 
 
 def test_a_rule_links_to_its_issue(sample):
-    assert sample_run.XFAIL.link in rendered(sample).xpath("//a/@href")
+    assert sample_run.XFAIL.link in render_html(sample).xpath("//a/@href")
 
 
 def test_a_green_run_is_two_lines():
     assert (
-        summary(b.run([b.cell()], b.tried(b.cell(), "passed")))
+        render_markdown(b.run([b.cell()], b.tried(b.cell(), "passed")))
         == "## ✅ Passed: `demo`\n\n1 passed in 1m00s.\n"
     )
 
 
-def test_a_race_that_was_hunted_has_its_rate():
+def test_a_repeated_cell_shows_its_failure_rate():
     rounds = [b.attempt("failed" if n == 2 else "passed", round=n) for n in range(1, 5)]
-    assert "failed in 1 of 4 rounds (25%)" in summary(b.run([b.cell()], b.tried(b.cell(), *rounds)))
+    assert "failed in 1 of 4 rounds (25%)" in render_markdown(b.run([b.cell()], b.tried(b.cell(), *rounds)))
 
 
 @seeded
 @given(texts())
 @example("`` ` ```\n```\n</details><img src=x> [a](http://b) @someone | ~~c~~\n# d\n    e")
 @example("`")
-def test_any_text_stays_in_code(text):
+def test_user_text_appears_only_inside_code_spans(text):
     text = f"{text}MARK{text}"
     rule = b.rule(text, issue=text, link=f"https://example.org/{text}", reason=text)
     red, flaky = (b.cell({"vars.n": f"{text}{n}"}, suite=text) for n in range(2))
     known = b.cell(suite=text, rules=(rule,))
     cause, leaks = b.cause(text, type=text, code=text), (Leak(kind="shm", detail=text),)
     failure = b.attempt("failed", cause=cause, notes=(text,), leaks=leaks, log=text)
-    said = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
-    happened = (b.tried(red, failure), b.tried(flaky, failure, "passed"), b.tried(known, failure), said)
-    run = b.run([red, flaky, known], *happened)
-    page = rendered(run)
+    notices = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
+    run_events = (b.tried(red, failure), b.tried(flaky, failure, "passed"), b.tried(known, failure), notices)
+    run = b.run([red, flaky, known], *run_events)
+    page = render_html(run)
 
     assert "MARK" not in "".join(page.xpath("//text()[not(ancestor::code)]"))
     assert [len(page.xpath(f"//{tag}")) for tag in ("h2", "h4", "details", "a", "img")] == [1, 1, 1, 1, 0]
-    assert inert(summary(run)) == summary(run)
+    assert inert(render_markdown(run)) == render_markdown(run)
 
 
 def test_thousands_of_long_failures_fit_a_comment_and_the_rest_are_counted():
     cells = [b.cell({"vars.n": n}) for n in range(1000)]
     causes = [b.cause("é\n" * 3000, type=f"Error{chr(0x4E00 + n % 50)}", code="é" * 900) for n in range(1000)]
-    text = summary(
-        b.run(cells, *(b.tried(c, b.attempt("failed", cause=x)) for c, x in zip(cells, causes, strict=True)))
+    text = render_markdown(
+        b.run(
+            cells,
+            *(
+                b.tried(cell, b.attempt("failed", cause=cause))
+                for cell, cause in zip(cells, causes, strict=True)
+            ),
+        )
     )
 
     assert len(text.encode()) <= MAX_BYTES
@@ -104,24 +110,24 @@ def test_thousands_of_long_failures_fit_a_comment_and_the_rest_are_counted():
 
 
 @pytest.mark.parametrize(
-    ("room", "last", "problem"),
-    [(10_000, "is applied", None), (400, "The rest is in", None), (20, "xxx", "1 MiB is used up")],
+    ("free_bytes", "last", "problem"),
+    [(10_000, "is applied", None), (400, "The rest is in", None), (20, "xxx", "limit of 1 MiB")],
 )
 def test_githubs_summary_is_added_to_and_stays_within_its_limit(
-    sample, tmp_path, monkeypatch, room, last, problem
+    sample, tmp_path, monkeypatch, free_bytes, last, problem
 ):
-    (tmp_path / "summary.md").write_text(summary(sample))
-    step, earlier = tmp_path / "step", "x" * (STEP_SUMMARY_BYTES - room)
+    (tmp_path / "summary.md").write_text(render_markdown(sample))
+    step, earlier = tmp_path / "step", "x" * (STEP_SUMMARY_BYTES - free_bytes)
     step.write_text(earlier)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(step))
-    said = append_step_summary(tmp_path)
+    error = append_step_summary(tmp_path)
 
-    assert problem in said if problem else said is None
+    assert problem in error if problem else error is None
     assert step.read_text().startswith(earlier) and step.stat().st_size <= STEP_SUMMARY_BYTES
     assert last in step.read_text().strip().splitlines()[-1]
 
 
-def test_a_step_summary_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+def test_an_unwritable_step_summary_is_reported(tmp_path, monkeypatch):
     (tmp_path / "summary.md").write_text("text")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "gone/step"))
     assert "gone/step): No such file" in append_step_summary(tmp_path)

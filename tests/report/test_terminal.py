@@ -14,13 +14,13 @@ from hypothesis import given
 from matrixrun.core import events
 from matrixrun.core.attempt import Leak
 from matrixrun.judge.run import Run
-from matrixrun.report.terminal import Terminal, summary
+from matrixrun.report.terminal import Terminal, summary_text
 
 FOLDER = Path("reports/1")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-class Tty(io.StringIO):
+class FakeTty(io.StringIO):
     def isatty(self):
         return True
 
@@ -33,8 +33,8 @@ def ordinary_terminal(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def watch(story, stream=None, *, at=0.0, close=True):
-    """What is shown of these events, with one tick `at` seconds into the run."""
+def terminal_output(story, stream=None, *, at=0.0, close=True):
+    """Return what the terminal prints for these events, with one tick `at` seconds into the run."""
     stream, run, now = stream or io.StringIO(), Run(story[0]), [b.START]
     with Terminal(run, FOLDER, stream, clock=lambda: now[0]) as terminal:
         for event in story:
@@ -48,12 +48,12 @@ def watch(story, stream=None, *, at=0.0, close=True):
     return stream.read()
 
 
-def test_what_a_run_with_every_verdict_looks_like(tmp_path):
-    assert watch(sample_run.story(tmp_path)) == (Path(__file__).parent / "terminal.txt").read_text()
+def test_a_run_with_every_verdict_matches_the_snapshot(tmp_path):
+    assert terminal_output(sample_run.story(tmp_path)) == (Path(__file__).parent / "terminal.txt").read_text()
 
 
-def test_the_summary_as_text_is_what_the_terminal_ends_with(sample, tmp_path):
-    assert watch(sample_run.story(tmp_path)).endswith(f"\n\n{summary(sample, FOLDER)}\n")
+def test_the_output_ends_with_the_summary_text(sample, tmp_path):
+    assert terminal_output(sample_run.story(tmp_path)).endswith(f"\n\n{summary_text(sample, FOLDER)}\n")
 
 
 @pytest.mark.parametrize(
@@ -65,21 +65,23 @@ def test_the_summary_as_text_is_what_the_terminal_ends_with(sample, tmp_path):
         ([], {}, "NOTHING RAN"),
     ],
 )
-def test_the_summary_says_how_the_run_went(endings, options, word):
+def test_the_summary_shows_the_runs_outcome(endings, options, word):
     cell = b.cell()
-    happened = b.tried(cell, *endings) if endings else events.CellSkipped(cell=cell.key, reason="too large")
-    assert re.search(f"^{word}: 1 ", summary(b.run([cell], happened, **options), FOLDER), re.MULTILINE)
+    run_events = b.tried(cell, *endings) if endings else events.CellSkipped(cell=cell.key, reason="too large")
+    assert re.search(f"^{word}: 1 ", summary_text(b.run([cell], run_events, **options), FOLDER), re.MULTILINE)
 
 
-def test_hundreds_of_skips_and_failures_of_one_kind_are_folded():
+def test_hundreds_of_similar_skips_and_failures_are_collapsed():
     cells = [b.cell({"vars.n": n}) for n in range(500)]
-    shown = watch(b.story(cells, [events.CellSkipped(cell=c.key, reason="needs a GPU") for c in cells]))
-    assert "... and 498 more\n          needs a GPU" in shown and len(shown.splitlines()) < 15
-    closing = summary(b.run(cells, *(b.tried(cell, "failed") for cell in cells)), FOLDER)
+    output = terminal_output(
+        b.story(cells, [events.CellSkipped(cell=cell.key, reason="needs a GPU") for cell in cells])
+    )
+    assert "... and 498 more\n          needs a GPU" in output and len(output.splitlines()) < 15
+    closing = summary_text(b.run(cells, *(b.tried(cell, "failed") for cell in cells)), FOLDER)
     assert closing.count("FAILED  IndexError") == 1 and "... and 495 more" in closing
 
 
-def half_way():
+def partly_finished_run():
     cells = [b.cell({"vars.n": n}) for n in range(3)]
     slots = [events.Slot(start=100 * n, end=100 * n + 100, node="node-1") for n in range(3)]
     return [
@@ -91,54 +93,56 @@ def half_way():
     ]
 
 
-@pytest.mark.parametrize("stream", [Tty, io.StringIO])
-def test_progress_shows_what_runs_and_the_time_left_at_the_pace_so_far(stream):
-    shown = COLOUR.sub("", watch(half_way(), stream(), at=70, close=False))
-    assert "1/3 done, 1 running, about 5m30s left: 1 passed" in shown
-    assert "load   1m10s  GPU 0,1  vars.n=1" in shown
+@pytest.mark.parametrize("stream", [FakeTty, io.StringIO])
+def test_progress_shows_running_cells_and_the_time_left(stream):
+    output = COLOUR.sub("", terminal_output(partly_finished_run(), stream(), at=70, close=False))
+    assert "1/3 done, 1 running, about 5m30s left: 1 passed" in output
+    assert "load   1m10s  GPU 0,1  vars.n=1" in output
 
 
 def test_plain_output_shows_progress_only_after_a_long_silence():
-    assert "running" not in watch(half_way(), at=5, close=False)
+    assert "running" not in terminal_output(partly_finished_run(), at=5, close=False)
 
 
-def test_colour_is_for_terminals_that_want_it_and_adds_no_meaning(tmp_path, monkeypatch):
+def test_colour_needs_a_tty_respects_no_color_and_changes_no_text(tmp_path, monkeypatch):
     story = sample_run.story(tmp_path)
-    plain, coloured = watch(story), watch(story, Tty())
+    plain, coloured = terminal_output(story), terminal_output(story, FakeTty())
     assert "\x1b" not in plain and COLOUR.search(coloured)
     assert all(line in COLOUR.sub("", coloured) for line in plain.splitlines())
     monkeypatch.setenv("NO_COLOR", "1")
-    assert not COLOUR.search(watch(story, Tty()))
+    assert not COLOUR.search(terminal_output(story, FakeTty()))
 
 
-@pytest.mark.parametrize("stream", [Tty, io.StringIO])
+@pytest.mark.parametrize("stream", [FakeTty, io.StringIO])
 @seeded
 @given(texts())
-def test_users_text_stays_text(stream, text):
+def test_user_text_cannot_inject_control_codes_or_ci_commands(stream, text):
     red, skipped, running = (b.cell(id=f"{text}{n}[bold]", suite=text) for n in range(3))
     leaks = (Leak(kind="shm", detail=text),)
     failure = b.attempt(
         "failed", cause=b.cause(text, type=text, code=text), notes=(text,), leaks=leaks, log=text
     )
-    happened = [
+    run_events = [
         events.CellSkipped(cell=skipped.key, reason=text),
         *b.tried(red, failure, failure),
         events.Noticed(time=b.START, text=text),
         events.AttemptStarted(time=b.START, cell=running.key, number=1, node=text, gpus=(text,)),
         events.PhaseReached(time=b.START, cell=running.key, phase=text),
     ]
-    shown = watch(b.story([red, skipped, running], happened), stream(), at=100)
-    if stream is Tty:
-        shown = re.sub(r"\x1b\[(0m|[12]m|(1;)?3[1-6]m|\?25[hl]|2K|1A)|\r", "", shown)
-    assert "0[bold]" in shown
-    assert not re.search(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]|##\[|^\s*::|^--- ", shown, re.MULTILINE)
+    output = terminal_output(b.story([red, skipped, running], run_events), stream(), at=100)
+    if stream is FakeTty:
+        output = re.sub(r"\x1b\[(0m|[12]m|(1;)?3[1-6]m|\?25[hl]|2K|1A)|\r", "", output)
+    assert "0[bold]" in output
+    assert not re.search(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]|##\[|^\s*::|^--- ", output, re.MULTILINE)
 
 
 def test_an_ascii_stream_gets_escapes_and_a_command_that_still_works():
     cell = b.cell({"vars.n": "é"})
-    shown = watch(b.story([cell], b.tried(cell, "failed")), io.TextIOWrapper(io.BytesIO(), "ascii"))
-    assert "FAILED  vars.n=\\xe9" in shown
-    assert shown.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 3
+    output = terminal_output(
+        b.story([cell], b.tried(cell, "failed")), io.TextIOWrapper(io.BytesIO(), "ascii")
+    )
+    assert "FAILED  vars.n=\\xe9" in output
+    assert output.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 3
 
 
 def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code_and_rich_is_not_loaded():
@@ -152,6 +156,6 @@ def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code_and_rich_is_not
     reader, writer = os.pipe()
     os.close(reader)
     env = {**os.environ, "PYTHONPATH": str(Path(b.__file__).parent)}
-    done = subprocess.run([sys.executable, "-c", script], stdout=writer, stderr=subprocess.PIPE, env=env)
+    process = subprocess.run([sys.executable, "-c", script], stdout=writer, stderr=subprocess.PIPE, env=env)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (7, b"")
+    assert (process.returncode, process.stderr) == (7, b"")

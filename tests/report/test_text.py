@@ -8,7 +8,7 @@ EVERY_CHARACTER = "".join(map(chr, range(0x110000)))
 
 
 @pytest.mark.parametrize("make_safe", [clean, printable])
-def test_every_character_comes_out_fit_for_xml(make_safe):
+def test_every_character_is_made_valid_for_xml(make_safe):
     element = ET.Element("a")
     element.text = make_safe(EVERY_CHARACTER)
     assert ET.fromstring(ET.tostring(element, encoding="utf-8")).text == element.text
@@ -29,7 +29,7 @@ def test_printable_is_one_line():
         ("\x1b]never closed\nnext", "\\x1b]never closed\nnext"),
     ],
 )
-def test_clean_keeps_what_a_person_would_have_read(raw, cleaned):
+def test_clean_keeps_the_visible_text(raw, cleaned):
     assert clean(raw) == cleaned
 
 
@@ -43,7 +43,7 @@ def test_clean_keeps_what_a_person_would_have_read(raw, cleaned):
         ("test.py::test_a --- ## b", "test.py::test_a --- ## b"),
     ],
 )
-def test_inert_breaks_ci_commands_and_nothing_else(line, shown):
+def test_only_ci_commands_are_escaped(line, shown):
     assert inert(line) == shown
 
 

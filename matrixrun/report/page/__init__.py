@@ -1,1 +1,1 @@
-"""report.html: one file that works offline. The answer is plain HTML, and scripts add the rest."""
+"""Builds report.html: one offline file. Failures are plain HTML, and scripts add the interactive views."""

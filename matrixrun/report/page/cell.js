@@ -1,79 +1,79 @@
-// One cell, in a dialog that the address opens, so that a link to a cell can be passed on.
+// The dialog with one cell's details. The URL's fragment opens it, so that a link to a cell can be shared.
 
 const cellsByNumber = new Map(run.cells.map((cell) => [cell.number, cell]));
 const dialog = byId("cell");
 
-function facts(pairs) {
-  return make("dl", {}, pairs.filter(([, value]) => value).map(([label, value]) => [make("dt", {}, label), make("dd", { class: label === "at" ? "lines id" : "lines" }, value)]));
+function definitionList(pairs) {
+  return element("dl", {}, pairs.filter(([, value]) => value).map(([label, value]) => [element("dt", {}, label), element("dd", { class: label === "at" ? "multiline mono" : "multiline" }, value)]));
 }
 
-// Each part is encoded, so that a path can only ever lead to a file beside the page.
+// Each path segment is encoded, so that the link can only lead to a file under the page's folder.
 function fileLink(path) {
   const parts = path.split("/").filter((part) => part && part !== "..").map(encodeURIComponent);
-  return make("a", { class: "id", href: `./${parts.join("/")}` }, path);
+  return element("a", { class: "mono", href: `./${parts.join("/")}` }, path);
 }
 
 function logBox({ first, lines, cause }) {
-  const line = (text, index) => make(first + index === cause ? "mark" : "span", { "data-line": first + index }, text);
-  return make("pre", { class: "log", tabindex: 0, role: "region", "aria-label": "Log" }, lines.map(line));
+  const line = (text, index) => element(first + index === cause ? "mark" : "span", { "data-line": first + index }, text);
+  return element("pre", { class: "log", tabindex: 0, role: "region", "aria-label": "Log" }, lines.map(line));
 }
 
 function attemptSection(attempt, cell) {
-  const where = textAt(attempt.place);
-  return make(
+  const where = getString(attempt.location);
+  return element(
     "section",
     {},
-    make("h3", {}, `Attempt ${attempt.number} `, badge(run.looks[attempt.look]), make("span", { class: "soft" }, ` ${duration(attempt.seconds)}${where && ` on ${where}`}`)),
-    facts([
-      ...(attempt.details ?? []).filter(([, text]) => text !== cell.reason).map(([label, text]) => [label, textAt(text)]),
+    element("h3", {}, `Attempt ${attempt.number} `, badge(run.statuses[attempt.status]), element("span", { class: "muted" }, ` ${formatDuration(attempt.seconds)}${where && ` on ${where}`}`)),
+    definitionList([
+      ...(attempt.details ?? []).filter(([, text]) => text !== cell.reason).map(([label, text]) => [label, getString(text)]),
       ["log", attempt.log && fileLink(attempt.log)],
       ["stacks", attempt.stacks && fileLink(attempt.stacks)],
     ]),
     attempt.excerpt && logBox(attempt.excerpt),
-    attempt.dump && make("details", { open: "" }, make("summary", {}, "Stacks"), make("pre", {}, attempt.dump)),
+    attempt.dump && element("details", { open: "" }, element("summary", {}, "Stacks"), element("pre", {}, attempt.dump)),
   );
 }
 
-// The text, marked from where it parts from the other.
-function parted(text, other) {
+// Highlights the text from the first character at which it differs from the other text.
+function highlightDifference(text, other) {
   if (text === null) return "(no answer)";
   if (other === null || text === other) return text;
-  const ours = [...text], theirs = [...other];
-  const at = ours.findIndex((character, index) => character !== theirs[index]);
-  return at < 0 ? text : [ours.slice(0, at).join(""), make("mark", {}, ours.slice(at).join(""))];
+  const chars = [...text], otherChars = [...other];
+  const split = chars.findIndex((char, index) => char !== otherChars[index]);
+  return split < 0 ? text : [chars.slice(0, split).join(""), element("mark", {}, chars.slice(split).join(""))];
 }
 
 function answersSection({ rows, total, compared }) {
-  const body = rows.map(([row, ours, theirs]) => make(
+  const body = rows.map(([row, actual, expected]) => element(
     "tr",
     {},
-    make("td", { class: "tight" }, `${row}${compared && ours !== theirs ? " ≠" : ""}`),
-    make("td", {}, parted(ours, theirs)),
-    compared && make("td", {}, parted(theirs, ours)),
+    element("td", { class: "narrow" }, `${row}${compared && actual !== expected ? " ≠" : ""}`),
+    element("td", {}, highlightDifference(actual, expected)),
+    compared && element("td", {}, highlightDifference(expected, actual)),
   ));
   return [
-    make("h3", {}, "Answers"),
+    element("h3", {}, "Answers"),
     table("list answers", compared ? ["Row", "This cell", "Baseline"] : ["Row", "This cell"], body),
-    total > rows.length && make("p", { class: "soft" }, `${rows.length} of ${plural(total, "row")}${compared ? ", those that differ first" : ""}.`),
+    total > rows.length && element("p", { class: "muted" }, `${rows.length} of ${plural(total, "row")}${compared ? ", those that differ first" : ""}.`),
   ];
 }
 
 function showCell(cell) {
   const baseline = cellsByNumber.get(cell.baseline);
-  const config = Object.values({ ...run.config, ...cell.config }).map(textAt).filter(Boolean).join("\n");
-  fill(
+  const config = Object.values({ ...run.config, ...cell.config }).map(getString).filter(Boolean).join("\n");
+  setChildren(
     dialog,
-    make("header", {}, badge(cell.look), make("h2", { id: "cell-name", class: "cell" }, idParts(cell.name)), make("button", { type: "button", autofocus: "", onclick: () => dialog.close() }, "Close")),
-    facts([
-      ["why", textAt(cell.reason)],
-      ...(cell.details ?? []).map(([label, text]) => [label, textAt(text)]),
+    element("header", {}, badge(cell.status), element("h2", { id: "cell-name", class: "cell" }, renderId(cell.name)), element("button", { type: "button", autofocus: "", onclick: () => dialog.close() }, "Close")),
+    definitionList([
+      ["why", getString(cell.reason)],
+      ...(cell.details ?? []).map(([label, text]) => [label, getString(text)]),
       ["baseline", baseline && cellLink(baseline)],
-      ["rerun", copyable(cell.rerun.map(textAt).join(" "))],
+      ["rerun", copyable(cell.rerun.map(getString).join(" "))],
     ]),
     cell.answers && answersSection(cell.answers),
     cell.attempts.map((attempt) => attemptSection(attempt, cell)),
-    make("h3", {}, "Config"),
-    make("pre", {}, config),
+    element("h3", {}, "Config"),
+    element("pre", {}, config),
   );
   if (!dialog.open) dialog.showModal();
   dialog.querySelector("button").focus();
@@ -85,13 +85,13 @@ function showCell(cell) {
   [...dialog.querySelectorAll(".log mark")].at(-1)?.scrollIntoView({ block: "nearest" });
 }
 
-function followAddress() {
+function syncDialogWithUrl() {
   const cell = cellsByNumber.get(Number(location.hash.match(/^#cell-(\d+)$/)?.[1]));
   if (cell) showCell(cell);
   else dialog.close();
 }
 
-// Following a link takes the focus from it, so the dialog cannot give the focus back by itself.
+// Following a link moves the focus away from it, so the focus is restored here when the dialog closes.
 let opener = null;
 document.addEventListener("click", (event) => {
   if (!dialog.open) opener = event.target.closest("a, button");
@@ -102,5 +102,5 @@ dialog.addEventListener("close", () => {
   if (location.hash.startsWith("#cell-")) location.replace("#-");
   opener?.focus();
 });
-addEventListener("hashchange", followAddress);
-followAddress();
+addEventListener("hashchange", syncDialogWithUrl);
+syncDialogWithUrl();

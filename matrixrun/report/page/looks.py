@@ -1,40 +1,42 @@
-"""How a verdict or an ending looks. Each has a mark and a word, so that colour is never all there is."""
+"""How the page shows each verdict and attempt ending. Each has an icon and a label as well as a colour."""
 
 from typing import NamedTuple, get_args
 
 from matrixrun.judge.verdict import Verdict
 
 
-class Look(NamedTuple):
-    rank: int
-    word: str
-    mark: str
-    tone: str
-    meaning: str
+class Status(NamedTuple):
+    rank: int  # 0 is the worst.
+    label: str
+    icon: str
+    colour: str
+    description: str
 
 
-# The worst first.
+# Worst first.
 _TABLE = (
-    ("failed", "✕", "red", "An exception, a check, a dead rank or a wrong answer"),
-    ("timeout", "◷", "red", "It ran out of time, with no cause"),
-    ("error", "!", "red", "matrixrun could not try it or judge it"),
+    ("failed", "✕", "red", "An exception, a failed check, a dead rank or a wrong answer"),
+    ("timeout", "◷", "red", "It ran out of time, and its log shows no error"),
+    ("error", "!", "red", "matrixrun could not run it or check its result"),
     ("xpassed (strict)", "↑", "red", "It passed, and a strict rule expects a failure"),
-    ("not_run", "○", "amber", "The run ended before it did"),
-    ("interrupted", "○", "amber", "The run was cut short"),
-    ("displaced", "○", "amber", "Someone else had filled its GPU"),
-    ("leak", "△", "amber", "It left something behind"),
+    ("not_run", "○", "amber", "The run ended before this cell finished"),
+    ("interrupted", "○", "amber", "The run was stopped early"),
+    ("displaced", "○", "amber", "Another process was using its GPU's memory"),
+    ("leak", "△", "amber", "It left a process, shared memory or GPU memory behind"),
     ("flaky", "≈", "amber", "It passed after a failure"),
     ("xpassed", "↗", "amber", "It passed, and a rule allows for a failure"),
     ("xfailed", "⊘", "blue", "It failed as a rule expects"),
     ("passed", "✓", "green", "It passed"),
     ("skipped", "–", "grey", "A rule skips it, or it cannot run here"),
 )
-LOOKS = {row[0]: Look(rank, *row) for rank, row in enumerate(_TABLE)}
+STATUSES = {row[0]: Status(rank, *row) for rank, row in enumerate(_TABLE)}
 
 
-def look_of(word: str, red: bool = False) -> Look:
-    return LOOKS["xpassed (strict)" if red and word == "xpassed" else word]
+def get_status(label: str, red: bool = False) -> Status:
+    return STATUSES["xpassed (strict)" if red and label == "xpassed" else label]
 
 
 # The verdicts, worst first.
-VERDICT_ORDER: list[Verdict] = sorted(get_args(Verdict), key=lambda verdict: look_of(verdict, red=True).rank)
+VERDICT_ORDER: list[Verdict] = sorted(
+    get_args(Verdict), key=lambda verdict: get_status(verdict, red=True).rank
+)

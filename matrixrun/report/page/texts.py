@@ -1,4 +1,4 @@
-"""The texts that the page's cells share, each stored once."""
+"""A table of the strings in the page's data, so that text shared by many cells is stored once."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,52 +7,53 @@ from typing import Any
 from matrixrun.core.cell import Config
 from matrixrun.report.text import clean, printable, shorten
 
-_LONGEST_VALUE, _LONGEST_SECTION = 1000, 20_000
-_LEFT_OUT = "(left out to keep this page small: see results.json and events.jsonl)"
+_MAX_VALUE_LENGTH, _MAX_SECTION_LENGTH = 1000, 20_000
+_OMITTED = "(left out to keep this page small: see results.json and events.jsonl)"
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Texts:
-    """Gives a text's index in `all`. Once `room` characters are spent, new texts are left out."""
+class StringTable:
+    """Stores each string once. After `budget` characters, new strings are replaced by a notice."""
 
-    def __init__(self, room: int) -> None:
-        self.all = ["", _LEFT_OUT]
-        self._room = room
+    def __init__(self, budget: int) -> None:
+        self.strings = ["", _OMITTED]
+        self._budget = budget
         self._indexes = {"": 0}
         self._sections: dict[tuple[str, int], tuple[Any, int]] = {}
 
-    def index(self, text: str, limit: int = 4000) -> int:
-        if (found := self._indexes.get(text)) is None:
+    def add(self, text: str, limit: int = 4000) -> int:
+        """Store the text if it is new, and return its index in `strings`."""
+        if (index := self._indexes.get(text)) is None:
             shown = clean(shorten(text, limit))
-            if len(shown) > self._room:
-                return 1
-            self._room -= len(shown)
-            found = self._indexes[text] = len(self.all)
-            self.all.append(shown)
-        return found
+            if len(shown) > self._budget:
+                return self.strings.index(_OMITTED)
+            self._budget -= len(shown)
+            index = self._indexes[text] = len(self.strings)
+            self.strings.append(shown)
+        return index
 
-    def config(self, config: Config) -> dict[str, int]:
-        """Each top-level key as lines of dotted keys, less those that are unset."""
-        found = {}
-        for key, part in config.items():
-            # Cells share most parts. A part is held here, so that no other object takes its id.
-            if (known := self._sections.get((key, id(part)))) is None:
-                text = "\n".join(_lines(key, part))
-                known = self._sections[key, id(part)] = part, self.index(text, _LONGEST_SECTION)
-            found[key] = known[1]
-        return found
+    def add_config(self, config: Config) -> dict[str, int]:
+        """Store each top-level section as `dotted.key: value` lines. Return the index of each section."""
+        indexes = {}
+        for key, section in config.items():
+            # Cells share most sections. The cache keeps a reference, so that the id cannot be reused.
+            if (cached := self._sections.get((key, id(section)))) is None:
+                text = "\n".join(_dotted_lines(key, section))
+                cached = self._sections[key, id(section)] = section, self.add(text, _MAX_SECTION_LENGTH)
+            indexes[key] = cached[1]
+        return indexes
 
 
-def spelt(value: Any, limit: int = _LONGEST_VALUE) -> str:
+def format_value(value: Any, limit: int = _MAX_VALUE_LENGTH) -> str:
     if type(value) is int:
         return str(value)
     text = value if isinstance(value, str) and value else _as_json(value)
     return printable(shorten(text, limit))
 
 
-def _lines(key: str, value: Any) -> Iterator[str]:
+def _dotted_lines(key: str, value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _lines(f"{key}.{name}", inner)
+            yield from _dotted_lines(f"{key}.{name}", inner)
     elif value is not None and value != []:
-        yield f"{printable(key)}: {spelt(value)}"
+        yield f"{printable(key)}: {format_value(value)}"
