@@ -12,7 +12,7 @@ from matrixrun.report import account, lines
 from matrixrun.report.closing import closing_lines
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.progress import Progress
-from matrixrun.report.screen import Line, open_screen, plain_text
+from matrixrun.report.screen import Line, open_screen
 from matrixrun.report.text import duration
 
 _REDRAW_SECONDS = 0.1
@@ -20,11 +20,6 @@ _REDRAW_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 60.0
 _MAX_SKIPS = 60
 _MAX_LEAKS = 5
-
-
-def summary_text(run: Run, folder: Path) -> str:
-    """Return the closing summary as plain text."""
-    return plain_text(closing_lines(run, folder)).lstrip("\n")
 
 
 class Terminal:

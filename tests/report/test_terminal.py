@@ -14,7 +14,9 @@ from hypothesis import given
 from matrixrun.core import events
 from matrixrun.core.attempt import Leak
 from matrixrun.judge.run import Run
-from matrixrun.report.terminal import Terminal, summary_text
+from matrixrun.report.closing import closing_lines
+from matrixrun.report.screen import plain_text
+from matrixrun.report.terminal import Terminal
 
 FOLDER = Path("reports/1")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -31,6 +33,10 @@ def ordinary_terminal(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for name, value in {"TERM": "xterm", "COLUMNS": "100", "LINES": "40"}.items():
         monkeypatch.setenv(name, value)
+
+
+def summary_text(run, folder):
+    return plain_text(closing_lines(run, folder)).lstrip("\n")
 
 
 def terminal_output(story, stream=None, *, at=0.0, close=True):
