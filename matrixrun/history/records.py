@@ -1,7 +1,8 @@
 """The records that the history keeps for cells and rules."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import median as median
 from typing import Any
 
 from matrixrun.cause.cause import Cause
@@ -64,9 +65,3 @@ class History:
 
     def of_rule(self, suite: str, name: str) -> RuleOutcome | None:
         return self.rules.get(f"{suite}:{name}")
-
-
-def median(values: Iterable[float]) -> float:
-    """The statistics module takes longer to import than a small plan takes to make."""
-    ordered = sorted(values)
-    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

@@ -48,7 +48,12 @@ def record_run(path: Path, run: Run, name: str) -> str | None:
         with _locked(target) as file:
             history = _read(file, path)
             if not history.read_only:
-                _replace(target, encode(with_run(history, run, name)), os.fstat(file.fileno()).st_mode)
+                with atomic_write(target) as new_file:
+                    new_file.write(encode(with_run(history, run, name)))
+                    new_file.flush()
+                    os.fsync(new_file.fileno())
+                    with contextlib.suppress(OSError):
+                        os.fchmod(new_file.fileno(), stat.S_IMODE(os.fstat(file.fileno()).st_mode))
             return history.problem
     except OSError as error:
         return f"This run is not in the history: cannot write {path} ({error.strerror})."
@@ -94,12 +99,3 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
                 return
         time.sleep(0.02)
     raise OSError(errno.EBUSY, "Another process holds its lock")
-
-
-def _replace(path: Path, content: bytes, mode: int) -> None:
-    with atomic_write(path) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-        with contextlib.suppress(OSError):
-            os.fchmod(file.fileno(), stat.S_IMODE(mode))

@@ -65,7 +65,7 @@ def persistent_failures(history: History, keys: Collection[str] | None = None) -
                 runs=len(streak),
                 since=streak[0],
                 before=before,
-                version_changes=_version_changes(before.versions, streak[0].versions) if before else {},
+                version_changes=version_changes(before.versions, streak[0].versions) if before else {},
                 config_changed=before is not None and not cell.red_from,
                 cause=streak[-1].cause,
             )
@@ -99,7 +99,7 @@ def _previous_non_red(others: Sequence[CellHistory], since: Outcome) -> Outcome 
     return None if last is None or last.red else last
 
 
-def _version_changes(
+def version_changes(
     old: Mapping[str, str], new: Mapping[str, str]
 ) -> dict[str, tuple[str | None, str | None]]:
     """Compare versions. An attempt whose environment failed recorded none, which is not a change."""

@@ -19,7 +19,7 @@ from matrixrun.judge.checks import describe_mismatches
 from matrixrun.judge.run import CellRecord
 
 _CONTEXT_CHARACTERS = 60
-_SCORE_TOLERANCE = 0.03
+_SCORE_MARGIN = 0.03
 
 
 def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path) -> CellCompared:
@@ -142,7 +142,5 @@ def _compare_vectors(settings: Mapping[str, Any], actual: Answer, expected: Answ
         return f"a cosine of at least {min_cosine:g}", f"{cosine:.6f}"
     # Cosine ignores magnitude, so a single score, such as a reranker's, is also compared by value.
     (score, *others), (expected_score, *_) = actual.vector, expected.vector
-    is_near = others or math.isclose(
-        score, expected_score, rel_tol=_SCORE_TOLERANCE, abs_tol=_SCORE_TOLERANCE
-    )
+    is_near = others or math.isclose(score, expected_score, rel_tol=_SCORE_MARGIN, abs_tol=_SCORE_MARGIN)
     return None if is_near else (f"a score near {expected_score:g}", f"{score:g}")

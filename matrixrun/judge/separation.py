@@ -67,12 +67,8 @@ class Table:
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._positions = {cell.key: position for position, cell in enumerate(cells)}
         self._all = (1 << len(cells)) - 1
-        keys = {
-            key: None
-            for cell in cells
-            for axis in cell.axes
-            for key in _condition_keys(axis, cell.value(axis))
-        }
+        axes = ((axis, cell.value(axis)) for cell in cells for axis in cell.axes)
+        keys = dict.fromkeys(key for axis, value in axes for key in _condition_keys(axis, value))
         if len({cell.suite for cell in cells}) > 1:
             keys["suite"] = None
         self._columns = [_Column(key, cells) for key in keys]
@@ -139,9 +135,7 @@ class Table:
         """Widen each predicate to cover more of these cells, while still excluding `outside`."""
         predicates = {predicate.key: predicate for predicate in clause}
         for column in (column for column in self._columns if column.key in predicates):
-            others = self._matching(
-                predicate for predicate in predicates.values() if predicate.key != column.key
-            )
+            others = self._matching(predicate for key, predicate in predicates.items() if key != column.key)
             reachable = (position for position in positions if others >> position & 1)
             safe = [position for position in reachable if not column.same_value(position) & others & outside]
             if (wider := column.covering(safe)) and not wider.cells & others & outside:
@@ -150,20 +144,20 @@ class Table:
 
 
 class _Column:
-    """An index of the cells by their value for one key. Values are keyed by repr, as some are unhashable."""
+    """The cells by their value for one key. A value's repr is its label, as some are unhashable."""
 
     def __init__(self, key: str, cells: Sequence[Cell]) -> None:
         self.key = key
         self._values: dict[str, Any] = {}
         self._cells: dict[str, int] = {}
-        self._cell_reprs = []
+        self._labels = []
         for position, cell in enumerate(cells):
             value = cell.value(key)
             if isinstance(value, Mapping) and key == "parallel.replicas":
                 value = value["max"]
             elif isinstance(value, Mapping) and "." not in key:
                 value = None
-            self._cell_reprs.append(label := repr(value))
+            self._labels.append(label := repr(value))
             self._values[label] = value
             self._cells[label] = self._cells.get(label, 0) | 1 << position
         numbers = sorted((value, label) for label, value in self._values.items() if _is_number(value))
@@ -173,18 +167,19 @@ class _Column:
         self._prefix_sets = [0, *itertools.accumulate(cell_sets, operator.or_)]
 
     def same_value(self, position: int) -> int:
-        return self._cells[self._cell_reprs[position]]
+        return self._cells[self._labels[position]]
 
     def shared_value(self, positions: Sequence[int]) -> Predicate | None:
-        reprs = {self._cell_reprs[position] for position in positions}
-        return self._list_predicate(list(reprs)) if len(reprs) == 1 else None
+        labels = {self._labels[position] for position in positions}
+        return self._list_predicate(list(labels)) if len(labels) == 1 else None
 
     def covering(self, positions: Sequence[int]) -> Predicate | None:
         """Return a short predicate that matches exactly these cells' values, if there is one."""
-        reprs = list(dict.fromkeys(self._cell_reprs[position] for position in positions))
-        if not 0 < len(reprs) < len(self._values):
+        labels = list(dict.fromkeys(self._labels[position] for position in positions))
+        if not 0 < len(labels) < len(self._values):
             return None
-        return self._range_predicate([self._values[label] for label in reprs]) or self._list_predicate(reprs)
+        values = [self._values[label] for label in labels]
+        return self._range_predicate(values) or self._list_predicate(labels)
 
     def _range_predicate(self, values: list[Any]) -> Predicate | None:
         if not all(map(_is_number, values)):
@@ -192,22 +187,21 @@ class _Column:
         low, high = min(values), max(values)
         first, end = bisect.bisect_left(self._numbers, low), bisect.bisect_right(self._numbers, high)
         bounds = [f">={low}"] * (first > 0) + [f"<={high}"] * (end < len(self._numbers))
+        # The values must be consecutive. A single value is a range only if it is the largest, as in tp>=2.
         if end - first != len(values) or not bounds or (low == high and bounds != [f">={low}"]):
             return None
         text = " and ".join(self.key + bound for bound in bounds)
         return Predicate(self.key, ",".join(bounds), text, self._prefix_sets[end] & ~self._prefix_sets[first])
 
-    def _list_predicate(self, reprs: list[str]) -> Predicate | None:
-        values = [self._values[label] for label in reprs]
+    def _list_predicate(self, labels: list[str]) -> Predicate | None:
+        values = [self._values[label] for label in labels]
         if len(values) > _MAX_LISTED_VALUES or not all(map(_fits_in_rule, values)):
             return None
-        cells = sum(self._cells[label] for label in reprs)
+        cells = sum(self._cells[label] for label in labels)
         if len(values) == 1:
             return Predicate(self.key, _escape_pattern(values[0]), term(self.key, values[0]), cells)
         choices = " or ".join(term(self.key, value).removeprefix(f"{self.key}=") for value in values)
-        return Predicate(
-            self.key, [_escape_pattern(value) for value in values], f"{self.key} is {choices}", cells
-        )
+        return Predicate(self.key, list(map(_escape_pattern, values)), f"{self.key} is {choices}", cells)
 
 
 def _condition_keys(axis: str, value: Any) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from matrixrun.core.plural import plural
+from matrixrun.history.trends import version_changes
 from matrixrun.judge.run import CellRecord, Run
 from matrixrun.judge.verdict import Judgement
 from matrixrun.report.lines import name_of
@@ -26,7 +27,7 @@ _TITLES = (
 def difference_text(earlier: Run, later: Run) -> str:
     """Return the output of `matrixrun report --compare`. Cells are matched by suite and id."""
     sections = _changed_cells(earlier, later)
-    sections["Package versions that changed"] = _version_changes(earlier, later)
+    sections["Package versions that changed"] = _version_rows(earlier, later)
     shared = len(earlier.records.keys() & later.records.keys())
     counts = [f"{len(sections[title]):,} {title.lower()}" for title in ("Newly red", "Fixed", "Slower")]
     lines = [f"{', '.join(counts)}; the runs share {plural(shared, 'cell')}."]
@@ -77,15 +78,13 @@ def _median_pass_seconds(record: CellRecord) -> float | None:
     return statistics.median(passed) if passed else None
 
 
-def _version_changes(earlier: Run, later: Run) -> list[str]:
+def _version_rows(earlier: Run, later: Run) -> list[str]:
     """Compare package versions cell by cell, because a version may be an axis."""
     cells: dict[tuple[str, str, str], int] = defaultdict(int)
     for key in earlier.records.keys() & later.records.keys():
         old, new = _versions(earlier.records[key]), _versions(later.records[key])
-        if old and new and old != new:
-            for package in old.keys() | new.keys():
-                if old.get(package) != new.get(package):
-                    cells[package, old.get(package, "absent"), new.get(package, "absent")] += 1
+        for package, (before, after) in version_changes(old, new).items():
+            cells[package, before or "absent", after or "absent"] += 1
     return [f"{name} {old} -> {new}, in {plural(n, 'cell')}" for (name, old, new), n in sorted(cells.items())]
 
 

@@ -57,9 +57,8 @@ class Case:
     def size(self) -> int:
         """An upper bound on the bytes that this case takes in the file."""
         outcomes = (self.outcome, *self.retries) if self.outcome else self.retries
-        text = "".join(
-            [self.suite, self.name, self.output, *(outcome.message + outcome.body for outcome in outcomes)]
-        )
+        children = "".join(outcome.message + outcome.body for outcome in outcomes)
+        text = self.suite + self.name + self.output + children
         return _xml_size(text) + 5 * text.count('"') + 150 * (1 + len(outcomes))
 
 
@@ -74,9 +73,7 @@ def build_cases(run: Run, judged: account.Judged, folder: Path) -> list[Case]:
     if not_run or run.cut_short:
         # Add an error, since skipped cases alone would make an aborted run look green.
         reason = f"{run.cut_short or 'the run left cells out'}; {plural(not_run, 'cell')} did not run"
-        outcome = Outcome(
-            "error", "aborted", _one_line_message(reason), _fit_xml(f"aborted: {reason}", _MAX_BODY)
-        )
+        outcome = Outcome("error", "aborted", _one_line(reason), _fit_xml(f"aborted: {reason}", _MAX_BODY))
         cases.append(Case("matrixrun", "aborted", outcome=outcome))
     return cases
 
@@ -91,20 +88,19 @@ def _build_case(
         kind = _FAILURE_TYPES[verdict]
         text = _fit_xml(f"{kind}: {shorten(reason, body_limit // 2)}\n{details}".rstrip(), body_limit)
         text += f"\nrerun: {rerun_command(run, cell)}"
-        outcome = Outcome("error" if verdict == "error" else "failure", kind, _one_line_message(reason), text)
+        outcome = Outcome("error" if verdict == "error" else "failure", kind, _one_line(reason), text)
         if judgement.attempt and log_limit >= _MIN_LOG:
             output = _log_excerpt(judgement.attempt, folder, log_limit)
     elif prefix := _SKIP_PREFIXES.get(verdict):
         links = "".join(f" ({rule.link})" for rule in judgement.rules if rule.link not in reason)
         cause_line = f"\nfound: {shorten(str(judgement.cause), _MAX_MESSAGE)}" if judgement.cause else ""
         text = _fit_xml(f"{prefix}: {reason}{links}{cause_line}\n{details}".rstrip(), _MAX_BODY)
-        outcome = Outcome("skipped", prefix, _one_line_message(f"{prefix}: {reason}{links}"), text)
+        outcome = Outcome("skipped", prefix, _one_line(f"{prefix}: {reason}{links}"), text)
     elif reason or any(attempt.leaks or attempt.notes or not attempt.counts for attempt in record.attempts):
         output = _fit_xml(f"{verdict}: {reason}\n{details}" if reason else details, _MAX_BODY)
     name = printable(cell.id or cell.suite)
-    return Case(
-        cell.suite, name, account.total_seconds(record), outcome, _retry_outcomes(record, judgement), output
-    )
+    retries = _retry_outcomes(record, judgement)
+    return Case(cell.suite, name, account.total_seconds(record), outcome, retries, output)
 
 
 def _details_text(record: CellRecord, judgement: Judgement) -> str:
@@ -137,7 +133,7 @@ def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[Outcome, 
             lines = [f"{kind}: {shorten(str(attempt.cause), _MAX_MESSAGE)}", _attempt_line(record, attempt)]
             lines += [f"at: {attempt.cause.code}"] if attempt.cause.code else []
             lines += [f"{label}: {path}" for label, path in account.file_details(attempt, Path())]
-            text, message = _fit_xml("\n".join(lines), _MAX_BODY // 2), _one_line_message(str(attempt.cause))
+            text, message = _fit_xml("\n".join(lines), _MAX_BODY // 2), _one_line(str(attempt.cause))
             outcomes.append(Outcome("rerunFailure" if judgement.red else "flakyFailure", kind, message, text))
     return tuple(outcomes)
 
@@ -152,7 +148,7 @@ def _log_excerpt(attempt: Attempt, folder: Path, limit: int) -> str:
     return _fit_xml(text, limit)
 
 
-def _one_line_message(text: str) -> str:
+def _one_line(text: str) -> str:
     return shorten(" ".join(clean(shorten(text, 4 * _MAX_MESSAGE)).split()), _MAX_MESSAGE)
 
 

@@ -1,6 +1,7 @@
 """Draws a schedule as a text chart: one row for each GPU, and extra rows for cells that use no GPU."""
 
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -79,13 +80,7 @@ def _draw_bar(spans: list[_Span], scale: float, columns: int) -> str:
         if bar[column] == ".":
             bar[column] = "#"
     # Erase a number that is partly covered, since the rest of it would name the wrong cell.
-    for column in range(columns - 2, -1, -1):
-        if bar[column + 1] == "#" and bar[column].isdigit():
-            bar[column] = "#"
-    for column in range(1, columns):
-        if bar[column - 1] == "#" and bar[column].isdigit():
-            bar[column] = "#"
-    return "".join(bar)
+    return re.sub(r"\d+(?=#)|(?<=#)\d+", lambda number: "#" * len(number[0]), "".join(bar))
 
 
 def _short_name(name: str) -> str:

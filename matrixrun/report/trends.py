@@ -65,16 +65,13 @@ def _failure_lines(run: Run, failures: Sequence[PersistentFailure]) -> Iterator[
         groups.setdefault((failure.cell.suite, _describe_failure(failure), cause_key), []).append(failure)
     yield f"Staying red, from history ({len(failures):,})"
     for group in list(groups.values())[:_MAX_GROUPS]:
-        yield from (
-            _indented(name_of(run, run.records[failure.cell.key].cell)) for failure in group[:_MAX_CELLS]
-        )
+        for failure in group[:_MAX_CELLS]:
+            yield _indented(name_of(run, run.records[failure.cell.key].cell))
         yield from _more_line(len(group) - _MAX_CELLS)
         yield _indented(f"  {_describe_failure(group[0])}")
         yield _indented(f"  {group[0].cause or group[0].cell.outcomes[-1].verdict}")
         if draft := _draft_group_rule(run, group):
-            yield _indented(
-                "  To mark this as a known issue, add the issue's link and paste this into the suite:"
-            )
+            yield _indented("  If this is a known issue, add its link and paste this into the suite:")
             # The draft is not indented, so that it can be pasted as it is.
             yield draft
     yield from _more_line(sum(map(len, list(groups.values())[_MAX_GROUPS:])))
@@ -92,10 +89,8 @@ def _draft_group_rule(run: Run, group: Sequence[PersistentFailure]) -> str | Non
         when = index.separate(cells, index.set_of(suite) & ~index.set_of(cells)).when
     else:
         when = tuple(clause for cell in cells for clause in Table([cell]).separate([cell], 0).when)
-    never_passed = not any(
-        outcome.unsteady for failure in group for outcome in failure.cell.outcomes[-failure.runs :]
-    )
-    return draft_rule(when, first.cause, strict=never_passed)
+    red_runs = [outcome for failure in group for outcome in failure.cell.outcomes[-failure.runs :]]
+    return draft_rule(when, first.cause, strict=not any(outcome.unsteady for outcome in red_runs))
 
 
 def _describe_flaky(flaky: FlakyCell) -> str:
@@ -108,10 +103,8 @@ def _describe_failure(failure: PersistentFailure) -> str:
     if failure.before is None:
         return f"{text}, and not known to have passed before"
     changes = ["its config"] * failure.config_changed
-    changes += [
-        f"{name} {old or 'absent'} -> {new or 'absent'}"
-        for name, (old, new) in failure.version_changes.items()
-    ]
+    for package, (old, new) in failure.version_changes.items():
+        changes.append(f"{package} {old or 'absent'} -> {new or 'absent'}")
     if not changes:
         return f"{text}; its config and known package versions were those of run {failure.before.run}"
     return f"{text}; changed then: {', '.join(changes)}"

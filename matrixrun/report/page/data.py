@@ -91,7 +91,7 @@ class _DataBuilder:
             "status": get_status(judgement.verdict, judgement.red).rank,
             "reason": add_string(judgement.reason),
             "axes": [self._axis_indexes[cell.key].get(key, -1) for key in self.axes],
-            "rerun": [add_string(value, 2**17) for value in rerun_parts(self._run, cell)],
+            "rerun": [add_string(part, 2**17) for part in rerun_parts(self._run, cell)],
             "config": {key: index for key, index in sections.items() if self.base_config.get(key) != index},
             "attempts": [self._attempt_data(record, attempt, evidence) for attempt in attempts],
         }
@@ -147,8 +147,8 @@ class _DataBuilder:
         return data
 
     def _details_data(self, details: list[Detail]) -> dict[str, Any]:
-        data = [(label, self.string_table.add(text)) for label, text in details[:40] if text]
-        return {"details": data} if data else {}
+        pairs = [(label, self.string_table.add(text)) for label, text in details[:40] if text]
+        return {"details": pairs} if pairs else {}
 
     def _track_indexes(self, node: str, gpus: tuple[str, ...]) -> list[int]:
         return [self.tracks.setdefault((node, gpu), len(self.tracks)) for gpu in gpus or (None,)]

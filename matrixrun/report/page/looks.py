@@ -37,6 +37,4 @@ def get_status(label: str, red: bool = False) -> Status:
 
 
 # The verdicts, worst first.
-VERDICT_ORDER: list[Verdict] = sorted(
-    get_args(Verdict), key=lambda verdict: get_status(verdict, red=True).rank
-)
+VERDICT_ORDER: list[Verdict] = sorted(get_args(Verdict), key=lambda name: get_status(name, red=True).rank)
