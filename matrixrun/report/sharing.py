@@ -11,7 +11,7 @@ from matrixrun.plan.demand import demand_of, why_no_room
 from matrixrun.plan.job import Job
 from matrixrun.plan.schedule import Schedule
 from matrixrun.plan.sharing import KEY, VALUE, Saving, estimate_saving, takes_whole_gpus
-from matrixrun.report.account import seconds_of
+from matrixrun.report.account import total_seconds
 from matrixrun.report.text import duration
 
 
@@ -28,7 +28,7 @@ def saving_of_run(run: Run) -> Saving | None:
         return None
     nodes, jobs = run.started.nodes, []
     for record in run.records.values():
-        if seconds := seconds_of(record):
+        if seconds := total_seconds(record):
             config = record.cell.config_with(record.attempts[-1].workarounds)
             demand = demand_of(config, nodes)
             # A cell may have run on a node that joined after the start.
