@@ -1,1 +1,1 @@
-"""Reads suites, groups and overrides. The one home of Hydra and OmegaConf."""
+"""Reads suites, config groups and overrides. Only this package imports Hydra and OmegaConf."""

@@ -1,4 +1,4 @@
-"""An axis: a key that takes several values, or a name for several keys that move together."""
+"""Reads the axes of a matrix. An axis is a key with several values, or a named set of keys (paired)."""
 
 import math
 import re
@@ -14,18 +14,21 @@ from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.quantity import parse_size
 
 MAX_CELLS = 500_000
+_SWEEP_SYNTAX = re.compile(r",|^(range|choice|glob)\(")
 
 
 @dataclass(frozen=True, slots=True)
 class Option:
-    """One value of an axis. `label` is what ids and reports show, and `layer` what it sets."""
+    """One value of an axis."""
 
-    label: Any
-    layer: Layer
+    label: Any  # What ids and reports show.
+    layer: Layer  # What the value sets.
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One dimension of a matrix."""
+
     name: str
     options: tuple[Option, ...]
     where: str
@@ -35,7 +38,7 @@ class Axis:
         return not is_key(self.name)
 
     def named(self, node: Node) -> Option:
-        """The value of a paired axis that a row or an override asks for."""
+        """Return the value of a paired axis that an `include` row or an override names."""
         name = TEXT.read(node, self.name)
         found = next((option for option in self.options if option.label == name), None)
         if found is None:
@@ -45,36 +48,30 @@ class Axis:
 
 
 def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
+    """Read the mapping under `matrix`."""
     paired = {name for name, node in entries.items() if _is_paired(name, node)}
     flat = flatten(entries, whole=paired)
-    # Overrides may yet shrink a product, but this many values are too many to read.
+    # Overrides may still shrink a large product, so fail early only if the values are too many to read.
     if sum(len(node.items()) for node in flat.values()) > MAX_CELLS:
-        require_within_limit(
-            {name: len(node.items()) for name, node in flat.items()}, next(iter(flat.values())).where
-        )
+        lengths = {name: len(node.items()) for name, node in flat.items()}
+        require_within_limit(lengths, next(iter(flat.values())).where)
     axes = {}
     for name, node in flat.items():
-        if (
-            isinstance(node.value, Bare)
-            and re.search(r",|^(range|choice|glob)\(", node.value)
-            and "${" not in node.value
-        ):
-            node.fail(
-                f"the axis {name} is one text, {node.shown}", "write a list in brackets, or quote the text"
-            )
+        if isinstance(node.value, Bare) and _SWEEP_SYNTAX.search(node.value) and "${" not in node.value:
+            hint = "write a list in brackets, or quote the text"
+            node.fail(f"the axis {name} has the single value {node.display}", hint)
         if name in ("suite", "case"):
             node.fail(f"{name} cannot be written as an axis", "use `cases`, or suite=a,b with -m")
         if name in paired:
-            options = tuple(_paired_option(name, label, each) for label, each in node.value.items())
+            options = tuple(_read_paired_option(name, label, values) for label, values in node.value.items())
         elif not is_key(name) and any(isinstance(item.value, dict) for item in node.items()):
             hint = f"write {name}: {{wide: {{parallel.tp: 4}}, deep: {{parallel.pp: 4}}}}"
-            node.fail(f"{name} is no config key, and as a paired axis it needs a name for each value", hint)
+            node.fail(f"{name} is not a config key, and a paired axis needs a name for each value", hint)
         else:
             options = read_options(name, node.items())
         if not options:
-            node.fail(
-                f"the axis {name} has no values", "list some, or remove it; [null] leaves the key unset"
-            )
+            hint = "list some, or remove it; [null] leaves the key unset"
+            node.fail(f"the axis {name} has no values", hint)
         axes[name] = Axis(name, options, node.where)
     return axes
 
@@ -82,7 +79,7 @@ def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
 def _is_paired(name: str, node: Node) -> bool:
     if is_key(name) or not isinstance(node.value, dict):
         return False
-    values = [each.value for each in node.value.values()]
+    values = [item.value for item in node.value.values()]
     if not any(isinstance(value, dict) for value in values):
         return False
     if not re.fullmatch(r"[\w-]+", name):
@@ -90,7 +87,7 @@ def _is_paired(name: str, node: Node) -> bool:
     return True
 
 
-def _paired_option(name: str, label: str, node: Node) -> Option:
+def _read_paired_option(name: str, label: str, node: Node) -> Option:
     return Option(label, read_layer(node.entries(f"{name}.{label}")).for_cells("an axis"))
 
 
@@ -107,16 +104,16 @@ def read_options(name: str, nodes: Iterable[Node]) -> tuple[Option, ...]:
 
 def read_option(name: str, node: Node) -> Option:
     layer = read_layer({name: node})
-    own = next((each for each in layer if each.key == name), None)
-    if own is None:
+    direct = next((assignment for assignment in layer if assignment.key == name), None)
+    if direct is None:
         return Option(AS_TYPED.read(node, name), layer)
-    if type(own.value) is int and name.endswith(("memory", "weights")) and parse_size(node.value):
-        return Option(_size_label(own.value), layer)
-    return Option(own.written, layer)
+    if type(direct.value) is int and name.endswith(("memory", "weights")) and parse_size(node.value):
+        return Option(_size_label(direct.value), layer)
+    return Option(direct.written, layer)
 
 
 def _size_label(size: int) -> str:
-    """One spelling for `20GB`, `20 GiB` and `20Gi`, so that they give one id."""
+    """Spell a size in one way, so that `20GB`, `20 GiB` and `20Gi` give the same cell id."""
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         text = f"{size / 2**power:g}{unit}"
         if size >= 2**power and parse_size(text) == size:
@@ -124,9 +121,9 @@ def _size_label(size: int) -> str:
     return f"{size}B"
 
 
-def require_within_limit(lengths: Mapping[str, int], where: str, others: int = 0) -> int:
-    """The cells of a product of axes with these lengths, added to `others`."""
-    total = math.prod(lengths.values()) + others
+def require_within_limit(lengths: Mapping[str, int], where: str, earlier_cells: int = 0) -> int:
+    """Return `earlier_cells` plus the product of these axis lengths. Fail if that is over the limit."""
+    total = math.prod(lengths.values()) + earlier_cells
     if total > MAX_CELLS:
         count = f"at least {min(total, 10**30):,}"
         shape = " × ".join([f"{length:,} {name}" for name, length in lengths.items() if length > 1][:20])
@@ -136,10 +133,10 @@ def require_within_limit(lengths: Mapping[str, int], where: str, others: int = 0
 
 
 def require_apart(axes: Iterable[Axis]) -> None:
-    """With two axes on one key, an id would name a value that its cell does not have."""
+    """Fail if two axes set the same key, since a cell's id would then show a value that it lacks."""
     owners: dict[str, Axis] = {}
     for axis in axes:
-        for key in dict.fromkeys(each.key for option in axis.options for each in option.layer):
+        for key in dict.fromkeys(assignment.key for option in axis.options for assignment in option.layer):
             other = owners.setdefault(key, axis)
             if other is not axis:
                 hint = f"choose among the values of {other.name} instead" if other.paired else None
@@ -148,6 +145,6 @@ def require_apart(axes: Iterable[Axis]) -> None:
 
 
 def is_text(name: str) -> bool:
-    """Whether every value of this axis is text, so that `1` needs no quotes to be told from a number."""
+    """Return whether all values of this axis are text, so that an id can show `1` without quotes."""
     key = keys.find(name)
     return name in keys.GROUPS or not is_key(name) or (key is not None and key.type.is_text)

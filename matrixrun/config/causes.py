@@ -1,4 +1,4 @@
-"""Reads `conf/causes`: what the analyser knows about wrappers, noise and kinds."""
+"""Reads `conf/causes`: the patterns with which the log analyser recognises wrappers, noise and kinds."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,24 +8,26 @@ from typing import Any
 from matrixrun.cause.cause import KINDS
 from matrixrun.cause.patterns import CONDITIONS, LISTS, compile_pattern
 from matrixrun.config.node import Node
-from matrixrun.config.reader import read
+from matrixrun.config.reader import read_yaml
 from matrixrun.core.errors import nearest
 
 
 def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
-    """The JSON data for `Patterns`. Every folder adds to it; an earlier folder's kinds go first."""
+    """Return the JSON data for `Patterns`, merged from all folders. An earlier folder's kinds go first."""
     data: dict[str, list[Any]] = {key: [] for key in (*LISTS, "kinds")}
     for conf_dir in conf_dirs:
         for path in sorted((conf_dir / "causes").glob("*")):
             if path.suffix not in (".yaml", ".yml") or path.name.startswith("."):
                 continue
-            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-            for key, node in _entries(read(path, str(shown)).root, "a file of causes", data).items():
-                data[key] += map(_kind if key == "kinds" else _pattern, node.items())
+            name = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+            for key, node in _checked_entries(
+                read_yaml(path, str(name)).root, "a file of causes", data
+            ).items():
+                data[key] += map(_read_kind if key == "kinds" else _read_pattern, node.items())
     return data
 
 
-def _entries(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
+def _checked_entries(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
     entries = node.entries(what)
     for key, value in entries.items():
         if key not in known:
@@ -33,8 +35,8 @@ def _entries(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
     return entries
 
 
-def _kind(node: Node) -> dict[str, Any]:
-    entries = dict(_entries(node, "an entry of `kinds`", ("kind", *CONDITIONS)))
+def _read_kind(node: Node) -> dict[str, Any]:
+    entries = dict(_checked_entries(node, "an entry of `kinds`", ("kind", *CONDITIONS)))
     kind = entries.pop("kind", None)
     if kind is None or not entries:
         node.fail(
@@ -42,21 +44,23 @@ def _kind(node: Node) -> dict[str, Any]:
             "for example: {kind: network, error: StorageUnavailable}",
         )
     if kind.value not in KINDS:
-        kind.fail(f"{kind.shown} is not a kind", nearest(str(kind.value), KINDS))
+        kind.fail(f"{kind.display} is not a kind", nearest(str(kind.value), KINDS))
     conditions = {
-        key: [_pattern(item) for item in value.items() or [value]] for key, value in entries.items()
+        key: [_read_pattern(item) for item in value.items() or [value]] for key, value in entries.items()
     }
     return {"kind": str(kind.value), **conditions}
 
 
-def _pattern(node: Node) -> str:
+def _read_pattern(node: Node) -> str:
     if not isinstance(node.value, str):
         hint = "put it in 'single quotes' if it holds a colon or starts with a bracket"
-        node.fail(f"a pattern is text or a /regex/, not {node.shown}", hint)
+        node.fail(f"a pattern is text or a /regex/, not {node.display}", hint)
     try:
         compiled = compile_pattern(node.value)
     except (re.error, OverflowError, RecursionError) as error:
-        node.fail(f"{node.shown} is not a valid regex: {error}", "leave out the slashes to match plain text")
+        node.fail(
+            f"{node.display} is not a valid regex: {error}", "leave out the slashes to match plain text"
+        )
     if not node.value.strip() or all(map(compiled.search, ("", "AnyError: any", "site-packages/any.py"))):
-        node.fail(f"{node.shown} would match every error")
+        node.fail(f"{node.display} would match every error")
     return str(node.value)

@@ -1,4 +1,4 @@
-"""Reads a `when`. One that could never match through a slip of the pen is an error."""
+"""Reads `when` conditions. A condition that a typo would keep from ever matching is an error."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -6,26 +6,26 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.node import Bare, Node
-from matrixrun.config.values import AS_TYPED, COUNT, SIZE, TEXT, Type
+from matrixrun.config.values import AS_TYPED, COUNT, SIZE, TEXT, ValueType
 from matrixrun.core.when import amount, comparisons, is_glob, is_kept_as_typed, release
 
 When = tuple[Mapping[str, Any], ...]
 
 HARDWARE = {"gpu.name": TEXT, "gpu.capability": TEXT, "gpu.memory": SIZE}
-_NAMES = ("suite", "case", *keys.CELL_GROUPS)
-_MISSPELT_SIGN = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘’][<>!=])")
+_NAME_KEYS = ("suite", "case", *keys.CELL_GROUPS)  # These are matched against a name, such as an option's.
+_MISSPELT_OPERATOR = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘’][<>!=])")
 
 
 def read_when(node: Node, is_axis: Callable[[str], bool], *, hardware: bool = False) -> When:
-    """`is_axis` tells the names of paired axes. `hardware` allows the keys that placement decides."""
+    """Read a `when`. `is_axis` recognises paired axes, and `hardware` allows the `gpu.*` keys."""
     when = []
     for item in node.items():
         conditions: dict[str, Any] = {}
         for name, value in dotted(item.entries("a condition")):
-            if name in conditions and not any(each.merged for each in item.value.values()):
+            if name in conditions and not any(entry.is_merged for entry in item.value.values()):
                 value.fail(f"the key {name!r} is written twice", 'for a range, write ">=2,<8"')
             if name in HARDWARE and not hardware:
-                hint = "use `device`, or a rule, which is judged on the cell's GPU"
+                hint = "use `device`, or a rule, which is evaluated on the cell's GPU"
                 value.fail(f"{name} is not known until a cell is placed", hint)
             conditions[name] = read_condition(name, value, is_axis)
         if not conditions and isinstance(node.value, list):
@@ -35,6 +35,7 @@ def read_when(node: Node, is_axis: Callable[[str], bool], *, hardware: bool = Fa
 
 
 def dotted(entries: Mapping[str, Node], prefix: str = "") -> list[tuple[str, Node]]:
+    """Flatten nested mappings into (dotted key, value) pairs, keeping duplicates."""
     found = []
     for name, node in entries.items():
         nested = isinstance(node.value, dict) and node.value
@@ -43,58 +44,60 @@ def dotted(entries: Mapping[str, Node], prefix: str = "") -> list[tuple[str, Nod
 
 
 def read_condition(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str] = ()) -> Any:
-    return _expected(name, node, _type_of(name, node, is_axis, axes))
+    """Read the value that one key must have. `axes` are suggested if the key is unknown."""
+    return _read_expected(name, node, _key_type(name, node, is_axis, axes))
 
 
-def _type_of(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str]) -> Type:
+def _key_type(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str]) -> ValueType:
     if name in HARDWARE:
         return HARDWARE[name]
     if name in ("parallel.replicas.min", "parallel.replicas.max"):
         return COUNT
     if name.startswith("known_issues."):
         return AS_TYPED
-    if name in _NAMES or (keys.find(name) is None and is_axis(name)):
+    if name in _NAME_KEYS or (keys.find(name) is None and is_axis(name)):
         return TEXT
-    key = keys.require(name, node.where, (*_NAMES, *HARDWARE, *axes))
+    key = keys.require(name, node.where, (*_NAME_KEYS, *HARDWARE, *axes))
     if key in keys.RUN_KEYS and name != "device":
         node.fail(f"{name} is a key of the run, and of those only `device` can be matched")
     return key.type
 
 
-def _expected(name: str, node: Node, type: Type) -> Any:
+def _read_expected(name: str, node: Node, value_type: ValueType) -> Any:
     if node.blank or node.value == []:
         node.fail(f"the value of {name} is empty", 'put a comparison in quotes (">2"); write null for unset')
     if node.value is None:
         return None
     if isinstance(node.value, list):
-        return [_expected(name, item, type) for item in node.value]
+        return [_read_expected(name, item, value_type) for item in node.value]
     if isinstance(node.value, dict):
-        return type.read(node, name)
+        return value_type.read(node, name)
     text = str(node.value)
     if found := comparisons(text):
-        for sign, operand in found:
-            _check_comparison(name, Node(Bare(operand), node.where), sign, type)
+        for op, operand in found:
+            _check_comparison(name, Node(Bare(operand), node.where), op, value_type)
         return text
-    if _MISSPELT_SIGN.match(text) and re.search(r"\d", text):
+    if _MISSPELT_OPERATOR.match(text) and re.search(r"\d", text):
         node.fail(f"{text!r} is not a comparison", 'write >=, <=, >, <, != or ==, in plain quotes: ">=2"')
     if is_glob(text):
         return text
-    return type.read(node, name)
+    return value_type.read(node, name)
 
 
-def _check_comparison(name: str, operand: Node, sign: str, type: Type) -> None:
+def _check_comparison(name: str, operand: Node, op: str, value_type: ValueType) -> None:
+    """Fail unless the operand is something that this key can be compared with."""
     text = operand.value
     if not text:
-        operand.fail(f"the comparison {sign} for {name} has nothing to compare with")
-    if sign in ("==", "!="):
-        if text != "null" and not is_glob(text) and type.schema:
-            type.read(operand, name)
-    elif name.endswith("memory") and type.schema:
+        operand.fail(f"the comparison {op} for {name} has nothing to compare with")
+    if op in ("==", "!="):
+        if text != "null" and not is_glob(text) and value_type.schema:
+            value_type.read(operand, name)
+    elif name.endswith("memory") and value_type.schema:
         SIZE.read(operand, name)
     elif text.endswith(">"):
         return  # A token such as <image>, which matches as plain text.
     elif is_kept_as_typed(name, text) and "." in text:
-        hint = f"write {sign}{text}.0 for a version, or {sign}{float(text)} for a number"
+        hint = f"write {op}{text}.0 for a version, or {op}{float(text)} for a number"
         operand.fail(f"{text} may be a version or a number", hint)
     elif amount(text) is None and release(text) is None:
         hint = "compare with a number, a size, a duration or a version"

@@ -1,4 +1,4 @@
-"""The values of overrides, through Hydra's parser."""
+"""Parses the values of command-line overrides with Hydra's grammar."""
 
 import re
 import shlex
@@ -18,12 +18,12 @@ from matrixrun.config.axis import MAX_CELLS
 from matrixrun.config.node import Bare, Node
 from matrixrun.core.errors import ConfigError
 
-# One value of a sweep, in quotes or with nothing of the grammar in it.
-_ITEM = re.compile(r""" *(?:'[^'\\]*'|"[^"\\]*"|[^\s,'"()\[\]{}\\][^,'"()\[\]{}\\]*) *""")
+# One value of a sweep: either quoted, or free of the grammar's special characters.
+_SWEEP_ITEM = re.compile(r""" *(?:'[^'\\]*'|"[^"\\]*"|[^\s,'"()\[\]{}\\][^,'"()\[\]{}\\]*) *""")
 
 
-class _Visitor(HydraOverrideVisitor):
-    """Keeps what was typed, where Hydra would turn `2.10` into 2.1, unless a function computes with it."""
+class _TextKeepingVisitor(HydraOverrideVisitor):
+    """Keeps numbers as typed, unless a function computes with them. Hydra would turn `2.10` into 2.1."""
 
     def visitPrimitive(self, ctx: Any) -> Any:
         value = super().visitPrimitive(ctx)
@@ -40,21 +40,21 @@ class _Visitor(HydraOverrideVisitor):
         return Bare(value) if isinstance(value, str) else value
 
 
-def read_values(
-    key: str, text: str, where: str, options: Callable[[], list[str]]
+def parse_values(
+    key: str, text: str, where: str, list_options: Callable[[], list[str]]
 ) -> tuple[tuple[Node, ...], bool]:
-    """The values that `key=text` gives, and whether they are a sweep."""
+    """Return the values in `key=text`, and whether they are a sweep."""
     try:
         value = _parse(text)
     except (HydraException, RecursionError, ValueError) as error:
-        nodes = _outside_the_grammar(key, text, where, error)
+        nodes = _parse_leniently(key, text, where, error)
         return nodes, len(nodes) > 1
     if not isinstance(value, types.Sweep | types.Glob):
-        return (_node(value, where),), False
-    values = _swept(value, where, options)
+        return (_wrap(value, where),), False
+    values = _sweep_values(value, where, list_options)
     if not values:
         raise ConfigError(where, "the sweep has no values")
-    return tuple(_node(each, where) for each in values), True
+    return tuple(_wrap(item, where) for item in values), True
 
 
 def _parse(text: str) -> Any:
@@ -64,19 +64,20 @@ def _parse(text: str) -> Any:
         recognizer.removeErrorListeners()
         recognizer.addErrorListener(HydraErrorListener())
     tree = parser.override()  # type: ignore[no-untyped-call]
-    return _Visitor(create_functions()).visitValue(tree.value()) if tree.value() else ""
+    return _TextKeepingVisitor(create_functions()).visitValue(tree.value()) if tree.value() else ""
 
 
-def _swept(value: Any, where: str, options: Callable[[], list[str]]) -> list[Any]:
+def _sweep_values(value: Any, where: str, list_options: Callable[[], list[str]]) -> list[Any]:
+    """List the values of a choice, a glob or a range."""
     if isinstance(value, types.ChoiceSweep):
         return list(value.list)
     if isinstance(value, types.Glob):
-        names = options()
+        names = list_options()
         if not (chosen := value.filter(names)):
             hint = (
                 f"it chooses from {', '.join(names)}"
                 if names
-                else "it works on suites, groups and named axes"
+                else "globs work on suites, groups and named axes"
             )
             raise ConfigError(where, "the glob matches nothing", hint)
         return list(chosen)
@@ -85,47 +86,50 @@ def _swept(value: Any, where: str, options: Callable[[], list[str]]) -> list[Any
     if not value.step:
         raise ConfigError(where, "the step of a range cannot be 0")
     if not ((value.stop or 0) - (value.start or 0)) / value.step <= MAX_CELLS:
-        raise ConfigError(where, f"the range passes the limit of {MAX_CELLS:,} cells")
-    # Hydra's steps gather binary noise, which would put 0.30000000000000004 in an id.
-    return [float(f"{each:.12g}") if isinstance(each, float) else each for each in value.range()]
+        raise ConfigError(where, f"the range exceeds the limit of {MAX_CELLS:,} cells")
+    # Hydra accumulates rounding errors, which would put 0.30000000000000004 in a cell's id.
+    return [float(f"{item:.12g}") if isinstance(item, float) else item for item in value.range()]
 
 
-def _node(value: Any, where: str, depth: int = 0) -> Node:
+def _wrap(value: Any, where: str, depth: int = 0) -> Node:
     if depth > reader.MAX_DEPTH:
         raise ConfigError(where, f"is nested deeper than the limit of {reader.MAX_DEPTH} levels")
     if isinstance(value, types.Sweep | types.Glob):
         raise ConfigError(where, "a sweep cannot be inside another value")
     if isinstance(value, list):
-        return Node([_node(each, where, depth + 1) for each in value], where)
+        return Node([_wrap(item, where, depth + 1) for item in value], where)
     if isinstance(value, dict):
-        return Node({str(name): _node(each, where, depth + 1) for name, each in value.items()}, where)
+        return Node({str(name): _wrap(item, where, depth + 1) for name, item in value.items()}, where)
     return Node.of(value.text if isinstance(value, types.QuotedString) else value, where)
 
 
-def _outside_the_grammar(key: str, text: str, where: str, error: Exception) -> tuple[Node, ...]:
-    """Hydra refuses `=`, `#`, accents and JSON. Where only one reading is possible, take it."""
+def _parse_leniently(key: str, text: str, where: str, error: Exception) -> tuple[Node, ...]:
+    """Parse text that Hydra rejects, such as `=`, `#`, accents and JSON, if it has only one meaning."""
     parts = [part.strip() for part in text.split(",")]
-    grammar = r"""['"()\[\]{}\\]""" if len(parts) > 1 else r"""^\s*(?:['"\[{]|\w+\()|\\"""
-    if all(parts) and not re.search(grammar, text):
+    grammar_syntax = r"""['"()\[\]{}\\]""" if len(parts) > 1 else r"""^\s*(?:['"\[{]|\w+\()|\\"""
+    if all(parts) and not re.search(grammar_syntax, text):
         return tuple(Node(Bare(part), where) for part in parts)
-    if len(items := _ITEM.findall(text)) > 1 and ",".join(items) == text:
+    if len(items := _SWEEP_ITEM.findall(text)) > 1 and ",".join(items) == text:
         words = [item.strip() for item in items]
         return tuple(Node(word[1:-1] if word[0] in "'\"" else Bare(word), where) for word in words)
     if text.startswith(("[", "{")) and "#" not in text:
         try:
-            return (_placed(reader.parse(text, where), where),)
+            return (_relocate(reader.parse(text, where), where),)
         except (ConfigError, UnicodeError):
             pass
     quoted = types.QuotedString(text, types.Quote.single).with_quotes()
-    typed = f"{key}={quoted}"
-    pasted = shlex.quote(typed) if re.search(r'["$`\\!]', typed) else f'"{typed}"'
+    argument = f"{key}={quoted}"
+    shell_argument = shlex.quote(argument) if re.search(r'["$`\\!]', argument) else f'"{argument}"'
     detail = str(error).partition(" expecting")[0][:160] or "it has a character that needs quotes"
-    raise ConfigError(where, f"cannot be parsed: {detail}", f"if the value is plain text, write {pasted}")
+    raise ConfigError(
+        where, f"cannot be parsed: {detail}", f"if the value is plain text, write {shell_argument}"
+    )
 
 
-def _placed(node: Node, where: str) -> Node:
+def _relocate(node: Node, where: str) -> Node:
+    """Give a value and everything inside it this location."""
     if isinstance(node.value, list):
-        return Node([_placed(each, where) for each in node.value], where)
+        return Node([_relocate(item, where) for item in node.value], where)
     if isinstance(node.value, dict):
-        return Node({name: _placed(each, where) for name, each in node.value.items()}, where)
+        return Node({name: _relocate(item, where) for name, item in node.value.items()}, where)
     return Node(node.value, where)

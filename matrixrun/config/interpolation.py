@@ -1,7 +1,7 @@
-"""`${...}` as in OmegaConf, whose parser handles all but plain references.
+"""Resolves `${...}` as OmegaConf does, using its parser for everything but plain references.
 
-Resolving through a DictConfig costs about a millisecond a cell, so templates are parsed once and read
-from plain dicts.
+Resolving through a DictConfig costs about a millisecond a cell, so templates are parsed once and resolved
+against plain dicts.
 """
 
 import functools
@@ -12,51 +12,50 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from matrixrun.config.node import Bare, Node
-from matrixrun.config.values import Type
+from matrixrun.config.values import ValueType
 from matrixrun.core.errors import ConfigError, nearest
 
-MAX_CHARACTERS = 2**20
-MAX_CHAIN = 50
+_MAX_CHARACTERS = 2**20
+_MAX_DEPTH = 50
 
 _REFERENCE = re.compile(r"\$\{([A-Za-z_][\w.-]*)\}")
-_ESCAPE = "for the text itself, write \\${ in place of ${ (in YAML's double quotes, \\\\${)"
+_ESCAPE_HINT = "for the text itself, write \\${ in place of ${ (in YAML's double quotes, \\\\${)"
 _ABSENT: Any = object()
 
 
 @dataclass(frozen=True, slots=True)
 class Deferred:
-    """A value that can be read only once the rest of its cell is known.
-
-    `last` holds what it last referred to and what came of it, so that cells that agree share one value.
-    """
+    """A value that can be read only once the rest of its cell is known."""
 
     node: Node
     key: str
-    type: Type
+    type: ValueType
+    # At most one pair: the references that were last used, and the result. Cells that agree share it.
     last: list[tuple[list[tuple[str, Any]], Any]] = field(default_factory=list, compare=False)
 
 
 def is_deferred(node: Node) -> bool:
-    """Whether it holds an interpolation. A malformed one is an error now, not in some later cell."""
+    """Return whether the value has an interpolation. Fail on a malformed one now, not in a later cell."""
     if isinstance(node.value, str):
         if "${" not in node.value:
             return False
         try:
-            _parsed(node.value)
+            _parse_template(node.value)
         except ValueError as error:
-            node.fail(f"{node.shown} is not a valid interpolation: {error}", _ESCAPE)
+            node.fail(f"{node.display} is not a valid interpolation: {error}", _ESCAPE_HINT)
         return True
     inner = node.value.values() if isinstance(node.value, dict) else node.value or ()
-    return sum(map(is_deferred, inner)) > 0
+    return sum(map(is_deferred, inner)) > 0  # Unlike `any`, this checks the syntax of every item.
 
 
-def is_missing(node: Node) -> bool:
+def is_mandatory(node: Node) -> bool:
+    """Return whether the value is `???`, which an override must replace."""
     return isinstance(node.value, Bare) and node.value == "???"
 
 
 @functools.cache
-def _parsed(text: str) -> Any:
-    """Text and references in turn, or where that is not enough, OmegaConf's parse tree."""
+def _parse_template(text: str) -> Any:
+    """Return alternating text and references, or OmegaConf's parse tree if the template has more syntax."""
     parts = _REFERENCE.split(text)
     if not any("${" in part for part in parts) and "\\${" not in text:
         return parts
@@ -74,20 +73,18 @@ def _parse_tree(text: str, rule: str, mode: str) -> Any:
 
 
 class Resolver:
-    """Reads a config that holds Deferred values, resolving only those asked for.
-
-    `names` are what `${...}` can name beside the config: the suite, the case, paired axes.
-    """
+    """Reads a config that contains Deferred values, resolving only those that are asked for."""
 
     def __init__(self, config: Mapping[str, Any], names: Mapping[str, Any]) -> None:
         self.config = config
-        self.names = names
-        self._done: dict[str, Any] = {}
-        self._chain: list[Deferred] = []
-        self._seen: list[tuple[str, Any]] = []
-        self._spent = 0
+        self.names = names  # What `${...}` can refer to besides the config: suite, case, paired axes.
+        self._resolved: dict[str, Any] = {}
+        self._in_progress: list[Deferred] = []
+        self._references: list[tuple[str, Any]] = []
+        self._characters_used = 0
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the resolved value of a dotted key."""
         found: Any = self.config
         for part in key.split("."):
             if type(found) is Deferred:
@@ -104,37 +101,41 @@ class Resolver:
 
     def resolve(self, value: Any) -> Any:
         if type(value) is dict:
-            return {name: self.resolve(each) for name, each in value.items()}
+            return {name: self.resolve(item) for name, item in value.items()}
         if type(value) is not Deferred:
             return value
-        if value.key not in self._done:
-            self._done[value.key] = self._read(value)
-        return self._done[value.key]
+        if value.key not in self._resolved:
+            self._resolved[value.key] = self._read(value)
+        return self._resolved[value.key]
 
     def _read(self, value: Deferred) -> Any:
-        if is_missing(value.node):
+        """Resolve one value, reusing its last result if everything that it refers to is unchanged."""
+        if is_mandatory(value.node):
             hint = f"give it one, as in {value.key}=VALUE; for the text itself, write '???' in quotes"
-            value.node.fail(f"{value.key} is ???, which asks for a value", hint)
-        keys = [each.key for each in self._chain]
+            value.node.fail(f"{value.key} is ???, so it needs a value", hint)
+        keys = [deferred.key for deferred in self._in_progress]
         if value.key in keys:
-            value.node.fail(f"interpolation goes in a circle: {' -> '.join([*keys, value.key])}")
-        if len(keys) >= MAX_CHAIN:
-            value.node.fail(f"interpolations refer to each other more than {MAX_CHAIN} deep")
-        self._chain.append(value)
-        if not value.last or any(self.get(path, _ABSENT) is not seen for path, seen in value.last[0][0]):
-            outer, self._seen = self._seen, []
+            value.node.fail(
+                f"interpolations refer to each other in a circle: {' -> '.join([*keys, value.key])}"
+            )
+        if len(keys) >= _MAX_DEPTH:
+            value.node.fail(f"interpolations refer to each other more than {_MAX_DEPTH} deep")
+        self._in_progress.append(value)
+        if not value.last or any(self.get(path, _ABSENT) is not used for path, used in value.last[0][0]):
+            outer_references, self._references = self._references, []
             result = value.type.read(self._substitute(value.node, value.key), value.key)
-            value.last[:] = [(self._seen, result)]
-            self._seen = outer
-        self._chain.pop()
+            value.last[:] = [(self._references, result)]
+            self._references = outer_references
+        self._in_progress.pop()
         return value.last[0][1]
 
     def _substitute(self, node: Node, key: str) -> Node:
+        """Replace the interpolations anywhere inside a value."""
         value = node.value
         if isinstance(value, list):
-            value = [self._substitute(each, f"{key}.{index}") for index, each in enumerate(value)]
+            value = [self._substitute(item, f"{key}.{index}") for index, item in enumerate(value)]
         elif isinstance(value, dict):
-            value = {name: self._substitute(each, f"{key}.{name}") for name, each in value.items()}
+            value = {name: self._substitute(item, f"{key}.{name}") for name, item in value.items()}
         elif value is not None and "${" in value:
             return Node.of(self._evaluate(node, key), node.where)
         else:
@@ -142,31 +143,35 @@ class Resolver:
         return Node(value, node.where)
 
     def _evaluate(self, node: Node, key: str) -> Any:
-        parsed = _parsed(node.value)
+        """Evaluate one template. One that is a single reference keeps the type of what it refers to."""
+        parsed = _parse_template(node.value)
         if not isinstance(parsed, list):
             return self._visit(parsed, node, key)
         if len(parsed) == 3 and not parsed[0] and not parsed[2]:
-            return self._refer(parsed[1], node, key)
-        return "".join(
-            [str(self._refer(part, node, key)) if i % 2 else part for i, part in enumerate(parsed)]
-        )
+            return self._dereference(parsed[1], node, key)
+        parts = [str(self._dereference(part, node, key)) if i % 2 else part for i, part in enumerate(parsed)]
+        return "".join(parts)
 
-    def _refer(self, name: str, node: Node, key: str, default: Any = _ABSENT) -> Any:
+    def _dereference(self, name: str, node: Node, key: str, default: Any = _ABSENT) -> Any:
+        """Return the value that `${name}` refers to. Leading dots make it relative to `key`."""
         path = name.replace("[", ".").replace("]", "")
         if dots := len(name) - len(name.lstrip(".")):
             path = ".".join([*key.split(".")[:-dots], path.lstrip(".")])
-        self._seen.append((path, found := self.get(path, _ABSENT)))
+        found = self.get(path, _ABSENT)
+        self._references.append((path, found))
         found = default if found is _ABSENT else found
         if found is _ABSENT:
-            near = nearest(path, [*_dotted(self.config), *self.names])
-            variable = f"for an environment variable, write ${{oc.env:{name}}}"
-            node.fail(f"${{{name}}} names no key", f"{near if near.endswith('?') else variable}\n  {_ESCAPE}")
-        self._spent += len(str(found))
-        if self._spent > MAX_CHARACTERS:
-            node.fail(f"interpolation passes the limit of {MAX_CHARACTERS >> 20} MiB of text in one cell")
+            suggestion = nearest(path, [*_all_keys(self.config), *self.names])
+            env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
+            hint = suggestion if suggestion.endswith("?") else env_hint
+            node.fail(f"${{{name}}} names no key", f"{hint}\n  {_ESCAPE_HINT}")
+        self._characters_used += len(str(found))
+        if self._characters_used > _MAX_CHARACTERS:
+            node.fail(f"interpolation exceeds the limit of {_MAX_CHARACTERS >> 20} MiB of text in one cell")
         return found
 
     def _visit(self, tree: Any, node: Node, key: str) -> Any:
+        """Evaluate an OmegaConf parse tree."""
         from omegaconf.errors import OmegaConfBaseException
         from omegaconf.grammar_visitor import GrammarVisitor
 
@@ -176,20 +181,20 @@ class Resolver:
             return self._visit(_parse_tree(str(text), "singleElement", "VALUE_MODE"), node, key)
 
         resolvers: dict[str, Callable[..., Any]] = {
-            "oc.env": functools.partial(_variable, node),
-            "oc.select": lambda name, default=None: self._refer(str(name), node, key, default),
+            "oc.env": functools.partial(_read_environment, node),
+            "oc.select": lambda name, default=None: self._dereference(str(name), node, key, default),
             "oc.decode": decode,
         }
 
         def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
             if name not in resolvers:
-                node.fail(f"there is no resolver {name!r}", f"{nearest(name, resolvers)}\n  {_ESCAPE}")
+                node.fail(f"there is no resolver {name!r}", f"{nearest(name, resolvers)}\n  {_ESCAPE_HINT}")
             return resolvers[name](*args)
 
         try:
-            return GrammarVisitor(lambda name, _: self._refer(name, node, key), call, None).visit(tree)
+            return GrammarVisitor(lambda name, _: self._dereference(name, node, key), call, None).visit(tree)
         except (OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
-            raise ConfigError(node.where, f"cannot resolve {node.shown}: {error}", _ESCAPE) from None
+            raise ConfigError(node.where, f"cannot resolve {node.display}: {error}", _ESCAPE_HINT) from None
 
 
 def _implied_driver(config: Mapping[str, Any]) -> str:
@@ -200,17 +205,16 @@ def _implied_driver(config: Mapping[str, Any]) -> str:
     return "pytest" if config["pytest"]["tests"] or config["pytest"]["test"] else "vllm"
 
 
-def _variable(node: Node, name: Any, default: Any = _ABSENT) -> str | None:
+def _read_environment(node: Node, name: Any, default: Any = _ABSENT) -> str | None:
     value = os.environ.get(str(name), default)
     if value is _ABSENT:
-        node.fail(
-            f"the environment variable {name} is not set", f"set it, or write ${{oc.env:{name},DEFAULT}}"
-        )
+        hint = f"set it, or write ${{oc.env:{name},DEFAULT}}"
+        node.fail(f"the environment variable {name} is not set", hint)
     return None if value is None else str(value)
 
 
-def _dotted(config: Mapping[str, Any]) -> list[str]:
+def _all_keys(config: Mapping[str, Any]) -> list[str]:
     nested = [
-        f"{name}.{key}" for name, inner in config.items() if type(inner) is dict for key in _dotted(inner)
+        f"{name}.{key}" for name, inner in config.items() if type(inner) is dict for key in _all_keys(inner)
     ]
     return [*config, *nested]

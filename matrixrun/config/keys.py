@@ -12,6 +12,7 @@ from matrixrun.config.node import Node
 from matrixrun.config.values import (
     ARGUMENT,
     AS_TYPED,
+    BOOLEAN,
     COMMAND,
     COUNT,
     COVERAGE,
@@ -20,12 +21,11 @@ from matrixrun.config.values import (
     REPLICAS,
     SHARD,
     SIZE,
-    SWITCH,
     TEXT,
-    Type,
+    ValueType,
     choice,
     integer,
-    many,
+    list_of,
     number,
     optional,
     pattern,
@@ -54,7 +54,7 @@ class Key:
     """A name that ends in `.*` is an open mapping of names, and in `.**` one whose values nest."""
 
     name: str
-    type: Type
+    type: ValueType
     default: Any
     help: str
 
@@ -67,7 +67,7 @@ class Key:
         return self.name.endswith("*")
 
     @property
-    def nests(self) -> bool:
+    def is_nested(self) -> bool:
         return self.name.endswith("**")
 
 
@@ -85,7 +85,7 @@ def _driver(node: Node, key: str) -> str:
     return name
 
 
-_DRIVER = Type(_driver, {"type": "string", "examples": list(DRIVERS)}, is_text=True)
+_DRIVER = ValueType(_driver, {"type": "string", "examples": list(DRIVERS)}, is_text=True)
 _FUNCTION = pattern("module:name", r"[\w./-]+:[\w.]+")
 _CORES = number("a number of cores above 0", lambda value: value > 0)
 _SHARE = number("a share from 0 to below 1, such as 0.1", lambda value: 0 <= value < 1)
@@ -100,9 +100,9 @@ CELL_KEYS = (
     Key("model.kv_heads", optional(COUNT), None, "Key-value heads."),
     Key("model.layers", optional(COUNT), None, "Hidden layers."),
     Key("model.head_dim", optional(COUNT), None, "The size of one head."),
-    Key("model.weights", optional(size(least_plain=1024)), None, "The size of the weights as stored."),
+    Key("model.weights", optional(size(min_plain_bytes=1024)), None, "The size of the weights as stored."),
     Key("model.dtype", optional(TEXT), None, "The type of the weights as stored, such as `bfloat16`."),
-    Key("model.needs_gpu", SWITCH, False, "Whether the model is too large to be worth a CPU."),
+    Key("model.needs_gpu", BOOLEAN, False, "Whether the model is too large to be worth a CPU."),
     Key("parallel.tp", COUNT, 1, "Tensor parallel size."),
     Key("parallel.pp", COUNT, 1, "Pipeline parallel size."),
     Key("parallel.replicas", REPLICAS, 1, "Copies of the engine, or `{min, max}`, which reserves the most."),
@@ -111,22 +111,22 @@ CELL_KEYS = (
     Key("vars.**", AS_TYPED, {}, "Your own values."),
     Key("env.*", optional(TEXT), {}, "Environment variables."),
     Key("workload.task", TEXT, "generate", "What is asked of the model."),
-    Key("workload.rows", optional(COUNT), None, "How many rows are sent."),
+    Key("workload.rows", optional(COUNT), None, "How list_of rows are sent."),
     Key("workload.data.**", AS_TYPED, None, "The rows, or where they come from."),
     Key("workload.sampling.**", ARGUMENT, {}, "Sampling parameters. Greedy by default."),
-    Key("workload.phases", many(ARGUMENT), [], "Phases that run in turn on one engine."),
+    Key("workload.phases", list_of(ARGUMENT), [], "Phases that run in turn on one engine."),
     Key("workload.checks.**", ARGUMENT, {}, "Checks on the answers."),
     Key("compare.*", AS_TYPED, {}, "Axes that must not change the answer, each with its baseline value."),
     Key("command", optional(COMMAND), None, "An argument list, run without a shell from the working folder."),
     Key("function", optional(_FUNCTION), None, "`module:name`, called with the cell's config."),
-    Key("pytest.tests", many(TEXT), [], "Folders, files or node ids for pytest to collect. Unset: what plain `pytest` would."),
-    Key("pytest.args", many(TEXT), [], "Further arguments of pytest, such as `[-m, gpu]`."),
+    Key("pytest.tests", list_of(TEXT), [], "Folders, files or node ids for pytest to collect. Unset: what plain `pytest` would."),
+    Key("pytest.args", list_of(TEXT), [], "Further arguments of pytest, such as `[-m, gpu]`."),
     Key("pytest.per", choice("test", "file"), "test", "Whether a cell is one `test` or one `file`."),
     Key("pytest.test", optional(TEXT), None, "The test or file that the cell runs. Unset: an axis of all that are collected."),
     Key("environment.python", optional(TEXT), None, "The interpreter. Unset: matrixrun's own."),
     Key("environment.packages.*", optional(TEXT), {}, "Versions of packages to build an environment from."),
-    Key("environment.paths", optional(many(TEXT)), None, "Folders that are importable on the nodes. Unset: the working folder."),
-    Key("environment.preload", many(TEXT), [], "Modules that a warm start imports ahead."),
+    Key("environment.paths", optional(list_of(TEXT)), None, "Folders that are importable on the nodes. Unset: the working folder."),
+    Key("environment.preload", list_of(TEXT), [], "Modules that a warm start imports ahead."),
     Key("start", choice("warm", "cold"), "warm", "`warm` forks with the imports done; `cold` starts a new interpreter."),
     Key("compile_cache", choice("seeded", "private", "shared"), "seeded", "`seeded` starts an attempt with what passing attempts have compiled, and `private` with an empty cache. `shared` is `seeded`, but a failure also deletes what the attempt started with."),
     Key("resources.gpus", optional(integer(0)), None, "GPUs. Unset: tp × pp × replicas for a model driver, else 0."),
@@ -138,7 +138,7 @@ CELL_KEYS = (
     Key("timeout.silence", optional(DURATION), 600, "The longest time without output or progress. 0 turns it off."),
     Key("timeout.grace", optional(DURATION), 15, "How long the rest may wait after a rank died. 0 turns it off."),
     Key("retry.attempts", COUNT, 3, "The most attempts, the first included."),
-    Key("retry.kinds", optional(many(choice(*KINDS, "any"))), None, "The kinds of cause worth another attempt, or `[any]`. Unset: those that a retry can mend."),
+    Key("retry.kinds", optional(list_of(choice(*KINDS, "any"))), None, "The kinds of cause worth another attempt, or `[any]`. Unset: those that a retry can mend."),
     Key("retry.backoff", DURATION, 1.0, "The wait before the first retry."),
 )
 
@@ -154,13 +154,13 @@ RUN_KEYS = (
     Key("cluster.max_per_gpu", COUNT, _RUN.cluster.max_per_gpu, "The most cells on one GPU."),
     Key("cluster.lease_timeout", DURATION, _RUN.cluster.lease_timeout, "How long to wait for GPUs that others hold."),
     Key("reports.dir", optional(TEXT), _RUN.reports.dir, "The run's folder, new or empty. Unset: a new one under `reports/`."),
-    Key("reports.log_cap", size(least_plain=1024), _RUN.reports.log_cap, "The most that is kept of one attempt's log."),
+    Key("reports.log_cap", size(min_plain_bytes=1024), _RUN.reports.log_cap, "The most that is kept of one attempt's log."),
     Key("unfit", choice("skip", "fail"), _RUN.unfit, "`skip` or `fail` a cell that cannot run on this hardware."),
     Key("leaks", choice("report", "fail"), _RUN.leaks, "`report` what a cell leaves behind, or `fail` the cell."),
-    Key("compile_cache_size", size(least_plain=1024), _RUN.compile_cache_size, "The most that the compile cache may take on a node. The least recently used entries are deleted first."),
-    Key("max_failures", optional(COUNT), _RUN.max_failures, "Stop after this many red cells."),
+    Key("compile_cache_size", size(min_plain_bytes=1024), _RUN.compile_cache_size, "The most that the compile cache may take on a node. The least recently used entries are deleted first."),
+    Key("max_failures", optional(COUNT), _RUN.max_failures, "Stop after this list_of red cells."),
     Key("budget", optional(DURATION), _RUN.budget, "A time limit for the run."),
-    Key("repeat", COUNT, _RUN.repeat, "Run each cell this many times."),
+    Key("repeat", COUNT, _RUN.repeat, "Run each cell this list_of times."),
     Key("history", optional(FILE), _RUN.history, "The file in which runs remember durations, memory and verdicts. `null` turns it off."),
     Key("coverage", optional(COVERAGE), _RUN.coverage, "`pairwise`, or a strength such as 3: run only enough cells to cover each such combination of values. Unset or `full`: all."),
     Key("shard", optional(SHARD), _RUN.shard, "`2/4` runs the second of four parts of the cells."),

@@ -1,4 +1,4 @@
-"""Keys and values in one spelling, whether they were nested or dotted, in a file or an argument."""
+"""Turns nested or dotted keys, from a file or an argument, into typed assignments that can be merged."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from matrixrun.config import keys
-from matrixrun.config.interpolation import Deferred, is_deferred, is_missing
+from matrixrun.config.interpolation import Deferred, is_deferred, is_mandatory
 from matrixrun.config.node import Node
 from matrixrun.config.reader import MAX_DEPTH
-from matrixrun.config.values import AS_TYPED, TEXT, Type, optional
+from matrixrun.config.values import AS_TYPED, TEXT, ValueType, optional
 
 UNSET: Final = object()
-"""The value that takes a name out of an open mapping."""
+"""Assigning this removes an entry from an open mapping such as `env`."""
 
 _OPTION = optional(TEXT)
 
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
-    """`value` is JSON, Deferred or UNSET. `path` differs from the split key where a name holds a dot."""
+    """One value for one dotted key."""
 
     key: str
-    path: tuple[str, ...]
-    value: Any
+    path: tuple[str, ...]  # The key's parts. A part may contain a dot, as in `compare.parallel.tp`.
+    value: Any  # JSON, Deferred or UNSET.
     node: Node
 
     @property
     def written(self) -> Any:
-        """The value, with interpolations left as they were written."""
+        """The value, with interpolations left unresolved."""
         if type(self.value) is Deferred:
             return AS_TYPED.read(self.node, self.key)
         return None if self.value is UNSET else self.value
@@ -36,12 +36,12 @@ class Assignment:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """What one source sets, later over earlier: groups' options, keys of a cell and of a run, and rules."""
+    """Everything that one source sets. In `a + b`, b takes precedence."""
 
-    choices: Mapping[str, Assignment] = field(default_factory=dict)
-    values: tuple[Assignment, ...] = ()
-    run: tuple[Assignment, ...] = ()
-    rules: tuple[Assignment, ...] = ()
+    choices: Mapping[str, Assignment] = field(default_factory=dict)  # The chosen option of each group.
+    values: tuple[Assignment, ...] = ()  # Keys of a cell.
+    run: tuple[Assignment, ...] = ()  # Keys of the run.
+    rules: tuple[Assignment, ...] = ()  # Changes to fields of rules.
 
     def __add__(self, later: "Layer") -> "Layer":
         choices = {**self.choices, **later.choices}
@@ -53,45 +53,48 @@ class Layer:
     @classmethod
     def of(cls, assignments: Iterable[Assignment]) -> "Layer":
         choices, values, run, rules = {}, [], [], []
-        for each in assignments:
-            if each.key in keys.GROUPS:
-                choices[each.key] = each
-            elif each.path[0] == "known_issues":
-                rules.append(each)
-            elif each.path[0] in keys.RUN_ROOTS:
-                run.append(each)
+        for assignment in assignments:
+            if assignment.key in keys.GROUPS:
+                choices[assignment.key] = assignment
+            elif assignment.path[0] == "known_issues":
+                rules.append(assignment)
+            elif assignment.path[0] in keys.RUN_ROOTS:
+                run.append(assignment)
             else:
-                values.append(each)
+                values.append(assignment)
         return cls(choices, tuple(values), tuple(run), tuple(rules))
 
     def for_cells(self, place: str) -> "Layer":
-        """This layer, which differs from cell to cell and so cannot hold a key of the run."""
-        if each := self.run[0] if self.run else self.choices.get("cluster"):
+        """Return this layer, which varies between cells. Fail if it sets a key of the whole run."""
+        if assignment := self.run[0] if self.run else self.choices.get("cluster"):
             hint = "give it one value, in the suite's `set` or on the command line"
-            each.node.fail(f"{each.key} is a key of the whole run, so it cannot be {place}", hint)
+            assignment.node.fail(f"{assignment.key} is a key of the whole run, so it cannot be {place}", hint)
         return self
 
 
 def read_layer(entries: Mapping[str, Node]) -> Layer:
-    found = (assignment(name, node) for name, node in flatten(entries).items() if not _is_empty(name, node))
-    return Layer.of(found)
+    flat = flatten(entries)
+    return Layer.of(_read_assignment(name, node) for name, node in flat.items() if not _is_empty(name, node))
 
 
 def flatten(entries: Mapping[str, Node], whole: Collection[str] = ()) -> dict[str, Node]:
-    """Dotted keys for nested ones. The values of the keys in `whole` are not taken apart."""
+    """Turn nested keys into dotted ones. The values of the keys in `whole` are not taken apart."""
     flat: dict[str, Node] = {}
     overridable: set[str] = set()
 
-    def walk(prefix: str, inner: Mapping[str, Node], merged: bool) -> None:
+    def walk(prefix: str, inner: Mapping[str, Node], is_merged: bool) -> None:
         for part, node in inner.items():
             name = prefix + part
-            if name not in whole and isinstance(node.value, dict) and _opens(name, node.value):
-                walk(f"{name}.", node.value, merged or node.merged)
+            if name not in whole and isinstance(node.value, dict) and _holds_keys(name, node.value):
+                walk(f"{name}.", node.value, is_merged or node.is_merged)
                 continue
             if name in flat and name not in overridable:
                 node.fail(f"the key {name!r} is written twice", f"it is also at {flat[name].where}")
             flat[name] = node
-            (overridable.add if merged or node.merged else overridable.discard)(name)
+            if is_merged or node.is_merged:
+                overridable.add(name)
+            else:
+                overridable.discard(name)
 
     walk("", entries, False)
     if all(f"parallel.replicas.{bound}" in flat for bound in ("min", "max")):
@@ -100,8 +103,8 @@ def flatten(entries: Mapping[str, Node], whole: Collection[str] = ()) -> dict[st
     return flat
 
 
-def _opens(name: str, inner: Mapping[str, Node]) -> bool:
-    """Whether the mapping under this key holds further keys, and is not itself a value."""
+def _holds_keys(name: str, inner: Mapping[str, Node]) -> bool:
+    """Return whether the mapping under this key holds further keys, rather than being one value."""
     if name.partition(".")[0] == "known_issues":
         return name.count(".") < 2
     key = keys.find(name)
@@ -109,11 +112,12 @@ def _opens(name: str, inner: Mapping[str, Node]) -> bool:
         return True
     if name == key.stem and key.default == {}:
         return True
-    # Inside a value, such as a JSON schema, a dot belongs to its name.
-    return key.nests and bool(inner) and all(part and "." not in part for part in inner)
+    # Inside a value such as a JSON schema, a dot is a part of a name and not a separator.
+    return key.is_nested and bool(inner) and all(part and "." not in part for part in inner)
 
 
 def _is_empty(name: str, node: Node) -> bool:
+    """Return whether this is a section that was left empty, such as `engine:`, and so sets nothing."""
     if name in keys.GROUPS or _is_open_mapping(name):
         return node.value == [] or (node.value is None and node.blank)
     return (name in keys.SECTIONS or name == "known_issues") and node.value in (None, [])
@@ -123,7 +127,8 @@ def _is_open_mapping(name: str) -> bool:
     return name in keys.KEYS and keys.KEYS[name].default == {}
 
 
-def assignment(name: str, node: Node) -> Assignment:
+def _read_assignment(name: str, node: Node) -> Assignment:
+    """Check a dotted key, and read its value with the key's type."""
     path = tuple(name.split("."))
     if len(path) > MAX_DEPTH:
         node.fail(f"the key is nested deeper than the limit of {MAX_DEPTH} levels")
@@ -132,54 +137,56 @@ def assignment(name: str, node: Node) -> Assignment:
     if name in keys.GROUPS:
         if isinstance(node.value, list):
             node.fail(f"{name} takes one option", "several make an axis: put the key under `matrix`")
-        return Assignment(name, path, _value(name, node, _OPTION), node)
+        return Assignment(name, path, _read_value(name, node, _OPTION), node)
     key = keys.require(name, node.where, ("suite", "case"))
     if _is_open_mapping(name):
         node.entries(name)
         return Assignment(name, path, {}, node)
-    if not key.is_open or key.nests:
-        return Assignment(name, path, _value(name, node, key.type), node)
+    if not key.is_open or key.is_nested:
+        return Assignment(name, path, _read_value(name, node, key.type), node)
     entry = name.removeprefix(f"{key.stem}.")
     if key.stem == "env" and re.search(r"[=\s\0]", entry):
         node.fail(f"{entry!r} cannot be the name of an environment variable", "write NAME: value")
     if key.stem == "compare" and node.blank:
         node.fail(f"{name} has no baseline value", "write, for example, compare: {parallel.tp: 1}")
-    # A baseline is a value of its axis, and null is one too.
+    # A baseline is read as a value of its axis, so null is a value here and not a removal.
     if key.stem == "compare":
-        value = assignment(entry, node).written if is_key(entry) else TEXT.read(node, name)
+        value = _read_assignment(entry, node).written if is_key(entry) else TEXT.read(node, name)
     else:
-        value = UNSET if node.value is None else _value(name, node, key.type)
-    return Assignment(name, _path(name, key), value, node)
+        value = UNSET if node.value is None else _read_value(name, node, key.type)
+    return Assignment(name, _split_key(name, key), value, node)
 
 
-def _path(name: str, key: keys.Key) -> tuple[str, ...]:
-    return tuple(name.split(".", -1 if key.nests else key.name.count(".")))
+def _split_key(name: str, key: keys.Key) -> tuple[str, ...]:
+    return tuple(name.split(".", -1 if key.is_nested else key.name.count(".")))
 
 
-def _value(name: str, node: Node, type: Type) -> Any:
-    if is_deferred(node) or (is_missing(node) and not name.startswith("workload.data")):
-        return Deferred(node, name, type)
-    return type.read(node, name)
+def _read_value(name: str, node: Node, value_type: ValueType) -> Any:
+    if is_deferred(node) or (is_mandatory(node) and not name.startswith("workload.data")):
+        return Deferred(node, name, value_type)
+    return value_type.read(node, name)
 
 
 def is_key(name: str) -> bool:
-    """Whether it is meant as a config key, rightly or not, and so is not the name of a paired axis."""
+    """Return whether the name is meant as a config key, valid or not, rather than as a paired axis."""
     return "." in name or name in keys.ROOTS or name == "known_issues"
 
 
 def deletion(name: str, where: str) -> Layer:
-    """What `~name` does: no option for a group, the default for a key, and no entry in an open mapping."""
+    """Return the layer for `~name`, which clears a group's choice, resets a key or removes an entry."""
     node = Node(None, where)
     if name.startswith("known_issues.") and name.count(".") == 1:
-        return Layer.of([assignment(f"{name}.enabled", Node.of(False, where))])
+        return Layer.of([_read_assignment(f"{name}.enabled", Node.of(False, where))])
     if name in keys.GROUPS or name.startswith("known_issues."):
-        return Layer.of([assignment(name, node)])
+        return Layer.of([_read_assignment(name, node)])
     key = keys.require(name, where)
-    return Layer.of([Assignment(name, _path(name, key), key.default if name == key.stem else UNSET, node)])
+    return Layer.of(
+        [Assignment(name, _split_key(name, key), key.default if name == key.stem else UNSET, node)]
+    )
 
 
 def put(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:
-    """A copy with one value set, sharing all that is unchanged."""
+    """Return a copy with one value set. Unchanged parts are shared with the original."""
     copy = dict(config)
     if len(path) > 1:
         inner = copy.get(path[0])
@@ -193,4 +200,5 @@ def put(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[st
 
 
 def overlap(one: str, other: str) -> bool:
+    """Return whether two dotted keys are equal, or one is inside the other."""
     return one == other or one.startswith(f"{other}.") or other.startswith(f"{one}.")

@@ -1,4 +1,4 @@
-"""From command-line overrides to the suites that they ask for and the settings of the run."""
+"""The entry point of this package: turns command-line overrides into suites and the run's settings."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,60 +18,73 @@ from matrixrun.config.values import TEXT
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Settings
 
-ADHOC = "adhoc"
-_MAKE_A_CELL = ("command", "function", "model", "model.id", "driver", "pytest.tests", "pytest.test")
+_ADHOC_SUITE = "adhoc"
+_KEYS_THAT_DEFINE_A_CELL = (
+    "command",
+    "function",
+    "model",
+    "model.id",
+    "driver",
+    "pytest.tests",
+    "pytest.test",
+)
 
 
 @dataclass(frozen=True)
 class Request:
-    """`overrides` are those that change cells, one for each key. `base` is the primary config."""
+    """Everything that is needed to expand suites into cells."""
 
     settings: Settings
     sources: tuple[Source, ...]
-    overrides: tuple[Override, ...]
-    base: Layer
+    overrides: tuple[Override, ...]  # Those that change cells, one for each key.
+    base: Layer  # The primary config, matrixrun.yaml.
     library: Library
 
 
 def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path], cwd: Path) -> Request:
+    """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
     library = Library(config_dirs, cwd)
-    # As in Hydra, the last word on a key stands.
-    arguments = {each.lstrip("+~").partition("=")[0]: each for each in overrides}
-    chosen = parse_override(arguments.pop("suite"), library.names) if "suite" in arguments else None
-    sources = _sources(chosen, library)
+    # As in Hydra, the last override of a key wins.
+    arguments = {argument.lstrip("+~").partition("=")[0]: argument for argument in overrides}
+    suite_override = parse_override(arguments.pop("suite"), library.names) if "suite" in arguments else None
+    sources = _read_suites(suite_override, library)
 
-    def options(key: str) -> list[str]:
+    def list_options(key: str) -> list[str]:
         named = {name for source in sources for name in source.paired.get(key, ())}
         return library.names(key) if key in keys.GROUPS else sorted(named)
 
     parsed: list[Override] = []
     for argument in arguments.values():
-        parsed.append(parse_override(argument, options))
-        require_within_limit({each.key: len(each.values) for each in parsed if each.sweep}, parsed[-1].where)
-    run = [each for each in parsed if each.key.partition(".")[0] in keys.RUN_ROOTS]
-    changes = [each for each in parsed if each.key.partition(".")[0] not in keys.RUN_ROOTS]
-    for each in changes:
-        _require_key(each, sources)
+        parsed.append(parse_override(argument, list_options))
+        sweep_lengths = {override.key: len(override.values) for override in parsed if override.sweep}
+        require_within_limit(sweep_lengths, parsed[-1].where)
+    run_overrides = [override for override in parsed if override.key.partition(".")[0] in keys.RUN_ROOTS]
+    cell_overrides = [override for override in parsed if override.key.partition(".")[0] not in keys.RUN_ROOTS]
+    for override in cell_overrides:
+        _require_known_key(override, sources)
     base = library.primary()
-    settings = _settings(base, sources, sum(map(_run_layer, run), Layer()), library)
-    if sweep := next((each for each in (chosen, *changes) if each and each.sweep and not multirun), None):
-        hint = (
-            f"add -m (--multirun) to run every value; for one text with commas, write \"{sweep.key}='a,b'\""
-        )
-        raise ConfigError(sweep.where, "this is a sweep over several values, and needs -m", hint)
-    if chosen is None and not any(each.key in _MAKE_A_CELL for each in changes):
+    settings = _merge_settings(base, sources, sum(map(_run_layer, run_overrides), Layer()), library)
+    for sweep in (suite_override, *cell_overrides):
+        if sweep and sweep.sweep and not multirun:
+            hint = (
+                f"add -m (--multirun) to run every value; for text with commas, write \"{sweep.key}='a,b'\""
+            )
+            raise ConfigError(sweep.where, "this is a sweep over several values, and needs -m", hint)
+    if suite_override is None and not any(
+        override.key in _KEYS_THAT_DEFINE_A_CELL for override in cell_overrides
+    ):
         suites = ", ".join(library.names("suite"))
         hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)
-    _require_rules(changes, sources)
-    return Request(settings, sources, tuple(changes), base, library)
+    _require_known_rules(cell_overrides, sources)
+    return Request(settings, sources, tuple(cell_overrides), base, library)
 
 
-def _sources(chosen: Override | None, library: Library) -> tuple[Source, ...]:
-    if chosen is None or not chosen.values:
-        return (read_suite(ADHOC, None, library),)
+def _read_suites(override: Override | None, library: Library) -> tuple[Source, ...]:
+    if override is None or not override.values:
+        return (read_suite(_ADHOC_SUITE, None, library),)
     paths: dict[str, Path] = {}
-    for node in chosen.values:
+    for node in override.values:
         text = TEXT.read(node, "suite")
         path = library.require("suite", node, text)
         name = path.stem if text.lower().endswith(SUFFIXES) or text.startswith(("/", ".")) else text
@@ -80,7 +93,7 @@ def _sources(chosen: Override | None, library: Library) -> tuple[Source, ...]:
     return tuple(read_suite(name, path, library) for name, path in paths.items())
 
 
-def _require_key(override: Override, sources: Sequence[Source]) -> None:
+def _require_known_key(override: Override, sources: Sequence[Source]) -> None:
     name = override.key
     paired = tuple({axis: None for source in sources for axis in source.paired})
     if name == "case" and name not in paired:
@@ -90,23 +103,21 @@ def _require_key(override: Override, sources: Sequence[Source]) -> None:
         keys.require(name, override.where, ("suite", *paired))
 
 
-def _require_rules(changes: Sequence[Override], sources: Sequence[Source]) -> None:
-    """A rule that the command line changes is in one of the suites, unless the command line defines it."""
-    fields = [
-        each
-        for override in changes
-        if override.key.startswith("known_issues")
-        for each in layer_of_override(override).rules
-    ]
+def _require_known_rules(overrides: Sequence[Override], sources: Sequence[Source]) -> None:
+    """Fail if an override changes a rule that neither a suite nor the command line defines."""
+    rule_overrides = [override for override in overrides if override.key.startswith("known_issues")]
+    fields = sum(map(layer_of_override, rule_overrides), Layer()).rules
     known = {draft.name for source in sources for draft in source.drafts}
-    known |= {each.path[1] for each in fields if each.path[2:] == ("issue",)}
-    for each in fields:
-        if len(each.path) > 1 and each.path[1] not in known:
-            each.node.fail(f"there is no rule {each.path[1]!r}", nearest(each.path[1], known))
+    known |= {assignment.path[1] for assignment in fields if assignment.path[2:] == ("issue",)}
+    for assignment in fields:
+        if len(assignment.path) > 1 and assignment.path[1] not in known:
+            assignment.node.fail(
+                f"there is no rule {assignment.path[1]!r}", nearest(assignment.path[1], known)
+            )
 
 
 def layer_of_override(override: Override) -> Layer:
-    """What the override sets with its first value."""
+    """Return what the override sets with its first value."""
     if not override.values:
         return deletion(override.key, override.where)
     return read_layer({override.key: override.values[0]})
@@ -117,40 +128,46 @@ def _run_layer(override: Override) -> Layer:
     return layer.for_cells("swept") if override.sweep else layer
 
 
-def _settings(base: Layer, sources: Sequence[Source], given: Layer, library: Library) -> Settings:
-    """Later wins: the primary config, the cluster's file, the suites, the command line."""
-    written = [source.block.set for source in sources]
-    pinned = {each.key for each in given}
-    shared: dict[str, Assignment] = {}
-    for layer in written:
-        last = {each.key: each for each in layer if each.path[0] in keys.RUN_ROOTS and each.key not in pinned}
-        for key, each in last.items():
-            if (other := shared.setdefault(key, each)).written != each.written:
-                problem = f"{key} is {each.written!r} here but {other.written!r} at {other.node.where}"
-                each.node.fail(problem, f"a run has one {key}: choose it on the command line")
-    upper = Layer.of(shared.values()) + given
+def _merge_settings(
+    base: Layer, sources: Sequence[Source], command_line: Layer, library: Library
+) -> Settings:
+    """Merge the run's keys. Later wins: the primary config, the cluster file, suites, the command line."""
+    overridden = {assignment.key for assignment in command_line}
+    from_suites: dict[str, Assignment] = {}
+    for source in sources:
+        last_by_key = {assignment.key: assignment for assignment in source.block.set}
+        for key, assignment in last_by_key.items():
+            if assignment.path[0] not in keys.RUN_ROOTS or key in overridden:
+                continue
+            if (other := from_suites.setdefault(key, assignment)).written != assignment.written:
+                problem = f"{key} is {assignment.written!r} here but {other.written!r} at {other.node.where}"
+                assignment.node.fail(problem, f"a run has one {key}: choose it on the command line")
+    above_cluster = Layer.of(from_suites.values()) + command_line
     cluster = Layer()
-    if (choice := (base + upper).choices.get("cluster")) and (name := Resolver({}, {}).resolve(choice.value)):
+    choice = (base + above_cluster).choices.get("cluster")
+    if choice and (name := Resolver({}, {}).resolve(choice.value)):
         cluster = library.option("cluster", name, choice.node)
-        for each in (*cluster.values, *cluster.rules):
-            each.node.fail(f"{each.key} is not a key of the run, so it cannot be in a cluster file")
-    return _changed(Settings(), base + cluster + upper)
+        for assignment in (*cluster.values, *cluster.rules):
+            assignment.node.fail(f"{assignment.key} is not a key of the run, so a cluster file cannot set it")
+    return _apply_to_settings(Settings(), base + cluster + above_cluster)
 
 
 def change_settings(settings: Settings, overrides: Sequence[str], allowed: Sequence[str]) -> Settings:
-    """For a run whose cells are settled. `allowed` are the keys or sections that may still change."""
+    """Apply overrides to the settings of a stored run. Only the `allowed` keys or sections may change."""
     parsed = [parse_override(argument, lambda key: ()) for argument in overrides]
-    for each in parsed:
-        if each.key.partition(".")[0] not in allowed or each.key == "cluster":
+    for override in parsed:
+        if override.key.partition(".")[0] not in allowed or override.key == "cluster":
             hint = f"these can: {', '.join(f'{key}.*' if key == 'cluster' else key for key in allowed)}"
-            raise ConfigError(each.where, f"{each.key} cannot be changed in a run that has begun", hint)
-    return _changed(settings, sum(map(_run_layer, parsed), Layer()))
+            raise ConfigError(
+                override.where, f"{override.key} cannot be changed in a run that has begun", hint
+            )
+    return _apply_to_settings(settings, sum(map(_run_layer, parsed), Layer()))
 
 
-def _changed(settings: Settings, layer: Layer) -> Settings:
+def _apply_to_settings(settings: Settings, layer: Layer) -> Settings:
     config = dataclasses.asdict(settings)
-    for each in layer.run:
-        config = put(config, each.path, each.value)
+    for assignment in layer.run:
+        config = put(config, assignment.path, assignment.value)
     values: Mapping[str, Any] = Resolver(config, {}).resolve(config)
     defaults = Settings()
     fields: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""A value as it was written, with the place where it was written."""
+"""Parsed values that remember the file and line, or the argument, that they came from."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -7,33 +7,28 @@ from matrixrun.core.errors import ConfigError
 
 
 class Bare(str):
-    """A scalar without quotes. Its key decides whether `2.10` or `no` is text, a number or a switch."""
+    """An unquoted scalar. The type of its key decides whether `2.10` or `no` is text, a number or a bool."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """`value` is None, text (maybe Bare), a list of nodes or a dict of them.
+    """A value as it was written, with its location for error messages."""
 
-    `where` is `file:line` or a command-line argument. In a mapping, it is the line of the value's key.
-    `blank` tells `key:` from `key: null`. `merged` marks what a `<<` key brought, which may be overridden.
-    `comment` is what follows an unquoted `reason` after ` #`.
-    """
-
-    value: Any
-    where: str
-    blank: bool = False
-    merged: bool = False
-    comment: str = ""
+    value: Any  # None, a str, a list of nodes, or a dict of nodes.
+    where: str  # `file:line` or a command-line argument. In a mapping, the line of the value's key.
+    blank: bool = False  # True for `key:`, and false for `key: null`.
+    is_merged: bool = False  # Whether a `<<` merge key supplied it, so that it may be overridden.
+    comment: str = ""  # The ` #` comment that follows an unquoted `reason`.
 
     @classmethod
     def of(cls, value: Any, where: str) -> "Node":
-        """The node that reads back as this JSON value."""
+        """Wrap a JSON value so that reading the result gives that value back."""
         if isinstance(value, dict):
-            return cls({str(name): cls.of(each, where) for name, each in value.items()}, where)
+            return cls({str(name): cls.of(item, where) for name, item in value.items()}, where)
         if isinstance(value, list):
-            return cls([cls.of(each, where) for each in value], where)
+            return cls([cls.of(item, where) for item in value], where)
         if isinstance(value, int | float):
             return cls(Bare(str(value).lower()), where)
         return cls(value, where)
@@ -42,23 +37,24 @@ class Node:
         raise ConfigError(self.where, problem, hint)
 
     def entries(self, what: str) -> dict[str, "Node"]:
-        """The mapping that this must be. An empty section has no entries."""
+        """Return the value as a mapping, or fail. `what` names it in the error."""
         if self.value is None or self.value == []:
             return {}
         if not isinstance(self.value, dict):
-            glued = isinstance(self.value, Bare) and any(mark in self.value for mark in ":=")
-            hint = "write `key: value`, with a space after the colon" if glued else None
-            self.fail(f"{what} must be a mapping of keys to values, not {self.shown}", hint)
+            lacks_space = isinstance(self.value, Bare) and any(char in self.value for char in ":=")
+            hint = "write `key: value`, with a space after the colon" if lacks_space else None
+            self.fail(f"{what} must be a mapping of keys to values, not {self.display}", hint)
         return self.value
 
     def items(self) -> list["Node"]:
-        """The list that this is. One value stands for a list of one."""
+        """Return the value as a list. A single value counts as a list of one."""
         if self.value is None:
             return []
         return self.value if isinstance(self.value, list) else [self]
 
     @property
-    def shown(self) -> str:
+    def display(self) -> str:
+        """The value as an error message shows it."""
         if isinstance(self.value, str):
             return repr(self.value if len(self.value) <= 60 else f"{self.value[:60]}...")
         if self.value is None:

@@ -1,4 +1,4 @@
-"""Command-line overrides: their signs and keys."""
+"""Parses one command-line override."""
 
 import re
 import shlex
@@ -13,31 +13,31 @@ _ARGUMENT = re.compile(r"(~|\+{0,2})([^\s=~+<>!,]+)(?:=(.*))?", re.DOTALL)
 
 @dataclass(frozen=True)
 class Override:
-    """`values` is empty for a deletion. `where` is the argument."""
+    """One `key=value`, `key=a,b` or `~key` argument."""
 
     key: str
-    values: tuple[Node, ...]
+    values: tuple[Node, ...]  # Empty for a deletion.
     sweep: bool
-    where: str
+    where: str  # The argument, for error messages.
 
 
-def parse_override(argument: str, options: Callable[[str], Iterable[str]]) -> Override:
-    """`options` gives the names that `glob(...)` chooses from, for a key."""
+def parse_override(argument: str, list_options: Callable[[str], Iterable[str]]) -> Override:
+    """Parse an argument. `list_options` returns the names that `glob(...)` chooses from for a key."""
     where = argument if len(argument) <= 200 else f"{argument[:200]}..."
-    found = _ARGUMENT.fullmatch(argument)
-    if found is None or (found[3] is None and found[1] != "~"):
-        raise ConfigError(where, "an override is written key=value", _how_to_write(argument))
-    sign, key, text = found.groups()
-    if sign == "~":
+    match = _ARGUMENT.fullmatch(argument)
+    if match is None or (match[3] is None and match[1] != "~"):
+        raise ConfigError(where, "an override is written key=value", _syntax_hint(argument))
+    prefix, key, text = match.groups()
+    if prefix == "~":
         return Override(key, (), False, where)
-    from matrixrun.config.grammar import read_values  # Importing Hydra takes longer than all the rest.
+    from matrixrun.config.grammar import parse_values  # Hydra is slow to import.
 
-    return Override(key, *read_values(key, text, where, lambda: list(options(key))), where)
+    return Override(key, *parse_values(key, text, where, lambda: list(list_options(key))), where)
 
 
-def _how_to_write(argument: str) -> str:
+def _syntax_hint(argument: str) -> str:
     if re.match(r"[\w.]+(?:[<>]|!=)", argument):
         return f"to pick cells, write --only {shlex.quote(argument)}"
     if re.fullmatch(r"[\w/-]+(?:\.ya?ml)?", argument):
         return f"for a suite, write suite={argument}"
-    return "put no space around the =, and quote a value that holds spaces"
+    return "put no space around the =, and quote a value that contains spaces"

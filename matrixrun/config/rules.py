@@ -10,7 +10,7 @@ from matrixrun.cause.cause import KINDS
 from matrixrun.config.conditions import dotted, read_when
 from matrixrun.config.layer import UNSET, Assignment, Layer, read_layer
 from matrixrun.config.node import Node
-from matrixrun.config.values import SWITCH, TEXT, check_fields, choice
+from matrixrun.config.values import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.rule import Action, Rule
 
@@ -25,15 +25,15 @@ FIELDS = {
     "set": "What a workaround changes.",
     "strict": "Whether an xfail cell that passes fails the run.",
     "expires": "The last day on which the rule applies.",
-    "enabled": "A switch.",
+    "enabled": "Whether the rule applies at all.",
 }
 _REPOSITORIES = {"vllm": "vllm-project/vllm", "ray": "ray-project/ray"}
-_ISSUE_FORMS = "write owner/repo#123, vllm#123, ray#123, a URL, or the path of a page such as docs/bug.md"
+_ISSUE_HINT = "write owner/repo#123, vllm#123, ray#123, a URL, or the path of a page such as docs/bug.md"
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A rule's fields as written, before overrides."""
+    """A rule whose fields have not been read yet, so that overrides can still change them."""
 
     name: str
     where: str
@@ -42,15 +42,15 @@ class Draft:
 
 @dataclass(frozen=True)
 class Known:
-    """A rule, with its `set` ready to apply."""
+    """A validated rule, with its `set` as a layer that is ready to apply."""
 
     rule: Rule
     layer: Layer
 
 
 def read_drafts(entries: Mapping[str, Node]) -> tuple[list[Draft], list[Assignment]]:
-    """The rules that a `known_issues` mapping defines, and its changes to rules defined elsewhere."""
-    written: dict[str, Draft] = {}
+    """Read a `known_issues` mapping: the rules that it defines, and its changes to other rules."""
+    by_name: dict[str, Draft] = {}
     for key, node in entries.items():
         name, _, field = key.partition(".")
         if not re.fullmatch(r"[^\s.=,]+", name) or (field and field.partition(".")[0] not in FIELDS):
@@ -58,39 +58,39 @@ def read_drafts(entries: Mapping[str, Node]) -> tuple[list[Draft], list[Assignme
                 node.fail(f"rule {name} has no field {field!r}", nearest(field, FIELDS))
             node.fail(f"{key!r} cannot be a rule's name", "use letters, digits, _ and -")
         if name in FIELDS and not field and not isinstance(node.value, dict):
-            node.fail(f"{name!r} is a field, and its rule has no name", "indent the fields under a name")
-        draft = written.setdefault(name, Draft(name, node.where, {}))
+            node.fail(
+                f"{name!r} is a field of a rule, but the rule has no name", "indent the fields under a name"
+            )
+        draft = by_name.setdefault(name, Draft(name, node.where, {}))
         fields = {field: node} if field else node.entries(f"rule {name}")
         if not fields:
             node.fail(f"rule {name} is empty", "give it an issue and a reason, or remove it")
-        for twice in fields.keys() & draft.fields.keys():
-            fields[twice].fail(
-                f"{name}.{twice} is written twice", f"it is also at {draft.fields[twice].where}"
-            )
-        written[name] = replace(draft, fields={**draft.fields, **fields})
+        for duplicate in fields.keys() & draft.fields.keys():
+            hint = f"it is also at {draft.fields[duplicate].where}"
+            fields[duplicate].fail(f"{name}.{duplicate} is written twice", hint)
+        by_name[name] = replace(draft, fields={**draft.fields, **fields})
     drafts, changes = [], []
-    for name, draft in written.items():
+    for name, draft in by_name.items():
         paths = [(("known_issues", name, *key.split(".")), node) for key, node in draft.fields.items()]
-        own = [Assignment(".".join(path), path, None, node) for path, node in paths]
+        assignments = [Assignment(".".join(path), path, None, node) for path, node in paths]
         if "issue" in draft.fields:
-            drafts.append(amended([replace(draft, fields={})], own)[0])
+            drafts.append(amended([replace(draft, fields={})], assignments)[0])
         else:
-            changes += own
+            changes += assignments
     return drafts, changes
 
 
 def amended(drafts: Iterable[Draft], changes: Iterable[Assignment]) -> list[Draft]:
-    """A change to a name that no draft has starts a new one."""
+    """Apply changes to the fields of rules. A change to an unknown name starts a new rule."""
     found = {draft.name: draft for draft in drafts}
     for change in changes:
         if len(change.path) < 3:
-            change.node.fail(
-                f"{change.key} needs a rule and a field", "write known_issues.NAME.enabled=false"
-            )
+            hint = "write known_issues.NAME.enabled=false"
+            change.node.fail(f"{change.key} needs a rule and a field", hint)
         _, name, field, *inner = change.path
         draft = found.get(name) or Draft(name, change.node.where, {})
         node = change.node
-        if inner:
+        if inner:  # A change such as `when.parallel.tp` sets that key in each of the field's mappings.
             before = draft.fields.get(field, Node(None, node.where))
             items = [
                 Node({**dict(dotted(item.entries(field))), ".".join(inner): node}, item.where)
@@ -102,29 +102,30 @@ def amended(drafts: Iterable[Draft], changes: Iterable[Assignment]) -> list[Draf
 
 
 def read_rule(draft: Draft, is_axis: Callable[[str], bool]) -> Known:
+    """Validate a rule's fields. `is_axis` recognises the paired axes that `when` may name."""
     what = f"rule {draft.name}"
     check_fields(draft.fields, list(FIELDS), what)
     fields = {name: node for name, node in draft.fields.items() if node.value is not None}
     for name in ("issue", "reason"):
         if name not in fields or not TEXT.read(fields[name], name).strip():
-            hint = _ISSUE_FORMS if name == "issue" else "say in a sentence what goes wrong"
+            hint = _ISSUE_HINT if name == "issue" else "say in a sentence what goes wrong"
             raise ConfigError(draft.where, f"{what} has no {name}", hint)
     layer = read_layer(fields["set"].entries("set")) if "set" in fields else Layer()
     readers: dict[str, Callable[[Node, str], Any]] = {
         "issue": lambda node, name: TEXT.read(node, name).strip(),
         "reason": lambda node, name: " ".join(TEXT.read(node, name).split()),
         "when": lambda node, _: read_when(node, is_axis, hardware=True),
-        "versions": _versions,
-        "error": _error,
+        "versions": _read_versions,
+        "error": _read_error,
         "kind": choice(*KINDS).read,
         "action": choice(*get_args(Action)).read,
-        "set": lambda *_: {each.key: each.written for each in layer},
-        "strict": SWITCH.read,
-        "expires": _date,
-        "enabled": SWITCH.read,
+        "set": lambda *_: {assignment.key: assignment.written for assignment in layer},
+        "strict": BOOLEAN.read,
+        "expires": _read_date,
+        "enabled": BOOLEAN.read,
     }
     values = {name: readers[name](node, name) for name, node in fields.items()}
-    rule = Rule(name=draft.name, origin=draft.where, link=_link(fields["issue"]), **values)
+    rule = Rule(name=draft.name, origin=draft.where, link=_issue_link(fields["issue"]), **values)
     _check_workaround(rule, draft, layer)
     return Known(rule, layer)
 
@@ -134,12 +135,15 @@ def _check_workaround(rule: Rule, draft: Draft, layer: Layer) -> None:
         raise ConfigError(draft.where, f"workaround {rule.name} has no `set`", "say which keys it changes")
     if rule.set and "action" not in draft.fields:
         draft.fields["set"].fail("`set` is for workarounds", "add `action: workaround`")
-    for each in layer.for_cells("in a workaround"):
-        if each not in layer.values or each.value is UNSET or "." in each.path[-1]:
-            each.node.fail(f"a workaround cannot change {each.key} so", "give values to the cell's own keys")
+    for assignment in layer.for_cells("in a workaround"):
+        if assignment not in layer.values or assignment.value is UNSET or "." in assignment.path[-1]:
+            assignment.node.fail(
+                f"a workaround cannot change {assignment.key} this way", "give values to the cell's own keys"
+            )
 
 
-def _link(node: Node) -> str:
+def _issue_link(node: Node) -> str:
+    """Return the URL or the relative path that an `issue` refers to."""
     issue: str = node.value.strip()
     if re.fullmatch(r"(?!javascript|data|vbscript)[a-z][a-z0-9+.-]*://\S+", issue, re.IGNORECASE):
         return issue
@@ -150,17 +154,17 @@ def _link(node: Node) -> str:
     if re.fullmatch(r"(?:www\.)?(?:github|gitlab)\.com/\S+", issue):
         return f"https://{issue}"
     if not re.fullmatch(r"[\w./ -]+\.(?:md|rst|txt|html|adoc)(?:#[\w-]+)?", issue):
-        node.fail(f"{issue!r} does not name an issue", _ISSUE_FORMS)
+        node.fail(f"{issue!r} does not name an issue", _ISSUE_HINT)
     return issue
 
 
-def _versions(node: Node, what: str) -> dict[str, str]:
+def _read_versions(node: Node, what: str) -> dict[str, str]:
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     found = {}
     for package, value in node.entries(what).items():
         text = ",".join(TEXT.read(item, f"the version of {package}").strip() for item in value.items())
-        # A plain 2.8 means that release with its patches, as people say it.
+        # A plain 2.8 means that release and its patch releases.
         if re.fullmatch(r"\d+(\.\d+)*", text):
             text += ".*" if text.count(".") < 2 else ""
         found[package] = f"=={text}" if text[:1].isdigit() else text
@@ -169,13 +173,12 @@ def _versions(node: Node, what: str) -> dict[str, str]:
         except InvalidSpecifier:
             valid = False
         if not valid:
-            value.fail(
-                f"{text!r} is not a version specifier", 'write it in quotes, as in "<2.8" or ">=0.9,<0.10"'
-            )
+            hint = 'write it in quotes, as in "<2.8" or ">=0.9,<0.10"'
+            value.fail(f"{text!r} is not a version specifier", hint)
     return found
 
 
-def _error(node: Node, what: str) -> str:
+def _read_error(node: Node, what: str) -> str:
     if isinstance(node.value, dict):
         node.fail("error must be text, but YAML read its colon as a mapping", "put the value in quotes")
     text: str = TEXT.read(node, what).strip()
@@ -185,17 +188,15 @@ def _error(node: Node, what: str) -> str:
         try:
             re.compile(text[1:-1])
         except (re.error, RecursionError, OverflowError) as error:
-            node.fail(
-                f"error is not a valid regular expression: {error}", "without the slashes it is plain text"
-            )
+            hint = "without the slashes it is plain text"
+            node.fail(f"error is not a valid regular expression: {error}", hint)
     return text
 
 
-def _date(node: Node, what: str) -> str:
-    found = re.fullmatch(
-        r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ]00:00(?::00)?Z?)?", TEXT.read(node, what).strip()
-    )
+def _read_date(node: Node, what: str) -> str:
+    text = TEXT.read(node, what).strip()
+    found = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ]00:00(?::00)?Z?)?", text)
     try:
         return datetime.date(*map(int, found.groups() if found else (0, 0, 0))).isoformat()
     except ValueError:
-        node.fail(f"{what} must be a date as year-month-day, such as 2027-03-31, not {node.shown}")
+        node.fail(f"{what} must be a date as year-month-day, such as 2027-03-31, not {node.display}")

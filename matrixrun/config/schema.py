@@ -1,4 +1,4 @@
-"""JSON Schemas of suites and of rule files, for editors. They refuse nothing that the loader accepts."""
+"""JSON Schemas of suites and rule files, for editors. They accept everything that the loader accepts."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -8,26 +8,26 @@ from matrixrun.cause.cause import KINDS
 from matrixrun.config import keys, rules
 from matrixrun.config.conditions import HARDWARE
 from matrixrun.config.suite import CASE_FIELDS, SUITE_FIELDS
-from matrixrun.config.values import COUNT, SWITCH, TEXT, choice, optional
+from matrixrun.config.values import BOOLEAN, COUNT, TEXT, choice, optional
 from matrixrun.core.rule import Action
 
 Schema = Mapping[str, Any]
 
 _EMPTY: Schema = {"enum": [None, []]}
-_LATER = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
-# The loader goes by a value's text, so `"2"` is a number to it, and YAML 1.1's `yes` a switch.
-_AS_TEXT = {
+_DEFERRED = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
+# The loader reads a value's text, so it accepts `"2"` as a number and YAML 1.1's `yes` as a boolean.
+_QUOTED_PATTERNS = {
     "integer": r"^\s*\+?[0-9._]+([eE][-+]?[0-9]+)?\s*$",
     "number": r"^\s*\+?[0-9._]+([eE][-+]?[0-9]+)?\s*$",
     "boolean": "^([Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee]|[Yy][Ee][Ss]|[Nn][Oo]|[Oo][Nn]|[Oo][Ff][Ff])$",
 }
-_ANCHORS: Schema = {r"^(x-|\.)": {}}
-_NAME = r"[^\s.=,]+"
-_BOUNDS = ("parallel.replicas.min", "parallel.replicas.max")
-_NAMES = (*sorted({*keys.KEYS, *keys.SECTIONS, *keys.GROUPS}), *_BOUNDS)
-_HELP = {
-    "description": "What this is for.",
-    "set": "Keys that every cell has.",
+_ANCHOR_KEYS: Schema = {r"^(x-|\.)": {}}
+_RULE_NAME = r"[^\s.=,]+"
+_REPLICA_BOUNDS = ("parallel.replicas.min", "parallel.replicas.max")
+_ALL_KEYS = (*sorted({*keys.KEYS, *keys.SECTIONS, *keys.GROUPS}), *_REPLICA_BOUNDS)
+_FIELD_HELP = {
+    "description": "What the suite or the case is for.",
+    "set": "Keys that are set in every cell.",
     "matrix": "Axes: each key with its values. The cells are their product.",
     "exclude": "Conditions. A cell of the product that matches one is dropped.",
     "include": "Rows. Each adds one cell.",
@@ -39,43 +39,50 @@ _HELP = {
 
 
 def suite_schema() -> Schema:
-    return _document("A matrixrun suite", _block(SUITE_FIELDS, {**_ANCHORS, **_dotted_rules()}))
+    return _document("A matrixrun suite", _block_schema(SUITE_FIELDS, {**_ANCHOR_KEYS, **_dotted_rules()}))
 
 
 def rules_schema() -> Schema:
-    own = {"defaults": {"description": _HELP["defaults"]}, "known_issues": _ref("rules")}
+    properties = {"defaults": {"description": _FIELD_HELP["defaults"]}, "known_issues": _ref("rules")}
     by_name = _rules_under(r"(?!x-|defaults$|known_issues(\.|$))")
-    return _document("A file of matrixrun rules", _mapping(own, {**_ANCHORS, **by_name, **_dotted_rules()}))
+    return _document(
+        "A file of matrixrun rules", _mapping(properties, {**_ANCHOR_KEYS, **by_name, **_dotted_rules()})
+    )
 
 
 def _document(title: str, root: Schema) -> Schema:
+    """Complete a root schema with the definitions that it refers to."""
     text = optional(TEXT).schema
     # Which names are paired axes depends on other files, so any name without a dot may be one.
-    paired = "^(?!({})$)[\\w-]+$".format("|".join(sorted({*keys.ROOTS, "known_issues"})))
-    layouts = {
+    paired_name = "^(?!({})$)[\\w-]+$".format("|".join(sorted({*keys.ROOTS, "known_issues"})))
+    paired_axis = {
         "type": "object",
         "additionalProperties": _ref("set"),
         "not": {"additionalProperties": {"not": {"type": "object"}}},
     }
-    by_rule: dict[str, Schema] = {r"^known_issues(\.|$)": {}}
+    rule_overrides: dict[str, Schema] = {r"^known_issues(\.|$)": {}}
     hardware: dict[str, Schema] = {name: {} for name in ("gpu", *HARDWARE)}
     definitions = {
-        **{f"key.{name}": _value(name) for name in _NAMES},
-        "set": _keys(_key, {"known_issues": _ref("rules")}, _dotted_rules()),
-        "row": _keys(_key, {"known_issues": _ref("rules")}, {**_dotted_rules(), paired: text}),
-        "matrix": _keys(_axis, {}, {**by_rule, paired: layouts}),
-        "when": _one_or_more(_keys(_condition, hardware, {**by_rule, paired: {}})),
-        "rule": _rule(),
+        **{f"key.{name}": _value_schema(name) for name in _ALL_KEYS},
+        "set": _key_mapping(_key_ref, {"known_issues": _ref("rules")}, _dotted_rules()),
+        "row": _key_mapping(
+            _key_ref, {"known_issues": _ref("rules")}, {**_dotted_rules(), paired_name: text}
+        ),
+        "matrix": _key_mapping(_axis_schema, {}, {**rule_overrides, paired_name: paired_axis}),
+        "when": _one_or_more(_key_mapping(_condition_schema, hardware, {**rule_overrides, paired_name: {}})),
+        "rule": _rule_schema(),
         "rules": _mapping({}, _rules_under("")),
     }
     draft = "http://json-schema.org/draft-07/schema#"
     return {"$schema": draft, "title": title, **root, "definitions": definitions}
 
 
-def _block(fields: Iterable[str], patterns: Schema) -> Schema:
-    def shape(name: str) -> Schema:
+def _block_schema(fields: Iterable[str], patterns: Schema) -> Schema:
+    """Return the schema of a suite or a case."""
+
+    def field_schema(name: str) -> Schema:
         if name == "cases":
-            return {**_mapping({}), "additionalProperties": _block(CASE_FIELDS, {})}
+            return {**_mapping({}), "additionalProperties": _block_schema(CASE_FIELDS, {})}
         return {
             "description": optional(TEXT).schema,
             "set": _ref("set"),
@@ -86,90 +93,118 @@ def _block(fields: Iterable[str], patterns: Schema) -> Schema:
             "known_issues": _ref("rules"),
         }.get(name, {})
 
-    return _mapping({name: _described(shape(name), _HELP.get(name)) for name in fields}, patterns)
+    return _mapping(
+        {name: _with_description(field_schema(name), _FIELD_HELP.get(name)) for name in fields}, patterns
+    )
 
 
-def _rule() -> Schema:
-    types = {"kind": choice(*KINDS), "action": choice(*get_args(Action)), "strict": SWITCH, "enabled": SWITCH}
-    shapes = {name: _as_written(optional(type).schema) for name, type in types.items()}
-    shapes |= {"when": _ref("when"), "set": _ref("set")}
-    fields = {name: _described(shapes.get(name, {}), help) for name, help in rules.FIELDS.items()}
+def _rule_schema() -> Schema:
+    types = {
+        "kind": choice(*KINDS),
+        "action": choice(*get_args(Action)),
+        "strict": BOOLEAN,
+        "enabled": BOOLEAN,
+    }
+    schemas = {name: _allow_text_forms(optional(value_type).schema) for name, value_type in types.items()}
+    schemas |= {"when": _ref("when"), "set": _ref("set")}
+    fields = {name: _with_description(schemas.get(name, {}), help) for name, help in rules.FIELDS.items()}
     return _mapping(fields, {r"^(when|set|versions)\.": {}})
 
 
 def _rules_under(prefix: str) -> Schema:
     fields = "|".join(rules.FIELDS)
-    return {f"^{prefix}{_NAME}$": _ref("rule"), rf"^{prefix}{_NAME}\.({fields})(\.|$)": {}}
+    return {f"^{prefix}{_RULE_NAME}$": _ref("rule"), rf"^{prefix}{_RULE_NAME}\.({fields})(\.|$)": {}}
 
 
 def _dotted_rules() -> Schema:
     return _rules_under(r"known_issues\.")
 
 
-def _keys(of: Callable[[str], Schema], more: Schema, patterns: Schema, prefix: str = "") -> Schema:
-    """The keys that start with `prefix`, dotted or nested. `of` gives the schema of a key's value."""
-    names = [name for name in _NAMES if name.startswith(prefix)]
-    opened = [key for name in names if (key := keys.KEYS.get(name)) and key.is_open]
+def _key_mapping(
+    value_schema: Callable[[str], Schema], extra_properties: Schema, patterns: Schema, prefix: str = ""
+) -> Schema:
+    """Return the schema of a mapping of the keys under `prefix`, whether they are dotted or nested."""
+    names = [name for name in _ALL_KEYS if name.startswith(prefix)]
+    open_keys = [key for name in names if (key := keys.KEYS.get(name)) and key.is_open]
     return _mapping(
-        {**{name.removeprefix(prefix): _described(of(name), _help(name)) for name in names}, **more},
-        {**{f"^{re.escape(key.stem.removeprefix(prefix))}\\..": {} for key in opened}, **patterns},
+        {
+            **{
+                name.removeprefix(prefix): _with_description(value_schema(name), _key_help(name))
+                for name in names
+            },
+            **extra_properties,
+        },
+        {**{f"^{re.escape(key.stem.removeprefix(prefix))}\\..": {} for key in open_keys}, **patterns},
     )
 
 
-def _value(name: str) -> Schema:
-    if name in _BOUNDS:
-        return _as_written(COUNT.schema)
+def _value_schema(name: str) -> Schema:
+    if name in _REPLICA_BOUNDS:
+        return _allow_text_forms(COUNT.schema)
     if (key := keys.KEYS.get(name)) and not key.is_open:
-        return _as_written(key.type.schema)
+        return _allow_text_forms(key.type.schema)
     if key and key.default != {}:
         return {}
-    inner = {"anyOf": [{"type": "object"}, _EMPTY]} if key else _keys(_key, {}, {}, f"{name}.")
+    inner = {"anyOf": [{"type": "object"}, _EMPTY]} if key else _key_mapping(_key_ref, {}, {}, f"{name}.")
     return {"anyOf": [inner, TEXT.schema]} if name in keys.GROUPS else inner
 
 
-def _key(name: str) -> Schema:
+def _key_ref(name: str) -> Schema:
     return _ref(f"key.{name}")
 
 
-def _axis(name: str) -> Schema:
-    nested = [_keys(_axis, {}, {}, f"{name}.")] if any(n.startswith(f"{name}.") for n in _NAMES) else []
-    return {"anyOf": [_one_or_more(_key(name)), *nested]}
+def _axis_schema(name: str) -> Schema:
+    nested = (
+        [_key_mapping(_axis_schema, {}, {}, f"{name}.")]
+        if any(other.startswith(f"{name}.") for other in _ALL_KEYS)
+        else []
+    )
+    return {"anyOf": [_one_or_more(_key_ref(name)), *nested]}
 
 
-def _condition(name: str) -> Schema:
+def _condition_schema(name: str) -> Schema:
     if name not in keys.SECTIONS:
         return {}
-    return {"anyOf": [_keys(_condition, {}, {}, f"{name}."), {"not": {"type": "object"}}]}
+    return {"anyOf": [_key_mapping(_condition_schema, {}, {}, f"{name}."), {"not": {"type": "object"}}]}
 
 
-def _help(name: str) -> str | None:
+def _key_help(name: str) -> str | None:
     if name in keys.GROUPS:
         return f"An option in conf/{name}/, or the keys under `{name}`."
     return keys.KEYS[name].help if name in keys.KEYS else None
 
 
-def _as_written(schema: Schema) -> Schema:
-    """A type's schema, which also takes an interpolation, and its own values in quotes, at any depth."""
+def _allow_text_forms(schema: Schema) -> Schema:
+    """Extend a schema to accept interpolations and quoted values, at any depth."""
     if "anyOf" in schema:
         return {
-            "anyOf": [each if each == {"type": "null"} else _as_written(each) for each in schema["anyOf"]]
+            "anyOf": [
+                option if option == {"type": "null"} else _allow_text_forms(option)
+                for option in schema["anyOf"]
+            ]
         }
-    own = dict(schema)
-    if "items" in own:
-        own["items"] = _as_written(own["items"])
-    if "properties" in own:
-        own["properties"] = {name: _as_written(each) for name, each in own["properties"].items()}
-    types = own.get("type", ())
-    if "string" in types and "pattern" not in own:
-        return {**own, **TEXT.schema}
-    if not own:
-        return own
-    quoted = [{"type": "string", "pattern": text} for type, text in _AS_TEXT.items() if type in types]
-    return {"anyOf": [own, *quoted, _LATER]}
+    result = dict(schema)
+    if "items" in result:
+        result["items"] = _allow_text_forms(result["items"])
+    if "properties" in result:
+        result["properties"] = {
+            name: _allow_text_forms(option) for name, option in result["properties"].items()
+        }
+    types = result.get("type", ())
+    if "string" in types and "pattern" not in result:
+        return {**result, **TEXT.schema}
+    if not result:
+        return result
+    quoted = [
+        {"type": "string", "pattern": text}
+        for type_name, text in _QUOTED_PATTERNS.items()
+        if type_name in types
+    ]
+    return {"anyOf": [result, *quoted, _DEFERRED]}
 
 
 def _mapping(properties: Schema, patterns: Schema | None = None) -> Schema:
-    """A section may be left empty, as `set:` or `set: []`."""
+    """Return the schema of a closed mapping, which may be left empty as `set:` or `set: []`."""
     return {
         "type": ["object", "null", "array"],
         "maxItems": 0,
@@ -183,7 +218,7 @@ def _one_or_more(item: Schema) -> Schema:
     return {"anyOf": [{"type": "array", "items": item}, item]}
 
 
-def _described(schema: Schema, help: str | None) -> Schema:
+def _with_description(schema: Schema, help: str | None) -> Schema:
     return {"description": help, **schema} if help else schema
 
 

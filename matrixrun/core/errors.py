@@ -1,4 +1,4 @@
-"""Errors as data, and exit codes. The command line turns one into the other."""
+"""Error types and exit codes. The command line maps each error to its exit code."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from enum import IntEnum
 
 
 class Exit(IntEnum):
+    """The exit codes of the command line."""
+
     OK = 0
     RED = 1
     USAGE = 2
@@ -16,7 +18,7 @@ class Exit(IntEnum):
 
 
 class ConfigError(Exception):
-    """Bad usage or config. `where` is a `file:line` or an argument. Nothing was started."""
+    """Bad usage or config, found before anything started. `where` is a `file:line` or an argument."""
 
     def __init__(self, where: str, problem: str, hint: str | None = None) -> None:
         super().__init__(where, problem, hint)
@@ -29,11 +31,11 @@ class ConfigError(Exception):
 
 
 class RunError(Exception):
-    """The run itself broke: no cluster, a folder that cannot be written."""
+    """A failure of the run itself, such as an unreachable cluster or a folder that cannot be written."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A hint for a misspelt name."""
+    """Return a hint for a misspelt name: the closest known name, or else a list of them."""
     names = sorted(known)
     if near := difflib.get_close_matches(name, names, n=1):
         return f"did you mean {near[0]!r}?"

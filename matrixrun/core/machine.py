@@ -1,4 +1,4 @@
-"""The machines that cells run on, and what is known about where one runs."""
+"""The nodes and GPUs that cells run on, and what is known about a cell's placement."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """`id` is opaque: an entry of CUDA_VISIBLE_DEVICES. A logical slot has no name, and maybe no memory."""
+    """One GPU. A logical GPU, which stands for no real device, has no name and may have no memory."""
 
-    id: str
+    id: str  # An opaque entry of CUDA_VISIBLE_DEVICES.
     memory: int | None = None
     name: str | None = None
     capability: str | None = None
@@ -16,6 +16,8 @@ class Gpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One machine, with its host memory in bytes."""
+
     name: str
     cpus: float
     memory: int
@@ -24,8 +26,8 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What rules are judged against. `versions` is None, and `placed` false, while that is not known yet."""
+    """The package versions and the hardware that rules are evaluated against."""
 
-    versions: Mapping[str, str] | None = None
-    placed: bool = False
+    versions: Mapping[str, str] | None = None  # None until they are known.
+    placed: bool = False  # Whether the cell has a node yet. Until then, its GPU is unknown.
     gpu: Gpu | None = None

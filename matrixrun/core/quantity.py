@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Parses sizes and durations."""
 
 import re
 
@@ -19,7 +19,7 @@ _SECONDS = {
 
 
 def parse_size(text: str) -> int | None:
-    """Bytes. `20GB`, `20 GiB` and `20Gi` are all 20 × 2^30, as on the box of a GPU."""
+    """Return bytes, or None. `20GB`, `20 GiB` and `20Gi` are all 20 × 2^30, as GPU vendors count."""
     found = _SIZE.fullmatch(text.strip()) if len(text) < 40 else None
     if found is None:
         return None
@@ -28,7 +28,7 @@ def parse_size(text: str) -> int | None:
 
 
 def parse_duration(text: str) -> float | None:
-    """Seconds, from `90s`, `10m` or `1h 30m`."""
+    """Return the seconds in text such as `90s`, `10m` or `1h 30m`, or None."""
     text = text.strip()
     if not 0 < len(text) < 40 or _DURATION_PART.sub("", text):
         return None

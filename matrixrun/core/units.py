@@ -1,8 +1,8 @@
-"""Sizes as people read them."""
+"""Formats sizes for display."""
 
 
 def size(count: float) -> str:
-    """Bytes in the largest binary unit that they fill: "20 GiB", "1.5 MiB"."""
+    """Format bytes in the largest binary unit that they fill, such as "20 GiB" or "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if round(abs(count), 1) < 1024 or unit == "TiB":
             break

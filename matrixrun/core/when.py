@@ -1,4 +1,4 @@
-"""The one grammar of `when`, `exclude` and `--only`: does a cell have these values?"""
+"""Evaluates the conditions of `when`, `exclude` and `--only` against a cell's values."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ UNKNOWN: Final = object()
 
 _COMPARISON = re.compile(r"\s*(>=|<=|!=|==|>|<)\s*(.*?)\s*", re.DOTALL)
 _RELEASE = re.compile(r"v?(\d{1,20}(?:\.\d{1,20})*)(?:[.+-]?[a-z][\w.+]*|\+[\w.]+)?")
-_ORDER: dict[str, Callable[[Any, Any], bool]] = {
+_ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
     "<=": operator.le,
     ">": operator.gt,
@@ -22,13 +22,13 @@ _ORDER: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def matches(when: Sequence[Mapping[str, Any]], value_of: Callable[[str], Any]) -> bool | None:
-    """Whether all keys of any one mapping match. None if that hangs on an UNKNOWN value."""
+def matches(when: Sequence[Mapping[str, Any]], get_value: Callable[[str], Any]) -> bool | None:
+    """Return whether all keys of any one mapping match, or None if that depends on an UNKNOWN value."""
     result: bool | None = not when
     for conditions in when:
         certain = True
         for key, expected in conditions.items():
-            actual = value_of(key)
+            actual = get_value(key)
             if actual is UNKNOWN:
                 certain = False
             elif not accepts(key, expected, actual):
@@ -41,26 +41,26 @@ def matches(when: Sequence[Mapping[str, Any]], value_of: Callable[[str], Any]) -
 
 
 def accepts(key: str, expected: Any, actual: Any) -> bool:
-    """`expected` is a literal, a list (any of), comparisons or a glob."""
+    """Return whether a value meets one condition: a literal, a list (any of), comparisons or a glob."""
     if key == "parallel.replicas" and isinstance(actual, Mapping):
         actual = actual.get("max")
     elif "." not in key and isinstance(actual, Mapping):
         actual = None  # A group for which no option was chosen.
     if isinstance(expected, list | tuple):
-        return expected == actual or any(accepts(key, each, actual) for each in expected)
+        return expected == actual or any(accepts(key, option, actual) for option in expected)
     if not isinstance(expected, str):
-        return _same(expected, actual)
-    # Text that is exactly the value wins, so an axis value such as "<image>" or "a[0]" can be named.
+        return _equals_literal(expected, actual)
+    # An exact match comes first, so that an axis value such as "<image>" or "a[0]" can be named.
     if expected == actual:
         return True
     if found := comparisons(expected):
-        return all(_compare(key, sign, operand, actual) for sign, operand in found)
-    return _like(key, expected, actual)
+        return all(_compare(key, op, operand, actual) for op, operand in found)
+    return _matches_text(key, expected, actual)
 
 
 @functools.lru_cache(maxsize=4096)
 def comparisons(text: str) -> tuple[tuple[str, str], ...]:
-    """The signs and operands of ">=2" or ">=2,<8". Empty if the text is no comparison."""
+    """Split ">=2" or ">=2,<8" into operators and operands. Return nothing if the text is no comparison."""
     parts = [_COMPARISON.fullmatch(part) for part in text.split(",")]
     if not all(parts):
         parts = [_COMPARISON.fullmatch(text)]
@@ -69,7 +69,7 @@ def comparisons(text: str) -> tuple[tuple[str, str], ...]:
 
 @functools.lru_cache(maxsize=4096)
 def amount(text: str) -> float | None:
-    """A number, a duration in seconds or a size in bytes. `10m` is minutes and `10M` a size."""
+    """Parse a number, a duration in seconds or a size in bytes. `10m` is minutes and `10M` is a size."""
     try:
         return float(text)
     except ValueError:
@@ -78,7 +78,7 @@ def amount(text: str) -> float | None:
 
 
 def release(text: str) -> tuple[int, ...] | None:
-    """The numbers of a version, less trailing zeros so that 2.8 and 2.8.0 are equal."""
+    """Parse a version into its numbers, without trailing zeros so that 2.8 and 2.8.0 are equal."""
     found = _RELEASE.fullmatch(text)
     if found is None:
         return None
@@ -86,29 +86,31 @@ def release(text: str) -> tuple[int, ...] | None:
 
 
 def is_kept_as_typed(key: str, text: str) -> bool:
-    """Whether this looks like a number and yet is text, as `2.10` and `010` are among a user's own values."""
+    """Return whether the text looks like a number but stays text, as `2.10` and `010` do in vars and env."""
     return key.startswith(("vars.", "env.")) and bool(re.fullmatch(r"0\d+|\d+\.\d+0", text))
 
 
 def is_glob(text: str) -> bool:
-    return any(mark in text for mark in "*?[")
+    return any(char in text for char in "*?[")
 
 
-def _compare(key: str, sign: str, operand: str, actual: Any) -> bool:
-    if sign not in _ORDER:
-        same = operand == "null" if actual is None else _like(key, operand, actual)
-        return same == (sign == "==")
+def _compare(key: str, op: str, operand: str, actual: Any) -> bool:
+    """Apply one comparison: to amounts where both sides have one, and otherwise to versions."""
+    if op not in _ORDERINGS:
+        same = operand == "null" if actual is None else _matches_text(key, operand, actual)
+        return same == (op == "==")
     if isinstance(actual, bool) or not isinstance(actual, int | float | str):
         return False
     if not key.startswith("environment.packages."):
         left, right = amount(actual) if isinstance(actual, str) else actual, amount(operand)
         if left is not None and right is not None:
-            return _ORDER[sign](left, right)
-    have, want = release(str(actual)), release(operand)
-    return have is not None and want is not None and _ORDER[sign](have, want)
+            return _ORDERINGS[op](left, right)
+    version, limit = release(str(actual)), release(operand)
+    return version is not None and limit is not None and _ORDERINGS[op](version, limit)
 
 
-def _like(key: str, text: str, actual: Any) -> bool:
+def _matches_text(key: str, text: str, actual: Any) -> bool:
+    """Return whether a value equals the text, matches it as a glob, or is the amount that it spells."""
     if isinstance(actual, bool):
         return fnmatchcase(str(actual).lower(), text.lower())
     if not isinstance(actual, str | int | float):
@@ -119,10 +121,10 @@ def _like(key: str, text: str, actual: Any) -> bool:
         return text == actual
     if is_kept_as_typed(key, text):
         return False
-    return (wanted := amount(text)) is not None and _same(wanted, actual)
+    return (wanted := amount(text)) is not None and _equals_literal(wanted, actual)
 
 
-def _same(expected: Any, actual: Any) -> bool:
+def _equals_literal(expected: Any, actual: Any) -> bool:
     if isinstance(actual, str) and isinstance(expected, bool):
         return actual.lower() == str(expected).lower()
     if isinstance(actual, str) and isinstance(expected, int | float):

@@ -1,1 +1,1 @@
-"""Packs cells onto nodes and GPUs. Pure: no clock, no files, no processes."""
+"""Packs cells onto nodes and GPUs. Nothing here reads a clock or a file, or starts a process."""

@@ -1,4 +1,4 @@
-"""What the packer is given, and what it answers."""
+"""The packer's input (jobs) and output (placements)."""
 
 import math
 from dataclasses import dataclass
@@ -9,30 +9,26 @@ from matrixrun.plan.demand import Demand
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A cell as the packer sees it. `estimate` is in seconds.
-
-    Jobs are served by `rank`, lowest first. Those without one follow, widest and then longest first.
-    `urgent` asks `schedule` for an early rank; the packer itself does not read it.
-    """
+    """A cell, reduced to what the packer needs."""
 
     key: str
     demand: Demand
-    estimate: float
+    estimate: float  # In seconds.
+    # Jobs start in order of rank, lowest first. Unranked jobs follow, by most GPUs and then longest.
     rank: float | None = None
-    urgent: bool = False
+    urgent: bool = False  # Asks `schedule` for an early rank. The packer itself ignores it.
 
 
 class Placement(NamedTuple):
+    """The node and the GPUs on which a job starts."""
+
     key: str
     node: str
     gpus: tuple[str, ...]
 
 
 class Claim:
-    """A job in whole numbers, so that booking and releasing it any number of times leaves no drift.
-
-    `gpu_bytes` is what each of its GPUs must offer: the budget if it shares, else the size of the card.
-    """
+    """A job inside the packer. Its amounts are integers, so booking and releasing it never drifts."""
 
     __slots__ = (
         "cores",
@@ -53,20 +49,16 @@ class Claim:
         self.estimate = job.estimate
         self.gpus = demand.gpus
         self.shares = demand.gpu_memory is not None and demand.gpus > 0
-        self.gpu_bytes = demand.gpu_bytes
+        self.gpu_bytes = demand.gpu_bytes  # Per GPU: the budget if it shares, else the smallest card.
         self.cores = cores_of(demand.cpus)
         self.memory = demand.memory
         rank = math.inf if job.rank is None else job.rank
-        # The key settles ties, so the order in which jobs are added never matters.
+        # Lower goes first. The key breaks ties, so the order in which jobs are added never matters.
         self.priority = (rank, self.shares, -demand.gpus, -job.estimate, job.key)
-        self.overtaken = 0
-        self.end = math.inf
-
-
-CORE = 1_000_000
-# Rounding is down, so that three thirds fit a core; this keeps 0.29 from becoming 0.289999.
-_SLACK = 1e-3
+        self.overtaken = 0  # How many jobs of lower priority have started ahead of it.
+        self.end = math.inf  # The expected end, once it has started.
 
 
 def cores_of(cpus: float) -> int:
-    return int(cpus * CORE + _SLACK)
+    """Convert cores to millionths of a core, rounding down so that three thirds fit in one core."""
+    return int(cpus * 1_000_000 + 1e-3)  # The 1e-3 keeps 0.29 from becoming 0.289999.

@@ -1,4 +1,4 @@
-"""Orders in which to serve jobs, from rules of thumb. Jobs go by their place in one list, sorted by key."""
+"""Heuristic orders in which to start jobs. An order is a list of indexes into the jobs, sorted by key."""
 
 import math
 from collections.abc import Sequence
@@ -11,29 +11,31 @@ from matrixrun.plan.job import Job
 from matrixrun.plan.ledger import shareable
 
 
-class Recipe(NamedTuple):
-    """Large jobs go first, because small ones fill the gaps that they leave and not the other way round.
+class OrderingWeights(NamedTuple):
+    """The parameters of the heuristic.
 
-    How large a job is, is its share of the cluster times its estimate to a power: `whole` for jobs that
-    take whole GPUs, `shared` for the others. Those two kinds advance side by side, so that sharing stays
-    on a few GPUs, whose last cells then leave few half empty; the sharing ones are through at `finish`,
-    as a part of the run. No job starts so late that `caution` times its estimate would end after the bound.
+    Large jobs go first, because small ones can fill the gaps that they leave. A job's size is its share of
+    the cluster times its estimate to a power. Jobs on whole GPUs and the other jobs advance side by side.
+    That keeps sharing on a few GPUs, so few are left half empty at the end.
     """
 
-    caution: float
-    whole: float
-    shared: float
-    finish: float = 1.0
+    # Each job starts early enough to take this many times its estimate within the bound.
+    overrun_factor: float
+    whole_power: float  # The power of the estimate, for jobs that take whole GPUs.
+    shared_power: float  # The same, for the other jobs.
+    shared_finish: float = 1.0  # The fraction of the run by which those other jobs should be done.
 
 
-# Of those tried in benchmarks/schedules.py, this one suffers least from wrong estimates.
-_STURDY = Recipe(caution=2.5, whole=0.0, shared=1.0)
-# In a run many times its longest job the end hardly counts, and it pays to fill each gap with the largest.
-_DENSE = _STURDY._replace(shared=0.0)
-_LONG_RUN = 20
+# Of the weights tried in benchmarks/schedules.py, these suffer least from wrong estimates.
+_ROBUST = OrderingWeights(overrun_factor=2.5, whole_power=0.0, shared_power=1.0)
+# In a long run the end hardly counts, and it pays to fill each gap with the largest job that fits.
+_DENSE = _ROBUST._replace(shared_power=0.0)
+_LONG_RUN = 20  # A run is long if it takes this many times its longest job.
 
 
-class Orders:
+class OrderBuilder:
+    """Builds orders of one set of jobs. A job's area is its share of the cluster times its estimate."""
+
     def __init__(
         self, jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings, bound: float
     ) -> None:
@@ -43,69 +45,71 @@ class Orders:
         total = sum(self._areas)
         self._bound = bound
         self._one_node = len(nodes) == 1
-        self._filling: list[int] = []
+        self._full_node: list[int] = []
         self._whole: list[int] = []
         self._shared: list[int] = []
-        self._aside: list[int] = []
-        for n in sorted(range(len(jobs)), key=self._estimates.__getitem__, reverse=True):
-            demand = jobs[n].demand
-            if self.shares[n] * len(nodes) > 0.999:
-                self._filling.append(n)
-            elif not self.shares[n]:
-                # It takes none of what is scarce, so its size is counted in cores.
-                self._aside.append(n)
-                self._areas[n] = demand.cpus * self._estimates[n]
+        self._non_scarce: list[int] = []
+        for index in sorted(range(len(jobs)), key=self._estimates.__getitem__, reverse=True):
+            demand = jobs[index].demand
+            if self.shares[index] * len(nodes) > 0.999:
+                self._full_node.append(index)
+            elif not self.shares[index]:
+                # The job takes none of the scarcest resource, so its area is counted in cores.
+                self._non_scarce.append(index)
+                self._areas[index] = demand.cpus * self._estimates[index]
             else:
-                (self._whole if demand.gpus and demand.gpu_memory is None else self._shared).append(n)
-        self._filling_part = self._area(self._filling) / (total or 1)
+                (self._whole if demand.gpus and demand.gpu_memory is None else self._shared).append(index)
+        self._full_node_share = self._area(self._full_node) / (total or 1)
 
-    def first(self) -> list[int]:
-        return self.by(_DENSE if self._bound > _LONG_RUN * max(self._estimates, default=0) else _STURDY)
+    def initial(self) -> list[int]:
+        return self.build(_DENSE if self._bound > _LONG_RUN * max(self._estimates, default=0) else _ROBUST)
 
-    def by(self, recipe: Recipe) -> list[int]:
-        due = [0.0] * len(self.shares)
-        filled = self._bound * self._filling_part
-        whole = self._largest_first(self._whole, recipe.whole)
-        shared = self._largest_first(self._shared, recipe.shared)
-        aside = sorted(self._aside, key=self._areas.__getitem__, reverse=True)
-        early = filled + (self._bound - filled) * recipe.finish
+    def build(self, weights: OrderingWeights) -> list[int]:
+        """Spread each class of jobs evenly over its period of the run, and sort by the resulting starts."""
+        target_start = [0.0] * len(self.shares)
+        full_node_end = self._bound * self._full_node_share
+        whole = self._largest_first(self._whole, weights.whole_power)
+        shared = self._largest_first(self._shared, weights.shared_power)
+        non_scarce = sorted(self._non_scarce, key=self._areas.__getitem__, reverse=True)
+        shared_end = full_node_end + (self._bound - full_node_end) * weights.shared_finish
         streams = [
-            (self._filling, 0.0, filled),
-            (whole, filled, self._bound),
-            (shared, filled, early),
-            (aside, filled, early),
+            (self._full_node, 0.0, full_node_end),
+            (whole, full_node_end, self._bound),
+            (shared, full_node_end, shared_end),
+            (non_scarce, full_node_end, shared_end),
         ]
         for stream, clock, end in streams:
             pace = (end - clock) / (self._area(stream) or 1)
-            for n in stream:
-                due[n] = min(clock, self._bound - recipe.caution * self._estimates[n])
-                clock += self._areas[n] * pace
-        others = whole + shared + aside
+            for index in stream:
+                latest_start = self._bound - weights.overrun_factor * self._estimates[index]
+                target_start[index] = min(clock, latest_start)
+                clock += self._areas[index] * pace
+        others = whole + shared + non_scarce
         if self._one_node:
-            # These hold up all the others for the same time wherever they go, and first they leave no gap.
-            return self._filling + sorted(others, key=due.__getitem__)
-        return sorted(self._filling + others, key=due.__getitem__)
+            # Full-node jobs delay the others equally wherever they go, and leave no gap if they go first.
+            return self._full_node + sorted(others, key=target_start.__getitem__)
+        return sorted(self._full_node + others, key=target_start.__getitem__)
 
     def _area(self, jobs: list[int]) -> float:
         return math.fsum(map(self._areas.__getitem__, jobs))
 
     def _largest_first(self, jobs: list[int], power: float) -> list[int]:
-        return sorted(jobs, key=lambda n: self.shares[n] * self._estimates[n] ** power, reverse=True)
+        return sorted(jobs, key=lambda i: self.shares[i] * self._estimates[i] ** power, reverse=True)
 
 
 def _shares(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> list[float]:
-    """Each job's part of the resource that is scarcest over the whole run."""
+    """Return each job's share of the resource that is scarcest over the whole run."""
     cards = [gpu.memory for node in nodes for gpu in node.gpus]
     card = shareable(max((card or 0 for card in cards), default=0), cluster) or 1
-    gpus, cpus, memory = len(cards) or 1, sum(n.cpus for n in nodes) or 1, sum(n.memory for n in nodes) or 1
-    demands, least = [job.demand for job in jobs], 1 / cluster.max_per_gpu
+    cpus, memory = sum(node.cpus for node in nodes) or 1, sum(node.memory for node in nodes) or 1
+
+    def card_share(budget: int | None) -> float:
+        return 1 if budget is None else min(max(budget / card, 1 / cluster.max_per_gpu), 1)
+
     resources = [
-        [
-            d.gpus / gpus * (1 if d.gpu_memory is None else min(max(d.gpu_memory / card, least), 1))
-            for d in demands
-        ],
-        [d.cpus / cpus for d in demands],
-        [d.memory / memory for d in demands],
+        [job.demand.gpus / (len(cards) or 1) * card_share(job.demand.gpu_memory) for job in jobs],
+        [job.demand.cpus / cpus for job in jobs],
+        [job.demand.memory / memory for job in jobs],
     ]
     estimates = [job.estimate for job in jobs]
     return max(resources, key=lambda shares: sum(map(mul, shares, estimates)))

@@ -1,6 +1,5 @@
-"""Decides what starts now, and where. The schedule and the live run both use it."""
+"""Decides which jobs start now, and where. Both the planned schedule and the live run use it."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,31 +17,30 @@ __all__ = ["Job", "Packer", "Placement"]
 
 @dataclass
 class _Reservation:
-    """A node's promise to a job that keeps being overtaken.
+    """A node that is held for a job which keeps being overtaken.
 
-    `later` is the node as it will be at `until`, with that job started. Another job may start there only
-    if it should end by then, or fits `later` too. `until` never moves back, so wrong estimates can
-    delay the promise by one round of jobs but not for ever.
+    Another job may start on the node only if it should end by the deadline, or also fits `future`.
     """
 
-    claim: Claim
-    until: float
-    later: Ledger
+    queued: Claim
+    # When the job should start. It is never postponed, so wrong estimates delay the job by one round at most.
+    deadline: float
+    future: Ledger  # The node as it will be at the deadline, with the job started.
 
 
 class Packer:
-    """Serves jobs by priority, and fills the gaps with those that fit. It reads no clock: `take` is told."""
+    """Starts jobs by priority, and backfills gaps with jobs that fit. The caller supplies the time."""
 
     def __init__(self, cluster: ClusterSettings) -> None:
         self._cluster = cluster
         self._backlog = Backlog()
-        # Counted from the first call of `waiting`: a schedule never asks, and hashing demands is slow.
+        # Counting begins at the first call of `waiting`: a schedule never calls it, and hashing is slow.
         self._waiting: Counter[Demand] | None = None
-        self._ledgers: dict[str, Ledger] = {}
+        self._allocations: dict[str, Ledger] = {}
         self._running: dict[str, tuple[Ledger, Claim]] = {}
         self._reservations: dict[Ledger, _Reservation] = {}
-        self._promised: dict[Claim, Ledger] = {}
-        self._changed: set[Ledger] = set()
+        self._reserved_for: dict[Claim, Ledger] = {}
+        self._dirty: set[Ledger] = set()  # The nodes on which a job may have become able to start.
 
     def add(self, job: Job) -> None:
         if job.key in self._backlog or job.key in self._running:
@@ -52,157 +50,161 @@ class Packer:
             self._waiting[job.demand] += 1
 
     def remove(self, key: str) -> None:
-        """Withdraw a waiting job. Harmless if it is not waiting."""
+        """Withdraw a waiting job. Do nothing if it is not waiting."""
         if key in self._backlog:
-            self._stop_waiting(key)
+            self._dequeue(key)
 
     def take(self, now: float) -> list[Placement]:
-        """Start all that can start. `now` is in seconds, on any one clock."""
-        if self._backlog.settle():
-            self._changed.update(self._ledgers.values())
+        """Start every job that can start, and return where. `now` is in seconds, on any one clock."""
+        if self._backlog.index_new_jobs():
+            self._dirty.update(self._allocations.values())
         placements: list[Placement] = []
-        while self._changed and self._backlog:
-            changed, self._changed = self._changed, set()
-            for ledger in sorted(changed, key=_smallest_first) if len(changed) > 1 else changed:
-                while choice := self._next_on(ledger, now):
-                    placements.append(self._start(*choice, ledger, now))
+        while self._dirty and self._backlog:
+            dirty, self._dirty = self._dirty, set()
+            for allocations in sorted(dirty, key=_smallest_first) if len(dirty) > 1 else dirty:
+                while choice := self._next_job(allocations, now):
+                    placements.append(self._start(*choice, allocations, now))
         return placements
 
     def release(self, key: str) -> None:
-        """Free what a job held. Harmless if it is not running, as after `drop_node`."""
+        """Free a job's resources. Do nothing if it is not running, as after `drop_node`."""
         if found := self._running.pop(key, None):
-            ledger, claim = found
-            ledger.release(claim)
-            self._changed.add(ledger)
-            if (reservation := self._reservations.get(ledger)) and claim in reservation.later.held:
-                reservation.later.release(claim)
+            allocations, queued = found
+            allocations.release(queued)
+            self._dirty.add(allocations)
+            if (reservation := self._reservations.get(allocations)) and queued in reservation.future.held:
+                reservation.future.release(queued)
 
     def set_node(self, node: Node) -> None:
-        """Add a node, or say what it has now. Its running jobs are kept, on GPUs that it lost too."""
-        if ledger := self._ledgers.get(node.name):
-            ledger.describe(node)
+        """Add or update a node. Its running jobs are kept, even on GPUs that it has lost."""
+        if allocations := self._allocations.get(node.name):
+            allocations.describe(node)
         else:
-            ledger = self._ledgers[node.name] = Ledger(node, self._cluster)
-        self._reconsider(ledger)
+            allocations = self._allocations[node.name] = Ledger(node, self._cluster)
+        self._cancel_reservation(allocations)
 
     def drop_node(self, name: str) -> None:
-        """Forget a node, what it provided, and the jobs that ran on it."""
-        if ledger := self._ledgers.pop(name, None):
-            self._reconsider(ledger)
-            self._changed.discard(ledger)
-            for claim in ledger.held:
-                del self._running[claim.job.key]
+        """Forget a node, its tags, and the jobs that ran on it."""
+        if allocations := self._allocations.pop(name, None):
+            self._cancel_reservation(allocations)
+            self._dirty.discard(allocations)
+            for queued in allocations.held:
+                del self._running[queued.job.key]
 
     def provide(self, node: str, tag: str) -> None:
-        """A job goes only to a node that provides all of its `demand.needs`."""
-        if ledger := self._ledgers.get(node):
-            ledger.tags.add(tag)
-            self._changed.add(ledger)
+        """Add a tag to a node. A job runs only on a node that has every tag in its `demand.needs`."""
+        if allocations := self._allocations.get(node):
+            allocations.tags.add(tag)
+            self._dirty.add(allocations)
 
     def limit(self, node: str, gpu: str, foreign: int) -> None:
-        """Say how many bytes of a GPU are in use beyond the budgets of the jobs on it."""
-        if (ledger := self._ledgers.get(node)) and ledger.limit(gpu, max(foreign, 0)):
-            self._reconsider(ledger)
+        """Record how many bytes of a GPU are in use beyond the budgets of the jobs on it."""
+        if (allocations := self._allocations.get(node)) and allocations.limit(gpu, max(foreign, 0)):
+            self._cancel_reservation(allocations)
 
     def neighbours(self, key: str) -> set[str]:
-        """The running jobs that share a GPU with this one."""
+        """Return the running jobs that share a GPU with this one."""
         if key not in self._running:
             return set()
-        ledger, claim = self._running[key]
-        own = set(ledger.held[claim])
-        return {other.job.key for other, gpus in ledger.held.items() if not own.isdisjoint(gpus)} - {key}
+        allocations, queued = self._running[key]
+        own_gpus = set(allocations.held[queued])
+        sharing = {other.job.key for other, gpus in allocations.held.items() if not own_gpus.isdisjoint(gpus)}
+        return sharing - {key}
 
     def waiting(self) -> Mapping[Demand, int]:
-        """How many jobs wait with each demand."""
+        """Return the number of waiting jobs for each demand."""
         if self._waiting is None:
-            self._waiting = Counter(claim.job.demand for claim in self._backlog)
+            self._waiting = Counter(queued.job.demand for queued in self._backlog)
         return dict(self._waiting)
 
     def busy_gpus(self, node: str) -> set[str]:
-        ledger = self._ledgers.get(node)
-        return {ledger.ids[gpu] for gpus in ledger.held.values() for gpu in gpus} if ledger else set()
+        if allocations := self._allocations.get(node):
+            return {allocations.ids[gpu] for gpus in allocations.held.values() for gpu in gpus}
+        return set()
 
-    def _next_on(self, ledger: Ledger, now: float) -> tuple[Claim, Room] | None:
-        """The job to start on this node, and the room to choose its GPUs from."""
-        room = ledger.room
-        if ledger in self._reservations:
-            return self._next_around(self._reservations[ledger], ledger, now)
-        claim = self._backlog.find(room, ledger.tags, math.inf, not ledger.held)
-        if claim is None:
+    def _next_job(self, allocations: Ledger, now: float) -> tuple[Claim, Room] | None:
+        """Return the job to start on this node, and the resources to choose its GPUs from."""
+        free = allocations.room
+        if allocations in self._reservations:
+            return self._backfill(allocations, now)
+        queued = self._backlog.find(free, allocations.tags, exhaustive=not allocations.held)
+        if queued is None:
             return None
-        if ledger.held and not self._backlog.leads(claim):
-            first = self._backlog.find(ledger.empty, ledger.tags)
-            if first and first.priority < claim.priority and first not in self._promised:
+        if allocations.held and not self._backlog.is_first(queued):
+            first = self._backlog.find(allocations.empty, allocations.tags)
+            if first and first.priority < queued.priority and first not in self._reserved_for:
                 first.overtaken += 1
-                # Draining a node idles it, and most jobs find room without that within one round.
+                # A reservation idles a node, and most jobs find a place without one within one round.
                 if first.overtaken > len(self._running):
                     self._reserve(first, now)
-                    return self._next_on(ledger, now) if ledger in self._reservations else (claim, room)
-        return claim, room
+                    if allocations in self._reservations:
+                        return self._backfill(allocations, now)
+        return queued, free
 
-    def _next_around(
-        self, reservation: _Reservation, ledger: Ledger, now: float
-    ) -> tuple[Claim, Room] | None:
-        room, later = ledger.room, reservation.later
-        if room.fits(reservation.claim):
-            return reservation.claim, room
-        in_the_way = (claim.end for claim in ledger.held if claim not in later.held)
-        reservation.until = min(reservation.until, max(in_the_way, default=now))
-        spare = room.within(later.room)
-        brief = self._backlog.find(room, ledger.tags, reservation.until - now)
-        beside = self._backlog.find(spare, ledger.tags)
-        if beside and (brief is None or beside.priority < brief.priority):
-            later.book(beside, ledger.choose(beside, spare))
-            return beside, spare
-        return (brief, room) if brief else None
+    def _backfill(self, allocations: Ledger, now: float) -> tuple[Claim, Room] | None:
+        """Like `_next_job`, on a reserved node: the job that it is held for, or one that cannot delay it."""
+        reservation = self._reservations[allocations]
+        free, future = allocations.room, reservation.future
+        if free.fits(reservation.queued):
+            return reservation.queued, free
+        blocking_ends = (queued.end for queued in allocations.held if queued not in future.held)
+        reservation.deadline = min(reservation.deadline, max(blocking_ends, default=now))
+        spare = free.within(future.room)
+        short_job = self._backlog.find(free, allocations.tags, reservation.deadline - now)
+        side_job = self._backlog.find(spare, allocations.tags)
+        if side_job and (short_job is None or side_job.priority < short_job.priority):
+            future.book(side_job, allocations.choose(side_job, spare))
+            return side_job, spare
+        return (short_job, free) if short_job else None
 
-    def _reserve(self, claim: Claim, now: float) -> None:
-        """Promise it the node that should have room first."""
-        offers = [
-            (_foresee(claim, ledger, now), ledger)
-            for ledger in self._ledgers.values()
-            if ledger not in self._reservations
-            and claim.job.demand.needs <= ledger.tags
-            and ledger.empty.fits(claim)
+    def _reserve(self, queued: Claim, now: float) -> None:
+        """Reserve the node that should have room for this job first."""
+        candidates = [
+            (_plan_reservation(queued, allocations, now), allocations)
+            for allocations in self._allocations.values()
+            if allocations not in self._reservations
+            and queued.job.demand.needs <= allocations.tags
+            and allocations.empty.fits(queued)
         ]
-        reservation, ledger = min(offers, key=lambda offer: (offer[0].until, offer[1].name))
-        self._reservations[ledger] = reservation
-        self._promised[claim] = ledger
-        self._changed.add(ledger)
+        reservation, allocations = min(candidates, key=lambda pair: (pair[0].deadline, pair[1].name))
+        self._reservations[allocations] = reservation
+        self._reserved_for[queued] = allocations
+        self._dirty.add(allocations)
 
-    def _start(self, claim: Claim, room: Room, ledger: Ledger, now: float) -> Placement:
-        key, gpus, ids = claim.job.key, ledger.choose(claim, room), ledger.ids
-        self._stop_waiting(key)
-        claim.end = now + claim.estimate
-        ledger.book(claim, gpus)
-        self._running[key] = (ledger, claim)
-        return Placement(key, ledger.name, tuple([ids[gpu] for gpu in gpus]))
+    def _start(self, queued: Claim, free: Room, allocations: Ledger, now: float) -> Placement:
+        key, gpus, ids = queued.job.key, allocations.choose(queued, free), allocations.ids
+        self._dequeue(key)
+        queued.end = now + queued.estimate
+        allocations.book(queued, gpus)
+        self._running[key] = (allocations, queued)
+        return Placement(key, allocations.name, tuple([ids[gpu] for gpu in gpus]))
 
-    def _stop_waiting(self, key: str) -> None:
-        claim = self._backlog.remove(key)
-        if self._waiting is not None and (left := self._waiting.pop(claim.job.demand) - 1):
-            self._waiting[claim.job.demand] = left
-        if claim in self._promised:
-            self._reconsider(self._promised[claim])
+    def _dequeue(self, key: str) -> None:
+        queued = self._backlog.remove(key)
+        if self._waiting is not None and (remaining := self._waiting.pop(queued.job.demand) - 1):
+            self._waiting[queued.job.demand] = remaining
+        if queued in self._reserved_for:
+            self._cancel_reservation(self._reserved_for[queued])
 
-    def _reconsider(self, ledger: Ledger) -> None:
-        """Drop the node's promise. A job that still needs one gets it anew before it is overtaken again."""
-        if reservation := self._reservations.pop(ledger, None):
-            del self._promised[reservation.claim]
-        self._changed.add(ledger)
+    def _cancel_reservation(self, allocations: Ledger) -> None:
+        """Cancel the node's reservation. A job that still needs one gets it before it is next overtaken."""
+        if reservation := self._reservations.pop(allocations, None):
+            del self._reserved_for[reservation.queued]
+        self._dirty.add(allocations)
 
 
-def _foresee(claim: Claim, ledger: Ledger, now: float) -> _Reservation:
-    later, until = ledger.fork(), now
-    for running in sorted(ledger.held, key=attrgetter("end", "priority")):
-        if later.room.fits(claim):
+def _plan_reservation(queued: Claim, allocations: Ledger, now: float) -> _Reservation:
+    """Work out when the job would fit on this node, if the running jobs end as estimated."""
+    future, deadline = allocations.fork(), now
+    for running in sorted(allocations.held, key=attrgetter("end", "priority")):
+        if future.room.fits(queued):
             break
-        later.release(running)
-        until = max(until, running.end)
-    later.book(claim, later.choose(claim, later.room))
-    return _Reservation(claim, until, later)
+        future.release(running)
+        deadline = max(deadline, running.end)
+    future.book(queued, future.choose(queued, future.room))
+    return _Reservation(queued, deadline, future)
 
 
-def _smallest_first(ledger: Ledger) -> tuple[int, int, int, str]:
-    """Small nodes choose first, which leaves the large ones to the jobs that only they can hold."""
-    return (sum(ledger.empty.whole), ledger.empty.cores, ledger.empty.memory, ledger.name)
+def _smallest_first(allocations: Ledger) -> tuple[int, int, int, str]:
+    """Sort key that fills small nodes first, which leaves large ones for the jobs that need them."""
+    return (sum(allocations.empty.whole), allocations.empty.cores, allocations.empty.memory, allocations.name)

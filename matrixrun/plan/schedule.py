@@ -1,4 +1,4 @@
-"""The packer, run on estimates."""
+"""Plans a run: which job starts when and where, if all estimates hold."""
 
 import gc
 import math
@@ -13,22 +13,22 @@ from matrixrun.core.settings import ClusterSettings
 from matrixrun.plan.bound import lower_bound
 from matrixrun.plan.demand import why_no_room
 from matrixrun.plan.job import Job
-from matrixrun.plan.search import Search
+from matrixrun.plan.search import OrderOptimizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """No schedule of these jobs ends before `lower_bound`. A packer that is given `jobs` follows `slots`."""
+    """The planned slot of each job, by key."""
 
     slots: Mapping[str, Slot]
     makespan: float
-    lower_bound: float
-    jobs: Mapping[str, Job]
+    lower_bound: float  # No schedule of these jobs can end earlier.
+    jobs: Mapping[str, Job]  # The jobs with their ranks. A packer that is given them reproduces `slots`.
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes no cycles, and looking for them walks every cell of a large run again and again."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection. Scheduling creates no cycles, and each collection walks every cell."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -38,22 +38,22 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@_gc_paused()
 def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Schedule:
-    """Every job must fit some node: see `why_unfit`. The order of jobs and of nodes does not matter."""
+    """Plan the jobs, each of which must fit some node. The order of the jobs and nodes does not matter."""
     jobs, nodes = sorted(jobs, key=attrgetter("key")), sorted(nodes, key=attrgetter("name"))
     for demand in {job.demand for job in jobs}:
         if reason := why_no_room(demand, nodes):
             key = next(job.key for job in jobs if job.demand == demand)
             raise ValueError(f"{key} cannot be scheduled: {reason}")
     bound = lower_bound(jobs, nodes, cluster)
-    starts, makespan = Search(jobs, nodes, cluster, bound).best()
+    starts, makespan = OrderOptimizer(jobs, nodes, cluster, bound).optimize()
     return Schedule(
         slots={
             job.key: Slot(start=time, end=end, node=node, gpus=gpus) for job, time, end, node, gpus in starts
         },
         makespan=makespan,
-        # The two add up the same estimates in different orders, so equal sums may differ in the last digit.
+        # Both add the same estimates in different orders, so equal sums may differ in the last digit.
         lower_bound=makespan if math.isclose(bound, makespan, rel_tol=1e-9) else bound,
         jobs={start.job.key: start.job for start in starts},
     )

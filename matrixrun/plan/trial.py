@@ -1,4 +1,4 @@
-"""One run of the packer on a clock that only counts."""
+"""Runs the packer on a simulated clock."""
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,9 @@ from matrixrun.core.settings import ClusterSettings
 from matrixrun.plan.packer import Job, Packer
 
 
-class Start(NamedTuple):
+class JobStart(NamedTuple):
+    """When and where one job ran in a simulation."""
+
     job: Job
     time: float
     end: float
@@ -17,10 +19,10 @@ class Start(NamedTuple):
     gpus: tuple[str, ...]
 
 
-class Trial(NamedTuple):
-    """`starts` are in the order in which they happened."""
+class Simulation(NamedTuple):
+    """The result of a simulation, with its starts in chronological order."""
 
-    starts: list[Start]
+    starts: list[JobStart]
     makespan: float
 
 
@@ -29,8 +31,8 @@ def simulate(
     nodes: Sequence[Node],
     cluster: ClusterSettings,
     actual: Mapping[str, float] | None = None,
-) -> Trial:
-    """Jobs take their `actual` seconds, or else their estimates. Every node provides whatever they need."""
+) -> Simulation:
+    """Run all jobs, each for its `actual` seconds or else its estimate. Every node has every tag."""
     packer, by_key = Packer(cluster), {job.key: job for job in jobs}
     tags = frozenset().union(*{job.demand.needs for job in by_key.values()})
     for node in nodes:
@@ -39,14 +41,14 @@ def simulate(
             packer.provide(node.name, tag)
     for job in by_key.values():
         packer.add(job)
-    starts: list[Start] = []
+    starts: list[JobStart] = []
     ends: list[tuple[float, str]] = []
     now = 0.0
     while True:
-        for key, name, gpus in packer.take(now):
+        for key, node_name, gpus in packer.take(now):
             job = by_key[key]
             end = now + (actual[key] if actual else job.estimate)
-            starts.append(Start(job, now, end, name, gpus))
+            starts.append(JobStart(job, now, end, node_name, gpus))
             heapq.heappush(ends, (end, key))
         if not ends:
             break
@@ -54,4 +56,4 @@ def simulate(
         while ends and ends[0][0] == now:
             packer.release(heapq.heappop(ends)[1])
     assert len(starts) == len(by_key), "each job fits some node, and an idle node takes any job that it fits"
-    return Trial(starts, now)
+    return Simulation(starts, now)
