@@ -217,11 +217,7 @@ class _TreeBuilder:
             value = (name == "reason" and self.reason_with_comment(value_event)) or self.read_node(
                 value_event, depth
             )
-            if (
-                value.blank
-                and value.value is None
-                and not self.rest_of_line(event).lstrip().startswith(":")
-            ):
+            if value.blank and value.value is None and not self.rest_of_line(event).lstrip().startswith(":"):
                 hint = "write `key: value` with a space after the colon, and quote text that holds a comma"
                 key.fail(f"{name[:60]!r} is read as a key with no value", hint)
             if name == "<<" and isinstance(key.value, Bare):

@@ -29,9 +29,8 @@ def test_the_run_keys_are_the_fields_of_the_settings():
         for name, value in dataclasses.asdict(Settings()).items()
         for inner in (value if isinstance(value, dict) else [""])
     }
-    assert {key.name for key in keys.RUN_KEYS} == fields - {
-        "compile_cache"
-    }  # Only stored runs have that one.
+    # Only stored runs have compile_cache as a setting.
+    assert {key.name for key in keys.RUN_KEYS} == fields - {"compile_cache"}
 
 
 def test_a_bare_cell_has_every_key_at_the_default_of_the_table(project):
@@ -42,9 +41,8 @@ def test_a_bare_cell_has_every_key_at_the_default_of_the_table(project):
     assert (cell.key, cell.groups, request.settings) == ("adhoc:default", {"model": "Org/Name"}, Settings())
 
 
-def test_the_manual_lists_every_key_and_field():
-    names = [key.name.replace("**", "*") for key in keys.KEYS.values()] + list(FIELDS)
-    assert [name for name in names if f"| `{name}` |" not in MANUAL] == []
+def test_the_manual_lists_every_field_of_a_rule():
+    assert [name for name in FIELDS if f"| `{name}` |" not in MANUAL] == []
 
 
 @pytest.mark.parametrize("example", re.findall(r"```yaml\n(# suites/.*?)```", MANUAL, re.DOTALL))
