@@ -1,7 +1,7 @@
 """Reads `conf/causes`: the patterns with which the log analyser recognises wrappers, noise and kinds."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ from matrixrun.cause.cause import KINDS
 from matrixrun.cause.patterns import CONDITIONS, LISTS, compile_pattern
 from matrixrun.config.node import Node
 from matrixrun.config.reader import read_yaml
+from matrixrun.config.search import SUFFIXES
+from matrixrun.config.values import check_fields
 from matrixrun.core.errors import nearest
 
 
@@ -17,32 +19,23 @@ def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
     data: dict[str, list[Any]] = {key: [] for key in (*LISTS, "kinds")}
     for conf_dir in conf_dirs:
         for path in sorted((conf_dir / "causes").glob("*")):
-            if path.suffix not in (".yaml", ".yml") or path.name.startswith("."):
+            if path.suffix not in SUFFIXES or path.name.startswith("."):
                 continue
             name = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-            for key, node in _checked_entries(
-                read_yaml(path, str(name)).root, "a file of causes", data
-            ).items():
+            entries = read_yaml(path, str(name)).root.entries("a file of causes")
+            check_fields(entries, list(data), "a file of causes")
+            for key, node in entries.items():
                 data[key] += map(_read_kind if key == "kinds" else _read_pattern, node.items())
     return data
 
 
-def _checked_entries(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
-    entries = node.entries(what)
-    for key, value in entries.items():
-        if key not in known:
-            value.fail(f"{what} has no key {key!r}", nearest(key, known))
-    return entries
-
-
 def _read_kind(node: Node) -> dict[str, Any]:
-    entries = dict(_checked_entries(node, "an entry of `kinds`", ("kind", *CONDITIONS)))
+    entries = dict(node.entries("an entry of `kinds`"))
+    check_fields(entries, ("kind", *CONDITIONS), "an entry of `kinds`")
     kind = entries.pop("kind", None)
     if kind is None or not entries:
-        node.fail(
-            f"an entry of `kinds` needs `kind` and one of {', '.join(CONDITIONS)}",
-            "for example: {kind: network, error: StorageUnavailable}",
-        )
+        hint = "for example: {kind: network, error: StorageUnavailable}"
+        node.fail(f"an entry of `kinds` needs `kind` and one of {', '.join(CONDITIONS)}", hint)
     if kind.value not in KINDS:
         kind.fail(f"{kind.display} is not a kind", nearest(str(kind.value), KINDS))
     conditions = {

@@ -74,12 +74,8 @@ def _sweep_values(value: Any, where: str, list_options: Callable[[], list[str]])
     if isinstance(value, types.Glob):
         names = list_options()
         if not (chosen := value.filter(names)):
-            hint = (
-                f"it chooses from {', '.join(names)}"
-                if names
-                else "globs work on suites, groups and named axes"
-            )
-            raise ConfigError(where, "the glob matches nothing", hint)
+            candidates = ", ".join(names) or "suites, a group's options or the values of a paired axis"
+            raise ConfigError(where, "the glob matches nothing", f"it chooses from {candidates}")
         return list(chosen)
     if not isinstance(value, types.RangeSweep):
         raise ConfigError(where, "an interval has no list of values", "use range(start,stop,step)")
@@ -93,7 +89,7 @@ def _sweep_values(value: Any, where: str, list_options: Callable[[], list[str]])
 
 def _wrap(value: Any, where: str, depth: int = 0) -> Node:
     if depth > reader.MAX_DEPTH:
-        raise ConfigError(where, f"is nested deeper than the limit of {reader.MAX_DEPTH} levels")
+        raise ConfigError(where, reader.TOO_DEEP)
     if isinstance(value, types.Sweep | types.Glob):
         raise ConfigError(where, "a sweep cannot be inside another value")
     if isinstance(value, list):

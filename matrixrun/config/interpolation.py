@@ -31,7 +31,7 @@ class Deferred:
     key: str
     type: ValueType
     # At most one pair: the references that were last used, and the result. Cells that agree share it.
-    last: list[tuple[list[tuple[str, Any]], Any]] = field(default_factory=list, compare=False)
+    last_result: list[tuple[list[tuple[str, Any]], Any]] = field(default_factory=list, compare=False)
 
 
 def is_deferred(node: Node) -> bool:
@@ -115,19 +115,19 @@ class Resolver:
             value.node.fail(f"{value.key} is ???, so it needs a value", hint)
         keys = [deferred.key for deferred in self._in_progress]
         if value.key in keys:
-            value.node.fail(
-                f"interpolations refer to each other in a circle: {' -> '.join([*keys, value.key])}"
-            )
+            value.node.fail(f"interpolations go round in a circle: {' -> '.join([*keys, value.key])}")
         if len(keys) >= _MAX_DEPTH:
             value.node.fail(f"interpolations refer to each other more than {_MAX_DEPTH} deep")
         self._in_progress.append(value)
-        if not value.last or any(self.get(path, _ABSENT) is not used for path, used in value.last[0][0]):
+        if not value.last_result or any(
+            self.get(path, _ABSENT) is not used for path, used in value.last_result[0][0]
+        ):
             outer_references, self._references = self._references, []
             result = value.type.read(self._substitute(value.node, value.key), value.key)
-            value.last[:] = [(self._references, result)]
+            value.last_result[:] = [(self._references, result)]
             self._references = outer_references
         self._in_progress.pop()
-        return value.last[0][1]
+        return value.last_result[0][1]
 
     def _substitute(self, node: Node, key: str) -> Node:
         """Replace the interpolations anywhere inside a value."""

@@ -108,9 +108,7 @@ def _holds_keys(name: str, inner: Mapping[str, Node]) -> bool:
     if name.partition(".")[0] == "known_issues":
         return name.count(".") < 2
     key = keys.find(name)
-    if key is None or key.stem == "compare":
-        return True
-    if name == key.stem and key.default == {}:
+    if key is None or key.stem == "compare" or _is_open_mapping(name):
         return True
     # Inside a value such as a JSON schema, a dot is a part of a name and not a separator.
     return key.is_nested and bool(inner) and all(part and "." not in part for part in inner)
@@ -140,17 +138,17 @@ def _read_assignment(name: str, node: Node) -> Assignment:
         return Assignment(name, path, _read_value(name, node, _OPTION), node)
     key = keys.require(name, node.where, ("suite", "case"))
     if _is_open_mapping(name):
-        node.entries(name)
+        node.entries(name)  # Fails unless the value is a mapping.
         return Assignment(name, path, {}, node)
     if not key.is_open or key.is_nested:
         return Assignment(name, path, _read_value(name, node, key.type), node)
     entry = name.removeprefix(f"{key.stem}.")
     if key.stem == "env" and re.search(r"[=\s\0]", entry):
         node.fail(f"{entry!r} cannot be the name of an environment variable", "write NAME: value")
-    if key.stem == "compare" and node.blank:
-        node.fail(f"{name} has no baseline value", "write, for example, compare: {parallel.tp: 1}")
-    # A baseline is read as a value of its axis, so null is a value here and not a removal.
     if key.stem == "compare":
+        if node.blank:
+            node.fail(f"{name} has no baseline value", "write, for example, compare: {parallel.tp: 1}")
+        # A baseline is read as a value of its axis, so null is a value here and not a removal.
         value = _read_assignment(entry, node).written if is_key(entry) else TEXT.read(node, name)
     else:
         value = UNSET if node.value is None else _read_value(name, node, key.type)
@@ -180,9 +178,8 @@ def deletion(name: str, where: str) -> Layer:
     if name in keys.GROUPS or name.startswith("known_issues."):
         return Layer.of([_read_assignment(name, node)])
     key = keys.require(name, where)
-    return Layer.of(
-        [Assignment(name, _split_key(name, key), key.default if name == key.stem else UNSET, node)]
-    )
+    value = key.default if name == key.stem else UNSET
+    return Layer.of([Assignment(name, _split_key(name, key), value, node)])
 
 
 def put(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:

@@ -1,17 +1,16 @@
 """The entry point of this package: turns command-line overrides into suites and the run's settings."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
 from matrixrun.config.interpolation import Resolver
 from matrixrun.config.layer import Assignment, Layer, deletion, is_key, put, read_layer
 from matrixrun.config.library import Library
-from matrixrun.config.overrides import Override, parse_override
+from matrixrun.config.overrides import Override, override_key, parse_override
 from matrixrun.config.search import SUFFIXES
 from matrixrun.config.suite import Source, read_suite
 from matrixrun.config.values import TEXT
@@ -19,15 +18,8 @@ from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Settings
 
 _ADHOC_SUITE = "adhoc"
-_KEYS_THAT_DEFINE_A_CELL = (
-    "command",
-    "function",
-    "model",
-    "model.id",
-    "driver",
-    "pytest.tests",
-    "pytest.test",
-)
+# Overriding any of these keys is enough to make a cell without a suite.
+_ADHOC_KEYS = {"command", "function", "model", "model.id", "driver", "pytest.tests", "pytest.test"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,7 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
     library = Library(config_dirs, cwd)
     # As in Hydra, the last override of a key wins.
-    arguments = {argument.lstrip("+~").partition("=")[0]: argument for argument in overrides}
+    arguments = {override_key(argument): argument for argument in overrides}
     suite_override = parse_override(arguments.pop("suite"), library.names) if "suite" in arguments else None
     sources = _read_suites(suite_override, library)
 
@@ -58,21 +50,17 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
         parsed.append(parse_override(argument, list_options))
         sweep_lengths = {override.key: len(override.values) for override in parsed if override.sweep}
         require_within_limit(sweep_lengths, parsed[-1].where)
-    run_overrides = [override for override in parsed if override.key.partition(".")[0] in keys.RUN_ROOTS]
-    cell_overrides = [override for override in parsed if override.key.partition(".")[0] not in keys.RUN_ROOTS]
+    run_overrides = [override for override in parsed if override.root in keys.RUN_ROOTS]
+    cell_overrides = [override for override in parsed if override.root not in keys.RUN_ROOTS]
     for override in cell_overrides:
         _require_known_key(override, sources)
     base = library.primary()
     settings = _merge_settings(base, sources, sum(map(_run_layer, run_overrides), Layer()), library)
-    for sweep in (suite_override, *cell_overrides):
-        if sweep and sweep.sweep and not multirun:
-            hint = (
-                f"add -m (--multirun) to run every value; for text with commas, write \"{sweep.key}='a,b'\""
-            )
-            raise ConfigError(sweep.where, "this is a sweep over several values, and needs -m", hint)
-    if suite_override is None and not any(
-        override.key in _KEYS_THAT_DEFINE_A_CELL for override in cell_overrides
-    ):
+    sweeps = [override for override in (suite_override, *cell_overrides) if override and override.sweep]
+    if sweeps and not multirun:
+        hint = f"add -m (--multirun) to run every value, or quote a text: \"{sweeps[0].key}='a,b'\""
+        raise ConfigError(sweeps[0].where, "this is a sweep over several values, and needs -m", hint)
+    if suite_override is None and _ADHOC_KEYS.isdisjoint(override.key for override in cell_overrides):
         suites = ", ".join(library.names("suite"))
         hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)
@@ -98,7 +86,7 @@ def _require_known_key(override: Override, sources: Sequence[Source]) -> None:
     paired = tuple({axis: None for source in sources for axis in source.paired})
     if name == "case" and name not in paired:
         raise ConfigError(override.where, "the suite has no cases")
-    is_section = name in keys.SECTIONS or name.partition(".")[0] == "known_issues"
+    is_section = name in keys.SECTIONS or override.root == "known_issues"
     if not (name in paired or (is_key(name) and is_section)):
         keys.require(name, override.where, ("suite", *paired))
 
@@ -110,10 +98,8 @@ def _require_known_rules(overrides: Sequence[Override], sources: Sequence[Source
     known = {draft.name for source in sources for draft in source.drafts}
     known |= {assignment.path[1] for assignment in fields if assignment.path[2:] == ("issue",)}
     for assignment in fields:
-        if len(assignment.path) > 1 and assignment.path[1] not in known:
-            assignment.node.fail(
-                f"there is no rule {assignment.path[1]!r}", nearest(assignment.path[1], known)
-            )
+        if len(assignment.path) > 1 and (name := assignment.path[1]) not in known:
+            assignment.node.fail(f"there is no rule {name!r}", nearest(name, known))
 
 
 def layer_of_override(override: Override) -> Layer:
@@ -128,11 +114,9 @@ def _run_layer(override: Override) -> Layer:
     return layer.for_cells("swept") if override.sweep else layer
 
 
-def _merge_settings(
-    base: Layer, sources: Sequence[Source], command_line: Layer, library: Library
-) -> Settings:
+def _merge_settings(base: Layer, sources: Sequence[Source], cli_layer: Layer, library: Library) -> Settings:
     """Merge the run's keys. Later wins: the primary config, the cluster file, suites, the command line."""
-    overridden = {assignment.key for assignment in command_line}
+    overridden = {assignment.key for assignment in cli_layer}
     from_suites: dict[str, Assignment] = {}
     for source in sources:
         last_by_key = {assignment.key: assignment for assignment in source.block.set}
@@ -142,7 +126,7 @@ def _merge_settings(
             if (other := from_suites.setdefault(key, assignment)).written != assignment.written:
                 problem = f"{key} is {assignment.written!r} here but {other.written!r} at {other.node.where}"
                 assignment.node.fail(problem, f"a run has one {key}: choose it on the command line")
-    above_cluster = Layer.of(from_suites.values()) + command_line
+    above_cluster = Layer.of(from_suites.values()) + cli_layer
     cluster = Layer()
     choice = (base + above_cluster).choices.get("cluster")
     if choice and (name := Resolver({}, {}).resolve(choice.value)):
@@ -156,11 +140,10 @@ def change_settings(settings: Settings, overrides: Sequence[str], allowed: Seque
     """Apply overrides to the settings of a stored run. Only the `allowed` keys or sections may change."""
     parsed = [parse_override(argument, lambda key: ()) for argument in overrides]
     for override in parsed:
-        if override.key.partition(".")[0] not in allowed or override.key == "cluster":
+        if override.root not in allowed or override.key == "cluster":
             hint = f"these can: {', '.join(f'{key}.*' if key == 'cluster' else key for key in allowed)}"
-            raise ConfigError(
-                override.where, f"{override.key} cannot be changed in a run that has begun", hint
-            )
+            problem = f"{override.key} cannot be changed in a run that has begun"
+            raise ConfigError(override.where, problem, hint)
     return _apply_to_settings(settings, sum(map(_run_layer, parsed), Layer()))
 
 
@@ -168,10 +151,8 @@ def _apply_to_settings(settings: Settings, layer: Layer) -> Settings:
     config = dataclasses.asdict(settings)
     for assignment in layer.run:
         config = put(config, assignment.path, assignment.value)
-    values: Mapping[str, Any] = Resolver(config, {}).resolve(config)
-    defaults = Settings()
-    fields: dict[str, Any] = {
-        name: type(getattr(defaults, name))(**value) if isinstance(value, dict) else value
-        for name, value in values.items()
-    }
-    return Settings(**fields)
+    values = Resolver(config, {}).resolve(config)
+    for name, value in values.items():
+        if isinstance(value, dict):
+            values[name] = dataclasses.replace(getattr(settings, name), **value)
+    return Settings(**values)

@@ -20,6 +20,15 @@ class Override:
     sweep: bool
     where: str  # The argument, for error messages.
 
+    @property
+    def root(self) -> str:
+        return self.key.partition(".")[0]
+
+
+def override_key(argument: str) -> str:
+    """Return the key of an override, without parsing or checking it."""
+    return argument.partition("=")[0].lstrip("+~")
+
 
 def parse_override(argument: str, list_options: Callable[[str], Iterable[str]]) -> Override:
     """Parse an argument. `list_options` returns the names that `glob(...)` chooses from for a key."""

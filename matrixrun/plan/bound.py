@@ -54,7 +54,7 @@ def _card_size_bounds(jobs: list[Job], nodes: Sequence[Node], cluster: ClusterSe
 
 
 def _gpu_bounds(
-    jobs: list[Job], gpus_per_node: list[int], capacity: int, cluster: ClusterSettings
+    jobs: list[Job], node_gpus: list[int], capacity: int, cluster: ClusterSettings
 ) -> Iterator[float]:
     """Yield bounds from GPU counts, GPU memory and `max_per_gpu`. `capacity` is one GPU's shareable bytes."""
     by_gpu_count: dict[int, list[float]] = defaultdict(list)
@@ -65,10 +65,10 @@ def _gpu_bounds(
         budgets[budget] += [job.estimate] * demand.gpus
         if 2 * budget > capacity:
             by_gpu_count[demand.gpus].append(job.estimate)
-    yield from _bin_bounds(by_gpu_count, gpus_per_node)
-    yield from _bin_bounds(budgets, [capacity] * sum(gpus_per_node))
+    yield from _bin_bounds(by_gpu_count, node_gpus)
+    yield from _bin_bounds(budgets, [capacity] * sum(node_gpus))
     yield from _bin_bounds(
-        {1: list(chain.from_iterable(budgets.values()))}, [cluster.max_per_gpu] * sum(gpus_per_node)
+        {1: list(chain.from_iterable(budgets.values()))}, [cluster.max_per_gpu] * sum(node_gpus)
     )
 
 

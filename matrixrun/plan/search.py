@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,11 +15,11 @@ from matrixrun.plan.trial import Simulation, simulate
 
 # The search stops this near the bound. An order tuned further suffers more from wrong estimates.
 _TARGET_RATIO = 1.01
-_MAX_PLACEMENTS = 40_000
-_TRIALS_PER_PAIR = 6
+_MAX_PLACEMENTS = 40_000  # The search's budget: trials times jobs.
+_TRIALS_PER_PAIR = 6  # Caps the trials of a few jobs, which have few orders.
 # With more jobs than this, the idle time at the end is a tiny part of the run, and a search gains nothing.
 _MAX_JOBS = 4_000
-_HEURISTIC_SHARE = 0.25
+_HEURISTIC_SHARE = 0.25  # The share of trials that use heuristic orders rather than mutations.
 _MAX_HEURISTIC_TRIALS = 60
 # After this many orders in a row that were already tried, hardly any others are left.
 _MAX_REPEATS = 150
@@ -43,10 +43,9 @@ class OrderOptimizer:
         self._jobs, self._nodes, self._cluster, self._bound = jobs, nodes, cluster, bound
         self._orders = OrderBuilder(jobs, nodes, cluster, bound)
         self._random = random.Random(0)
-        is_worth_searching = 1 < len(jobs) <= _MAX_JOBS
-        self._trials = (
-            min(_TRIALS_PER_PAIR * len(jobs) ** 2, _MAX_PLACEMENTS // len(jobs)) if is_worth_searching else 0
-        )
+        self._trials = 0
+        if 1 < len(jobs) <= _MAX_JOBS:
+            self._trials = min(_TRIALS_PER_PAIR * len(jobs) ** 2, _MAX_PLACEMENTS // len(jobs))
 
     def optimize(self) -> Simulation:
         best = self._improve(self._orders.initial(), [], self._bound * _TARGET_RATIO, self._trials)
@@ -64,20 +63,15 @@ class OrderOptimizer:
         best = current = self._simulate(_with_prefix(prefix, order))
         if best.simulation.makespan <= goal or not trials:
             return best
-        classes, heuristic_trials = (
-            self._equivalence_classes(),
-            min(trials * _HEURISTIC_SHARE, _MAX_HEURISTIC_TRIALS),
-        )
+        classes = self._equivalence_classes()
+        heuristic_trials = min(trials * _HEURISTIC_SHARE, _MAX_HEURISTIC_TRIALS)
         score, stalled, repeats, seen = self._score(current), 0, 0, set()
         for number in range(trials):
             # With few jobs, the search soon reaches an order that no mutation improves, so it restarts.
             restart = stalled > 4 * len(order)
-            order = (
-                self._random_heuristic_order()
-                if restart or number < heuristic_trials
-                else self._mutate(current)
-            )
-            order, stalled = _with_prefix(prefix, order), stalled + 1
+            use_heuristic = restart or number < heuristic_trials
+            order = _with_prefix(prefix, self._heuristic_order() if use_heuristic else self._mutate(current))
+            stalled += 1
             pattern = tuple(map(classes.__getitem__, order))
             repeats = repeats + 1 if pattern in seen else 0
             if repeats > _MAX_REPEATS:
@@ -107,19 +101,18 @@ class OrderOptimizer:
         Few single mutations change the makespan, so the score also counts how late all the work is done, and
         how far jobs would run past the end if they took twice their estimates.
         """
-        (order, simulation), shares = candidate, self._orders.shares
+        order, (starts, makespan) = candidate
         lateness = sum(
-            shares[order[int(job.rank or 0)]]
+            self._orders.shares[order[int(job.rank or 0)]]
             * ((end / self._bound) ** _LATENESS_POWER - (time / self._bound) ** _LATENESS_POWER)
-            for job, time, end, _, _ in simulation.starts
+            for job, time, end, _, _ in starts
         )
-        overruns = (
-            max(end + job.estimate - simulation.makespan, 0) for job, _, end, _, _ in simulation.starts
-        )
-        penalty = _MAKESPAN_WEIGHT * simulation.makespan + _OVERRUN_WEIGHT * math.hypot(*overruns)
+        overruns = (max(start.end + start.job.estimate - makespan, 0) for start in starts)
+        penalty = _MAKESPAN_WEIGHT * makespan + _OVERRUN_WEIGHT * math.hypot(*overruns)
         return float(lateness ** (1 / _LATENESS_POWER)) + penalty / self._bound
 
-    def _random_heuristic_order(self) -> list[int]:
+    def _heuristic_order(self) -> list[int]:
+        """Build an order with random weights."""
         uniform = self._random.uniform
         whole_power = max(uniform(-2, 1.5), 0)
         return self._orders.build(OrderingWeights(uniform(1, 4), whole_power, uniform(0, 2), uniform(0.5, 1)))
@@ -157,27 +150,19 @@ class OrderOptimizer:
             rest = [other for other in best.order if other != index]
             for position in (0, best.order.index(index) // 2):
                 candidate = self._simulate([*rest[:position], index, *rest[position:]])
-                if candidate.simulation.makespan <= makespan and _start_time(candidate, index) < _start_time(
-                    best, index
-                ):
+                starts_earlier = _start_time(candidate, index) < _start_time(best, index)
+                if starts_earlier and candidate.simulation.makespan <= makespan:
                     best = candidate
                     break
         return best
 
     def _urgent_first_among_equals(self, order: list[int]) -> list[int]:
         """Among jobs with equal demand and estimate, put urgent ones first. The makespan stays the same."""
-        classes, positions = self._equivalence_classes(), defaultdict(list)
-        for position, index in enumerate(order):
-            positions[classes[index]].append(position)
-        reordered = list(order)
-        for class_positions in positions.values():
-            urgent_first = sorted(
-                (order[position] for position in class_positions),
-                key=lambda index: not self._jobs[index].urgent,
-            )
-            for position, index in zip(class_positions, urgent_first, strict=True):
-                reordered[position] = index
-        return reordered
+        classes = self._equivalence_classes()
+        queues: dict[int, deque[int]] = defaultdict(deque)
+        for index in sorted(order, key=lambda index: not self._jobs[index].urgent):
+            queues[classes[index]].append(index)
+        return [queues[classes[index]].popleft() for index in order]
 
 
 def _with_prefix(prefix: list[int], order: list[int]) -> list[int]:
