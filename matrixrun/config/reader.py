@@ -4,7 +4,7 @@ The tree is built from the parser's events because a YAML loader would convert `
 other types, drop duplicate keys silently, and build a huge tree before any size limit could apply.
 """
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,13 +22,6 @@ MAX_VALUES = 1_000_000
 MAX_CHARACTERS = 64 * 2**20
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 # Text pasted from a web page or a document may hold spaces that YAML treats as letters.
 _SPECIAL_SPACES = "\xa0\u2002\u2003\u2009\u200b\u202f\u3000"
@@ -77,13 +70,11 @@ def parse(text: str, name: str) -> Node:
 
 
 def _decode(data: bytes, name: str) -> str:
-    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8"
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), unmarked)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        problem = f"is not {encoding.upper()} text (byte 0x{data[error.start]:02x})"
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"is not {error.encoding.upper()} text (byte 0x{error.object[error.start]:02x})"
         raise ConfigError(f"{name}:{line}", problem, "save the file as UTF-8") from None
     return re.sub(r"\r\r?\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 

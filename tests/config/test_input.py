@@ -31,7 +31,9 @@ def project(tmp_path):
 @pytest.mark.parametrize(
     "saved",
     [
-        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
+        *(CLEAN.encode(name) for name in ("utf-32", "utf-32-le", "utf-32-be")),
+        *(f"\ufeff{CLEAN}".encode(name) for name in ("utf-16-be", "utf-32-be", "utf-8-sig")),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         f"---\n{CLEAN}...\n---\n",
@@ -138,6 +140,7 @@ def test_a_mistake_names_its_line_and_the_cure(project, line, says):
     [
         ("", "is empty"),
         ("set:\n  vars.a: é".encode("cp1252"), "s.yaml:2: is not UTF-8"),
+        (b"\xef\xbb\xbfset:\n\xe9: 1", "s.yaml:2: is not UTF-8 text (byte 0xe9)"),
         ("set:\n\tcommand: [a]", "not tabs"),
         ("set: {command: python job.py}", "['python', 'job.py']"),
         ("set: {parallel.tp: 1, parallel: {tp: 2}}", "written twice"),
