@@ -1,4 +1,4 @@
-"""How long planning takes: against Hydra, against itself at ten times the size, and at start-up.
+"""Measures planning time: against Hydra, against itself at ten times the size, and at start-up.
 
 python benchmarks/planning.py [--quick]
 """
@@ -29,7 +29,7 @@ _SET = {
     "env": {"RUN_NAME": "${model.id}-tp${parallel.tp}-${engine.seed}"},
     "engine": {"max_num_batched_tokens": "${engine.max_model_len}"},
 }
-# Hydra's best: one initialisation, no start-up on its clock, and no schedule to make.
+# Hydra's best case: it is initialised once, its start-up is not timed, and it makes no schedule.
 _COMPOSE = """
 import itertools, json, sys, time
 from hydra import compose, initialize_config_dir
@@ -46,7 +46,7 @@ assert "$" not in config["env"]["RUN_NAME"]
 """
 
 
-def axes_of(cells: int) -> dict[str, list[object]]:
+def make_axes(cells: int) -> dict[str, list[object]]:
     return {
         "model": list(_MODELS),
         "parallel.tp": [1, 2, 4, 8],
@@ -57,7 +57,7 @@ def axes_of(cells: int) -> dict[str, list[object]]:
 
 
 def write_project(folder: Path) -> None:
-    """The same groups, axes and interpolations for both sides."""
+    """Write the same groups, axes and interpolations for matrixrun and for Hydra."""
     choices = {group: next(iter(options)) for group, options in _GROUPS.items()}
     files: dict[str, object] = {
         f"conf/{group}/{name}": keys for group, options in _GROUPS.items() for name, keys in options.items()
@@ -66,41 +66,43 @@ def write_project(folder: Path) -> None:
     swept = {"max_model_len": 1, "max_num_seqs": 1, "seed": 0}
     files["conf/peer"] = {"defaults": [*defaults, "_self_"], **_SET, "engine": {**_SET["engine"], **swept}}
     for cells in (CELLS, 10 * CELLS):
-        files[f"suites/cells{cells}"] = {"defaults": defaults, "set": _SET, "matrix": axes_of(cells)}
+        files[f"suites/cells{cells}"] = {"defaults": defaults, "set": _SET, "matrix": make_axes(cells)}
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.yaml").write_text(json.dumps(content))
 
 
-def plan(folder: Path, cells: int, env: dict[str, str], peaks: list[int]) -> float:
-    """Seconds of the whole command. Its peak memory, in bytes, is added to `peaks`."""
+def time_plan(folder: Path, cells: int, env: dict[str, str], peaks: list[int]) -> float:
+    """Return the seconds that `matrixrun plan` takes. Append its peak memory, in bytes, to `peaks`."""
     command = [*MATRIXRUN, "plan", f"suite=cells{cells}", *_HARDWARE]
     with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
+        start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
         _, process.returncode, usage = os.wait4(process.pid, 0)
-        took = time.perf_counter() - began
+        elapsed = time.perf_counter() - start
         output.seek(0)
-        if f"{cells:,} to run" not in (said := output.read()) or process.returncode:
-            raise RuntimeError(f"{' '.join(command)} did not plan every cell:\n{said}")
+        if f"{cells:,} to run" not in (text := output.read()) or process.returncode:
+            raise RuntimeError(f"{' '.join(command)} did not plan every cell:\n{text}")
     peaks.append(usage.ru_maxrss * 1024)
-    return took
+    return elapsed
 
 
-def composes(folder: Path, count: int, env: dict[str, str]) -> float:
-    """Seconds for all cells, from an even sample of `count`."""
-    arguments = [str(folder / "conf"), json.dumps(axes_of(CELLS)), str(count)]
+def time_hydra(folder: Path, count: int, env: dict[str, str]) -> float:
+    """Return the seconds that Hydra needs for all cells, extrapolated from an even sample of `count`."""
+    arguments = [str(folder / "conf"), json.dumps(make_axes(CELLS)), str(count)]
     return float(subprocess.check_output([sys.executable, "-c", _COMPOSE, *arguments], env=env))
 
 
-def at_most(work: str, against: str, most: float, ours: Sequence[float], theirs: Sequence[float]) -> Row:
+def ratio_row(
+    work: str, against: str, max_ratio: float, ours: Sequence[float], theirs: Sequence[float]
+) -> Row:
     ratio = statistics.median(ours) / statistics.median(theirs)
     return Row(
         work=work,
         against=against,
-        target=f"at most {most:g}× the time",
+        target=f"at most {max_ratio:g}× the time",
         found=f"{ratio:.2f}×",
-        met=ratio <= most,
+        met=ratio <= max_ratio,
         detail=f"{seconds(ours)} against {seconds(theirs)}",
     )
 
@@ -109,23 +111,23 @@ def measure(quick: bool) -> list[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, peaks, sample = Path(name), list[int](), 20 if quick else 100
         write_project(folder)
-        # An installed package has its bytecode. A checkout gets it from the first, untimed, commands.
+        # An installed package has bytecode. A checkout gets it from the first commands, which are not timed.
         env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-        starts = {
+        startups = {
             "hydra": lambda: wall([sys.executable, "-c", "import hydra"], folder, env),
             "help": lambda: wall([*MATRIXRUN, "--help"], folder, env),
             "vlm": lambda: wall([*MATRIXRUN, "plan", "suite=vlm"], folder, env),
         }
-        for start in starts.values():
-            start()
-        times = in_turn(starts, 3 if quick else 11)
+        for command in startups.values():
+            command()
+        times = in_turn(startups, 3 if quick else 11)
         sizes = {
-            "small": lambda: plan(folder, CELLS, env, []),
-            "large": lambda: plan(folder, 10 * CELLS, env, peaks),
-            "composes": lambda: composes(folder, sample, env),
+            "small": lambda: time_plan(folder, CELLS, env, []),
+            "large": lambda: time_plan(folder, 10 * CELLS, env, peaks),
+            "composes": lambda: time_hydra(folder, sample, env),
         }
         times |= in_turn(sizes, 1 if quick else 3)
-    growth = at_most("`plan` of 100,000 cells", "`plan` of 10,000", 13, times["large"], times["small"])
+    growth = ratio_row("`plan` of 100,000 cells", "`plan` of 10,000", 13, times["large"], times["small"])
     hydra = "starting Python and importing Hydra"
     return [
         faster(
@@ -141,8 +143,8 @@ def measure(quick: bool) -> list[Row]:
             found=f"{growth.found}, {max(peaks) / 1e9:.2f} GB",
             met=growth.met and max(peaks) < 1e9,
         ),
-        at_most("`--help`", hydra, 1, times["help"], times["hydra"]),
-        at_most("`plan suite=vlm`", hydra, 4, times["vlm"], times["hydra"]),
+        ratio_row("`--help`", hydra, 1, times["help"], times["hydra"]),
+        ratio_row("`plan suite=vlm`", hydra, 4, times["vlm"], times["hydra"]),
     ]
 
 

@@ -1,7 +1,7 @@
-"""How good the schedules are: as planned, against CP-SAT, and as followed when the estimates are wrong.
+"""Measures schedule quality: against the lower bound, against CP-SAT, and with wrong estimates.
 
-CP-SAT is in ortools, whose protobuf clashes with vLLM's. So it is installed apart, and asked in a process
-of its own: `python benchmarks/schedules.py SEEDS` prints the ratios to its optimum.
+CP-SAT is in ortools, whose protobuf conflicts with vLLM's. So it is installed separately and runs in its own
+process: `python benchmarks/schedules.py SEEDS` prints the ratios to its optimum.
 """
 
 import itertools
@@ -30,6 +30,7 @@ CARD = 80 * GIB
 CLUSTER = ClusterSettings()
 
 
+# Each of these mixes draws one job's demand. A mix's name is a part of its seed, so renaming changes results.
 def whole(rng):
     """1, 2, 4 or 8 whole GPUs."""
     return Demand(rng.choices([1, 2, 4, 8], [50, 30, 15, 5])[0], None, 1, 0)
@@ -70,34 +71,34 @@ def make_nodes(gpus):
 
 
 def make_jobs(mix, count, seed):
-    """Odd seeds spread the estimates evenly over 30 to 600 s, even ones by ratio over 30 to 900 s."""
+    """Draw jobs. Estimates are uniform over 30 to 600 s for odd seeds, else log-uniform over 30 to 900 s."""
     rng = random.Random(f"{mix.__name__} {count} {seed}")
     seconds = [rng.uniform(30, 600) if seed % 2 else 30 * 30 ** rng.random() for _ in range(count)]
-    return [Job(f"{n:06}", mix(rng), float(round(each))) for n, each in enumerate(seconds)]
+    return [Job(f"{n:06}", mix(rng), float(round(estimate))) for n, estimate in enumerate(seconds)]
 
 
 def live_ratio(jobs, nodes, seed):
-    """The packer follows the plan while each cell takes from half to twice its estimate."""
+    """Return makespan over bound when each job really takes from half to twice its estimate."""
     rng = random.Random(seed)
     actual = {job.key: job.estimate * 2 ** rng.uniform(-1, 1) for job in jobs}
     bound = lower_bound([replace(job, estimate=actual[job.key]) for job in jobs], nodes, CLUSTER)
     return simulate(jobs, nodes, CLUSTER, actual).makespan / bound
 
 
-def within(work, against, target, ratios):
-    inside = sum(ratio <= 1 + target for ratio in ratios)
+def ratio_row(work, against, target, ratios):
+    met_count = sum(ratio <= 1 + target for ratio in ratios)
     return Row(
         work=work,
         against=against,
         target=f"within {target:.0%}",
         found=f"at worst {max(ratios) - 1:.1%}",
-        met=inside == len(ratios),
-        detail=f"mean {statistics.mean(ratios) - 1:.1%}; {inside} of {len(ratios)} within",
+        met=met_count == len(ratios),
+        detail=f"mean {statistics.mean(ratios) - 1:.1%}; {met_count} of {len(ratios)} within",
     )
 
 
 def measure(quick):
-    seeds, plans, lives = 2 if quick else 6, [], []
+    seeds, plan_rows, live_rows = 2 if quick else 6, [], []
     kinds = {"whole GPUs": (whole, odd, host, half_cpu), "shared GPUs": (half_shared, all_shared)}
     for kind, mixes in kinds.items():
         planned, followed = [], []
@@ -105,10 +106,12 @@ def measure(quick):
             nodes = make_nodes(gpus)
             plan = schedule(make_jobs(mix, gpus * per_gpu, seed), nodes, CLUSTER)
             planned.append(plan.makespan / plan.lower_bound)
-            followed += [live_ratio(list(plan.jobs.values()), nodes, each) for each in range(3)]
-        plans.append(within(f"Schedules on 8 to 32 GPUs, {kind}", "the lower bound", 0.02, planned))
-        lives.append(
-            within(f"The live scheduler, estimates off by up to 2×, {kind}", "the lower bound", 0.1, followed)
+            followed += [live_ratio(list(plan.jobs.values()), nodes, noise_seed) for noise_seed in range(3)]
+        plan_rows.append(ratio_row(f"Schedules on 8 to 32 GPUs, {kind}", "the lower bound", 0.02, planned))
+        live_rows.append(
+            ratio_row(
+                f"The live scheduler, estimates off by up to 2×, {kind}", "the lower bound", 0.1, followed
+            )
         )
     with tempfile.TemporaryDirectory() as site:
         install_apart(site, "ortools")
@@ -116,19 +119,23 @@ def measure(quick):
         ratios = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
     proved = [ratio for ratio in ratios if ratio]
     against = f"CP-SAT's optimum, where it proved one in 5 s ({len(proved)} of {len(ratios)})"
-    return [*plans, within("Schedules of 10 and 14 cells on 8 GPUs", against, 0.02, proved), *lives]
+    return [
+        *plan_rows,
+        ratio_row("Schedules of 10 and 14 cells on 8 GPUs", against, 0.02, proved),
+        *live_rows,
+    ]
 
 
-def over_optimum(mix, count, seed):
+def ratio_to_optimum(mix, count, seed):
     nodes, jobs = make_nodes(8), make_jobs(mix, count, seed)
     plan = schedule(jobs, nodes, CLUSTER)
-    best = solve(jobs, nodes[0], int(plan.makespan))
-    assert not best or plan.lower_bound <= best, "the lower bound is not one"
+    best = solve_optimum(jobs, nodes[0], int(plan.makespan))
+    assert not best or plan.lower_bound <= best, "the lower bound exceeds the optimum"
     return best and plan.makespan / best
 
 
-def solve(jobs, node, horizon):
-    """The least makespan on one node whose cores and memory suffice, or None if it is not proved in time."""
+def solve_optimum(jobs, node, horizon):
+    """Return the optimal makespan on one node, ignoring cores and memory, or None if unproved in time."""
     from ortools.sat.python import cp_model
 
     model, card = cp_model.CpModel(), shareable(CARD, CLUSTER) // GIB
@@ -139,11 +146,11 @@ def solve(jobs, node, horizon):
     for start, length in zip(starts, lengths, strict=True):
         model.add(start + length <= makespan)
     model.add_cumulative(
-        [model.new_fixed_size_interval_var(*each, "") for each in zip(starts, lengths, strict=True)],
+        [model.new_fixed_size_interval_var(*interval, "") for interval in zip(starts, lengths, strict=True)],
         [job.demand.gpus * size for job, size in zip(jobs, sizes, strict=True)],
         len(node.gpus) * card,
     )
-    # Whole GPUs are interchangeable, so only sharing needs to say which cell is on which.
+    # Whole GPUs are interchangeable, so jobs are assigned to particular GPUs only if some share them.
     if min(sizes) < card:
         uses = [[model.new_bool_var("") for _ in jobs] for _ in node.gpus]
         for n, job in enumerate(jobs):
@@ -151,7 +158,7 @@ def solve(jobs, node, horizon):
         for gpu in uses:
             spans = zip(starts, lengths, gpu, strict=True)
             model.add_cumulative(
-                [model.new_optional_fixed_size_interval_var(*s, "") for s in spans], sizes, card
+                [model.new_optional_fixed_size_interval_var(*span, "") for span in spans], sizes, card
             )
     model.minimize(makespan)
     solver = cp_model.CpSolver()
@@ -161,4 +168,4 @@ def solve(jobs, node, horizon):
 
 if __name__ == "__main__":
     cases = itertools.product((whole, odd, half_shared), (10, 14), range(int(sys.argv[1])))
-    print(json.dumps([over_optimum(*case) for case in cases]))
+    print(json.dumps([ratio_to_optimum(*case) for case in cases]))

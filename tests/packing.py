@@ -1,4 +1,4 @@
-"""Machines and demands for the planner's tests, and a check on bookings that shares no code with it."""
+"""Nodes and demands for the scheduler's tests, and an independent check of its bookings."""
 
 from hypothesis import strategies as st
 
@@ -10,13 +10,13 @@ GIB = 2**30
 
 
 def make_node(name, cards, cpus=64, memory=512 * GIB):
-    """`cards` are sizes in GiB, or None for a logical slot."""
+    """Make a node. `cards` are sizes in GiB, or None for a logical GPU."""
     gpus = tuple(Gpu(id=str(n), memory=card and card * GIB) for n, card in enumerate(cards))
     return Node(name=name, cpus=cpus, memory=memory, gpus=gpus)
 
 
 def make_config(**changes):
-    """A cell's config; each keyword replaces a value, or updates a mapping."""
+    """Make a cell's config. Each keyword replaces a value, or updates a mapping."""
     unset = dict.fromkeys(["id", "heads", "kv_heads", "layers", "head_dim", "weights", "dtype"])
     config = {
         "device": "cuda",
@@ -33,8 +33,10 @@ def make_config(**changes):
 
 
 def nodes(name):
-    alike = st.builds(lambda card, count: [card] * count, st.sampled_from([80, 24, None]), st.integers(0, 8))
-    cards = alike | st.lists(st.sampled_from([80, 24, None]), max_size=4)
+    identical_cards = st.builds(
+        lambda card, count: [card] * count, st.sampled_from([80, 24, None]), st.integers(0, 8)
+    )
+    cards = identical_cards | st.lists(st.sampled_from([80, 24, None]), max_size=4)
     return st.builds(make_node, st.just(name), cards, st.sampled_from([16, 2.5]), st.sampled_from([64, 10]))
 
 
@@ -56,14 +58,14 @@ def clusters():
 
 
 def assert_not_overbooked(node, running, cluster, newest):
-    """`running` holds the demand and the GPUs of each job on the node, `newest` among them."""
+    """Check a node after `newest` started. `running` has the (demand, GPUs) of all its jobs, that one too."""
     demand, gpus = newest
-    assert sum(each.cpus for each, _ in running) <= node.cpus + 1e-9
-    assert sum(each.memory for each, _ in running) <= node.memory
+    assert sum(booked.cpus for booked, _ in running) <= node.cpus + 1e-9
+    assert sum(booked.memory for booked, _ in running) <= node.memory
     assert len(set(gpus)) == len(gpus) == demand.gpus
     cards = {gpu.id: gpu.memory for gpu in node.gpus}
     for gpu in gpus:
-        budgets = [each.gpu_memory for each, held in running if gpu in held]
+        budgets = [booked.gpu_memory for booked, held in running if gpu in held]
         if len(budgets) == 1:
             assert cards[gpu] is None or (demand.gpu_memory or demand.min_card) <= cards[gpu]
         else:

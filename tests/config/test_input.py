@@ -1,4 +1,4 @@
-"""Files and arguments as people write them: the same result, or an error that names the place."""
+"""Every way of writing a file or an override gives the same cell, or an error with its location."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ set:
 matrix:
   parallel.tp: [2]
 """
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "content",
     [
         *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
         *(CLEAN.encode(name) for name in ("utf-32", "utf-32-le", "utf-32-be")),
@@ -47,11 +47,11 @@ def project(tmp_path):
         "x-base: &base {env: {A: '0'}, command: [echo]}\n" + CLEAN.replace("command: [echo]", "<<: *base"),
     ],
 )
-def test_another_spelling_gives_the_same_cell(project, saved):
-    assert project.cell(saved) == project.cell(CLEAN)
+def test_equivalent_files_give_the_same_cell(project, content):
+    assert project.cell(content) == project.cell(CLEAN)
 
 
-def test_a_package_header_is_read_behind_a_byte_order_mark(project):
+def test_a_package_header_is_read_after_a_byte_order_mark(project):
     project.write(
         "conf/engine/big.yml", "# @package _global_\nestimate: 7\nmodel.heads: 3".encode("utf-8-sig")
     )
@@ -59,7 +59,7 @@ def test_a_package_header_is_read_behind_a_byte_order_mark(project):
 
 
 @pytest.mark.parametrize(
-    ("key", "typed", "value"),
+    ("key", "text", "value"),
     [
         *(("vars.x", text, text) for text in ("2.10", "on", "no", "010", "1:30", "2026-01-02", "1e3")),
         *(("vars.x", text, text) for text in ("héllo", "a=b", "a#1", "it's", "a (b)")),
@@ -83,14 +83,14 @@ def test_a_package_header_is_read_behind_a_byte_order_mark(project):
         ("retry.kinds", "any", ["any"]),
     ],
 )
-def test_a_value_means_what_was_typed_in_a_file_and_on_the_command_line(project, key, typed, value):
-    written = project.cell(f"set:\n  command: [echo]\n  {key}: {typed}\n").value(key)
-    given = project.cell(COMMAND, f"{key}={typed}").value(key)
-    assert json.dumps([written, given]) == json.dumps([value, value])
+def test_a_value_is_read_alike_in_a_file_and_on_the_command_line(project, key, text, value):
+    from_file = project.cell(f"set:\n  command: [echo]\n  {key}: {text}\n").value(key)
+    from_override = project.cell(COMMAND, f"{key}={text}").value(key)
+    assert json.dumps([from_file, from_override]) == json.dumps([value, value])
 
 
 @pytest.mark.parametrize(
-    ("line", "says"),
+    ("line", "expected"),
     [
         ("engine.enforce_eager: no", "write false"),
         ("engine.x: 2.10", "write 2.1, or '2.10'"),
@@ -129,14 +129,14 @@ def test_a_value_means_what_was_typed_in_a_file_and_on_the_command_line(project,
         ("retry.kinds: [oomm]", "'oom'"),
     ],
 )
-def test_a_mistake_names_its_line_and_the_cure(project, line, says):
+def test_an_error_names_its_line_and_suggests_a_fix(project, line, expected):
     error = project.error(f"set:\n  command: [echo]\n  {line}\n")
     assert error.startswith("suites/s.yaml:3: ")
-    assert says in error
+    assert expected in error
 
 
 @pytest.mark.parametrize(
-    ("suite", "says"),
+    ("suite", "expected"),
     [
         ("", "is empty"),
         ("set:\n  vars.a: é".encode("cp1252"), "s.yaml:2: is not UTF-8"),
@@ -160,12 +160,12 @@ def test_a_mistake_names_its_line_and_the_cure(project, line, says):
         ("defaults: [s]", "circle"),
     ],
 )
-def test_a_bad_suite_is_explained(project, suite, says):
-    assert says in project.error(suite)
+def test_a_bad_suite_is_explained(project, suite, expected):
+    assert expected in project.error(suite)
 
 
 @pytest.mark.parametrize(
-    ("argument", "says"),
+    ("argument", "expected"),
     [
         ("parallel.tpp=2", "'parallel.tp'"),
         ("+parallel.tpp=2", "'parallel.tp'"),
@@ -182,21 +182,32 @@ def test_a_bad_suite_is_explained(project, suite, says):
         ("hydra.run.dir=x", "reports.dir"),
     ],
 )
-def test_a_bad_override_is_named(project, argument, says):
+def test_an_error_names_the_bad_override(project, argument, expected):
     error = project.error(COMMAND, argument)
     assert error.startswith(f"{argument}: ")
-    assert says in error
+    assert expected in error
 
 
-def _laughs(first, each):
-    return [first, *(each.format(n=n, before=n - 1) for n in range(1, 30))]
+def _exponential_lines(first, template):
+    """Return 30 lines that each refer several times to the one before, as in the "billion laughs" file."""
+    return [first, *(template.format(n=n, before=n - 1) for n in range(1, 30))]
 
 
 @pytest.mark.parametrize(
     ("suite", "overrides"),
     [
-        ("\n".join(_laughs("x-0: &a0 [a]", "x-{n}: &a{n} [*a{before}, *a{before}, *a{before}]")), ()),
-        ("\n  ".join(_laughs("set:\n  vars.0: a", "vars.{n}: ${{vars.{before}}}${{vars.{before}}}")), ()),
+        (
+            "\n".join(
+                _exponential_lines("x-0: &a0 [a]", "x-{n}: &a{n} [*a{before}, *a{before}, *a{before}]")
+            ),
+            (),
+        ),
+        (
+            "\n  ".join(
+                _exponential_lines("set:\n  vars.0: a", "vars.{n}: ${{vars.{before}}}${{vars.{before}}}")
+            ),
+            (),
+        ),
         ("set: {vars.a: " + "[" * 100_000, ()),
         (b"#" * (16 * 2**20 + 1), ()),
         (COMMAND + "matrix: " + json.dumps({f"vars.{n}": list(range(10)) for n in range(12)}), ()),
@@ -205,26 +216,26 @@ def _laughs(first, each):
     ],
     ids=["aliases", "interpolation", "nesting", "size", "product", "range", "sweeps"],
 )
-def test_a_limit_is_a_refusal_that_states_it(project, suite, overrides):
+def test_input_over_a_limit_is_refused(project, suite, overrides):
     assert "limit" in project.error(suite, *overrides)
 
 
-_WORDS = (
+_VOCABULARY = (
     "set matrix include exclude adjust cases when known_issues defaults issue reason versions compare "
     "model engine parallel parallel.tp parallel.replicas vars vars.a env.A command workload workload.data "
     "workload.sampling workload.phases cluster case layout _self_ smolvlm ray#1 ${vars.a} ${model} ??? >1 . a"
 )
-_word = st.sampled_from(_WORDS.split())
-_tree = st.recursive(
-    _word | st.none() | st.booleans() | st.integers(0, 2),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_word, inner, max_size=3),
+_words = st.sampled_from(_VOCABULARY.split())
+_trees = st.recursive(
+    _words | st.none() | st.booleans() | st.integers(0, 2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_words, inner, max_size=3),
     max_leaves=8,
 )
 
 
-@seeded
-@given(st.sampled_from(_WORDS.split()[:9]), _tree, _word, _tree)
-def test_any_input_gives_cells_or_an_explanation(tmp_path_factory, field, tree, key, value):
+@repeatable
+@given(st.sampled_from(_VOCABULARY.split()[:9]), _trees, _words, _trees)
+def test_any_input_gives_cells_or_a_config_error(tmp_path_factory, field, tree, key, value):
     project = Project(tmp_path_factory.getbasetemp() / "any")
     for suite, overrides in (({field: tree}, []), ({}, [f"{key}={json.dumps(value)}"])):
         with contextlib.suppress(ConfigError):

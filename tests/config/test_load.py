@@ -1,3 +1,5 @@
+"""Loading suites, groups and settings: the search path, `defaults` lists and interpolation."""
+
 import dataclasses
 import re
 import subprocess
@@ -15,7 +17,7 @@ from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Settings
 from matrixrun.matrix.expand import expand
 
-MANUAL = (Path(__file__).parents[2] / "docs/suites.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs/suites.md").read_text()
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def test_the_run_keys_are_the_fields_of_the_settings():
     assert {key.name for key in keys.RUN_KEYS} == fields - {"compile_cache"}
 
 
-def test_a_bare_cell_has_every_key_at_the_default_of_the_table(project):
+def test_a_minimal_cell_has_the_default_of_every_key(project):
     request = project.request("model=Org/Name")
     (cell,) = expand(request, "cuda").cells
     changed = {key.stem for key in keys.CELL_KEYS if lookup(cell.config, key.stem) != key.default}
@@ -41,12 +43,12 @@ def test_a_bare_cell_has_every_key_at_the_default_of_the_table(project):
     assert (cell.key, cell.groups, request.settings) == ("adhoc:default", {"model": "Org/Name"}, Settings())
 
 
-def test_the_manual_lists_every_field_of_a_rule():
-    assert [name for name in FIELDS if f"| `{name}` |" not in MANUAL] == []
+def test_the_docs_list_every_field_of_a_rule():
+    assert [name for name in FIELDS if f"| `{name}` |" not in DOCS] == []
 
 
-@pytest.mark.parametrize("example", re.findall(r"```yaml\n(# suites/.*?)```", MANUAL, re.DOTALL))
-def test_the_suites_of_the_manual_expand(project, example):
+@pytest.mark.parametrize("example", re.findall(r"```yaml\n(# suites/.*?)```", DOCS, re.DOTALL))
+def test_the_suites_in_the_docs_expand(project, example):
     assert project.cells(example)
 
 
@@ -61,16 +63,11 @@ def test_run_keys_come_from_the_cluster_the_suite_and_the_command_line_in_that_o
     project.write("suites/s.yaml", "set: {cluster: l4_x4, cluster.cpus: 9, cluster.gpus: 2, budget: 1h}")
     settings = project.request("suite=s", "cluster.gpus=3").settings
     cluster = settings.cluster
-    assert (settings.device, cluster.nodes, cluster.cpus, cluster.gpus, settings.budget) == (
-        "cuda",
-        1,
-        9,
-        3,
-        3600,
-    )
+    assert (settings.device, settings.budget) == ("cuda", 3600)
+    assert (cluster.nodes, cluster.cpus, cluster.gpus) == (1, 9, 3)
 
 
-def test_suites_that_disagree_on_the_run_need_the_command_line_to_decide(project):
+def test_suites_with_conflicting_run_keys_need_an_override(project):
     project.write("suites/a.yaml", "set: {unfit: fail}")
     project.write("suites/b.yaml", "set: {unfit: skip}")
     with pytest.raises(ConfigError, match=r"b\.yaml:1: .* at suites/a\.yaml:1"):
@@ -88,19 +85,19 @@ def test_without_a_suite_the_suites_are_listed(project):
 
 
 @pytest.mark.parametrize(
-    ("suite", "group", "given"),
+    ("suite", "group", "config_dir"),
     [
         ("p/suites/x.yaml", "p/conf/engine/eager.yaml", "p"),
         ("p/suites/x.yml", "p/conf/engine/eager.yaml", "p/conf"),
         ("p/suite/x.YAML", "p/engine/eager.yaml", "p"),
     ],
 )
-def test_a_config_dir_is_a_project_or_its_conf_and_comes_first(project, suite, group, given):
+def test_a_config_dir_is_a_project_or_its_conf_and_comes_first(project, suite, group, config_dir):
     project.write(suite, "set: {command: [a], engine: eager}")
     project.write(group, "seed: 4")
-    (cell,) = expand(project.request("suite=x", config_dirs=[Path(given)]), "cpu").cells
+    (cell,) = expand(project.request("suite=x", config_dirs=[Path(config_dir)]), "cpu").cells
     assert cell.config["engine"] == {"seed": 4}
-    assert "x" in search.list_options([Path(given)], project.folder)["suite"]
+    assert "x" in search.list_options([Path(config_dir)], project.folder)["suite"]
 
 
 def test_a_suite_can_be_any_file(project):
@@ -109,9 +106,9 @@ def test_a_suite_can_be_any_file(project):
     assert expand(project.request("suite=a (1)/é.yml"), "cpu").cells[0].key == "é:default"
 
 
-@pytest.mark.parametrize(("module", "heavy"), [("config.search", "yaml"), ("matrix.select", "omegaconf")])
-def test_parsers_are_imported_late(module, heavy):
-    code = f"import sys, matrixrun.{module}; sys.exit({heavy!r} in sys.modules)"
+@pytest.mark.parametrize(("module", "parser"), [("config.search", "yaml"), ("matrix.select", "omegaconf")])
+def test_parsers_are_imported_lazily(module, parser):
+    code = f"import sys, matrixrun.{module}; sys.exit({parser!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -131,7 +128,7 @@ def test_defaults_lists_work_as_in_hydra(project):
     assert project.cell(suite, "~engine").config["engine"] == {"seed": 1}
 
 
-def test_a_suite_extends_its_packaged_namesake(project):
+def test_a_suite_can_extend_the_packaged_suite_of_the_same_name(project):
     project.write("suites/smoke.yaml", "defaults: [smoke]\nset: {vars.mine: 1}")
     cells = expand(project.request("suite=smoke"), "cpu").cells
     assert len(cells) > 1

@@ -1,3 +1,5 @@
+"""Matching the conditions of `when`, `exclude` and `--only`."""
+
 import pytest
 
 from matrixrun.core.when import UNKNOWN, matches
@@ -6,7 +8,7 @@ GIB = 2**30
 
 
 @pytest.mark.parametrize(
-    ("key", "expected", "accepted", "refused"),
+    ("key", "expected", "accepted", "rejected"),
     [
         ("parallel.tp", 2, [2, 2.0], [1, None]),
         ("parallel.tp", [1, ">=4"], [1, 4, 8], [2]),
@@ -31,14 +33,14 @@ GIB = 2**30
         ("environment.packages.vllm", ">=0.9", ["0.10", "0.9.0"], ["0.8.5"]),
     ],
 )
-def test_a_condition_accepts_these_values_only(key, expected, accepted, refused):
-    found = [matches([{key: expected}], {key: actual}.get) for actual in accepted + refused]
-    assert found == [True] * len(accepted) + [False] * len(refused)
+def test_a_condition_accepts_these_values_only(key, expected, accepted, rejected):
+    results = [matches([{key: expected}], {key: actual}.get) for actual in accepted + rejected]
+    assert results == [True] * len(accepted) + [False] * len(rejected)
 
 
 def test_unknown_hardware_matters_only_when_nothing_else_decides():
-    value_of = {"gpu.name": UNKNOWN, "device": "cuda"}.get
-    assert matches([], value_of) is True
-    assert matches([{"gpu.name": "*H100*", "device": "cuda"}], value_of) is None
-    assert matches([{"gpu.name": "*H100*", "device": "cpu"}], value_of) is False
-    assert matches([{"gpu.name": "*H100*"}, {"device": "cuda"}], value_of) is True
+    get_value = {"gpu.name": UNKNOWN, "device": "cuda"}.get
+    assert matches([], get_value) is True
+    assert matches([{"gpu.name": "*H100*", "device": "cuda"}], get_value) is None
+    assert matches([{"gpu.name": "*H100*", "device": "cpu"}], get_value) is False
+    assert matches([{"gpu.name": "*H100*"}, {"device": "cuda"}], get_value) is True

@@ -1,4 +1,4 @@
-"""What the packer promises to a live run."""
+"""The packer, driven as a live run drives it."""
 
 import heapq
 from collections import Counter
@@ -14,65 +14,68 @@ from matrixrun.plan.demand import Demand, why_no_room
 from matrixrun.plan.packer import Job, Packer
 
 
-def job(key, gpus=1, gib=None, seconds=10, cpus=0, memory=0, rank=None, needs=()):
+def make_job(key, gpus=1, gib=None, seconds=10, cpus=0, memory=0, rank=None, needs=()):
     return Job(key, Demand(gpus, gib and gib * GIB, cpus, memory, frozenset(needs)), seconds, rank)
 
 
-def packer_with(*jobs, gpus=1, gib=80, cpus=8, **cluster):
+def make_packer(*jobs, gpus=1, gib=80, cpus=8, **cluster):
     packer = Packer(ClusterSettings(**cluster))
     packer.set_node(make_node("a", [gib] * gpus, cpus=cpus))
-    for each in jobs:
-        packer.add(each)
+    for job in jobs:
+        packer.add(job)
     return packer
 
 
-def keys(placements):
+def placed_keys(placements):
     return [placement.key for placement in placements]
 
 
-def test_the_longest_goes_first_and_a_rank_goes_before_it():
-    packer = packer_with(
-        job("short", seconds=1), job("long", seconds=9), job("ranked", seconds=2, rank=5), gpus=2
+def test_ranked_jobs_start_first_and_then_the_longest():
+    packer = make_packer(
+        make_job("short", seconds=1),
+        make_job("long", seconds=9),
+        make_job("ranked", seconds=2, rank=5),
+        gpus=2,
     )
-    assert keys(packer.take(0)) == ["ranked", "long"]
+    assert placed_keys(packer.take(0)) == ["ranked", "long"]
 
 
 def test_sharing_keeps_the_headroom_free():
-    packer = packer_with(*(job(key, gib=20) for key in "abcd"))
-    assert keys(packer.take(0)) == ["a", "b", "c"]
+    packer = make_packer(*(make_job(key, gib=20) for key in "abcd"))
+    assert placed_keys(packer.take(0)) == ["a", "b", "c"]
     assert packer.neighbours("a") == {"b", "c"}
-    assert packer.waiting() == {job("d", gib=20).demand: 1}
+    assert packer.waiting() == {make_job("d", gib=20).demand: 1}
 
 
 def test_budgets_may_fill_all_but_the_headroom_exactly():
-    assert len(packer_with(*(job(key, gib=24) for key in "abc")).take(0)) == 3
+    assert len(make_packer(*(make_job(key, gib=24) for key in "abc")).take(0)) == 3
 
 
 def test_sharing_stops_at_max_per_gpu():
-    assert len(packer_with(*(job(key, gib=1) for key in "abcd"), max_per_gpu=2).take(0)) == 2
+    assert len(make_packer(*(make_job(key, gib=1) for key in "abcd"), max_per_gpu=2).take(0)) == 2
 
 
-def test_a_budget_that_reaches_into_the_headroom_runs_alone():
-    packer = packer_with(job("big", gib=80, rank=0), job("small", gib=1))
+def test_a_budget_that_needs_the_headroom_runs_alone():
+    packer = make_packer(make_job("big", gib=80, rank=0), make_job("small", gib=1))
     packer.limit("a", "0", GIB // 2)
-    assert keys(packer.take(0)) == ["big"]
+    assert placed_keys(packer.take(0)) == ["big"]
 
 
-def test_a_slot_of_unknown_size_takes_anything_one_at_a_time():
-    packer = packer_with(job("a", gib=10_000), job("b", gib=1), job("c", gib=1), gib=None)
+def test_a_gpu_of_unknown_size_runs_any_job_but_one_at_a_time():
+    packer = make_packer(make_job("a", gib=10_000), make_job("b", gib=1), make_job("c", gib=1), gib=None)
     for key in "abc":
-        assert keys(packer.take(0)) == [key]
+        assert placed_keys(packer.take(0)) == [key]
         packer.release(key)
 
 
-def test_foreign_memory_holds_a_budget_back_until_it_goes():
-    packer = packer_with(job("a", gib=30), job("b", gib=30))
+def test_a_job_waits_until_other_processes_free_enough_gpu_memory():
+    packer = make_packer(make_job("a", gib=30), make_job("b", gib=30))
     packer.limit("a", "0", 60 * GIB)
     assert packer.take(0) == []
     packer.limit("a", "0", 20 * GIB)
-    assert keys(packer.take(1)) == ["a"]
+    assert placed_keys(packer.take(1)) == ["a"]
     packer.limit("a", "0", 0)
-    assert keys(packer.take(2)) == ["b"]
+    assert placed_keys(packer.take(2)) == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_a_budget_on_a_filled_card_must_be_free_after_its_context(budget, starts
 
 
 def test_whole_gpus_go_where_there_is_least_foreign_memory():
-    packer = packer_with(job("a"), gpus=2)
+    packer = make_packer(make_job("a"), gpus=2)
     packer.limit("a", "0", 30 * GIB)
     assert packer.take(0)[0].gpus == ("1",)
 
@@ -101,26 +104,26 @@ def test_whole_gpus_go_where_there_is_least_foreign_memory():
 def test_weights_get_a_card_that_holds_them():
     packer = Packer(ClusterSettings())
     packer.set_node(make_node("a", [16, 80, 16]))
-    packer.add(job("small", rank=0))
+    packer.add(make_job("small", rank=0))
     packer.add(Job("large", Demand(1, None, 1, 0, min_card=40 * GIB), 1))
     assert {p.key: p.gpus for p in packer.take(0)} == {"small": ("0",), "large": ("1",)}
 
 
-def test_a_job_waits_for_its_needs_and_holds_nothing_up():
-    packer = packer_with(job("wide", 2, needs=["env", "model"]), job("narrow"), gpus=2)
+def test_a_job_waits_for_its_node_tags_without_blocking_others():
+    packer = make_packer(make_job("wide", 2, needs=["env", "model"]), make_job("narrow"), gpus=2)
     packer.provide("a", "env")
-    assert keys(packer.take(0)) == ["narrow"]
+    assert placed_keys(packer.take(0)) == ["narrow"]
     packer.release("narrow")
     assert packer.take(1) == []
     packer.provide("a", "model")
-    assert keys(packer.take(2)) == ["wide"]
+    assert placed_keys(packer.take(2)) == ["wide"]
 
 
 def test_a_dropped_gpu_keeps_its_job_and_gets_no_other():
-    packer = packer_with(job("a", gib=10))
+    packer = make_packer(make_job("a", gib=10))
     packer.take(0)
     packer.set_node(make_node("a", []))
-    packer.add(job("b", gib=10))
+    packer.add(make_job("b", gib=10))
     assert (packer.take(1), packer.busy_gpus("a")) == ([], {"0"})
     packer.release("a")
     assert (packer.take(2), packer.busy_gpus("a")) == ([], set())
@@ -129,22 +132,22 @@ def test_a_dropped_gpu_keeps_its_job_and_gets_no_other():
 
 
 def test_the_jobs_of_a_lost_node_can_be_added_again():
-    packer = packer_with(job("a"))
+    packer = make_packer(make_job("a"))
     packer.take(0)
     with pytest.raises(ValueError, match="already"):
-        packer.add(job("a"))
+        packer.add(make_job("a"))
     packer.drop_node("a")
     packer.release("a")
-    packer.add(job("a"))
+    packer.add(make_job("a"))
     packer.set_node(make_node("b", [80]))
     assert packer.take(1) == [("a", "b", ("0",))]
 
 
 @pytest.mark.parametrize(("cpus", "at_once"), [(0.1, 10), (1 / 3, 3), (1 / 6, 6), (0.07, 14)])
 def test_fractions_of_a_core_never_drift(cpus, at_once):
-    packer = packer_with(*(job(str(n), 0, cpus=cpus) for n in range(50 * at_once)), cpus=1)
+    packer = make_packer(*(make_job(str(n), 0, cpus=cpus) for n in range(50 * at_once)), cpus=1)
     for now in range(50):
-        started = keys(packer.take(now))
+        started = placed_keys(packer.take(now))
         assert len(started) == at_once
         for key in started:
             packer.release(key)
@@ -162,13 +165,13 @@ def test_fractions_of_a_core_never_drift(cpus, at_once):
 )
 def test_a_large_job_does_not_starve_whatever_the_estimates(large, small, estimate):
     """Small jobs really take 10 to 13 s each, staggered, and there are enough for many minutes."""
-    packer = packer_with(*(job(f"{n:03}", seconds=estimate, **small) for n in range(400)), gpus=4)
-    ends = sorted((10 + n / 3, key) for n, key in enumerate(keys(packer.take(0))))
-    packer.add(job("large", rank=0, **large))
+    packer = make_packer(*(make_job(f"{n:03}", seconds=estimate, **small) for n in range(400)), gpus=4)
+    ends = sorted((10 + n / 3, key) for n, key in enumerate(placed_keys(packer.take(0))))
+    packer.add(make_job("large", rank=0, **large))
     while True:
         now, key = heapq.heappop(ends)
         packer.release(key)
-        started = keys(packer.take(now))
+        started = placed_keys(packer.take(now))
         if "large" in started:
             break
         for key in started:
@@ -177,30 +180,30 @@ def test_a_large_job_does_not_starve_whatever_the_estimates(large, small, estima
 
 
 def test_a_reserved_node_is_backfilled_with_what_ends_in_time():
-    packer = packer_with(job("running", seconds=100), gpus=2)
+    packer = make_packer(make_job("running", seconds=100), gpus=2)
     packer.take(0)
-    packer.add(job("wide", 2, rank=0))
+    packer.add(make_job("wide", 2, rank=0))
     for n in range(3):
-        packer.add(job(f"brief{n}", seconds=1, rank=1 + n))
-    packer.add(job("too long", seconds=200, rank=4))
-    packer.add(job("in time", seconds=50, rank=5))
+        packer.add(make_job(f"brief{n}", seconds=1, rank=1 + n))
+    packer.add(make_job("too long", seconds=200, rank=4))
+    packer.add(make_job("in time", seconds=50, rank=5))
     order = []
     for now in range(5):
-        order += (started := keys(packer.take(now)))
+        order += (started := placed_keys(packer.take(now)))
         for key in started:
             packer.release(key)
     assert order == ["brief0", "brief1", "brief2", "in time"]
     packer.remove("wide")
-    assert keys(packer.take(5)) == ["too long"]
+    assert placed_keys(packer.take(5)) == ["too long"]
 
 
 def test_an_idle_node_finds_the_one_job_that_fits_among_thousands():
     packer = Packer(ClusterSettings())
     packer.set_node(make_node("a", [40], memory=10))
     for n in range(3000):
-        packer.add(job(str(n), gib=(1, 50)[n % 2], memory=(20, 1)[n % 2], rank=n))
-    packer.add(job("fits", gib=1, memory=1))
-    assert keys(packer.take(0)) == ["fits"]
+        packer.add(make_job(str(n), gib=(1, 50)[n % 2], memory=(20, 1)[n % 2], rank=n))
+    packer.add(make_job("fits", gib=1, memory=1))
+    assert placed_keys(packer.take(0)) == ["fits"]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=120)
@@ -210,28 +213,27 @@ def test_an_idle_node_finds_the_one_job_that_fits_among_thousands():
     clusters(),
     st.randoms(use_true_random=True),
 )
-def test_any_live_sequence_keeps_the_books(shapes, kinds, cluster, rng):
-    packer, live, waiting, running = Packer(cluster), {}, {}, {}
+def test_no_sequence_of_calls_overbooks_a_node(node_choices, demand_choices, cluster, rng):
+    packer, current_nodes, waiting, running = Packer(cluster), {}, {}, {}
+
+    def bookings_on(name):
+        return [(demand, gpus) for demand, node, gpus in running.values() if node == name]
 
     def take(now):
         for key, name, gpus in packer.take(now):
             demand = waiting.pop(key)
             running[key] = (demand, name, gpus)
-            assert_not_overbooked(
-                live[name], [(d, g) for d, n, g in running.values() if n == name], cluster, (demand, gpus)
-            )
+            assert_not_overbooked(current_nodes[name], bookings_on(name), cluster, (demand, gpus))
         assert packer.waiting() == Counter(waiting.values())
-        for name in live:
-            assert packer.busy_gpus(name) == {
-                gpu for _, n, gpus in running.values() if n == name for gpu in gpus
-            }
+        for name in current_nodes:
+            assert packer.busy_gpus(name) == {gpu for _, gpus in bookings_on(name) for gpu in gpus}
         if not running:
-            assert all(why_no_room(demand, list(live.values())) for demand in waiting.values())
+            assert all(why_no_room(demand, list(current_nodes.values())) for demand in waiting.values())
 
     for now in range(120):
         step, key = rng.random(), str(rng.randrange(60))
         if step < 0.5 and key not in waiting and key not in running:
-            waiting[key] = rng.choice(kinds)
+            waiting[key] = rng.choice(demand_choices)
             packer.add(Job(key, waiting[key], rng.choice([0, 1, 5, 50]), rng.choice([None, rng.random()])))
         elif step < 0.8 and running:
             packer.release(key := rng.choice(sorted(running)))
@@ -240,13 +242,13 @@ def test_any_live_sequence_keeps_the_books(shapes, kinds, cluster, rng):
             packer.remove(key)
             waiting.pop(key, None)
         elif step < 0.99:
-            node = rng.choice(shapes)
+            node = rng.choice(node_choices)
             packer.set_node(node)
-            live[node.name] = node
+            current_nodes[node.name] = node
         else:
             packer.drop_node("a")
-            live.pop("a", None)
-            running = {key: each for key, each in running.items() if each[1] != "a"}
+            current_nodes.pop("a", None)
+            running = {key: booking for key, booking in running.items() if booking[1] != "a"}
         if rng.random() < 0.7:
             take(now)
     take(120)

@@ -1,4 +1,4 @@
-"""What a schedule promises."""
+"""Planned schedules are valid, repeatable and near the lower bound."""
 
 import random
 from dataclasses import replace
@@ -17,15 +17,20 @@ from matrixrun.plan.trial import simulate
 CLUSTER = ClusterSettings()
 
 
-def jobs_of(*rows):
-    """Each row is GPUs, GiB or None, and seconds."""
-    return [Job(f"{n:04}", Demand(gpus, gib and gib * GIB, 1, 0), s) for n, (gpus, gib, s) in enumerate(rows)]
+def make_jobs(*rows):
+    """Make a job from each row of (GPUs, GiB per GPU or None, seconds)."""
+    return [
+        Job(f"{number:04}", Demand(gpus, gib and gib * GIB, 1, 0), seconds)
+        for number, (gpus, gib, seconds) in enumerate(rows)
+    ]
 
 
-def mixed(count, seed, budgets=(None,)):
+def random_jobs(count, seed, budgets=(None,)):
     rng = random.Random(seed)
     widths = rng.choices([1, 2, 4, 8], [50, 30, 15, 5], k=count)
-    return jobs_of(*((w, rng.choice(budgets) if w <= 2 else None, rng.uniform(30, 600)) for w in widths))
+    return make_jobs(
+        *((gpus, rng.choice(budgets) if gpus <= 2 else None, rng.uniform(30, 600)) for gpus in widths)
+    )
 
 
 @st.composite
@@ -39,7 +44,7 @@ def problems(draw):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(problems())
-def test_a_schedule_is_whole_valid_repeatable_and_followed(problem):
+def test_a_schedule_is_complete_valid_repeatable_and_followed_by_the_packer(problem):
     jobs, machines, cluster = problem
     plan = schedule(jobs, machines, cluster)
 
@@ -47,17 +52,22 @@ def test_a_schedule_is_whole_valid_repeatable_and_followed(problem):
     placed = [(job, plan.slots[job.key]) for job in jobs]
     for job, slot in placed:
         assert slot.end == slot.start + job.estimate
-        beside = [
-            (other.demand, at.gpus)
-            for other, at in placed
-            if other is job or (job.estimate and at.node == slot.node and at.start <= slot.start < at.end)
+        concurrent = [
+            (other.demand, other_slot.gpus)
+            for other, other_slot in placed
+            if other is job
+            or (
+                job.estimate
+                and other_slot.node == slot.node
+                and other_slot.start <= slot.start < other_slot.end
+            )
         ]
         node = next(node for node in machines if node.name == slot.node)
-        assert_not_overbooked(node, beside, cluster, (job.demand, slot.gpus))
+        assert_not_overbooked(node, concurrent, cluster, (job.demand, slot.gpus))
     assert plan.lower_bound <= plan.makespan == max((slot.end for _, slot in placed), default=0)
     assert schedule(jobs[::-1], machines[::-1], cluster) == plan
     live = simulate(plan.jobs.values(), machines[::-1], cluster)
-    assert {s.job.key: (s.time, s.node, s.gpus) for s in live.starts} == {
+    assert {start.job.key: (start.time, start.node, start.gpus) for start in live.starts} == {
         key: (slot.start, slot.node, slot.gpus) for key, slot in plan.slots.items()
     }
 
@@ -78,7 +88,9 @@ def test_a_schedule_is_whole_valid_repeatable_and_followed(problem):
     ],
 )
 def test_the_bound_and_the_schedule_meet_at_the_optimum(rows, cards, best):
-    plan = schedule(jobs_of(*rows), [make_node(str(n), each) for n, each in enumerate(cards)], CLUSTER)
+    plan = schedule(
+        make_jobs(*rows), [make_node(str(n), node_cards) for n, node_cards in enumerate(cards)], CLUSTER
+    )
     assert plan.lower_bound == plan.makespan == best
 
 
@@ -86,38 +98,38 @@ def test_the_bound_and_the_schedule_meet_at_the_optimum(rows, cards, best):
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_mixed_cells_end_near_the_bound(count, budgets):
     machines = [make_node(str(n), [80] * 8) for n in range(count)]
-    plan = schedule(mixed(64 * count, count, budgets), machines, CLUSTER)
+    plan = schedule(random_jobs(64 * count, count, budgets), machines, CLUSTER)
     assert plan.makespan <= 1.02 * plan.lower_bound
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_wrong_estimates_cost_little(seed):
     machines, rng = [make_node(name, [80] * 8) for name in "ab"], random.Random(seed)
-    jobs = schedule(mixed(128, seed), machines, CLUSTER).jobs.values()
+    jobs = schedule(random_jobs(128, seed), machines, CLUSTER).jobs.values()
     actual = {job.key: job.estimate * 2 ** rng.uniform(-1, 1) for job in jobs}
     area = sum(job.demand.gpus * actual[job.key] for job in jobs) / 16
     assert simulate(jobs, machines, CLUSTER, actual).makespan <= 1.1 * area
 
 
 def test_cells_without_gpus_leave_cores_for_those_with_them():
-    jobs = jobs_of(*[(1, None, 10)] * 2000, *[(0, None, 10)] * 4000)
+    jobs = make_jobs(*[(1, None, 10)] * 2000, *[(0, None, 10)] * 4000)
     assert schedule(jobs, [make_node("a", [80] * 2, cpus=8)], CLUSTER).makespan == 10_000
 
 
-def test_a_cell_that_failed_last_time_starts_first_when_that_is_free():
-    jobs = jobs_of(*[(1, None, s) for s in (9, 8, 7, 3, 2, 1)])
+def test_an_urgent_job_starts_first_if_the_makespan_stays_the_same():
+    jobs = make_jobs(*[(1, None, s) for s in (9, 8, 7, 3, 2, 1)])
     jobs[-1] = replace(jobs[-1], urgent=True)
     plan = schedule(jobs, [make_node("a", [80] * 3)], CLUSTER)
     assert (plan.slots[jobs[-1].key].start, plan.makespan) == (0, 10)
 
 
-def test_cells_that_failed_last_time_do_not_lengthen_the_run():
+def test_urgent_jobs_do_not_lengthen_the_run():
     jobs = [
-        replace(job, urgent=job.estimate == 1) for job in jobs_of((1, None, 9), (1, None, 1), (1, None, 1))
+        replace(job, urgent=job.estimate == 1) for job in make_jobs((1, None, 9), (1, None, 1), (1, None, 1))
     ]
     assert schedule(jobs, [make_node("a", [80] * 2)], CLUSTER).makespan == 9
 
 
 def test_a_job_that_fits_nowhere_is_named():
     with pytest.raises(ValueError, match="0000 cannot be scheduled: needs 2 GPUs"):
-        schedule(jobs_of((2, None, 1)), [make_node("a", [80])], CLUSTER)
+        schedule(make_jobs((2, None, 1)), [make_node("a", [80])], CLUSTER)
