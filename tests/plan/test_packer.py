@@ -83,14 +83,14 @@ def test_a_job_waits_until_other_processes_free_enough_gpu_memory():
     [(80, 5.5, True), (80, 6, False), (80, 7, False), (8, 0.4, True), (8, 0.6, False)],
 )
 def test_a_whole_gpu_needs_vllms_share_free_after_its_context(card, foreign, starts):
-    packer = packer_with(job("a"), gib=card)
+    packer = make_packer(make_job("a"), gib=card)
     packer.limit("a", "0", int(foreign * GIB))
     assert bool(packer.take(0)) == starts
 
 
 @pytest.mark.parametrize(("budget", "starts"), [(72, True), (73, False), (80, False)])
 def test_a_budget_on_a_filled_card_must_be_free_after_its_context(budget, starts):
-    packer = packer_with(job("a", gib=budget))
+    packer = make_packer(make_job("a", gib=budget))
     packer.limit("a", "0", 7 * GIB)
     assert bool(packer.take(0)) == starts
 
