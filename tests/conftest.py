@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from no_hub import pytest_runtest_setup  # noqa: F401
 from project import Project
 
 

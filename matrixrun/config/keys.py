@@ -127,7 +127,6 @@ RUN_KEYS = tuple(declared_keys(Settings()))
 _RESERVED_KEYS = {
     "engine.tensor_parallel_size": "parallel.tp",
     "engine.pipeline_parallel_size": "parallel.pp",
-    "engine.data_parallel_size": "parallel.replicas",
     "engine.tp": "parallel.tp",
     "engine.pp": "parallel.pp",
     "engine.replicas": "parallel.replicas",
@@ -153,6 +152,9 @@ def find(name: str) -> Key | None:
 
 def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
     """Like `find`, but fail with a hint. `extra_names` are also valid here, and may be suggested."""
+    if name.replace("-", "_") == "engine.data_parallel_size":
+        hint = "parallel.replicas is not the same: it starts separate engines, which share no experts"
+        raise ConfigError(where, f"{name} is not supported: its ranks cannot be planned", hint)
     if replacement := _RESERVED_KEYS.get(name.replace("-", "_")):
         raise ConfigError(
             where, f"{name} is set by matrixrun, which needs it for planning", f"set {replacement} instead"

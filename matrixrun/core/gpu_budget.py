@@ -61,15 +61,15 @@ def chunks_prefill(config: Config) -> bool:
 
 def gpu_budget(config: Config, gpus: Sequence[Gpu] = ()) -> int | None:
     """What `gpu_memory=auto` comes to on each GPU, in whole quarters of a GiB."""
-    cache = memory.kv_cache_bytes(config)
-    if cache is None or unknowns(config):
+    cache, model = memory.kv_cache_bytes(config), config["model"]
+    if cache is None or model["weights"] is None or (draft_model(config) and not shape_of(model).draft):
         return None
     rank = cache + sum(terms(config, batch_limits(config, gpus)).values())
     return math.ceil(rank * _replicas_per_gpu(config) / _STEP) * _STEP
 
 
 def unknowns(config: Config) -> list[str]:
-    """Names what `auto` needs and does not know."""
+    """Names what is missing when `gpu_budget` returns None."""
     model, engine = config["model"], config["engine"]
     shape = shape_of(model)
     missing = [] if model["weights"] is not None else ["model.weights"]

@@ -1,8 +1,7 @@
 """The sizes of a model that its memory depends on."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 # The sizes that a user may state, as keys under `model`.
 SIZES = ("heads", "kv_heads", "layers", "head_dim", "weights", "dtype")
@@ -12,8 +11,7 @@ _WIDTHS = {"float64": 8, "float32": 4, "float": 4, "float16": 2, "half": 2, "bfl
 _USUAL_VOCABULARY = 128256
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Shape:
+class Shape(NamedTuple):
     """What a model's config says beyond `SIZES`. A cell's config holds it as JSON, in `model.shape`.
 
     `latent` is the width of a token in the cache of multi-head latent attention, or 0.
@@ -32,7 +30,7 @@ class Shape:
     latent: int = 0
     recurrent: bool = False
     quantized: bool = False
-    encoders: tuple[Mapping[str, int], ...] = ()
+    encoders: Sequence[Mapping[str, int]] = ()
     draft: Mapping[str, Any] | None = None
 
 

@@ -115,8 +115,11 @@ def _from_caches(source: Source) -> tuple[ModelFiles, bool]:
             return best, True
     from huggingface_hub import constants
 
+    # The hub's client is slow to import, so it is asked only about a model that its cache has a folder for.
+    repository = Path(source.cache or constants.HF_HUB_CACHE, "models--" + source.name.replace("/", "--"))
+    download = hub.Download(source.name, source.revision, (), source.cache)
     with contextlib.suppress(OSError, ValueError):
-        if folder := hub.locate(hub.Download(source.name, source.revision, (), source.cache)):
+        if repository.exists() and (folder := hub.locate(download)):
             cached = _from_folder(Path(folder))
             if cached.config and (cached.weights or not best.config):
                 best = cached

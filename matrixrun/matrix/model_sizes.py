@@ -16,17 +16,19 @@ _ENGINE_KEYS = (
     *("config", "hf_overrides", "hf_config_path", "load_format", "revision", "download_dir"),
     "speculative_config",
 )
+_DOTTED = [(name, f"model.{name}") for name in SIZES]
+_Key = tuple[Any, ...] | None
 
 
 def with_model_sizes(matrix: Matrix, cwd: Path) -> Matrix:
     """Returns the matrix with the sizes filled in, and with the reason for each model that gave none."""
-    keys = [[_key(config) for config in _forms(cell)] for cell in matrix.cells]
-    examples = {
-        key: config
-        for cell, own in zip(matrix.cells, keys, strict=True)
-        for key, config in zip(own, _forms(cell), strict=True)
-        if key
-    }
+    keys = []
+    examples: dict[_Key, Config] = {}
+    for cell in matrix.cells:
+        forms = _forms(cell)
+        keys.append(own := list(map(_key, forms)))
+        examples.update(zip(own, forms, strict=True))
+    examples.pop(None, None)
     if not examples:
         return matrix
     files = read_models({source for config in examples.values() for source in _sources(config)}, cwd)
@@ -41,15 +43,15 @@ def _forms(cell: Cell) -> list[Config]:
     return [cell.config, *[cell.config_with([name]) for name in cell.patches]]
 
 
-def _key(config: Config) -> str:
-    """Equal for configs whose models have the same sizes, and empty if nothing needs to be read."""
+def _key(config: Config) -> _Key:
+    """Equal for configs whose models have the same sizes, and None if nothing needs to be read."""
     if not has_model(config):
-        return ""
+        return None
     model, engine = config["model"], config["engine"]
     has_budget = config["resources"]["gpu_memory"] and config["device"] != "cpu"
     if not model["id"] or (not has_budget and all(map(model.get, SIZES))):
-        return ""
-    return repr([*model.values(), *map(engine.get, _ENGINE_KEYS)])
+        return None
+    return (*model.values(), *[f"{name}={engine[name]}" for name in _ENGINE_KEYS if name in engine])
 
 
 def _source(config: Config) -> Source:
@@ -113,7 +115,7 @@ def _sizes(files: ModelFiles, overrides: Mapping[str, Any], is_dummy: bool) -> d
     return sizes
 
 
-def _filled(cell: Cell, keys: list[str], models: Mapping[str, dict[str, Any]]) -> Cell:
+def _filled(cell: Cell, keys: list[_Key], models: Mapping[_Key, dict[str, Any]]) -> Cell:
     if not any(keys):
         return cell
     stated = cell.config["model"]
@@ -123,5 +125,7 @@ def _filled(cell: Cell, keys: list[str], models: Mapping[str, dict[str, Any]]) -
             other = models.get(key) or cell.config_with([name])["model"]
             changed = [size for size in (*SIZES, "shape") if other.get(size) != model.get(size)]
             patches = {**patches, name: {**patches[name], **{f"model.{n}": other.get(n) for n in changed}}}
-    inferred = tuple([f"model.{name}" for name in SIZES if stated[name] is None and model[name] is not None])
+    if model == stated and patches is cell.patches:
+        return cell
+    inferred = tuple([key for name, key in _DOTTED if stated[name] is None and model[name] is not None])
     return replace(cell, config={**cell.config, "model": model}, patches=patches, inferred=inferred)
