@@ -14,6 +14,7 @@ from typing import Any
 
 from matrixrun.cell import hub
 from matrixrun.core.cell import digest, lookup
+from matrixrun.core.files import atomic_write
 from matrixrun.core.shape import count_of
 from matrixrun.node.folders import cache_folder
 
@@ -141,7 +142,8 @@ def _ask_hub(source: Source, found: dict[Source, ModelFiles]) -> None:
     with contextlib.suppress(OSError):
         if files.config:
             _saved_file(source).parent.mkdir(parents=True, exist_ok=True)
-            _saved_file(source).write_text(json.dumps(asdict(files)))
+            with atomic_write(_saved_file(source)) as file:
+                file.write(json.dumps(asdict(files)).encode())
 
 
 def _from_hub(source: Source) -> ModelFiles:

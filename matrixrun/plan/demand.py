@@ -7,6 +7,7 @@ from matrixrun.core import memory
 from matrixrun.core.cell import Config, has_model
 from matrixrun.core.gpu_budget import gpu_budget
 from matrixrun.core.machine import Node
+from matrixrun.core.plural import plural
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import size
 
@@ -129,7 +130,7 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
     if not able:
         most = max(len(node.gpus) for node in nodes)
         one_node = " on one node" if len(nodes) > 1 else ""
-        return f"needs {_many(demand.gpus, 'GPU')}{one_node}, and {_largest(nodes, nodes)} has {most}"
+        return f"needs {plural(demand.gpus, 'GPU')}{one_node}, and {_largest(nodes, nodes)} has {most}"
     cards = max(_card(node, demand.gpus) for node in able)
     if cards < demand.gpu_bytes:
         what = "for its weights alone" if demand.gpu_memory is None else "(resources.gpu_memory)"
@@ -139,7 +140,7 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
     able = [node for node in able if _card(node, demand.gpus) >= demand.gpu_bytes]
     cpus = max(node.cpus for node in able)
     if cpus < demand.cpus:
-        return f"needs {_many(demand.cpus, 'core')}, and {_largest(able, nodes)} has {cpus:g}"
+        return f"needs {plural(demand.cpus, 'core')}, and {_largest(able, nodes)} has {cpus:g}"
     able = [node for node in able if node.cpus >= demand.cpus]
     need, have = _sizes(demand.memory, max(node.memory for node in able))
     return f"needs {need} of host memory, and {_largest(able, nodes)} has {have}"
@@ -156,7 +157,7 @@ def _why_indivisible(config: Config) -> str | None:
     if kv_heads and kv_heads % tp and tp % kv_heads:
         return f"the model's {kv_heads} KV heads are not divisible by tp={tp}, nor is tp by them"
     if layers and pp > layers:
-        return f"pp={pp} is more than the model's {_many(layers, 'layer')}"
+        return f"pp={pp} is more than the model's {plural(layers, 'layer')}"
     return None
 
 
@@ -181,7 +182,3 @@ def _largest(able: Sequence[Node], nodes: Sequence[Node]) -> str:
 def _sizes(need: int, have: int) -> tuple[str, str]:
     """Never two equal texts for sizes that differ."""
     return (size(need), size(have)) if size(need) != size(have) else (f"{need:,} bytes", f"{have:,} bytes")
-
-
-def _many(count: float, noun: str) -> str:
-    return f"{count:g} {noun}" + ("" if count == 1 else "s")

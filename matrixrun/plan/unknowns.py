@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from matrixrun.core import gpu_budget
 from matrixrun.core.cell import Config, has_model
 from matrixrun.core.machine import Node
+from matrixrun.core.plural import plural
 from matrixrun.core.units import size
 from matrixrun.plan.demand import Demand, needs_whole_gpus
 
@@ -36,19 +37,19 @@ class Unknowns:
     def warnings(self) -> list[str]:
         """The gaps that make a run slower than its suite asked for."""
         return [
-            f"resources.gpu_memory=auto takes whole GPUs for {_cells(count)} of {name}: {why}"
+            f"resources.gpu_memory=auto takes whole GPUs for {plural(count, 'cell')} of {name}: {why}"
             for (name, why), count in self._whole_gpus.items()
         ]
 
     def remarks(self) -> list[str]:
         """The gaps that only make the plan less certain."""
         unchecked = [
-            f"The fit of {_cells(count)} of {name} was not fully checked. Not known: {missing}."
+            f"The fit of {plural(count, 'cell')} of {name} was not fully checked. Not known: {missing}."
             + self._why_unread(name)
             for (name, missing), count in self._unchecked.items()
         ]
         guessed = [
-            f"The GPU budget of {_cells(count)} of {name} assumes a Llama's proportions and no encoder."
+            f"The GPU budget of {plural(count, 'cell')} of {name} assumes a Llama's shape and no encoder."
             + self._why_unread(name)
             for name, count in self._guessed.items()
         ]
@@ -66,7 +67,3 @@ class Unknowns:
 
     def _why_unread(self, name: str) -> str:
         return f" The config of {name} was not read: {self._unread[name]}." if name in self._unread else ""
-
-
-def _cells(count: int) -> str:
-    return f"{count:,} cell" + ("" if count == 1 else "s")

@@ -8,6 +8,7 @@ from typing import Any
 from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Node
+from matrixrun.core.plural import plural
 from matrixrun.core.units import size
 from matrixrun.plan.demand import Demand, demand_of
 from matrixrun.plan.schedule import Schedule
@@ -40,7 +41,7 @@ def plan_text(
     """`notes` are further lines for a cell, by its key. Only the timeline is cut to `width`."""
     numbered = dict(enumerate(cells, 1))
     slots = {n: slot for n, cell in numbered.items() if (slot := schedule.slots.get(cell.key))}
-    heading = f"{_many(len(cells), 'cell')}: {len(slots):,} to run, {len(cells) - len(slots):,} skipped"
+    heading = f"{plural(len(cells), 'cell')}: {len(slots):,} to run, {len(cells) - len(slots):,} skipped"
     sections = [
         [f"{heading}, on {_hardware(nodes)}"],
         list(_listing(cells[:_MOST_CELLS], len(cells), skips, schedule, notes)),
@@ -100,7 +101,7 @@ def _listing(
                 yield indent + printable(f"{rule.action} rule {rule.name} ({rule.link})")
         yield from (indent + printable(note) for note in notes.get(cell.key, ()))
     if total > len(cells):
-        yield f"  ... and {_many(total - len(cells), 'more cell')}: narrow with --only, or see --json"
+        yield f"  ... and {plural(total - len(cells), 'more cell')}: narrow with --only, or see --json"
 
 
 def _unlisted_skips(cells: Sequence[Cell], skips: Mapping[str, CellSkipped]) -> dict[str, list[int]]:
@@ -151,15 +152,15 @@ def _numbers(numbers: list[int]) -> str:
         elif len(runs) < 8:
             runs.append([number, number])
         else:
-            return _many(len(numbers), "cell")
+            return plural(len(numbers), "cell")
     spelt = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"cell {spelt}" if len(numbers) == 1 else f"cells {spelt}"
 
 
 def _resources(demand: Demand) -> str:
-    parts = [_many(demand.cpus, "core")]
+    parts = [plural(demand.cpus, "core")]
     if demand.gpus:
-        gpus = _many(demand.gpus, "GPU")
+        gpus = plural(demand.gpus, "GPU")
         each = "each of " if demand.gpus > 1 else ""
         parts.insert(0, gpus if demand.gpu_memory is None else f"{size(demand.gpu_memory)} of {each}{gpus}")
     if demand.memory:
@@ -169,14 +170,10 @@ def _resources(demand: Demand) -> str:
 
 def _hardware(nodes: Sequence[Node]) -> str:
     kinds = Counter(map(_node_kind, nodes))
-    return "; ".join(f"{_many(count, 'node')} with {kind}" for kind, count in kinds.items()) or "no node"
+    return "; ".join(f"{plural(count, 'node')} with {kind}" for kind, count in kinds.items()) or "no node"
 
 
 def _node_kind(node: Node) -> str:
     cards = Counter(gpu.memory for gpu in node.gpus)
-    gpus = [_many(count, "GPU") + (f" of {size(card)}" if card else "") for card, count in cards.items()]
-    return f"{', '.join(gpus or ['no GPU'])}, {_many(node.cpus, 'core')} and {size(node.memory)} of memory"
-
-
-def _many(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}" + ("" if count == 1 else "s")
+    gpus = [plural(count, "GPU") + (f" of {size(card)}" if card else "") for card, count in cards.items()]
+    return f"{', '.join(gpus or ['no GPU'])}, {plural(node.cpus, 'core')} and {size(node.memory)} of memory"
