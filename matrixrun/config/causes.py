@@ -51,9 +51,8 @@ def _read_pattern(node: Node) -> str:
     try:
         compiled = compile_pattern(node.value)
     except (re.error, OverflowError, RecursionError) as error:
-        node.fail(
-            f"{node.display} is not a valid regex: {error}", "leave out the slashes to match plain text"
-        )
+        hint = "leave out the slashes to match plain text"
+        node.fail(f"{node.display} is not a valid regex: {error}", hint)
     if not node.value.strip() or all(map(compiled.search, ("", "AnyError: any", "site-packages/any.py"))):
         node.fail(f"{node.display} would match every error")
     return str(node.value)

@@ -117,9 +117,8 @@ def _parse_leniently(key: str, text: str, where: str, error: Exception) -> tuple
     argument = f"{key}={quoted}"
     shell_argument = shlex.quote(argument) if re.search(r'["$`\\!]', argument) else f'"{argument}"'
     detail = str(error).partition(" expecting")[0][:160] or "it has a character that needs quotes"
-    raise ConfigError(
-        where, f"cannot be parsed: {detail}", f"if the value is plain text, write {shell_argument}"
-    )
+    hint = f"if the value is plain text, write {shell_argument}"
+    raise ConfigError(where, f"cannot be parsed: {detail}", hint)
 
 
 def _relocate(node: Node, where: str) -> Node:

@@ -115,19 +115,18 @@ class Resolver:
             value.node.fail(f"{value.key} is ???, so it needs a value", hint)
         keys = [deferred.key for deferred in self._in_progress]
         if value.key in keys:
-            value.node.fail(f"interpolations go round in a circle: {' -> '.join([*keys, value.key])}")
+            value.node.fail(f"interpolation goes in a circle: {' -> '.join([*keys, value.key])}")
         if len(keys) >= _MAX_DEPTH:
             value.node.fail(f"interpolations refer to each other more than {_MAX_DEPTH} deep")
         self._in_progress.append(value)
-        if not value.last_result or any(
-            self.get(path, _ABSENT) is not used for path, used in value.last_result[0][0]
-        ):
+        cache = value.last_result
+        if not cache or any(self.get(path, _ABSENT) is not used for path, used in cache[0][0]):
             outer_references, self._references = self._references, []
             result = value.type.read(self._substitute(value.node, value.key), value.key)
-            value.last_result[:] = [(self._references, result)]
+            cache[:] = [(self._references, result)]
             self._references = outer_references
         self._in_progress.pop()
-        return value.last_result[0][1]
+        return cache[0][1]
 
     def _substitute(self, node: Node, key: str) -> Node:
         """Replace the interpolations anywhere inside a value."""

@@ -156,18 +156,12 @@ def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
         hint = "parallel.replicas is not the same: it starts separate engines, which share no experts"
         raise ConfigError(where, f"{name} is not supported: its ranks cannot be planned", hint)
     if replacement := _RESERVED_KEYS.get(name.replace("-", "_")):
-        raise ConfigError(
-            where, f"{name} is set by matrixrun, which needs it for planning", f"set {replacement} instead"
-        )
+        problem = f"{name} is set by matrixrun, which needs it for planning"
+        raise ConfigError(where, problem, f"set {replacement} instead")
     key = find(name)
-    if key is None and name in SECTIONS:
-        raise ConfigError(
-            where,
-            f"{name} is a section of several keys, and has no value itself",
-            _suggest(name, extra_names),
-        )
     if key is None:
-        raise ConfigError(where, f"unknown key {name!r}", _suggest(name, extra_names))
+        problem = f"{name} is a section, not a single key" if name in SECTIONS else f"unknown key {name!r}"
+        raise ConfigError(where, problem, _suggest(name, extra_names))
     return key
 
 

@@ -13,7 +13,6 @@ from matrixrun.config.reader import MAX_DEPTH, Document, read_yaml
 from matrixrun.config.values import TEXT
 from matrixrun.core.errors import nearest
 
-_PRIMARY_NAME = "matrixrun"
 _GROUP_FOLDERS = ("suite", "known_issues", *keys.GROUPS)
 _DEFAULTS_ITEM = re.compile(r"((?:(?:override|optional)\s+)*)(.*?)(?:@(?:_here_|_global_|))?\Z", re.DOTALL)
 _SUFFIX_SPELLINGS = (*search.SUFFIXES, *map(str.upper, search.SUFFIXES))
@@ -91,11 +90,8 @@ class Library:
 
     def primary(self) -> Layer:
         """Return the defaults for every suite: the package's matrixrun.yaml, then the project's."""
-        paths = (
-            conf / f"{_PRIMARY_NAME}{suffix}"
-            for conf in reversed(self._conf_dirs)
-            for suffix in search.SUFFIXES
-        )
+        names = [f"matrixrun{suffix}" for suffix in search.SUFFIXES]
+        paths = (conf / name for conf in reversed(self._conf_dirs) for name in names)
         return sum((self._read_file(path, "") for path in paths if path.is_file()), Layer())
 
     def project_rule_files(self) -> list[Path]:

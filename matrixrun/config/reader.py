@@ -106,9 +106,8 @@ class _TreeBuilder:
             if isinstance(event, yaml.DocumentStartEvent):
                 found = self.read_node(next(self.events), 0)
                 if found.value is not None and root.value is not None:
-                    found.fail(
-                        "a second YAML document starts here", "remove the `---` above, or split the file"
-                    )
+                    hint = "remove the `---` above, or split the file"
+                    found.fail("a second YAML document starts here", hint)
                 root = root if found.value is None else found
         return root
 
@@ -125,9 +124,8 @@ class _TreeBuilder:
             self.add_to_totals(anchor.values, anchor.characters, depth + anchor.height)
             return anchor.node
         if event.tag not in (None, "tag:yaml.org,2002:str", "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq"):
-            raise ConfigError(
-                where, f"YAML reads {event.tag!r} as a tag, and tags are not supported", _QUOTE_HINT
-            )
+            problem = f"YAML reads {event.tag!r} as a tag, and tags are not supported"
+            raise ConfigError(where, problem, _QUOTE_HINT)
         values, characters, max_depth = self.values, self.characters, self.max_depth
         self.max_depth = depth
         self.add_to_totals(1, len(getattr(event, "value", "")), depth)
@@ -162,14 +160,12 @@ class _TreeBuilder:
     def read_scalar(self, event: Any) -> str | None:
         text: str = event.value
         if event.style == ">" and not text.strip():
-            raise ConfigError(
-                self.where, "the value is empty, because YAML reads > as the start of a block", _QUOTE_HINT
-            )
+            problem = "the value is empty, because YAML reads > as the start of a block"
+            raise ConfigError(self.where, problem, _QUOTE_HINT)
         if event.style or event.tag:
             return text
-        if (comment := _ACCIDENTAL_COMMENT.match(self.rest_of_line(event))) and not _COMPLETE_VALUE.fullmatch(
-            text
-        ):
+        comment = _ACCIDENTAL_COMMENT.match(self.rest_of_line(event))
+        if comment and not _COMPLETE_VALUE.fullmatch(text):
             hint = "put the whole value in quotes, or if it is a comment, put a space after the #"
             raise ConfigError(self.where, f"YAML would drop {comment[1][:40]!r} as a comment", hint)
         return None if text in _NULLS else Bare(text.rstrip(_SPECIAL_SPACES))
@@ -181,11 +177,8 @@ class _TreeBuilder:
         that looks like an issue number stays in the text.
         """
         is_unquoted = isinstance(event, yaml.ScalarEvent) and not (event.style or event.tag or event.anchor)
-        if not (
-            is_unquoted
-            and event.value
-            and (rest := self.rest_of_line(event).rstrip()).lstrip().startswith("#")
-        ):
+        rest = self.rest_of_line(event).rstrip()
+        if not (is_unquoted and event.value and rest.lstrip().startswith("#")):
             return None
         text = event.value + (rest if _ACCIDENTAL_COMMENT.match(rest) else "")
         return Node(Bare(text), self.where, comment=rest.lstrip())

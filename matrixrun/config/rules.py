@@ -58,9 +58,8 @@ def read_drafts(entries: Mapping[str, Node]) -> tuple[list[Draft], list[Assignme
                 node.fail(f"rule {name} has no field {field!r}", nearest(field, FIELDS))
             node.fail(f"{key!r} cannot be a rule's name", "use letters, digits, _ and -")
         if name in FIELDS and not field and not isinstance(node.value, dict):
-            node.fail(
-                f"{name!r} is a field of a rule, but the rule has no name", "indent the fields under a name"
-            )
+            hint = "indent the fields under a name"
+            node.fail(f"{name!r} is a field of a rule, but the rule has no name", hint)
         draft = by_name.setdefault(name, Draft(name, node.where, {}))
         fields = {field: node} if field else node.entries(f"rule {name}")
         if not fields:
@@ -137,9 +136,8 @@ def _check_workaround(rule: Rule, draft: Draft, layer: Layer) -> None:
         draft.fields["set"].fail("`set` is for workarounds", "add `action: workaround`")
     for assignment in layer.for_cells("in a workaround"):
         if assignment not in layer.values or assignment.value is UNSET or "." in assignment.path[-1]:
-            assignment.node.fail(
-                f"a workaround cannot change {assignment.key} this way", "give values to the cell's own keys"
-            )
+            hint = "give values to the cell's own keys"
+            assignment.node.fail(f"a workaround cannot change {assignment.key} this way", hint)
 
 
 def _issue_link(node: Node) -> str:

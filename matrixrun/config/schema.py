@@ -1,7 +1,7 @@
 """JSON Schemas of suites and rule files, for editors. They accept everything that the loader accepts."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, get_args
 
 from matrixrun.cause.cause import KINDS
@@ -45,9 +45,8 @@ def suite_schema() -> Schema:
 def rules_schema() -> Schema:
     properties = {"defaults": {"description": _FIELD_HELP["defaults"]}, "known_issues": _ref("rules")}
     by_name = _rules_under(r"(?!x-|defaults$|known_issues(\.|$))")
-    return _document(
-        "A file of matrixrun rules", _mapping(properties, {**_ANCHOR_KEYS, **by_name, **_dotted_rules()})
-    )
+    root = _mapping(properties, {**_ANCHOR_KEYS, **by_name, **_dotted_rules()})
+    return _document("A file of matrixrun rules", root)
 
 
 def _document(title: str, root: Schema) -> Schema:
@@ -62,12 +61,11 @@ def _document(title: str, root: Schema) -> Schema:
     }
     rule_overrides: dict[str, Schema] = {r"^known_issues(\.|$)": {}}
     hardware: dict[str, Schema] = {name: {} for name in ("gpu", *HARDWARE)}
+    nested_rules = {"known_issues": _ref("rules")}
     definitions = {
         **{f"key.{name}": _value_schema(name) for name in _ALL_KEYS},
-        "set": _key_mapping(_key_ref, {"known_issues": _ref("rules")}, _dotted_rules()),
-        "row": _key_mapping(
-            _key_ref, {"known_issues": _ref("rules")}, {**_dotted_rules(), paired_name: text}
-        ),
+        "set": _key_mapping(_key_ref, nested_rules, _dotted_rules()),
+        "row": _key_mapping(_key_ref, nested_rules, {**_dotted_rules(), paired_name: text}),
         "matrix": _key_mapping(_axis_schema, {}, {**rule_overrides, paired_name: paired_axis}),
         "when": _one_or_more(_key_mapping(_condition_schema, hardware, {**rule_overrides, paired_name: {}})),
         "rule": _rule_schema(),
@@ -77,34 +75,26 @@ def _document(title: str, root: Schema) -> Schema:
     return {"$schema": draft, "title": title, **root, "definitions": definitions}
 
 
-def _block_schema(fields: Iterable[str], patterns: Schema) -> Schema:
+def _block_schema(fields: Collection[str], patterns: Schema) -> Schema:
     """Return the schema of a suite or a case."""
-
-    def field_schema(name: str) -> Schema:
-        if name == "cases":
-            return {**_mapping({}), "additionalProperties": _block_schema(CASE_FIELDS, {})}
-        return {
-            "description": optional(TEXT).schema,
-            "set": _ref("set"),
-            "matrix": _ref("matrix"),
-            "exclude": _ref("when"),
-            "include": _one_or_more(_ref("row")),
-            "adjust": _one_or_more(_mapping({"when": _ref("when"), "set": _ref("set")})),
-            "known_issues": _ref("rules"),
-        }.get(name, {})
-
-    return _mapping(
-        {name: _with_description(field_schema(name), _FIELD_HELP.get(name)) for name in fields}, patterns
-    )
+    schemas: dict[str, Schema] = {
+        "description": optional(TEXT).schema,
+        "set": _ref("set"),
+        "matrix": _ref("matrix"),
+        "exclude": _ref("when"),
+        "include": _one_or_more(_ref("row")),
+        "adjust": _one_or_more(_mapping({"when": _ref("when"), "set": _ref("set")})),
+        "known_issues": _ref("rules"),
+    }
+    if "cases" in fields:
+        schemas["cases"] = {**_mapping({}), "additionalProperties": _block_schema(CASE_FIELDS, {})}
+    properties = {name: _with_description(schemas.get(name, {}), _FIELD_HELP[name]) for name in fields}
+    return _mapping(properties, patterns)
 
 
 def _rule_schema() -> Schema:
-    types = {
-        "kind": choice(*KINDS),
-        "action": choice(*get_args(Action)),
-        "strict": BOOLEAN,
-        "enabled": BOOLEAN,
-    }
+    kind, action = choice(*KINDS), choice(*get_args(Action))
+    types = {"kind": kind, "action": action, "strict": BOOLEAN, "enabled": BOOLEAN}
     schemas = {name: _allow_text_forms(optional(value_type).schema) for name, value_type in types.items()}
     schemas |= {"when": _ref("when"), "set": _ref("set")}
     fields = {name: _with_description(schemas.get(name, {}), help) for name, help in rules.FIELDS.items()}
@@ -124,18 +114,13 @@ def _key_mapping(
     value_schema: Callable[[str], Schema], extra_properties: Schema, patterns: Schema, prefix: str = ""
 ) -> Schema:
     """Return the schema of a mapping of the keys under `prefix`, whether they are dotted or nested."""
-    names = [name for name in _ALL_KEYS if name.startswith(prefix)]
-    open_keys = [key for name in names if (key := keys.KEYS.get(name)) and key.is_open]
-    return _mapping(
-        {
-            **{
-                name.removeprefix(prefix): _with_description(value_schema(name), _key_help(name))
-                for name in names
-            },
-            **extra_properties,
-        },
-        {**{f"^{re.escape(key.stem.removeprefix(prefix))}\\..": {} for key in open_keys}, **patterns},
-    )
+    properties, open_keys = {}, dict[str, Schema]()
+    for name in _ALL_KEYS:
+        if name.startswith(prefix):
+            properties[name.removeprefix(prefix)] = _with_description(value_schema(name), _key_help(name))
+            if name in keys.KEYS and keys.KEYS[name].is_open:
+                open_keys[rf"^{re.escape(name.removeprefix(prefix))}\.."] = {}
+    return _mapping({**properties, **extra_properties}, {**open_keys, **patterns})
 
 
 def _value_schema(name: str) -> Schema:
@@ -154,11 +139,8 @@ def _key_ref(name: str) -> Schema:
 
 
 def _axis_schema(name: str) -> Schema:
-    nested = (
-        [_key_mapping(_axis_schema, {}, {}, f"{name}.")]
-        if any(other.startswith(f"{name}.") for other in _ALL_KEYS)
-        else []
-    )
+    has_keys = any(other.startswith(f"{name}.") for other in _ALL_KEYS)
+    nested = [_key_mapping(_axis_schema, {}, {}, f"{name}.")] if has_keys else []
     return {"anyOf": [_one_or_more(_key_ref(name)), *nested]}
 
 
@@ -176,31 +158,20 @@ def _key_help(name: str) -> str | None:
 
 def _allow_text_forms(schema: Schema) -> Schema:
     """Extend a schema to accept interpolations and quoted values, at any depth."""
+    if schema in ({}, {"type": "null"}):
+        return schema
     if "anyOf" in schema:
-        return {
-            "anyOf": [
-                option if option == {"type": "null"} else _allow_text_forms(option)
-                for option in schema["anyOf"]
-            ]
-        }
+        return {"anyOf": [_allow_text_forms(option) for option in schema["anyOf"]]}
     result = dict(schema)
-    if "items" in result:
-        result["items"] = _allow_text_forms(result["items"])
-    if "properties" in result:
-        result["properties"] = {
-            name: _allow_text_forms(option) for name, option in result["properties"].items()
-        }
-    types = result.get("type", ())
-    if "string" in types and "pattern" not in result:
+    if "items" in schema:
+        result["items"] = _allow_text_forms(schema["items"])
+    if "properties" in schema:
+        result["properties"] = {key: _allow_text_forms(inner) for key, inner in schema["properties"].items()}
+    types = schema.get("type", ())
+    if "string" in types and "pattern" not in schema:
         return {**result, **TEXT.schema}
-    if not result:
-        return result
-    quoted = [
-        {"type": "string", "pattern": text}
-        for type_name, text in _QUOTED_PATTERNS.items()
-        if type_name in types
-    ]
-    return {"anyOf": [result, *quoted, _DEFERRED]}
+    patterns = [pattern for type_name, pattern in _QUOTED_PATTERNS.items() if type_name in types]
+    return {"anyOf": [result, *({"type": "string", "pattern": pattern} for pattern in patterns), _DEFERRED]}
 
 
 def _mapping(properties: Schema, patterns: Schema | None = None) -> Schema:
