@@ -31,25 +31,25 @@ CHUNK = 64 * 1024
 
 
 def printed_exceptions(path: Path) -> list[Cause]:
-    """What a search for `SomeError: …` finds. The baselines get our kinds, so only the choice differs."""
+    """Return every `SomeError: …` line. The baselines use our kinds, so only the choice of error differs."""
     lines = path.read_text(errors="replace").splitlines()
     found = [(m[1], m[2] or "") for line in lines if " raise " not in line and (m := EXCEPTION.search(line))]
-    return [Cause(type=type, message=text, kind=PATTERNS.kind_of(type, text)) for type, text in found]
+    return [Cause(type=type, message=text, kind=PATTERNS.classify_kind(type, text)) for type, text in found]
 
 
-def analysed(path: Path) -> Cause | None:
+def diagnose(path: Path) -> Cause | None:
     with path.open("rb") as stream:
         return analyse(stream, PATTERNS)
 
 
 METHODS: dict[str, Callable[[Path], Cause | None]] = {
-    "matrixrun": analysed,
+    "matrixrun": diagnose,
     "first exception": lambda path: next(iter(printed_exceptions(path)), None),
     "last exception": lambda path: next(reversed(printed_exceptions(path)), None),
 }
 
 
-def is_right(cause: Cause | None, label: dict[str, Any]) -> bool:
+def is_correct(cause: Cause | None, label: dict[str, Any]) -> bool:
     if cause is None:
         return False
     text = f"{cause.type}: {cause.message}\n{cause.code or ''}"
@@ -64,20 +64,28 @@ def accuracy(folder: Path) -> int:
     misses = []
     for name, method in METHODS.items():
         found = {label["file"]: method(folder / label["file"]) for label in labels}
-        causes = [label for label in failures if is_right(found[label["file"]], label)]
-        kinds = [label for label in failures if (c := found[label["file"]]) and c.kind in label["kinds"]]
-        quiet = [label for label in healthy if found[label["file"]] is None]
+        right_causes = [label for label in failures if is_correct(found[label["file"]], label)]
+        right_kinds = [
+            label for label in failures if (cause := found[label["file"]]) and cause.kind in label["kinds"]
+        ]
+        no_cause = [label for label in healthy if found[label["file"]] is None]
         total = len(failures)
-        print(f"{name:16} {f'{len(causes)}/{total}':>12} {f'{len(kinds)}/{total}':>12}", end="")
-        print(f" {f'{len(quiet)}/{len(healthy)}':>18}")
-        if method is analysed:
+        print(f"{name:16} {f'{len(right_causes)}/{total}':>12} {f'{len(right_kinds)}/{total}':>12}", end="")
+        print(f" {f'{len(no_cause)}/{len(healthy)}':>18}")
+        if method is diagnose:
             wrong = [
-                label for label in labels if label not in quiet and not (label in causes and label in kinds)
+                label
+                for label in labels
+                if label not in no_cause and not (label in right_causes and label in right_kinds)
             ]
             misses = [(label, found[label["file"]]) for label in wrong]
-            on_target = len(causes) >= 0.95 * total and len(kinds) >= 0.9 * total and quiet == healthy
+            on_target = (
+                len(right_causes) >= 0.95 * total and len(right_kinds) >= 0.9 * total and no_cause == healthy
+            )
     for label, cause in misses:
-        print(f"\n{label['file']}: wanted {label['root_type']}: {label['root_contains']} {label['kinds']}")
+        print(
+            f"\n{label['file']}: wanted {label['root_type']}: {label['root_contains']} {label['right_kinds']}"
+        )
         print(f"  got {str(cause)[:200]}" + (f" [{cause.kind}], line {cause.line}" if cause else ""))
     return 0 if on_target else 1
 
@@ -92,26 +100,28 @@ def traceback(prefix: str, last: str) -> str:
     return "".join(f"{prefix}{line}\n" for line in [*lines, last])
 
 
-def words(rng: random.Random) -> str:
+def random_words(rng: random.Random) -> str:
     return " ".join("".join(rng.choices("ghijklmnopqrstuvwxyz", k=6)) for _ in range(8))
 
 
-def stamp(rng: random.Random, level: str) -> str:
+def log_prefix(rng: random.Random, level: str) -> str:
     return f"(EngineCore pid={rng.randrange(9999)}) {level} 06-13 17:32:{rng.randrange(10, 60)} [core.py:51] "
 
 
-DEAD = "EngineDeadError: EngineCore encountered an issue. See stack trace (above) for the root cause."
+ENGINE_DEAD = "EngineDeadError: EngineCore encountered an issue. See stack trace (above) for the root cause."
 FILLERS: dict[str, Callable[[random.Random], str]] = {
-    "healthy output": lambda rng: f"{stamp(rng, 'INFO')}Finished request: {words(rng)}\n",
+    "healthy output": lambda rng: f"{log_prefix(rng, 'INFO')}Finished request: {random_words(rng)}\n",
     "progress bars": lambda rng: f"\rProcessed prompts: {rng.randrange(99)}%|███  | [00:01<00:02, 3.1it/s]",
-    "one endless line": words,
-    "repeated tracebacks": lambda rng: traceback(stamp(rng, "ERROR"), DEAD),
-    "distinct tracebacks": lambda rng: traceback(stamp(rng, "ERROR"), f"{DEAD} {words(rng)}"),
+    "one endless line": random_words,
+    "repeated tracebacks": lambda rng: traceback(log_prefix(rng, "ERROR"), ENGINE_DEAD),
+    "distinct tracebacks": lambda rng: traceback(
+        log_prefix(rng, "ERROR"), f"{ENGINE_DEAD} {random_words(rng)}"
+    ),
 }
 
 
-def generated(filler: str, size: int) -> Iterator[bytes]:
-    """A log with one real error in its middle."""
+def generate_log(filler: str, size: int) -> Iterator[bytes]:
+    """Yield a log of filler with one real error in the middle."""
     rng, pool = random.Random(0), bytearray()
     while len(pool) < 8 * 2**20:
         pool += FILLERS[filler](rng).encode()
@@ -119,16 +129,18 @@ def generated(filler: str, size: int) -> Iterator[bytes]:
         for index in range(size // 2 // CHUNK):
             start = index * CHUNK % len(pool)
             chunk = bytes(pool[start : start + CHUNK])
-            # Another letter on each lap, or the second lap would be all repeats.
-            lap = index * CHUNK // len(pool) + half * 31
-            yield chunk.replace(b"z", bytes([0x80 + lap % 64])) if filler == "distinct tracebacks" else chunk
+            # Each pass over the pool changes one letter, or the scanner would skip it as repeats.
+            cycle = index * CHUNK // len(pool) + half * 31
+            yield (
+                chunk.replace(b"z", bytes([0x80 + cycle % 64])) if filler == "distinct tracebacks" else chunk
+            )
         if not half:
             yield b"\n" + traceback("(Worker_TP1 pid=7) ", "TypeError: the needle").encode()
 
 
 def measure(filler: str, size: int) -> tuple[float, float, bool]:
     analyser, seconds = Analyser(PATTERNS), 0.0
-    for chunk in generated(filler, size):
+    for chunk in generate_log(filler, size):
         start = time.process_time()
         analyser.feed(chunk)
         seconds += time.process_time() - start

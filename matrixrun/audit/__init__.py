@@ -1,1 +1,1 @@
-"""Keeps rules honest: audits, checks and lists them, and shrinks the failures behind them."""
+"""Audits, checks and lists known-issue rules, and shrinks failures to a minimal config."""

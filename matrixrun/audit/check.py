@@ -1,11 +1,11 @@
-"""Finds the rules that hide too much, do nothing, or have outlived their date."""
+"""Finds rules that match too many failures, have no effect, or have expired. It runs no cells."""
 
 import datetime
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from matrixrun.audit.survey import Coverage, Survey, identity
+from matrixrun.audit.survey import Inventory, RuleCoverage, rule_key
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.patterns import Patterns
 from matrixrun.config.search import PACKAGED
@@ -14,106 +14,106 @@ from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
 from matrixrun.judge.standing import is_expired, is_regex, names
 
-_EXPECT_A_FAILURE = ("xfail", "flaky")
-_WHAT_TO_QUOTE = "quote part of the cause, as a run or `matrixrun diagnose LOG` prints it"
-_A_STATUS = re.compile(r"exited with status \d")
-_UNRELATED = (
+_Problem = tuple[str, str]  # what is wrong with a rule, and a hint
+_QUOTE_HINT = "quote part of the cause, as a run or `matrixrun diagnose LOG` prints it"
+_EXIT_STATUS = re.compile(r"exited with status \d")
+# An `error` that matches both of these is taken to match any failure.
+_UNRELATED_CAUSES = (
     Cause(type="KeyError", message="'w'", kind="bug"),
     Cause(type="ZeroDivisionError", message="division by zero", kind="bug"),
 )
 
 
-def findings(survey: Survey, patterns: Patterns, today: datetime.date) -> list[ConfigError]:
-    found = [*survey.errors, *survey.misspelt]
-    for draft in survey.drafts:
+def check_rules(inventory: Inventory, patterns: Patterns, today: datetime.date) -> list[ConfigError]:
+    problems = [*inventory.errors, *inventory.typos]
+    for draft in inventory.drafts:
         if (reason := draft.fields.get("reason")) and reason.comment:
             problem = f"rule {draft.name} has a reason that YAML cuts at {reason.comment[:40]!r}"
-            found.append(ConfigError(reason.where, problem, "put the reason in quotes"))
-    for coverage in survey.rules:
+            problems.append(ConfigError(reason.where, problem, "put the reason in quotes"))
+    for coverage in inventory.rules:
         rule = coverage.rule
-        # A user can edit neither a packaged rule nor its date, and may ask for a file of which few apply.
-        if survey.packaged or not _is_packaged(rule):
-            faults = [*_of_fields(rule, patterns, today), *_of_cells(coverage, survey, today)]
-            found += [ConfigError(rule.origin, f"rule {rule.name} {what}", hint) for what, hint in faults]
-    return found
+        # Users cannot edit packaged rules, and may include a file of them in which only a few apply.
+        if inventory.packaged or not _is_packaged(rule):
+            found = [*_check_fields(rule, patterns, today), *_check_cells(coverage, inventory, today)]
+            problems += [ConfigError(rule.origin, f"rule {rule.name} {text}", hint) for text, hint in found]
+    return problems
 
 
-def _of_fields(rule: Rule, patterns: Patterns, today: datetime.date) -> Iterator[tuple[str, str]]:
+def _check_fields(rule: Rule, patterns: Patterns, today: datetime.date) -> Iterator[_Problem]:
     if is_expired(rule, today):
         yield f"expired on {rule.expires}", "remove it, or audit it and set a new date"
-    if rule.action in _EXPECT_A_FAILURE and rule.error is None and rule.kind != "hang":
-        yield "has no `error`, so it would hide a new bug", _WHAT_TO_QUOTE
-    # A program that fails in silence has no better cause than its status.
-    if rule.error is not None and patterns.is_wrapper(rule.error) and not _A_STATUS.search(rule.error):
-        yield f"has a mere wrapper as its `error`: {rule.error}", _WHAT_TO_QUOTE
-    elif rule.error is not None and all(names(rule, cause) for cause in _UNRELATED):
-        yield f"has an `error` that matches any failure: {rule.error}", _WHAT_TO_QUOTE
+    if rule.error is None:
+        if rule.action in ("xfail", "flaky") and rule.kind != "hang":
+            yield "has no `error`, so it would hide a new bug", _QUOTE_HINT
+    # The exit status is a valid `error`: a program that prints nothing has no better cause.
+    elif patterns.matches_only_wrappers(rule.error) and not _EXIT_STATUS.search(rule.error):
+        yield f"has a mere wrapper as its `error`: {rule.error}", _QUOTE_HINT
+    elif all(names(rule, cause) for cause in _UNRELATED_CAUSES):
+        yield f"has an `error` that matches any failure: {rule.error}", _QUOTE_HINT
 
 
-def _of_cells(coverage: Coverage, survey: Survey, today: datetime.date) -> Iterator[tuple[str, str]]:
+def _check_cells(coverage: RuleCoverage, inventory: Inventory, today: datetime.date) -> Iterator[_Problem]:
+    """Yield a problem if the rule has no effect on any cell."""
     rule = coverage.rule
     if not coverage.cells:
         # A shared rule may be for a suite that was not read, and a packaged one for users' suites.
         is_shared = "known_issues" in Path(rule.origin).parts
-        if rule.enabled and (not is_shared or (survey.whole and not survey.packaged)):
+        if rule.enabled and (not is_shared or (inventory.complete and not inventory.packaged)):
             yield "matches no cell", "correct its `when`, or remove it"
         return
     if rule.action == "workaround" and not any(cell.patches.get(rule.name) for cell in coverage.cells):
         yield "changes no cell", "its values are set already, or an axis has those keys, and axes win"
     shadows: dict[str, None] = {}
     for cell in coverage.cells:
-        if (shadow := _shadow(rule, cell, today)) is None:
+        if (shadow := _shadowing_rule(rule, cell, today)) is None:
             return
         shadows[f"{shadow.name} ({shadow.origin})"] = None
     yield f"is shadowed by {' and '.join(shadows)}, and never takes effect", "remove one, or narrow the other"
 
 
-def _shadow(rule: Rule, cell: Cell, today: datetime.date) -> Rule | None:
-    place = list(map(identity, cell.rules)).index(identity(rule))
-    own = cell.rules[place]
+def _shadowing_rule(rule: Rule, cell: Cell, today: datetime.date) -> Rule | None:
+    position = list(map(rule_key, cell.rules)).index(rule_key(rule))
+    rule = cell.rules[position]  # interpolated for this cell
     for index, other in enumerate(cell.rules):
-        if index != place and _always_with(other, own, today) and _wins(other, own, index < place):
+        wins = index != position and _takes_precedence(other, rule, is_earlier=index < position)
+        if wins and _is_active_wherever(other, rule, today):
             return other
     return None
 
 
-def _always_with(other: Rule, rule: Rule, today: datetime.date) -> bool:
-    """Whether `other` is in force on any node where `rule` is."""
-    hardware = any(key.startswith("gpu.") for clause in other.when for key in clause)
-    return (
-        not is_expired(other, today)
-        and other.versions.items() <= rule.versions.items()
-        and (not hardware or other.when == rule.when)
-    )
+def _is_active_wherever(other: Rule, rule: Rule, today: datetime.date) -> bool:
+    """Whether `other` is active on every node where `rule` is."""
+    depends_on_gpu = any(key.startswith("gpu.") for clause in other.when for key in clause)
+    if is_expired(other, today) or (depends_on_gpu and other.when != rule.when):
+        return False
+    return other.versions.items() <= rule.versions.items()
 
 
-def _wins(other: Rule, rule: Rule, is_earlier: bool) -> bool:
+def _takes_precedence(other: Rule, rule: Rule, is_earlier: bool) -> bool:
     match other.action, rule.action:
         case "skip", action:
             return is_earlier or action != "skip"
         case "workaround", "workaround":
             return is_earlier and rule.set.keys() <= other.set.keys()
         case "xfail", "flaky":
-            return _names_all_of(other, rule)
+            return _matches_superset(other, rule)
         case ("xfail", "xfail") | ("flaky", "flaky"):
-            return is_earlier and _names_all_of(other, rule)
+            return is_earlier and _matches_superset(other, rule)
     return False
 
 
-def _names_all_of(other: Rule, rule: Rule) -> bool:
+def _matches_superset(other: Rule, rule: Rule) -> bool:
+    """Whether `other` matches every failure that `rule` matches."""
     if other.kind != rule.kind and (other.kind or rule.kind == "hang"):
         return False
     if other.error in (None, rule.error):
         return True
-    # Only plain text stands for all that it matches, and only to a pattern that looks no further than it.
-    if (
-        rule.error is None
-        or is_regex(rule.error)
-        or re.search(r"^/.*(?:[$^]|\(\?|\\[AZbB])", other.error or "")
-    ):
+    # Plain text can stand in for every message that contains it, unless `other` has anchors or lookarounds.
+    is_anchored = re.search(r"^/.*(?:[$^]|\(\?|\\[AZbB])", other.error or "")
+    if rule.error is None or is_regex(rule.error) or is_anchored:
         return False
     return names(other, Cause(type="", message=rule.error, kind=rule.kind or "bug"))
 
 
 def _is_packaged(rule: Rule) -> bool:
-    return any(Path(rule.origin).absolute().is_relative_to(PACKAGED / each) for each in ("conf", "suites"))
+    return any(Path(rule.origin).absolute().is_relative_to(PACKAGED / name) for name in ("conf", "suites"))

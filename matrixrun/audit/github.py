@@ -1,4 +1,4 @@
-"""The state of issues and pull requests, from GitHub's REST API."""
+"""Reads the state of issues and pull requests from GitHub's REST API."""
 
 import contextlib
 import dataclasses
@@ -20,94 +20,99 @@ from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
 from matrixrun.node.folders import cache_folder
 
-_FORMAT = 1
-_PUBLIC = "https://api.github.com"
-_ISSUE = re.compile(
+_CACHE_FORMAT = 1
+_PUBLIC_API = "https://api.github.com"
+_ISSUE_URL = re.compile(
     r"https?://(?:www\.)?([^/]+)/([\w.-]+/[\w.-]+)/(?:issues|pull)/(\d+)(?:[/?#].*)?", re.ASCII
 )
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _TIMEOUT = 15.0
-_MOST_BYTES = 2**22
-_MOST_REDIRECTS = 5
-_WHY_CLOSED = {"completed": "as completed", "not_planned": "as not planned", "duplicate": "as a duplicate"}
+_MAX_BYTES = 2**22
+_MAX_REDIRECTS = 5
+_CLOSE_REASONS = {"completed": "as completed", "not_planned": "as not planned", "duplicate": "as a duplicate"}
 
 
 @dataclass(frozen=True)
-class Upstream:
+class IssueStatus:
     state: Literal["open", "closed", "unknown"]
     detail: str
 
 
 class GitHub:
-    """Asks one API, one request at a time, and stops at the first sign that it should."""
+    """A client that sends one request at a time, and stops at a rate limit, a 401 or a network error."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self._base = (environ.get("GITHUB_API_URL") or _PUBLIC).strip().rstrip("/")
+        self._base_url = (environ.get("GITHUB_API_URL") or _PUBLIC_API).strip().rstrip("/")
         self._token = (environ.get("GITHUB_TOKEN") or environ.get("GH_TOKEN") or "").strip()
-        if not re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/[\w./-]*)?", self._base):
+        if not re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/[\w./-]*)?", self._base_url):
             raise ConfigError("GITHUB_API_URL", "this is not an API's URL", "write https://HOST/api/v3")
         if not re.fullmatch("[!-~]*", self._token):
             raise ConfigError("GITHUB_TOKEN", "it holds a space or a character that no token has")
-        self._api = urlsplit(self._base)
+        self._api = urlsplit(self._base_url)
         if self._token and self._api.scheme == "http" and self._api.hostname not in _LOOPBACK:
             raise ConfigError("GITHUB_API_URL", "a token is not sent over plain http", "use https")
-        self._file = cache_folder(environ) / "github.json"
-        self._cache = _read_cache(self._file)
-        self._answers: dict[str, Upstream] = {}
-        self._halted: str | None = None
+        self._cache_file = cache_folder(environ) / "github.json"
+        self._cache = _read_cache(self._cache_file)
+        self._statuses: dict[str, IssueStatus] = {}
+        self._stop_reason: str | None = None
 
-    def state_of(self, rule: Rule) -> Upstream | None:
-        """None if the rule's link is not to an issue or a pull request."""
-        found = _ISSUE.fullmatch(rule.link)
-        if found is None or ".." in found[2].split("/"):
+    def fetch_status(self, rule: Rule) -> IssueStatus | None:
+        """Return the status of the rule's issue or pull request, or None if it links to neither."""
+        match = _ISSUE_URL.fullmatch(rule.link)
+        if match is None or ".." in match[2].split("/"):
             return None
         is_short = "/issues/" not in rule.issue and "/pull/" not in rule.issue
-        if not (is_short or self._serves(found[1].lower())):
-            return Upstream("unknown", f"not asked: it is on {found[1]}, and GITHUB_API_URL is {self._base}")
-        url = f"{self._base}/repos/{found[2]}/issues/{found[3]}"
-        if url not in self._answers:
-            self._answers[url] = self._ask(url)
-        return self._answers[url]
+        if not (is_short or self._serves(match[1].lower())):
+            return IssueStatus(
+                "unknown", f"not asked: it is on {match[1]}, and GITHUB_API_URL is {self._base_url}"
+            )
+        url = f"{self._base_url}/repos/{match[2]}/issues/{match[3]}"
+        if url not in self._statuses:
+            self._statuses[url] = self._fetch(url)
+        return self._statuses[url]
 
-    def save(self) -> None:
-        """A cache that cannot be written only costs requests."""
-        partial = self._file.with_name(f".github-{os.getpid()}.part")
+    def save_cache(self) -> None:
+        """Write the cache. A failure is ignored, because it only means more requests next time."""
+        partial = self._cache_file.with_name(f".github-{os.getpid()}.part")
         with contextlib.suppress(OSError):
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps({"format": _FORMAT, "issues": self._cache}))
-            partial.replace(self._file)
+            self._cache_file.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_text(json.dumps({"format": _CACHE_FORMAT, "issues": self._cache}))
+            partial.replace(self._cache_file)
 
     def _serves(self, host: str) -> bool:
+        """Whether the configured API serves the issues of this web host."""
         is_enterprise = self._api.path.endswith("/api/v3") or self._api.netloc.endswith(".ghe.com")
         return host == (self._api.netloc.lower().removeprefix("api.") if is_enterprise else "github.com")
 
-    def _ask(self, url: str) -> Upstream:
-        known = self._cache.get(url)
-        problem = self._halted
+    def _fetch(self, url: str) -> IssueStatus:
+        cached = self._cache.get(url)
+        problem = self._stop_reason
         if problem is None:
             try:
-                status, headers, body, moved = self._get(url, known["etag"] if known else "")
+                status, headers, body, moved = self._get(url, cached["etag"] if cached else "")
                 if headers.get("X-RateLimit-Remaining") == "0":
-                    self._halt_at_limit(headers)
-                if status == 304 and known:
-                    return Upstream(known["state"], known["detail"])
+                    self._stop_at_rate_limit(headers)
+                if status == 304 and cached:
+                    return IssueStatus(cached["state"], cached["detail"])
                 if status == 200:
-                    answer = _upstream(json.loads(body), moved)
+                    answer = _parse_issue(json.loads(body), moved)
                     self._cache[url] = {"etag": headers.get("ETag", ""), **dataclasses.asdict(answer)}
                     return answer
-                problem = self._refusal(status, headers, body)
+                problem = self._describe_error(status, headers, body)
             except (OSError, http.client.HTTPException) as error:
                 reason = getattr(error, "reason", error)
-                problem = self._halted = f"cannot reach {self._api.netloc}: {reason}"
+                problem = self._stop_reason = f"cannot reach {self._api.netloc}: {reason}"
             except (ValueError, KeyError, TypeError, AttributeError):
                 problem = f"{self._api.netloc} did not answer with an issue"
-        return Upstream("unknown", problem + (f"; when last read, it was {known['detail']}" if known else ""))
+        return IssueStatus(
+            "unknown", problem + (f"; when last read, it was {cached['detail']}" if cached else "")
+        )
 
     def _get(self, url: str, etag: str) -> tuple[int, Message, bytes, bool]:
         """The status, the headers, the body, and whether the issue has moved for good."""
         moved = False
-        for _ in range(_MOST_REDIRECTS + 1):
-            place = urlsplit(url)
+        for _ in range(_MAX_REDIRECTS + 1):
+            suffix = urlsplit(url)
             headers = {
                 "Accept": "application/vnd.github+json",
                 "X-GitHub-Api-Version": "2022-11-28",
@@ -115,12 +120,12 @@ class GitHub:
             }
             if etag:
                 headers["If-None-Match"] = etag
-            if self._token and place[:2] == self._api[:2]:
+            if self._token and suffix[:2] == self._api[:2]:
                 headers["Authorization"] = f"Bearer {self._token}"
-            with _opener(place.hostname).open(
+            with _opener(suffix.hostname).open(
                 urllib.request.Request(url, headers=headers), None, _TIMEOUT
             ) as got:
-                status, answer, body = got.status, got.headers, got.read(_MOST_BYTES)
+                status, answer, body = got.status, got.headers, got.read(_MAX_BYTES)
             if status not in (301, 302, 303, 307, 308) or "Location" not in answer:
                 break
             url, moved = urljoin(url, answer["Location"]), moved or status in (301, 308)
@@ -128,20 +133,22 @@ class GitHub:
                 break
         return status, answer, body, moved
 
-    def _refusal(self, status: int, headers: Message, body: bytes) -> str:
+    def _describe_error(self, status: int, headers: Message, body: bytes) -> str:
         if status == 429 or (status == 403 and ("Retry-After" in headers or b"rate limit" in body.lower())):
-            self._halt_at_limit(headers)
+            self._stop_at_rate_limit(headers)
         elif status == 401:
-            self._halted = "GitHub refused GITHUB_TOKEN" if self._token else "GitHub asks for GITHUB_TOKEN"
+            self._stop_reason = (
+                "GitHub refused GITHUB_TOKEN" if self._token else "GitHub asks for GITHUB_TOKEN"
+            )
         gone = {
             404: "not found (404): there is no such issue, or reading it takes a GITHUB_TOKEN with access",
             410: "deleted (410)",
         }
-        return gone.get(status) or self._halted or f"GitHub answered with status {status}"
+        return gone.get(status) or self._stop_reason or f"GitHub answered with status {status}"
 
-    def _halt_at_limit(self, headers: Message) -> None:
+    def _stop_at_rate_limit(self, headers: Message) -> None:
         advice = "" if self._token else ", or set GITHUB_TOKEN"
-        self._halted = f"GitHub's rate limit is reached: try again {_when(headers)}{advice}"
+        self._stop_reason = f"GitHub's rate limit is reached: try again {_retry_time(headers)}{advice}"
 
 
 def _opener(host: str | None) -> urllib.request.OpenerDirector:
@@ -153,37 +160,40 @@ def _opener(host: str | None) -> urllib.request.OpenerDirector:
     return opener
 
 
-def _upstream(issue: Any, moved: bool) -> Upstream:
-    place = f"; it has moved to {issue['html_url']}" if moved else ""
+def _parse_issue(issue: Any, moved: bool) -> IssueStatus:
+    suffix = f"; it has moved to {issue['html_url']}" if moved else ""
     pull = issue.get("pull_request")
     if issue["state"] == "open":
-        return Upstream("open", ("open again" if issue.get("state_reason") == "reopened" else "open") + place)
+        return IssueStatus(
+            "open", ("open again" if issue.get("state_reason") == "reopened" else "open") + suffix
+        )
     if issue["state"] != "closed":
         raise ValueError(issue["state"])
     if pull is not None:
         how = "merged" if pull.get("merged_at") else "closed without being merged"
     else:
-        how = f"closed {_WHY_CLOSED.get(issue.get('state_reason'), 'with no reason given')}"
+        how = f"closed {_CLOSE_REASONS.get(issue.get('state_reason'), 'with no reason given')}"
     day = f" on {issue['closed_at'][:10]}" if issue.get("closed_at") else ""
     labels = [label if isinstance(label, str) else label["name"] for label in issue.get("labels") or ()]
     stale = ", labelled stale" if "stale" in map(str.lower, labels) else ""
-    return Upstream("closed", how + day + stale + place)
+    return IssueStatus("closed", how + day + stale + suffix)
 
 
-def _when(headers: Message) -> str:
-    is_spent = headers.get("X-RateLimit-Remaining") == "0"
+def _retry_time(headers: Message) -> str:
+    is_exhausted = headers.get("X-RateLimit-Remaining") == "0"
     if (seconds := headers.get("Retry-After", "")).isdecimal():
         return f"in {seconds} s"
-    if is_spent and re.fullmatch(r"\d{1,10}", reset := headers.get("X-RateLimit-Reset", "")):
+    if is_exhausted and re.fullmatch(r"\d{1,10}", reset := headers.get("X-RateLimit-Reset", "")):
         return f"after {datetime.datetime.fromtimestamp(int(reset), datetime.UTC):%H:%M} UTC"
     return "in a minute"
 
 
 def _read_cache(file: Path) -> dict[str, Any]:
+    """Return the cached statuses by URL. A missing or damaged cache counts as empty."""
     try:
         stored = json.loads(file.read_bytes())
         fields = ("etag", "state", "detail")
-        issues = stored["issues"] if stored["format"] == _FORMAT else {}
-        return {url: {name: str(each[name]) for name in fields} for url, each in issues.items()}
+        issues = stored["issues"] if stored["format"] == _CACHE_FORMAT else {}
+        return {url: {name: str(entry[name]) for name in fields} for url, entry in issues.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}

@@ -1,4 +1,4 @@
-"""The list of rules: where each is, what it covers here, and how it last fared."""
+"""Lists the rules: where each is defined, which cells it covers, and its last outcome."""
 
 import dataclasses
 import datetime
@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from matrixrun.audit.github import GitHub, Upstream
-from matrixrun.audit.survey import Coverage, Survey
+from matrixrun.audit.github import GitHub, IssueStatus
+from matrixrun.audit.survey import Inventory, RuleCoverage
 from matrixrun.core.rule import Rule
 from matrixrun.history.records import History, RuleOutcome
 from matrixrun.history.store import load_history
@@ -19,38 +19,38 @@ from matrixrun.report.text import plural
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    """`cells` counts a cell once, on whichever device the rule covers it."""
+class RuleEntry:
+    """One rule in the listing."""
 
     rule: Rule
     suites: tuple[str, ...]
-    cells: int
+    cells: int  # a cell counts once, even if the rule covers it on several devices
     last: RuleOutcome | None
-    upstream: Upstream | None
+    upstream: IssueStatus | None
 
 
-def entries(survey: Survey, github: GitHub | None) -> list[Entry]:
-    histories = {path: load_history(path) for path in set(survey.histories.values())}
-    of_suite = {suite: histories[path] for suite, path in survey.histories.items()}
+def list_rules(inventory: Inventory, github: GitHub | None) -> list[RuleEntry]:
+    histories = {path: load_history(path) for path in set(inventory.histories.values())}
+    by_suite = {suite: histories[path] for suite, path in inventory.histories.items()}
     return [
-        Entry(
-            rule=each.rule,
-            suites=tuple({cell.suite: None for cell in each.cells}),
-            cells=len({cell.key for cell in each.cells}),
-            last=_last(each, of_suite),
-            upstream=github.state_of(each.rule) if github else None,
+        RuleEntry(
+            rule=coverage.rule,
+            suites=tuple({cell.suite: None for cell in coverage.cells}),
+            cells=len({cell.key for cell in coverage.cells}),
+            last=_last_outcome(coverage, by_suite),
+            upstream=github.fetch_status(coverage.rule) if github else None,
         )
-        for each in survey.rules
+        for coverage in inventory.rules
     ]
 
 
-def as_text(found: Sequence[Entry], today: datetime.date) -> str:
-    blocks = ["\n".join(_lines(entry, today)) for entry in found]
-    closed = sum(bool(entry.upstream and entry.upstream.state == "closed") for entry in found)
-    return "\n\n".join([*blocks, plural(len(found), "rule") + (f", {closed} to audit." if closed else ".")])
+def to_text(entries: Sequence[RuleEntry], today: datetime.date) -> str:
+    blocks = ["\n".join(_lines(entry, today)) for entry in entries]
+    closed = sum(bool(entry.upstream and entry.upstream.state == "closed") for entry in entries)
+    return "\n\n".join([*blocks, plural(len(entries), "rule") + (f", {closed} to audit." if closed else ".")])
 
 
-def as_json(found: Sequence[Entry]) -> dict[str, Any]:
+def to_json(entries: Sequence[RuleEntry]) -> dict[str, Any]:
     rules = [
         {
             **{name: getattr(entry.rule, name) for name in ("name", "origin", "link", "action", "reason")},
@@ -59,23 +59,22 @@ def as_json(found: Sequence[Entry]) -> dict[str, Any]:
             "last": entry.last and dataclasses.asdict(entry.last),
             "upstream": entry.upstream and dataclasses.asdict(entry.upstream),
         }
-        for entry in found
+        for entry in entries
     ]
     return {"format": 1, "rules": rules}
 
 
-def _last(coverage: Coverage, histories: Mapping[str, History]) -> RuleOutcome | None:
-    found = [
-        last for suite in coverage.suites if (last := histories[suite].of_rule(suite, coverage.rule.name))
-    ]
-    latest = max(found, key=lambda each: each.time, default=None)
-    if latest is None:
+def _last_outcome(coverage: RuleCoverage, histories: Mapping[str, History]) -> RuleOutcome | None:
+    """Return the rule's outcome in its latest run, summed over the suites of that run."""
+    by_suite = (histories[suite].of_rule(suite, coverage.rule.name) for suite in coverage.suites)
+    if not (outcomes := [outcome for outcome in by_suite if outcome]):
         return None
-    verdicts = sum((Counter(each.verdicts) for each in found if each.time == latest.time), Counter[str]())
-    return dataclasses.replace(latest, verdicts=dict(verdicts))
+    latest = max(outcomes, key=lambda outcome: outcome.time)
+    counts = (Counter(outcome.verdicts) for outcome in outcomes if outcome.time == latest.time)
+    return dataclasses.replace(latest, verdicts=dict(sum(counts, Counter[str]())))
 
 
-def _lines(entry: Entry, today: datetime.date) -> list[str]:
+def _lines(entry: RuleEntry, today: datetime.date) -> list[str]:
     rule, last, upstream = entry.rule, entry.last, entry.upstream
     limits = [package + specifier for package, specifier in rule.versions.items()]
     if rule.expires:
@@ -94,7 +93,9 @@ def _lines(entry: Entry, today: datetime.date) -> list[str]:
     if upstream:
         rows["github"] = upstream.detail
     if upstream and upstream.state == "closed":
-        suites = [f"suite={','.join(entry.suites)}"] * bool(entry.suites) + ["-m"] * (len(entry.suites) > 1)
-        rows["audit"] = f"closed does not mean fixed: {shell_line(['matrixrun', 'audit', *suites])}"
+        suites = [f"suite={','.join(entry.suites)}"] if entry.suites else []
+        multirun = ["-m"] if len(entry.suites) > 1 else []
+        command = shell_line(["matrixrun", "audit", *suites, *multirun])
+        rows["audit"] = f"closed does not mean fixed: {command}"
     head = f"{rule.name}  {', '.join([rule.action, *limits])}  {rule.origin}"
     return [head, *(f"  {label:<8}{text}" for label, text in rows.items())]

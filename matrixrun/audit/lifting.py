@@ -1,20 +1,18 @@
-"""Audits rules: runs the cells that each covers with that rule lifted, all in one run."""
+"""Audits rules: runs the cells that each rule covers with that rule lifted (turned off), all in one run."""
 
-import dataclasses
-import datetime
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
 from matrixrun.api.planning import known_ahead
 from matrixrun.api.selection import Selection
-from matrixrun.audit import audit_report
-from matrixrun.audit.findings import Finding, Trial, finding_of
-from matrixrun.audit.survey import Coverage, chooses_cells, coverage_of, identity, own_suites, with_suites
-from matrixrun.audit.trials import Bench, exit_by_signal, venue_for
+from matrixrun.audit.audit_report import write_reports
+from matrixrun.audit.findings import AuditFinding, RuleTrial, evaluate_rule
+from matrixrun.audit.survey import RuleCoverage, rule_coverage, rule_key, select_project_suites
+from matrixrun.audit.trials import TrialRunner, open_cluster, signal_exit_code
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import Exit
 from matrixrun.core.machine import Facts
@@ -25,82 +23,83 @@ from matrixrun.judge.standing import CHANGES_NOTHING, standing
 from matrixrun.matrix.select import select
 from matrixrun.report.folder import create_folder
 
-# A race that strikes one try in four is missed by 6% of audits.
+# With 10 tries, 6% of audits miss a race that fails one try in four.
 RACE_TRIES = 10
-_TRIAL = re.compile(r",lifted=[^\s,=]+(?:,try=\d+)?\Z")
+_TRIAL_SUFFIX = re.compile(r",lifted=[^\s,=]+(?:,try=\d+)?\Z")
 
 
 @dataclass(frozen=True)
-class Audit:
-    findings: Sequence[Finding]
+class AuditResult:
+    findings: Sequence[AuditFinding]
     folder: Path
     exit_code: Exit
 
 
-def audit(selection: Selection, stream: TextIO) -> Audit:
-    if not chooses_cells(selection) and (names := own_suites(selection)):
-        selection = with_suites(selection, names)
-    today = day_of(time.time())
-    with venue_for(selection) as venue:
-        device = device_of(selection.settings, venue.nodes)
-        # A verdict on a rule is about all its cells, so those that a filter leaves out count as untested.
-        whole = dataclasses.replace(selection, only=(), cells=()).matrix(device)
-        wanted = [_TRIAL.sub("", id) for id in selection.cells]
-        picked = {cell.key for cell in select(whole, selection.only, wanted).cells}
-        facts_of = known_ahead(selection.settings)
+def audit(selection: Selection, stream: TextIO) -> AuditResult:
+    """Run the audit, and write its reports to a new run folder."""
+    selection = select_project_suites(selection)
+    with open_cluster(selection) as cluster:
+        device = device_of(selection.settings, cluster.nodes)
+        # A finding is about all of a rule's cells, so the cells that a filter excludes count as untested.
+        matrix = replace(selection, only=(), cells=()).matrix(device)
+        wanted = [_TRIAL_SUFFIX.sub("", id) for id in selection.cells]
+        selected = {cell.key for cell in select(matrix, selection.only, wanted).cells}
+        get_facts = known_ahead(selection.settings)
         covered = [
-            (each, list(_trials(each, picked, facts_of, today, _tries(each.rule, selection))))
-            for each in coverage_of([whole])
+            (coverage.rule, list(_make_trials(coverage, selected, selection, get_facts)))
+            for coverage in rule_coverage([matrix])
         ]
-        trials = [trial for _, own in covered for trial in own if trial.lifted]
-        settings = dataclasses.replace(selection.settings, device=device, repeat=1)
-        bench = Bench(selection, settings, whole.suites, ("audit", *selection.arguments))
+        trials = [trial for _, rule_trials in covered for trial in rule_trials if trial.lifted]
+        settings = replace(selection.settings, device=device, repeat=1)
+        runner = TrialRunner(selection, settings, matrix.suites, ("audit", *selection.arguments))
         with create_folder(settings.reports.dir, selection.cwd) as folder:
-            cells = _cells_to_run(trials, whole.cells)
-            run = bench.run(cells, venue, folder / "trials", stream if cells else None)
-            findings = [finding_of(each.rule, own, run) for each, own in covered]
-            audit_report.write(findings, run, folder)
-    is_red = any(each.should_change for each in findings) or run.cut_short
-    return Audit(findings, folder, exit_by_signal(run) or (Exit.RED if is_red else Exit.OK))
+            cells = _cells_to_run(trials, matrix.cells)
+            run = runner.run(cells, cluster, folder / "trials", stream if cells else None)
+            findings = [evaluate_rule(rule, rule_trials, run) for rule, rule_trials in covered]
+            write_reports(findings, run, folder)
+    is_red = any(finding.should_change for finding in findings) or run.cut_short
+    return AuditResult(findings, folder, signal_exit_code(run) or (Exit.RED if is_red else Exit.OK))
 
 
-def _tries(rule: Rule, selection: Selection) -> int:
-    is_asked = any(each.lstrip("+").startswith("repeat=") for each in selection.overrides)
+def _try_count(rule: Rule, selection: Selection) -> int:
+    """Return how often to run each cell. A race gets more tries, unless the user set `repeat`."""
+    repeat = selection.settings.repeat
+    is_explicit = any(override.lstrip("+").startswith("repeat=") for override in selection.overrides)
     is_race = rule.action == "flaky" or not rule.strict
-    return (
-        selection.settings.repeat if is_asked or not is_race else max(selection.settings.repeat, RACE_TRIES)
-    )
+    return max(repeat, RACE_TRIES) if is_race and not is_explicit else repeat
 
 
-def _trials(
-    coverage: Coverage, picked: set[str], facts_of: Callable[[Cell], Facts], today: datetime.date, tries: int
-) -> Iterator[Trial]:
+def _make_trials(
+    coverage: RuleCoverage, selected: set[str], selection: Selection, get_facts: Callable[[Cell], Facts]
+) -> Iterator[RuleTrial]:
+    tries, today = _try_count(coverage.rule, selection), day_of(time.time())
     for cell in coverage.cells:
-        rule = next(each for each in cell.rules if identity(each) == identity(coverage.rule))
-        # In its place goes a rule that only watches: it changes nothing, and spares the failure its retries.
-        probe = dataclasses.replace(rule, action="xfail", strict=False, expires=None, set={})
-        found = standing(probe, cell, facts_of(cell), today)
-        if found.state == "dormant":
-            yield Trial(cell, probe, idle=f"it is dormant: {found.why}")
+        rule = next(other for other in cell.rules if rule_key(other) == rule_key(coverage.rule))
+        # The probe replaces the rule. It changes no config, and stops retries of the expected failure.
+        probe = replace(rule, action="xfail", strict=False, expires=None, set={})
+        status = standing(probe, cell, get_facts(cell), today)
+        if status.state == "dormant":
+            yield RuleTrial(cell, probe, inactive_reason=f"it is dormant: {status.why}")
         elif rule.action == "workaround" and not cell.patches.get(rule.name):
-            yield Trial(cell, probe, idle=f"it {CHANGES_NOTHING}")
-        elif cell.key not in picked:
-            yield Trial(cell, probe)
+            yield RuleTrial(cell, probe, inactive_reason=f"it {CHANGES_NOTHING}")
+        elif cell.key not in selected:
+            yield RuleTrial(cell, probe)
         else:
-            lifted = dataclasses.replace(
+            lifted = replace(
                 cell,
-                rules=(probe, *(each for each in cell.rules if each is not rule)),
+                rules=(probe, *(other for other in cell.rules if other is not rule)),
                 patches={name: patch for name, patch in cell.patches.items() if name != rule.name},
             )
-            marks = [f",try={number}" for number in range(1, tries + 1)] if tries > 1 else [""]
-            copies = [dataclasses.replace(lifted, id=f"{cell.id},lifted={rule.name}{m}") for m in marks]
-            yield Trial(cell, probe, tuple(copies), has_control=rule.action == "workaround")
+            suffixes = [f",try={number}" for number in range(1, tries + 1)] if tries > 1 else [""]
+            copies = [replace(lifted, id=f"{cell.id},lifted={rule.name}{end}") for end in suffixes]
+            yield RuleTrial(cell, probe, tuple(copies), has_control=rule.action == "workaround")
 
 
-def _cells_to_run(trials: Sequence[Trial], matrix: Sequence[Cell]) -> list[Cell]:
-    """With the cells that they are measured against, as they are: baselines, and workarounds in force."""
+def _cells_to_run(trials: Sequence[RuleTrial], matrix: Sequence[Cell]) -> list[Cell]:
+    """Return the lifted cells, and the unchanged cells they are compared with: baselines and controls."""
     by_key = {cell.key: cell for cell in matrix}
-    needed = [trial.cell.key for trial in trials if trial.has_control] + [t.cell.baseline for t in trials]
+    controls = [trial.cell.key for trial in trials if trial.has_control]
+    needed = [*controls, *(trial.cell.baseline for trial in trials)]
     others: dict[str, Cell] = {}
     for key in needed:
         if key and key in by_key and key not in others:

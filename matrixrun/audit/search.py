@@ -1,11 +1,10 @@
-"""Reduces a failing cell, one setting at a time, for as long as the cause stays the same."""
+"""Reduces a failing cell one setting at a time, as long as it fails with the same cause."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from matrixrun.audit.moves import Move, Variations
-from matrixrun.audit.upstream import Shrunk
+from matrixrun.audit.moves import CellReducer, Reduction
+from matrixrun.audit.upstream import ShrinkResult
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.grouping import signature
 from matrixrun.core.cell import Cell, digest
@@ -14,7 +13,7 @@ from matrixrun.judge.run import Run
 from matrixrun.judge.verdict import Judgement
 from matrixrun.report.text import plural, shorten
 
-# Under these no failure is retried: a second start of an engine would tell nothing new.
+# These rules expect any failure, so that no trial is retried. A retry would add no information.
 _EXPECT_ANY = tuple(
     Rule(name=name, issue="", link="", reason="a trial may fail", origin="shrink", strict=False, kind=kind)
     for name, kind in (("any_failure", None), ("any_hang", "hang"))
@@ -22,95 +21,94 @@ _EXPECT_ANY = tuple(
 
 
 class _Stopped(Exception):
-    """A run was cut short. What has been reached so far still holds."""
+    """A run was interrupted. The reductions found before it are still valid."""
 
 
 @dataclass
-class Search:
-    """`variations` are the cell's, and then its baseline's if the failure is a mismatch."""
+class Shrinker:
+    """A greedy search for the smallest config that fails with `cause`."""
 
-    variations: Sequence[Variations]
+    reducers: Sequence[CellReducer]  # the cell's, then its baseline's if the failure is a mismatch
     cause: Cause
     run: Callable[[Sequence[Cell]], Run]
-    tell: Callable[[str], None]
-    stopped: Run | None = None
-    _results: dict[str, Judgement] = dataclasses.field(default_factory=dict)
-    _visited: set[str] = dataclasses.field(default_factory=set)
+    log: Callable[[str], None]
+    stopped: Run | None = None  # the run that was interrupted, if one was
+    _results: dict[str, Judgement] = field(default_factory=dict)
+    _visited: set[str] = field(default_factory=set)
 
-    def smallest(self) -> Shrunk | None:
-        """None if the cell itself does not fail as it did."""
-        made: list[Move] = []
+    def shrink(self) -> ShrinkResult | None:
+        """Return the smallest failing config, or None if the original failure does not reproduce."""
+        applied: list[Reduction] = []
         try:
-            self._try(made, [[]])
-            while self._persists(made) and (moves := list(self._open_moves(made))):
-                self._try(made, [[move] for move in moves])
-                kept = [move for move in moves if self._persists([*made, move])]
-                # Settings that can each go may not all go together.
-                while len(kept) > 1 and not self._try(made, [kept]):
+            self._run_trials(applied, [[]])
+            while self._reproduces(applied) and (reductions := list(self._next_reductions(applied))):
+                self._run_trials(applied, [[reduction] for reduction in reductions])
+                kept = [reduction for reduction in reductions if self._reproduces([*applied, reduction])]
+                # Reductions that keep the cause separately may lose it when combined.
+                while len(kept) > 1 and not self._run_trials(applied, [kept]):
                     kept = kept[: len(kept) // 2]
-                made += kept
+                applied += kept
         except _Stopped:
-            self.tell("Stopped early.")
-        if not self._persists(made):
+            self.log("Stopped early.")
+        if not self._reproduces(applied):
             return None
-        cell, *baseline = self._cells(made)
-        return Shrunk(
+        cell, *baseline = self._cells(applied)
+        return ShrinkResult(
             cell=cell,
             baseline=next(iter(baseline), None),
-            failure=self._results[self._name(made)],
+            failure=self._results[self._digest(applied)],
             trials=len(self._results),
             finished=self.stopped is None,
         )
 
-    def _open_moves(self, made: list[Move]) -> Iterator[Move]:
-        """For each setting, the furthest move that is not yet known to lose the cause."""
-        self._visited.add(self._name(made))
-        for moves in self.variations[0].moves_from(self._cells(made)[0]).values():
-            for move in moves:
-                then = [*made, move]
-                is_new = self._cells(then) and self._name(then) not in self._visited
-                if is_new and (self._name(then) not in self._results or self._persists(then)):
-                    yield move
+    def _next_reductions(self, applied: list[Reduction]) -> Iterator[Reduction]:
+        """Yield for each setting the largest reduction that is not yet known to lose the cause."""
+        self._visited.add(self._digest(applied))
+        for reductions in self.reducers[0].reductions_from(self._cells(applied)[0]).values():
+            for reduction in reductions:
+                candidate = [*applied, reduction]
+                is_new = self._cells(candidate) and self._digest(candidate) not in self._visited
+                if is_new and (self._digest(candidate) not in self._results or self._reproduces(candidate)):
+                    yield reduction
                     break
 
-    def _try(self, made: list[Move], candidates: Sequence[list[Move]]) -> bool:
-        """Runs those that are new, all at once. Returns whether the cause persists in every one."""
-        whole = [([*made, *each], each) for each in candidates]
-        new = {self._name(moves): (moves, own) for moves, own in whole if self._cells(moves)}
-        new = {name: each for name, each in new.items() if name not in self._results}
+    def _run_trials(self, applied: list[Reduction], candidates: Sequence[list[Reduction]]) -> bool:
+        """Run the untried candidates in one run. Return whether every candidate reproduces the cause."""
+        valid = {self._digest(applied + extra): extra for extra in candidates if self._cells(applied + extra)}
+        new = {key: extra for key, extra in valid.items() if key not in self._results}
         if new:
-            trials = {name: self._as_trial(moves, name) for name, (moves, _) in new.items()}
-            self.tell(f"Trying {plural(len(new), 'config')}:")
+            trials = {key: self._trial_cells(applied + extra, key) for key, extra in new.items()}
+            self.log(f"Trying {plural(len(new), 'config')}:")
             run = self.run([cell for cells in trials.values() for cell in cells])
-            for name, (moves, own) in new.items():
-                self._results[name] = judgement = run.judgement(run.records[trials[name][0].key])
-                outcome = "same cause" if self._persists(moves) else _outcome(judgement)
-                self.tell(f"  {' '.join(move.text for move in own) or 'as it is'}: {outcome}")
+            for key, extra in new.items():
+                self._results[key] = judgement = run.judgement(run.records[trials[key][0].key])
+                outcome = "same cause" if self._reproduces(applied + extra) else _describe_outcome(judgement)
+                self.log(f"  {' '.join(reduction.text for reduction in extra) or 'as it is'}: {outcome}")
             if run.cut_short:
                 self.stopped = run
                 raise _Stopped
-        return all(self._persists(moves) for moves, _ in whole)
+        return all(self._reproduces(applied + extra) for extra in candidates)
 
-    def _persists(self, moves: list[Move]) -> bool:
-        found = self._results.get(self._name(moves))
-        return bool(found and found.cause and signature(found.cause) == signature(self.cause))
+    def _reproduces(self, reductions: list[Reduction]) -> bool:
+        result = self._results.get(self._digest(reductions))
+        return bool(result and result.cause and signature(result.cause) == signature(self.cause))
 
-    def _cells(self, moves: list[Move]) -> list[Cell]:
-        cells = [cell for each in self.variations if (cell := each.after(moves))]
-        return cells if len(cells) == len(self.variations) else []
+    def _cells(self, reductions: list[Reduction]) -> list[Cell]:
+        cells = [cell for reducer in self.reducers if (cell := reducer.apply(reductions))]
+        return cells if len(cells) == len(self.reducers) else []
 
-    def _name(self, moves: list[Move]) -> str:
-        return digest([cell.config for cell in self._cells(moves)])
+    def _digest(self, reductions: list[Reduction]) -> str:
+        return digest([cell.config for cell in self._cells(reductions)])
 
-    def _as_trial(self, moves: list[Move], name: str) -> list[Cell]:
+    def _trial_cells(self, reductions: list[Reduction], key: str) -> list[Cell]:
         cell, *baseline = (
-            dataclasses.replace(each, id=f"{each.id},trial={name[:8]}", rules=_EXPECT_ANY, baseline=None)
-            for each in self._cells(moves)
+            replace(cell, id=f"{cell.id},trial={key[:8]}", rules=_EXPECT_ANY, baseline=None)
+            for cell in self._cells(reductions)
         )
-        return [dataclasses.replace(cell, baseline=baseline[0].key), *baseline] if baseline else [cell]
+        return [replace(cell, baseline=baseline[0].key), *baseline] if baseline else [cell]
 
 
-def _outcome(judgement: Judgement) -> str:
+def _describe_outcome(judgement: Judgement) -> str:
     if judgement.verdict in ("xpassed", "flaky"):
         return "passes"
     if judgement.cause:

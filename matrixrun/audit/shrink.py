@@ -1,4 +1,4 @@
-"""Shrinks a failure of an earlier run, and writes it up."""
+"""Shrinks a failure from an earlier run, and writes a bug report for it."""
 
 import dataclasses
 import itertools
@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matrixrun.api.again import selection_of
-from matrixrun.audit.moves import Variations
-from matrixrun.audit.search import Search
-from matrixrun.audit.trials import Bench, exit_by_signal, venue_for
+from matrixrun.audit.moves import CellReducer
+from matrixrun.audit.search import Shrinker
+from matrixrun.audit.trials import TrialRunner, open_cluster, signal_exit_code
 from matrixrun.audit.upstream import write_report
 from matrixrun.core.errors import ConfigError, Exit
 from matrixrun.execute.machine import device_of
@@ -22,57 +22,60 @@ from matrixrun.report.lines import near
 from matrixrun.report.text import shorten
 
 
-def shrink(path: str | Path, overrides: Sequence[str], id: str | None, tell: Callable[[str], None]) -> Exit:
-    with open_folder(path) as home:
-        earlier = read_run(home)
-    if (record := _pick(earlier, id)) is None:
-        tell(f"No cell of {path} failed with a cause, so there is nothing to shrink.")
+def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callable[[str], None]) -> Exit:
+    """Shrink one failed cell of the run in the folder `path`."""
+    with open_folder(path) as run_folder:
+        earlier = read_run(run_folder)
+    if (record := _pick_cell(earlier, cell_id)) is None:
+        log(f"No cell of {path} failed with a cause, so there is nothing to shrink.")
         return Exit.NOTHING_RAN
     failure = earlier.judgement(record)
-    assert failure.cause and failure.attempt
-    selection = dataclasses.replace(selection_of(earlier, overrides, str(path)), cells=[record.cell.key])
-    with venue_for(selection) as venue:
-        settings = dataclasses.replace(selection.settings, device=device_of(selection.settings, venue.nodes))
-        matrix = selection.matrix(device_of(settings, venue.nodes))
+    cause, attempt = failure.cause, failure.attempt
+    assert cause and attempt
+    selection = dataclasses.replace(selection_of(earlier, overrides, path), cells=[record.cell.key])
+    with open_cluster(selection) as cluster:
+        settings = dataclasses.replace(
+            selection.settings, device=device_of(selection.settings, cluster.nodes)
+        )
+        matrix = selection.matrix(device_of(settings, cluster.nodes))
         cells = {cell.key: cell for cell in matrix.cells}
         cell = cells[record.cell.key]
-        is_mismatch = record.comparison is not None and record.comparison.cause == failure.cause
+        is_mismatch = record.comparison is not None and record.comparison.cause == cause
         pair = [cell, cells[cell.baseline]] if is_mismatch and cell.baseline in cells else [cell]
-        variations = [Variations(selection.request, each, failure.attempt.workarounds) for each in pair]
-        bench = Bench(selection, settings, matrix.suites, selection.arguments)
-        asked = settings.reports.dir if any("reports.dir=" in each for each in overrides) else None
-        with create_folder(asked or str(_unused(home)), selection.cwd) as folder:
-            tell(f"Shrinking {cell.id}\n  cause: {shorten(str(failure.cause), 300)}")
+        reducers = [CellReducer(selection.request, side, attempt.workarounds) for side in pair]
+        runner = TrialRunner(selection, settings, matrix.suites, selection.arguments)
+        reports_dir = settings.reports.dir if any("reports.dir=" in word for word in overrides) else None
+        with create_folder(reports_dir or str(_next_shrink_folder(run_folder)), selection.cwd) as folder:
+            log(f"Shrinking {cell.id}\n  cause: {shorten(str(cause), 300)}")
             steps = (folder / f"step-{number}" for number in itertools.count(1))
-            search = Search(variations, failure.cause, lambda c: bench.run(c, venue, next(steps), None), tell)
-            shrunk = search.smallest()
-            if shrunk:
-                tell(f"\n{write_report(shrunk, folder)}\nFiles: {near(folder)}")
-            elif not search.stopped:
-                tell(f"It does not fail that way now; see {near(folder)}. If it is a race, add repeat=10.")
-    return (search.stopped and exit_by_signal(search.stopped)) or (
-        Exit.OK if shrunk and shrunk.finished else Exit.RED
-    )
+            shrinker = Shrinker(reducers, cause, lambda cells: runner.run(cells, cluster, next(steps)), log)
+            result = shrinker.shrink()
+            if result:
+                log(f"\n{write_report(result, folder)}\nFiles: {near(folder)}")
+            elif not shrinker.stopped:
+                log(f"It does not fail that way now; see {near(folder)}. If it is a race, add repeat=10.")
+    if shrinker.stopped:
+        return signal_exit_code(shrinker.stopped) or Exit.RED
+    return Exit.OK if result else Exit.RED
 
 
-def _pick(run: Run, id: str | None) -> CellRecord | None:
-    """Unless told which, a cell of the commonest failure, or else one that failed as a rule expects."""
-    if id is None:
-        red = (group.records[0] for group in failure_groups(run) if group.draft)
-        known = (each for each in run.records.values() if run.judgement(each).verdict == "xfailed")
-        return next(itertools.chain(red, known), None)
+def _pick_cell(run: Run, cell_id: str | None) -> CellRecord | None:
+    """Return the named cell. By default, pick one with the most common failure, or else an xfailed one."""
+    if cell_id is None:
+        failed = (group.records[0] for group in failure_groups(run) if group.draft)
+        xfailed = (record for record in run.records.values() if run.judgement(record).verdict == "xfailed")
+        return next(itertools.chain(failed, xfailed), None)
     matrix = Matrix(run.started.suites, tuple(record.cell for record in run.records.values()))
-    named = select(matrix, (), [id]).cells
+    named = select(matrix, (), [cell_id]).cells
     baselines = {cell.baseline for cell in named}
     records = [run.records[cell.key] for cell in named if cell.key not in baselines]
     for record in records:
         if run.judgement(record).verdict in ("failed", "timeout", "xfailed"):
             return record
-    problem = (
-        f"its verdict is {run.judgement(records[0]).verdict}, so there is no failure of its own to shrink"
-    )
-    raise ConfigError(f"--cell {id}", problem)
+    verdict = run.judgement(records[0]).verdict
+    raise ConfigError(f"--cell {cell_id}", f"its verdict is {verdict}, so there is no failure to shrink")
 
 
-def _unused(home: Path) -> Path:
-    return next(path for number in itertools.count(1) if not (path := home / f"shrink-{number}").exists())
+def _next_shrink_folder(run_folder: Path) -> Path:
+    paths = (run_folder / f"shrink-{number}" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,4 +1,4 @@
-"""A project's rules, each with the cells that it covers."""
+"""Loads a project's rules, each with the cells that it covers."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrixrun.api.selection import Selection
-from matrixrun.audit.spelling import misspelt_keys
+from matrixrun.audit.spelling import find_key_typos
 from matrixrun.config import search
 from matrixrun.config.library import Library
 from matrixrun.config.rules import Draft, read_drafts, read_rule
@@ -23,8 +23,8 @@ _DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 
 
 @dataclass
-class Coverage:
-    """One rule, however many suites share it."""
+class RuleCoverage:
+    """A rule, with the suites that share it and the cells that it covers."""
 
     rule: Rule
     suites: dict[str, None] = field(default_factory=dict)
@@ -32,110 +32,109 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """A cell is in it once for each device. `whole` says that every suite was read, and as it is written."""
+class Inventory:
+    """The suites and rules that were loaded, and the errors found in them."""
 
     suites: Sequence[str]
-    rules: Sequence[Coverage]
+    rules: Sequence[RuleCoverage]  # a cell is listed once for each device
     drafts: Sequence[Draft]
     errors: Sequence[ConfigError]
-    misspelt: Sequence[ConfigError]
-    histories: Mapping[str, Path | None]
-    whole: bool
-    packaged: bool
+    typos: Sequence[ConfigError]
+    histories: Mapping[str, Path | None]  # by suite
+    complete: bool  # every suite was loaded, with no overrides or filters
+    packaged: bool  # the project has no suites or rules, so the packaged ones were loaded
 
 
-def coverage_of(matrices: Iterable[Matrix]) -> list[Coverage]:
-    """In order of precedence."""
-    found: dict[tuple[str, str], Coverage] = {}
+def rule_coverage(matrices: Iterable[Matrix]) -> list[RuleCoverage]:
+    """Return each rule with its suites and cells, in order of precedence."""
+    by_key: dict[tuple[str, str], RuleCoverage] = {}
     for matrix in matrices:
         for suite in matrix.suites:
             for rule in suite.rules:
-                found.setdefault(identity(rule), Coverage(rule)).suites[suite.name] = None
+                by_key.setdefault(rule_key(rule), RuleCoverage(rule)).suites[suite.name] = None
         for cell in matrix.cells:
             for rule in cell.rules:
-                found.setdefault(identity(rule), Coverage(rule, {cell.suite: None})).cells.append(cell)
-    return list(found.values())
+                by_key.setdefault(rule_key(rule), RuleCoverage(rule, {cell.suite: None})).cells.append(cell)
+    return list(by_key.values())
 
 
-def identity(rule: Rule) -> tuple[str, str]:
-    """Two suites may each have a rule of one name, and two cells may have one rule in different forms."""
+def rule_key(rule: Rule) -> tuple[str, str]:
+    """Identify a rule. Two suites may use one name, and interpolation may vary a rule between cells."""
     return rule.origin, rule.name
 
 
-def survey(selection: Selection) -> Survey:
-    """Of the suites chosen, or else of all the project's. A broken suite stops no other."""
-    own = own_suites(selection)
+def load_inventory(selection: Selection) -> Inventory:
+    """Load the selected suites, or else all of them. An error in one does not stop the others."""
+    project = _project_suites(selection)
     library = Library(selection.config_dirs, selection.cwd)
-    chosen = chooses_cells(selection)
-    names = own or library.names("suite")
+    is_selected = _selects_cells(selection)
+    names = project or library.names("suite")
     matrices, drafts, errors = list[Matrix](), list[Draft](), list[ConfigError]()
     histories: dict[str, Path | None] = {}
-    misspelt: list[ConfigError] = []
-    for each in [selection] if chosen else [with_suites(selection, [name]) for name in names]:
+    typos: list[ConfigError] = []
+    selections = [selection] if is_selected else [_with_suites(selection, [name]) for name in names]
+    for current in selections:
         try:
-            matrices += (made := [each.matrix(device) for device in _devices(each)])
-            for source in each.request.sources:
-                misspelt += misspelt_keys(source, [cell for matrix in made for cell in matrix.cells])
+            devices = [current.settings.device] if current.settings.device else _DEVICES
+            expanded = [current.matrix(device) for device in devices]
+            matrices += expanded
+            for source in current.request.sources:
+                typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
                 drafts += source.drafts
-                histories[source.name] = history_path(each.settings, each.cwd)
+                histories[source.name] = history_path(current.settings, current.cwd)
         except ConfigError as error:
-            if chosen and not _is_in_a_file(error, selection):
+            if is_selected and not _is_file_error(error, selection):
                 raise
             errors.append(error)
-    rules = coverage_of(matrices)
-    files = [] if chosen else library.project_rule_files()
-    packaged = not (own or files or chosen)
+    rules = rule_coverage(matrices)
+    files = [] if is_selected else library.project_rule_files()
+    packaged = not (project or files or is_selected)
     if packaged:
         files = list(search.options([search.PACKAGED / "conf" / "known_issues"]).values())
-    known = {identity(each.rule) for each in rules}
+    known = {rule_key(coverage.rule) for coverage in rules}
     for file in files:
         try:
-            unused = [draft for draft in _drafts_in(file, library) if (draft.where, draft.name) not in known]
-            rules += [Coverage(read_rule(draft, lambda name: True).rule) for draft in unused]
+            pieces = library.pieces(file, "known_issues", set())
+            in_file = [draft for piece in pieces for draft in read_drafts(split_rules(piece)[0])[0]]
+            unused = [draft for draft in in_file if (draft.where, draft.name) not in known]
+            rules += [RuleCoverage(read_rule(draft, lambda name: True).rule) for draft in unused]
             drafts += unused
         except ConfigError as error:
             errors.append(error)
-    return Survey(
+    return Inventory(
         suites=list({suite.name: None for matrix in matrices for suite in matrix.suites}),
         rules=rules,
         drafts=list({(draft.where, draft.name): draft for draft in drafts}.values()),
         errors=list({str(error): error for error in errors}.values()),
-        misspelt=list({str(error): error for error in misspelt}.values()),
+        typos=list({str(error): error for error in typos}.values()),
         histories=histories,
-        whole=not (errors or selection.overrides or selection.only or selection.cells),
+        complete=not (errors or selection.overrides or selection.only or selection.cells),
         packaged=packaged,
     )
 
 
-def own_suites(selection: Selection) -> list[str]:
+def select_project_suites(selection: Selection) -> Selection:
+    """Return the selection with all of the project's suites, unless it selects cells itself."""
+    names = _project_suites(selection)
+    return _with_suites(selection, names) if names and not _selects_cells(selection) else selection
+
+
+def _project_suites(selection: Selection) -> list[str]:
     return list(search.options(search.suite_dirs(selection.config_dirs, selection.cwd)[:-1]))
 
 
-def chooses_cells(selection: Selection) -> bool:
-    keys = {each.lstrip("+").partition("=")[0] for each in selection.overrides}
+def _selects_cells(selection: Selection) -> bool:
+    keys = {override.lstrip("+").partition("=")[0] for override in selection.overrides}
     return bool(keys & {"suite", "command", "function", "model", "model.id"})
 
 
-def with_suites(selection: Selection, names: Sequence[str]) -> Selection:
+def _with_suites(selection: Selection, names: Sequence[str]) -> Selection:
     quoted = ",".join(term("", name)[1:] for name in names)
     overrides = [f"suite={quoted}", *selection.overrides]
     return dataclasses.replace(selection, overrides=overrides, multirun=selection.multirun or len(names) > 1)
 
 
-def _devices(selection: Selection) -> Sequence[Device]:
-    return [selection.settings.device] if selection.settings.device else _DEVICES
-
-
-def _is_in_a_file(error: ConfigError, selection: Selection) -> bool:
+def _is_file_error(error: ConfigError, selection: Selection) -> bool:
     file, _, line = error.where.rpartition(":")
-    return (file if line.isdigit() else error.where).lower().endswith(search.SUFFIXES) and (
-        error.where not in selection.overrides
-    )
-
-
-def _drafts_in(file: Path, library: Library) -> list[Draft]:
-    drafts = []
-    for piece in library.pieces(file, "known_issues", set()):
-        drafts += read_drafts(split_rules(piece)[0])[0]
-    return drafts
+    path = file if line.isdigit() else error.where
+    return path.lower().endswith(search.SUFFIXES) and error.where not in selection.overrides

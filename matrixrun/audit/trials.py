@@ -1,6 +1,5 @@
-"""Runs cells that are made from a suite's, to learn something. No history hears of them."""
+"""Runs modified copies of a suite's cells for `audit` and `shrink`. The runs are not added to history."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -19,15 +18,15 @@ from matrixrun.matrix.expand import Matrix
 
 
 @dataclasses.dataclass(frozen=True)
-class Bench:
-    """`arguments` start the command that the reports of its runs give for running a cell again."""
+class TrialRunner:
+    """Runs trial cells, with sharding, coverage and `max_failures` turned off."""
 
     selection: Selection
     settings: Settings
     suites: tuple[Suite, ...]
-    arguments: tuple[str, ...]
+    arguments: tuple[str, ...]  # the start of the rerun command that the reports print
 
-    def run(self, cells: Sequence[Cell], venue: Venue, folder: Path, stream: TextIO | None) -> Run:
+    def run(self, cells: Sequence[Cell], cluster: Venue, folder: Path, stream: TextIO | None = None) -> Run:
         settings = dataclasses.replace(
             self.settings,
             reports=dataclasses.replace(self.settings.reports, dir=str(folder)),
@@ -38,15 +37,14 @@ class Bench:
             leaks="report",
             unfit="skip",
         )
-        plan = make_plan(Matrix(self.suites, tuple(cells)), settings, venue.nodes)
-        with contextlib.ExitStack() as stack:
-            stream = stream or stack.enter_context(Path(os.devnull).open("w"))
-            return run_plan(plan, venue, self.arguments, self.selection.cwd, stream).run
+        plan = make_plan(Matrix(self.suites, tuple(cells)), settings, cluster.nodes)
+        with Path(os.devnull).open("w") as devnull:
+            return run_plan(plan, cluster, self.arguments, self.selection.cwd, stream or devnull).run
 
 
-def venue_for(selection: Selection) -> Venue:
+def open_cluster(selection: Selection) -> Venue:
     return Venue(selection.settings, selection.cwd, selection.conf_dirs)
 
 
-def exit_by_signal(run: Run) -> Exit | None:
+def signal_exit_code(run: Run) -> Exit | None:
     return run.exit_code if run.exit_code in (Exit.INTERRUPTED, Exit.TERMINATED) else None

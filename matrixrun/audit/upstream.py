@@ -1,4 +1,4 @@
-"""A shrunk failure as a bug report: the config, a script that needs only vLLM, and the versions."""
+"""Writes a bug report for a shrunk failure: the config, a script that needs only vLLM, and the versions."""
 
 import pprint
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from matrixrun.audit.moves import BOUND_MEMORY, settings_of
+from matrixrun.audit.moves import MEMORY_KEYS, changed_settings
 from matrixrun.cell.drivers.vllm import Vllm
 from matrixrun.cell.rows import POOLING, Batch, Row, batches_of
 from matrixrun.core.cell import Cell, Config
@@ -19,9 +19,10 @@ from matrixrun.judge.verdict import Judgement
 from matrixrun.report.folder import write_file
 from matrixrun.report.text import clean, plural, shorten
 
-_FOR_THE_PLANNER = re.compile(r"model\.(?!id$|revision$)|estimate$|retry\.|compare\.")
-_LONGEST_SCRIPT_SHOWN = 20_000
-_HEAD = """\
+# These keys steer planning, retries and comparison, so a reproduction does not need them.
+_OMITTED_KEYS = re.compile(r"model\.(?!id$|revision$)|estimate$|retry\.|compare\.")
+_MAX_INLINE_SCRIPT = 20_000
+_SCRIPT_TEMPLATE = """\
 import os
 
 os.environ.update({variables})
@@ -39,7 +40,7 @@ def main():
 if __name__ == "__main__":
 {start}
 """
-_REPLICAS = """\
+_REPLICAS_TEMPLATE = """\
     import multiprocessing
 
     def replica(number):
@@ -50,41 +51,42 @@ _REPLICAS = """\
 
     fork = multiprocessing.get_context("fork")
     replicas = [fork.Process(target=replica, args=(number,)) for number in range({count})]
-    for each in replicas:
-        each.start()
-    for each in replicas:
-        each.join()
-    raise SystemExit(any(each.exitcode for each in replicas))"""
+    for process in replicas:
+        process.start()
+    for process in replicas:
+        process.join()
+    raise SystemExit(any(process.exitcode for process in replicas))"""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shrunk:
-    """`finished` says that no single setting can move further."""
+class ShrinkResult:
+    """The smallest failing cell that the search found."""
 
     cell: Cell
     baseline: Cell | None
     failure: Judgement
     trials: int
-    finished: bool
+    finished: bool  # no single setting can be reduced further
 
 
-def write_report(shrunk: Shrunk, folder: Path) -> str:
-    """Writes suite.yaml, report.md and, for vLLM's offline engine, repro.py. Returns the report."""
-    config = shrunk.cell.config
-    secrets = Secrets(cells=[shrunk.cell])
-    files = {"suite.yaml": yaml.safe_dump(secrets.mask(_suite(shrunk)), sort_keys=False, width=1000)}
+def write_report(result: ShrinkResult, folder: Path) -> str:
+    """Write suite.yaml, report.md and, for vLLM's offline engine, repro.py. Return the report."""
+    config = result.cell.config
+    secrets = Secrets(cells=[result.cell])
+    files = {"suite.yaml": yaml.safe_dump(secrets.mask(_minimal_suite(result)), sort_keys=False, width=1000)}
     if config["driver"] == "vllm":
-        files["repro.py"] = script(config)
-    files["report.md"] = _report(shrunk, files)
+        files["repro.py"] = repro_script(config)
+    files["report.md"] = _markdown(result, files)
     files = secrets.mask(files)
     for name, text in files.items():
         write_file(folder / name, [text.encode(errors="backslashreplace")])
     return files["report.md"]
 
 
-def script(config: Config) -> str:
+def repro_script(config: Config) -> str:
+    """Return a Python script that sends the cell's requests to vLLM, without matrixrun."""
     batches = batches_of(config["workload"])
-    own = {name: value for name, value in config["env"].items() if not find_secrets({name: value})}
+    env = {name: value for name, value in config["env"].items() if not find_secrets({name: value})}
     tp, pp = config["parallel"]["tp"], config["parallel"]["pp"]
     arguments = {
         "model": config["model"]["id"],
@@ -94,44 +96,40 @@ def script(config: Config) -> str:
         **config["engine"],
     }
     adapters = list({row.adapter: None for batch in batches for row in batch.rows if row.adapter})
-    imports = ["from vllm.lora.request import LoRARequest\n"] * bool(adapters)
+    imports = ["from vllm.lora.request import LoRARequest\n"] if adapters else []
     if any("structured_outputs" in batch.sampling for batch in batches):
         imports.append("from vllm.sampling_params import StructuredOutputsParams\n")
     count = replicas_of(config)
-    return _HEAD.format(
-        variables=_python({**Vllm().variables(dict(config)), **own}, len("os.environ.update(")),
+    return _SCRIPT_TEMPLATE.format(
+        variables=_format_literal({**Vllm().variables(dict(config)), **env}, len("os.environ.update(")),
         parameters="PoolingParams" if batches[0].task in POOLING else "SamplingParams",
         imports="".join(imports),
-        arguments="\n".join(f"        {_keyword(name, value)}," for name, value in arguments.items()),
-        calls="\n".join(_call(batch, adapters) for batch in batches),
-        start="    main()" if count == 1 else _REPLICAS.format(count=count, ranks=tp * pp),
+        arguments="\n".join(f"        {_format_kwarg(name, value)}," for name, value in arguments.items()),
+        calls="\n".join(_format_call(batch, adapters) for batch in batches),
+        start="    main()" if count == 1 else _REPLICAS_TEMPLATE.format(count=count, ranks=tp * pp),
     )
 
 
-def _call(batch: Batch, adapters: list[str]) -> str:
-    sampling = [
-        f"{name}=StructuredOutputsParams(**{value!r})"
-        if name == "structured_outputs"
-        else _keyword(name, value)
-        for name, value in batch.sampling.items()
-    ]
-    options = (
-        f"{'pooling_params=Pooling' if batch.task in POOLING else 'Sampling'}Params({', '.join(sampling)})"
-    )
+def _format_call(batch: Batch, adapters: list[str]) -> str:
+    sampling = [_format_sampling(name, value) for name, value in batch.sampling.items()]
+    params = "pooling_params=PoolingParams" if batch.task in POOLING else "SamplingParams"
+    options = f"{params}({', '.join(sampling)})"
     if adapters:
-        requests = (
-            f"LoRARequest({row.adapter!r}, {adapters.index(row.adapter) + 1}, {row.adapter!r})"
-            if row.adapter
-            else "None"
-            for row in batch.rows
-        )
+        loras = {name: f"LoRARequest({name!r}, {id}, {name!r})" for id, name in enumerate(adapters, 1)}
+        requests = (loras[row.adapter] if row.adapter else "None" for row in batch.rows)
         options += f", lora_request=[{', '.join(requests)}]"
     answer = "result.outputs" if batch.task in POOLING else "repr(result.outputs[0].text)"
+    prompts = _format_literal([_prompt(row, batch.task) for row in batch.rows], len("    prompts = "))
     return (
-        f"    prompts = {_python([_prompt(row, batch.task) for row in batch.rows], len('    prompts = '))}\n"
+        f"    prompts = {prompts}\n"
         f"    for result in llm.{batch.task}(prompts, {options}):\n"
         f"        print({answer})"
     )
+
+
+def _format_sampling(name: str, value: Any) -> str:
+    is_structured = name == "structured_outputs"
+    return f"{name}=StructuredOutputsParams(**{value!r})" if is_structured else _format_kwarg(name, value)
 
 
 def _prompt(row: Row, task: str) -> Any:
@@ -140,65 +138,70 @@ def _prompt(row: Row, task: str) -> Any:
     return row.conversation() if task == "chat" else row.prompt
 
 
-def _keyword(name: str, value: Any) -> str:
+def _format_kwarg(name: str, value: Any) -> str:
     return f"{name}={value!r}" if name.isidentifier() else f"**{{{name!r}: {value!r}}}"
 
 
-def _python(value: Any, column: int) -> str:
+def _format_literal(value: Any, column: int) -> str:
     return pprint.pformat(value, width=100 - column, sort_dicts=False).replace("\n", "\n" + " " * column)
 
 
-def _suite(shrunk: Shrunk) -> Any:
-    cell = shrunk.cell
-    settings = {key: v for key, v in settings_of(cell.config).items() if not _FOR_THE_PLANNER.match(key)}
-    suite: dict[str, Any] = {"set": settings}
-    if shrunk.baseline:
-        theirs = settings_of(shrunk.baseline.config)
-        ours = {key: v for key, v in settings.items() if theirs.get(key) != v}
-        other = {
-            key: v for key, v in theirs.items() if settings.get(key) != v and not _FOR_THE_PLANNER.match(key)
-        }
-        shared = {key: v for key, v in settings.items() if key not in ours}
-        suite = {
-            "set": {**shared, "compare": {"side": "baseline"}},
-            "matrix": {"side": {"baseline": other, "failing": ours}},
-        }
-    return _uninterpolated(suite)
+def _minimal_suite(result: ShrinkResult) -> dict[str, Any]:
+    """Return a suite with only the failing cell, and its baseline if the failure is a mismatch."""
+    failing = _suite_settings(result.cell)
+    if not result.baseline:
+        return {"set": failing}
+    baseline = _suite_settings(result.baseline)
+    sides = {
+        "baseline": {key: value for key, value in baseline.items() if failing.get(key) != value},
+        "failing": {key: value for key, value in failing.items() if baseline.get(key) != value},
+    }
+    shared = {key: value for key, value in failing.items() if key not in sides["failing"]}
+    return {"set": {**shared, "compare": {"side": "baseline"}}, "matrix": {"side": sides}}
 
 
-def _uninterpolated(value: Any) -> Any:
+def _suite_settings(cell: Cell) -> dict[str, Any]:
+    settings = changed_settings(cell.config)
+    return {key: _escape_interpolations(settings[key]) for key in settings if not _OMITTED_KEYS.match(key)}
+
+
+def _escape_interpolations(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _uninterpolated(each) for key, each in value.items()}
+        return {key: _escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_uninterpolated(each) for each in value]
+        return [_escape_interpolations(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _report(shrunk: Shrunk, files: dict[str, str]) -> str:
-    cause, attempt, config = shrunk.failure.cause, shrunk.failure.attempt, shrunk.cell.config
+def _markdown(result: ShrinkResult, files: dict[str, str]) -> str:
+    cause, attempt, config = result.failure.cause, result.failure.attempt, result.cell.config
     assert cause and attempt
     error = shorten(str(cause), 2000) + (f"\n  at `{cause.code}`" if cause.code and cause.message else "")
     gpu = attempt.facts.gpu
     versions = [f"{name} {version}" for name, version in (attempt.facts.versions or {}).items()]
     versions.append(f"device {config['device']}" + (f", {gpu.name}" if gpu and gpu.name else ""))
-    found = f"Found in {plural(shrunk.trials, 'trial')}"
-    found += "." if shrunk.finished else ", which were cut short: it may shrink further."
-    if held := [key for key in BOUND_MEMORY if key in settings_of(config)]:
-        found += f" Kept without a trial, to bound memory: {', '.join(held)}."
+    summary = f"Found in {plural(result.trials, 'trial')}"
+    summary += "." if result.finished else ", which were cut short: it may shrink further."
+    if kept := [key for key in MEMORY_KEYS if key in changed_settings(config)]:
+        summary += f" Kept without a trial, to bound memory: {', '.join(kept)}."
     sections = [
-        ("Error", _fenced("text", error)),
-        ("Smallest failing config", f"{found}\n\n{_fenced('yaml', files['suite.yaml'])}"),
+        ("Error", _code_block("text", error)),
+        ("Smallest failing config", f"{summary}\n\n{_code_block('yaml', files['suite.yaml'])}"),
     ]
     if "repro.py" in files:
-        is_long = len(files["repro.py"]) > _LONGEST_SCRIPT_SHOWN
-        text = "It is too long to show: attach repro.py." if is_long else _fenced("python", files["repro.py"])
+        is_long = len(files["repro.py"]) > _MAX_INLINE_SCRIPT
+        text = (
+            "It is too long to show: attach repro.py."
+            if is_long
+            else _code_block("python", files["repro.py"])
+        )
         sections.append(("Script", text))
     else:
         sections.append(("To run it", "In the project's folder, run `matrixrun suite=PATH/suite.yaml`."))
-    sections.append(("Versions", _fenced("text", "\n".join(versions))))
+    sections.append(("Versions", _code_block("text", "\n".join(versions))))
     return "\n".join(f"### {title}\n\n{body}\n" for title, body in sections)
 
 
-def _fenced(language: str, text: str) -> str:
+def _code_block(language: str, text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{clean(text).rstrip()}\n{fence}"

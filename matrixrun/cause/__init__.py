@@ -1,1 +1,1 @@
-"""Finds the root cause in a log. Standard library only: it runs in the cell's own interpreter."""
+"""Finds the root cause in a log. It runs on nodes, so it imports only the standard library."""

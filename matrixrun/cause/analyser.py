@@ -1,40 +1,40 @@
-"""Names the root cause in a log, as it is written or from a file, in bounded memory."""
+"""Finds the root cause in a stream of log output, in bounded memory."""
 
 from typing import BinaryIO
 
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.decoding import read_chunks
-from matrixrun.cause.parser import Parser
+from matrixrun.cause.parser import LogParser
 from matrixrun.cause.patterns import Patterns
-from matrixrun.cause.scanner import Scanner
+from matrixrun.cause.scanner import LineScanner
 
 
 class Analyser:
-    """Takes a log in chunks of any size. The result does not depend on where they are cut."""
+    """Analyses a log in chunks of any size. The result does not depend on the chunk boundaries."""
 
     def __init__(self, patterns: Patterns) -> None:
-        self._scanner = Scanner()
-        self._parser = Parser(patterns)
+        self._scanner = LineScanner()
+        self._parser = LogParser(patterns)
 
     @property
     def fatal_lines(self) -> int:
-        """How many different errors were seen that should end a process."""
-        return self._parser.ranking.fatal_lines
+        """The number of distinct errors so far that should end a process."""
+        return self._parser.ranking.fatal_errors
 
     @property
     def ranked(self) -> bool:
-        """Whether one of them came from a rank, worker or engine, for which others may be waiting."""
-        return self._parser.ranking.ranked
+        """Whether a worker, rank or engine printed one of those errors. Its peers may then hang."""
+        return self._parser.ranking.fatal_in_worker
 
     def feed(self, chunk: bytes) -> None:
         for item in self._scanner.feed(chunk):
             self._parser.read(item)
 
     def cause(self) -> Cause | None:
-        """The cause if the log ended here. Changes nothing."""
-        unfinished = self._scanner.unfinished()
-        parser = self._parser.copy() if unfinished else self._parser
-        for item in unfinished:
+        """Return the cause as if the log ended here, without changing the analyser's state."""
+        pending = self._scanner.pending()
+        parser = self._parser.copy() if pending else self._parser
+        for item in pending:
             parser.read(item)
         return parser.cause()
 

@@ -23,13 +23,13 @@ KINDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """`code` is the failing source line. `line` counts the log's newlines, from 1."""
+    """The error that started a failure. Run folders and history store these field names."""
 
-    type: str
+    type: str  # the exception's class, or a signal's name
     message: str
-    code: str | None = None
-    line: int | None = None
-    kind: str
+    code: str | None = None  # the failing source line
+    line: int | None = None  # the line number in the log, from 1
+    kind: str  # one of KINDS
 
     def __str__(self) -> str:
         if self.message:

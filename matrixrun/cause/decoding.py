@@ -25,8 +25,8 @@ def read_chunks(stream: BinaryIO) -> Iterator[bytes]:
     return (text.encode("utf-8", "replace") for text in codecs.iterdecode(chunks, encoding, "replace"))
 
 
-def unpack_record(line: str) -> list[str]:
-    """The plain lines of a JSON log record, from Docker or a logger. Any other line stays as it is."""
+def unpack_json_record(line: str) -> list[str]:
+    """Return the text lines in a JSON record from Docker or a logger, or else the line itself."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):

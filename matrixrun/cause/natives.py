@@ -1,20 +1,20 @@
-"""Errors that come with no Python traceback: signals, deaths, C++ and Rust, loaders and shells."""
+"""Recognises errors that have no Python traceback: signals, dead workers, C++, Rust, loaders and shells."""
 
 import re
 import signal
 from typing import NamedTuple
 
-from matrixrun.cause.ranking import Weight
+from matrixrun.cause.ranking import Specificity
 
 
-class Native(NamedTuple):
+class NativeError(NamedTuple):
     type: str
     message: str
-    weight: Weight = Weight.ROOT
-    ranked: bool = False  # it tells of a worker, whoever printed it
+    specificity: Specificity = Specificity.ROOT
+    from_worker: bool = False  # the error is about a worker, even if another process printed it
 
 
-_SIGNAL_WORDS = {
+_SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Bus error": "SIGBUS",
     "Illegal instruction": "SIGILL",
@@ -23,34 +23,34 @@ _SIGNAL_WORDS = {
     "Aborted": "SIGABRT",
     "Killed": "SIGKILL",
 }
-_WORD = "|".join(_SIGNAL_WORDS)
-_SIGNAL_WEIGHTS = {
-    "SIGABRT": Weight.SYMPTOM,  # the reason is printed before it
-    "SIGKILL": Weight.KILL,
-    **dict.fromkeys(("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGPIPE"), Weight.NOISE),
+_DESCRIPTION = "|".join(_SIGNALS)
+_SIGNAL_SPECIFICITY = {
+    "SIGABRT": Specificity.SYMPTOM,  # a program prints its reason before it aborts
+    "SIGKILL": Specificity.KILL,
+    **dict.fromkeys(("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGPIPE"), Specificity.NOISE),
 }
 _NAMED_SIGNAL = re.compile(
     r"(?:with signal|by signal|died with <Signals\.|[Ss]ignal \d+ \() ?(SIG[A-Z]+)"
     r"|(?:exit ?code|exit status|return ?code|Failed core proc\(s\): \{.*')[:= ]+\(?-(\d\d?)\b"
 )
-_FAULT_HANDLER = re.compile(rf"Fatal Python error: (?:({_WORD})|.+)")
-_RECEIVED = re.compile(
+_FAULT_HANDLER = re.compile(rf"Fatal Python error: (?:({_DESCRIPTION})|.+)")
+_SIGNAL_RECEIVED = re.compile(
     r"\*\*\* (SIG[A-Z]+)(?: \(@\w+\))? received|Caught signal (\d+) \("
     r"|!+ Segfault encountered"
 )
-_SHELL = re.compile(
-    rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_WORD})\b"
-    rf"|({_WORD})(?: +\(core dumped\).*)?$"
+_SHELL_REPORT = re.compile(
+    rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_DESCRIPTION})\b"
+    rf"|({_DESCRIPTION})(?: +\(core dumped\).*)?$"
 )
-_DEATH = re.compile(
+_WORKER_DIED = re.compile(
     r"(?i:worker|proc|rank|engine|actor).{0,100}? "
     r"(?:died(?: unexpectedly|,? (?:with )?exit code| or was killed)"
     r"|terminated with (?:signal|exit code))"
     r"|failed \(exitcode: -?\d+\)"
 )
-_THROWN = re.compile(r"terminate called after throwing an instance of '([^']+)'")
-_WHAT = re.compile(r"(?:Unhandled exception: (\S+)\. )?what\(\): +(.+)")
-_MESSAGES = [
+_CPP_TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']+)'")
+_CPP_WHAT = re.compile(r"(?:Unhandled exception: (\S+)\. )?what\(\): +(.+)")
+_ERROR_MESSAGES = [
     (type, re.compile(pattern))
     for type, pattern in (
         ("DistBackendError", r"watchdog thread terminated with exception: (.+)"),
@@ -59,7 +59,7 @@ _MESSAGES = [
         ("OutOfMemoryError", r"(Detected \d+ oom[-_]kill event.*|Out of memory: Killed process.*)"),
         ("WatchdogTimeout", r"(Watchdog timeout \(.*)"),
         ("CheckFailed", r"(Check failed: .+)"),
-        # The C library's quotes. A kernel's assertion has others, and Python then raises it as a CUDA error.
+        # These are libc's quotes. A CUDA kernel's assertion uses others, and Python raises it later.
         ("CheckFailed", r"^\S+: \S+:\d+: .*(Assertion `.+' failed)"),
         ("Panic", r"^(thread '.{0,100}' (?:\(\d+\) )?panicked at .+)"),
         ("LLVMError", r"^LLVM ERROR: (.+)"),
@@ -71,48 +71,50 @@ _MESSAGES = [
         ("UsageError", r"^[\w.-]+(?: [\w.-]+){0,2}: error: ((?:unrecognized |the following )?argument.+)"),
     )
 ]
-# A script goes on after these, unless it was told not to.
-SURVIVABLE = ("CommandNotFound", "Panic", "CUDAError")
-# One search rules out nearly every line.
-_HINT = re.compile(
+# A script continues after these errors, unless it runs with `set -e`.
+NON_FATAL_TYPES = ("CommandNotFound", "Panic", "CUDAError")
+# This one search rejects nearly every line before the slower patterns run.
+_PREFILTER = re.compile(
     r"rror|ERROR|SIG|ignal|fault|died|illed|ailed|terminate|what\(|Watchdog|panicked|core dumped|^Aborted"
     r"|oom[-_]kill|not found|No module|can't open"
 )
 
 
-def find_native(text: str) -> Native | None:
-    """The error that a line reports. One with no message is completed by a later `what():`."""
-    if not _HINT.search(text):
+def find_native_error(text: str) -> NativeError | None:
+    """Return the error on this line. A C++ exception has no message until its `what():` line."""
+    if not _PREFILTER.search(text):
         return None
     if match := _FAULT_HANDLER.search(text):
-        return _signal(_SIGNAL_WORDS[match[1]], match[0]) if match[1] else Native("FatalError", match[0])
-    if match := _RECEIVED.search(text):
-        return _signal(match[1] or _signal_name(match[2] or "11"), text)
-    if match := _SHELL.match(text):
-        native = _signal(_SIGNAL_WORDS[match[1] or match[2]], text)
-        # Servers kill their own tree when a part of it fails.
-        return native._replace(weight=Weight.SYMPTOM) if native.type == "SIGKILL" else native
-    if match := _THROWN.search(text):
-        return Native(match[1].rpartition("::")[2], "", Weight.SYMPTOM)
-    if match := _WHAT.search(text):
-        return Native(_demangle(match[1]) if match[1] else "", match[2])
-    for type, pattern in _MESSAGES:
+        return (
+            _signal_error(_SIGNALS[match[1]], match[0]) if match[1] else NativeError("FatalError", match[0])
+        )
+    if match := _SIGNAL_RECEIVED.search(text):
+        return _signal_error(match[1] or _signal_name(match[2] or "11"), text)
+    if match := _SHELL_REPORT.match(text):
+        native = _signal_error(_SIGNALS[match[1] or match[2]], text)
+        # A server kills its own process tree when one process fails, so the kill is only a symptom.
+        return native._replace(specificity=Specificity.SYMPTOM) if native.type == "SIGKILL" else native
+    if match := _CPP_TERMINATE.search(text):
+        return NativeError(match[1].rpartition("::")[2], "", Specificity.SYMPTOM)
+    if match := _CPP_WHAT.search(text):
+        return NativeError(_demangle(match[1]) if match[1] else "", match[2])
+    for type, pattern in _ERROR_MESSAGES:
         if match := pattern.search(text):
-            return Native(type, match[1])
-    if _DEATH.search(text):
-        death = named_signal(text) or Native("WorkerDied", text, Weight.SYMPTOM)
-        return death._replace(ranked=True)
-    return named_signal(text) if text.startswith("traceback : Signal") else None
+            return NativeError(type, match[1])
+    if _WORKER_DIED.search(text):
+        death = find_signal(text) or NativeError("WorkerDied", text, Specificity.SYMPTOM)
+        return death._replace(from_worker=True)
+    return find_signal(text) if text.startswith("traceback : Signal") else None
 
 
-def named_signal(text: str) -> Native | None:
-    """The signal behind a report that a process ended."""
+def find_signal(text: str) -> NativeError | None:
+    """Return the signal named in a message about a process's exit, if there is one."""
     match = _NAMED_SIGNAL.search(text)
-    return _signal(match[1] or _signal_name(match[2]), text) if match else None
+    return _signal_error(match[1] or _signal_name(match[2]), text) if match else None
 
 
-def _signal(name: str, message: str) -> Native:
-    return Native(name, message, _SIGNAL_WEIGHTS.get(name, Weight.ROOT))
+def _signal_error(name: str, message: str) -> NativeError:
+    return NativeError(name, message, _SIGNAL_SPECIFICITY.get(name, Specificity.ROOT))
 
 
 def _signal_name(number: str) -> str:
@@ -123,9 +125,9 @@ def _signal_name(number: str) -> str:
 
 
 def _demangle(name: str) -> str:
-    """The class in a C++ type's mangled name, which gives each part after its length."""
-    part, at = name, 0
-    while size := re.compile(r"\d{1,3}").search(name, at):
-        at = size.end() + int(size[0])
-        part = name[size.end() : at]
+    """Return the class in a mangled C++ name, where each part follows its length."""
+    part, end = name, 0
+    while size := re.compile(r"\d{1,3}").search(name, end):
+        end = size.end() + int(size[0])
+        part = name[size.end() : end]
     return part or name

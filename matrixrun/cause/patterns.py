@@ -1,4 +1,4 @@
-"""What `conf/causes` says about errors, compiled."""
+"""Compiles the patterns in `conf/causes`, which classify errors."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 LISTS = ("wrappers", "symptoms", "noise", "fatal")
 CONDITIONS = ("error", "raised_in", "through")
 
-# Dotted or bare, and recognisable as an exception by its name alone.
+# A class name, with or without its module, that is recognisable as an exception.
 EXCEPTION_NAME = (
     r"(?:[A-Za-z_]\w*\.)*(?:[A-Z_]\w*(?:Error|Exception|Failed|Failure)|Exception|KeyboardInterrupt)"
 )
-QUOTED = re.compile(rf"(?<![\w.])({EXCEPTION_NAME})(?:: +(\S.*)|\([\"'](.+)[\"'],?\))")
+QUOTED_ERROR = re.compile(rf"(?<![\w.])({EXCEPTION_NAME})(?:: +(\S.*)|\([\"'](.+)[\"'],?\))")
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """Text, or `/regex/`, as in a rule's `error`."""
+    """Compile plain text or a `/regex/`, the same syntax as a rule's `error`."""
     if len(pattern) > 2 and pattern[0] == pattern[-1] == "/":
         return re.compile(pattern[1:-1])
     return re.compile(re.escape(pattern))
 
 
 class _AnyOf:
-    # Not joined into one regex: a user's pattern may hold flags or numbered groups.
+    # The patterns are not joined into one regex, because a user's may have flags or numbered groups.
     def __init__(self, patterns: Iterable[str]) -> None:
         self._searches = [compile_pattern(pattern).search for pattern in patterns]
 
@@ -36,10 +36,10 @@ class _KindEntry(NamedTuple):
 
 
 class Patterns:
-    """Immutable, so one serves any number of analysers. `data` is what `load_causes` returns."""
+    """The compiled result of `load_causes`. It is immutable, so analysers can share it."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        self.wraps = _AnyOf(data.get("wrappers", ()))
+        self.matches_wrapper = _AnyOf(data.get("wrappers", ()))
         self.is_symptom = _AnyOf(data.get("symptoms", ()))
         self.is_noise = _AnyOf(data.get("noise", ()))
         self.is_fatal = _AnyOf(data.get("fatal", ()))
@@ -48,20 +48,20 @@ class Patterns:
             for entry in data.get("kinds", ())
         ]
 
-    def is_wrapper(self, text: str) -> bool:
-        """Whether a rule's `error` names nothing but a wrapper, and so would miss the cause behind it."""
-        choices = [text]
+    def matches_only_wrappers(self, text: str) -> bool:
+        """Whether a rule's `error` matches only wrappers, and so would miss the cause inside them."""
+        alternatives = [text]
         if len(text) > 2 and text[0] == text[-1] == "/":
-            choices = re.sub(r"\\b|\.[*+]\??|\(\?[a-z]*[:)]|[\\^$]", "", text[1:-1]).split("|")
-        return all(self._names_only_a_wrapper(choice.strip()) for choice in choices)
+            alternatives = re.sub(r"\\b|\.[*+]\??|\(\?[a-z]*[:)]|[\\^$]", "", text[1:-1]).split("|")
+        return all(self._is_only_wrapper(alternative.strip()) for alternative in alternatives)
 
-    def _names_only_a_wrapper(self, text: str) -> bool:
+    def _is_only_wrapper(self, text: str) -> bool:
         text = re.sub(r"^\(?(?:\w+\.)*(?=[A-Z_]\w*)", "", text)
-        quoted = QUOTED.search(text, 1)
-        return self.wraps(text) and (quoted is None or self._names_only_a_wrapper(quoted[0]))
+        quoted = QUOTED_ERROR.search(text, 1)
+        return self.matches_wrapper(text) and (quoted is None or self._is_only_wrapper(quoted[0]))
 
-    def kind_of(self, type: str, message: str, files: Sequence[str] = ()) -> str:
-        """The first kind that fits. `files` are those of the traceback's frames, outermost first."""
+    def classify_kind(self, type: str, message: str, files: Sequence[str] = ()) -> str:
+        """Return the first kind that matches. `files` are the traceback's, outermost first."""
         subjects = {
             "error": f"{type}: {message}",
             "raised_in": files[-1] if files else "",

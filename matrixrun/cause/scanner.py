@@ -1,8 +1,8 @@
-"""Cuts a stream of bytes into lines, and passes over those that cannot change the cause.
+"""Splits a byte stream into lines, and skips the lines that cannot change the cause.
 
-Parsing a line costs microseconds, too much for a gigabyte. So the scanner dozes in two cases, in which
-only C loops touch the bytes: while no line holds a word of alarm, and while every line repeats an earlier
-one. Both are defined by lines, never by chunks, so the result is the same however the log is cut.
+Parsing a line takes microseconds, which is too slow for a gigabyte. So the scanner skips lines, using only
+loops that run in C, while no line has an error word and while every line repeats an earlier one. Both states
+depend on lines and not on chunks, so the result is the same however the log is split.
 """
 
 import re
@@ -13,13 +13,13 @@ from operator import not_
 from typing import NamedTuple
 
 MAX_LINE = 32 * 1024
-_BLOCK = 64 * 1024
-_CALM_AFTER = 60
-_REPEATING_AFTER = 300
+_BLOCK_SIZE = 64 * 1024
+_SKIP_AFTER = 60
+_SKIP_REPEATS_AFTER = 300
 _MAX_SEEN = 100_000
 
-# Every line that starts an error in `parser`, `pytest_report` or `natives` must hold one of these.
-_ALARMS = (
+# Every line that starts an error for the parser must contain one of these.
+_ERROR_WORDS = (
     b"rror",
     b"xception",
     b'File "',
@@ -44,8 +44,8 @@ _ALARMS = (
     b"hutdown",
     b"- Captured ",
 )
-_ALARM = re.compile(b"|".join(map(re.escape, _ALARMS)))
-_VARYING = b"0123456789abcdef"  # times, pids, addresses and request ids
+_ERROR_WORD = re.compile(b"|".join(map(re.escape, _ERROR_WORDS)))
+_HEX_DIGITS = b"0123456789abcdef"  # ignored in comparisons: times, pids, addresses and request ids
 
 
 class RawLine(NamedTuple):
@@ -53,66 +53,66 @@ class RawLine(NamedTuple):
     data: bytes
 
 
-class Gap(NamedTuple):
-    """Lines were passed over. `context` is the last of them, and `calm` counts those that were no repeats."""
+class SkippedLines(NamedTuple):
+    """Stands in for a run of skipped lines."""
 
-    calm: int
-    context: list[bytes]
-    lost: bool  # whether there were more than the context
+    progress: int  # how many were ordinary output and not repeats
+    context: list[bytes]  # the last few of them
+    truncated: bool  # more were skipped than `context` holds
 
 
 class _State(Enum):
-    AWAKE = auto()
-    CALM = auto()
-    REPEATING = auto()
+    PARSING = auto()
+    SKIPPING = auto()
+    SKIPPING_REPEATS = auto()
 
 
-_CONTEXT = {_State.CALM: 12, _State.REPEATING: 150}
+_CONTEXT_LINES = {_State.SKIPPING: 12, _State.SKIPPING_REPEATS: 150}
 
 
-class Scanner:
-    """A carriage return ends a line too, as progress bars use it, but only a newline is counted."""
+class LineScanner:
+    """Splits on newlines and on progress bars' carriage returns. Line numbers count only newlines."""
 
     def __init__(self) -> None:
-        self._number = 1
+        self._line_number = 1
         self._partial = b""
-        self._after_return = False
-        self._state = _State.AWAKE
-        self._since_alarm = 0
+        self._after_cr = False
+        self._state = _State.PARSING
+        self._since_error_word = 0
         self._since_new = 0
         self._seen: set[int] = set()
-        self._passed = 0
+        self._skipped = 0
         self._context: list[bytes] = []
 
-    def feed(self, chunk: bytes) -> Iterator[RawLine | Gap]:
-        for start in range(0, len(chunk), _BLOCK):
-            lines = self._split(chunk[start : start + _BLOCK])
+    def feed(self, chunk: bytes) -> Iterator[RawLine | SkippedLines]:
+        for start in range(0, len(chunk), _BLOCK_SIZE):
+            lines = self._split(chunk[start : start + _BLOCK_SIZE])
             while lines:
-                if self._state is _State.AWAKE:
-                    lines = lines[(yield from self._read(lines)) :]
-                elif lines := self._doze(lines):
-                    yield self._gap()
-                    self._state, self._since_alarm, self._since_new = _State.AWAKE, 0, 0
-                    self._passed, self._context = 0, []
+                if self._state is _State.PARSING:
+                    lines = lines[(yield from self._emit_lines(lines)) :]
+                elif lines := self._skip_lines(lines):
+                    yield self._skipped_lines()
+                    self._state, self._since_error_word, self._since_new = _State.PARSING, 0, 0
+                    self._skipped, self._context = 0, []
 
-    def unfinished(self) -> list[RawLine | Gap]:
-        """What a newline would bring now. Changes nothing."""
+    def pending(self) -> list[RawLine | SkippedLines]:
+        """Return what `feed` would yield for a newline now, without changing the state."""
         if not self._partial:
             return []
-        line = RawLine(self._number, self._partial)
-        if self._state is _State.AWAKE:
+        line = RawLine(self._line_number, self._partial)
+        if self._state is _State.PARSING:
             return [line]
-        return [self._gap(), line] if self._first_of_interest([self._partial + b"\n"]) == 0 else []
+        return [self._skipped_lines(), line] if self._first_to_parse([self._partial + b"\n"]) == 0 else []
 
-    def _gap(self) -> Gap:
-        calm = self._passed if self._state is _State.CALM else 0
-        return Gap(calm, self._context, self._passed > len(self._context))
+    def _skipped_lines(self) -> SkippedLines:
+        progress = self._skipped if self._state is _State.SKIPPING else 0
+        return SkippedLines(progress, self._context, self._skipped > len(self._context))
 
     def _split(self, block: bytes) -> list[bytes]:
-        if self._after_return and block.startswith(b"\n"):
-            self._number += 1
+        if self._after_cr and block.startswith(b"\n"):
+            self._line_number += 1
             block = block[1:]
-        self._after_return = block.endswith(b"\r")
+        self._after_cr = block.endswith(b"\r")
         lines = (self._partial + block).splitlines(keepends=True)
         self._partial = b""
         if lines and not lines[-1].endswith((b"\n", b"\r")):
@@ -121,49 +121,49 @@ class Scanner:
             lines = [line.rstrip(b"\r\n")[:MAX_LINE] + line[-1:] for line in lines]
         return lines
 
-    def _read(self, lines: list[bytes]) -> Generator[RawLine, None, int]:
-        """Hand on lines until it is time to doze. Returns how many."""
-        for index, (line, shape) in enumerate(zip(lines, _shapes(lines), strict=True), 1):
-            yield RawLine(self._number, line)
-            self._number += line.endswith(b"\n")
-            self._since_alarm = 0 if _ALARM.search(line) else self._since_alarm + 1
-            if shape in self._seen:
+    def _emit_lines(self, lines: list[bytes]) -> Generator[RawLine, None, int]:
+        """Yield lines until the scanner starts skipping. Return how many were yielded."""
+        for index, (line, fingerprint) in enumerate(zip(lines, _fingerprints(lines), strict=True), 1):
+            yield RawLine(self._line_number, line)
+            self._line_number += line.endswith(b"\n")
+            self._since_error_word = 0 if _ERROR_WORD.search(line) else self._since_error_word + 1
+            if fingerprint in self._seen:
                 self._since_new += 1
             else:
                 self._since_new = 0
                 if len(self._seen) >= _MAX_SEEN:
                     self._seen.clear()
-                self._seen.add(shape)
-            if self._since_alarm >= _CALM_AFTER:
-                self._state = _State.CALM
+                self._seen.add(fingerprint)
+            if self._since_error_word >= _SKIP_AFTER:
+                self._state = _State.SKIPPING
                 return index
-            if self._since_new >= _REPEATING_AFTER:
-                self._state = _State.REPEATING
+            if self._since_new >= _SKIP_REPEATS_AFTER:
+                self._state = _State.SKIPPING_REPEATS
                 return index
         return len(lines)
 
-    def _doze(self, lines: list[bytes]) -> list[bytes]:
-        """Pass over lines. Returns the rest, from the one that ends the doze."""
-        index = self._first_of_interest(lines)
-        passed = lines[:index]
-        self._number += b"".join(passed).count(b"\n")
-        self._passed += index
-        keep = _CONTEXT[self._state]
-        self._context = (self._context + passed[-keep:])[-keep:]
+    def _skip_lines(self, lines: list[bytes]) -> list[bytes]:
+        """Skip up to the first line that must be parsed. Return the lines from there on."""
+        index = self._first_to_parse(lines)
+        skipped = lines[:index]
+        self._line_number += b"".join(skipped).count(b"\n")
+        self._skipped += index
+        keep = _CONTEXT_LINES[self._state]
+        self._context = (self._context + skipped[-keep:])[-keep:]
         return lines[index:]
 
-    def _first_of_interest(self, lines: list[bytes]) -> int:
-        if self._state is _State.REPEATING:
-            new = map(not_, map(self._seen.__contains__, _shapes(lines)))
+    def _first_to_parse(self, lines: list[bytes]) -> int:
+        if self._state is _State.SKIPPING_REPEATS:
+            new = map(not_, map(self._seen.__contains__, _fingerprints(lines)))
             return next(compress(count(), new), len(lines))
         data = b"".join(lines)
         first = len(data)
-        for word in _ALARMS:
+        for word in _ERROR_WORDS:
             if (found := data.find(word, 0, first)) >= 0:
                 first = found
         return len(lines) if first == len(data) else len(data[: first + 1].splitlines()) - 1
 
 
-def _shapes(lines: list[bytes]) -> Iterator[int]:
-    """For each line, a number that it shares with its repeats."""
-    return map(hash, map(bytes.translate, lines, repeat(None), repeat(_VARYING + b"\r\n")))
+def _fingerprints(lines: list[bytes]) -> Iterator[int]:
+    """Hash each line without its hex digits, so that repeats get the same hash."""
+    return map(hash, map(bytes.translate, lines, repeat(None), repeat(_HEX_DIGITS + b"\r\n")))

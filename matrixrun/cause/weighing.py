@@ -1,22 +1,22 @@
-"""Judges one error or line by itself: how it was printed, and how much it tells."""
+"""Classifies a single error or line: how it was printed, and how much it explains."""
 
 import re
 
-from matrixrun.cause.patterns import QUOTED, Patterns
+from matrixrun.cause.patterns import QUOTED_ERROR, Patterns
 from matrixrun.cause.prefixes import Level, Line
-from matrixrun.cause.ranking import Error, Form, Weight
-from matrixrun.cause.tracebacks import Heading, Link, Raised
+from matrixrun.cause.ranking import LogError, PrintedAs, Specificity
+from matrixrun.cause.tracebacks import ChainLink, ParsedException, Preamble
 
-_HANDLED = (Level.INFO, Level.WARNING)
+_BELOW_ERROR = (Level.INFO, Level.WARNING)
 
 # Code catches these to learn that something is absent, and then raises the error that explains it.
-_LOOKUPS = {"KeyError", "AttributeError", "Empty", "IndexError"}
-# These only end a loop, so even a wrapper that is raised meanwhile says more.
-_ENDS_OF_LOOPS = {"StopIteration", "StopAsyncIteration"}
-# A client's own exception says what a bare status code only hints at.
-_STATUSES = {"HTTPError", "HTTPStatusError"}
+_LOOKUP_ERRORS = {"KeyError", "AttributeError", "Empty", "IndexError"}
+# These only end a loop, so even a wrapper raised while handling them explains more.
+_STOP_ITERATIONS = {"StopIteration", "StopAsyncIteration"}
+# A client library's own exception explains more than the bare HTTP status behind it.
+_HTTP_ERRORS = {"HTTPError", "HTTPStatusError"}
 
-# A wrapper that repeats a message, though not its type, tells more than the deaths that follow it.
+# A wrapper that quotes a message without its type still explains more than the crashes that follow it.
 _RELAYED = re.compile(r"with error '[^']")
 _BACKGROUND = re.compile(
     r"Exception in (?:thread|callback)|exception was never retrieved|future: <|handle: <"
@@ -29,60 +29,61 @@ _NO_PROGRESS = re.compile(
 )
 
 
-def form_of(line: Line, raised: Raised, *, in_report: bool) -> Form:
-    heading = raised.heading
-    if line.speaker.level in _HANDLED:
-        return Form.HANDLED
-    if not raised.traced:
-        return Form.MENTION
-    if in_report or (line.grouped and "ExceptionGroup" not in raised.type):
-        return Form.REPORTED
-    if _BACKGROUND.search(heading.text):
-        return Form.BACKGROUND
-    if line.speaker.level is Level.ERROR:
-        return Form.LOGGED
-    if heading.level is Level.ERROR:
-        return Form.UNCAUGHT if raised.from_the_top else Form.LOGGED
-    if heading.level is Level.WARNING and raised.files and not raised.from_the_top:
-        return Form.HANDLED
-    if _warns_of_failure(heading) and not (line.speaker.ranked and raised.from_the_top):
-        return Form.DOUBTFUL
-    return Form.UNCAUGHT
+def get_printed_as(line: Line, exception: ParsedException, *, in_report: bool) -> PrintedAs:
+    preamble = exception.preamble
+    if line.source.level in _BELOW_ERROR:
+        return PrintedAs.HANDLED
+    if not exception.has_traceback:
+        return PrintedAs.MENTION
+    if in_report or (line.in_group and "ExceptionGroup" not in exception.type):
+        return PrintedAs.REPORTED
+    if _BACKGROUND.search(preamble.text):
+        return PrintedAs.BACKGROUND
+    if line.source.level is Level.ERROR:
+        return PrintedAs.LOGGED
+    if preamble.level is Level.ERROR:
+        return PrintedAs.UNCAUGHT if exception.from_entry_point else PrintedAs.LOGGED
+    if preamble.level is Level.WARNING and exception.files and not exception.from_entry_point:
+        return PrintedAs.HANDLED
+    if _warns_of_failure(preamble) and not (line.source.from_worker and exception.from_entry_point):
+        return PrintedAs.MAYBE_HANDLED
+    return PrintedAs.UNCAUGHT
 
 
-def weight_of(patterns: Patterns, text: str) -> Weight:
+def get_specificity(patterns: Patterns, text: str) -> Specificity:
     if patterns.is_noise(text):
-        return Weight.NOISE
-    if patterns.wraps(text):
-        return Weight.SYMPTOM if _RELAYED.search(text) and not QUOTED.search(text, 1) else Weight.WRAPPER
-    return Weight.SYMPTOM if patterns.is_symptom(text) else Weight.ROOT
+        return Specificity.NOISE
+    if patterns.matches_wrapper(text):
+        quotes_message = _RELAYED.search(text) and not QUOTED_ERROR.search(text, 1)
+        return Specificity.SYMPTOM if quotes_message else Specificity.WRAPPER
+    return Specificity.SYMPTOM if patterns.is_symptom(text) else Specificity.ROOT
 
 
 def is_progress(line: Line, level: Level) -> bool:
-    """Whether a line is a program's ordinary output, and no part of its failing or waiting."""
+    """Whether a line is ordinary output, and not a sign that the program is failing or waiting."""
     return level <= Level.INFO and not line.indent and not _NO_PROGRESS.search(line.text, 0, 500)
 
 
-def _warns_of_failure(heading: Heading) -> bool:
-    if heading.level in _HANDLED:
-        return _ABOUT_FAILURE.search(heading.text) is not None
-    return _RECOVERING.search(heading.text) is not None
+def _warns_of_failure(preamble: Preamble) -> bool:
+    if preamble.level in _BELOW_ERROR:
+        return _ABOUT_FAILURE.search(preamble.text) is not None
+    return _RECOVERING.search(preamble.text) is not None
 
 
-def inherited_kind(inner: Error, outer: Error) -> str:
-    """An error of no particular kind takes that of the error around it, unless that only reports a death."""
-    telling = outer.cause.kind not in ("crash", "assertion")
-    return outer.cause.kind if inner.cause.kind == "bug" and telling else inner.cause.kind
+def inherit_kind(inner: LogError, outer: LogError) -> str:
+    """Return the inner error's kind. A plain `bug` takes the outer error's kind if that is specific."""
+    is_specific = outer.cause.kind not in ("crash", "assertion")
+    return outer.cause.kind if inner.cause.kind == "bug" and is_specific else inner.cause.kind
 
 
-def gives_way(root: Error, outer: Error, link: Link) -> bool:
-    """Whether the later exception of a chain says more than the earlier."""
-    if root.weight <= Weight.WRAPPER:
-        return outer.weight > root.weight or outer.cause.kind != "crash"
-    if link is Link.CONTEXT and root.cause.type in _ENDS_OF_LOOPS:
+def prefer_outer(root: LogError, outer: LogError, link: ChainLink) -> bool:
+    """Whether the later exception of a chain explains more than the earlier one."""
+    if root.specificity <= Specificity.WRAPPER:
+        return outer.specificity > root.specificity or outer.cause.kind != "crash"
+    if link is ChainLink.CONTEXT and root.cause.type in _STOP_ITERATIONS:
         return True
-    if link is Link.CONTEXT and root.cause.type in _LOOKUPS:
-        return outer.weight is not Weight.WRAPPER
+    if link is ChainLink.CONTEXT and root.cause.type in _LOOKUP_ERRORS:
+        return outer.specificity is not Specificity.WRAPPER
     if not root.cause.message and root.cause.type == outer.cause.type:
         return bool(outer.cause.message)
-    return root.cause.type in _STATUSES and outer.weight is Weight.ROOT
+    return root.cause.type in _HTTP_ERRORS and outer.specificity is Specificity.ROOT

@@ -1,4 +1,4 @@
-"""`matrixrun audit`."""
+"""`matrixrun audit`: runs cells without their rules, to see which rules are still needed."""
 
 import sys
 
@@ -13,12 +13,12 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.audit.audit_report import as_json, as_text
+    from matrixrun.audit.audit_report import to_json, to_text
     from matrixrun.audit.lifting import audit
 
-    done = audit(selection_of(arguments), sys.stderr)
+    result = audit(selection_of(arguments), sys.stderr)
     if arguments.json:
-        print_json(as_json(done.findings))
+        print_json(to_json(result.findings))
     else:
-        say(f"\n{as_text(done.findings, done.folder)}")
-    return done.exit_code
+        say(f"\n{to_text(result.findings, result.folder)}")
+    return result.exit_code

@@ -1,4 +1,4 @@
-"""`matrixrun check`."""
+"""`matrixrun check`: finds mistakes in suites and rules, without running any cell."""
 
 import dataclasses
 import time
@@ -13,20 +13,20 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.audit.check import findings
-    from matrixrun.audit.survey import survey
+    from matrixrun.audit.check import check_rules
+    from matrixrun.audit.survey import load_inventory
     from matrixrun.cause.patterns import Patterns
     from matrixrun.config.causes import load_causes
     from matrixrun.judge.run import day_of
     from matrixrun.report.text import plural
 
-    # Whether a rule takes effect is a question about all of its suite's cells.
+    # Filters are dropped, because a rule may take effect on any of its suite's cells.
     selection = dataclasses.replace(selection_of(arguments), only=(), cells=())
-    seen = survey(selection)
-    found = findings(seen, Patterns(load_causes(selection.conf_dirs)), day_of(time.time()))
-    for finding in found:
+    inventory = load_inventory(selection)
+    findings = check_rules(inventory, Patterns(load_causes(selection.conf_dirs)), day_of(time.time()))
+    for finding in findings:
         say(str(finding))
-    suites = plural(len(seen.suites), "packaged suite" if seen.packaged else "suite")
-    outcome = plural(len(found), "finding") if found else "no findings"
-    say(f"Checked {suites} and {plural(len(seen.rules), 'rule')}: {outcome}.")
-    return Exit.RED if found else Exit.OK
+    suites = plural(len(inventory.suites), "packaged suite" if inventory.packaged else "suite")
+    outcome = plural(len(findings), "finding") if findings else "no findings"
+    say(f"Checked {suites} and {plural(len(inventory.rules), 'rule')}: {outcome}.")
+    return Exit.RED if findings else Exit.OK

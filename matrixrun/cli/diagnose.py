@@ -1,4 +1,4 @@
-"""`matrixrun diagnose`."""
+"""`matrixrun diagnose`: prints the root cause in a saved log."""
 
 import sys
 from pathlib import Path
@@ -30,14 +30,8 @@ def execute(arguments: Arguments) -> Exit:
     elif cause is None:
         say("No cause: the log shows no failure.")
     else:
-        facts = {"kind": cause.kind, "line": cause.line, "code": cause.code}
+        fields = {"kind": cause.kind, "line": cause.line, "code": cause.code}
         heading = f"{cause.type}: {cause.message}" if cause.message else cause.type
-        say(
-            "\n".join(
-                [
-                    heading.replace("\n", "\n  | "),
-                    *(f"  {name}  {fact}" for name, fact in facts.items() if fact),
-                ]
-            )
-        )
+        rows = [f"  {name}  {value}" for name, value in fields.items() if value]
+        say("\n".join([heading.replace("\n", "\n  | "), *rows]))
     return Exit.OK

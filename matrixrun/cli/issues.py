@@ -1,4 +1,4 @@
-"""`matrixrun issues`."""
+"""`matrixrun issues`: lists the known-issue rules, and optionally their state on GitHub."""
 
 import os
 import time
@@ -16,19 +16,19 @@ def declare(parser: Parser) -> None:
 
 def execute(arguments: Arguments) -> Exit:
     from matrixrun.audit.github import GitHub
-    from matrixrun.audit.issues import as_json, as_text, entries
-    from matrixrun.audit.survey import survey
+    from matrixrun.audit.issues import list_rules, to_json, to_text
+    from matrixrun.audit.survey import load_inventory
     from matrixrun.judge.run import day_of
 
     github = GitHub(os.environ) if arguments.online else None
-    seen = survey(selection_of(arguments))
-    found = entries(seen, github)
+    inventory = load_inventory(selection_of(arguments))
+    entries = list_rules(inventory, github)
     if github:
-        github.save()
+        github.save_cache()
     if arguments.json:
-        print_json(as_json(found))
+        print_json(to_json(entries))
     else:
-        say(as_text(found, day_of(time.time())))
-    for error in seen.errors:
+        say(to_text(entries, day_of(time.time())))
+    for error in inventory.errors:
         complain(str(error))
-    return Exit.USAGE if seen.errors else Exit.OK
+    return Exit.USAGE if inventory.errors else Exit.OK

@@ -1,4 +1,4 @@
-"""`matrixrun shrink`."""
+"""`matrixrun shrink`: reduces a failing cell to the smallest config that fails the same way."""
 
 import dataclasses
 import os
@@ -17,21 +17,21 @@ def declare(parser: Parser) -> None:
 def execute(arguments: Arguments) -> Exit:
     from matrixrun.api.running import run_selection
     from matrixrun.audit.shrink import shrink
-    from matrixrun.audit.trials import exit_by_signal
+    from matrixrun.audit.trials import signal_exit_code
 
     if len(arguments.cell) > 1:
         raise ConfigError("shrink", "it takes one --cell at a time")
-    id = next(iter(arguments.cell), None)
+    cell_id = next(iter(arguments.cell), None)
     words: list[str] = arguments.overrides or ["reports/latest"]
     if folder := next((word for word in words if _is_folder(word)), None):
         if arguments.only or arguments.config_dir:
             raise ConfigError("shrink", "--only and --config-dir do not go with RUN_DIR", "use --cell ID")
-        return shrink(folder, [word for word in words if word != folder], id, say)
+        return shrink(folder, [word for word in words if word != folder], cell_id, say)
     selection = dataclasses.replace(selection_of(arguments), overrides=[*words, "history=null"])
     first = run_selection(selection, sys.stderr)
-    return exit_by_signal(first.run) or shrink(first.folder, (), id, say)
+    return signal_exit_code(first.run) or shrink(str(first.folder), (), cell_id, say)
 
 
 def _is_folder(word: str) -> bool:
-    # os.path answers False for an override that is too long to be a name, where pathlib raises.
+    # For an override that is too long to be a file name, os.path returns False but pathlib raises.
     return os.path.isdir(word) or ("=" not in word and not word.startswith("~"))  # noqa: PTH112

@@ -9,38 +9,38 @@ from matrixrun.cli.main import main
 
 
 @dataclass
-class Said:
+class CliResult:
     code: int
     out: str
     err: str
 
 
-def _with_faults(path):
+def _project_with_faults(path):
     shutil.copy(Path(__file__).with_name("faults.py"), path)
     return Project(path)
 
 
 @pytest.fixture(scope="module")
-def faulty(tmp_path_factory):
+def shared_project(tmp_path_factory):
     """A project that has faults.py, for a module's tests to share."""
-    return _with_faults(tmp_path_factory.mktemp("project"))
+    return _project_with_faults(tmp_path_factory.mktemp("project"))
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch):
     """A project that has faults.py, as the working folder."""
-    project = _with_faults(tmp_path)
+    created = _project_with_faults(tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MATRIXRUN_CACHE", project.env["MATRIXRUN_CACHE"])
-    return project
+    monkeypatch.setenv("MATRIXRUN_CACHE", created.env["MATRIXRUN_CACHE"])
+    return created
 
 
 @pytest.fixture
-def cli(here, capsys):
-    """For commands that start no Ray, and so can run in this process."""
+def cli(project, capsys):
+    """Run a command in this process. It suits only commands that do not start Ray."""
 
     def run(*arguments):
         code = main(list(map(str, arguments)))
-        return Said(code, *capsys.readouterr())
+        return CliResult(code, *capsys.readouterr())
 
     return run

@@ -1,4 +1,4 @@
-"""Cells that fail as engines do. `vars.fault` names the function."""
+"""Cell functions that fail the way engines do. `vars.fault` selects the function."""
 
 import os
 import sys
@@ -15,15 +15,15 @@ def run(config):
     globals()[config.vars.fault](config)
 
 
-def _turn(name):
-    """Counts calls across processes."""
-    turn = 1
+def _count_call(name):
+    """Return the number of this call, counted across processes."""
+    count = 1
     while True:
         try:
-            Path(f"turn-{name}-{turn}").touch(exist_ok=False)
-            return turn
+            Path(f"turn-{name}-{count}").touch(exist_ok=False)
+            return count
         except FileExistsError:
-            turn += 1
+            count += 1
 
 
 def none(config):
@@ -60,7 +60,7 @@ def first_attempt(config):
 
 
 def race(config):
-    if _turn("race") % 4 == 0:
+    if _count_call("race") % 4 == 0:
         overrun(config)
 
 
@@ -90,7 +90,7 @@ def needs_three_things(config):
         overrun(config)
 
 
-def _as_a_rank(prefix, fail):
+def _log_as_worker(prefix, fail):
     try:
         fail()
     except Exception:
@@ -108,7 +108,7 @@ def compile_cache_race(config):
         except AssertionError as error:
             raise BackendCompilerFailed(f"backend='vllm' raised:\nAssertionError: {error}") from None
 
-    _as_a_rank("(VllmWorker rank=1 pid=4102)", compile_graph)
+    _log_as_worker("(VllmWorker rank=1 pid=4102)", compile_graph)
     raise RuntimeError("Engine core initialization failed. See root cause above. Failed core proc(s): {}")
 
 
@@ -117,7 +117,7 @@ def executor_without_workers(config):
         def shutdown(self):
             return self.workers
 
-    _as_a_rank("(EngineCore pid=4100)", MultiprocExecutor().shutdown)
+    _log_as_worker("(EngineCore pid=4100)", MultiprocExecutor().shutdown)
     raise RuntimeError("Engine core initialization failed. See root cause above.")
 
 
@@ -125,5 +125,5 @@ def out_of_memory_then_no_workers(config):
     def load():
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    _as_a_rank("(VllmWorker rank=0 pid=4101)", load)
+    _log_as_worker("(VllmWorker rank=0 pid=4101)", load)
     executor_without_workers(config)

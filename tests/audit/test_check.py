@@ -1,4 +1,4 @@
-"""`matrixrun check`: each finding, and its nearest neighbour that is none."""
+"""`matrixrun check`: each finding, and similar rules that must not be reported."""
 
 import shlex
 from pathlib import Path
@@ -12,8 +12,8 @@ HOOKS = Path(__file__).parents[2] / ".pre-commit-hooks.yaml"
 
 
 def rules(*fields):
-    """The first is r1, on line 4 of a suite."""
-    lines = [f"  r{n}: {{issue: o/r#{n}, reason: Known., {each}}}\n" for n, each in enumerate(fields, 1)]
+    """Return a `known_issues` block. Its first rule is r1, on line 4 of the suite."""
+    lines = [f"  r{n}: {{issue: o/r#{n}, reason: Known., {text}}}\n" for n, text in enumerate(fields, 1)]
     return "known_issues:\n" + "".join(lines)
 
 
@@ -51,13 +51,13 @@ def rules(*fields):
         ),
     ],
 )
-def test_a_finding_names_the_rule_and_its_line(here, cli, fields, finding):
-    here.write("suites/s.yaml", CELLS + rules(*fields))
+def test_a_finding_names_the_rule_and_its_line(project, cli, fields, finding):
+    project.write("suites/s.yaml", CELLS + rules(*fields))
 
-    said = cli("check")
+    result = cli("check")
 
-    assert said.out.startswith(f"suites/s.yaml:{finding}")
-    assert (said.code, said.out.rpartition(": ")[2]) == (1, "1 finding.\n")
+    assert result.out.startswith(f"suites/s.yaml:{finding}")
+    assert (result.code, result.out.rpartition(": ")[2]) == (1, "1 finding.\n")
 
 
 @pytest.mark.parametrize(
@@ -81,12 +81,12 @@ def test_a_finding_names_the_rule_and_its_line(here, cli, fields, finding):
         ["action: workaround, set: {env.A: a}", "action: workaround, set: {env.B: b}"],
     ],
 )
-def test_sound_rules_pass(here, cli, fields):
-    here.write("suites/s.yaml", CELLS + rules(*fields))
+def test_valid_rules_pass(project, cli, fields):
+    project.write("suites/s.yaml", CELLS + rules(*fields))
 
-    said = cli("check")
+    result = cli("check")
 
-    assert (said.code, said.out.rpartition(": ")[2]) == (0, "no findings.\n"), said.out
+    assert (result.code, result.out.rpartition(": ")[2]) == (0, "no findings.\n"), result.out
 
 
 @pytest.mark.parametrize(
@@ -98,35 +98,38 @@ def test_sound_rules_pass(here, cli, fields):
         ("See vllm#12", False),
     ],
 )
-def test_a_reason_that_yaml_cuts(here, cli, reason, is_cut):
+def test_a_reason_cut_by_a_yaml_comment_is_reported(project, cli, reason, is_cut):
     rule = f"known_issues:\n  r:\n    issue: o/r#1\n    error: boom\n    reason: {reason}\n"
-    here.write("suites/s.yaml", CELLS + rule)
+    project.write("suites/s.yaml", CELLS + rule)
 
-    said = cli("check")
+    result = cli("check")
 
-    assert (said.code, "suites/s.yaml:7: rule r has a reason that YAML cuts" in said.out) == (is_cut, is_cut)
+    assert (result.code, "suites/s.yaml:7: rule r has a reason that YAML cuts" in result.out) == (
+        is_cut,
+        is_cut,
+    )
 
 
-def test_every_suite_is_read_and_a_broken_one_stops_no_other(here, cli):
-    here.write("suites/a.yaml", "set: {command: [echo], parallel.tpp: 2}")
-    here.write("suites/b.yaml", "matrix: [")
-    here.write("suites/c.yaml", CELLS + rules("strict: false"))
-    here.write("suites/d.yaml", "set: {command: [touch, ran]}")
+def test_a_broken_suite_does_not_stop_the_others_from_being_checked(project, cli):
+    project.write("suites/a.yaml", "set: {command: [echo], parallel.tpp: 2}")
+    project.write("suites/b.yaml", "matrix: [")
+    project.write("suites/c.yaml", CELLS + rules("strict: false"))
+    project.write("suites/d.yaml", "set: {command: [touch, ran]}")
 
-    said = cli("check")
+    result = cli("check")
 
-    assert [line[:13] for line in said.out.splitlines() if line.startswith("suites/")] == [
+    assert [line[:13] for line in result.out.splitlines() if line.startswith("suites/")] == [
         f"suites/{name}.yaml" for name in "abc"
     ]
-    assert said.code == 1
-    assert not (here.path / "ran").exists()
-    assert not (here.path / "reports").exists()
+    assert result.code == 1
+    assert not (project.path / "ran").exists()
+    assert not (project.path / "reports").exists()
 
 
-def test_a_shared_rule_needs_a_cell_in_just_one_suite(here, cli):
-    here.write("suites/a.yaml", CELLS)
-    here.write("suites/b.yaml", "set: {command: [echo]}")
-    here.write(
+def test_a_shared_rule_needs_a_cell_in_just_one_suite(project, cli):
+    project.write("suites/a.yaml", CELLS)
+    project.write("suites/b.yaml", "set: {command: [echo]}")
+    project.write(
         "conf/known_issues/ours.yaml",
         rules("error: x1, when: {parallel.tp: 4}", "error: x2, when: {parallel.tp: 8}"),
     )
@@ -135,13 +138,13 @@ def test_a_shared_rule_needs_a_cell_in_just_one_suite(here, cli):
     assert cli("check", "suite=b").code == 0
 
 
-def test_a_packaged_rule_that_covers_nothing_is_not_the_users_to_mend(here, cli):
-    here.write("suites/s.yaml", "defaults: [/known_issues/vllm, _self_]\nset: {command: [echo]}")
+def test_a_packaged_rule_that_covers_nothing_is_not_reported(project, cli):
+    project.write("suites/s.yaml", "defaults: [/known_issues/vllm, _self_]\nset: {command: [echo]}")
 
     assert cli("check").code == 0
 
 
-def test_coverage_and_shards_hide_no_cell_from_it(here, cli):
+def test_coverage_and_shards_are_ignored(project, cli):
     corners = [
         f"error: x{a}{b}{c}, when: {{vars.a: {a}, vars.b: {b}, vars.c: {c}}}"
         for a in "01"
@@ -149,13 +152,13 @@ def test_coverage_and_shards_hide_no_cell_from_it(here, cli):
         for c in "01"
     ]
     grid = "set: {command: [echo]}\nmatrix: {vars.a: [0, 1], vars.b: [0, 1], vars.c: [0, 1]}\n"
-    here.write("suites/s.yaml", grid + rules(*corners))
+    project.write("suites/s.yaml", grid + rules(*corners))
 
     assert cli("check", "coverage=pairwise", "shard=1/2").code == 0
 
 
-def test_a_filter_makes_no_rule_look_unused(here, cli):
-    here.write("suites/s.yaml", CELLS + rules("error: boom, when: {parallel.tp: 4}"))
+def test_a_filter_makes_no_rule_look_unused(project, cli):
+    project.write("suites/s.yaml", CELLS + rules("error: boom, when: {parallel.tp: 4}"))
 
     assert cli("check", "suite=s", "--only", "parallel.tp=1").code == 0
 
@@ -164,30 +167,32 @@ def test_an_unknown_suite_is_bad_usage(cli):
     assert cli("check", "suite=nonesuch").code == 2
 
 
-def test_the_pre_commit_hook_checks_on_any_change_to_a_suite_or_a_rule(here, cli):
+def test_the_pre_commit_hook_checks_on_any_change_to_a_suite_or_a_rule(project, cli):
     (hook,) = yaml.safe_load(HOOKS.read_text())
-    here.write("suites/s.yaml", CELLS + rules("strict: false"))
+    project.write("suites/s.yaml", CELLS + rules("strict: false"))
     paths = {"suites/s.yaml": True, "conf/known_issues/a.yml": True, "src/conf.py": False}
 
     assert cli(*shlex.split(hook["entry"])[1:]).code == 1
     assert {path: bool(search(hook["files"], path)) for path in paths} == paths
 
 
-def test_a_misspelt_axis_in_a_condition_is_found_and_a_key_for_later_is_not(here, cli):
+def test_a_misspelt_axis_is_reported_but_an_unset_key_is_not(project, cli):
     suite = """
         set: {command: [echo]}
         matrix: {vars.size: [1, 2]}
         exclude: [{vars.sizes: 1}]
         adjust: [{when: {vars.fast: true}, set: {vars.rows: 1}}]
         """
-    here.write("suites/s.yaml", suite)
-    said = cli("check")
-    assert said.out.startswith(
+    project.write("suites/s.yaml", suite)
+    result = cli("check")
+    assert result.out.startswith(
         "suites/s.yaml:3: no cell has the key 'vars.sizes'\n  did you mean 'vars.size'?"
     )
-    assert said.out.endswith("1 finding.\n")
+    assert result.out.endswith("1 finding.\n")
 
 
-def test_the_rule_drafted_for_a_silent_exit_passes(here, cli):
-    here.write("suites/s.yaml", CELLS + rules(r"error: '/ExitStatus: the process exited with status 3\b/'"))
+def test_the_rule_drafted_for_a_silent_exit_passes(project, cli):
+    project.write(
+        "suites/s.yaml", CELLS + rules(r"error: '/ExitStatus: the process exited with status 3\b/'")
+    )
     assert cli("check").code == 0

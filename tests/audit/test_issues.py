@@ -1,4 +1,4 @@
-"""`matrixrun issues`, and with `--online` against local servers that answer as GitHub documents."""
+"""`matrixrun issues`. The `--online` tests use local servers that follow GitHub's documentation."""
 
 import contextlib
 import json
@@ -12,22 +12,24 @@ CLOSED = {"state": "closed", "closed_at": "2025-08-01T10:00:00Z"}
 OPEN = {"state": "open"}
 
 
-class Api(HTTPServer):
-    """`answers` has a status, headers and a body for each path. `asked` has the paths and headers sent."""
+class FakeGitHub(HTTPServer):
+    """A fake GitHub API."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.answers, self.asked = f"http://127.0.0.1:{self.server_port}", {}, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.responses = {}  # (status, headers, body) by path
+        self.requests = []  # (path, headers) of each request
 
     def issue(self, number, body=OPEN, status=200, **headers):
         named = {name.replace("_", "-"): value for name, value in headers.items()}
-        self.answers[f"/repos/o/r/issues/{number}"] = status, named, body
+        self.responses[f"/repos/o/r/issues/{number}"] = status, named, body
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append((self.path, self.headers))
-        status, headers, body = self.server.answers.get(self.path, (404, {}, {"message": "Not Found"}))
+        self.server.requests.append((self.path, self.headers))
+        status, headers, body = self.server.responses.get(self.path, (404, {}, {"message": "Not Found"}))
         if "ETag" in headers and self.headers["If-None-Match"] == headers["ETag"]:
             status, body = 304, b""
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -42,8 +44,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving():
-    with Api() as server:
+def fake_github():
+    with FakeGitHub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
@@ -53,8 +55,8 @@ def serving():
 
 @pytest.fixture(autouse=True)
 def api(monkeypatch):
-    """In every test, so that none can ask GitHub itself."""
-    with serving() as server:
+    """Point every test at the fake API, so that none can reach GitHub."""
+    with fake_github() as server:
         monkeypatch.setenv("GITHUB_API_URL", server.url)
         monkeypatch.delenv("GITHUB_TOKEN", raising=False)
         monkeypatch.delenv("GH_TOKEN", raising=False)
@@ -62,26 +64,28 @@ def api(monkeypatch):
 
 
 def write_rules(project, *issues):
-    rules = [f"  r{n}: {{issue: '{each}', reason: Known., error: x{n}}}" for n, each in enumerate(issues, 1)]
+    rules = [
+        f"  r{n}: {{issue: '{issue}', reason: Known., error: x{n}}}" for n, issue in enumerate(issues, 1)
+    ]
     project.write("suites/s.yaml", "\n".join(["set: {command: [echo]}", "known_issues:", *rules]))
 
 
 @pytest.fixture
-def online(here, cli):
-    def ask(*issues):
-        write_rules(here, *(f"o/r#{each}" if isinstance(each, int) else each for each in issues))
-        said = cli("issues", "--online", "--json")
-        assert said.code == 0, said.err
-        found = [rule["upstream"] for rule in json.loads(said.out)["rules"]]
-        return [each and f"{each['state']}: {each['detail']}" for each in found]
+def fetch_statuses(project, cli):
+    def fetch(*issues):
+        write_rules(project, *(f"o/r#{issue}" if isinstance(issue, int) else issue for issue in issues))
+        result = cli("issues", "--online", "--json")
+        assert result.code == 0, result.err
+        statuses = [rule["upstream"] for rule in json.loads(result.out)["rules"]]
+        return [item and f"{item['state']}: {item['detail']}" for item in statuses]
 
-    return ask
+    return fetch
 
 
-def test_it_lists_each_rule_once_and_asks_nobody(here, cli, api):
-    here.write("suites/a.yaml", "set: {command: [echo]}\nmatrix: {parallel.tp: [1, 2, 4]}")
-    here.write("suites/b.yaml", "set: {command: [echo], parallel.tp: 2}")
-    here.write(
+def test_each_rule_is_listed_once_with_no_request(project, cli, api):
+    project.write("suites/a.yaml", "set: {command: [echo]}\nmatrix: {parallel.tp: [1, 2, 4]}")
+    project.write("suites/b.yaml", "set: {command: [echo], parallel.tp: 2}")
+    project.write(
         "conf/known_issues/ours.yaml",
         """
         # Shared.
@@ -98,16 +102,16 @@ def test_it_lists_each_rule_once_and_asks_nobody(here, cli, api):
         "",
         "1 rule.",
     ]
-    assert api.asked == []
+    assert api.requests == []
 
 
-def test_a_broken_suite_is_named_and_the_other_rules_are_listed(here, cli):
-    write_rules(here, "o/r#1")
-    here.write("suites/broken.yaml", "matrix: [")
+def test_a_broken_suite_is_named_and_the_other_rules_are_listed(project, cli):
+    write_rules(project, "o/r#1")
+    project.write("suites/broken.yaml", "matrix: [")
 
-    said = cli("issues")
+    result = cli("issues")
 
-    assert (said.code, said.out[:2], "suites/broken.yaml" in said.err) == (2, "r1", True)
+    assert (result.code, result.out[:2], "suites/broken.yaml" in result.err) == (2, "r1", True)
 
 
 @pytest.mark.parametrize(
@@ -129,39 +133,39 @@ def test_a_broken_suite_is_named_and_the_other_rules_are_listed(here, cli):
         ),
     ],
 )
-def test_it_says_why_an_issue_closed(api, online, body, expected):
+def test_the_reason_for_closing_is_shown(api, fetch_statuses, body, expected):
     api.issue(1, body)
 
-    assert online(1) == [expected]
+    assert fetch_statuses(1) == [expected]
 
 
-def test_a_closed_issue_is_flagged_with_the_audit_to_run(api, here, cli):
+def test_a_closed_issue_is_flagged_with_the_audit_to_run(api, project, cli):
     api.issue(1, CLOSED)
     api.issue(2)
-    write_rules(here, "o/r#1", "o/r#2")
+    write_rules(project, "o/r#1", "o/r#2")
 
-    said = cli("issues", "--online")
+    result = cli("issues", "--online")
 
-    assert said.out.count("closed does not mean fixed: matrixrun audit suite=s\n") == 1
-    assert said.out.endswith("2 rules, 1 to audit.\n")
+    assert result.out.count("closed does not mean fixed: matrixrun audit suite=s\n") == 1
+    assert result.out.endswith("2 rules, 1 to audit.\n")
 
 
-def test_each_issue_is_asked_for_once_and_other_links_never(api, online):
+def test_each_issue_is_requested_once_and_other_links_never(api, fetch_statuses):
     api.issue(1)
     links = ("https://github.com/o/r/pull/1#issuecomment-5", "docs/bug.md", "https://bugs.example/7")
 
-    found = online(1, *links, "https://git.example/o/r/issues/1")
+    statuses = fetch_statuses(1, *links, "https://git.example/o/r/issues/1")
 
-    assert found[:4] == ["open: open", "open: open", None, None]
-    assert found[4].startswith("unknown: not asked: it is on git.example")
-    ((_, headers),) = api.asked
+    assert statuses[:4] == ["open: open", "open: open", None, None]
+    assert statuses[4].startswith("unknown: not asked: it is on git.example")
+    ((_, headers),) = api.requests
     assert (headers["Accept"], headers["Authorization"]) == ("application/vnd.github+json", None)
     assert headers["X-GitHub-Api-Version"]
     assert headers["User-Agent"].startswith("matrixrun/")
 
 
 @pytest.mark.parametrize(
-    ("status", "body", "says"),
+    ("status", "body", "message"),
     [
         (404, {}, "not found (404)"),
         (410, {}, "deleted (410)"),
@@ -172,17 +176,17 @@ def test_each_issue_is_asked_for_once_and_other_links_never(api, online):
         (200, {"state": "locked"}, "did not answer with an issue"),
     ],
 )
-def test_an_issue_that_cannot_be_read_stops_no_other(api, online, status, body, says):
+def test_an_unreadable_issue_does_not_stop_the_others(api, fetch_statuses, status, body, message):
     api.issue(1, body, status)
     api.issue(2)
 
-    first, second = online(1, 2)
+    first, second = fetch_statuses(1, 2)
 
-    assert (first[:8], says in first, second) == ("unknown:", True, "open: open")
+    assert (first[:8], message in first, second) == ("unknown:", True, "open: open")
 
 
 @pytest.mark.parametrize(
-    ("status", "headers", "says"),
+    ("status", "headers", "message"),
     [
         (403, {"X_RateLimit_Remaining": 0, "X_RateLimit_Reset": 1798173000}, "try again after 04:30 UTC"),
         (403, {"Retry_After": 30}, "try again in 30 s"),
@@ -190,85 +194,92 @@ def test_an_issue_that_cannot_be_read_stops_no_other(api, online, status, body, 
         (401, {}, "asks for GITHUB_TOKEN"),
     ],
 )
-def test_it_stops_asking_when_told_to(api, online, status, headers, says):
+def test_requests_stop_at_a_rate_limit_or_a_401(api, fetch_statuses, status, headers, message):
     api.issue(1, {}, status, **headers)
 
-    assert [says in each for each in online(1, 2)] == [True, True]
-    assert len(api.asked) == 1
+    assert [message in status_text for status_text in fetch_statuses(1, 2)] == [True, True]
+    assert len(api.requests) == 1
 
 
-def test_it_stops_at_the_last_request_of_the_quota(api, online):
+def test_requests_stop_when_the_quota_is_used_up(api, fetch_statuses):
     api.issue(1, X_RateLimit_Remaining=0)
 
-    first, second = online(1, 2)
+    first, second = fetch_statuses(1, 2)
 
-    assert (first, "rate limit" in second, len(api.asked)) == ("open: open", True, 1)
+    assert (first, "rate limit" in second, len(api.requests)) == ("open: open", True, 1)
 
 
-def test_a_second_request_is_conditional_and_a_change_is_seen(api, online):
+def test_a_second_request_is_conditional_and_a_change_is_seen(api, fetch_statuses):
     api.issue(1, ETag='W/"a"')
-    assert online(1) == online(1) == ["open: open"]
+    assert fetch_statuses(1) == fetch_statuses(1) == ["open: open"]
 
     api.issue(1, CLOSED, ETag='W/"b"')
 
-    assert online(1)[0].startswith("closed")
-    assert [headers["If-None-Match"] for _, headers in api.asked] == [None, 'W/"a"', 'W/"a"']
+    assert fetch_statuses(1)[0].startswith("closed")
+    assert [headers["If-None-Match"] for _, headers in api.requests] == [None, 'W/"a"', 'W/"a"']
 
 
-def test_without_an_answer_it_tells_what_was_last_read(api, online):
+def test_the_cached_state_is_shown_when_the_server_is_unreachable(api, fetch_statuses):
     api.issue(1)
-    online(1)
+    fetch_statuses(1)
     api.RequestHandlerClass = lambda *arguments: None
 
-    (found,) = online(1)
+    (statuses,) = fetch_statuses(1)
 
-    assert found.startswith("unknown: cannot reach 127.0.0.1")
-    assert found.endswith("when last read, it was open")
+    assert statuses.startswith("unknown: cannot reach 127.0.0.1")
+    assert statuses.endswith("when last read, it was open")
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"format": 2}', '{"format": 1, "issues": {"a": 1}}'])
-def test_a_damaged_cache_costs_only_requests(api, online, here, content):
+def test_a_damaged_cache_is_ignored(api, fetch_statuses, project, content):
     api.issue(1)
-    here.write(".cache/github.json", content)
+    project.write(".cache/github.json", content)
 
-    assert online(1) == ["open: open"]
+    assert fetch_statuses(1) == ["open: open"]
 
 
-def test_a_moved_issue_is_followed_with_the_token(api, online, monkeypatch):
+def test_a_moved_issue_is_followed_with_the_token(api, fetch_statuses, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
     api.issue(1, {}, 301, Location=f"{api.url}/repositories/7/issues/9")
-    api.answers["/repositories/7/issues/9"] = 200, {}, {**OPEN, "html_url": "https://github.com/n/r/issues/9"}
+    api.responses["/repositories/7/issues/9"] = (
+        200,
+        {},
+        {**OPEN, "html_url": "https://github.com/n/r/issues/9"},
+    )
 
-    assert online(1) == ["open: open; it has moved to https://github.com/n/r/issues/9"]
-    assert [headers["Authorization"] for _, headers in api.asked] == [f"Bearer {TOKEN}"] * 2
+    assert fetch_statuses(1) == ["open: open; it has moved to https://github.com/n/r/issues/9"]
+    assert [headers["Authorization"] for _, headers in api.requests] == [f"Bearer {TOKEN}"] * 2
 
 
-def test_the_token_goes_to_no_other_server_and_is_written_nowhere(api, here, cli, monkeypatch):
+def test_the_token_goes_to_no_other_server_and_is_written_nowhere(api, project, cli, monkeypatch):
     monkeypatch.setenv("GH_TOKEN", TOKEN)
-    with serving() as other:
+    with fake_github() as other:
         api.issue(1, {}, 307, Location=f"{other.url}/repos/o/r/issues/1")
         other.issue(1, ETag='"a"')
-        write_rules(here, "o/r#1", f"{other.url}/o/r/issues/2")
+        write_rules(project, "o/r#1", f"{other.url}/o/r/issues/2")
 
-        said = cli("issues", "--online")
+        result = cli("issues", "--online")
 
-    assert [headers["Authorization"] for _, headers in api.asked + other.asked] == [f"Bearer {TOKEN}", None]
-    written = [path.read_text() for path in here.path.rglob("*") if path.is_file()]
+    assert [headers["Authorization"] for _, headers in api.requests + other.requests] == [
+        f"Bearer {TOKEN}",
+        None,
+    ]
+    written = [path.read_text() for path in project.path.rglob("*") if path.is_file()]
     assert any("etag" in text for text in written)
-    assert not any(TOKEN in text for text in (*written, said.out, said.err))
+    assert not any(TOKEN in text for text in (*written, result.out, result.err))
 
 
-def test_a_loop_of_redirects_ends(api, online):
+def test_a_loop_of_redirects_ends(api, fetch_statuses):
     api.issue(1, {}, 302, Location="/repos/o/r/issues/1")
 
-    assert online(1) == ["unknown: GitHub answered with status 302"]
+    assert fetch_statuses(1) == ["unknown: GitHub answered with status 302"]
 
 
-def test_an_enterprise_server_is_asked_for_its_own_issues_only(api, online, monkeypatch):
+def test_an_enterprise_server_is_asked_for_its_own_issues_only(api, fetch_statuses, monkeypatch):
     monkeypatch.setenv("GITHUB_API_URL", f"{api.url}/api/v3/")
-    api.answers["/api/v3/repos/o/r/issues/1"] = 200, {}, OPEN
+    api.responses["/api/v3/repos/o/r/issues/1"] = 200, {}, OPEN
 
-    own, short, public = online(f"{api.url}/o/r/issues/1", 1, "https://github.com/o/r/issues/1")
+    own, short, public = fetch_statuses(f"{api.url}/o/r/issues/1", 1, "https://github.com/o/r/issues/1")
 
     assert (own, short) == ("open: open", "open: open")
     assert public.startswith("unknown: not asked: it is on github.com")
@@ -280,6 +291,6 @@ def test_an_enterprise_server_is_asked_for_its_own_issues_only(api, online, monk
 def test_a_bad_variable_is_named(api, cli, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
 
-    said = cli("issues", "--online")
+    result = cli("issues", "--online")
 
-    assert (said.code, name in said.err, api.asked) == (2, True, [])
+    assert (result.code, name in result.err, api.requests) == (2, True, [])

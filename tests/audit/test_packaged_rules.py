@@ -31,14 +31,14 @@ SUITE = """
 
 
 @pytest.fixture(scope="module")
-def ran(faulty):
+def run(shared_project):
     for name, packages in ENVIRONMENTS.items():
-        venv.create(faulty.path / name, symlinks=True)
-        site = next((faulty.path / name).glob("lib/*/site-packages"))
+        venv.create(shared_project.path / name, symlinks=True)
+        site = next((shared_project.path / name).glob("lib/*/site-packages"))
         for package, version in packages.items():
-            faulty.write(site / f"{package}-{version}.dist-info/METADATA", f"Version: {version}\n")
-    faulty.write("suites/replay.yaml", SUITE)
-    return faulty.run("suite=replay")
+            shared_project.write(site / f"{package}-{version}.dist-info/METADATA", f"Version: {version}\n")
+    shared_project.write("suites/replay.yaml", SUITE)
+    return shared_project.run("suite=replay")
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def ran(faulty):
         ("workers,vars.env=./v085", "executor_without_workers", 17811),
     ],
 )
-def test_a_rule_excuses_its_failure_under_its_versions(ran, cell, rule, issue):
-    assert (ran.verdicts[cell], ran.cells[cell]["rules"]) == ("xfailed", [rule])
-    assert f"https://github.com/vllm-project/vllm/issues/{issue}" in ran.cells[cell]["reason"]
+def test_a_rule_xfails_its_failure_under_its_versions(run, cell, rule, issue):
+    assert (run.verdicts[cell], run.cells[cell]["rules"]) == ("xfailed", [rule])
+    assert f"https://github.com/vllm-project/vllm/issues/{issue}" in run.cells[cell]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -60,27 +60,27 @@ def test_a_rule_excuses_its_failure_under_its_versions(ran, cell, rule, issue):
         ("workers,vars.env=./v09", "vllm is 0.9.1, not ==0.8.5"),
     ],
 )
-def test_under_later_versions_the_same_failure_is_red(ran, cell, why):
-    assert ran.verdicts[cell] == "failed"
-    assert why in ran.output
+def test_under_later_versions_the_same_failure_is_red(run, cell, why):
+    assert run.verdicts[cell] == "failed"
+    assert why in run.output
 
 
-def test_the_race_takes_two_replicas_and_need_not_strike(ran):
-    assert ran.verdicts["race_alone"] == "failed"
-    assert (ran.verdicts["race_escaped"], ran.cells["race_escaped"]["red"]) == ("xpassed", False)
+def test_the_race_rule_needs_two_replicas_and_allows_a_pass(run):
+    assert run.verdicts["race_alone"] == "failed"
+    assert (run.verdicts["race_escaped"], run.cells["race_escaped"]["red"]) == ("xpassed", False)
 
 
-def test_the_fault_behind_the_missing_workers_is_not_hidden(ran):
-    cell = ran.cells["workers_after_oom"]
+def test_the_fault_behind_the_missing_workers_is_not_hidden(run):
+    cell = run.cells["workers_after_oom"]
 
     assert (cell["verdict"], cell["attempts"][-1]["cause"]["kind"]) == ("failed", "oom")
 
 
 def test_check_finds_nothing_in_what_is_packaged(cli):
-    said = cli("check")
+    result = cli("check")
 
-    assert said.code == 0
-    assert "packaged suites" in said.out
+    assert result.code == 0
+    assert "packaged suites" in result.out
 
 
 def test_a_rule_with_no_upstream_issue_has_its_page(cli):

@@ -14,8 +14,8 @@ CASES = {
     "wrapper": ("wrapped", ["error: EngineDeadError"], "failed"),
     "log_line": ("mentions_overrun", ["error: buffer overrun"], "failed"),
     "other_kind": ("overrun", ["error: buffer overrun, kind: oom"], "failed"),
-    "hang_unsaid": ("hang", ["strict: true"], "timeout"),
-    "hang_said": ("hang", ["kind: hang"], "xfailed"),
+    "hang_unexpected": ("hang", ["strict: true"], "timeout"),
+    "hang_expected": ("hang", ["kind: hang"], "xfailed"),
     "strict": ("none", ["error: buffer overrun"], "xpassed"),
     "lenient": ("none", ["error: buffer overrun, strict: false"], "xpassed"),
     "in_version": ("overrun", ["error: overrun, versions: {ray: '>=2'}"], "xfailed"),
@@ -28,7 +28,7 @@ CASES = {
     "skip": ("overrun", ["action: skip"], "skipped"),
     "flaky": ("first_attempt", ["action: flaky, error: overrun"], "flaky"),
     "flaky_other": ("first_attempt", ["action: flaky, error: no such layer"], "failed"),
-    "flaky_in_vain": ("overrun", ["action: flaky, error: overrun"], "failed"),
+    "flaky_always_fails": ("overrun", ["action: flaky, error: overrun"], "failed"),
     "workaround": (
         "unless_safe",
         ["action: workaround, set: {env.SAFE_MODE: '1', engine.enforce_eager: true}"],
@@ -42,7 +42,7 @@ CASES = {
         ],
         "passed",
     ),
-    "first_that_names": ("overrun", ["error: no such layer", "error: overrun", "error: slot"], "xfailed"),
+    "first_match": ("overrun", ["error: no such layer", "error: overrun", "error: slot"], "xfailed"),
     "skip_over_xfail": ("overrun", ["error: overrun", "action: skip"], "skipped"),
     "xfail_over_flaky": ("overrun", ["action: flaky, error: overrun", "error: overrun"], "xfailed"),
 }
@@ -76,7 +76,7 @@ def rule(case, number, fields, when=""):
 
 
 @pytest.fixture(scope="module")
-def ran(faulty):
+def run(shared_project):
     lines = ["set: {function: 'faults:run', retry.backoff: 0, resources.cpus: 0.5}", "cases:"]
     for case, (fault, _, _) in CASES.items():
         lines.append(f"  {case}: {{set: {{vars.fault: {fault}{', timeout.total: 1' * (fault == 'hang')}}}}}")
@@ -85,28 +85,30 @@ def ran(faulty):
     for case, (_, rules, _) in CASES.items():
         lines += [rule(case, number, fields) for number, fields in enumerate(rules, 1)]
     lines += [rule(case, 1, "error: overrun", when) for case, (when, _) in HARDWARE.items()]
-    faulty.write("suites/s.yaml", "\n".join(lines))
-    nvml = faulty.write("nvml/pynvml.py", ONE_H100)
-    return faulty.run("suite=s", "known_issues.disabled.enabled=false", env={"PYTHONPATH": str(nvml.parent)})
+    shared_project.write("suites/s.yaml", "\n".join(lines))
+    nvml = shared_project.write("nvml/pynvml.py", ONE_H100)
+    return shared_project.run(
+        "suite=s", "known_issues.disabled.enabled=false", env={"PYTHONPATH": str(nvml.parent)}
+    )
 
 
 @pytest.fixture(scope="module")
-def junit(ran):
-    cases = ElementTree.parse(ran.folder / "junit.xml").iter("testcase")
+def junit(run):
+    cases = ElementTree.parse(run.folder / "junit.xml").iter("testcase")
     return {case.get("name").removeprefix("case="): "\n".join(case.itertext()) for case in cases}
 
 
-def test_each_cell_gets_its_verdict(ran):
-    assert ran.verdicts == {case: row[-1] for case, row in (CASES | HARDWARE).items()}
-    assert ran.code == 1
+def test_each_cell_gets_its_verdict(run):
+    assert run.verdicts == {case: row[-1] for case, row in (CASES | HARDWARE).items()}
+    assert run.code == 1
 
 
-def test_only_a_strict_rule_makes_a_pass_red_and_then_says_where_it_is(ran, faulty):
-    lines = (faulty.path / "suites/s.yaml").read_text().splitlines()
+def test_only_a_strict_rule_makes_a_pass_red_and_then_says_where_it_is(run, shared_project):
+    lines = (shared_project.path / "suites/s.yaml").read_text().splitlines()
     line = next(n for n, text in enumerate(lines, 1) if text.startswith("  strict: {issue"))
 
-    assert (ran.cells["strict"]["red"], ran.cells["lenient"]["red"]) == (True, False)
-    assert f"suites/s.yaml:{line}" in ran.cells["strict"]["reason"]
+    assert (run.cells["strict"]["red"], run.cells["lenient"]["red"]) == (True, False)
+    assert f"suites/s.yaml:{line}" in run.cells["strict"]["reason"]
 
 
 def test_another_failure_is_shown_beside_the_expected_one(junit):
@@ -122,55 +124,57 @@ def test_another_failure_is_shown_beside_the_expected_one(junit):
         ("other_card", "is dormant: it is for other hardware than NVIDIA H100 80GB HBM3"),
     ],
 )
-def test_a_rule_that_did_not_apply_is_named_for_the_cell_that_failed(ran, junit, case, why):
+def test_a_rule_that_did_not_apply_is_named_for_the_cell_that_failed(run, junit, case, why):
     note = rf"Rule {case} \(https://bugs.example/{case}/\) {why}"
 
     assert re.search(note, junit[case])
     # These cells share one cause, and the terminal has one block for them all.
-    assert re.search(note, ran.output)
+    assert re.search(note, run.output)
 
 
-def test_only_the_error_of_a_flaky_rule_is_retried(ran):
+def test_only_the_error_of_a_flaky_rule_is_retried(run):
     expected = {
         "flaky": 2,
         "flaky_other": 1,
-        "flaky_in_vain": 3,
+        "flaky_always_fails": 3,
         "named": 1,
         "xfail_over_flaky": 1,
         "skip": 0,
     }
 
-    assert {case: len(ran.cells[case]["attempts"]) for case in expected} == expected
+    assert {case: len(run.cells[case]["attempts"]) for case in expected} == expected
 
 
-def test_a_workaround_keeps_the_id_and_the_report_gives_the_form(ran, junit):
-    assert ran.cells["workaround"]["id"] == "case=workaround"
+def test_a_workaround_keeps_the_id_and_the_report_lists_its_settings(run, junit):
+    assert run.cells["workaround"]["id"] == "case=workaround"
     assert "Passed only in this form: env.SAFE_MODE=1, engine.enforce_eager=true" in junit["workaround"]
 
 
-def test_the_rule_that_decided_is_the_one_reported(ran):
+def test_the_rule_that_decided_is_the_one_reported(run):
     expected = {
-        "first_that_names": ["first_that_names_2"],
+        "first_match": ["first_match_2"],
         "skip_over_xfail": ["skip_over_xfail_2"],
         "xfail_over_flaky": ["xfail_over_flaky_2"],
         "disabled": [],
     }
 
-    assert {case: ran.cells[case]["rules"] for case in expected} == expected
+    assert {case: run.cells[case]["rules"] for case in expected} == expected
 
 
 @pytest.mark.parametrize("report", ["terminal", "junit.xml", "results.json", "summary.md", "report.html"])
-def test_every_report_has_the_link(ran, report):
-    text = ran.output if report == "terminal" else (ran.folder / report).read_text()
+def test_every_report_has_the_link(run, report):
+    text = run.output if report == "terminal" else (run.folder / report).read_text()
     cases = ("named", "skip", "flaky", "workaround", "strict", "lenient", "log_line")
 
     assert [case for case in cases if f"https://bugs.example/{case}/" not in text] == []
 
 
-def test_issues_tells_how_each_rule_last_fared(ran, faulty):
-    listed = {rule["name"]: rule for rule in json.loads(faulty.run("issues", "--json").output)["rules"]}
+def test_issues_shows_the_last_outcome_of_each_rule(run, shared_project):
+    listed = {
+        rule["name"]: rule for rule in json.loads(shared_project.run("issues", "--json").output)["rules"]
+    }
 
     assert listed["named"]["last"]["verdicts"] == {"xfailed": 1}
-    assert listed["named"]["last"]["run"] == ran.folder.name
+    assert listed["named"]["last"]["run"] == run.folder.name
     assert listed["skip"]["last"]["verdicts"] == {"skipped": 1}
     assert listed["disabled"]["last"] is None

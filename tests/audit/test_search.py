@@ -1,4 +1,4 @@
-"""The search behind `shrink`, with a function in place of the cells' processes, and the script at its end."""
+"""The search behind `shrink`, with a function in place of real cells, and the script that it writes."""
 
 import ast
 import sys
@@ -8,106 +8,106 @@ import builders
 import pytest
 
 from matrixrun.api.selection import Selection
-from matrixrun.audit.moves import Variations, settings_of
-from matrixrun.audit.search import Search
-from matrixrun.audit.upstream import script, write_report
+from matrixrun.audit.moves import CellReducer, changed_settings
+from matrixrun.audit.search import Shrinker
+from matrixrun.audit.upstream import repro_script, write_report
 from matrixrun.core import events
 
 MISMATCH = builders.cause("the answers differ", type="Mismatch", kind="mismatch")
 
 
 @pytest.fixture
-def smallest(here):
+def shrink(project):
     def search(suite, fails, *, workarounds=(), runs=100):
         """Shrinks the suite's last cell. With a baseline, `fails` stands for the comparison."""
-        here.write("suites/s.yaml", suite)
+        project.write("suites/s.yaml", suite)
         selection = Selection(overrides=["suite=s"])
         cells = {cell.key: cell for cell in selection.matrix("cpu").cells}
         *_, last = cells.values()
         pair = [last, cells[last.baseline]] if last.baseline else [last]
-        left = iter(range(runs))
+        runs_left = iter(range(runs))
 
         def run(trials):
-            if next(left, None) is None:
+            if next(runs_left, None) is None:
                 return builders.run(trials, stop="interrupted")
-            happened = []
+            run_events = []
             for cell in trials:
-                is_hit = fails(settings_of(cell.config))
-                happened += builders.tried(cell, "failed" if is_hit and not last.baseline else "passed")
-                if is_hit and cell.baseline:
-                    happened.append(
+                does_fail = fails(changed_settings(cell.config))
+                run_events += builders.tried(cell, "failed" if does_fail and not last.baseline else "passed")
+                if does_fail and cell.baseline:
+                    run_events.append(
                         events.CellCompared(cell=cell.key, baseline=cell.baseline, cause=MISMATCH)
                     )
-            return builders.run(trials, *happened)
+            return builders.run(trials, *run_events)
 
-        variations = [Variations(selection.request, cell, workarounds) for cell in pair]
-        return Search(variations, MISMATCH if last.baseline else builders.cause(), run, print).smallest()
+        reducers = [CellReducer(selection.request, cell, workarounds) for cell in pair]
+        return Shrinker(reducers, MISMATCH if last.baseline else builders.cause(), run, print).shrink()
 
     return search
 
 
-def moved(shrunk):
-    found = settings_of(shrunk.cell.config)
+def remaining_settings(result):
+    settings = changed_settings(result.cell.config)
     return {
-        key: value for key, value in found.items() if key.startswith(("engine", "parallel", "vars", "env"))
+        key: value for key, value in settings.items() if key.startswith(("engine", "parallel", "vars", "env"))
     }
 
 
-def test_settings_that_can_each_go_need_not_go_together(smallest):
+def test_settings_that_are_removable_alone_may_not_be_removable_together(shrink):
     suite = "set: {command: [a], engine.a: 1, engine.b: 1, engine.c: 1}"
 
-    shrunk = smallest(suite, lambda s: "engine.a" in s or "engine.b" in s)
+    result = shrink(suite, lambda s: "engine.a" in s or "engine.b" in s)
 
-    assert moved(shrunk) in ({"engine.a": 1}, {"engine.b": 1})
+    assert remaining_settings(result) in ({"engine.a": 1}, {"engine.b": 1})
 
 
-def test_a_setting_is_tried_again_once_the_one_that_held_it_is_gone(smallest):
+def test_a_setting_is_tried_again_after_another_is_removed(shrink):
     suite = "set: {command: [a], engine.a: 1, engine.b: 1}"
 
-    assert moved(smallest(suite, lambda s: "engine.a" in s or "engine.b" not in s)) == {}
+    assert remaining_settings(shrink(suite, lambda s: "engine.a" in s or "engine.b" not in s)) == {}
 
 
-def test_a_key_that_the_command_needs_moves_down_its_axis(smallest):
+def test_a_key_that_the_command_needs_moves_down_its_axis(shrink):
     suite = "set: {command: [a, '${vars.n}']}\nmatrix: {vars.n: [1, 2, 4, 8, 16, 32]}"
 
-    shrunk = smallest(suite, lambda s: s["vars.n"] >= 4)
+    result = shrink(suite, lambda s: s["vars.n"] >= 4)
 
-    assert shrunk.cell.config["command"] == ["a", "4"]
+    assert result.cell.config["command"] == ["a", "4"]
 
 
-def test_rows_halve_and_an_engine_behind_ray_data_is_tried_alone(smallest):
+def test_rows_halve_and_an_engine_behind_ray_data_is_tried_alone(shrink):
     suite = (
         "set: {model: distilgpt2, driver: ray_data, workload.rows: 60, parallel.replicas: {min: 1, max: 4}}"
     )
 
-    config = smallest(suite, lambda s: s["workload.rows"] >= 7).cell.config
+    config = shrink(suite, lambda s: s["workload.rows"] >= 7).cell.config
 
     assert (config["workload"]["rows"], config["driver"], config["parallel"]["replicas"]) == (8, "vllm", 1)
 
 
-def test_what_bounds_memory_stays_and_the_report_says_so(smallest, tmp_path):
-    shrunk = smallest("set: {model: distilgpt2, engine.kv_cache_memory_bytes: 1024, engine.seed: 1}", bool)
+def test_memory_limits_are_kept_and_the_report_says_so(shrink, tmp_path):
+    result = shrink("set: {model: distilgpt2, engine.kv_cache_memory_bytes: 1024, engine.seed: 1}", bool)
 
-    assert moved(shrunk) == {"engine.kv_cache_memory_bytes": 1024}
-    assert "to bound memory: engine.kv_cache_memory_bytes" in write_report(shrunk, tmp_path)
+    assert remaining_settings(result) == {"engine.kv_cache_memory_bytes": 1024}
+    assert "to bound memory: engine.kv_cache_memory_bytes" in write_report(result, tmp_path)
 
 
-def test_a_workaround_is_part_of_the_config_and_can_go_like_any_setting(smallest):
+def test_a_workaround_is_reduced_like_any_other_setting(shrink):
     rule = "{issue: o/r#1, reason: Known., action: workaround, set: {engine.a: 1, engine.b: 1}}"
 
-    shrunk = smallest(
+    result = shrink(
         f"set: {{command: [a]}}\nknown_issues: {{w: {rule}}}", lambda s: "engine.a" in s, workarounds=["w"]
     )
 
-    assert moved(shrunk) == {"engine.a": 1}
+    assert remaining_settings(result) == {"engine.a": 1}
 
 
-def test_a_mismatch_shrinks_with_its_baseline(smallest, here):
+def test_a_mismatch_shrinks_with_its_baseline(shrink, project):
     suite = (
         "set: {model: distilgpt2, engine.seed: 1, compare: {parallel.tp: 1}}\nmatrix: {parallel.tp: [1, 2]}"
     )
 
-    write_report(smallest(suite, bool), here.path)
+    write_report(shrink(suite, bool), project.path)
 
     baseline, failing = Selection(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
     assert [(c.config["parallel"]["tp"], c.config["engine"]) for c in (baseline, failing)] == [
@@ -117,18 +117,18 @@ def test_a_mismatch_shrinks_with_its_baseline(smallest, here):
     assert failing.baseline == baseline.key
 
 
-def test_a_search_that_is_cut_short_keeps_what_it_has(smallest, tmp_path):
-    shrunk = smallest("set: {command: [a], engine.a: 1}", bool, runs=1)
+def test_an_interrupted_search_keeps_its_progress(shrink, tmp_path):
+    result = shrink("set: {command: [a], engine.a: 1}", bool, runs=1)
 
-    assert moved(shrunk) == {"engine.a": 1}
-    assert "it may shrink further" in write_report(shrunk, tmp_path)
+    assert remaining_settings(result) == {"engine.a": 1}
+    assert "it may shrink further" in write_report(result, tmp_path)
 
 
-def test_users_text_survives_the_suite_and_the_report(smallest, here):
+def test_users_text_survives_the_suite_and_the_report(shrink, project):
     suite = r"""set: {command: [a, '\${HOME} ``` no'], vars.a: '2.10'}"""
-    shrunk = smallest(suite, lambda s: "vars.a" in s)
+    result = shrink(suite, lambda s: "vars.a" in s)
 
-    assert "\n````yaml\n" in write_report(shrunk, here.path)
+    assert "\n````yaml\n" in write_report(result, project.path)
     (cell,) = Selection(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
     assert (cell.config["command"], cell.config["vars"]) == (["a", "${HOME} ``` no"], {"a": "2.10"})
 
@@ -142,15 +142,15 @@ def test_users_text_survives_the_suite_and_the_report(smallest, here):
         (["workload.task=embed"], "embed"),
     ],
 )
-def test_the_script_needs_only_vllm_and_asks_what_the_cell_asked(here, monkeypatch, overrides, task):
-    words = [
+def test_the_script_needs_only_vllm_and_sends_the_same_requests(project, monkeypatch, overrides, task):
+    base_overrides = [
         "model=distilgpt2",
         "parallel.tp=2",
         "engine.seed=3",
         "workload.rows=2",
         "env.HF_TOKEN=hf_0123456789",
     ]
-    (cell,) = Selection(overrides=[*overrides, *words]).matrix("cpu").cells
+    (cell,) = Selection(overrides=[*overrides, *base_overrides]).matrix("cpu").cells
     calls = []
 
     class LLM:
@@ -164,7 +164,7 @@ def test_the_script_needs_only_vllm_and_asks_what_the_cell_asked(here, monkeypat
         sys.modules, "vllm", types.SimpleNamespace(LLM=LLM, SamplingParams=dict, PoolingParams=dict)
     )
     monkeypatch.setattr("os.environ", environ := {})
-    text = script(cell.config)
+    text = repro_script(cell.config)
 
     exec(text, {"__name__": "__main__"})
 

@@ -11,40 +11,40 @@ from matrixrun.config.causes import load_causes
 
 
 @pytest.fixture(scope="session")
-def packaged():
+def packaged_conf():
     return Path(__file__).parents[2] / "conf"
 
 
 @pytest.fixture(scope="session")
-def patterns(packaged):
-    return Patterns(load_causes([packaged]))
+def patterns(packaged_conf):
+    return Patterns(load_causes([packaged_conf]))
 
 
 @pytest.fixture(scope="session")
-def fed(patterns):
-    def fed(*parts):
+def feed_log(patterns):
+    def feed_log(*parts):
         analyser = Analyser(patterns)
         for part in parts:
             analyser.feed(part.encode() if isinstance(part, str) else part)
         return analyser
 
-    return fed
+    return feed_log
 
 
 @pytest.fixture(scope="session")
-def cause_of(fed):
-    return lambda *parts: fed(*parts).close()
+def find_cause(feed_log):
+    return lambda *parts: feed_log(*parts).close()
 
 
 @pytest.fixture
-def output_of(tmp_path):
-    """What a program really prints, with its standard output buffered as in any pipe."""
+def run_script(tmp_path):
+    """Run a script and return its output, with stdout buffered as it is in a pipe."""
 
-    def output_of(source, *command, name="job.py"):
+    def run_script(source, *command, name="job.py"):
         (tmp_path / name).write_text(textwrap.dedent(source))
         argv = [sys.executable, *command, name]
         env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.run(argv, cwd=tmp_path, env=env, timeout=120, check=False, **pipe).stdout
 
-    return output_of
+    return run_script

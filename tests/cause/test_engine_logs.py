@@ -1,4 +1,4 @@
-"""Causes in logs of several processes, written after the ways of vLLM, Ray and torch."""
+"""Root causes in multi-process logs, in the formats of vLLM, Ray and torch."""
 
 import gzip
 import io
@@ -17,8 +17,10 @@ WORKER = "\x1b[1;36m(Worker_TP1 pid=12)\x1b[0;0m ERROR 06-13 17:32:02 [multiproc
 PEER = "(Worker_TP0 pid=11) ERROR 06-13 17:32:02 [multiproc_executor.py:522] "
 CORE = "(EngineCore pid=10) ERROR 06-13 17:32:03 [core.py:515] "
 SERVER = "(APIServer pid=9) ERROR 06-13 17:32:04 [async_llm.py:420] "
-DEAD = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)"
-REAL = "TypeError: bad shape"
+ENGINE_DEAD = (
+    "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)"
+)
+ROOT_ERROR = "TypeError: bad shape"
 
 
 def traceback(last, prefix="", heading=None, code="run(batch)"):
@@ -37,33 +39,33 @@ def progress(lines):
     return "".join(f"(EngineCore pid=10) INFO 06-13 17:30:00 [loader.py:1] step {n}\n" for n in range(lines))
 
 
-ROOT = traceback(REAL, WORKER, "WorkerProc hit an exception.")
-FLOOD = traceback(DEAD, SERVER) * 200
+ROOT_LOG = traceback(ROOT_ERROR, WORKER, "WorkerProc hit an exception.")
+WRAPPER_FLOOD = traceback(ENGINE_DEAD, SERVER) * 200
 
 
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("", traceback("KeyError: 'request-1'", CORE) + FLOOD),
-        (FLOOD, FLOOD),
+        ("", traceback("KeyError: 'request-1'", CORE) + WRAPPER_FLOOD),
+        (WRAPPER_FLOOD, WRAPPER_FLOOD),
         (traceback("RuntimeError: Connection closed by peer [127.0.0.1]:1", PEER), ""),
         (traceback("ImportError: optional", "WARNING 06-13 17:00:00 [a.py:1] "), ""),
-        (traceback("OSError: plugin", SERVER, "Failed to load plugin") + progress(5), FLOOD),
+        (traceback("OSError: plugin", SERVER, "Failed to load plugin") + progress(5), WRAPPER_FLOOD),
         (progress(500), progress(500) + "Fatal Python error: Aborted\nKilled\n"),
         ("Loading: 10%|#  |\rLoading: 20%|## |\r\n" * 100, traceback("KeyboardInterrupt")),
     ],
     ids=["consequence", "flood", "peer", "warning", "survived", "late signals", "bars"],
 )
-def test_the_root_is_found_with_its_line(cause_of, before, after):
-    cause = cause_of(before, ROOT, after)
-    assert (str(cause), cause.code) == (REAL, "run(batch)")
-    assert cause.line == (before + ROOT).count("\n")
+def test_the_root_is_found_with_its_line(find_cause, before, after):
+    cause = find_cause(before, ROOT_LOG, after)
+    assert (str(cause), cause.code) == (ROOT_ERROR, "run(batch)")
+    assert cause.line == (before + ROOT_LOG).count("\n")
 
 
-def test_interleaved_ranks_keep_their_own_source_lines(cause_of):
+def test_interleaved_ranks_keep_their_own_source_lines(find_cause):
     ours = traceback("AssertionError", WORKER, code="assert tensors is not None").splitlines(True)
     theirs = traceback("EOFError", PEER, code="pipe.recv()").splitlines(True)
-    cause = cause_of(*itertools.chain(*zip(theirs, ours, strict=True)))
+    cause = find_cause(*itertools.chain(*zip(theirs, ours, strict=True)))
     assert (cause.type, cause.code, cause.kind) == ("AssertionError", "assert tensors is not None", "bug")
 
 
@@ -98,30 +100,34 @@ def test_interleaved_ranks_keep_their_own_source_lines(cause_of):
         ),
     ],
 )
-def test_quoted_and_chained_errors_are_followed(cause_of, last, text, kind):
-    cause = cause_of(traceback(last, CORE), FLOOD)
+def test_quoted_and_chained_errors_are_followed(find_cause, last, text, kind):
+    cause = find_cause(traceback(last, CORE), WRAPPER_FLOOD)
     assert (str(cause), cause.kind) == (text, kind)
 
 
-def test_a_progress_bar_between_any_two_lines_changes_nothing(cause_of):
+def test_a_progress_bar_between_any_two_lines_changes_nothing(find_cause):
     link = "\nThe above exception was the direct cause of the following exception:\n\n"
     log = traceback("Boom: b", heading="Process Process-1:") + link + traceback("OSError: outer")
-    cause = cause_of((log + traceback(REAL)).replace("\n", "\nPrompts:  10%|#  | 1/10 [00:01<00:02]\r"))
+    cause = find_cause(
+        (log + traceback(ROOT_ERROR)).replace("\n", "\nPrompts:  10%|#  | 1/10 [00:01<00:02]\r")
+    )
     assert (str(cause), cause.code) == ("Boom: b", "run(batch)")
 
 
-def test_a_relayed_message_beats_the_death_that_follows(cause_of):
+def test_a_relayed_message_is_preferred_to_the_crash_after_it(find_cause):
     relayed = traceback("RuntimeError: Worker failed with error 'index 3', see the stack trace above", CORE)
-    assert "index 3" in cause_of(relayed, CORE + "Worker proc W-0 died unexpectedly\n", FLOOD).message
+    assert (
+        "index 3" in find_cause(relayed, CORE + "Worker proc W-0 died unexpectedly\n", WRAPPER_FLOOD).message
+    )
 
 
-def test_an_error_takes_the_kind_of_the_compiler_that_quotes_it(cause_of):
-    cause = cause_of(traceback("BackendCompilerFailed: backend='x' raised:\nKeyError: 'sin'"))
+def test_an_error_takes_the_kind_of_the_compiler_that_quotes_it(find_cause):
+    cause = find_cause(traceback("BackendCompilerFailed: backend='x' raised:\nKeyError: 'sin'"))
     assert (str(cause), cause.kind) == ("KeyError: 'sin'", "compile")
 
 
-def test_a_wrapper_is_the_cause_when_nothing_else_is_told(cause_of):
-    cause = cause_of(FLOOD)
+def test_a_wrapper_is_the_cause_when_there_is_no_other_error(find_cause):
+    cause = find_cause(WRAPPER_FLOOD)
     assert (cause.type, cause.kind, cause.line) == ("EngineDeadError", "crash", 5)
 
 
@@ -159,8 +165,8 @@ def test_a_wrapper_is_the_cause_when_nothing_else_is_told(cause_of):
         ("/usr/bin/python3: No module named vllm", "ModuleNotFoundError", "dependency"),
     ],
 )
-def test_errors_without_a_traceback_are_found_even_after_long_calm(cause_of, lines, type, kind):
-    cause = cause_of(progress(300), lines + "\n", FLOOD)
+def test_errors_without_a_traceback_are_found_after_skipped_lines(find_cause, lines, type, kind):
+    cause = find_cause(progress(300), lines + "\n", WRAPPER_FLOOD)
     assert (cause.type, cause.kind) == (type, kind)
 
 
@@ -171,30 +177,30 @@ def test_errors_without_a_traceback_are_found_even_after_long_calm(cause_of, lin
         progress(100) + "The actor died in 1990.\nerror rate: 0\n",
         traceback("ImportError: optional", "(Worker pid=1) WARNING 06-13 17:00:00 [a.py:1] "),
         "(EngineCore pid=10) INFO 06-13 17:00:00 [core.py:1] [shutdown] EngineCore: trigger received\n"
-        + FLOOD,
+        + WRAPPER_FLOOD,
         traceback("AttributeError: gone", heading="Exception ignored in: <function LLM.__del__>"),
         PEER + "Worker VllmWorkerProcess pid 305 died, exit code: -15\n",
     ],
 )
-def test_a_healthy_log_has_no_cause_and_nothing_fatal(fed, log):
-    analyser = fed(log)
+def test_a_healthy_log_has_no_cause_and_nothing_fatal(feed_log, log):
+    analyser = feed_log(log)
     assert (analyser.close(), analyser.fatal_lines, analyser.ranked) == (None, 0, False)
 
 
-def test_the_watchdog_hears_of_new_errors_but_not_of_repeats(fed):
-    analyser = fed(traceback("ValueError: prompt 1 is too long", SERVER))
+def test_fatal_errors_are_counted_without_repeats(feed_log):
+    analyser = feed_log(traceback("ValueError: prompt 1 is too long", SERVER))
     assert (analyser.fatal_lines, analyser.ranked) == (1, False)
     analyser.feed(traceback("ValueError: prompt 2 is too long", SERVER).encode())
     assert (analyser.fatal_lines, analyser.ranked) == (1, False)
-    analyser.feed(traceback(REAL, heading="Process SpawnProcess-1:").encode())
+    analyser.feed(traceback(ROOT_ERROR, heading="Process SpawnProcess-1:").encode())
     assert (analyser.fatal_lines, analyser.ranked) == (2, True)
 
 
-def test_the_cause_is_known_before_its_line_ends(fed):
-    analyser = fed(progress(100), ROOT[:-3])
-    assert str(analyser.cause()) == REAL[:-2]
-    analyser.feed(ROOT[-3:].encode())
-    assert str(analyser.cause()) == REAL
+def test_the_cause_is_known_before_its_line_ends(feed_log):
+    analyser = feed_log(progress(100), ROOT_LOG[:-3])
+    assert str(analyser.cause()) == ROOT_ERROR[:-2]
+    analyser.feed(ROOT_LOG[-3:].encode())
+    assert str(analyser.cause()) == ROOT_ERROR
 
 
 @pytest.mark.parametrize(
@@ -214,26 +220,26 @@ def test_the_cause_is_known_before_its_line_ends(fed):
         "{my own} 17 >> ",
     ],
 )
-def test_any_prefix_on_every_line(cause_of, prefix):
-    log = traceback("mine.Boom: b", WORKER) + FLOOD
-    cause = cause_of("".join(prefix + line for line in log.splitlines(True)))
+def test_line_prefixes_are_stripped(find_cause, prefix):
+    log = traceback("mine.Boom: b", WORKER) + WRAPPER_FLOOD
+    cause = find_cause("".join(prefix + line for line in log.splitlines(True)))
     assert (str(cause), cause.code, cause.line) == ("Boom: b", "run(batch)", 5)
 
 
-def test_json_records(cause_of):
-    docker = [json.dumps({"log": line, "stream": "stderr"}) + "\n" for line in ROOT.splitlines(True)]
-    assert cause_of(*docker) == cause_of(ROOT)
-    record = {"levelname": "ERROR", "message": "it failed", "exc_info": traceback(REAL)}
-    assert str(cause_of(json.dumps(record))) == REAL
-    assert cause_of(json.dumps(record | {"levelname": "WARNING"})) is None
+def test_json_records(find_cause):
+    docker = [json.dumps({"log": line, "stream": "stderr"}) + "\n" for line in ROOT_LOG.splitlines(True)]
+    assert find_cause(*docker) == find_cause(ROOT_LOG)
+    record = {"levelname": "ERROR", "message": "it failed", "exc_info": traceback(ROOT_ERROR)}
+    assert str(find_cause(json.dumps(record))) == ROOT_ERROR
+    assert find_cause(json.dumps(record | {"levelname": "WARNING"})) is None
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda data: gzip.compress(data)[:-8]])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_a_saved_log_reads_like_a_clean_one(patterns, cause_of, encoding, pack):
-    log = ROOT + "café\n" + FLOOD
+def test_a_saved_log_reads_like_a_clean_one(patterns, find_cause, encoding, pack):
+    log = ROOT_LOG + "café\n" + WRAPPER_FLOOD
     saved = pack(log.replace("\n", "\r\n").encode(encoding))
-    assert analyse(io.BytesIO(saved), patterns) == cause_of(log)
+    assert analyse(io.BytesIO(saved), patterns) == find_cause(log)
 
 
 def test_damaged_gzip_is_an_error(patterns):
@@ -241,33 +247,42 @@ def test_damaged_gzip_is_an_error(patterns):
         analyse(io.BytesIO(b"\x1f\x8b" + b"junk" * 30), patterns)
 
 
-PIECES = [ROOT, FLOOD[:40_000], progress(90), "bar\r", "\r\n", "x" * 40_000, traceback("Boom"), "E   a: b\n"]
+FRAGMENTS = [
+    ROOT_LOG,
+    WRAPPER_FLOOD[:40_000],
+    progress(90),
+    "bar\r",
+    "\r\n",
+    "x" * 40_000,
+    traceback("Boom"),
+    "E   a: b\n",
+]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(
-    st.lists(st.sampled_from([piece.encode() for piece in PIECES]) | st.binary(max_size=20), max_size=8),
+    st.lists(st.sampled_from([piece.encode() for piece in FRAGMENTS]) | st.binary(max_size=20), max_size=8),
     st.lists(st.integers(1, 9000), min_size=1, max_size=5),
 )
-def test_neither_chunks_nor_peeks_change_the_result(fed, pieces, sizes):
-    log = b"".join(pieces)
-    whole, cut, at = fed(log), fed(), 0
+def test_chunk_sizes_and_early_reads_do_not_change_the_result(feed_log, fragments, sizes):
+    log = b"".join(fragments)
+    whole, chunked, offset = feed_log(log), feed_log(), 0
     for size in itertools.cycle([*sizes, 500]):
-        cut.feed(log[at : at + size])
-        peeked = cut.cause()
-        if (at := at + size) >= len(log):
+        chunked.feed(log[offset : offset + size])
+        peeked = chunked.cause()
+        if (offset := offset + size) >= len(log):
             break
-    assert peeked == cut.close() == whole.close()
-    assert (cut.fatal_lines, cut.ranked) == (whole.fatal_lines, whole.ranked)
+    assert peeked == chunked.close() == whole.close()
+    assert (chunked.fatal_lines, chunked.ranked) == (whole.fatal_lines, whole.ranked)
 
 
-def test_a_line_end_cut_in_two_counts_once(cause_of):
-    log = (progress(70) + ROOT).replace("\n", "\r\n").encode()
-    assert cause_of(*(bytes([byte]) for byte in log)).line == 76
+def test_a_crlf_split_across_chunks_counts_as_one_line(find_cause):
+    log = (progress(70) + ROOT_LOG).replace("\n", "\r\n").encode()
+    assert find_cause(*(bytes([byte]) for byte in log)).line == 76
 
 
-def test_an_endless_message_is_cut_and_not_kept(fed):
-    analyser, chunk = fed(ROOT[:-1]), b"x" * 2**20
+def test_a_very_long_message_is_truncated_in_bounded_memory(feed_log):
+    analyser, chunk = feed_log(ROOT_LOG[:-1]), b"x" * 2**20
     tracemalloc.start()
     for _ in range(30):
         analyser.feed(chunk)

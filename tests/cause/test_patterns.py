@@ -36,7 +36,7 @@ from matrixrun.core.errors import ConfigError
     ],
 )
 def test_kinds(patterns, text, kind):
-    assert patterns.kind_of(*text.split(": ", 1)) == kind
+    assert patterns.classify_kind(*text.split(": ", 1)) == kind
 
 
 @pytest.mark.parametrize(
@@ -54,24 +54,24 @@ def test_kinds(patterns, text, kind):
         ("failed to get the hash of the compiled graph", False),
     ],
 )
-def test_a_rule_s_error_that_names_only_a_wrapper(patterns, text, expected):
-    assert patterns.is_wrapper(text) is expected
+def test_an_error_pattern_that_matches_only_wrappers(patterns, text, expected):
+    assert patterns.matches_only_wrappers(text) is expected
 
 
 @pytest.fixture
-def load(tmp_path, packaged):
+def load(tmp_path, packaged_conf):
     def load(text):
         (tmp_path / "causes").mkdir()
         (tmp_path / "causes" / "ours.yml").write_text(text)
-        return load_causes([tmp_path, tmp_path / "absent", packaged])
+        return load_causes([tmp_path, tmp_path / "absent", packaged_conf])
 
     return load
 
 
-def test_a_user_s_entries_extend_the_packaged_and_come_first(load):
+def test_user_patterns_extend_the_packaged_ones_and_come_first(load):
     data = load("wrappers: [JobFailed]\nnoise: /^Metrics/\nkinds:\n  - {kind: network, error: 404}")
     patterns = Patterns(json.loads(json.dumps(data)))
-    assert patterns.is_wrapper("JobFailed") and patterns.is_wrapper("EngineDeadError")
+    assert patterns.matches_only_wrappers("JobFailed") and patterns.matches_only_wrappers("EngineDeadError")
     analyser = Analyser(patterns)
     for last in ("OSError: 404 Not Found", "JobFailed: 1", "MetricsError: down"):
         analyser.feed(f'Traceback (most recent call last):\n  File "a.py", line 1, in f\n{last}\n'.encode())
@@ -79,7 +79,7 @@ def test_a_user_s_entries_extend_the_packaged_and_come_first(load):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "said"),
+    ("text", "line", "message"),
     [
         ("noise: []\nwrapper: [X]", 2, "did you mean 'wrappers'"),
         ("noise:\n  - a\n  - /(/", 3, "not a valid regex"),
@@ -91,11 +91,11 @@ def test_a_user_s_entries_extend_the_packaged_and_come_first(load):
         ("- a", 1, "must be a mapping"),
     ],
 )
-def test_bad_data_is_refused_with_its_place(load, text, line, said):
+def test_invalid_patterns_are_rejected_with_file_and_line(load, text, line, message):
     with pytest.raises(ConfigError) as raised:
         load(text)
     assert raised.value.where.endswith(f"ours.yml:{line}")
-    assert said in str(raised.value)
+    assert message in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,6 @@ def test_signatures(one, other, same):
     assert (first == second) is same
 
 
-def test_bare_asserts_are_told_apart_by_their_source():
+def test_bare_asserts_get_different_signatures_from_their_source():
     causes = [Cause(type="AssertionError", message="", code=f"assert {name}", kind="bug") for name in "xy"]
     assert len(set(map(signature, causes))) == 2

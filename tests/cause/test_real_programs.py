@@ -1,4 +1,4 @@
-"""Causes in what Python, pytest and the shell really print."""
+"""Root causes in the real output of Python, pytest and the shell."""
 
 import pytest
 
@@ -113,9 +113,9 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize(("source", "text", "code", "kind"), PROGRAMS.values(), ids=PROGRAMS)
-def test_a_program_s_failure(output_of, cause_of, source, text, code, kind):
-    log = output_of(source)
-    cause = cause_of(log)
+def test_the_cause_of_a_failing_program(run_script, find_cause, source, text, code, kind):
+    log = run_script(source)
+    cause = find_cause(log)
     assert (str(cause), cause.kind) == (text, kind)
     assert code in (None, cause.code)
     assert cause.message.split("\n")[0].encode() in log.split(b"\n")[cause.line - 1]
@@ -142,24 +142,24 @@ REPORTS = [
 @pytest.mark.parametrize("buffering", [(), ("-u",)])
 @pytest.mark.parametrize("report", REPORTS)
 @pytest.mark.parametrize("early", ["ConnectionResetError('early')", "ValueError('early')"])
-def test_a_handled_error_is_not_the_cause_of_a_later_one(output_of, cause_of, early, report, buffering):
+def test_a_handled_error_is_not_the_cause_of_a_later_one(run_script, find_cause, early, report, buffering):
     source = RECOVERS.format(early=early, report=report) + "raise TypeError('late')"
-    assert str(cause_of(output_of(source, *buffering))) == "TypeError: late"
+    assert str(find_cause(run_script(source, *buffering))) == "TypeError: late"
 
 
 @pytest.mark.parametrize("report", [*REPORTS[1:], "traceback.print_stack()"])
-def test_a_program_that_recovers_has_no_cause(output_of, cause_of, report):
-    assert cause_of(output_of(RECOVERS.format(early="OSError('early')", report=report), "-u")) is None
+def test_a_program_that_recovers_has_no_cause(run_script, find_cause, report):
+    assert find_cause(run_script(RECOVERS.format(early="OSError('early')", report=report), "-u")) is None
 
 
-def test_a_warning_just_before_an_uncaught_error_does_not_hide_it(output_of, cause_of):
+def test_a_warning_just_before_an_uncaught_error_does_not_hide_it(run_script, find_cause):
     source = "import logging\nlogging.warning('cache failed')\nraise TypeError('real')"
-    assert str(cause_of(output_of(source))) == "TypeError: real"
+    assert str(find_cause(run_script(source))) == "TypeError: real"
 
 
-def test_nor_does_it_hide_the_start_of_an_uncaught_chain(output_of, fed):
-    analyser = fed(
-        output_of("""
+def test_a_warning_does_not_hide_the_start_of_an_uncaught_chain(run_script, feed_log):
+    analyser = feed_log(
+        run_script("""
         import logging
         def f():
             try: import nope
@@ -171,9 +171,9 @@ def test_nor_does_it_hide_the_start_of_an_uncaught_chain(output_of, fed):
     assert (analyser.close().type, analyser.fatal_lines) == ("ModuleNotFoundError", 1)
 
 
-def test_a_killed_child_is_named_by_its_signal(output_of, cause_of):
-    cause = cause_of(
-        output_of("import subprocess\nsubprocess.run(['/bin/sh', '-c', 'kill -9 $$'], check=True)")
+def test_a_killed_child_is_named_by_its_signal(run_script, find_cause):
+    cause = find_cause(
+        run_script("import subprocess\nsubprocess.run(['/bin/sh', '-c', 'kill -9 $$'], check=True)")
     )
     assert (cause.type, cause.kind) == ("SIGKILL", "crash")
 
@@ -229,18 +229,18 @@ TESTS = {
 
 @pytest.mark.parametrize("style", ["long", "short", "native"])
 @pytest.mark.parametrize(("source", "type", "code", "kind"), TESTS.values(), ids=TESTS)
-def test_a_pytest_failure(output_of, cause_of, style, source, type, code, kind):
-    cause = cause_of(output_of(source, "-m", "pytest", f"--tb={style}", "--color=yes", name="test_it.py"))
+def test_the_cause_of_a_pytest_failure(run_script, find_cause, style, source, type, code, kind):
+    cause = find_cause(run_script(source, "-m", "pytest", f"--tb={style}", "--color=yes", name="test_it.py"))
     assert (cause.type, cause.code, cause.kind) == (type, code, kind)
 
 
-def test_pytest_s_summary_serves_when_there_is_no_traceback(output_of, cause_of):
-    log = output_of("def test(): {}['k']", "-m", "pytest", "--tb=no", name="test_it.py")
-    assert str(cause_of(log)) == "KeyError: 'k'"
+def test_the_pytest_summary_is_used_when_there_is_no_traceback(run_script, find_cause):
+    log = run_script("def test(): {}['k']", "-m", "pytest", "--tb=no", name="test_it.py")
+    assert str(find_cause(log)) == "KeyError: 'k'"
 
 
-def test_the_end_of_a_loop_is_not_the_cause_of_a_wrapper_raised_meanwhile(cause_of, output_of):
-    log = output_of(
+def test_stop_iteration_is_not_the_cause_of_a_wrapper_raised_while_handling_it(find_cause, run_script):
+    log = run_script(
         """
         import traceback
         class ActorDiedError(Exception): pass
@@ -253,10 +253,10 @@ def test_the_end_of_a_loop_is_not_the_cause_of_a_wrapper_raised_meanwhile(cause_
             traceback.print_exc()
         """
     )
-    assert cause_of(log).type == "ActorDiedError"
+    assert find_cause(log).type == "ActorDiedError"
 
 
-REFUSED = """\
+REJECTED_REQUEST = """\
 (APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26] Error in preprocessing prompt inputs
 (APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26] Traceback (most recent call last):
 (APIServer pid=1) ERROR 10-15 08:32:29 [serving.py:26]   File "/x/vllm/serving.py", line 13, in check
@@ -274,15 +274,15 @@ REFUSED = """\
         ("""print('"POST /v1 HTTP/1.1" 400 Bad Request', flush=True); [][0]""", "IndexError"),
     ],
 )
-def test_a_refused_request_is_the_cause_only_of_a_failure_that_is_about_it(cause_of, output_of, then, type):
-    assert cause_of(REFUSED, output_of(then)).type == type
+def test_a_rejected_request_causes_only_failures_about_the_response(find_cause, run_script, then, type):
+    assert find_cause(REJECTED_REQUEST, run_script(then)).type == type
 
 
-def test_an_assertion_in_c_is_the_cause_of_the_abort(cause_of, output_of):
+def test_an_assertion_in_c_is_the_cause_of_the_abort(find_cause, run_script):
     fail = (
         "import ctypes; getattr(ctypes.CDLL(None), '__assert_fail')(b'rank < size', b'ring.c', 47, b'send')"
     )
-    cause = cause_of(output_of(fail), "Aborted (core dumped)\n")
+    cause = find_cause(run_script(fail), "Aborted (core dumped)\n")
     assert (cause.message, cause.kind) == ("Assertion `rank < size' failed", "crash")
 
 
@@ -295,5 +295,5 @@ def test_an_assertion_in_c_is_the_cause_of_the_abort(cause_of, output_of):
         "  | [2026-01-02T03:04:05Z] FAILED tests/test_a.py::test_b - ShapeException: the ranks differ",
     ],
 )
-def test_an_error_is_found_behind_a_tagged_level_or_a_copied_page(cause_of, line):
-    assert str(cause_of(line)) == "ShapeException: the ranks differ"
+def test_an_error_is_found_behind_a_tagged_level_or_a_copied_page(find_cause, line):
+    assert str(find_cause(line)) == "ShapeException: the ranks differ"
