@@ -20,9 +20,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cause.analyser import Analyser, analyse
+from matrixrun.cause.analyser import Analyser
 from matrixrun.cause.cause import Cause
 from matrixrun.cause.patterns import Patterns
+from matrixrun.cli.log_file import diagnose_log
 from matrixrun.config.causes import load_causes
 
 PATTERNS = Patterns(load_causes([Path(__file__).parents[1] / "conf"]))
@@ -39,7 +40,7 @@ def printed_exceptions(path: Path) -> list[Cause]:
 
 def diagnose(path: Path) -> Cause | None:
     with path.open("rb") as stream:
-        return analyse(stream, PATTERNS)
+        return diagnose_log(stream, PATTERNS)
 
 
 METHODS: dict[str, Callable[[Path], Cause | None]] = {

@@ -1,9 +1,6 @@
 """Finds the root cause in a stream of log output, in bounded memory."""
 
-from typing import BinaryIO
-
 from matrixrun.cause.cause import Cause
-from matrixrun.cause.decoding import read_chunks
 from matrixrun.cause.parser import LogParser
 from matrixrun.cause.patterns import Patterns
 from matrixrun.cause.scanner import LineScanner
@@ -41,11 +38,3 @@ class Analyser:
     def close(self) -> Cause | None:
         self.feed(b"\n")
         return self.cause()
-
-
-def analyse(stream: BinaryIO, patterns: Patterns) -> Cause | None:
-    """The cause in a saved log, which may be gzipped or in UTF-16. Raises OSError if it cannot be read."""
-    analyser = Analyser(patterns)
-    for chunk in read_chunks(stream):
-        analyser.feed(chunk)
-    return analyser.close()

@@ -1,11 +1,13 @@
 """`matrixrun diagnose`: prints the root cause in a saved log."""
 
 import sys
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
-from matrixrun.cause.analyser import analyse
 from matrixrun.cause.patterns import Patterns
 from matrixrun.cli.arguments import Arguments, Parser, declare_config_dir, declare_json
+from matrixrun.cli.log_file import diagnose_log
 from matrixrun.cli.output import print_json, say
 from matrixrun.config.causes import load_causes
 from matrixrun.config.search import conf_dirs
@@ -22,7 +24,7 @@ def execute(arguments: Arguments) -> Exit:
     patterns = Patterns(load_causes(conf_dirs(arguments.config_dir, Path.cwd())))
     try:
         with sys.stdin.buffer if arguments.log == "-" else Path(arguments.log).open("rb") as stream:
-            cause = analyse(stream, patterns)
+            cause = diagnose_log(cast(BufferedReader, stream), patterns)
     except OSError as error:
         raise ConfigError(arguments.log, f"cannot be read: {error.strerror or error}") from error
     if arguments.json:

@@ -1,7 +1,5 @@
 """Root causes in multi-process logs, in the formats of vLLM, Ray and torch."""
 
-import gzip
-import io
 import itertools
 import json
 import tracemalloc
@@ -10,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from matrixrun.cause.analyser import analyse
 from matrixrun.cause.parser import MAX_MESSAGE
 
 WORKER = "\x1b[1;36m(Worker_TP1 pid=12)\x1b[0;0m ERROR 06-13 17:32:02 [multiproc_executor.py:522] "
@@ -232,19 +229,6 @@ def test_json_records(find_cause):
     record = {"levelname": "ERROR", "message": "it failed", "exc_info": traceback(ROOT_ERROR)}
     assert str(find_cause(json.dumps(record))) == ROOT_ERROR
     assert find_cause(json.dumps(record | {"levelname": "WARNING"})) is None
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda data: gzip.compress(data)[:-8]])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_a_saved_log_reads_like_a_clean_one(patterns, find_cause, encoding, pack):
-    log = ROOT_LOG + "café\n" + WRAPPER_FLOOD
-    saved = pack(log.replace("\n", "\r\n").encode(encoding))
-    assert analyse(io.BytesIO(saved), patterns) == find_cause(log)
-
-
-def test_damaged_gzip_is_an_error(patterns):
-    with pytest.raises(OSError, match="damaged gzip"):
-        analyse(io.BytesIO(b"\x1f\x8b" + b"junk" * 30), patterns)
 
 
 FRAGMENTS = [

@@ -1,0 +1,51 @@
+"""Reads a saved log, which may be gzipped, or in the UTF-16 that PowerShell's `>` writes."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from io import BufferedReader
+from itertools import chain
+
+from charset_normalizer import from_bytes
+
+from matrixrun.cause.analyser import Analyser
+from matrixrun.cause.cause import Cause
+from matrixrun.cause.patterns import Patterns
+
+_CHUNK_SIZE = 1024 * 1024
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# charset-normalizer rejects a sample that ends inside a character. In every Unicode encoding, a character
+# ends at a multiple of four bytes whose last two are below 128.
+_SAMPLE = re.compile(rb"(?s)(?:.{4}){0,1024}(?<=[\0-\x7f]{2})")
+
+
+def diagnose_log(stream: BufferedReader, patterns: Patterns) -> Cause | None:
+    """Return the root cause in a saved log. Raise OSError if it cannot be read."""
+    chunks = iter(partial(stream.read, _CHUNK_SIZE), b"")
+    analyser = Analyser(patterns)
+    for chunk in _to_utf8(_gunzip(stream) if stream.peek(2).startswith(b"\x1f\x8b") else chunks):
+        analyser.feed(chunk)
+    return analyser.close()
+
+
+def _gunzip(stream: BufferedReader) -> Iterator[bytes]:
+    try:
+        yield from iter(partial(gzip.GzipFile(fileobj=stream).read1, _CHUNK_SIZE), b"")
+    except EOFError:
+        return  # A job that was killed leaves a truncated file, which is still worth reading.
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise OSError(f"damaged gzip data: {error}") from error
+
+
+def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    head = next(chunks, b"")
+    chunks = chain([head], chunks)
+    sample = match[0] if (match := _SAMPLE.match(head)) else b""
+    # Only UTF-16 and UTF-32 have NULs within text. A guess could garble a UTF-8 log that has one bad byte.
+    has_nuls = b"\0" in sample.lstrip(b"\0")
+    if has_nuls and (guess := from_bytes(sample, threshold=10, cp_isolation=_ENCODINGS).best()):
+        return (text.encode() for text in codecs.iterdecode(chunks, guess.encoding, "replace"))
+    return chunks
