@@ -1,19 +1,18 @@
 """Reads the state of issues and pull requests from GitHub's REST API."""
 
 import contextlib
-import dataclasses
 import datetime
-import http.client
 import json
 import os
 import re
-import urllib.request
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
-from email.message import Message
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import urlsplit
+
+import requests
 
 import matrixrun
 from matrixrun.core.errors import ConfigError
@@ -27,8 +26,15 @@ _ISSUE_URL = re.compile(
 )
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _TIMEOUT = 15.0
-_MAX_BYTES = 2**22
-_MAX_REDIRECTS = 5
+_HEADERS = {
+    "Accept": "application/vnd.github+json",
+    "X-GitHub-Api-Version": "2022-11-28",
+    "User-Agent": f"matrixrun/{matrixrun.__version__}",
+}
+_GONE = {
+    404: "not found (404): there is no such issue, or reading it takes a GITHUB_TOKEN with access",
+    410: "deleted (410)",
+}
 _CLOSE_REASONS = {"completed": "as completed", "not_planned": "as not planned", "duplicate": "as a duplicate"}
 
 
@@ -89,84 +95,63 @@ class GitHub:
         problem = self._stop_reason
         if problem is None:
             try:
-                status, headers, body, moved = self._get(url, cached["etag"] if cached else "")
-                if headers.get("X-RateLimit-Remaining") == "0":
-                    self._stop_at_rate_limit(headers)
-                if status == 304 and cached:
+                response = self._get(url, cached["etag"] if cached else "")
+                if response.headers.get("X-RateLimit-Remaining") == "0":
+                    self._stop_at_rate_limit(response.headers)
+                if response.status_code == 304 and cached:
                     return IssueStatus(cached["state"], cached["detail"])
-                if status == 200:
-                    answer = _parse_issue(json.loads(body), moved)
-                    self._cache[url] = {"etag": headers.get("ETag", ""), **dataclasses.asdict(answer)}
-                    return answer
-                problem = self._describe_error(status, headers, body)
-            except (OSError, http.client.HTTPException) as error:
-                reason = getattr(error, "reason", error)
-                problem = self._stop_reason = f"cannot reach {self._api.netloc}: {reason}"
+                if response.status_code == 200:
+                    status = _parse_issue(response)
+                    self._cache[url] = {"etag": response.headers.get("ETag", ""), **vars(status)}
+                    return status
+                problem = self._describe_error(response)
+            except requests.TooManyRedirects:
+                problem = "GitHub redirected the request too many times"
+            except requests.RequestException as error:
+                problem = self._stop_reason = f"cannot reach {self._api.netloc}: {_innermost(error)}"
             except (ValueError, KeyError, TypeError, AttributeError):
                 problem = f"{self._api.netloc} did not answer with an issue"
-        return IssueStatus(
-            "unknown", problem + (f"; when last read, it was {cached['detail']}" if cached else "")
-        )
+        last_read = f"; when last read, it was {cached['detail']}" if cached else ""
+        return IssueStatus("unknown", problem + last_read)
 
-    def _get(self, url: str, etag: str) -> tuple[int, Message, bytes, bool]:
-        """The status, the headers, the body, and whether the issue has moved for good."""
-        moved = False
-        for _ in range(_MAX_REDIRECTS + 1):
-            suffix = urlsplit(url)
-            headers = {
-                "Accept": "application/vnd.github+json",
-                "X-GitHub-Api-Version": "2022-11-28",
-                "User-Agent": f"matrixrun/{matrixrun.__version__}",
-            }
-            if etag:
-                headers["If-None-Match"] = etag
-            if self._token and suffix[:2] == self._api[:2]:
-                headers["Authorization"] = f"Bearer {self._token}"
-            with _opener(suffix.hostname).open(
-                urllib.request.Request(url, headers=headers), None, _TIMEOUT
-            ) as got:
-                status, answer, body = got.status, got.headers, got.read(_MAX_BYTES)
-            if status not in (301, 302, 303, 307, 308) or "Location" not in answer:
-                break
-            url, moved = urljoin(url, answer["Location"]), moved or status in (301, 308)
-            if urlsplit(url).scheme not in ("https", self._api.scheme):
-                break
-        return status, answer, body, moved
+    def _get(self, url: str, etag: str) -> requests.Response:
+        """Send a conditional request. requests drops the token on a redirect to another host or port."""
+        headers = {**_HEADERS, "If-None-Match": etag} if etag else dict(_HEADERS)
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        proxies = {} if self._api.hostname in _LOOPBACK else requests.utils.get_environ_proxies(url)
+        system = ssl.get_default_verify_paths()  # An Enterprise server often has a private CA.
+        with requests.Session() as session:
+            session.trust_env = False  # Otherwise a login in ~/.netrc would replace the token.
+            session.verify = system.cafile or system.capath or True
+            return session.get(url, headers=headers, proxies=proxies, timeout=_TIMEOUT)
 
-    def _describe_error(self, status: int, headers: Message, body: bytes) -> str:
-        if status == 429 or (status == 403 and ("Retry-After" in headers or b"rate limit" in body.lower())):
-            self._stop_at_rate_limit(headers)
+    def _describe_error(self, response: requests.Response) -> str:
+        status = response.status_code
+        is_limited = "Retry-After" in response.headers or b"rate limit" in response.content.lower()
+        if status == 429 or (status == 403 and is_limited):
+            self._stop_at_rate_limit(response.headers)
         elif status == 401:
-            self._stop_reason = (
-                "GitHub refused GITHUB_TOKEN" if self._token else "GitHub asks for GITHUB_TOKEN"
-            )
-        gone = {
-            404: "not found (404): there is no such issue, or reading it takes a GITHUB_TOKEN with access",
-            410: "deleted (410)",
-        }
-        return gone.get(status) or self._stop_reason or f"GitHub answered with status {status}"
+            self._stop_reason = f"GitHub {'refused' if self._token else 'asks for'} GITHUB_TOKEN"
+        return _GONE.get(status) or self._stop_reason or f"GitHub answered with status {status}"
 
-    def _stop_at_rate_limit(self, headers: Message) -> None:
+    def _stop_at_rate_limit(self, headers: Mapping[str, str]) -> None:
         advice = "" if self._token else ", or set GITHUB_TOKEN"
         self._stop_reason = f"GitHub's rate limit is reached: try again {_retry_time(headers)}{advice}"
 
 
-def _opener(host: str | None) -> urllib.request.OpenerDirector:
-    """It follows no redirect, because urllib would take the token along, and it raises for no status."""
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.ProxyHandler({} if host in _LOOPBACK else None))
-    opener.add_handler(urllib.request.HTTPHandler())
-    opener.add_handler(urllib.request.HTTPSHandler())
-    return opener
+def _innermost(error: BaseException) -> BaseException:
+    return _innermost(error.__context__) if error.__context__ else error
 
 
-def _parse_issue(issue: Any, moved: bool) -> IssueStatus:
+def _parse_issue(response: requests.Response) -> IssueStatus:
+    issue = json.loads(response.content)
+    moved = any(redirect.is_permanent_redirect for redirect in response.history)
     suffix = f"; it has moved to {issue['html_url']}" if moved else ""
     pull = issue.get("pull_request")
     if issue["state"] == "open":
-        return IssueStatus(
-            "open", ("open again" if issue.get("state_reason") == "reopened" else "open") + suffix
-        )
+        how = "open again" if issue.get("state_reason") == "reopened" else "open"
+        return IssueStatus("open", how + suffix)
     if issue["state"] != "closed":
         raise ValueError(issue["state"])
     if pull is not None:
@@ -179,7 +164,7 @@ def _parse_issue(issue: Any, moved: bool) -> IssueStatus:
     return IssueStatus("closed", how + day + stale + suffix)
 
 
-def _retry_time(headers: Message) -> str:
+def _retry_time(headers: Mapping[str, str]) -> str:
     is_exhausted = headers.get("X-RateLimit-Remaining") == "0"
     if (seconds := headers.get("Retry-After", "")).isdecimal():
         return f"in {seconds} s"

@@ -269,10 +269,18 @@ def test_the_token_goes_to_no_other_server_and_is_written_nowhere(api, project, 
     assert not any(TOKEN in text for text in (*written, result.out, result.err))
 
 
+def test_a_login_in_netrc_is_never_sent(api, fetch_statuses, project, monkeypatch):
+    monkeypatch.setenv("NETRC", str(project.write("netrc", "machine 127.0.0.1 login me password secret")))
+    api.issue(1)
+
+    assert fetch_statuses(1) == ["open: open"]
+    assert [headers["Authorization"] for _, headers in api.requests] == [None]
+
+
 def test_a_loop_of_redirects_ends(api, fetch_statuses):
     api.issue(1, {}, 302, Location="/repos/o/r/issues/1")
 
-    assert fetch_statuses(1) == ["unknown: GitHub answered with status 302"]
+    assert fetch_statuses(1) == ["unknown: GitHub redirected the request too many times"]
 
 
 def test_an_enterprise_server_is_asked_for_its_own_issues_only(api, fetch_statuses, monkeypatch):
