@@ -44,8 +44,8 @@ def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(chunks, b"")
     chunks = chain([head], chunks)
     sample = match[0] if (match := _SAMPLE.match(head)) else b""
-    # Only UTF-16 and UTF-32 have NULs within text. A guess could garble a UTF-8 log that has one bad byte.
-    has_nuls = b"\0" in sample.lstrip(b"\0")
+    # UTF-16 and UTF-32 have many NULs. Without this test, one bad byte makes UTF-8 look like UTF-16.
+    has_nuls = sample.strip(b"\0").count(0) > len(sample) // 16
     if has_nuls and (guess := from_bytes(sample, threshold=10, cp_isolation=_ENCODINGS).best()):
         return (text.encode() for text in codecs.iterdecode(chunks, guess.encoding, "replace"))
     return chunks

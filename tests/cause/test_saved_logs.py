@@ -67,7 +67,7 @@ def test_utf16_with_no_bom_and_a_non_latin_start(find_saved_cause, find_cause, e
 @pytest.mark.parametrize("start", ["", CHINESE, RUSSIAN])
 def test_invalid_bytes_do_not_change_how_the_rest_of_a_utf8_log_is_read(find_saved_cause, start):
     log = start + TRACEBACK.replace("shape", "café")
-    assert find_saved_cause(b"\xff\x80\n" + log.encode()).message == "bad café"
+    assert find_saved_cause(b"\xff\x80\0\n" + log.encode()).message == "bad café"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
