@@ -81,9 +81,8 @@ def _details(finding: AuditFinding, folder: Path) -> str:
     rows = [("issue", rule.link)]
     if finding.tries:
         tries = "1 try" if finding.tries == 1 else f"{finding.tries:,} tries"
-        outcome = (
-            f"{finding.failures:,} failed as it says" if finding.failures or unexpected else "all passed"
-        )
+        any_failed = finding.failures or unexpected
+        outcome = f"{finding.failures:,} failed as expected" if any_failed else "all passed"
         rows.append(("lifted", f"{tries} of {plural(finding.cells, 'cell')}: {outcome}"))
     for reason, count in Counter(finding.untested).most_common(_MAX_REASONS):
         rows.append(("untested", f"{plural(count, 'cell')}: {reason}" if finding.tries else reason))
@@ -113,19 +112,19 @@ def _advice(finding: AuditFinding) -> str:
     if finding.when:
         return f"write when: {when_text(finding.when)}"
     if finding.state == "different":
-        return "look into the new failure, then change the rule or add one"
+        return "investigate the new failure, then change the rule or add another"
     if finding.state != "unneeded":
         return "set a new date in `expires`, or remove it"
     if finding.tries == finding.cells and finding.rule.action != "xfail":
-        return "remove it; or if the fault is a race, add `strict: false`, which gets it more tries"
+        return "remove it; or, if the failure is a race, add `strict: false` to audit it with more tries"
     return "remove it"
 
 
 def _cost_text(cost: WorkaroundCost) -> str:
     applied, lifted = f"{cost.applied:.1f} s", f"{cost.lifted:.1f} s"
     if cost.comparable:
-        return f"{cost.applied - cost.lifted:+.1f} s a cell: {applied} with the workaround, {lifted} without"
-    return f"{applied} a cell with the workaround; without it none passed, failing after {lifted}"
+        return f"{cost.applied - cost.lifted:+.1f} s/cell: {applied} with the workaround, {lifted} without"
+    return f"{applied} per cell with the workaround; without it, every try failed after about {lifted}"
 
 
 def _cost_json(cost: WorkaroundCost) -> dict[str, float | None]:

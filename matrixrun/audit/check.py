@@ -47,7 +47,7 @@ def _check_fields(rule: Rule, patterns: Patterns, today: datetime.date) -> Itera
             yield "has no `error`, so it would hide a new bug", _QUOTE_HINT
     # The exit status is a valid `error`: a program that prints nothing has no better cause.
     elif patterns.matches_only_wrappers(rule.error) and not _EXIT_STATUS.search(rule.error):
-        yield f"has a mere wrapper as its `error`: {rule.error}", _QUOTE_HINT
+        yield f"has only a wrapper exception as its `error`: {rule.error}", _QUOTE_HINT
     elif all(names(rule, cause) for cause in _UNRELATED_CAUSES):
         yield f"has an `error` that matches any failure: {rule.error}", _QUOTE_HINT
 
@@ -62,7 +62,7 @@ def _check_cells(coverage: RuleCoverage, inventory: Inventory, today: datetime.d
             yield "matches no cell", "correct its `when`, or remove it"
         return
     if rule.action == "workaround" and not any(cell.patches.get(rule.name) for cell in coverage.cells):
-        yield "changes no cell", "its values are set already, or an axis has those keys, and axes win"
+        yield "changes no cell", "its values are already set, or axes override those keys"
     shadows: dict[str, None] = {}
     for cell in coverage.cells:
         if (shadow := _shadowing_rule(rule, cell, today)) is None:

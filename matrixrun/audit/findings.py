@@ -78,7 +78,7 @@ class _CellResult:
     passed: list[Attempt] = field(default_factory=list)
     reproduced: list[Attempt] = field(default_factory=list)
     unexpected: list[UnexpectedFailure] = field(default_factory=list)
-    untested_reason: str = "a filter left it out"
+    untested_reason: str = "a filter excluded it"
     control: Attempt | None = None  # the passing attempt with the workaround applied
 
     @property
@@ -147,7 +147,7 @@ def _cell_result(rule: Rule, trial: RuleTrial, run: Run) -> _CellResult:
         elif matches_any or names(trial.probe, cause):
             result.reproduced.append(attempt)
         elif verdict == "xfailed":
-            result.untested_reason = f"it fails first as rule {judgement.rules[0].name} expects"
+            result.untested_reason = f"it fails earlier, with the error of rule {judgement.rules[0].name}"
         else:
             result.unexpected.append(UnexpectedFailure(trial.cell, cause, attempt))
     if run.cut_short and not result.reproduced and len(result.passed) < len(trial.lifted):

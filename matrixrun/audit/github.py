@@ -51,9 +51,9 @@ class GitHub:
         self._base_url = (environ.get("GITHUB_API_URL") or _PUBLIC_API).strip().rstrip("/")
         self._token = (environ.get("GITHUB_TOKEN") or environ.get("GH_TOKEN") or "").strip()
         if not re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/[\w./-]*)?", self._base_url):
-            raise ConfigError("GITHUB_API_URL", "this is not an API's URL", "write https://HOST/api/v3")
+            raise ConfigError("GITHUB_API_URL", "this is not a valid API URL", "write https://HOST/api/v3")
         if not re.fullmatch("[!-~]*", self._token):
-            raise ConfigError("GITHUB_TOKEN", "it holds a space or a character that no token has")
+            raise ConfigError("GITHUB_TOKEN", "it contains a space or another invalid character")
         self._api = urlsplit(self._base_url)
         if self._token and self._api.scheme == "http" and self._api.hostname not in _LOOPBACK:
             raise ConfigError("GITHUB_API_URL", "a token is not sent over plain http", "use https")

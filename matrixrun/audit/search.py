@@ -83,7 +83,7 @@ class Shrinker:
             for key, extra in new.items():
                 self._results[key] = judgement = run.judgement(run.records[trials[key][0].key])
                 outcome = "same cause" if self._reproduces(applied + extra) else _describe_outcome(judgement)
-                self.log(f"  {' '.join(reduction.text for reduction in extra) or 'as it is'}: {outcome}")
+                self.log(f"  {' '.join(reduction.text for reduction in extra) or 'unchanged'}: {outcome}")
             if run.cut_short:
                 self.stopped = run
                 raise _Stopped

@@ -53,7 +53,7 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
             if result:
                 log(f"\n{write_report(result, folder)}\nFiles: {near(folder)}")
             elif not shrinker.stopped:
-                log(f"It does not fail that way now; see {near(folder)}. If it is a race, add repeat=10.")
+                log(f"The failure did not reproduce; see {near(folder)}. If it is a race, add repeat=10.")
     if shrinker.stopped:
         return signal_exit_code(shrinker.stopped) or Exit.RED
     return Exit.OK if result else Exit.RED

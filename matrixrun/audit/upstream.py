@@ -181,9 +181,9 @@ def _markdown(result: ShrinkResult, files: dict[str, str]) -> str:
     versions = [f"{name} {version}" for name, version in (attempt.facts.versions or {}).items()]
     versions.append(f"device {config['device']}" + (f", {gpu.name}" if gpu and gpu.name else ""))
     summary = f"Found in {plural(result.trials, 'trial')}"
-    summary += "." if result.finished else ", which were cut short: it may shrink further."
+    summary += "." if result.finished else ". The search was interrupted, so it may shrink further."
     if kept := [key for key in MEMORY_KEYS if key in changed_settings(config)]:
-        summary += f" Kept without a trial, to bound memory: {', '.join(kept)}."
+        summary += f" Kept untested, to limit memory use: {', '.join(kept)}."
     sections = [
         ("Error", _code_block("text", error)),
         ("Smallest failing config", f"{summary}\n\n{_code_block('yaml', files['suite.yaml'])}"),

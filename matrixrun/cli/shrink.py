@@ -25,7 +25,9 @@ def execute(arguments: Arguments) -> Exit:
     words: list[str] = arguments.overrides or ["reports/latest"]
     if folder := next((word for word in words if _is_folder(word)), None):
         if arguments.only or arguments.config_dir:
-            raise ConfigError("shrink", "--only and --config-dir do not go with RUN_DIR", "use --cell ID")
+            raise ConfigError(
+                "shrink", "--only and --config-dir cannot be used with RUN_DIR", "use --cell ID"
+            )
         return shrink(folder, [word for word in words if word != folder], cell_id, say)
     selection = dataclasses.replace(selection_of(arguments), overrides=[*words, "history=null"])
     first = run_selection(selection, sys.stderr)

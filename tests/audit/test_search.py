@@ -89,7 +89,7 @@ def test_memory_limits_are_kept_and_the_report_says_so(shrink, tmp_path):
     result = shrink("set: {model: distilgpt2, engine.kv_cache_memory_bytes: 1024, engine.seed: 1}", bool)
 
     assert remaining_settings(result) == {"engine.kv_cache_memory_bytes": 1024}
-    assert "to bound memory: engine.kv_cache_memory_bytes" in write_report(result, tmp_path)
+    assert "to limit memory use: engine.kv_cache_memory_bytes" in write_report(result, tmp_path)
 
 
 def test_a_workaround_is_reduced_like_any_other_setting(shrink):

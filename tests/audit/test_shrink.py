@@ -81,7 +81,7 @@ def test_the_minimal_suite_fails_the_same_way(failed_run, shrink_run, shared_pro
 def test_a_failure_that_does_not_reproduce_is_reported(failed_run, shared_project):
     result = shared_project.run("shrink", failed_run.folder, "env.FUSED=0", "reports.dir=gone")
 
-    assert (result.code, "It does not fail that way now" in result.output) == (1, True)
+    assert (result.code, "The failure did not reproduce" in result.output) == (1, True)
 
 
 @pytest.mark.slow
