@@ -89,10 +89,8 @@ def _details(finding: AuditFinding, folder: Path) -> str:
     if unexpected:
         expected = "a pass with the workaround" if unexpected.with_workaround else expectation(rule)
         rows.append(("expected", expected))
-        rows += [
-            ("found", f"{unexpected.cause} (kind {unexpected.cause.kind})"),
-            ("cell", unexpected.cell.id),
-        ]
+        rows.append(("found", f"{unexpected.cause} (kind {unexpected.cause.kind})"))
+        rows.append(("cell", unexpected.cell.id))
         if unexpected.attempt.log:
             rows.append(("log", str(near(folder) / "trials" / unexpected.attempt.log)))
     if finding.cost:
@@ -124,7 +122,7 @@ def _cost_text(cost: WorkaroundCost) -> str:
     applied, lifted = f"{cost.applied:.1f} s", f"{cost.lifted:.1f} s"
     if cost.comparable:
         return f"{cost.applied - cost.lifted:+.1f} s/cell: {applied} with the workaround, {lifted} without"
-    return f"{applied} per cell with the workaround; without it, every try failed after about {lifted}"
+    return f"{applied}/cell with the workaround; without it, every try failed after about {lifted}"
 
 
 def _cost_json(cost: WorkaroundCost) -> dict[str, float | None]:

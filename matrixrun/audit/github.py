@@ -67,11 +67,10 @@ class GitHub:
         match = _ISSUE_URL.fullmatch(rule.link)
         if match is None or ".." in match[2].split("/"):
             return None
-        is_short = "/issues/" not in rule.issue and "/pull/" not in rule.issue
-        if not (is_short or self._serves(match[1].lower())):
-            return IssueStatus(
-                "unknown", f"not asked: it is on {match[1]}, and GITHUB_API_URL is {self._base_url}"
-            )
+        is_shorthand = "/issues/" not in rule.issue and "/pull/" not in rule.issue
+        if not (is_shorthand or self._serves(match[1].lower())):
+            detail = f"not asked: it is on {match[1]}, and GITHUB_API_URL is {self._base_url}"
+            return IssueStatus("unknown", detail)
         url = f"{self._base_url}/repos/{match[2]}/issues/{match[3]}"
         if url not in self._statuses:
             self._statuses[url] = self._fetch(url)

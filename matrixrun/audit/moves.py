@@ -73,15 +73,15 @@ class CellReducer:
 
     def reductions_from(self, cell: Cell) -> dict[str, list[Reduction]]:
         """Return the possible reductions of each setting, the largest first."""
-        found = {key: list(self._reduce_key(key, value)) for key, value in _reducible_settings(cell).items()}
+        by_key = {key: list(self._reduce_key(key, value)) for key, value in _reducible_settings(cell).items()}
         if cell.config["driver"] in _VLLM_WRAPPERS:
-            found["driver"] = [_set_to("driver", "vllm")]
+            by_key["driver"] = [_set_to("driver", "vllm")]
         if has_model(cell.config) and (rows := _row_count(cell.config)) > 1:
             fewer = [_set_to("workload.rows", count) for count in dict.fromkeys((1, (rows + 1) // 2))]
-            found["workload.rows"] = [*fewer, *found.get("workload.rows", ())]
+            by_key["workload.rows"] = [*fewer, *by_key.get("workload.rows", ())]
         if models := list(self._along_axis("model", cell.value("model"))):
-            found["model"] = models
-        return {key: reductions for key, reductions in found.items() if key not in cell.config["compare"]}
+            by_key["model"] = models
+        return {key: reductions for key, reductions in by_key.items() if key not in cell.config["compare"]}
 
     def _reduce_key(self, key: str, value: Any) -> Iterator[Reduction]:
         if key.startswith("parallel."):
@@ -103,14 +103,14 @@ class CellReducer:
 
 def changed_settings(config: Config) -> dict[str, Any]:
     """Return the settings that differ from their defaults, by dotted key."""
-    found: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for key in keys.CELL_KEYS:
         value = lookup(config, key.stem)
         if key.default == {}:
-            found |= {f"{key.stem}.{name}": item for name, item in value.items()}
+            settings |= {f"{key.stem}.{name}": item for name, item in value.items()}
         elif value != key.default:
-            found[key.stem] = value
-    return found
+            settings[key.stem] = value
+    return settings
 
 
 def _reducible_settings(cell: Cell) -> dict[str, Any]:

@@ -188,13 +188,9 @@ def _markdown(result: ShrinkResult, files: dict[str, str]) -> str:
         ("Error", _code_block("text", error)),
         ("Smallest failing config", f"{summary}\n\n{_code_block('yaml', files['suite.yaml'])}"),
     ]
-    if "repro.py" in files:
-        is_long = len(files["repro.py"]) > _MAX_INLINE_SCRIPT
-        text = (
-            "It is too long to show: attach repro.py."
-            if is_long
-            else _code_block("python", files["repro.py"])
-        )
+    if script := files.get("repro.py"):
+        is_long = len(script) > _MAX_INLINE_SCRIPT
+        text = "It is too long to show: attach repro.py." if is_long else _code_block("python", script)
         sections.append(("Script", text))
     else:
         sections.append(("To run it", "In the project's folder, run `matrixrun suite=PATH/suite.yaml`."))

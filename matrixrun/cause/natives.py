@@ -85,9 +85,8 @@ def find_native_error(text: str) -> NativeError | None:
     if not _PREFILTER.search(text):
         return None
     if match := _FAULT_HANDLER.search(text):
-        return (
-            _signal_error(_SIGNALS[match[1]], match[0]) if match[1] else NativeError("FatalError", match[0])
-        )
+        name = _SIGNALS.get(match[1])
+        return _signal_error(name, match[0]) if name else NativeError("FatalError", match[0])
     if match := _SIGNAL_RECEIVED.search(text):
         return _signal_error(match[1] or _signal_name(match[2] or "11"), text)
     if match := _SHELL_REPORT.match(text):

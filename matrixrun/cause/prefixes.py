@@ -78,7 +78,7 @@ _PREFIX = re.compile(
 _LOG_RECORD = re.compile(rf"(?:[^\s'\"]{{1,40}}\s+){{0,4}}?(?:\[[\w-]+\])?[\[|]?({_LEVEL})(?:[\]:|\s]|$)")
 _GROUP_MARGIN = re.compile(r" {1,40}(?:\|(?: |$)|\+ (?=Exception Group)|\+-[-+ \d.]*$)")
 _FRONT_END = re.compile(r"(?i)API_?Server|MainProcess")
-_LEVELS = {"D": Level.INFO, "I": Level.INFO, "W": Level.WARNING}
+_LEVELS = {"": Level.NONE, "D": Level.INFO, "I": Level.INFO, "W": Level.WARNING}  # by first letter
 _FRAME = re.compile(r'File "[^"]+", line \d+, in \S+$')
 _PROCESS_OR_LEVEL = re.compile(rf"\([^()]*pid=\d|\[rank\d|{_LEVEL} {_TIME}")
 _MAX_PREFIXES = 12
@@ -153,11 +153,7 @@ def log_level(line: Line) -> Level:
     """Return the level in the line's prefix, or else the level of the log record that it starts."""
     if line.source.level or not (record := _LOG_RECORD.match(line.text)):
         return line.source.level
-    return _parse_level(record[1])
-
-
-def _parse_level(word: str) -> Level:
-    return _LEVELS.get(word[0], Level.ERROR) if word else Level.NONE
+    return _LEVELS.get(record[1][0], Level.ERROR)
 
 
 @lru_cache(maxsize=1024)
@@ -165,4 +161,4 @@ def _log_source(
     service: str = "", process: str = "", rank: str = "", logger: str = "", level: str = ""
 ) -> LogSource:
     from_worker = bool(rank or (process and not _FRONT_END.match(process)))
-    return LogSource(service + process + rank, logger, _parse_level(level), from_worker)
+    return LogSource(service + process + rank, logger, _LEVELS.get(level[:1], Level.ERROR), from_worker)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 MAX_LINE = 32 * 1024
 _BLOCK_SIZE = 64 * 1024
-_SKIP_AFTER = 60
-_SKIP_REPEATS_AFTER = 300
+_SKIP_AFTER = 60  # lines with no error word
+_SKIP_REPEATS_AFTER = 300  # repeated lines in a row
 _MAX_SEEN = 100_000
 
 # Every line that starts an error for the parser must contain one of these.
@@ -154,8 +154,8 @@ class LineScanner:
 
     def _first_to_parse(self, lines: list[bytes]) -> int:
         if self._state is _State.SKIPPING_REPEATS:
-            new = map(not_, map(self._seen.__contains__, _fingerprints(lines)))
-            return next(compress(count(), new), len(lines))
+            is_new = map(not_, map(self._seen.__contains__, _fingerprints(lines)))  # no loop in Python
+            return next(compress(count(), is_new), len(lines))
         data = b"".join(lines)
         first = len(data)
         for word in _ERROR_WORDS:
