@@ -40,10 +40,15 @@ class BatchLimits(NamedTuple):
 def batch_limits(config: Config, gpus: Sequence[Gpu] = ()) -> BatchLimits:
     """Returns the stated limits, or else the highest of vLLM's defaults for these cards."""
     engine, serves = config["engine"], config["driver"] == "vllm_serve"
-    if gpus and all(map(_has_small_defaults, gpus)):
+    if config["driver"] == "ray_data":
+        # Ray does not tell vLLM how the engine is used, so it gets the same defaults on every card.
+        tokens, sequences = 2048, 128
+    elif gpus and all(map(_has_small_defaults, gpus)):
         tokens, sequences = 2048 if serves else 8192, 256
+    elif serves and gpus and all(gpu.memory and gpu.memory < 160 * GIB for gpu in gpus):
+        tokens, sequences = 8192, 1024
     else:
-        tokens, sequences = 8192 if serves else 16384, 1024
+        tokens, sequences = 16384, 1024
     if engine.get("performance_mode") == "throughput":
         tokens, sequences = 2 * tokens, 2 * sequences
     sequences = count_of(engine.get("max_num_seqs")) or sequences

@@ -42,6 +42,8 @@ def term(name, shape=None, **engine):
     [
         ([H100], {}, (16384, 1024)),
         ([H100], {"driver": "vllm_serve"}, (8192, 1024)),
+        ([Gpu(id="0", memory=180 * GIB)], {"driver": "vllm_serve"}, (16384, 1024)),
+        ([H100], {"driver": "ray_data"}, (2048, 128)),
         ([A100, L4], {}, (8192, 256)),
         ([L4], {"driver": "vllm_serve"}, (2048, 256)),
         ([L4, H100], {}, (16384, 1024)),
