@@ -16,6 +16,7 @@ def declare(parser: Parser) -> None:
 def execute(arguments: Arguments) -> Exit:
     from matrixrun.api.planning import plan_selection
     from matrixrun.report.plan import plan_json, plan_text
+    from matrixrun.report.sharing import saving_json, saving_of_plan, saving_text
     from matrixrun.report.text import printable
 
     selection = selection_of(arguments)
@@ -23,8 +24,11 @@ def execute(arguments: Arguments) -> Exit:
     if selection.history.problem:
         say(printable(selection.history.problem), sys.stderr)
     remarks = [*plan.remarks, *plan.unknowns, *plan.warnings]
+    if saving := saving_of_plan(plan.cells, plan.schedule, plan.nodes, plan.settings.cluster):
+        remarks.append(saving_text(saving))
     if arguments.json:
-        print_json({**plan_json(plan.cells, plan.skips, plan.schedule), "remarks": remarks})
+        advice = {"remarks": remarks, "sharing": saving and saving_json(saving)}
+        print_json({**plan_json(plan.cells, plan.skips, plan.schedule), **advice})
         return Exit.OK
     say(
         plan_text(

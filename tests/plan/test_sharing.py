@@ -1,6 +1,5 @@
-"""The advice to share GPUs, in a plan and in a run's last lines."""
+"""The advice to share GPUs, in a run's last line."""
 
-import json
 from pathlib import Path
 
 import builders
@@ -9,21 +8,6 @@ import pytest
 from matrixrun.report.closing import closing_lines
 
 SIZES = {"id": "./m", "heads": 32, "kv_heads": 8, "layers": 16, "head_dim": 64, "weights": 2 * 2**30}
-SUITE = f"""
-set:
-  model: {json.dumps(SIZES)}
-  engine.max_model_len: 512
-  estimate: 100s
-matrix:
-  engine.seed: [1, 2, 3, 4]
-"""
-CLUSTER = [
-    "device=cuda",
-    "cluster.gpus=1",
-    "cluster.gpu_memory=80GiB",
-    "cluster.cpus=16",
-    "cluster.memory=256GiB",
-]
 
 
 def last_line(seconds, **changes):
