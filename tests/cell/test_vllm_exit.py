@@ -1,4 +1,4 @@
-"""vLLM's processes keep their heap frozen at exit, however they were started."""
+"""vLLM's processes freeze their heap at exit, however they were started."""
 
 import os
 import subprocess
@@ -19,7 +19,6 @@ def worker(pipe, method):
         load_general_plugins()
     for _ in range(2):
         pipe.recv()
-        gc.freeze()
         gc.unfreeze()
         pipe.send(gc.get_freeze_count() > 0)
 
