@@ -16,7 +16,7 @@ Ending = Literal["passed", "failed", "timeout", "error", "skipped", "interrupted
 
 @dataclass(frozen=True, kw_only=True)
 class Leak:
-    """`kind` is process, shm or gpu_memory."""
+    """`kind` is process, shm, gpu_memory, gpu_budget or shutdown."""
 
     kind: str
     detail: str

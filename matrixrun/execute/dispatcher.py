@@ -178,6 +178,7 @@ class Dispatcher:
             task="attempt",
             config=config,
             stem=f"{cell.folder}/attempt-{number}",
+            cell=key,
             number=number,
             gpus=gpus,
             gpu_budget=job.demand.gpu_memory,

@@ -160,7 +160,7 @@ def _unexplained(reading: Reading, before: int) -> int:
 def _overrun(order: Order, held: int) -> Overrun | None:
     if order.gpu_budget is None or held <= order.gpu_budget + _NOISE:
         return None
-    return Overrun(cell=order.stem, budget=order.gpu_budget, peak=held)
+    return Overrun(cell=order.cell, budget=order.gpu_budget, peak=held)
 
 
 def _budget_leak(overrun: Overrun) -> Leak:

@@ -39,6 +39,7 @@ class Order:
     task: Literal["environment", "download", "attempt"]
     config: Config
     stem: str
+    cell: str = ""  # The key of an attempt's cell.
     number: int = 1
     gpus: tuple[str, ...] = ()
     gpu_budget: int | None = None

@@ -181,6 +181,10 @@ class Supervisor:
             self._drain()
             self._watch()
             self._wait_for_children(0 if self._stopped else _SHUTDOWN_GRACE)
+            # A model driver has sent its result by now, so this is an error of its engine's shutdown.
+            if self._status and self._phase == "shutdown" and self._result and not self._result["cause"]:
+                self._leak("shutdown", [endings.of_status(self._status, "the process").message + " at exit"])
+                self._status = 0
             passed = self._status == 0 and (self._result or not self._task.reports)
             logged = None if passed else self._log.cause()
             recent = self._watchdog.troubled or self._fatal_at > time.monotonic() - 2 * _SHUTDOWN_GRACE

@@ -119,7 +119,9 @@ def _remarks(judged: Judged) -> list[Group]:
         elif not j.red and not j.rules and j.verdict == "skipped":
             found.append(("skipped", j.reason, j.reason, record, j))
         for leak in [leak for attempt in record.attempts for leak in attempt.leaks][:1]:
-            found.append(("leak", leak.kind, f"{leak.kind}: {leak.detail}", record, j))
+            # Each overrun has its own budget and peak, which a group would hide behind the first cell's.
+            group = leak.detail if leak.kind == "gpu_budget" else leak.kind
+            found.append(("leak", group, f"{leak.kind}: {leak.detail}", record, j))
     return sorted(_grouped(found), key=lambda group: group.word)
 
 

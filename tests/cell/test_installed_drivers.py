@@ -4,7 +4,7 @@ import pytest
 from project import Project
 
 PACKAGE = """
-import os
+import atexit, os, signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,6 +36,8 @@ class Parrot(ModelDriver):
         yield self
         if config["vars"].get("stuck"):
             raise RuntimeError("the cage is stuck")
+        if config["vars"].get("dies"):
+            atexit.register(os.kill, os.getpid(), signal.SIGKILL)
 
     def answer(self, batch):
         said = f"{os.environ['PARROT_SAYS']} {Path('fetched').read_text()}"
@@ -105,3 +107,12 @@ def test_an_error_while_its_engine_stops_is_red_only_under_leaks_fail(project, l
         [{"kind": "shutdown", "detail": detail}],
     )
     assert detail in " ".join(outcome.output.split())
+
+
+def test_a_process_that_dies_at_exit_after_its_result_passes_with_a_leak(project):
+    outcome = project.run(
+        "driver=parrot", "model.id=bird", "vars.dies=true", "resources.memory=64MiB", "device=cpu"
+    )
+    (cell,) = outcome.cells.values()
+    leak = {"kind": "shutdown", "detail": "the process was killed by SIGKILL at exit"}
+    assert (cell["verdict"], cell["attempts"][0]["leaks"]) == ("passed", [leak]), outcome.output

@@ -14,7 +14,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def main():
-    flags = dict(word[2:].partition("=")[::2] for word in sys.argv[3:])
+    *words, _, config = sys.argv
+    flags = dict(word[2:].partition("=")[::2] for word in words[3:])
+    key = json.load(open(config))["api-key"]
+    assert os.stat(config).st_mode & 0o077 == 0 and key not in str([sys.argv, dict(os.environ)])
     fault = flags.get("fault")
     if fault == "at_start":
         raise IndexError("no such layer")
@@ -34,7 +37,7 @@ def main():
             self.reply(200, json.dumps({"paths": {"/v1/completions": {"post": post}}}))
 
         def do_POST(self):
-            assert self.headers["Authorization"] == "Bearer " + os.environ["VLLM_API_KEY"]
+            assert self.headers["Authorization"] == "Bearer " + key
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             together.wait()
             if fault == "killed":

@@ -117,7 +117,7 @@ def test_a_cell_that_overruns_its_budget_is_blamed_and_its_victim_is_displaced(p
     (hog,), (first, second) = (run.cells[name]["attempts"] for name in ("hogs", "keeps_its_budget"))
     assert (first["ending"], first["leaks"], second["ending"]) == ("displaced", [], "passed")
     (note,) = first["notes"]
-    assert "case=hogs" in note and "held 70 GiB of the GPU, on a budget of 32 GiB" in note
+    assert note == "Its neighbour s:case=hogs held 70 GiB of the GPU, on a budget of 32 GiB."
     detail = "it held 70 GiB of a GPU, and its budget is 32 GiB (resources.gpu_memory)"
     assert hog["leaks"] == [{"kind": "gpu_budget", "detail": detail}]
     assert detail in " ".join(run.output.partition("Worth knowing")[2].split())
@@ -130,6 +130,8 @@ def test_a_cell_that_overran_is_not_excused_by_a_neighbour_that_did_too(project)
     run = project.run("suite=s", "resources.gpu_memory=4GiB", "retry.attempts=1")
     (attempt,) = run.cells["hogs_too"]["attempts"]
     assert (attempt["ending"], [leak["kind"] for leak in attempt["leaks"]]) == ("failed", ["gpu_budget"])
+    summary = (run.folder / "summary.md").read_text()
+    assert "it held 70 GiB" in summary and "it held 8 GiB" in summary
 
 
 @pytest.mark.parametrize("pids", ["real", "none"])

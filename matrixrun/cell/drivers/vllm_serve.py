@@ -9,6 +9,7 @@ import shlex
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -136,8 +137,11 @@ def _take_port(replicas: int) -> int:
 
 def _serve(arguments: list[str], key: str) -> None:
     print(shlex.join(["vllm", *arguments]), flush=True)
-    # Not a flag, which other users of the machine could read.
-    os.environ["VLLM_API_KEY"] = key
+    # The key goes in a file that only this user can read. Others could read a flag, and vLLM 0.26 hashes
+    # VLLM_API_KEY into the name of its compile cache, so a new key there would compile everything again.
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", delete=False) as file:
+        json.dump({"api-key": key}, file)
+    arguments = [*arguments, "--config", file.name]
     _name_cpu_build()
     if _CLI in sys.modules:
         # The command line would choose spawn, and every process of the engine would import vLLM again.
