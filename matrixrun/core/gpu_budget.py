@@ -12,8 +12,10 @@ from matrixrun.core.shape import Shape, count_of, shape_of
 
 _MIB = 2**20
 _STEP = GIB // 4
-# The CUDA context, loaded kernels and library workspaces, which torch's allocator does not count.
+# The CUDA context and loaded kernels, which torch's allocator does not count. Measured: up to 0.73 GiB.
 _CUDA_CONTEXT = 768 * _MIB
+# What the allocator holds beyond the large tensors: cuBLAS's workspace, input buffers and unused blocks.
+_ALLOCATOR = 128 * _MIB
 # NCCL's buffers and those of vLLM's own all-reduce, in an engine of several ranks.
 _COMMUNICATION = GIB
 # The allocator rounds each tensor up. Between ranks, embeddings, norms and encoders are also split unevenly.
@@ -22,11 +24,16 @@ _WEIGHT_MARGIN, _SPLIT_WEIGHT_MARGIN = 1.02, 1.1
 _TRANSFORMERS_ACTIVATIONS = 5 * GIB // 4
 # A logit is held in 16 bits, and then in float32 copies for penalties, top-k, top-p and log-probabilities.
 _BYTES_PER_LOGIT = 14
-# The driver's memory for one layer in one captured graph.
-_GRAPH_BYTES_PER_LAYER = 256 * 1024
+# A token that is proposed without a draft model has no probabilities, and is checked in one float32 copy.
+_BYTES_PER_LOOKUP_LOGIT = 4
+# The driver's memory for one layer in one captured graph. Measured: about 100 KiB.
+_GRAPH_BYTES_PER_LAYER = 128 * 1024
 _MOST_GRAPH_TOKENS = 512
 # The largest image of any common family, Qwen-VL's, is this many tokens.
 _MOST_IMAGE_TOKENS = 16384
+# An encoder of a fixed size cuts an image into tiles. SmolVLM makes the most, 16 and a thumbnail.
+_MOST_TILES = 17
+_LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _POOLING_TASKS = ("embed", "classify")
 
 
@@ -93,7 +100,7 @@ def draft_model(config: Config) -> str | None:
     """The id or folder of the model that proposes tokens, if the cell has one."""
     speculation = _speculation(config)
     name = speculation.get("model")
-    return name if isinstance(name, str) and name not in ("ngram", "[ngram]", "ngram_gpu", "suffix") else None
+    return name if isinstance(name, str) and name not in _LOOKUP_METHODS else None
 
 
 def terms(config: Config, limits: BatchLimits) -> dict[str, int]:
@@ -111,13 +118,21 @@ def terms(config: Config, limits: BatchLimits) -> dict[str, int]:
     return {
         "weights": int(weights * (_SPLIT_WEIGHT_MARGIN if several else _WEIGHT_MARGIN)),
         "context": _CUDA_CONTEXT + several * _COMMUNICATION,
+        "allocator": _ALLOCATOR,
         "activations": activations,
         "logits": _logits(config, shape, limits),
         "graphs": _graphs(config, shape, limits),
+        "compiler": _compiler(config, shape),
         "encoders": _encoders(config, shape, limits),
         "draft": _draft(config, shape, limits),
         "lora": _lora(config, shape),
     }
+
+
+def skips_encoder_profiling(config: Config, limits: BatchLimits) -> bool:
+    """Whether the budget counts only the workload's images, and not those that vLLM tries at its start."""
+    shape = shape_of(config["model"])
+    return bool(shape.encoders) and _encoded_tokens(config, shape, limits) < _profiled_tokens(config, limits)
 
 
 def rank_budget(config: Config) -> int | None:
@@ -149,8 +164,18 @@ def _activations(config: Config, shape: Shape, tokens: int) -> int:
 def _logits(config: Config, shape: Shape, limits: BatchLimits) -> int:
     if _pools(config):
         return 0
-    rows = min(limits.max_num_seqs * (1 + _proposed(config)), 2 * limits.max_num_batched_tokens)
-    return rows * shape.vocabulary * _BYTES_PER_LOGIT
+    speculation = _speculation(config)
+    looks_up = (speculation.get("method") or speculation.get("model")) in _LOOKUP_METHODS
+    proposed = min(limits.max_num_seqs * _proposed(config), limits.max_num_batched_tokens)
+    per_proposed = _BYTES_PER_LOOKUP_LOGIT if looks_up else _BYTES_PER_LOGIT
+    return shape.vocabulary * (limits.max_num_seqs * _BYTES_PER_LOGIT + proposed * per_proposed)
+
+
+def _compiler(config: Config, shape: Shape) -> int:
+    """Inductor times each kernel on random inputs, of which the largest is a copy of the embedding table."""
+    if config["engine"].get("enforce_eager"):
+        return 0
+    return int(shape.vocabulary * shape.hidden * memory.value_width(config) / config["parallel"]["tp"])
 
 
 def _graphs(config: Config, shape: Shape, limits: BatchLimits) -> int:
@@ -174,13 +199,28 @@ def _graphs(config: Config, shape: Shape, limits: BatchLimits) -> int:
     return int(graphs * layers * _GRAPH_BYTES_PER_LAYER) + 2 * _activations(config, shape, largest)
 
 
-def _encoders(config: Config, shape: Shape, limits: BatchLimits) -> int:
-    """At its start, vLLM encodes as many of the largest images as one step may hold."""
-    engine = config["engine"]
-    if not shape.encoders or engine.get("language_model_only"):
-        return 0
+def _profiled_tokens(config: Config, limits: BatchLimits) -> int:
+    """The image tokens that vLLM may encode at its start: a full step, or one image that is larger."""
     largest = min(memory.max_length(config) or _MOST_IMAGE_TOKENS, _MOST_IMAGE_TOKENS)
-    tokens = max(limits.max_num_batched_tokens, largest)
+    return max(limits.max_num_batched_tokens, largest)
+
+
+def _encoded_tokens(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    """The most image tokens in one step, which a workload of few rows cannot fill."""
+    workload, most = config["workload"], _profiled_tokens(config, limits)
+    if not workload["rows"] or workload.get("phases") or config["engine"].get("skip_mm_profiling") is False:
+        return most
+    row = memory.max_length(config) or most
+    if "generator" in _mapping(workload.get("data")):
+        # A generated row has at most one image.
+        row = min(row, max(each.get("tile", 0) * _MOST_TILES or row for each in shape.encoders))
+    return int(min(most, workload["rows"] * row))
+
+
+def _encoders(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    if not shape.encoders or config["engine"].get("language_model_only"):
+        return 0
+    tokens = _encoded_tokens(config, shape, limits)
     values = max(
         each["merge"] * (2 * each["intermediate"] + 5 * each["hidden"] + 2 * each["patch"])
         for each in shape.encoders

@@ -10,10 +10,10 @@ from matrixrun.core.shape import count_of, shape_of, width_of
 GIB = 2**30
 # Measured: a rank of vLLM on a CPU, before weights and cache.
 _CPU_RANK = 3 * GIB // 2
-# The host memory of a rank on a GPU: torch, CUDA's libraries and the compiler.
-_GPU_RANK_ON_HOST = 5 * GIB // 2
+# The host memory of a rank on a GPU. Measured with the next: 0.8 to 1.6 GiB for a warm cell of one rank.
+_GPU_RANK_ON_HOST = 3 * GIB // 2
 # The host memory of the process that holds the tokenizer and sends the rows.
-_FRONT_END = GIB
+_FRONT_END = GIB // 2
 # More rows than this take turns in the cache, which costs time and nothing else.
 _MOST_ROWS_AT_ONCE = 16
 # Most rows are far shorter than the model's limit, so together they get this many tokens.

@@ -217,7 +217,7 @@ def _encoder(config: Json, section: Json) -> dict[str, int]:
     stride = count_of(config.get("scale_factor") or config.get("spatial_merge_size"))
     merge = (stride or count_of(section.get("spatial_merge_size")) or 1) ** 2
     if isinstance(ratio := config.get("downsample_ratio") or section.get("pixel_shuffle_ratio"), float):
-        merge = round(ratio**-2)
+        merge = max(round(ratio**-2), 1) if ratio > 0 else merge
     elif image and (tokens := count_of(config.get("mm_tokens_per_image"))):
         merge = max((image // side) ** 2 // tokens, 1)
     return {
@@ -226,6 +226,7 @@ def _encoder(config: Json, section: Json) -> dict[str, int]:
         "layers": _size(section, "layers") or _ENCODER_DEFAULTS["layers"],
         "patch": 3 * side * side * (count_of(section.get("temporal_patch_size")) or 1),
         "merge": merge,
+        "tile": ((image or 0) // side) ** 2 // merge,
     }
 
 

@@ -16,8 +16,9 @@ class Shape(NamedTuple):
 
     `latent` is the width of a token in the cache of multi-head latent attention, or 0.
     `recurrent` is true if any layer keeps a state for each sequence, as Mamba's do.
-    Each of `encoders` has `hidden`, `intermediate`, `patch` (the input values of one patch) and `merge`
-    (the patches that become one token). `draft` describes the draft model as `model` does the main one.
+    Each of `encoders` has `hidden`, `intermediate`, `layers`, `patch` (the input values of one patch),
+    `merge` (the patches that become one token) and `tile` (the tokens of an image of its fixed size, or 0).
+    `draft` describes the draft model as `model` does the main one.
     """
 
     hidden: int

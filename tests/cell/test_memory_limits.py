@@ -28,7 +28,7 @@ def beside_cache(config, limits=(16384, 1024)):
 
 def test_vllm_gets_its_share_and_the_rest_of_the_budget_as_cache():
     rest = 20 * GIB - beside_cache(config())
-    assert 4 * GIB < rest < 8 * GIB
+    assert 3 * GIB < rest < 8 * GIB
     assert memory_limits(config(), H100, None) == {
         "gpu_memory_utilization": 0.25,
         "kv_cache_memory_bytes": rest,

@@ -22,9 +22,12 @@ def unfit(nodes=(NODE,), **changes):
     [
         ({"driver": "command", "parallel": {"tp": 4}}, Demand(0, None, 1, 0)),
         ({"driver": "python", "resources": {"gpus": 2, "gpu_memory": 5, "cpus": 0.5}}, Demand(2, 5, 0.5, 0)),
-        ({"parallel": {"tp": 2, "pp": 2, "replicas": {"min": 1, "max": 3}}}, Demand(12, None, 15, 33 * GIB)),
-        ({"resources": {"gpu_memory": "auto"}}, Demand(1, None, 1, 3.5 * GIB)),
-        ({"device": "cpu", "model": {"needs_gpu": True}}, Demand(1, None, 1, 3.5 * GIB)),
+        (
+            {"parallel": {"tp": 2, "pp": 2, "replicas": {"min": 1, "max": 3}}},
+            Demand(12, None, 15, 19.5 * GIB),
+        ),
+        ({"resources": {"gpu_memory": "auto"}}, Demand(1, None, 1, 2 * GIB)),
+        ({"device": "cpu", "model": {"needs_gpu": True}}, Demand(1, None, 1, 2 * GIB)),
         ({"device": "cpu", "resources": {"gpu_memory": 5, "memory": 7}}, Demand(0, None, 1, 7)),
         (
             {

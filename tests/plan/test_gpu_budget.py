@@ -1,8 +1,12 @@
 """The terms of `resources.gpu_memory=auto`, and what a GPU cell books of its host."""
 
+import json
+from pathlib import Path
+
 import pytest
 from packing import GIB, make_config, make_node
 
+from matrixrun.cell.drivers.vllm_arguments import memory_limits
 from matrixrun.core.gpu_budget import batch_limits, gpu_budget, terms
 from matrixrun.core.machine import Gpu
 from matrixrun.core.memory import kv_cache_bytes
@@ -26,6 +30,8 @@ TOKEN = 32 * 1024
 H100 = Gpu(id="0", memory=81559 * 2**20, name="NVIDIA H100 80GB HBM3")
 A100 = Gpu(id="0", memory=80 * GIB, name="NVIDIA A100-SXM4-80GB")
 L4 = Gpu(id="0", memory=24 * GIB, name="NVIDIA L4")
+# From benchmarks/budgets.py, with vLLM 0.26 on an H200. `kv_cache` is the size that the engine was given.
+MEASURED = [json.loads(line) for line in Path(__file__).with_name("gpu_peaks.jsonl").read_text().splitlines()]
 
 
 def config(shape=None, **changes):
@@ -54,6 +60,27 @@ def term(name, shape=None, **engine):
 )
 def test_the_batch_limits_are_vllms(gpus, changes, limits):
     assert batch_limits(config(**changes), gpus) == limits
+
+
+@pytest.mark.parametrize("measured", MEASURED, ids=[each["case"] for each in MEASURED])
+def test_a_budget_is_never_under_the_measured_peak_and_not_far_over(measured):
+    cell = make_config(**measured["config"])
+    budget, demand = gpu_budget(cell, [H100]), demand_of(cell)
+    limits = memory_limits(cell | {"resources": {"gpu_memory": budget, "gpus": None}}, H100, None)
+    # The engine fills whatever cache it is given, so its peak moves with that size.
+    peak = measured["peak_gpu_memory"] - measured["kv_cache"] + limits["kv_cache_memory_bytes"]
+    assert peak < budget <= peak + max(peak / 2, 2 * GIB)
+    assert measured["peak_memory"] <= demand.memory
+
+
+def test_vllm_skips_profiling_an_encoder_only_where_the_budget_counts_few_images():
+    def skips(rows, **engine):
+        workload = {"rows": rows, "data": {"generator": "colours"}}
+        vision = {"vision_config": {"image_size": 224, "patch_size": 32}}
+        cell = config(vision, workload=workload, engine=engine, resources={"gpu_memory": 20 * GIB})
+        return memory_limits(cell, H100, None).get("skip_mm_profiling")
+
+    assert (skips(3), skips(60), skips(None), skips(3, skip_mm_profiling=False)) == (True, None, None, None)
 
 
 def test_twelve_compiled_engines_of_a_1b_model_share_an_h100():
@@ -102,7 +129,7 @@ def test_context_parallel_ranks_have_gpus_of_their_own():
 def test_a_gpu_cell_takes_all_of_a_small_host_and_is_not_skipped():
     cell, small = config(parallel={"tp": 8}), [make_node("a", [80] * 8, cpus=2, memory=8 * GIB)]
     roomy = demand_of(cell, [make_node("a", [80] * 8, cpus=64, memory=512 * GIB)])
-    assert (roomy.cpus, roomy.memory > 16 * GIB) == (9, True)
+    assert (roomy.cpus, roomy.memory) == (9, 12.5 * GIB)
     demand = demand_of(cell, small)
     assert (demand.cpus, demand.memory) == (2, 8 * GIB)
     assert why_unfit(cell, demand, small, ClusterSettings()) is None

@@ -44,13 +44,13 @@ def example():
 EXPECTED = """\
 6 cells: 5 to run, 1 skipped, on 1 node with 2 GPUs of 80 GiB, 4 cores and 16 GiB of memory
 
-  1  wide   20s on 2 GPUs, 1 core, 3.5 GiB of memory
+  1  wide   20s on 2 GPUs, 1 core, 2 GiB of memory
        xfail rule race (https://example.org/1)
-  2  whole  40s on 1 GPU, 1 core, 3.5 GiB of memory
+  2  whole  40s on 1 GPU, 1 core, 2 GiB of memory
        a note
-  3  half1  20s on 30 GiB of 1 GPU, 1 core, 3.5 GiB of memory
-  4  half2  30s on 30 GiB of 1 GPU, 1 core, 3.5 GiB of memory
-  5  host   30s on 1 core, 3.5 GiB of memory
+  3  half1  20s on 30 GiB of 1 GPU, 1 core, 2 GiB of memory
+  4  half2  30s on 30 GiB of 1 GPU, 1 core, 2 GiB of memory
+  5  host   30s on 1 core, 2 GiB of memory
   6  huge   skipped
        needs 4 GPUs
 

@@ -32,6 +32,9 @@ def engine_arguments(config: Config) -> dict[str, Any]:
     }
     if gpu_budget.rank_budget(config):
         arguments |= memory_limits(config, _card(), hub.weights_in(Path(arguments["model"])))
+        if "skip_mm_profiling" in arguments.keys() - config["engine"].keys() and not _can_skip_profiling():
+            print("This vLLM cannot skip profiling its encoder, so it may exceed its budget at its start.")
+            del arguments["skip_mm_profiling"]
     return arguments
 
 
@@ -64,6 +67,8 @@ def memory_limits(config: Config, card: Gpu, stored: int | None) -> dict[str, An
     # Without a size, vLLM measures free memory twice, and counts what neighbours did in between as its own.
     if not (engine.get("kv_cache_memory_bytes") or engine.get("num_gpu_blocks_override")):
         arguments["kv_cache_memory_bytes"] = room
+    if gpu_budget.skips_encoder_profiling(config, limits):
+        arguments["skip_mm_profiling"] = True
     return arguments | lowered
 
 
@@ -85,6 +90,12 @@ def _falling_limits(config: Config, limits: BatchLimits) -> Iterator[BatchLimits
         if lower == limits:
             return
         limits = lower
+
+
+def _can_skip_profiling() -> bool:
+    from vllm.engine.arg_utils import EngineArgs
+
+    return hasattr(EngineArgs, "skip_mm_profiling")
 
 
 def _card() -> Gpu:
