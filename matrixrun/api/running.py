@@ -59,7 +59,8 @@ def run_plan(plan: Plan, venue: Venue, arguments: tuple[str, ...], cwd: Path, st
         slots = plan.schedule.slots
         planned = (events.CellPlanned(cell=cell, slot=slots.get(cell.key)) for cell in plan.cells)
         remarks = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.remarks)
-        return conduct(Run(started), [started, *planned, *remarks], plan, venue, folder, stream)
+        warnings = (events.Noticed(time=started.time, text=text) for text in plan.warnings)
+        return conduct(Run(started), [started, *planned, *remarks, *warnings], plan, venue, folder, stream)
 
 
 def conduct(

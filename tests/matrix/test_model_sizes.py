@@ -220,3 +220,14 @@ def test_a_plan_ends_when_the_hub_never_answers(here):
         planned = plan_json(here)
     assert planned["cells"][0]["resources"]["gpu_memory"] is None
     assert "takes whole GPUs for 1 cell of org/name" in planned["remarks"][0]
+
+
+def test_every_report_of_a_run_says_that_auto_took_a_whole_gpu(here):
+    here.write("m/config.json", "{}")
+    # The cell needs no engine to be planned, and it ends at once in an interpreter that does not exist.
+    outcome = here.run("model=m", AUTO, "device=cuda", "cluster.gpus=1", "environment.python=/no/python")
+    warning = "auto takes whole GPUs for 1 cell of m"
+    assert [each["warning"] for each in outcome.results["notices"] if warning in each["text"]] == [True]
+    assert warning in " ".join(outcome.output.split())
+    for name in ("summary.md", "report.html"):
+        assert warning in (outcome.folder / name).read_text()
