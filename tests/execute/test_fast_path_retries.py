@@ -4,7 +4,7 @@ import builders
 import pytest
 from simulated import SimulatedCluster, dispatch
 
-MODEL = {"driver": "vllm", "model.id": "org/model", "device": "cuda"}
+MODEL = {"driver": "vllm", "model.id": "org/model", "device": "cuda", "compile_cache": "seeded"}
 
 
 def run_cell(outcome, **config):
