@@ -15,6 +15,7 @@ from matrixrun.core.compile_ids import compile_ids
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
 from matrixrun.execute.cluster import Cluster, Leased, News, NodeJoined, NodeLost, Remark, Said
+from matrixrun.execute.compile_order import compile_each_config_early
 from matrixrun.execute.fleet import Fleet
 from matrixrun.execute.outcomes import Underway, attempt_of
 from matrixrun.execute.preparations import Need, Preparations
@@ -44,6 +45,7 @@ class Dispatcher:
         emit: events.Listener,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        jobs = compile_each_config_early(jobs, {key: run.records[key].cell for key in jobs})
         self._run, self._jobs, self._cluster, self._folder = run, jobs, cluster, folder
         self._emit, self._clock, self._settings = emit, clock, settings
         self._packer = Packer(self._settings.cluster)

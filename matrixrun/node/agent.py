@@ -43,6 +43,7 @@ class Agent:
         self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         self._pythons: dict[str, str] = {}
         self._probes: dict[str, Ended] = {}  # What the task `environment` found, by interpreter.
+        self._caches: dict[int, AttemptCache] = {}  # Those of the running attempts, by order.
         self._connections: set[socket.socket] = set()
         self._stopped = False
         self._heard = time.monotonic()
@@ -130,7 +131,12 @@ class Agent:
                 own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order of NVML, whose numbers these are.
             server = self._launcher.server(order.config, python, order.warm)
             cache.seed()
-            return cache.finish(self._supervise(order, server, self._launcher.task(order, python, own)))
+            self._caches[order.id] = cache
+            try:
+                ended = self._supervise(order, server, self._launcher.task(order, python, own))
+            finally:
+                del self._caches[order.id]
+        return cache.finish(ended, list(self._caches.values()))
 
     def _platform(self, order: Order, python: str) -> str:
         """Describe the interpreter and the hardware that the attempt's code is compiled for."""

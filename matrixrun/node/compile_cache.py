@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
+import shutil
 import stat
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,13 +14,13 @@ from pathlib import Path
 from matrixrun.core.attempt import Slowdown
 from matrixrun.core.cell import digest
 from matrixrun.core.secrets import find_secrets, is_plain_word
+from matrixrun.node.cache_paths import interchangeable_path
 from matrixrun.node.code_version import UnknownCode, code_version
 from matrixrun.node.compile_store import FORMAT, CompileStore, Entry, EntryId
 from matrixrun.node.folders import cache_folder, remove_tree
 from matrixrun.node.messages import Ended, Order, Setup
 
-# A cache folder's path is padded to a multiple of this length. See `compile_store` for the reason.
-_PATH_STEP = 96
+_TRITON_KERNEL = re.compile(r"triton/[^/]+/__grp__[^/]*\.json")
 _NOT_STORED = (".lock", ".tmp", ".log")
 # Attempts that start together would otherwise each read all of the code.
 _hashing = threading.Lock()
@@ -34,56 +36,59 @@ class AttemptCache:
     def __init__(self, setup: Setup, order: Order, import_path: Sequence[str], platform: str) -> None:
         self._setup, self._order, self._import_path, self._platform = setup, order, import_path, platform
         self._store = open_store(setup.environ, setup.compile_cache_size)
-        prefix = os.fsencode(f"{os.path.realpath(setup.work)}/{order.id}-cache")
-        self.folder = Path(os.fsdecode(prefix + b"_" * (-len(prefix) % _PATH_STEP)))
-        self._seeds: list[Entry] = []
-        self._seeded_files: dict[str, tuple[int, int]] = {}
+        self.folder = interchangeable_path(f"{os.path.realpath(setup.work)}/{order.id}-cache")
+        self._lock = threading.Lock()
+        self._entries: list[Entry] = []  # What the store had for this attempt when it began.
+        self._copied: dict[str, tuple[int, int]] = {}  # The files that the attempt did not compile itself.
+        self._is_open = False  # Whether it takes kernels from attempts that pass meanwhile.
         self._problems: list[str] = []
 
     def seed(self) -> None:
         self.folder.mkdir()
-        if self._order.compile_cache not in ("seeded", "shared") or not self._store.entries(self._kind):
-            return
+        mode = self._order.compile_cache
         try:
-            for entry in self._store.select(self._entry_id()):
+            if mode != "private" and self._store.entries(self._kind):
+                self._entries = self._store.select(self._find_entry_id())
+            for entry in self._entries if mode != "rebuild" else ():
                 self._extract(entry)
         except (OSError, ValueError, UnknownCode) as error:
             self._problems.append(f"nothing could be read from it: {_describe(error)}")
-            self._seeds.clear()
             remove_tree(self.folder)
             self.folder.mkdir()
-        self._seeded_files = _files_in(self.folder)
+        self._copied = _files_in(self.folder)
+        self._is_open = mode in ("seeded", "shared") and not self._problems
 
-    def finish(self, ended: Ended) -> Ended:
+    def finish(self, ended: Ended, running: Sequence["AttemptCache"]) -> Ended:
         """Save what a passing attempt compiled, and return `ended` with what the cache did for it."""
+        with self._lock:
+            self._is_open = False
         mode = self._order.compile_cache
         try:
             if ended.ending == "passed" and mode != "private":
-                self._save(replace=mode == "rebuild")
+                self._save(running)
             elif ended.ending in ("failed", "timeout") and mode == "shared":
-                _delete(self._seeds)
+                self._store.delete(self._entries)
         except (OSError, ValueError, UnknownCode) as error:
             self._problems.append(f"nothing could be saved to it: {_describe(error)}")
         finally:
             remove_tree(self.folder)
         slowdowns = [Slowdown(path="compile_cache", reason=problem) for problem in self._problems[:1]]
-        return dataclasses.replace(ended, seeded=bool(self._seeds), slowdowns=(*ended.slowdowns, *slowdowns))
+        return dataclasses.replace(ended, seeded=bool(self._copied), slowdowns=(*ended.slowdowns, *slowdowns))
 
     def _extract(self, entry: Entry) -> None:
         try:
             with contextlib.suppress(FileNotFoundError):  # Another run has just evicted the entry.
                 self._store.extract(entry, self.folder)
-                self._seeds.append(entry)
         except ValueError:
-            _delete([entry])
+            self._store.delete([entry])
             raise
 
-    def _save(self, *, replace: bool) -> None:
-        if replace:
+    def _save(self, running: Sequence["AttemptCache"]) -> None:
+        if self._order.compile_cache == "rebuild":
             # The cell failed with these entries and passed without them, so they would fail the next run too.
-            _delete(self._store.select(self._entry_id()))
+            self._store.delete(self._entries)
         files = _files_in(self.folder)
-        new = [name for name in files if files[name] != self._seeded_files.get(name)]
+        new = [name for name in files if files[name] != self._copied.get(name)]
         if not new:
             return
         # A CI keeps the store between jobs, so it must hold no secret.
@@ -92,7 +97,31 @@ class AttemptCache:
             content = (self.folder / name).read_bytes()
             if found := next((key for key, value in secrets.items() if _occurs(value, content)), None):
                 raise ValueError(f"a compiled file holds the secret {found}")
-        self._store.add(self._entry_id(), self.folder, new)
+        if self._store.add(self._find_entry_id(), self.folder, new, self._entries):
+            kernels = [str(Path(name).parent) for name in new if _TRITON_KERNEL.fullmatch(name)]
+            for other in running if kernels else ():
+                if (other._kind, other._import_path) == (self._kind, self._import_path):
+                    other._take_kernels(self.folder, kernels)
+
+    def _take_kernels(self, source: Path, kernels: Sequence[str]) -> None:
+        """Copy the folders of Triton kernels from an attempt that has just passed into this running one.
+
+        An engine that compiles its graph needs the same kernels as an eager one, and needs them later. Only
+        Triton's cache can take files while it is in use, since each kernel is a folder that appears at once.
+        """
+        draft = self.folder / "incoming.tmp"
+        with self._lock:
+            for kernel in kernels if self._is_open else ():
+                # The rename fails if the attempt has begun to compile this kernel itself.
+                with contextlib.suppress(OSError):
+                    shutil.copytree(source / kernel, draft)
+                    for index in draft.glob("__grp__*.json"):
+                        index.write_bytes(index.read_bytes().replace(bytes(source), bytes(self.folder)))
+                    files = {f"{kernel}/{name}": status for name, status in _files_in(draft).items()}
+                    (self.folder / kernel).parent.mkdir(exist_ok=True)
+                    draft.rename(self.folder / kernel)
+                    self._copied |= files
+                remove_tree(draft)
 
     @functools.cached_property
     def _kind(self) -> str:
@@ -101,7 +130,7 @@ class AttemptCache:
             :8
         ]
 
-    def _entry_id(self) -> EntryId:
+    def _find_entry_id(self) -> EntryId:
         with _hashing:
             code = code_version(self._import_path, self._setup.started)
         ids = self._order.compile_ids
@@ -121,11 +150,6 @@ def _files_in(folder: Path) -> dict[str, tuple[int, int]]:
 def _occurs(secret: str, content: bytes) -> bool:
     # A plain word such as "password" is in compiled code by chance.
     return not is_plain_word(secret) and os.fsencode(secret) in content
-
-
-def _delete(entries: Sequence[Entry]) -> None:
-    for entry in entries:
-        entry.path.unlink(missing_ok=True)
 
 
 def _describe(error: Exception) -> str:

@@ -3,16 +3,15 @@
 An entry is one zip file, which is written under another name and then renamed. A reader therefore needs no
 lock, and keeps a whole entry even if another run replaces or evicts it meanwhile.
 
-Compilers write absolute paths into their caches, also into pickles and libraries. Every attempt's folder
-has a path of the same length, so those paths can be replaced byte for byte without parsing any file.
+Absolute paths in the files are replaced byte for byte, which `cache_paths` makes safe.
 """
 
 import contextlib
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -40,20 +39,21 @@ class EntryId:
 class Entry:
     path: Path
     size: int
-    last_used: float
+    last_used: float = field(compare=False)
+    inode: int  # Tells an entry from a later one of the same name.
 
 
 class CompileStore:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.folder, self.max_bytes = folder, max_bytes
 
-    def entries(self, platform: str = "") -> list[Entry]:
-        """Return all entries, or those of one platform, the most recently used first."""
+    def entries(self, prefix: str = "") -> list[Entry]:
+        """Return all entries, or those whose names start so, the most recently used first."""
         entries = []
-        for path in self.folder.glob(f"{platform}*.zip"):
+        for path in self.folder.glob(f"{prefix}*.zip"):
             with contextlib.suppress(FileNotFoundError):  # Another run has evicted it.
                 status = path.stat()
-                entries.append(Entry(path, status.st_size, status.st_mtime))
+                entries.append(Entry(path, status.st_size, status.st_mtime, status.st_ino))
         return sorted(entries, key=lambda entry: -entry.last_used)
 
     def select(self, wanted: EntryId) -> list[Entry]:
@@ -75,20 +75,21 @@ class CompileStore:
         """
         with entry.path.open("rb") as file:
             for member, content in _read(file, target):
-                path = target / member.filename
-                if not path.exists():
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(content)
-                    path.chmod(member.external_attr >> 16 & 0o777 | 0o600)
-                    # ninja and Python's bytecode cache judge a file by its time of modification.
-                    os.utime(path, ns=(int(member.comment), int(member.comment)))
+                if not (target / member.filename).exists():
+                    _write_file(target / member.filename, member, content)
         with contextlib.suppress(OSError):  # A store that cannot be written can still be read.
             os.utime(entry.path)
 
-    def add(self, entry_id: EntryId, source: Path, names: Iterable[str]) -> None:
-        """Add these files of an attempt's folder to an entry, and evict others to make room."""
+    def add(self, entry_id: EntryId, source: Path, names: Iterable[str], known: Collection[Entry]) -> bool:
+        """Add these files of an attempt's folder to an entry, and evict others to make room.
+
+        `known` are the entries from when the attempt began. If this entry has changed since, an attempt with
+        the same config has compiled the same code meanwhile. Then nothing is added, and the result is false.
+        """
         path, draft = self.folder / entry_id.file_name, self.folder / "draft"
         with locked(self.folder / "lock", wait=True):
+            if any(entry not in known for entry in self.entries(path.stem)):
+                return False
             try:
                 _write(draft, source, set(names), earlier=path)
                 if draft.stat().st_size > self.max_bytes:
@@ -97,6 +98,13 @@ class CompileStore:
             finally:
                 draft.unlink(missing_ok=True)
             self.evict()
+        return True
+
+    def delete(self, entries: Collection[Entry]) -> None:
+        """Delete these entries, but not later ones that have replaced them."""
+        for entry in self.entries():
+            if entry in entries:
+                entry.path.unlink(missing_ok=True)
 
     def evict(self) -> None:
         """Delete the least recently used entries until the rest fit the size limit."""
@@ -105,6 +113,14 @@ class CompileStore:
             total += entry.size
             if total > self.max_bytes:
                 entry.path.unlink(missing_ok=True)
+
+
+def _write_file(path: Path, member: zipfile.ZipInfo, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    path.chmod(member.external_attr >> 16 & 0o777 | 0o600)
+    # ninja and Python's bytecode cache judge a file by its time of modification.
+    os.utime(path, ns=(int(member.comment), int(member.comment)))
 
 
 def _write(path: Path, source: Path, names: set[str], earlier: Path) -> None:

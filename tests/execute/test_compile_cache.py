@@ -159,3 +159,32 @@ def test_only_an_initialised_cuda_prevents_a_warm_start_and_the_reports_say_so(p
     warm = {id: cell["attempts"][0]["warm"] for id, cell in outcome.cells.items()}
     assert warm == {id: "[loads]" in id for id in warm} and len(warm) == 4
     assert_warned_once(outcome, "2 attempts started cold, which cost at least", "initialised CUDA")
+
+
+def test_a_running_attempt_gets_the_triton_kernels_of_one_that_has_passed(project):
+    project.write(
+        "kernels.py",
+        """
+        import os, pathlib, time
+
+        def run(config):
+            kernel = pathlib.Path(os.environ["TRITON_CACHE_DIR"], "HASH")
+            started = pathlib.Path("started")
+            if config.vars.name == "writer":
+                while not started.exists():
+                    time.sleep(0.05)
+                kernel.mkdir(parents=True)
+                (kernel / "k.cubin").write_text("code")
+                (kernel / "__grp__k.json").write_text(str(kernel / "k.cubin"))
+                return
+            started.touch()
+            while not kernel.exists():
+                time.sleep(0.05)
+            assert (kernel / "__grp__k.json").read_text() == str(kernel / "k.cubin")
+        """,
+    )
+    outcome = project.run(
+        "function=kernels:run", "vars.name=reader,writer", "cluster.cpus=2", "timeout.total=120", "-m"
+    )
+    assert set(outcome.verdicts.values()) == {"passed"}, outcome.output
+    assert len(entries(project)) == 1

@@ -2,11 +2,14 @@
 
 import json
 import os
+import pickle
 import time
 import zipfile
+import zlib
 
 import pytest
 
+from matrixrun.node.cache_paths import interchangeable_path
 from matrixrun.node.code_version import UnknownCode, code_version
 from matrixrun.node.compile_store import CompileStore, EntryId
 
@@ -19,7 +22,7 @@ def write(path, text=""):
 
 def add(store, folder, name, size=1000, family="f"):
     write(folder / name, "x" * size)
-    store.add(EntryId("p", family, name), folder, [name])
+    store.add(EntryId("p", family, name), folder, [name], [])
 
 
 def names(entries):
@@ -58,11 +61,21 @@ def test_adding_to_an_entry_keeps_its_files_with_their_paths_times_and_modes(tmp
     write(one / "a", f"at {one}/a").chmod(0o755)
     os.utime(one / "a", ns=(5, 1_700_000_000_123_456_789))
     write(two / "sub/b", f"at {two}/sub/b")
-    store.add(entry_id, one, ["a"])
-    store.add(entry_id, two, ["sub/b"])
+    store.add(entry_id, one, ["a"], [])
+    assert not store.add(entry_id, two, ["sub/b"], [])  # It began before the first had passed.
+    assert store.add(entry_id, two, ["sub/b"], store.entries())
     store.extract(*store.entries(), new)
     assert [(new / name).read_text() for name in ("a", "sub/b")] == [f"at {new}/a", f"at {new}/sub/b"]
     assert (new / "a").stat().st_mtime_ns == 1_700_000_000_123_456_789 and os.access(new / "a", os.X_OK)
+
+
+@pytest.mark.parametrize("prefixes", [("/tmp/a/1", "/tmp/longer/1234"), ("/é" * 40, "/x" * 70)])
+def test_one_cache_path_can_replace_another_in_a_pickle_with_a_checksum(prefixes):
+    old, new = (bytes(interchangeable_path(prefix)) for prefix in prefixes)
+    stored = pickle.dumps({"path": old + b"/kernel", "again": [b"at " + old]})
+    moved = stored.replace(old, new)
+    assert new.startswith(prefixes[1].encode()) and pickle.loads(moved)["path"] == new + b"/kernel"
+    assert zlib.crc32(moved) == zlib.crc32(stored)
 
 
 def entry_of_format_1(path, root, name):

@@ -11,9 +11,10 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from matrixrun.cell.driver import resolve
 from matrixrun.cell.drivers.preloading import import_without_cuda
 
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
@@ -36,6 +37,7 @@ _CUDA_MODULES = (
     "vllm.v1.attention.backends.flash_attn",
     "vllm.compilation.backends",
     "vllm.compilation.caching",
+    "vllm.compilation.compiler_interface",
     "vllm.compilation.piecewise_backend",
     "torch._inductor.compile_fx",
     "torch._inductor.fx_passes.joint_graph",
@@ -65,6 +67,8 @@ def preload() -> None:
     import_without_cuda(*_MODULES, *(_CPU_MODULES if current_platform.is_cpu() else _CUDA_MODULES))
     if current_platform.is_cpu():
         _fork_children(type(current_platform))
+    else:
+        _hash_compilers()
     _inspect_models_in_forks()
     _forget_devices(type(current_platform))
     # Otherwise every fork's first collection walks all of these objects, and so copies their pages.
@@ -90,6 +94,13 @@ def attempt() -> Iterator[Callable[[], None]]:
         yield lambda: leaving.__setitem__(0, 1)
     finally:
         gc.unfreeze = unfreeze
+
+
+def _hash_compilers() -> None:
+    """Triton and Inductor each hash their own files once in a process, for the keys of their caches."""
+    for reference in ("triton.runtime.cache:triton_key", "torch._inductor.codecache:torch_key"):
+        with suppress(Exception):
+            resolve(reference)()
 
 
 def _fork_children(platform: Any) -> None:
