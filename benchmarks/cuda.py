@@ -55,12 +55,15 @@ exclude:
   - {size: 3b, engine.seed: ">4"}
   - {size: [7b, 18b], engine.seed: ">3"}
 """
-# Under xdist a test takes only the KV cache that its prompts need, as someone would tune it by hand.
+# Under xdist a test takes only the KV cache that its prompts need, and each worker has its own ports,
+# as someone would tune it by hand.
 _PEER = """
 import gc, json, os, pathlib, random, pytest
 from vllm import LLM, SamplingParams
 
 CONFIGS = json.loads(pathlib.Path("cells.json").read_text())
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ["VLLM_PORT"] = str(20_000 + 100 * int(worker[2:]))
 SMALL = {"gpu_memory_utilization": 0.03, "kv_cache_memory_bytes": 2**30}
 
 @pytest.mark.parametrize("n", range(len(CONFIGS)))

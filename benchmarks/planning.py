@@ -113,6 +113,7 @@ def measure(quick: bool) -> list[Row]:
         write_project(folder)
         # An installed package has bytecode. A checkout gets it from the first commands, which are not timed.
         env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        env["HF_HUB_OFFLINE"] = "1"  # The models are made up, so the hub is not asked for their sizes.
         startups = {
             "hydra": lambda: wall([sys.executable, "-c", "import hydra"], folder, env),
             "help": lambda: wall([*MATRIXRUN, "--help"], folder, env),

@@ -7,6 +7,7 @@ import argparse
 import compileall
 from pathlib import Path
 
+import budgets
 import cuda
 import dispatching
 import engines
@@ -22,6 +23,7 @@ PARTS = {
     "engines": engines.measure,
     "warm": engines.measure_warm,
     "cuda": cuda.measure,
+    "budgets": budgets.measure,
     "gpu": gpu.measure,
     "overhead": overhead.measure,
     "schedules": schedules.measure,

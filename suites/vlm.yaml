@@ -14,6 +14,9 @@ exclude:
   # The shrunk model stands in for SmolVLM only where that cannot be split.
   - {model: smolvlm_shrunk, parallel.tp: 1}
 adjust:
+  # Replicas can race on compiling (vllm-project/vllm#18851), which a filled cache would hide.
+  - when: {parallel.tp: ">=2", parallel.replicas: ">=2"}
+    set: {compile_cache: private}
   - when: {device: cpu}
     set: {workload.rows: 3}
   # Random weights name no colour, and might pick only blanks or end at once. Held to these tokens

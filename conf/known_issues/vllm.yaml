@@ -8,6 +8,7 @@ compile_cache_race:
   when: {parallel.tp: ">=2", parallel.replicas: ">=2"}
   versions: {torch: "<2.8"}
   error: failed to get the hash of the compiled graph
+  kind: compile  # With this kind, its cells start with an empty compile cache.
   strict: false  # A race does not strike every time.
 
 # It follows another fault at start-up. Where the log shows that one, it is the cause, and the cell stays red.

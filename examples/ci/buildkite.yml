@@ -10,6 +10,7 @@ steps:
     parallelism: 2
     agents: {queue: gpu}
     # Buildkite counts jobs from 0. It also cleans the checkout, so the history is kept outside.
+    # The compile cache is in the agent's home folder, and so stays too.
     command: |
       python3 -m venv .venv && .venv/bin/pip install "matrixrun[vllm] @ $$MATRIXRUN_URL"
       SHARD=$$((BUILDKITE_PARALLEL_JOB + 1))

@@ -25,6 +25,7 @@ jobs:
         shard: [1, 2]
     env:
       SHARD: ${{ matrix.shard }}
+      MATRIXRUN_CACHE: .matrixrun
     steps:
       - uses: actions/checkout@v4
       - run: python3 -m venv .venv && .venv/bin/pip install "matrixrun[vllm] @ $MATRIXRUN_URL"
@@ -32,16 +33,20 @@ jobs:
       - uses: actions/cache/restore@v4
         id: history
         with:
-          path: reports/history.json
+          path: |
+            reports/history.json
+            .matrixrun/compile-cache
           key: history-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: history-${{ matrix.shard }}-
-      - run: .venv/bin/matrixrun suite="$SUITE" unfit=fail shard="$SHARD/2" reports.dir="reports/shard-$SHARD"
+      - run: .venv/bin/matrixrun suite="$SUITE" unfit=fail compile_cache_size=2GiB shard="$SHARD/2" reports.dir="reports/shard-$SHARD"
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - uses: actions/cache/save@v4
         if: always()
         with:
-          path: reports/history.json
+          path: |
+            reports/history.json
+            .matrixrun/compile-cache
           key: ${{ steps.history.outputs.cache-primary-key }}
       - uses: actions/upload-artifact@v4
         if: always()

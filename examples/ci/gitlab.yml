@@ -17,11 +17,13 @@ default:
 test:
   extends: .on-gpus
   parallel: 2
+  variables:
+    MATRIXRUN_CACHE: .matrixrun
   script:
-    - .venv/bin/matrixrun suite="$SUITE" unfit=fail shard="$CI_NODE_INDEX/$CI_NODE_TOTAL" reports.dir="reports/shard-$CI_NODE_INDEX"
+    - .venv/bin/matrixrun suite="$SUITE" unfit=fail compile_cache_size=2GiB shard="$CI_NODE_INDEX/$CI_NODE_TOTAL" reports.dir="reports/shard-$CI_NODE_INDEX"
   cache:
     key: history-$CI_NODE_INDEX
-    paths: [reports/history.json]
+    paths: [reports/history.json, .matrixrun/compile-cache/]
     when: always
   artifacts:
     when: always

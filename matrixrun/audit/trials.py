@@ -15,6 +15,7 @@ from matrixrun.core.errors import Exit
 from matrixrun.core.settings import Settings
 from matrixrun.judge.run import Run
 from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.model_sizes import with_model_sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,8 @@ class TrialRunner:
             leaks="report",
             unfit="skip",
         )
-        plan = make_plan(Matrix(self.suites, tuple(cells)), settings, cluster.nodes)
+        matrix = with_model_sizes(Matrix(self.suites, tuple(cells)), self.selection.cwd)
+        plan = make_plan(matrix, settings, cluster.nodes)
         with Path(os.devnull).open("w") as devnull:
             return run_plan(plan, cluster, self.arguments, self.selection.cwd, stream or devnull).run
 

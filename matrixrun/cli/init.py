@@ -53,6 +53,7 @@ _RULES = """\
 #   when: {parallel.tp: ">=2", parallel.replicas: ">=2"}
 #   versions: {torch: "<2.8"}
 #   error: failed to get the hash of the compiled graph
+#   kind: compile
 #   strict: false  # A race does not strike every time.
 """
 

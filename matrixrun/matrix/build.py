@@ -114,6 +114,10 @@ class Builder:
             for each in known
             if each.rule.action == "workaround"
         }
+        # A filled cache would hide the fault of compiling that such a rule is about.
+        if any(parsed.rule.kind == "compile" for parsed in known):
+            stated = {value.key for layer in (view.base.layer, *adjusts, *pinned) for value in layer.values}
+            config = config if "compile_cache" in stated else {**config, "compile_cache": "private"}
         return Cell(
             suite=self.grid.source.name,
             id=identity,

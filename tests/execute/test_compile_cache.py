@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import matrixrun
+
 FAKE_GPUS = Path(__file__).parents[1] / "fake_gpus"
 # Like Triton, it stores an absolute path. Like vLLM with a patched function, it never checks its source.
 COMPILER = """
@@ -188,3 +190,52 @@ def test_a_running_attempt_gets_the_triton_kernels_of_one_that_has_passed(projec
     )
     assert set(outcome.verdicts.values()) == {"passed"}, outcome.output
     assert len(entries(project)) == 1
+
+
+def test_cells_of_the_packaged_compile_race_start_empty_unless_the_key_is_set(tmp_path):
+    def modes(*overrides):
+        (tmp_path / "suites").mkdir(exist_ok=True)
+        (tmp_path / "suites/s.yaml").write_text(
+            "defaults: [/known_issues/vllm, _self_]\nset: {model: distilgpt2}"
+        )
+        sweep = ("suite=s", "parallel.tp=2", "parallel.replicas=1,2", *overrides)
+        return [
+            cell.config["compile_cache"] for cell in matrixrun.load(*sweep, multirun=True, cwd=tmp_path).cells
+        ]
+
+    assert modes() == ["seeded", "private"]
+    assert modes("compile_cache=seeded") == ["seeded", "seeded"]
+
+
+def test_flashinfer_builds_a_kernel_once_although_ninja_would_see_new_paths(project):
+    """The stand-in follows FlashInfer's layout, and builds whenever it is asked to."""
+    project.write("flashinfer/__init__.py", "")
+    project.write("flashinfer/jit/__init__.py", "")
+    project.write(
+        "flashinfer/jit/cpp_ext.py",
+        """
+        def run_ninja(workdir, ninja_file, verbose):
+            print("built", ninja_file.read_text().split()[0])
+            (workdir / "op.so").write_text("code")
+        """,
+    )
+    project.write(
+        "sampler.py",
+        """
+        import os, pathlib
+
+        def run(config):
+            from flashinfer.jit.cpp_ext import run_ninja
+            folder = pathlib.Path(os.environ["FLASHINFER_WORKSPACE_BASE"], "90a/cached_ops/op")
+            folder.mkdir(parents=True, exist_ok=True)
+            ninja_file, text = folder / "build.ninja", f"{config.vars.flags} {folder}"
+            if not ninja_file.exists() or ninja_file.read_text() != text:
+                ninja_file.write_text(text)
+            run_ninja(folder, ninja_file, False)
+        """,
+    )
+    project.write(
+        "suites/s.yaml", "matrix: {step: {a: {vars.flags: O2}, b: {vars.flags: O2}, c: {vars.flags: O3}}}"
+    )
+    outcome = project.run("suite=s", "function=sampler:run", "cluster.cpus=1")
+    assert [outcome.log(f"step={step}") for step in "abc"] == ["built O2\n", "", "built O3\n"], outcome.output

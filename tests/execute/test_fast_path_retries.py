@@ -45,3 +45,19 @@ def test_a_failure_that_changes_without_the_cache_shows_both_causes():
     assert judgement.red and "no compiler" in judgement.reason
     (note,) = judgement.notes
     assert "empty compile cache" in note and "stale kernel" in note
+
+
+def test_on_a_shared_gpu_one_cell_of_each_config_starts_in_the_first_wave():
+    shared = {**MODEL, "resources.gpu_memory": 20 * 2**30, "retry.attempts": 1}
+    cells = [
+        builders.cell({"engine.enforce_eager": e, "engine.seed": n}, set=shared)
+        for e in (False, True)
+        for n in range(4)
+    ]
+    nodes = [builders.node(gpus=1)]
+    cluster = SimulatedCluster(
+        nodes, lambda order, node: (1, failure(phase="run") if order.task == "attempt" else {})
+    )
+    dispatch(cells, nodes, cluster)
+    started = [order.config["engine"]["enforce_eager"] for order in cluster.orders if order.task == "attempt"]
+    assert started[:3] == [False, True, False]

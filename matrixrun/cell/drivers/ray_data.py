@@ -84,8 +84,8 @@ def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, An
     if config["device"] == "cpu" and engine["tensor_parallel_size"] * engine["pipeline_parallel_size"] > 1:
         # Ray Data would choose the ray backend, which vLLM does not have on a CPU.
         engine.setdefault("distributed_executor_backend", "mp")
-    with vllm_warm.attempt():
-        _inspect_ahead(config, engine)
+    vllm_warm.use_attempt_temp_folder()
+    _inspect_ahead(config, engine)
     cpus, store = ray_data_plan.cpus_for(config, processors), ray_data_plan.store_for(config, processors)
     with private_ray.running(cpus=cpus, store=store) as address:
         # An engine core is a child of an actor, and connects to Ray anew for vLLM's ray backend.

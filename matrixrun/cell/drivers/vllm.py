@@ -42,7 +42,8 @@ class Vllm(ModelDriver):
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
-        with private_ray.for_backend(config), vllm_warm.attempt():
+        vllm_warm.use_attempt_temp_folder()
+        with private_ray.for_backend(config):
             skip_collection = vllm_exit.prepare()
             others = multiprocessing.active_children()
             llm = _load(config)

@@ -76,7 +76,8 @@ class VllmServe(Vllm):
     def engine(self, config: Config) -> Iterator[Engine]:
         port, key = _take_port(self.copies(config)), secrets.token_hex(16)
         arguments = command_line(engine_arguments(config), adapters.folders_of(config), port)
-        with private_ray.for_backend(config), vllm_warm.attempt():
+        vllm_warm.use_attempt_temp_folder()
+        with private_ray.for_backend(config):
             skip_collection = vllm_exit.prepare()
             process = multiprocessing.get_context("fork").Process(target=_serve, args=(arguments, key))
             process.start()

@@ -1,17 +1,16 @@
-"""Makes vLLM start and stop quickly in forks of a process that has imported it.
+"""Makes vLLM start quickly in forks of a process that has imported it.
 
 A cold start uses none of this. It reaches into vLLM, so a name that another version lacks costs time only.
 """
 
 import gc
 import importlib
-import mmap
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from matrixrun.cell.driver import resolve
@@ -76,24 +75,14 @@ def preload() -> None:
     _preloaded_in = tempfile.gettempdir()
 
 
-@contextmanager
-def attempt() -> Iterator[Callable[[], None]]:
-    """Make what was imported follow this attempt. Call what it gives just before the engine shuts down."""
+def use_attempt_temp_folder() -> None:
+    """Point the paths that modules derived from the fork server's temp folder at this attempt's."""
     if _preloaded_in is None:
-        yield lambda: None
         return
     tempfile.tempdir = None
     for module, name in _TEMPORARY:
         if isinstance(path := getattr(sys.modules.get(module), name, None), str):
             setattr(sys.modules[module], name, path.replace(_preloaded_in, tempfile.gettempdir(), 1))
-    # On their way out the engine's processes unfreeze and collect every object, only to exit.
-    # They are forks of this one, so a shared byte can tell them when that is all that is left to do.
-    leaving, unfreeze = mmap.mmap(-1, 1), gc.unfreeze
-    gc.unfreeze = lambda: None if leaving[0] else unfreeze()
-    try:
-        yield lambda: leaving.__setitem__(0, 1)
-    finally:
-        gc.unfreeze = unfreeze
 
 
 def _hash_compilers() -> None:
