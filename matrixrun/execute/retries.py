@@ -64,8 +64,8 @@ def _failed_to_start(attempt: Attempt, config: Config) -> bool:
 
 
 def _may_be_due_to_cache(attempt: Attempt, config: Config) -> bool:
-    cause = attempt.cause
-    if not attempt.seeded or cause is None or attempt.ending == "error" or cause.kind in _NOT_DUE_TO_CACHE:
+    cause, seeded = attempt.cause, attempt.seeded and config.get("compile_cache") == "seeded"
+    if not seeded or cause is None or attempt.ending == "error" or cause.kind in _NOT_DUE_TO_CACHE:
         return False
     if not has_model(config):
         return attempt.ending == "failed"
