@@ -19,11 +19,11 @@ from typing import Any
 
 from measuring import HEADER, MATRIXRUN, Row
 
-from matrixrun.api.planning import plan_selection
-from matrixrun.api.selection import Selection
-from matrixrun.core import gpu_budget
-from matrixrun.core.memory import GIB
-from matrixrun.node.hardware import find_cards
+from matrixrun.cell.sizing import gpu_budget
+from matrixrun.cell.sizing.memory import GIB
+from matrixrun.node.devices.hardware import find_cards
+from matrixrun.runner.planning import plan_selection
+from matrixrun.runner.request import Selection
 
 _MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
 _VISION_MODEL = os.environ.get("BENCH_VISION_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")

@@ -20,11 +20,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cause.analyser import Analyser
-from matrixrun.cause.cause import Cause
-from matrixrun.cause.patterns import Patterns
 from matrixrun.cli.log_file import diagnose_log
 from matrixrun.config.causes import load_causes
+from matrixrun.core.cause import Cause
+from matrixrun.diagnose.analyser import Analyser
+from matrixrun.diagnose.patterns import Patterns
 
 PATTERNS = Patterns(load_causes([Path(__file__).parents[1] / "conf"]))
 EXCEPTION = re.compile(r"(?:^|\s)(?:\w+\.)*([A-Z]\w*(?:Error|Exception))(?:\(\w+\))?(?:: (.*)|$)")

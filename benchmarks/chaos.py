@@ -17,7 +17,7 @@ from pathlib import Path
 
 from junitparser import JUnitXml
 
-TESTS = Path(__file__).parents[1] / "tests"
+TESTS = Path(__file__).parents[1] / "tests/helpers"
 sys.path.append(str(TESTS))
 
 from project import Project, eventually  # noqa: E402

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from measuring import HEADER, MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
-from matrixrun.node.hardware import cores, find_cards
+from matrixrun.node.devices.hardware import cores, find_cards
 
 _MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
 _SHARED = """

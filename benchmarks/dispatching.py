@@ -10,17 +10,17 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 
 import builders
 from schedules import CLUSTER, half_shared, make_jobs, make_nodes
-from simulated import SimulatedCluster, dispatch
+from simulated_cluster import SimulatedCluster, dispatch
 
-from matrixrun.plan.bound import lower_bound
-from matrixrun.plan.job import Job
-from matrixrun.plan.schedule import schedule
-from matrixrun.report.journal import Journal
-from matrixrun.report.write import write_reports
+from matrixrun.report.writer import write_reports
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.lower_bound import lower_bound
+from matrixrun.scheduler.schedule import schedule
+from matrixrun.storage.journal import Journal
 
 
 def main(count: int = 100_000) -> None:

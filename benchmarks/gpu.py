@@ -6,7 +6,7 @@ from pathlib import Path
 
 from measuring import MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
-from matrixrun.node.hardware import cores, find_cards
+from matrixrun.node.devices.hardware import cores, find_cards
 
 # As in real suites, small models are the most common. The largest takes half of an 80 GB card.
 _SUITE = """

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrixrun.api.planning import plan_selection
-from matrixrun.api.selection import Selection
 from matrixrun.node.environments import find_tool
+from matrixrun.runner.planning import plan_selection
+from matrixrun.runner.request import Selection
 
 MATRIXRUN = [sys.executable, "-m", "matrixrun"]
 

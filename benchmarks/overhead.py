@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measuring import MATRIXRUN, Row, faster, in_turn, install_apart, pytest_command, wall
 
-from matrixrun.node import loopback
+from matrixrun.cell import loopback
 
 _FILES = {
     "trivial.py": "def run(config):\n    assert config['vars']['n'] >= 0\n",

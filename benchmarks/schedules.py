@@ -18,12 +18,12 @@ from measuring import Row, install_apart
 
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.plan.bound import lower_bound
-from matrixrun.plan.demand import Demand
-from matrixrun.plan.job import Job
-from matrixrun.plan.ledger import shareable
-from matrixrun.plan.schedule import schedule
-from matrixrun.plan.trial import simulate
+from matrixrun.scheduler.allocations import shareable
+from matrixrun.scheduler.demand import Demand
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.lower_bound import lower_bound
+from matrixrun.scheduler.schedule import schedule
+from matrixrun.scheduler.simulation import simulate
 
 GIB = 2**30
 CARD = 80 * GIB

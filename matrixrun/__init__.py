@@ -3,7 +3,7 @@
 # Every cell's process imports this file, in an interpreter that may have none of matrixrun's dependencies.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from matrixrun.api.public import (
+    from matrixrun.api import (
         Cause,
         Cell,
         CellResult,
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# None of these may be a subpackage's name, such as `plan`: importing that would replace it.
+# None of these may be a subpackage's name, such as `report`: importing that would replace it.
 __all__ = [
     "Cause",
     "Cell",
@@ -38,7 +38,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'matrixrun' has no attribute {name!r}")
     import importlib
 
-    return getattr(importlib.import_module("matrixrun.api.public"), name)
+    return getattr(importlib.import_module("matrixrun.api"), name)
 
 
 def __dir__() -> list[str]:

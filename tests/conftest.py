@@ -5,9 +5,11 @@ import pytest
 from no_hub import pytest_runtest_setup  # noqa: F401
 from project import Project
 
+pytest_plugins = ["run_fixtures"]
+
 
 def _with_cells(path):
-    shutil.copy(Path(__file__).with_name("misbehaving.py"), path)
+    shutil.copy(Path(__file__).parent / "helpers/misbehaving.py", path)
     return Project(path)
 
 

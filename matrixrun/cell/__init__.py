@@ -1,1 +1,1 @@
-"""What runs inside an attempt. Imports only the standard library and the cell's engine."""
+"""Runs one attempt, in the cell's own interpreter. The top level is the driver SDK."""

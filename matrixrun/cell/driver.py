@@ -12,11 +12,11 @@ ENTRY_POINTS = "matrixrun.drivers"
 
 _BUILT_IN = {
     "python": "matrixrun.cell.drivers.python:Python",
-    "pytest": "matrixrun.cell.drivers.pytest:Pytest",
-    "ray_data": "matrixrun.cell.drivers.ray_data:RayData",
-    "transformers": "matrixrun.cell.drivers.transformers:Transformers",
-    "vllm": "matrixrun.cell.drivers.vllm:Vllm",
-    "vllm_serve": "matrixrun.cell.drivers.vllm_serve:VllmServe",
+    "pytest": "matrixrun.cell.drivers.pytest.driver:Pytest",
+    "ray_data": "matrixrun.cell.drivers.ray_data.driver:RayData",
+    "transformers": "matrixrun.cell.drivers.transformers.driver:Transformers",
+    "vllm": "matrixrun.cell.drivers.vllm.offline:Vllm",
+    "vllm_serve": "matrixrun.cell.drivers.vllm.serve:VllmServe",
 }
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.driver import Config
-from matrixrun.core.model_config import overridden
+from matrixrun.cell.sizing.model_config import overridden
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LIST_SECONDS = 20

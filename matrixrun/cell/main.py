@@ -38,10 +38,10 @@ def main() -> int:
 def _run(config: Config) -> Metrics:
     if config["driver"] in ("python", "pytest") or not config["workload"]["checks"].get("function"):
         return driver_of(config).run(config)
-    from matrixrun.cell import own_check
+    from matrixrun.cell.workload import check_function
 
     # Found first, so that a misspelt name costs no engine start.
-    check = own_check.prepare(config["workload"])
+    check = check_function.prepare(config["workload"])
     metrics = driver_of(config).run(config)
     check()
     return metrics

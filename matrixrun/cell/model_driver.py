@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from matrixrun.cell import adapters, channel, hub, outputs, replicas
+from matrixrun.cell import channel, hub, outputs, replicas
 from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.rows import POOLING, Batch, batches_of
-from matrixrun.core import memory
+from matrixrun.cell.sizing import memory
+from matrixrun.cell.workload import adapters
+from matrixrun.cell.workload.rows import POOLING, Batch, batches_of
 
 TOP_N = 5
 

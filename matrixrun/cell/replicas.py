@@ -12,10 +12,10 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from matrixrun.cause.cause import Cause
 from matrixrun.cell import channel, shutdown
 from matrixrun.cell.driver import Failed
 from matrixrun.cell.subprocesses import describe_exit, ends_within
+from matrixrun.core.cause import Cause
 
 T = TypeVar("T")
 Meet = Callable[[str], None]

@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line: parses arguments, prints, and sets the exit code."""

@@ -9,7 +9,7 @@ from matrixrun.cli.commands import COMMANDS
 from matrixrun.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from matrixrun.api.selection import Selection
+    from matrixrun.runner.request import Selection
 
 Arguments = argparse.Namespace
 
@@ -76,7 +76,7 @@ def declare_run_folder(parser: Parser) -> None:
 
 
 def selection_of(arguments: Arguments) -> "Selection":
-    from matrixrun.api.selection import Selection
+    from matrixrun.runner.request import Selection
 
     return Selection(
         overrides=arguments.overrides,

@@ -13,8 +13,8 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.audit.audit_report import to_json, to_text
-    from matrixrun.audit.lifting import audit
+    from matrixrun.triage.known_issues.audit import audit
+    from matrixrun.triage.known_issues.audit_report import to_json, to_text
 
     result = audit(selection_of(arguments), sys.stderr)
     if arguments.json:

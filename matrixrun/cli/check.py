@@ -13,12 +13,12 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.audit.check import check_rules
-    from matrixrun.audit.survey import load_inventory
-    from matrixrun.cause.patterns import Patterns
     from matrixrun.config.causes import load_causes
-    from matrixrun.judge.run import day_of
+    from matrixrun.diagnose.patterns import Patterns
     from matrixrun.report.text import plural
+    from matrixrun.results.run import day_of
+    from matrixrun.triage.known_issues.check import check_rules
+    from matrixrun.triage.known_issues.inventory import load_inventory
 
     # Filters are dropped, because a rule may take effect on any of its suite's cells.
     selection = dataclasses.replace(selection_of(arguments), only=(), cells=())

@@ -9,7 +9,7 @@ from typing import Any
 from matrixrun.cli.arguments import Arguments, Parser, parser_of
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
 from matrixrun.config import keys
-from matrixrun.config.search import list_options
+from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import ConfigError, Exit
 
 _SCRIPTS = {

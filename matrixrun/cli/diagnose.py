@@ -5,13 +5,13 @@ from io import BufferedReader
 from pathlib import Path
 from typing import cast
 
-from matrixrun.cause.patterns import Patterns
 from matrixrun.cli.arguments import Arguments, Parser, declare_config_dir, declare_json
 from matrixrun.cli.log_file import diagnose_log
 from matrixrun.cli.output import print_json, say
 from matrixrun.config.causes import load_causes
-from matrixrun.config.search import conf_dirs
+from matrixrun.config.search_path import conf_dirs
 from matrixrun.core.errors import ConfigError, Exit
+from matrixrun.diagnose.patterns import Patterns
 
 
 def declare(parser: Parser) -> None:

@@ -13,7 +13,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.api.doctor import examine
+    from matrixrun.cli.health_checks import examine
 
     code = Exit.OK
     for topic, finding in examine():

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from matrixrun.cli.commands import COMMANDS, config_dirs_in
-from matrixrun.config.search import list_options
+from matrixrun.config.search_path import list_options
 from matrixrun.report.text import inert, printable
 
 _EXAMPLES = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
 from matrixrun.config import keys
-from matrixrun.config.search import list_options
+from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import nearest
 
 

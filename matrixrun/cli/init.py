@@ -6,7 +6,7 @@ from pathlib import Path
 from matrixrun.cli.arguments import Arguments, Parser
 from matrixrun.cli.output import say
 from matrixrun.cli.schema import KINDS, schema_text
-from matrixrun.config.search import SUFFIXES
+from matrixrun.config.search_path import SUFFIXES
 from matrixrun.core.errors import Exit, RunError
 
 _SUITE = """\

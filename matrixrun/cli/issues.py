@@ -15,10 +15,10 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.audit.github import GitHub
-    from matrixrun.audit.issues import list_rules, to_json, to_text
-    from matrixrun.audit.survey import load_inventory
-    from matrixrun.judge.run import day_of
+    from matrixrun.results.run import day_of
+    from matrixrun.triage.known_issues.github import GitHub
+    from matrixrun.triage.known_issues.inventory import load_inventory
+    from matrixrun.triage.known_issues.issues import list_rules, to_json, to_text
 
     github = GitHub(os.environ) if arguments.online else None
     inventory = load_inventory(selection_of(arguments))

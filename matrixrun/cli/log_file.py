@@ -11,9 +11,9 @@ from itertools import chain
 
 from charset_normalizer import from_bytes
 
-from matrixrun.cause.analyser import Analyser
-from matrixrun.cause.cause import Cause
-from matrixrun.cause.patterns import Patterns
+from matrixrun.core.cause import Cause
+from matrixrun.diagnose.analyser import Analyser
+from matrixrun.diagnose.patterns import Patterns
 
 _CHUNK_SIZE = 1024 * 1024
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]

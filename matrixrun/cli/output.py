@@ -25,7 +25,7 @@ def complain(text: str) -> None:
 
 def publish_summary(folder: Path) -> None:
     """A summary that CI cannot take is no reason to fail a run."""
-    from matrixrun.report.summary import append_step_summary
+    from matrixrun.report.markdown import append_step_summary
 
     if problem := append_step_summary(folder):
         complain(problem)

@@ -14,10 +14,10 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.api.planning import plan_selection
     from matrixrun.report.plan import plan_json, plan_text
     from matrixrun.report.sharing import saving_json, saving_of_plan, saving_text
     from matrixrun.report.text import printable
+    from matrixrun.runner.planning import plan_selection
 
     selection = selection_of(arguments)
     plan = plan_selection(selection)

@@ -16,14 +16,14 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.api.merging import merge
-    from matrixrun.history.store import history_path, load_history
-    from matrixrun.report.difference import difference_text
-    from matrixrun.report.folder import open_folder
-    from matrixrun.report.journal import read_run
-    from matrixrun.report.terminal import Terminal
+    from matrixrun.report.regressions import difference_text
+    from matrixrun.report.terminal.reporter import Terminal
     from matrixrun.report.trends import trends_text
-    from matrixrun.report.write import write_reports
+    from matrixrun.report.writer import write_reports
+    from matrixrun.runner.merge import merge
+    from matrixrun.storage.history.store import history_path, load_history
+    from matrixrun.storage.journal import read_run
+    from matrixrun.storage.run_folder import open_folder
 
     merging = len(arguments.folders) > 1 or arguments.into is not None
     if merging and not arguments.folders:

@@ -13,8 +13,8 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.api.again import red_cells
-    from matrixrun.api.running import run_selection
+    from matrixrun.runner.execution import run_selection
+    from matrixrun.runner.resume import red_cells
 
     selection = red_cells(arguments.folder, arguments.overrides)
     if selection is None:

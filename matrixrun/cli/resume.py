@@ -15,7 +15,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.api.again import resume
+    from matrixrun.runner.resume import resume
 
     finished = resume(arguments.folder, arguments.overrides, sys.stdout)
     publish_summary(finished.folder)

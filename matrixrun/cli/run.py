@@ -18,12 +18,12 @@ def declare(parser: Parser) -> None:
 def execute(arguments: Arguments) -> Exit:
     selection = selection_of(arguments)
     if arguments.cfg:
-        from matrixrun.api.planning import expand_here, with_workarounds
-        from matrixrun.matrix.describe import as_yaml
+        from matrixrun.report.resolved_config import as_yaml
+        from matrixrun.runner.planning import expand_here, with_workarounds
 
         say(as_yaml(with_workarounds(*expand_here(selection)[:2])).rstrip("\n"))
         return Exit.OK
-    from matrixrun.api.running import run_selection
+    from matrixrun.runner.execution import run_selection
 
     finished = run_selection(selection, sys.stdout)
     publish_summary(finished.folder)

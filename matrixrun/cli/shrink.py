@@ -15,9 +15,9 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> Exit:
-    from matrixrun.api.running import run_selection
-    from matrixrun.audit.shrink import shrink
-    from matrixrun.audit.trials import signal_exit_code
+    from matrixrun.runner.execution import run_selection
+    from matrixrun.triage.shrink.shrink import shrink
+    from matrixrun.triage.trials import signal_exit_code
 
     if len(arguments.cell) > 1:
         raise ConfigError("shrink", "it takes one --cell at a time")

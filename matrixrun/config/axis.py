@@ -8,8 +8,8 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.layer import Layer, flatten, is_key, read_layer
-from matrixrun.config.node import Bare, Node
-from matrixrun.config.values import AS_TYPED, TEXT
+from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.value_types import AS_TYPED, TEXT
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.quantity import parse_size
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cause.cause import KINDS
-from matrixrun.cause.patterns import CONDITIONS, LISTS, compile_pattern
-from matrixrun.config.node import Node
-from matrixrun.config.reader import read_yaml
-from matrixrun.config.search import SUFFIXES
-from matrixrun.config.values import check_fields
+from matrixrun.config.search_path import SUFFIXES
+from matrixrun.config.source_value import Node
+from matrixrun.config.value_types import check_fields
+from matrixrun.config.yaml_reader import read_yaml
+from matrixrun.core.cause import KINDS
 from matrixrun.core.errors import nearest
+from matrixrun.diagnose.patterns import CONDITIONS, LISTS, compile_pattern
 
 
 def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:

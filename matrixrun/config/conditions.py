@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from matrixrun.config import keys
-from matrixrun.config.node import Bare, Node
-from matrixrun.config.values import AS_TYPED, COUNT, SIZE, TEXT, ValueType
+from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.value_types import AS_TYPED, COUNT, SIZE, TEXT, ValueType
 from matrixrun.core.when import amount, comparisons, is_glob, is_kept_as_typed, release
 
 When = tuple[Mapping[str, Any], ...]

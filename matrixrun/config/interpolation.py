@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from matrixrun.config.node import Bare, Node
-from matrixrun.config.values import ValueType
+from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.value_types import ValueType
 from matrixrun.core.errors import ConfigError, nearest
 
 _MAX_CHARACTERS = 2**20

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from matrixrun.cause.cause import KINDS
-from matrixrun.config import values
-from matrixrun.config.node import Node
-from matrixrun.config.values import TEXT, ValueType, choice, list_of, optional
+from matrixrun.config import value_types
+from matrixrun.config.source_value import Node
+from matrixrun.config.value_types import TEXT, ValueType, choice, list_of, optional
+from matrixrun.core.cause import KINDS
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Settings
@@ -70,25 +70,25 @@ def _read_driver(node: Node, key: str) -> str:
 
 # The readers that the annotations in core/key_types.py name.
 _READERS = {
-    "count": values.COUNT,
-    "count_or_zero": values.integer(0),
-    "cores": values.number("a number of cores above 0", lambda value: value > 0),
-    "fraction": values.number("a share from 0 to below 1, such as 0.1", lambda value: 0 <= value < 1),
-    "duration": values.DURATION,
-    "memory_size": values.SIZE,
-    "file_size": values.size(min_plain_bytes=1024),
-    "gpu_budget": values.size("auto"),
-    "replicas": values.REPLICAS,
-    "argument": values.ARGUMENT,
-    "as_typed": values.AS_TYPED,
+    "count": value_types.COUNT,
+    "count_or_zero": value_types.integer(0),
+    "cores": value_types.number("a number of cores above 0", lambda value: value > 0),
+    "fraction": value_types.number("a share from 0 to below 1, such as 0.1", lambda value: 0 <= value < 1),
+    "duration": value_types.DURATION,
+    "memory_size": value_types.SIZE,
+    "file_size": value_types.size(min_plain_bytes=1024),
+    "gpu_budget": value_types.size("auto"),
+    "replicas": value_types.REPLICAS,
+    "argument": value_types.ARGUMENT,
+    "as_typed": value_types.AS_TYPED,
     # The driver may be left unset in a suite, though a resolved config always has one.
     "driver": optional(ValueType(_read_driver, {"type": "string", "examples": list(DRIVERS)}, is_text=True)),
-    "command": values.COMMAND,
-    "function": values.pattern("module:name", r"[\w./-]+:[\w.]+"),
+    "command": value_types.COMMAND,
+    "function": value_types.pattern("module:name", r"[\w./-]+:[\w.]+"),
     "retry_kind": choice(*KINDS, "any"),
-    "file": values.FILE,
-    "coverage": values.COVERAGE,
-    "shard": values.SHARD,
+    "file": value_types.FILE,
+    "coverage": value_types.COVERAGE,
+    "shard": value_types.SHARD,
 }
 
 
@@ -105,7 +105,7 @@ def _value_type(annotation: Any) -> ValueType:
         return list_of(_value_type(arguments[0]))
     if origin is Mapping:  # The type is that of one entry. Null is allowed, and removes the entry.
         return optional(TEXT) if arguments[1] is str else _value_type(arguments[1])
-    return {str: TEXT, bool: values.BOOLEAN}[annotation]
+    return {str: TEXT, bool: value_types.BOOLEAN}[annotation]
 
 
 def declared_keys(defaults: Any, prefix: str = "") -> Iterator[Key]:

@@ -7,9 +7,9 @@ from typing import Any, Final
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, is_deferred, is_mandatory
-from matrixrun.config.node import Node
-from matrixrun.config.reader import MAX_DEPTH
-from matrixrun.config.values import AS_TYPED, TEXT, ValueType, optional
+from matrixrun.config.source_value import Node
+from matrixrun.config.value_types import AS_TYPED, TEXT, ValueType, optional
+from matrixrun.config.yaml_reader import MAX_DEPTH
 
 UNSET: Final = object()
 """Assigning this removes an entry from an open mapping such as `env`."""

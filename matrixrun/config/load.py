@@ -9,11 +9,11 @@ from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
 from matrixrun.config.interpolation import Resolver
 from matrixrun.config.layer import Assignment, Layer, deletion, is_key, put, read_layer
-from matrixrun.config.library import Library
 from matrixrun.config.overrides import Override, override_key, parse_override
-from matrixrun.config.search import SUFFIXES
+from matrixrun.config.repository import Library
+from matrixrun.config.search_path import SUFFIXES
 from matrixrun.config.suite import Source, read_suite
-from matrixrun.config.values import TEXT
+from matrixrun.config.value_types import TEXT
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Settings
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from matrixrun.config.node import Node
+from matrixrun.config.source_value import Node
 from matrixrun.core.errors import ConfigError
 
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^\s=~+<>!,]+)(?:=(.*))?", re.DOTALL)
@@ -39,7 +39,7 @@ def parse_override(argument: str, list_options: Callable[[str], Iterable[str]]) 
     prefix, key, text = match.groups()
     if prefix == "~":
         return Override(key, (), False, where)
-    from matrixrun.config.grammar import parse_values  # Hydra is slow to import.
+    from matrixrun.config.override_values import parse_values  # Hydra is slow to import.
 
     return Override(key, *parse_values(key, text, where, lambda: list(list_options(key))), where)
 

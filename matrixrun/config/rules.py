@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from matrixrun.cause.cause import KINDS
 from matrixrun.config.conditions import dotted, read_when
 from matrixrun.config.layer import UNSET, Assignment, Layer, read_layer
-from matrixrun.config.node import Node
-from matrixrun.config.values import BOOLEAN, TEXT, check_fields, choice
+from matrixrun.config.source_value import Node
+from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
+from matrixrun.core.cause import KINDS
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.rule import Action, Rule
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, get_args
 
-from matrixrun.cause.cause import KINDS
 from matrixrun.config import keys, rules
 from matrixrun.config.conditions import HARDWARE
 from matrixrun.config.suite import CASE_FIELDS, SUITE_FIELDS
-from matrixrun.config.values import BOOLEAN, COUNT, TEXT, choice, optional
+from matrixrun.config.value_types import BOOLEAN, COUNT, TEXT, choice, optional
+from matrixrun.core.cause import KINDS
 from matrixrun.core.rule import Action
 
 Schema = Mapping[str, Any]

@@ -8,10 +8,10 @@ from pathlib import Path
 from matrixrun.config import keys
 from matrixrun.config.axis import Axis, read_axes
 from matrixrun.config.layer import Layer, read_layer
-from matrixrun.config.library import Fragment, Library, read_fragment
-from matrixrun.config.node import Node
+from matrixrun.config.repository import Fragment, Library, read_fragment
 from matrixrun.config.rules import Draft, read_drafts
-from matrixrun.config.values import TEXT, check_fields
+from matrixrun.config.source_value import Node
+from matrixrun.config.value_types import TEXT, check_fields
 from matrixrun.core.errors import ConfigError
 
 CASE_FIELDS = ("description", "set", "matrix", "exclude", "include", "adjust")

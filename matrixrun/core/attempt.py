@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from matrixrun.cause.cause import Cause
+from matrixrun.core.cause import Cause
 from matrixrun.core.machine import Facts
 
 # error:       matrixrun could not try or judge it (a lost node, an environment, a download)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from matrixrun.cause.cause import Cause
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import Settings

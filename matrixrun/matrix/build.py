@@ -16,10 +16,10 @@ from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
-from matrixrun.matrix.collect import AXIS, Collection
 from matrixrun.matrix.grid import Grid, Product, Step
 from matrixrun.matrix.ids import cell_id
-from matrixrun.matrix.rulebook import Rulebook
+from matrixrun.matrix.pytest_collection import AXIS, Collection
+from matrixrun.matrix.suite_rules import Rulebook
 
 _NOTHING: Mapping[str, Any] = {}
 

@@ -15,7 +15,7 @@ from typing import Any
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.expand import Matrix
-from matrixrun.matrix.select import with_baselines
+from matrixrun.matrix.filters import with_baselines
 
 MAX_COMBINATIONS = 1_000_000
 _LOOKUPS = 1_000_000

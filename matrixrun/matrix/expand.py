@@ -14,10 +14,10 @@ from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.settings import Device
 from matrixrun.core.when import accepts
 from matrixrun.matrix.build import Builder
-from matrixrun.matrix.collect import AXIS
 from matrixrun.matrix.grid import grids
 from matrixrun.matrix.ids import cell_id, term
-from matrixrun.matrix.rulebook import Rulebook
+from matrixrun.matrix.pytest_collection import AXIS
+from matrixrun.matrix.suite_rules import Rulebook
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from matrixrun.config import keys
 from matrixrun.config.axis import Axis, Option, read_option, read_options, require_apart, require_within_limit
 from matrixrun.config.conditions import When, dotted, read_when
 from matrixrun.config.layer import Layer, flatten, is_key, overlap, read_layer
-from matrixrun.config.library import Library
 from matrixrun.config.load import Request, layer_of_override
-from matrixrun.config.node import Node
 from matrixrun.config.overrides import Override
+from matrixrun.config.repository import Library
+from matrixrun.config.source_value import Node
 from matrixrun.config.suite import Block, Source
-from matrixrun.config.values import TEXT, check_fields
+from matrixrun.config.value_types import TEXT, check_fields
 from matrixrun.core.errors import ConfigError, nearest
 from matrixrun.core.masking import masked_label
 from matrixrun.core.when import comparisons, is_glob

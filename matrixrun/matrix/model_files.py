@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import hub
+from matrixrun.cell.sizing.shape import count_of
 from matrixrun.core.cell import digest, lookup
 from matrixrun.core.files import atomic_write
-from matrixrun.core.shape import count_of
 from matrixrun.node.folders import cache_folder
 
 # All models are asked for at once, so a hub that does not answer costs this much in all.

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from matrixrun.cell.sizing.gpu_budget import draft_model
+from matrixrun.cell.sizing.model_config import overridden, sizes_of
+from matrixrun.cell.sizing.shape import SIZES
 from matrixrun.core.cell import Cell, Config, has_model
-from matrixrun.core.gpu_budget import draft_model
-from matrixrun.core.model_config import overridden, sizes_of
-from matrixrun.core.shape import SIZES
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_files import ModelFiles, Source, read_models
 

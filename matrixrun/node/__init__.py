@@ -1,1 +1,1 @@
-"""Starts, watches and cleans up after attempts on one machine. Standard library only."""
+"""Supervises attempts on one machine."""

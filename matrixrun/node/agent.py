@@ -11,19 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cause.cause import Cause
 from matrixrun.core.attempt import Leak, Slowdown
+from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config, digest
-from matrixrun.node import hardware, variables
-from matrixrun.node.claims import claim_ports
+from matrixrun.node import env_vars
 from matrixrun.node.compile_cache import AttemptCache
+from matrixrun.node.devices import hardware
+from matrixrun.node.devices.gpu_monitor import GpuWatch
 from matrixrun.node.environments import interpreter
-from matrixrun.node.gpus import GpuWatch
+from matrixrun.node.fork_server_pool import Servers, ServerSpec
 from matrixrun.node.launch import Launcher, can_start_warm
+from matrixrun.node.locks import claim_ports
 from matrixrun.node.messages import Ended, Message, Order, Phase, Setup
 from matrixrun.node.outbox import Outbox
-from matrixrun.node.servers import Servers, ServerSpec
-from matrixrun.node.task import Task, line_of
+from matrixrun.node.process_spec import Task, line_of
 
 _DOWNLOADS_AT_ONCE = 2
 _SAMPLE_EVERY = 0.25
@@ -33,7 +34,7 @@ _IMPORTS_WITHIN = 600.0
 
 class Agent:
     def __init__(self, setup: Setup) -> None:
-        variables.install_site(setup.work)
+        env_vars.install_site(setup.work)
         self._setup = setup
         self._servers, self._launcher, self._outbox = Servers(setup), Launcher(setup), Outbox()
         self._cards = hardware.find_cards(hardware.visible_ids(setup.environ)) or {}
@@ -126,7 +127,7 @@ class Agent:
         import_path = [*self._launcher.import_path(order.config), *self._probes[python].import_path]
         cache = AttemptCache(self._setup, order, import_path, self._platform(order, python))
         with claim_ports() as first_port:
-            own = variables.port_variables(first_port) | variables.cache_variables(str(cache.folder))
+            own = env_vars.port_variables(first_port) | env_vars.cache_variables(str(cache.folder))
             if self._cards and not {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"} & self._setup.environ.keys():
                 own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order of NVML, whose numbers these are.
             server = self._launcher.server(order.config, python, order.warm)
@@ -203,7 +204,7 @@ class Agent:
 
 def start_ahead(setup: Setup, configs: Iterable[Config]) -> Servers:
     """Start the servers that these cells will ask for, where no environment has to be built first."""
-    variables.install_site(setup.work)
+    env_vars.install_site(setup.work)
     servers, launcher = Servers(setup), Launcher(setup)
     for config in configs:
         python, build = interpreter(config["environment"], setup)

@@ -6,9 +6,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from matrixrun.cause.cause import Cause
 from matrixrun.cell import channel
 from matrixrun.cell import main as cell
+from matrixrun.core.cause import Cause
 from matrixrun.node.versions import import_path, installed_versions
 
 INSTALL_HINT = (

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cause.cause import Cause
 from matrixrun.cell import channel
+from matrixrun.core.cause import Cause
 from matrixrun.core.cell import digest
 from matrixrun.node.folders import cache_folder, locked, remove_tree
 from matrixrun.node.messages import Setup

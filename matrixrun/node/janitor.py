@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from matrixrun.node import processes
+from matrixrun.cell import processes
 from matrixrun.node.folders import remove_tree
 
 

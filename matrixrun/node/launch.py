@@ -9,11 +9,11 @@ from pathlib import Path
 from matrixrun.cell import main as cell
 from matrixrun.core.cell import Config, digest, has_model
 from matrixrun.core.secrets import find_secrets
-from matrixrun.node import variables
+from matrixrun.node import env_vars
 from matrixrun.node.environments import find_tool
+from matrixrun.node.fork_server_pool import ServerSpec
 from matrixrun.node.messages import Order, Setup
-from matrixrun.node.servers import ServerSpec
-from matrixrun.node.task import Task
+from matrixrun.node.process_spec import Task
 
 # A download prints nothing for long stretches, and how long it may take has nothing to do with the cell.
 _PREPARATION_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
@@ -34,10 +34,10 @@ class Launcher:
             return ServerSpec(python=sys.executable, variables={})
         env = {**cell.variables(dict(config)), **config["env"]}
         if "PYTHONPATH" in env:
-            env["PYTHONPATH"] = variables.python_path(self._setup, (), env)
+            env["PYTHONPATH"] = env_vars.python_path(self._setup, (), env)
         # With no imports to get wrong, one server can serve cells whose variables differ.
         if not has_model(config) and not config["environment"]["preload"]:
-            return ServerSpec(python=python, variables=variables.read_at_start(env))
+            return ServerSpec(python=python, variables=env_vars.read_at_start(env))
         needed = {key: config[key] for key in ("driver", "device", "env")}
         needed["environment"] = {"preload": config["environment"]["preload"]}
         return ServerSpec(python=python, variables=env, config=needed, paths=self._paths(config))
@@ -55,14 +55,14 @@ class Launcher:
         return Task(
             command=command or [python, "-m", "matrixrun.node.entry", order.task],
             variables={
-                "PATH": variables.search_path(setup, python),
+                "PATH": env_vars.search_path(setup, python),
                 "RAY_TMPDIR": f"{scratch}/tmp",
                 "RAY_AUTH_TOKEN": secrets.token_hex(16),
-                **variables.cache_variables(scratch),
+                **env_vars.cache_variables(scratch),
                 **own,
                 **cell.variables(dict(config)),
                 **config["env"],
-                "PYTHONPATH": variables.python_path(setup, paths if attempt else (), config["env"]),
+                "PYTHONPATH": env_vars.python_path(setup, paths if attempt else (), config["env"]),
                 "CUDA_VISIBLE_DEVICES": ",".join(order.gpus),
                 "MATRIXRUN_ATTEMPT": str(order.number),
                 "MATRIXRUN_OUT": stem,
@@ -90,7 +90,7 @@ class Launcher:
 
     def import_path(self, config: Config) -> list[str]:
         """Return the folders that a cell imports from before those of its interpreter."""
-        return variables.python_path(self._setup, self._paths(config), config["env"]).split(os.pathsep)[1:]
+        return env_vars.python_path(self._setup, self._paths(config), config["env"]).split(os.pathsep)[1:]
 
     def _paths(self, config: Config) -> tuple[str, ...]:
         paths = config["environment"]["paths"]

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from matrixrun.cause.analyser import Analyser
-from matrixrun.cause.cause import Cause
-from matrixrun.cause.patterns import Patterns
+from matrixrun.core.cause import Cause
+from matrixrun.diagnose.analyser import Analyser
+from matrixrun.diagnose.patterns import Patterns
 from matrixrun.node.masking import Masker
 
 _CUT = b"\n[matrixrun: output was left out here, to keep this log under reports.log_cap]\n"

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from matrixrun.node.processes import Process, read
+from matrixrun.cell.processes import Process, read
 
 _MOST_PROCESSES = 64
 _SECONDS_EACH = 10

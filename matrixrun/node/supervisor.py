@@ -12,18 +12,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cause.cause import Cause
-from matrixrun.cause.patterns import Patterns
+from matrixrun.cell import processes
 from matrixrun.core.attempt import Ending
-from matrixrun.node import endings, processes
-from matrixrun.node.census import Census
-from matrixrun.node.child import become_cell
+from matrixrun.core.cause import Cause
+from matrixrun.diagnose.patterns import Patterns
+from matrixrun.node import exit_status
+from matrixrun.node.cell_process import become_cell
 from matrixrun.node.folders import remove_tree
 from matrixrun.node.log import Log
 from matrixrun.node.masking import Masker, mask_files
-from matrixrun.node.shm import SharedMemory
+from matrixrun.node.process_monitor import Census
+from matrixrun.node.process_spec import Task, line_of
+from matrixrun.node.shared_memory import SharedMemory
 from matrixrun.node.stacks import dump_stacks
-from matrixrun.node.task import Task, line_of
 from matrixrun.node.watchdog import Alarm, Watchdog
 
 _TICK = 0.2
@@ -183,24 +184,26 @@ class Supervisor:
             self._wait_for_children(0 if self._stopped else _SHUTDOWN_GRACE)
             # A model driver has sent its result by now, so this is an error of its engine's shutdown.
             if self._status and self._phase == "shutdown" and self._result and not self._result["cause"]:
-                self._leak("shutdown", [endings.of_status(self._status, "the process").message + " at exit"])
+                self._leak(
+                    "shutdown", [exit_status.of_status(self._status, "the process").message + " at exit"]
+                )
                 self._status = 0
             passed = self._status == 0 and (self._result or not self._task.reports)
             logged = None if passed else self._log.cause()
             recent = self._watchdog.troubled or self._fatal_at > time.monotonic() - 2 * _SHUTDOWN_GRACE
-            return endings.after_exit(self._status, self._result, logged, self._task.reports, recent)
+            return exit_status.after_exit(self._status, self._result, logged, self._task.reports, recent)
         if alarm is None:
             return "interrupted", None
         self._save_stacks()
         if alarm.limit == "exit":
             self._notes.append(f"It {alarm.text}.")
-            return endings.after_exit(0, self._result, None, True, False)
+            return exit_status.after_exit(0, self._result, None, True, False)
         fault = (self._log.cause() or self._death) if self._watchdog.troubled else None
         if fault:
             self._notes.append(f"Ended by the watchdog after this fault: {alarm.text}.")
         elif logged := self._log.cause():
             self._notes.append(f"Earlier, it logged {logged}")
-        return endings.after_alarm(alarm, self._phase, fault)
+        return exit_status.after_alarm(alarm, self._phase, fault)
 
     def _save_stacks(self) -> None:
         text, note = dump_stacks(processes.living(), self._task.py_spy)

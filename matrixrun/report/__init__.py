@@ -1,1 +1,1 @@
-"""Turns a run's events into terminal output and report files."""
+"""Renders a run's results for people and for CI systems."""

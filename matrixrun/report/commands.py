@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from matrixrun.core.cell import Cell
 from matrixrun.core.secrets import masks_pattern, variable_of
-from matrixrun.judge.run import Run
 from matrixrun.report.text import inert, printable
+from matrixrun.results.run import Run
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=,./-][\w@%+=:,./-]*", re.ASCII)
 

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from matrixrun.cause.grouping import signature
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Rule
-from matrixrun.judge.explain import failure_groups
-from matrixrun.judge.run import CellRecord, Run
-from matrixrun.judge.standing import is_expired, standing
-from matrixrun.judge.verdict import Judgement, Verdict
-from matrixrun.report import account
-from matrixrun.report.account import Judged
+from matrixrun.diagnose.signature import signature
+from matrixrun.report import describe
+from matrixrun.report.describe import Judged
 from matrixrun.report.slowdowns import slowdown_warnings
 from matrixrun.report.text import plural
+from matrixrun.results.failures.groups import failure_groups
+from matrixrun.results.rule_status import is_expired, standing
+from matrixrun.results.run import CellRecord, Run
+from matrixrun.results.verdict import Judgement, Verdict
 
 # The worst first.
 _ORDER: tuple[Verdict, ...] = (
@@ -62,7 +62,7 @@ class Findings:
 
 
 def findings_of(run: Run, judged: Judged) -> Findings:
-    counts = account.count_verdicts(run, judged)
+    counts = describe.count_verdicts(run, judged)
     failures = _failures(run, judged)
     if run.cut_short or counts["not_run"]:
         outcome = "Aborted"

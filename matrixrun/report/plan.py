@@ -10,10 +10,10 @@ from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
 from matrixrun.core.units import size
-from matrixrun.plan.demand import Demand, demand_of
-from matrixrun.plan.schedule import Schedule
 from matrixrun.report.text import duration, printable
 from matrixrun.report.timeline import timeline
+from matrixrun.scheduler.demand import Demand, demand_of
+from matrixrun.scheduler.schedule import Schedule
 
 FORMAT = 1
 _MOST_CELLS = 200

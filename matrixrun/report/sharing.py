@@ -6,13 +6,13 @@ from typing import Any
 from matrixrun.core.cell import Cell
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.judge.run import Run
-from matrixrun.plan.demand import demand_of, why_no_room
-from matrixrun.plan.job import Job
-from matrixrun.plan.schedule import Schedule
-from matrixrun.plan.sharing import KEY, VALUE, Saving, estimate_saving, takes_whole_gpus
-from matrixrun.report.account import total_seconds
+from matrixrun.report.describe import total_seconds
 from matrixrun.report.text import duration
+from matrixrun.results.run import Run
+from matrixrun.scheduler.demand import demand_of, why_no_room
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.schedule import Schedule
+from matrixrun.scheduler.sharing import KEY, VALUE, Saving, estimate_saving, takes_whole_gpus
 
 
 def saving_of_plan(

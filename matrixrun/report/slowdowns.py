@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from matrixrun.core.attempt import Attempt, Slowdown
-from matrixrun.judge.run import Run
 from matrixrun.report.text import duration, plural
+from matrixrun.results.run import Run
 
 
 def slowdown_warnings(run: Run) -> list[str]:

@@ -4,19 +4,19 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from matrixrun.cause.grouping import signature
 from matrixrun.core.events import TrendFound
 from matrixrun.core.plural import plural
-from matrixrun.history.records import History
-from matrixrun.history.store import load_history
-from matrixrun.history.trends import FlakyCell, PersistentFailure, flaky_cells, persistent_failures
-from matrixrun.judge.draft import draft_rule
-from matrixrun.judge.run import Run
-from matrixrun.judge.separation import Table
-from matrixrun.judge.verdict import LEAK
-from matrixrun.report.account import judge_all
-from matrixrun.report.lines import name_of
+from matrixrun.diagnose.signature import signature
+from matrixrun.report.describe import judge_all
+from matrixrun.report.terminal.lines import name_of
 from matrixrun.report.text import printable, shorten
+from matrixrun.results.failures.conditions import Table
+from matrixrun.results.failures.rule_draft import draft_rule
+from matrixrun.results.run import Run
+from matrixrun.results.verdict import LEAK
+from matrixrun.storage.history.records import History
+from matrixrun.storage.history.store import load_history
+from matrixrun.storage.history.trends import FlakyCell, PersistentFailure, flaky_cells, persistent_failures
 
 _MAX_FLAKY, _MAX_GROUPS, _MAX_CELLS = 50, 10, 5
 

@@ -2,7 +2,7 @@ import json
 import socket
 
 import pytest
-from cell_support import cell_config, run_cell
+from cell_runner import cell_config, run_cell
 
 from matrixrun.cell import hub
 from matrixrun.cell.main import fetch_key

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from cell_support import COLD, cell_config, run_cell
+from cell_runner import COLD, cell_config, run_cell
 
 from matrixrun.cell.replicas import share_of
 

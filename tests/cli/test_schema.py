@@ -8,8 +8,8 @@ from suite_project import Project
 
 from matrixrun.config import keys
 from matrixrun.config.layer import read_layer
-from matrixrun.config.node import Node
 from matrixrun.config.schema import rules_schema, suite_schema
+from matrixrun.config.source_value import Node
 from matrixrun.core.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]

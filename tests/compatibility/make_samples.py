@@ -15,8 +15,13 @@ import tempfile
 import typing
 from pathlib import Path
 
-import matrixrun
 from matrixrun.cause.cause import Cause
+from matrixrun.history.encoding import encode
+from matrixrun.history.fingerprints import Fingerprints
+from matrixrun.history.records import CellHistory, History, Outcome, RuleOutcome
+from matrixrun.report.journal import Journal
+
+import matrixrun
 from matrixrun.cell import outputs
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt, Leak
@@ -24,10 +29,6 @@ from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.machine import Facts, Gpu, Node
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import ClusterSettings, ReportSettings, Settings
-from matrixrun.history.encoding import encode
-from matrixrun.history.fingerprints import Fingerprints
-from matrixrun.history.records import CellHistory, History, Outcome, RuleOutcome
-from matrixrun.report.journal import Journal
 
 HERE = Path(__file__).parent.resolve()
 SAMPLES = HERE / "samples"

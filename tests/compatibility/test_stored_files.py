@@ -7,8 +7,8 @@ import pytest
 
 import matrixrun
 from matrixrun.cell import outputs
-from matrixrun.history.store import record_run
-from matrixrun.report.journal import Journal, read_run
+from matrixrun.storage.history.store import record_run
+from matrixrun.storage.journal import Journal, read_run
 
 
 def json_lines(path):

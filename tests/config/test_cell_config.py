@@ -10,7 +10,7 @@ import pytest
 from suite_project import COMMAND, Project
 
 from matrixrun.config import keys
-from matrixrun.config.node import Bare, Node
+from matrixrun.config.source_value import Bare, Node
 from matrixrun.core.cell import lookup
 from matrixrun.core.config import CellConfig, Section, _key
 from matrixrun.core.errors import ConfigError
@@ -87,4 +87,4 @@ def test_one_field_gives_a_key_its_type_default_schema_and_docs():
 def test_the_tables_in_the_docs_are_up_to_date():
     page = key_tables.PAGE.read_text()
 
-    assert page == key_tables.with_current_tables(page), "run python tests/key_tables.py"
+    assert page == key_tables.with_current_tables(page), "run python tests/helpers/key_tables.py"

@@ -10,7 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 from suite_project import COMMAND, Project
 
-from matrixrun.config import keys, search
+from matrixrun.config import keys, search_path
 from matrixrun.config.rules import FIELDS
 from matrixrun.core.cell import lookup
 from matrixrun.core.errors import ConfigError
@@ -53,7 +53,7 @@ def test_the_suites_in_the_docs_expand(project, example):
 
 
 def test_every_packaged_option_loads(project):
-    options = search.list_options([], project.folder)
+    options = search_path.list_options([], project.folder)
     for group in keys.GROUPS:
         for name in options[group]:
             assert project.cell(COMMAND, f"{group}={name}")
@@ -97,7 +97,7 @@ def test_a_config_dir_is_a_project_or_its_conf_and_comes_first(project, suite, g
     project.write(group, "seed: 4")
     (cell,) = expand(project.request("suite=x", config_dirs=[Path(config_dir)]), "cpu").cells
     assert cell.config["engine"] == {"seed": 4}
-    assert "x" in search.list_options([Path(config_dir)], project.folder)["suite"]
+    assert "x" in search_path.list_options([Path(config_dir)], project.folder)["suite"]
 
 
 def test_a_suite_can_be_any_file(project):
@@ -106,7 +106,9 @@ def test_a_suite_can_be_any_file(project):
     assert expand(project.request("suite=a (1)/é.yml"), "cpu").cells[0].key == "é:default"
 
 
-@pytest.mark.parametrize(("module", "parser"), [("config.search", "yaml"), ("matrix.select", "omegaconf")])
+@pytest.mark.parametrize(
+    ("module", "parser"), [("config.search_path", "yaml"), ("matrix.filters", "omegaconf")]
+)
 def test_parsers_are_imported_lazily(module, parser):
     code = f"import sys, matrixrun.{module}; sys.exit({parser!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,7 +3,7 @@
 import pytest
 from suite_project import COMMAND, Project
 
-from matrixrun.config import search
+from matrixrun.config import search_path
 
 SUITE = COMMAND + "matrix: {parallel.tp: [1, 2]}\n"
 
@@ -128,7 +128,7 @@ def test_a_workaround_leaves_axes_and_overridden_keys_alone(project):
 
 
 def test_packaged_rules_apply_only_to_a_suite_that_includes_them(project, monkeypatch):
-    monkeypatch.setattr(search, "PACKAGED", project.folder / "packaged")
+    monkeypatch.setattr(search_path, "PACKAGED", project.folder / "packaged")
     project.write("packaged/conf/known_issues/vllm.yaml", rule_yaml())
     assert project.cell(COMMAND).rules == ()
     for item in ("/known_issues/vllm", "{known_issues: [vllm]}"):

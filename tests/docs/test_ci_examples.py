@@ -10,8 +10,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from doc_pages import ROOT
 from junitparser import JUnitXml
-from pages import ROOT
 from project import MATRIXRUN, Project
 
 EXAMPLES = ROOT / "examples/ci"

@@ -1,4 +1,4 @@
-"""What the manual shows must work. tests/pages.py says how a page marks its examples."""
+"""What the manual shows must work. tests/helpers/doc_pages.py says how a page marks its examples."""
 
 import ast
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from pages import PAGES, ROOT, arguments, blocks, exit_code, prose
+from doc_pages import PAGES, ROOT, arguments, blocks, exit_code, prose
 from project import MATRIXRUN, Project
 
 import matrixrun

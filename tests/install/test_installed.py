@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from junitparser import JUnitXml
 
-from matrixrun.node import loopback
+from matrixrun.cell import loopback
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")

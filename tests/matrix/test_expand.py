@@ -2,8 +2,8 @@ import pytest
 import yaml
 from suite_project import COMMAND, Project
 
-from matrixrun.matrix.describe import as_yaml
 from matrixrun.matrix.expand import expand, place_of
+from matrixrun.report.resolved_config import as_yaml
 
 GRID = (
     COMMAND

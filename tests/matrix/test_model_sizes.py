@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from project import Project
 
-from matrixrun.api.planning import plan_selection
-from matrixrun.api.selection import Selection
-from matrixrun.history.fingerprints import Fingerprints
+from matrixrun.runner.planning import plan_selection
+from matrixrun.runner.request import Selection
+from matrixrun.storage.history.fingerprints import Fingerprints
 
 GIB = 2**30
 NODE = ("device=cuda", "cluster.gpus=8", "cluster.gpu_memory=80GiB", "cluster.cpus=64", "cluster.memory=1TiB")

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from matrixrun.cause.patterns import Patterns
 from matrixrun.config.causes import load_causes
-from matrixrun.config.search import PACKAGED
+from matrixrun.config.search_path import PACKAGED
+from matrixrun.diagnose.patterns import Patterns
 from matrixrun.node.log import Log, Masker
 
 CAP = 32 * 1024

@@ -4,9 +4,9 @@ import subprocess
 
 import builders as b
 import pytest
-from any_text import seeded, texts
 from hypothesis import example, given
 from hypothesis import strategies as st
+from text_strategies import seeded, texts
 
 from matrixrun.report.commands import rerun_command, shell_line
 from matrixrun.report.text import inert, printable

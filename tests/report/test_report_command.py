@@ -12,9 +12,9 @@ import yaml
 from matrixrun.cli.main import main
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
-from matrixrun.history.store import record_run
-from matrixrun.report.journal import Journal
 from matrixrun.report.trends import trend_events
+from matrixrun.storage.history.store import record_run
+from matrixrun.storage.journal import Journal
 
 HISTORY = Path("reports/history.json")
 DAY = 86_400
@@ -53,7 +53,7 @@ def read_results(name):
 
 
 def test_all_reports_of_the_stored_format_are_rebuilt(report):
-    shutil.copytree(Path(__file__).parent / "stored/format-1", "old")
+    shutil.copytree(Path(__file__).parents[1] / "storage/stored/format-1", "old")
     code, output = report("old")
 
     assert code == 0 and "ABORTED: 3 failed" in output

@@ -1,0 +1,214 @@
+"""The Python API. It is public for ever, so it answers in small types of its own."""
+
+import copy
+import os
+import signal
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TextIO, final
+
+from matrixrun.core.errors import ConfigError, Exit, RunError
+from matrixrun.report.commands import rerun_command
+from matrixrun.results.run import CellRecord, Run
+from matrixrun.runner import request
+from matrixrun.runner.planning import expand_here, make_plan
+
+__all__ = [
+    "Cause",
+    "Cell",
+    "CellResult",
+    "ConfigError",
+    "Plan",
+    "PlannedCell",
+    "RunError",
+    "RunResult",
+    "Selection",
+    "load",
+]
+
+_StrPath = str | os.PathLike[str]
+_SIGNALS = {Exit.INTERRUPTED: signal.SIGINT, Exit.TERMINATED: signal.SIGTERM}
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """`config` is nested and resolved, with durations in seconds and sizes in bytes."""
+
+    suite: str
+    id: str
+    axes: Mapping[str, Any]
+    config: Mapping[str, Any]
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class PlannedCell:
+    """Times are seconds from the start. A skipped cell has the reason in `skip`, and no placement."""
+
+    suite: str
+    id: str
+    axes: Mapping[str, Any]
+    skip: str | None
+    start: float | None
+    end: float | None
+    node: str | None
+    gpus: tuple[str, ...]
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`makespan` is the predicted seconds. No schedule is shorter than `lower_bound`."""
+
+    cells: tuple[PlannedCell, ...]
+    makespan: float
+    lower_bound: float
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """`code` is the failing source line. `line` is where the log shows the cause, from 1."""
+
+    type: str
+    message: str
+    kind: str
+    code: str | None
+    line: int | None
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class CellResult:
+    """`log` and `out` are those of the attempt that decided the verdict. `rerun` is a shell command."""
+
+    suite: str
+    id: str
+    axes: Mapping[str, Any]
+    verdict: str
+    red: bool
+    reason: str
+    cause: Cause | None
+    rules: tuple[str, ...]
+    log: Path | None
+    out: Path | None
+    rerun: str
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """`exit_code` is what the command line would exit with. `folder` holds the reports."""
+
+    cells: tuple[CellResult, ...]
+    exit_code: int
+    folder: Path
+
+
+@final
+class Selection:
+    """The cells that some overrides and filters mean. `load` makes one."""
+
+    def __init__(self, chosen: request.Selection) -> None:
+        self._chosen = chosen
+        self._matrix, self._settings, self._nodes = expand_here(chosen)
+
+    @cached_property
+    def cells(self) -> tuple[Cell, ...]:
+        """As they are on this machine, or on the one that `cluster.*` describes."""
+        # Cells share parts of their configs, so a caller's change to one would reach the others and the run.
+        return tuple(
+            Cell(
+                suite=cell.suite, id=cell.id, axes=copy.deepcopy(cell.axes), config=copy.deepcopy(cell.config)
+            )
+            for cell in self._matrix.cells
+        )
+
+    def plan(self) -> Plan:
+        """What `matrixrun plan` shows. Starts nothing."""
+        plan = make_plan(self._matrix, self._settings, self._nodes, self._chosen.history)
+        cells = []
+        for cell in plan.cells:
+            skip, slot = plan.skips.get(cell.key), plan.schedule.slots.get(cell.key)
+            cells.append(
+                PlannedCell(
+                    suite=cell.suite,
+                    id=cell.id,
+                    axes=copy.deepcopy(cell.axes),
+                    skip=skip.reason if skip else None,
+                    start=slot.start if slot else None,
+                    end=slot.end if slot else None,
+                    node=slot.node if slot else None,
+                    gpus=slot.gpus if slot else (),
+                )
+            )
+        return Plan(
+            cells=tuple(cells), makespan=plan.schedule.makespan, lower_bound=plan.schedule.lower_bound
+        )
+
+    def run(self, *, output: TextIO | None = None) -> RunResult:
+        """Runs the cells and writes the reports. Progress goes to `output`, by default standard output."""
+        from matrixrun.runner.execution import run_selection
+
+        finished = run_selection(self._chosen, output or sys.stdout)
+        # The run has added to the history, so the next plan must read it again.
+        vars(self._chosen).pop("history", None)
+        run, folder = finished.run, finished.folder.absolute()
+        # The signal was held back for the reports. Swallowed, it would let a loop go on to its next run.
+        if number := _SIGNALS.get(run.exit_code):
+            signal.raise_signal(number)
+        cells = tuple(_result(run, record, folder) for record in run.records.values())
+        return RunResult(cells=cells, exit_code=int(run.exit_code), folder=folder)
+
+
+def load(
+    *overrides: str,
+    multirun: bool = False,
+    only: str | Iterable[str] = (),
+    cells: str | Iterable[str] = (),
+    config_dirs: _StrPath | Iterable[_StrPath] = (),
+    cwd: _StrPath = ".",
+) -> Selection:
+    """Reads suites as the command line does, one override an argument. A mistake raises ConfigError."""
+    for each in overrides:
+        if not isinstance(each, str):
+            raise TypeError(f"an override is text, not {each!r}: write load(*overrides) for a list")
+    if not Path(cwd).is_dir():
+        raise ConfigError(f"cwd={os.fspath(cwd)}", "there is no such folder")
+    chosen = request.Selection(
+        overrides=overrides,
+        multirun=multirun,
+        only=_several(only),
+        cells=_several(cells),
+        config_dirs=[Path(each) for each in _several(config_dirs)],
+        cwd=Path(cwd).resolve(),
+    )
+    return Selection(chosen)
+
+
+def _several(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, str | os.PathLike) else tuple(given)
+
+
+def _result(run: Run, record: CellRecord, folder: Path) -> CellResult:
+    cell, judgement = record.cell, run.judgement(record)
+    cause, attempt = judgement.cause, judgement.attempt or next(reversed(record.attempts), None)
+    return CellResult(
+        suite=cell.suite,
+        id=cell.id,
+        axes=copy.deepcopy(cell.axes),
+        verdict=judgement.verdict,
+        red=judgement.red,
+        reason=judgement.reason,
+        cause=Cause(type=cause.type, message=cause.message, kind=cause.kind, code=cause.code, line=cause.line)
+        if cause
+        else None,
+        rules=tuple(rule.name for rule in judgement.rules),
+        log=folder / attempt.log if attempt and attempt.log else None,
+        out=folder / attempt.out if attempt and attempt.out else None,
+        rerun=rerun_command(run, cell),
+    )

@@ -1,1 +1,0 @@
-"""The stages put together: what the command line and Python programs call."""

@@ -1,1 +1,0 @@
-"""Audits, checks and lists known-issue rules, and shrinks failures to a minimal config."""

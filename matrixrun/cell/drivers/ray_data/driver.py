@@ -1,0 +1,176 @@
+"""Runs a workload through `ray.data.llm`, in a Ray of the cell's own."""
+
+import importlib
+import json
+import logging
+import math
+import time
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from matrixrun.cell import channel, outputs, private_ray, shutdown
+from matrixrun.cell.driver import Config, Metrics
+from matrixrun.cell.drivers.ray_data import processor_config, row_conversion
+from matrixrun.cell.drivers.vllm import patches
+from matrixrun.cell.drivers.vllm.arguments import engine_arguments
+from matrixrun.cell.drivers.vllm.offline import Vllm
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.model_driver import labelled, labels_of, tokens_of
+from matrixrun.cell.workload import adapters
+from matrixrun.cell.workload.rows import POOLING, Batch, batches_of
+
+_MODULES = ("ray.data.llm", "ray.llm._internal.batch.stages.vllm_engine_stage")
+# Before Ray had a config for each stage, it had these switches.
+_OLD_SWITCHES = {
+    "chat_template_stage": "apply_chat_template",
+    "tokenize_stage": "tokenize",
+    "detokenize_stage": "detokenize",
+}
+_READ_BY_MULTIMODAL = ("trust_remote_code", "limit_mm_per_prompt", "allowed_local_media_path")
+# An actor's last lines reach the log through Ray's monitor, later than the news of its failure.
+_LOG_SECONDS = 2.0
+_UNTIL_THE_CELL_TIMES_OUT = 10**6
+
+
+class RayData(Vllm):
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        processor_config.processors_of(config, batches_of(config["workload"]))
+
+    def requires(self, config: Config) -> tuple[str, ...]:
+        return ("vllm", "ray", "pyarrow", "pandas")
+
+    def variables(self, config: Config) -> dict[str, str]:
+        return {**super().variables(config), **private_ray.VARIABLES, "RAY_DATA_DISABLE_PROGRESS_BARS": "1"}
+
+    def preload(self, config: Config) -> None:
+        for name in _MODULES:
+            with suppress(ImportError):
+                importlib.import_module(name)
+        super().preload(config)
+
+    def run(self, config: Config) -> Metrics:
+        """All batches are one dataset, because Ray Data starts new engines for each."""
+        batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
+        batch_of = [batch for batch in batches for _ in batch.rows]
+        start, began, ended, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
+        unanswered = set(range(len(batch_of)))
+        with shutdown.Shutdown() as stopping, closing(_results(config, batches)) as results:
+            for count, result in enumerate(results, 1):
+                batch = batch_of[result["id"]]
+                answer = row_conversion.answer_of(result, batch, config["engine"].get("max_model_len"))
+                outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
+                began, ended = min(began, result["began"]), max(ended, result["ended"])
+                tokens += tokens_of(answer, batch)
+                replicas += result["first_of_replica"]
+                unanswered.discard(result["id"])
+                channel.send(phase="run" if unanswered else "shutdown", progress=count)
+                if not unanswered:
+                    stopping.begin()
+        if not ended:
+            return {}
+        return {
+            "load_seconds": round(began - start, 3),
+            "tokens_per_second": round(tokens / (ended - began), 3),
+            "replicas_used": replicas,
+        }
+
+
+def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, Any], None, None]:
+    import ray
+
+    processors = processor_config.processors_of(config, batches)
+    engine = engine_arguments(config)
+    if config["device"] == "cpu" and engine["tensor_parallel_size"] * engine["pipeline_parallel_size"] > 1:
+        # Ray Data would choose the ray backend, which vLLM does not have on a CPU.
+        engine.setdefault("distributed_executor_backend", "mp")
+    patches.use_attempt_temp_folder()
+    _inspect_ahead(config, engine)
+    cpus, store = (
+        processor_config.cpus_for(config, processors),
+        processor_config.store_for(config, processors),
+    )
+    with private_ray.running(cpus=cpus, store=store) as address:
+        # An engine core is a child of an actor, and connects to Ray anew for vLLM's ray backend.
+        own = {"env_vars": {"RAY_ADDRESS": address}}
+        ray.init(address=address, logging_level=logging.WARNING, runtime_env=own)
+        channel.send(phase="load")
+        try:
+            for row in _dataset(config, batches, processors, engine).iter_rows():
+                yield json.loads(row["result"])
+        except Exception:
+            time.sleep(_LOG_SECONDS)
+            raise
+        finally:
+            ray.shutdown()
+
+
+def _inspect_ahead(config: Config, engine: Mapping[str, Any]) -> None:
+    """Fill vLLM's cache of model classes while that takes a fork, and not a new interpreter in each actor."""
+    if config["start"] == "warm":
+        from vllm import EngineArgs
+
+        # Whatever is wrong with the arguments, the engine reports it.
+        with suppress(Exception):
+            EngineArgs(**engine).create_model_config()
+
+
+def _dataset(
+    config: Config,
+    batches: Sequence[Batch],
+    processors: Sequence[Mapping[str, Any]],
+    engine: Mapping[str, Any],
+) -> Any:
+    import ray.data.llm
+    from vllm import PoolingParams, SamplingParams
+
+    defaults = PoolingParams() if batches[0].task in POOLING else SamplingParams()
+    records = row_conversion.records_of(batches, defaults, engine["model"], adapters.folders_of(config))
+    ballast = config["ray_data"].get("ballast") or 0
+    if any(each["concurrency"][0] > 1 for each in processors):
+        # Otherwise the first replica to load may answer every row, and a fault in the others goes unseen.
+        ray.data.DataContext.get_current().wait_for_min_actors_s = _UNTIL_THE_CELL_TIMES_OUT
+    blocks = math.ceil(len(records) / processors[0]["batch_size"])
+    dataset = ray.data.range(len(records), override_num_blocks=blocks)
+    build = getattr(ray.data.llm, "build_processor", None) or ray.data.llm.build_llm_processor
+    for arguments in processors:
+        after = row_conversion.after if arguments is processors[-1] else row_conversion.between
+        processor = build(
+            _processor_config(ray.data.llm.vLLMEngineProcessorConfig, arguments, engine),
+            preprocess=partial(row_conversion.before, records, ballast),
+            postprocess=partial(after, ballast),
+        )
+        # Ray would restart a dead engine for ever, and so hide the fault or turn it into a timeout.
+        for stage in processor.stages.values():
+            stage.map_batches_kwargs["max_restarts"] = 0
+        dataset = processor(dataset)
+    return dataset
+
+
+def _processor_config(kind: Any, arguments: Mapping[str, Any], engine: Mapping[str, Any]) -> Any:
+    arguments = in_words_of(kind.model_fields, arguments)
+    if stage := arguments.get("prepare_multimodal_stage"):
+        # The stage reads the model's config for itself.
+        shared = {name: engine[name] for name in _READ_BY_MULTIMODAL if name in engine}
+        arguments["prepare_multimodal_stage"] = {"model_config_kwargs": shared, **stage}
+    keywords = {name: value for name, value in engine.items() if name != "model"}
+    return kind(model_source=engine["model"], engine_kwargs=keywords, **arguments)
+
+
+def in_words_of(fields: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for a version of Ray whose processor has these fields."""
+    spelt = dict(arguments)
+    for name, old in _OLD_SWITCHES.items():
+        if name not in fields:
+            stage = spelt.pop(name) or {}
+            spelt[old] = bool(stage)
+            spelt |= {key: value for key, value in stage.items() if key == "chat_template"}
+    if not spelt["prepare_multimodal_stage"]:
+        del spelt["prepare_multimodal_stage"]
+    if unknown := sorted(spelt.keys() - fields.keys()):
+        raise WorkloadError(
+            f"ray_data.{unknown[0]}", f"this Ray's processor takes {', '.join(sorted(fields))}"
+        )
+    return spelt

@@ -1,0 +1,168 @@
+"""Runs a workload on plain torch: the reference for answers, and an engine where there is no vLLM."""
+
+import gc
+import importlib
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from matrixrun.cell import hub
+from matrixrun.cell.driver import Config, Metrics
+from matrixrun.cell.drivers.transformers import engines
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.sizing import gpu_budget, memory
+from matrixrun.cell.workload.rows import POOLING, batches_of
+
+# transformers imports these only once they are used.
+_MODULES = (
+    "transformers.generation.utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+)
+_READ_HERE = ("config", "dtype", "seed", "load_format", "hf_overrides", "mm_processor_kwargs", "revision")
+# How vLLM goes about its work. A cell keeps these when `driver` is an axis, and they mean nothing here.
+_OF_VLLM = (
+    *(
+        "enable_",
+        "disable_",
+        "max_",
+        "kv_",
+        "num_",
+        "tokenizer",
+        "worker_",
+        "limit_mm_",
+        "structured_outputs_",
+    ),
+    *("enforce_eager", "gpu_memory_utilization", "distributed_executor_backend", "compilation_config"),
+    *("block_size", "async_scheduling", "speculative_config", "runner", "convert", "download_dir"),
+)
+_TASK_CLASSES = {"embed": "AutoModel", "classify": "AutoModelForSequenceClassification"}
+
+
+class Transformers(ModelDriver):
+    def validate(self, config: Config) -> None:
+        stated, task = config["engine"].get("config"), config["workload"]["task"]
+        if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):
+            raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
+        known = () if task in POOLING else engines.SAMPLING
+        for batch in batches_of(config["workload"]):
+            for name in batch.sampling:
+                if name not in known:
+                    problem = f"the driver transformers has no sampling parameter {name!r} for {task}"
+                    raise WorkloadError("workload.sampling", problem, name, known)
+            if any(row.adapter for row in batch.rows):
+                raise WorkloadError("workload.data", "the driver transformers applies no adapters")
+            if not _has_tokenizer(config) and not all(row.tokens for row in batch.rows):
+                problem = "a model from engine.config reads no text: use {generator: tokens}, or set"
+                raise WorkloadError("workload.data", f"{problem} engine.tokenizer")
+
+    def requires(self, config: Config) -> tuple[str, ...]:
+        return ("torch", "transformers")
+
+    def variables(self, config: Config) -> dict[str, str]:
+        return {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+    def preload(self, config: Config) -> None:
+        import torch
+
+        for name in _MODULES:
+            with suppress(ImportError):
+                importlib.import_module(name)
+        if torch.cuda.is_initialized():
+            raise RuntimeError(
+                "importing transformers initialised CUDA, which a fork cannot use: set start=cold"
+            )
+        # Otherwise every fork's first collection walks all of these objects, and so copies their pages.
+        gc.freeze()
+
+    @contextmanager
+    def engine(self, config: Config) -> Iterator[Engine]:
+        import torch
+
+        device = _take_device(config)
+        torch.manual_seed(config["engine"].get("seed") or 0)
+        places = hub.places_of(config)
+        model = _model(config, places["model"], device).eval()
+        tokenizer = _tokenizer(config, places.get("tokenizer", places["model"]), model)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        kind = engines.Pooler if config["workload"]["task"] in POOLING else engines.Generator
+        with torch.inference_mode():
+            yield kind(model, tokenizer, config["engine"])
+
+    def measure(self) -> Metrics:
+        import torch
+
+        return {"peak_gpu_memory": torch.cuda.max_memory_reserved()} if torch.cuda.is_initialized() else {}
+
+
+def _take_device(config: Config) -> str:
+    """Holds torch to the cores and the GPU memory that were booked for the cell."""
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(math.ceil((config["resources"]["cpus"] or 1) / memory.replicas_of(config)))
+    if config["device"] == "cpu":
+        return "cpu"
+    if budget := gpu_budget.rank_budget(config):
+        card = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(gpu_budget.torch_fraction(budget, card))
+    # cuDNN plans attention anew for each length, which is every step of generating.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return "cuda"
+
+
+def _model(config: Config, place: str, device: str) -> Any:
+    import torch
+    import transformers
+
+    engine = config["engine"]
+    arguments = {k: v for k, v in engine.items() if k not in _READ_HERE and not k.startswith(_OF_VLLM)}
+    if ignored := sorted(engine.keys() - arguments.keys() - {*_READ_HERE, "tokenizer", "max_num_seqs"}):
+        print(f"The driver transformers ignores vLLM's {', '.join(ignored)}.")
+    if stated := engine.get("config"):
+        shape = transformers.AutoConfig.for_model(**stated)
+    else:
+        shape = transformers.AutoConfig.from_pretrained(place, **_trust(config))
+    _override(shape, engine.get("hf_overrides") or {})
+    generating = "AutoModelForImageTextToText" if _sees(shape) else "AutoModelForCausalLM"
+    kind = getattr(transformers, _TASK_CLASSES.get(config["workload"]["task"], generating))
+    dtype = engine.get("dtype") or "auto"
+    if not stated and engine.get("load_format") != "dummy":
+        return kind.from_pretrained(place, config=shape, dtype=dtype, **arguments).to(device)
+    with torch.device(device):
+        return kind.from_config(shape, dtype=shape.dtype if dtype == "auto" else dtype, **arguments)
+
+
+def _override(shape: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if isinstance(value, dict) and name in shape.sub_configs:
+            _override(getattr(shape, name), value)
+        else:
+            setattr(shape, name, value)
+
+
+def _tokenizer(config: Config, place: str, model: Any) -> Any:
+    import transformers
+
+    if not _has_tokenizer(config):
+        return None
+    kind = transformers.AutoProcessor if _sees(model.config) else transformers.AutoTokenizer
+    return kind.from_pretrained(place, **_trust(config))
+
+
+def _has_tokenizer(config: Config) -> bool:
+    return not config["engine"].get("config") or bool(config["engine"].get("tokenizer"))
+
+
+def _sees(shape: Any) -> bool:
+    return "vision_config" in shape.sub_configs
+
+
+def _trust(config: Config) -> dict[str, bool]:
+    """Left unsaid, transformers would ask on standard input."""
+    return {"trust_remote_code": bool(config["engine"].get("trust_remote_code"))}

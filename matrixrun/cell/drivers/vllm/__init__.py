@@ -1,0 +1,1 @@
+"""The drivers `vllm` and `vllm_serve`."""

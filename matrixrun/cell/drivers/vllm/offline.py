@@ -1,0 +1,175 @@
+"""Runs a workload on vLLM's offline engine."""
+
+import math
+import multiprocessing
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell import channel, private_ray
+from matrixrun.cell.driver import Config
+from matrixrun.cell.drivers.vllm import fast_exit, patches
+from matrixrun.cell.drivers.vllm.arguments import engine_arguments
+from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.outputs import Answer
+from matrixrun.cell.workload import adapters
+from matrixrun.cell.workload.rows import POOLING, Batch, Row
+
+_SETTLE_SECONDS = 0.1
+_SEGMENT = re.compile(r"/dev/shm/(?:psm_\w+|\S+-cpushm_\d+)$", re.MULTILINE)
+
+
+class Vllm(ModelDriver):
+    def requires(self, config: Config) -> tuple[str, ...]:
+        return ("vllm",)
+
+    def variables(self, config: Config) -> dict[str, str]:
+        # A cell fits on one node, so its ranks have no reason to listen beyond loopback.
+        return {
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "VLLM_NO_USAGE_STATS": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            **(private_ray.VARIABLES if private_ray.is_backend(config) else {}),
+        }
+
+    def preload(self, config: Config) -> None:
+        patches.preload()
+
+    @contextmanager
+    def engine(self, config: Config) -> Iterator[Engine]:
+        patches.use_attempt_temp_folder()
+        with private_ray.for_backend(config):
+            skip_collection = fast_exit.prepare()
+            others = multiprocessing.active_children()
+            llm = _load(config)
+            segments = _segments()
+            try:
+                yield _Offline(llm, adapters.folders_of(config))
+            finally:
+                skip_collection()
+                _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)
+
+
+def _load(config: Config) -> Any:
+    from vllm import LLM
+
+    try:
+        return LLM(**engine_arguments(config))
+    except BaseException:
+        # An engine core that did start has no owner now, and this process would wait for it at exit.
+        for child in multiprocessing.active_children():
+            child.terminate()
+        raise
+
+
+def _shut_down(llm: Any, children: Sequence[BaseProcess], segments: set[Path]) -> None:
+    """Stop the engine. If vLLM's own shutdown raises, its processes and shared memory are removed anyway."""
+    import psutil  # vLLM depends on it.
+
+    processes = []
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            processes += [(root := psutil.Process(child.pid)), *root.children(recursive=True)]
+    try:
+        # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
+        # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
+        time.sleep(_SETTLE_SECONDS)
+        llm.llm_engine.engine_core.shutdown()
+    except BaseException:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        raise
+    finally:
+        for segment in segments:
+            segment.unlink(missing_ok=True)
+
+
+def _segments() -> set[Path]:
+    """The shared memory that the engine talks through. A rank that was forked or killed leaves some."""
+    import psutil  # vLLM depends on it.
+
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(OSError):
+            found.update(_SEGMENT.findall(Path(f"/proc/{child.pid}/maps").read_text(errors="replace")))
+    return set(map(Path, found))
+
+
+class _Offline:
+    def __init__(self, llm: Any, folders: dict[str, str]) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._llm = llm
+        self._adapters = {name: LoRARequest(name, n, folders[name]) for n, name in enumerate(folders, 1)}
+        self._pulse = channel.Pulse()
+        self._step, llm.llm_engine.step = llm.llm_engine.step, self._step_and_tell
+
+    def answer(self, batch: Batch) -> list[Answer]:
+        from vllm import PoolingParams
+
+        options: dict[str, Any] = {"use_tqdm": False}
+        if any(row.adapter for row in batch.rows):
+            options["lora_request"] = [self._adapters[r.adapter] if r.adapter else None for r in batch.rows]
+        prompts = [_prompt(row, batch.task) for row in batch.rows]
+        # Each task is a method of the engine, of the same name.
+        ask = getattr(self._llm, batch.task)
+        if batch.task in POOLING:
+            results = ask(prompts, pooling_params=PoolingParams(**batch.sampling), **options)
+        else:
+            results = ask(prompts, _sampling(batch), **options)
+        answer = _pooled if batch.task in POOLING else _answer
+        return [answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
+
+    def _step_and_tell(self) -> Any:
+        results = self._step()
+        self._pulse.beat()
+        return results
+
+
+def _prompt(row: Row, task: str) -> Any:
+    if row.tokens:
+        return {"prompt_token_ids": list(row.tokens)}
+    return row.conversation() if task == "chat" else row.prompt
+
+
+def _sampling(batch: Batch) -> Any:
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    sampling = dict(batch.sampling)
+    if structure := sampling.pop("structured_outputs", None):
+        sampling["structured_outputs"] = StructuredOutputsParams(**structure)
+    return SamplingParams(**sampling)
+
+
+def _pooled(row: int, result: Any) -> Answer:
+    return Answer(
+        row=row,
+        prompt_tokens=len(result.prompt_token_ids or ()),
+        embedding=getattr(result.outputs, "embedding", None),
+        probabilities=getattr(result.outputs, "probs", None),
+    )
+
+
+def _answer(row: int, result: Any) -> Answer:
+    output = result.outputs[0]
+    return Answer(
+        row=row,
+        text=output.text,
+        finish_reason=output.finish_reason,
+        prompt_tokens=len(result.prompt_token_ids or ()),
+        token_ids=list(output.token_ids),
+        top_logprobs=None if output.logprobs is None else [_likeliest(each) for each in output.logprobs],
+    )
+
+
+def _likeliest(candidates: dict[int, Any]) -> list[list[float]]:
+    # A token that sampling forbids has -inf, which JSON cannot hold.
+    finite = [[token, each.logprob] for token, each in candidates.items() if math.isfinite(each.logprob)]
+    return sorted(finite, key=lambda pair: -pair[1])

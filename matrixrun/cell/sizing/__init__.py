@@ -1,0 +1,1 @@
+"""Estimates the memory that a model needs, from its sizes."""

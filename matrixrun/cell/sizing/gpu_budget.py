@@ -1,0 +1,283 @@
+"""Estimates the GPU memory of an engine, term by term. benchmarks/budgets.py measures how well."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from matrixrun.cell.sizing import memory
+from matrixrun.cell.sizing.memory import GIB
+from matrixrun.cell.sizing.shape import Shape, count_of, shape_of
+from matrixrun.core.cell import Config
+from matrixrun.core.machine import Gpu
+
+_MIB = 2**20
+_STEP = GIB // 4
+# The CUDA context and loaded kernels, which torch's allocator does not count. Measured: up to 0.73 GiB.
+_CUDA_CONTEXT = 768 * _MIB
+# What the allocator holds beyond the large tensors: cuBLAS's workspace, input buffers and unused blocks.
+_ALLOCATOR = 128 * _MIB
+# NCCL's buffers and those of vLLM's own all-reduce, in an engine of several ranks.
+_COMMUNICATION = GIB
+# The allocator rounds each tensor up. Between ranks, embeddings, norms and encoders are also split unevenly.
+_WEIGHT_MARGIN, _SPLIT_WEIGHT_MARGIN = 1.02, 1.1
+# The driver transformers has no batch limits to count from.
+_TRANSFORMERS_ACTIVATIONS = 5 * GIB // 4
+# A logit is held in 16 bits, and then in float32 copies for penalties, top-k, top-p and log-probabilities.
+_BYTES_PER_LOGIT = 14
+# A token that is proposed without a draft model has no probabilities, and is checked in one float32 copy.
+_BYTES_PER_LOOKUP_LOGIT = 4
+# The driver's memory for one layer in one captured graph. Measured: about 100 KiB.
+_GRAPH_BYTES_PER_LAYER = 128 * 1024
+_MOST_GRAPH_TOKENS = 512
+# The largest image of any common family, Qwen-VL's, is this many tokens.
+_MOST_IMAGE_TOKENS = 16384
+# An encoder of a fixed size cuts an image into tiles. SmolVLM makes the most, 16 and a thumbnail.
+_MOST_TILES = 17
+_LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
+_POOLING_TASKS = ("embed", "classify")
+
+
+class BatchLimits(NamedTuple):
+    """The most that vLLM puts into one step, under the names of its arguments."""
+
+    max_num_batched_tokens: int
+    max_num_seqs: int
+
+
+def batch_limits(config: Config, gpus: Sequence[Gpu] = ()) -> BatchLimits:
+    """Returns the stated limits, or else the highest of vLLM's defaults for these cards."""
+    engine, serves = config["engine"], config["driver"] == "vllm_serve"
+    if config["driver"] == "ray_data":
+        # Ray does not tell vLLM how the engine is used, so it gets the same defaults on every card.
+        tokens, sequences = 2048, 128
+    elif gpus and all(map(_has_small_defaults, gpus)):
+        tokens, sequences = 2048 if serves else 8192, 256
+    elif serves and gpus and all(gpu.memory and gpu.memory < 160 * GIB for gpu in gpus):
+        tokens, sequences = 8192, 1024
+    else:
+        tokens, sequences = 16384, 1024
+    if engine.get("performance_mode") == "throughput":
+        tokens, sequences = 2 * tokens, 2 * sequences
+    sequences = count_of(engine.get("max_num_seqs")) or sequences
+    if length := memory.max_length(config):
+        tokens = min(tokens if chunks_prefill(config) else max(tokens, length), sequences * length)
+    tokens = count_of(engine.get("max_num_batched_tokens")) or tokens
+    return BatchLimits(tokens, min(sequences, tokens))
+
+
+def chunks_prefill(config: Config) -> bool:
+    """Whether a prompt may be longer than a step. vLLM turns this off for most pooling models."""
+    stated = config["engine"].get("enable_chunked_prefill")
+    return not _pools(config) if stated is None else bool(stated)
+
+
+def gpu_budget(config: Config, gpus: Sequence[Gpu] = ()) -> int | None:
+    """What `gpu_memory=auto` comes to on each GPU, in whole quarters of a GiB."""
+    cache, model = memory.kv_cache_bytes(config), config["model"]
+    if cache is None or model["weights"] is None or (draft_model(config) and not shape_of(model).draft):
+        return None
+    rank = cache + sum(terms(config, batch_limits(config, gpus)).values())
+    return math.ceil(rank * _replicas_per_gpu(config) / _STEP) * _STEP
+
+
+def unknowns(config: Config) -> list[str]:
+    """Names what is missing when `gpu_budget` returns None."""
+    model, engine = config["model"], config["engine"]
+    shape = shape_of(model)
+    missing = [] if model["weights"] is not None else ["model.weights"]
+    if not count_of(engine.get("kv_cache_memory_bytes")):
+        if shape.recurrent:
+            return [*missing, "the state of its recurrent layers (engine.kv_cache_memory_bytes)"]
+        missing += [] if model["heads"] or model["kv_heads"] else ["model.heads"]
+        missing += [f"model.{name}" for name in ("layers", "head_dim") if not model[name]]
+        missing += [] if memory.max_length(config) else ["engine.max_model_len"]
+    if draft_model(config) and not shape.draft:
+        missing.append(f"the size of the draft model {draft_model(config)}")
+    return missing
+
+
+def draft_model(config: Config) -> str | None:
+    """The id or folder of the model that proposes tokens, if the cell has one."""
+    speculation = _speculation(config)
+    name = speculation.get("model")
+    return name if isinstance(name, str) and name not in _LOOKUP_METHODS else None
+
+
+def terms(config: Config, limits: BatchLimits) -> dict[str, int]:
+    """The bytes that one rank takes beside its KV cache, by what they are for."""
+    shape = shape_of(config["model"])
+    weights = memory.loaded_weights(config, config["model"]) / memory.shards_of(config)
+    if config["driver"] == "transformers":
+        return {
+            "weights": int(weights * _SPLIT_WEIGHT_MARGIN),
+            "context": _CUDA_CONTEXT,
+            "activations": _TRANSFORMERS_ACTIVATIONS,
+        }
+    several = memory.ranks_of(config) > 1
+    activations = _activations(config, shape, limits.max_num_batched_tokens)
+    return {
+        "weights": int(weights * (_SPLIT_WEIGHT_MARGIN if several else _WEIGHT_MARGIN)),
+        "context": _CUDA_CONTEXT + several * _COMMUNICATION,
+        "allocator": _ALLOCATOR,
+        "activations": activations,
+        "logits": _logits(config, shape, limits),
+        "graphs": _graphs(config, shape, limits),
+        "compiler": _compiler(config, shape),
+        "encoders": _encoders(config, shape, limits),
+        "draft": _draft(config, shape, limits),
+        "lora": _lora(config, shape),
+    }
+
+
+def skips_encoder_profiling(config: Config, limits: BatchLimits) -> bool:
+    """Whether the budget counts only the workload's images, and not those that vLLM tries at its start."""
+    shape = shape_of(config["model"])
+    return bool(shape.encoders) and _encoded_tokens(config, shape, limits) < _profiled_tokens(config, limits)
+
+
+def rank_budget(config: Config) -> int | None:
+    """What one rank may take of its GPU. `resources.gpu_memory` must be in bytes by now."""
+    budget = config["resources"]["gpu_memory"]
+    return budget // _replicas_per_gpu(config) if budget and config["device"] != "cpu" else None
+
+
+def torch_fraction(budget: int, card: int) -> float:
+    """The share of a card that torch may allocate, for its process to stay within the budget."""
+    return min(max(budget - _CUDA_CONTEXT, budget // 2) / card, 1.0)
+
+
+def _activations(config: Config, shape: Shape, tokens: int) -> int:
+    """A layer is widest in its feed-forward block: the gate, the up projection and their product."""
+    tp = config["parallel"]["tp"]
+    values = 3 * shape.intermediate / tp + 6 * shape.hidden
+    if shape.experts:
+        routed = shape.active_experts * (3 * shape.expert_intermediate / tp + 2 * shape.hidden)
+        values = max(values, routed + 6 * shape.hidden)
+    total = tokens * values
+    if shape.latent:
+        # Latent attention expands up to 64k cached tokens into keys and values at once.
+        model = config["model"]
+        total += 65536 * 2 * (model["heads"] or 0) * (model["head_dim"] or 0) / tp
+    return int(total * memory.value_width(config))
+
+
+def _logits(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    if _pools(config):
+        return 0
+    speculation = _speculation(config)
+    looks_up = (speculation.get("method") or speculation.get("model")) in _LOOKUP_METHODS
+    proposed = min(limits.max_num_seqs * _proposed(config), limits.max_num_batched_tokens)
+    per_proposed = _BYTES_PER_LOOKUP_LOGIT if looks_up else _BYTES_PER_LOGIT
+    return shape.vocabulary * (limits.max_num_seqs * _BYTES_PER_LOGIT + proposed * per_proposed)
+
+
+def _compiler(config: Config, shape: Shape) -> int:
+    """Inductor times each kernel on random inputs, of which the largest is a copy of the embedding table."""
+    if config["engine"].get("enforce_eager"):
+        return 0
+    return int(shape.vocabulary * shape.hidden * memory.value_width(config) / config["parallel"]["tp"])
+
+
+def _graphs(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    engine = config["engine"]
+    compilation = _mapping(engine.get("compilation_config"))
+    if engine.get("enforce_eager") or compilation.get("cudagraph_mode") in ("NONE", "none", 0):
+        return 0
+    sizes = compilation.get("cudagraph_capture_sizes") or engine.get("cudagraph_capture_sizes")
+    if isinstance(sizes, list):
+        count, largest = len(sizes), max(count_of(each) or 1 for each in sizes)
+    else:
+        stated = compilation.get("max_cudagraph_capture_size") or engine.get("max_cudagraph_capture_size")
+        default = min(2 * limits.max_num_seqs * (1 + _proposed(config)), _MOST_GRAPH_TOKENS)
+        largest = min(count_of(stated) or default, limits.max_num_batched_tokens)
+        # vLLM captures 1, 2 and 4 tokens, every 8th size up to 256, and every 16th from there.
+        count = 3 + min(largest, 256) // 8 + max(largest - 256, 0) // 16
+    layers = (config["model"]["layers"] or 0) / config["parallel"]["pp"]
+    layers += (shape.draft["layers"] or 0) if shape.draft else 0
+    # Each size is captured whole and piecewise, and with LoRA both with and without adapters.
+    graphs = 2 * count * (2 if engine.get("enable_lora") else 1)
+    return int(graphs * layers * _GRAPH_BYTES_PER_LAYER) + 2 * _activations(config, shape, largest)
+
+
+def _profiled_tokens(config: Config, limits: BatchLimits) -> int:
+    """The image tokens that vLLM may encode at its start: a full step, or one image that is larger."""
+    largest = min(memory.max_length(config) or _MOST_IMAGE_TOKENS, _MOST_IMAGE_TOKENS)
+    return max(limits.max_num_batched_tokens, largest)
+
+
+def _encoded_tokens(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    """The most image tokens in one step, which a workload of few rows cannot fill."""
+    workload, most = config["workload"], _profiled_tokens(config, limits)
+    if not workload["rows"] or workload.get("phases") or config["engine"].get("skip_mm_profiling") is False:
+        return most
+    row = memory.max_length(config) or most
+    if "generator" in _mapping(workload.get("data")):
+        # A generated row has at most one image.
+        row = min(row, max(each.get("tile", 0) * _MOST_TILES or row for each in shape.encoders))
+    return int(min(most, workload["rows"] * row))
+
+
+def _encoders(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    if not shape.encoders or config["engine"].get("language_model_only"):
+        return 0
+    tokens = _encoded_tokens(config, shape, limits)
+    values = max(
+        each["merge"] * (2 * each["intermediate"] + 5 * each["hidden"] + 2 * each["patch"])
+        for each in shape.encoders
+    )
+    return tokens * (values + 2 * shape.hidden) * memory.value_width(config)
+
+
+def _draft(config: Config, shape: Shape, limits: BatchLimits) -> int:
+    if shape.draft:
+        weights = memory.loaded_weights(config, shape.draft) * _WEIGHT_MARGIN
+        draft = shape_of(shape.draft)
+        split = count_of(_speculation(config).get("draft_tensor_parallel_size")) or config["parallel"]["tp"]
+        return int(weights / split) + _activations(config, draft, limits.max_num_batched_tokens)
+    if "mtp" in str(_speculation(config).get("method")):
+        # Multi-token prediction loads one more layer of the model, with an embedding and a head of its own.
+        layer = memory.loaded_weights(config, config["model"]) / (config["model"]["layers"] or 1)
+        embeddings = 2 * shape.vocabulary * shape.hidden * memory.value_width(config)
+        return int((layer + embeddings) / config["parallel"]["tp"])
+    return 0
+
+
+def _lora(config: Config, shape: Shape) -> int:
+    """vLLM allocates both matrices of every slot, at the highest rank, for every linear layer."""
+    engine, model = config["engine"], config["model"]
+    if not engine.get("enable_lora"):
+        return 0
+    slots, rank = count_of(engine.get("max_loras")) or 1, count_of(engine.get("max_lora_rank")) or 16
+    heads, kv_heads = model["heads"] or 0, model["kv_heads"] or model["heads"] or 0
+    attention = 4 * shape.hidden + 2 * (heads + kv_heads) * (model["head_dim"] or 0)
+    feed_forward = 3 * (shape.hidden + shape.intermediate)
+    feed_forward += 3 * shape.experts * (shape.hidden + shape.expert_intermediate)
+    layers = math.ceil((model["layers"] or 0) / config["parallel"]["pp"])
+    values = layers * (attention + feed_forward) + 2 * (shape.vocabulary + shape.hidden)
+    return int(slots * rank * values * memory.value_width(config))
+
+
+def _has_small_defaults(gpu: Gpu) -> bool:
+    return (gpu.memory is not None and gpu.memory < 70 * GIB) or "a100" in (gpu.name or "").lower()
+
+
+def _pools(config: Config) -> bool:
+    return config["workload"].get("task") in _POOLING_TASKS
+
+
+def _speculation(config: Config) -> Mapping[str, Any]:
+    return _mapping(config["engine"].get("speculative_config"))
+
+
+def _proposed(config: Config) -> int:
+    return count_of(_speculation(config).get("num_speculative_tokens")) or 0
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _replicas_per_gpu(config: Config) -> int:
+    """More than one where `resources.gpus` is fewer than the ranks of all replicas."""
+    gpus, replicas = config["resources"]["gpus"], memory.replicas_of(config)
+    return min(replicas, math.ceil(replicas * memory.ranks_of(config) / gpus)) if gpus else 1

@@ -1,0 +1,291 @@
+"""Reads a model's sizes from its config.json or params.json, whatever its family calls them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matrixrun.cell.sizing.shape import count_of, width_of
+
+Json = Mapping[str, Any]
+
+# A dotted name is a key of a nested mapping. The first name that a config has is used.
+_NAMES = {
+    "heads": (
+        *("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"),
+        *("decoder_attention_heads", "encoder_attention_heads"),
+    ),
+    "kv_heads": (
+        *("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num"),
+        *("num_attention_groups", "n_kv_heads", "attn_config.kv_n_heads"),
+    ),
+    "layers": (
+        *("decoder_layers", "num_decoder_layers", "num_hidden_layers", "n_layer", "n_layers"),
+        *("num_layers", "encoder_layers", "depth", "layers"),
+    ),
+    "head_dim": ("head_dim", "attention_head_dim", "hidden_size_per_head", "kv_channels", "d_kv", "d_head"),
+    "hidden": ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim", "width"),
+    "intermediate": (
+        *("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", "d_ff", "hidden_dim"),
+        *("decoder_ffn_dim", "encoder_ffn_dim", "ffn_config.ffn_hidden_size"),
+    ),
+    "vocabulary": ("padded_vocab_size", "vocab_size"),
+    "experts": (
+        *("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts"),
+        *("ffn_config.moe_num_experts", "moe.num_experts"),
+    ),
+    "active_experts": (
+        *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_topk", "moe_top_k"),
+        *("moe_k", "top_k_experts", "ffn_config.moe_top_k", "moe.num_experts_per_tok"),
+    ),
+    "expert_intermediate": ("moe_intermediate_size", "expert_ffn_hidden_size", "moe.expert_hidden_dim"),
+}
+_LENGTHS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions"),
+    *("max_sequence_length", "max_seq_length", "seq_len"),
+)
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder", "generator")
+_ENCODER_SECTIONS = ("vision_config", "vision_encoder", "visual", "audio_config", "encoder")
+_RECURRENT_KEYS = ("mamba", "ssm_", "linear_attn", "linear_conv", "conv_L_cache", "state_size", "lru_width")
+# These families have two matrices in a feed-forward block. The others have a third, the gate.
+_UNGATED = frozenset(
+    {"bart", "bert", "bloom", "distilbert", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpnet"}
+    | {"mpt", "nemotron", "opt", "phi", "roberta", "starcoder2", "t5", "whisper", "xlm-roberta"}
+)
+_TIED = frozenset(
+    {"bart", "bert", "bloom", "cohere", "distilbert", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2"}
+    | {"gpt_bigcode", "mpnet", "mpt", "opt", "roberta", "starcoder2", "t5", "whisper", "xlm-roberta"}
+)
+_LEARNED_POSITIONS = frozenset({"bert", "distilbert", "gpt2", "gpt_bigcode", "opt", "roberta", "xlm-roberta"})
+# transformers leaves out of a nested config each value that equals the default of its class.
+_DEFAULT_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings"),
+)
+_DEFAULTS = {
+    "llama": (4096, 11008, 32, 32, None, None, 32000, 2048),
+    "mistral": (4096, 14336, 32, 32, 8, None, 32000, 131072),
+    "qwen2": (4096, 22016, 32, 32, 32, None, 151936, 32768),
+    "gemma": (3072, 24576, 28, 16, 16, 256, 256000, 8192),
+    "gemma2": (2304, 9216, 26, 8, 4, 256, 256000, 8192),
+    "gemma3_text": (2304, 9216, 26, 8, 4, 256, 262208, 131072),
+    "gpt2": (768, None, 12, 12, None, None, 50257, 1024),
+    "bert": (768, 3072, 12, 12, None, None, 30522, 512),
+}
+# The defaults of CLIP, SigLIP and Idefics3's encoder, where they agree.
+_ENCODER_DEFAULTS = {"hidden": 768, "intermediate": 3072, "layers": 12}
+
+
+def overridden(config: Json, overrides: Json) -> dict[str, Any]:
+    """Applies `hf_overrides` as vLLM does: a nested config is updated, and any other value is replaced."""
+    merged = dict(config)
+    if overrides and config.get("model_type") == "llama":
+        # transformers has worked these two out by the time that the overrides are applied.
+        sizes = sizes_of(config)
+        merged |= {"head_dim": sizes["head_dim"], "num_key_value_heads": sizes["kv_heads"]}
+    for name, value in overrides.items():
+        nested = name.endswith("_config") and isinstance(value, dict) and isinstance(config.get(name), dict)
+        merged[name] = overridden(config[name], value) if nested else value
+    return merged
+
+
+def text_section(config: Json) -> Json:
+    """Returns the part of a config that describes the language model, which may be all of it."""
+    for name in _TEXT_SECTIONS:
+        if isinstance(config.get(name), dict) and config[name]:
+            return text_section(config[name])
+    return config
+
+
+def text_config(config: Json) -> Json:
+    """Returns the language model's config, with the defaults of its class."""
+    text = text_section(config)
+    defaults = dict(zip(_DEFAULT_KEYS, _DEFAULTS.get(str(text.get("model_type")), ()), strict=False))
+    for names in (*_NAMES.values(), _LENGTHS):
+        if any(name in text for name in names):
+            defaults = {name: value for name, value in defaults.items() if name not in names}
+    return {**defaults, **text}
+
+
+def sizes_of(config: Json, dtype: str | None = None) -> dict[str, Any]:
+    """Returns the entries of `model` that a config gives. `weights` is worked out from the other sizes.
+
+    `dtype` is the type that the weight files have, which wins over the one that the config names.
+    """
+    text = text_config(config)
+    heads, hidden, layers = (_size(text, name) for name in ("heads", "hidden", "layers"))
+    stored = (dtype, *(each.get(name) for each in (config, text) for name in ("dtype", "torch_dtype")))
+    sizes: dict[str, Any] = {
+        "heads": heads,
+        "kv_heads": _kv_heads(text, heads),
+        "layers": layers,
+        "head_dim": _head_dim(text) or (hidden // heads if hidden and heads else None),
+        "dtype": next((each.removeprefix("torch.") for each in stored if isinstance(each, str)), None),
+        "weights": None,
+    }
+    if hidden and layers:
+        sizes["shape"] = _shape(config, text, hidden)
+        sizes["weights"] = _weights(config, text, sizes)
+    return sizes
+
+
+def _size(config: Json, size: str) -> int | None:
+    for name in _NAMES[size]:
+        section, _, key = name.rpartition(".")
+        inner = config.get(section) if section else config
+        value = inner.get(key) if isinstance(inner, dict) else None
+        # A family whose layers differ has a list with a value for each.
+        if found := max((count_of(each) or 0 for each in _as_list(value)), default=0):
+            return found
+    return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _kv_heads(text: Json, heads: int | None) -> int | None:
+    if text.get("multi_query") and not text.get("new_decoder_architecture"):
+        return 1
+    if text.get("multi_query_attention") is False:
+        return heads
+    blocks = [each.get("attention") for each in _as_list(text.get("block_configs")) if isinstance(each, dict)]
+    groups = [
+        n for each in blocks if isinstance(each, dict) and (n := count_of(each.get("n_heads_in_group")))
+    ]
+    return heads // min(groups) if heads and groups else _size(text, "kv_heads") or heads
+
+
+def _head_dim(text: Json) -> int | None:
+    if _latent(text):
+        return sum(count_of(text.get(name)) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim")) or None
+    return max(_size(text, "head_dim") or 0, count_of(text.get("global_head_dim")) or 0) or None
+
+
+def _latent(text: Json) -> int:
+    rank = count_of(text.get("kv_lora_rank"))
+    return rank + (count_of(text.get("qk_rope_head_dim")) or 0) if rank else 0
+
+
+def _max_length(text: Json) -> int:
+    """Follows vLLM, which also stretches the length by the factor of most kinds of RoPE scaling."""
+    lengths = [length for name in _LENGTHS if (length := count_of(text.get(name)))]
+    # Mistral's params.json has no `model_type`.
+    fallback = 2048 if "model_type" in text else 128000
+    length = count_of(text.get("model_max_length")) or min(lengths, default=fallback)
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if not isinstance(rope, dict) or "gemma3" in str(text.get("model_type")):
+        return length
+    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
+    if kind in ("su", "longrope", "llama3") or not isinstance(factor, int | float):
+        return length
+    if kind == "yarn":
+        length = count_of(rope.get("original_max_position_embeddings")) or length
+    return int(length * factor)
+
+
+def _shape(config: Json, text: Json, hidden: int) -> dict[str, Any]:
+    intermediate, experts = _size(text, "intermediate") or 4 * hidden, _size(text, "experts") or 0
+    shape: dict[str, Any] = {
+        "hidden": hidden,
+        "intermediate": intermediate,
+        "vocabulary": _size(text, "vocabulary") or _size(config, "vocabulary") or 0,
+    }
+    optional = {
+        "max_length": _max_length(text),
+        "latent": _latent(text),
+        "recurrent": any(name.startswith(_RECURRENT_KEYS) for name in text),
+        "quantized": bool(_quantization(config, text)),
+        "encoders": [_encoder(config, section) for section in _encoder_sections(config)],
+    }
+    if experts > 1:
+        optional |= {
+            "experts": experts,
+            "active_experts": _size(text, "active_experts") or 2,
+            "expert_intermediate": _size(text, "expert_intermediate") or intermediate,
+        }
+    return shape | {name: value for name, value in optional.items() if value}
+
+
+def _encoder_sections(config: Json) -> list[Json]:
+    holders = [each for each in (config, config.get("thinker_config")) if isinstance(each, dict)]
+    return [each[name] for each in holders for name in _ENCODER_SECTIONS if isinstance(each.get(name), dict)]
+
+
+def _encoder(config: Json, section: Json) -> dict[str, int]:
+    # In Qwen2-VL's encoder, `hidden_size` is the language model's and `embed_dim` is its own.
+    hidden = count_of(section.get("embed_dim")) or _size(section, "hidden")
+    side, image = count_of(section.get("patch_size")) or 14, count_of(section.get("image_size"))
+    stride = count_of(config.get("scale_factor") or config.get("spatial_merge_size"))
+    merge = (stride or count_of(section.get("spatial_merge_size")) or 1) ** 2
+    if isinstance(ratio := config.get("downsample_ratio") or section.get("pixel_shuffle_ratio"), float):
+        merge = max(round(ratio**-2), 1) if ratio > 0 else merge
+    elif image and (tokens := count_of(config.get("mm_tokens_per_image"))):
+        merge = max((image // side) ** 2 // tokens, 1)
+    return {
+        "hidden": hidden or _ENCODER_DEFAULTS["hidden"],
+        "intermediate": _size(section, "intermediate") or 4 * (hidden or _ENCODER_DEFAULTS["hidden"]),
+        "layers": _size(section, "layers") or _ENCODER_DEFAULTS["layers"],
+        "patch": 3 * side * side * (count_of(section.get("temporal_patch_size")) or 1),
+        "merge": merge,
+        "tile": ((image or 0) // side) ** 2 // merge,
+    }
+
+
+def _quantization(config: Json, text: Json) -> Json:
+    names = ("quantization_config", "compression_config", "quantization")
+    found = (each.get(name) for each in (config, text) for name in names)
+    return next((each for each in found if isinstance(each, dict)), {})
+
+
+def _bits(quantization: Json) -> int:
+    groups = quantization.get("config_groups")
+    schemes = [each.get("weights") for each in groups.values()] if isinstance(groups, dict) else []
+    stated = [quantization.get("bits"), *(each.get("num_bits") for each in schemes if isinstance(each, dict))]
+    method = f"{quantization.get('quant_method')} {quantization.get('quant_algo')}".lower()
+    by_method = 4 if "fp4" in method or quantization.get("load_in_4bit") else 8
+    return max((count_of(each) or 0 for each in stated), default=0) or by_method
+
+
+def _weights(config: Json, text: Json, sizes: Json) -> int:
+    """Counts the bytes of the matrices. Norms and biases are too small to matter."""
+    shape, family = sizes["shape"], str(text.get("model_type"))
+    hidden, layers = shape["hidden"], sizes["layers"]
+    blocks = layers * _attention(text, sizes) + _feed_forward(text, shape, layers)
+    if config.get("is_encoder_decoder"):
+        # The encoder has layers like the decoder's, and the decoder attends to it in each of its own.
+        blocks = 2 * blocks + layers * _attention(text, sizes)
+    tied = text.get("tie_word_embeddings", config.get("tie_word_embeddings", family in _TIED))
+    others = (1 if tied else 2) * shape["vocabulary"] * hidden
+    others += shape["max_length"] * hidden if family in _LEARNED_POSITIONS else 0
+    for each in shape.get("encoders", ()):
+        projector = each["hidden"] * each["merge"] * hidden + hidden * hidden
+        others += (
+            each["layers"] * each["hidden"] * (4 * each["hidden"] + 2 * each["intermediate"]) + projector
+        )
+    width = width_of(sizes["dtype"]) or 2
+    quantization = _quantization(config, text)
+    # Scales and zero points add up to half a bit to each quantized weight.
+    return int(blocks * ((_bits(quantization) + 0.5) / 8 if quantization else width) + others * width)
+
+
+def _attention(text: Json, sizes: Json) -> int:
+    hidden, heads, head_dim = sizes["shape"]["hidden"], sizes["heads"], sizes["head_dim"]
+    if not (heads and head_dim):
+        return int(4 * hidden * hidden)
+    if not (latent := _latent(text)):
+        return int(2 * hidden * head_dim * (heads + sizes["kv_heads"]))
+    rank, values = count_of(text.get("q_lora_rank")), count_of(text.get("v_head_dim")) or head_dim
+    queries = rank * (hidden + heads * head_dim) if rank else hidden * heads * head_dim
+    return int(queries + latent * (hidden + 2 * heads * values) + heads * values * hidden)
+
+
+def _feed_forward(text: Json, shape: Json, layers: int) -> int:
+    column = (2 if str(text.get("model_type")) in _UNGATED else 3) * int(shape["hidden"])
+    if not shape.get("experts"):
+        return int(layers * column * shape["intermediate"])
+    steps = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
+    step = max(count_of(text.get(name)) or 1 for name in steps)
+    sparse = max(layers - (count_of(text.get("first_k_dense_replace")) or 0), 0) // step
+    experts = shape["experts"] + (count_of(text.get("n_shared_experts")) or 0)
+    shared = count_of(text.get("shared_expert_intermediate_size")) or 0
+    columns = sparse * (experts * shape["expert_intermediate"] + shared)
+    return int(column * (columns + (layers - sparse) * shape["intermediate"]))

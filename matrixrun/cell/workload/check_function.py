@@ -1,0 +1,41 @@
+"""`workload.checks.function`. It runs in the cell, where the user's modules and a time limit are."""
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from matrixrun.cell import outputs
+from matrixrun.cell.driver import Config, Failed, resolve
+from matrixrun.cell.workload.rows import batches_of
+from matrixrun.core.cause import Cause
+
+_SHOWN_CHARACTERS = 300
+
+
+def prepare(workload: Config) -> Callable[[], None]:
+    """Call what it gives once the answers are stored."""
+    reference = workload["checks"]["function"]
+    function = resolve(reference)
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"{reference} must be a plain function, or its body would not run")
+    rows = {row.number: row for batch in batches_of(workload) for row in batch.rows}
+
+    def check() -> None:
+        out = Path(os.environ["MATRIXRUN_OUT"])
+        for answer in (answer for answer in outputs.read(out) if answer.row in rows):
+            try:
+                returned = function(rows[answer.row], answer)
+                problem = None if returned is None or returned else f"returned {returned!r}"
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                problem = f"raised {traceback.format_exception_only(error)[-1].strip()}"
+            if problem:
+                asked, found = (
+                    repr(t[:_SHOWN_CHARACTERS]) for t in (rows[answer.row].question(), answer.text)
+                )
+                message = f"function: row {answer.row} ({asked}): {reference} {problem}, found {found}"
+                raise Failed(message, vars(Cause(type="CheckFailed", message=message, kind="assertion")))
+
+    return check

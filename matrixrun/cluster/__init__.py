@@ -1,0 +1,1 @@
+"""Reaches nodes and leases GPUs through Ray."""

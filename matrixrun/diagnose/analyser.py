@@ -1,0 +1,40 @@
+"""Finds the root cause in a stream of log output, in bounded memory."""
+
+from matrixrun.core.cause import Cause
+from matrixrun.diagnose.parser import LogParser
+from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.scanner import LineScanner
+
+
+class Analyser:
+    """Analyses a log in chunks of any size. The result does not depend on the chunk boundaries."""
+
+    def __init__(self, patterns: Patterns) -> None:
+        self._scanner = LineScanner()
+        self._parser = LogParser(patterns)
+
+    @property
+    def fatal_lines(self) -> int:
+        """The number of distinct errors so far that should end a process."""
+        return self._parser.ranking.fatal_errors
+
+    @property
+    def ranked(self) -> bool:
+        """Whether a worker, rank or engine printed one of those errors. Its peers may then hang."""
+        return self._parser.ranking.fatal_in_worker
+
+    def feed(self, chunk: bytes) -> None:
+        for item in self._scanner.feed(chunk):
+            self._parser.read(item)
+
+    def cause(self) -> Cause | None:
+        """Return the cause as if the log ended here, without changing the analyser's state."""
+        pending = self._scanner.pending()
+        parser = self._parser.copy() if pending else self._parser
+        for item in pending:
+            parser.read(item)
+        return parser.cause()
+
+    def close(self) -> Cause | None:
+        self.feed(b"\n")
+        return self.cause()

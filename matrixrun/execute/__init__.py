@@ -1,1 +1,0 @@
-"""Runs a schedule. The one home of Ray and tenacity."""

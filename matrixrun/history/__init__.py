@@ -1,1 +1,0 @@
-"""Durations, memory use and verdicts from earlier runs."""

@@ -1,1 +1,0 @@
-"""Computes verdicts from attempts, rules and comparisons."""

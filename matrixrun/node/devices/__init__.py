@@ -1,0 +1,1 @@
+"""Detects a node's hardware, and monitors GPU memory."""

@@ -1,1 +1,0 @@
-"""Packs cells onto nodes and GPUs. Nothing here reads a clock or a file, or starts a process."""

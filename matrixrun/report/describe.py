@@ -1,0 +1,61 @@
+"""Facts about a run and its cells that several reports show, so that all use the same wording."""
+
+import typing
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from matrixrun.core.attempt import Attempt
+from matrixrun.results.run import CellRecord, Run
+from matrixrun.results.verdict import Judgement, Verdict
+
+Judged = list[tuple[CellRecord, Judgement]]
+Detail = tuple[str, str]  # A label and its text.
+
+
+def judge_all(run: Run) -> Judged:
+    return [(record, run.judgement(record)) for record in run.records.values()]
+
+
+def count_verdicts(run: Run, judged: Judged) -> dict[Verdict, int]:
+    """Count the cells for every verdict. Cells that a killed run never recorded count as not_run."""
+    counts = Counter(judgement.verdict for _, judgement in judged)
+    counts["not_run"] += max(run.started.cells - len(judged), 0)
+    return {verdict: counts[verdict] for verdict in typing.get_args(Verdict)}
+
+
+def total_seconds(record: CellRecord) -> float:
+    return sum(max(attempt.seconds, 0.0) for attempt in record.attempts)
+
+
+def format_location(node: str, gpus: Iterable[str]) -> str:
+    ids = ",".join(gpus)
+    return " ".join(filter(None, (node, ids and f"GPU {ids}")))
+
+
+def evidence(judgement: Judgement, folder: Path) -> list[Detail]:
+    """Return the details that explain a verdict: source line, notes, rules, and files under `folder`."""
+    details = []
+    cause, attempt = judgement.cause, judgement.attempt
+    if cause and cause.code and cause.message:
+        details.append(("at", cause.code))
+    details += [("note", note) for note in (*judgement.notes, *(attempt.notes if attempt else ()))]
+    shown = " ".join((judgement.reason, *judgement.notes))
+    details += [("rule", str(rule)) for rule in judgement.rules if rule.link not in shown]
+    details = [(label, text) for label, text in details if text != judgement.reason]
+    return details + (file_details(attempt, folder) if attempt else [])
+
+
+def file_details(attempt: Attempt, folder: Path) -> list[Detail]:
+    line = f":{attempt.cause.line}" if attempt.cause and attempt.cause.line else ""
+    log = [("log", f"{folder / attempt.log}{line}")] if attempt.log else []
+    return log + ([("stacks", str(folder / attempt.stacks))] if attempt.stacks else [])
+
+
+def leaks_of(attempts: Iterable[Attempt]) -> list[Detail]:
+    return [("leak", f"{leak.kind}: {leak.detail}") for attempt in attempts for leak in attempt.leaks]
+
+
+def is_web_link(link: str) -> bool:
+    """Whether the link is safe as a hyperlink. A run's folder is untrusted, and may hold `javascript:`."""
+    return link.startswith(("https://", "http://"))

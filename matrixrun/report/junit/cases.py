@@ -1,0 +1,166 @@
+"""Converts each cell to one JUnit test case, with at most one verdict element."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from matrixrun.core.attempt import Attempt
+from matrixrun.core.plural import plural
+from matrixrun.report import describe
+from matrixrun.report.commands import rerun_command
+from matrixrun.report.log_excerpt import read_excerpt
+from matrixrun.report.text import clean, duration, printable, shorten
+from matrixrun.results.run import CellRecord, Run
+from matrixrun.results.verdict import Judgement, Verdict
+
+# Limits in bytes. Red cells share a budget: junit-annotate allows 1 MiB of bodies, GitLab 30 MB a file.
+_MAX_BODY, _MIN_BODY, _BODY_BUDGET = 4096, 768, 2**19
+_MAX_LOG, _MIN_LOG, _LOG_BUDGET = 32 * 1024, 512, 12 * 2**20
+_MAX_MESSAGE = 400
+
+# GitLab's parser treats `type` as a cast, so only these fixed values are ever written there.
+_FAILURE_TYPES: dict[Verdict, str] = {
+    "failed": "fail",
+    "timeout": "timeout",
+    "xpassed": "xpass",
+    "error": "error",
+}
+_SKIP_PREFIXES: dict[Verdict, str] = {"xfailed": "xfail", "skipped": "skipped", "not_run": "not-run"}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A child element of a test case, such as `<failure>`."""
+
+    tag: Literal["failure", "error", "skipped", "flakyFailure", "rerunFailure"]
+    type: str
+    message: str
+    body: str
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One `<testcase>`. All text except `suite` is already safe for XML."""
+
+    suite: str
+    name: str
+    seconds: float = 0.0
+    outcome: Outcome | None = None
+    retries: tuple[Outcome, ...] = ()
+    output: str = ""
+
+    @property
+    def red(self) -> bool:
+        return self.outcome is not None and self.outcome.tag != "skipped"
+
+    @property
+    def size(self) -> int:
+        """An upper bound on the bytes that this case takes in the file."""
+        outcomes = (self.outcome, *self.retries) if self.outcome else self.retries
+        children = "".join(outcome.message + outcome.body for outcome in outcomes)
+        text = self.suite + self.name + self.output + children
+        return _xml_size(text) + 5 * text.count('"') + 150 * (1 + len(outcomes))
+
+
+def build_cases(run: Run, judged: describe.Judged, folder: Path) -> list[Case]:
+    red_cells = max(sum(judgement.red for _, judgement in judged), 1)
+    body_limit = max(min(_MAX_BODY, _BODY_BUDGET // red_cells), _MIN_BODY)
+    log_limit = min(_MAX_LOG, _LOG_BUDGET // red_cells)
+    cases = [
+        _build_case(run, record, judgement, folder, body_limit, log_limit) for record, judgement in judged
+    ]
+    not_run = describe.count_verdicts(run, judged)["not_run"]
+    if not_run or run.cut_short:
+        # Add an error, since skipped cases alone would make an aborted run look green.
+        reason = f"{run.cut_short or 'the run left cells out'}; {plural(not_run, 'cell')} did not run"
+        outcome = Outcome("error", "aborted", _one_line(reason), _fit_xml(f"aborted: {reason}", _MAX_BODY))
+        cases.append(Case("matrixrun", "aborted", outcome=outcome))
+    return cases
+
+
+def _build_case(
+    run: Run, record: CellRecord, judgement: Judgement, folder: Path, body_limit: int, log_limit: int
+) -> Case:
+    cell, verdict, reason = record.cell, judgement.verdict, judgement.reason
+    details = _details_text(record, judgement)
+    outcome, output = None, ""
+    if judgement.red:
+        kind = _FAILURE_TYPES[verdict]
+        text = _fit_xml(f"{kind}: {shorten(reason, body_limit // 2)}\n{details}".rstrip(), body_limit)
+        text += f"\nrerun: {rerun_command(run, cell)}"
+        outcome = Outcome("error" if verdict == "error" else "failure", kind, _one_line(reason), text)
+        if judgement.attempt and log_limit >= _MIN_LOG:
+            output = _log_excerpt(judgement.attempt, folder, log_limit)
+    elif prefix := _SKIP_PREFIXES.get(verdict):
+        links = "".join(f" ({rule.link})" for rule in judgement.rules if rule.link not in reason)
+        cause_line = f"\nfound: {shorten(str(judgement.cause), _MAX_MESSAGE)}" if judgement.cause else ""
+        text = _fit_xml(f"{prefix}: {reason}{links}{cause_line}\n{details}".rstrip(), _MAX_BODY)
+        outcome = Outcome("skipped", prefix, _one_line(f"{prefix}: {reason}{links}"), text)
+    elif reason or any(attempt.leaks or attempt.notes or not attempt.counts for attempt in record.attempts):
+        output = _fit_xml(f"{verdict}: {reason}\n{details}" if reason else details, _MAX_BODY)
+    name = printable(cell.id or cell.suite)
+    retries = _retry_outcomes(record, judgement)
+    return Case(cell.suite, name, describe.total_seconds(record), outcome, retries, output)
+
+
+def _details_text(record: CellRecord, judgement: Judgement) -> str:
+    if not record.attempts:
+        return ""
+    details = describe.evidence(judgement, Path()) + describe.leaks_of(record.attempts)
+    lines = [f"{label}: {shorten(text, 1000)}" for label, text in details]
+    return "\n".join(lines + [_attempt_line(record, attempt) for attempt in record.attempts])
+
+
+def _attempt_line(record: CellRecord, attempt: Attempt) -> str:
+    line = f"attempt {attempt.number}: {attempt.ending} after {duration(attempt.seconds)}"
+    if attempt.ending != "passed":
+        line += f" in phase {attempt.phase}"
+    if where := describe.format_location(attempt.node, attempt.gpus):
+        line += f" on {where}"
+    if retry := record.retries.get(attempt.number):
+        line += f"; {'retried' if retry.again else 'not retried'}: {retry.reason}"
+    return line
+
+
+def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[Outcome, ...]:
+    """Return an element for each failed attempt other than the one that decided the verdict."""
+    if not (judgement.red or judgement.verdict == "flaky"):
+        return ()
+    outcomes = []
+    for attempt in record.attempts:
+        if attempt.counts and attempt.cause and attempt is not judgement.attempt:
+            kind = attempt.ending if attempt.ending in ("timeout", "error") else "fail"
+            lines = [f"{kind}: {shorten(str(attempt.cause), _MAX_MESSAGE)}", _attempt_line(record, attempt)]
+            lines += [f"at: {attempt.cause.code}"] if attempt.cause.code else []
+            lines += [f"{label}: {path}" for label, path in describe.file_details(attempt, Path())]
+            text, message = _fit_xml("\n".join(lines), _MAX_BODY // 2), _one_line(str(attempt.cause))
+            outcomes.append(Outcome("rerunFailure" if judgement.red else "flakyFailure", kind, message, text))
+    return tuple(outcomes)
+
+
+def _log_excerpt(attempt: Attempt, folder: Path, limit: int) -> str:
+    if attempt.log is None:
+        return ""
+    # Escaping makes the text longer. Read less instead of cutting it, which could remove the cause.
+    read_limit, line = limit, attempt.cause.line if attempt.cause else None
+    while _xml_size(text := read_excerpt(folder, attempt.log, line, read_limit)) > limit:
+        read_limit = read_limit * 3 // 4
+    return _fit_xml(text, limit)
+
+
+def _one_line(text: str) -> str:
+    return shorten(" ".join(clean(shorten(text, 4 * _MAX_MESSAGE)).split()), _MAX_MESSAGE)
+
+
+def _fit_xml(text: str, limit: int) -> str:
+    """Clean the text, and shorten it to at most `limit` bytes once escaped."""
+    # Jenkins and GitLab would attach any file that such a marker names.
+    text = clean(shorten(text, limit)).replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
+    while _xml_size(text) > limit:
+        text = shorten(text, len(text) * 7 // 8)
+    return text
+
+
+def _xml_size(text: str) -> int:
+    escapes = 4 * text.count("&") + 3 * (text.count("<") + text.count(">"))
+    return len(text.encode(errors="surrogatepass")) + escapes

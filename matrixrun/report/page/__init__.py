@@ -1,1 +1,0 @@
-"""Builds report.html: one offline file. Failures are plain HTML, and scripts add the interactive views."""

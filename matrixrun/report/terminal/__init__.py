@@ -1,0 +1,1 @@
+"""The terminal's output: live progress and the final summary."""

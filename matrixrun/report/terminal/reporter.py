@@ -1,0 +1,169 @@
+"""Prints a run's events to the terminal as they happen."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self, TextIO
+
+from matrixrun.core import events
+from matrixrun.core.plural import plural
+from matrixrun.report import describe
+from matrixrun.report.commands import rerun_command
+from matrixrun.report.terminal import lines
+from matrixrun.report.terminal.progress import Progress
+from matrixrun.report.terminal.screen import Line, open_screen
+from matrixrun.report.terminal.summary import closing_lines
+from matrixrun.report.text import duration
+from matrixrun.results.run import CellRecord, Run
+
+_REDRAW_SECONDS = 0.1
+# Some CI systems end a job that prints nothing for ten minutes.
+_HEARTBEAT_SECONDS = 60.0
+_MAX_SKIPS = 60
+_MAX_LEAKS = 5
+
+
+class Terminal:
+    """An event listener that prints. Entering it prints the header, and leaving removes the progress bar."""
+
+    def __init__(
+        self, run: Run, folder: Path, stream: TextIO, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._run = run
+        self._folder = lines.near(folder)
+        self._screen = open_screen(stream)
+        self._clock = clock
+        self._progress = Progress(run)
+        self._pending_skips: list[CellRecord] = []
+        self._last_drawn = 0.0
+        self._last_written = clock()
+
+    def __enter__(self) -> Self:
+        self._write(self._header_lines())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._screen.close()
+        self._write()
+
+    def __call__(self, event: events.Event) -> None:
+        self._progress.on_event(event)
+        records = self._run.records
+        match event:
+            case events.CellSkipped():
+                # Skips are buffered until the next output, so that they can be grouped by reason.
+                self._pending_skips.append(records[event.cell])
+            case events.RunResumed():
+                remaining = self._run.started.cells - self._progress.done
+                self._write([lines.entry("resumed", "bold", f"{plural(remaining, 'cell')} left to run")])
+            case events.AttemptEnded():
+                self._write(self._leak_lines(records[event.cell]))
+            case events.RetryDecided(again=True):
+                self._write(self._retry_lines(records[event.cell], event))
+            case events.CellFinished():
+                self._write(self._verdict_lines(records[event.cell]))
+            case events.Noticed():
+                word = ("warning", "yellow") if event.warning else ("note", "dim")
+                self._write(lines.headed(*word, event.text))
+            case events.AttemptStarted() | events.RunEnded():
+                self._write()
+
+    def tick(self) -> None:
+        """Redraw the progress bar. Without a live terminal, print a status line after a long silence."""
+        self._write()
+        now = self._clock()
+        if self._screen.live:
+            if abs(now - self._last_drawn) >= _REDRAW_SECONDS:
+                self._last_drawn = now
+                bar = "#-" if self._screen.ascii_only else "━─"
+                self._screen.show_progress([[], *self._progress.render(now, bar=bar)])
+        elif now - self._last_written >= _HEARTBEAT_SECONDS:
+            status, *running = self._progress.render(now)
+            self._write([lines.entry("waiting", "", "") + status, *running[:5]])
+
+    def show_summary(self) -> None:
+        """Print the closing summary. Safe on a closed or ASCII-only stream."""
+        self._screen.close()
+        self._write(closing_lines(self._run, self._folder, ascii_only=self._screen.ascii_only))
+
+    def _write(self, output: Sequence[Line] = ()) -> None:
+        """Print any buffered skips, then `output`."""
+        if self._pending_skips:
+            output, self._pending_skips = [*self._skip_lines(), *output], []
+        if output:
+            self._last_written = self._clock()
+            self._screen.write(output)
+
+    def _header_lines(self) -> list[Line]:
+        started = self._run.started
+        gpus = sum(len(node.gpus) for node in started.nodes)
+        hardware = [plural(gpus, "GPU")] if gpus else []
+        hardware.append(plural(sum(node.cpus for node in started.nodes), "core"))
+        text = f": {plural(started.cells, 'cell')}"
+        if started.nodes:
+            text += f" on {plural(len(started.nodes), 'node')} ({', '.join(hardware)})"
+        if started.makespan:
+            text += f", planned to take {duration(started.makespan)}"
+        suites = ", ".join(suite.name for suite in started.suites)
+        return [
+            [(f"matrixrun {suites}", "bold"), (text, "")],
+            [("Reports: ", "dim"), (str(self._folder), "")],
+            [],
+        ]
+
+    def _skip_lines(self) -> list[Line]:
+        groups: dict[tuple[tuple[str, str], str], list[CellRecord]] = {}
+        for record in self._pending_skips:
+            judgement = self._run.judgement(record)
+            links = "".join(
+                f" ({rule.link})" for rule in judgement.rules if rule.link not in judgement.reason
+            )
+            groups.setdefault((lines.verdict_word(judgement), judgement.reason + links), []).append(record)
+        per_group = len(self._pending_skips) if len(self._pending_skips) <= _MAX_SKIPS else 2
+        output = []
+        for (word, reason), group in list(groups.items())[:_MAX_SKIPS]:
+            output += [
+                lines.entry(*word, lines.name_of(self._run, record.cell)) for record in group[:per_group]
+            ]
+            if len(group) > per_group:
+                output.append(lines.entry(*word, f"... and {len(group) - per_group:,} more"))
+            output += lines.paragraph(reason, "dim")
+        if omitted := sum(map(len, list(groups.values())[_MAX_SKIPS:])):
+            output.append(
+                lines.entry("skipped", "cyan", f"... and {omitted:,} more, with reasons in results.json")
+            )
+        return output
+
+    def _leak_lines(self, record: CellRecord) -> list[Line]:
+        if not (leaks := [text for _, text in describe.leaks_of(record.attempts[-1:])]):
+            return []
+        if len(leaks) > _MAX_LEAKS:
+            leaks[_MAX_LEAKS:] = [f"... and {len(leaks) - _MAX_LEAKS:,} more"]
+        return [
+            lines.entry("leak", "yellow", lines.name_of(self._run, record.cell)),
+            *lines.paragraph("\n".join(leaks)),
+        ]
+
+    def _retry_lines(self, record: CellRecord, retry: events.RetryDecided) -> list[Line]:
+        wait = f"in {duration(retry.delay)}" if retry.delay else ""
+        output = [lines.entry("retry", "yellow", lines.name_of(self._run, record.cell), wait)]
+        details = [("why", retry.reason)]
+        for attempt in record.attempts[-1:]:
+            output += lines.paragraph(str(attempt.cause)) if attempt.cause else []
+            details += describe.file_details(attempt, self._folder)
+        return output + lines.details(details)
+
+    def _verdict_lines(self, record: CellRecord) -> list[Line]:
+        run, judgement = self._run, self._run.judgement(record)
+        suffix = f"{duration(describe.total_seconds(record))}  [{self._progress.done}/{run.started.cells}]"
+        output = [lines.entry(*lines.verdict_word(judgement), lines.name_of(run, record.cell), suffix)]
+        if judgement.reason:
+            output += lines.paragraph(judgement.reason, "red" if judgement.red else "dim")
+        if judgement.red:
+            details = describe.evidence(judgement, self._folder)
+            retry = record.retries.get(record.last_number)
+            if retry and not retry.again and len(record.attempts) > 1:
+                details.append(("note", f"Not retried again: {retry.reason}"))
+            details.append(("rerun", rerun_command(run, record.cell, ascii_only=self._screen.ascii_only)))
+            output += lines.details(details)
+        return output

@@ -1,0 +1,1 @@
+"""Computes verdicts from a run's events."""

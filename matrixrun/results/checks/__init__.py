@@ -1,0 +1,1 @@
+"""Checks a model's answers, and compares them with those of a baseline cell."""

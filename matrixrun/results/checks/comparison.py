@@ -1,0 +1,146 @@
+"""Compares a cell's stored answers with those of its baseline cell."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell import outputs
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.model_driver import TOP_N
+from matrixrun.cell.outputs import Answer
+from matrixrun.cell.workload.rows import Row, batches_of
+from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Config, has_model
+from matrixrun.core.events import CellCompared
+from matrixrun.results.checks.answer_checks import Mismatch, quote
+from matrixrun.results.checks.evaluate import describe_mismatches
+from matrixrun.results.checks.settings import MIN_COSINE, parse_checks
+from matrixrun.results.run import CellRecord
+
+_CONTEXT_CHARACTERS = 60
+_SCORE_MARGIN = 0.03
+
+
+def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path) -> CellCompared:
+    """Compare a passed cell with its baseline cell, which must have finished if it is in the run."""
+    key, baseline_key = record.cell.key, record.cell.baseline or ""
+    name = baseline_key.removeprefix(f"{record.cell.suite}:")
+    try:
+        expected = _load_answers(baseline, folder, f"the baseline {name}")
+        actual = _load_answers(record, folder, "the cell")
+    except _NoAnswers as missing:
+        cause = Cause(type="MissingBaseline", message=str(missing), kind="mismatch")
+        return CellCompared(cell=key, baseline=baseline_key, cause=cause, judged=False)
+    if problem := compare_answers(record.cell.config_with(record.attempts[-1].workarounds), actual, expected):
+        cause = Cause(type="Mismatch", message=f"{problem}; the baseline is {name}", kind="mismatch")
+        return CellCompared(cell=key, baseline=baseline_key, cause=cause)
+    return CellCompared(cell=key, baseline=baseline_key)
+
+
+def compare_answers(config: Config, actual: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
+    """Describe how the cell's answers differ from the baseline's, or return None if they agree."""
+    actual_rows = {answer.row: answer for answer in actual}
+    expected_rows = {answer.row: answer for answer in expected}
+    settings = parse_checks(config["workload"]) if has_model(config) else {}
+    numbers = sorted({*actual_rows, *expected_rows})
+    mismatches = {n: _compare_answer(settings, actual_rows.get(n), expected_rows.get(n)) for n in numbers}
+    rows = _load_rows(config) if any(mismatches.values()) else {}
+    failed = [(rows.get(n) or Row(number=n, prompt="?"), mismatches[n]) for n in numbers if mismatches[n]]
+    return describe_mismatches(failed, len(numbers))
+
+
+class _NoAnswers(Exception):
+    """A cell has no answers to compare. The message names the cell and the reason."""
+
+
+def _load_answers(record: CellRecord | None, folder: Path, subject: str) -> list[Answer]:
+    if record is None:
+        raise _NoAnswers(f"{subject} is not in this run")
+    if not record.attempts or record.attempts[-1].ending == "skipped":
+        raise _NoAnswers(f"{subject} did not run")
+    last = record.attempts[-1]
+    if last.ending != "passed":
+        raise _NoAnswers(f"{subject} did not pass")
+    try:
+        if last.out and (answers := outputs.read(folder / last.out)):
+            return answers
+    except ValueError as error:
+        raise _NoAnswers(f"{subject} has a damaged {outputs.FILE}: {error}") from None
+    except OSError:
+        pass
+    raise _NoAnswers(f"{subject} stored no answers in {outputs.FILE}")
+
+
+def _load_rows(config: Config) -> dict[int, Row]:
+    """Load the rows, only to quote their prompts. If their file is gone, the mismatch is still reported."""
+    try:
+        batches = batches_of(config["workload"]) if has_model(config) else []
+    except WorkloadError:
+        return {}
+    return {row.number: row for batch in batches for row in batch.rows}
+
+
+def _compare_answer(settings: Mapping[str, Any], actual: Answer | None, expected: Answer | None) -> Mismatch:
+    if actual is None or expected is None:
+        return ("an answer", "none") if expected else ("no answer", "one")
+    if actual.vector or expected.vector:
+        return _compare_vectors(settings, actual, expected)
+    if actual.token_ids and expected.token_ids and actual.token_ids != expected.token_ids:
+        top_n = None if "exact" in settings else settings.get("top_n", TOP_N)
+        reason = _compare_tokens(actual, expected, top_n)
+    else:
+        # Equal tokens can still be decoded wrongly.
+        reason = None if actual.text == expected.text else "the text differs"
+    if reason is None:
+        return None
+    start = max(_common_prefix_length(actual.text, expected.text) - _CONTEXT_CHARACTERS, 0)
+    ellipsis = "..." if start else ""
+    return ellipsis + quote(expected.text[start:]), f"{ellipsis}{quote(actual.text[start:])} ({reason})"
+
+
+def _compare_tokens(actual: Answer, expected: Answer, top_n: int | None) -> str | None:
+    """Explain why two different token sequences disagree, or return None if they split at a near tie.
+
+    Rounding can swap two almost equally likely tokens, and the tokens after that are not comparable.
+    """
+    index = _common_prefix_length(actual.token_ids, expected.token_ids)
+    lengths = f"{len(actual.token_ids)} tokens against {len(expected.token_ids)}"
+    if index in (len(actual.token_ids), len(expected.token_ids)):
+        return lengths
+    divergence = f"token {index + 1} is {actual.token_ids[index]} against {expected.token_ids[index]}"
+    if top_n is None:
+        return divergence
+    for answer, other, whose in ((actual, expected, "the baseline's"), (expected, actual, "the cell's")):
+        if len(other.top_logprobs or ()) <= index:
+            return f"{divergence}, and {whose} log-probabilities are missing"
+        if answer.token_ids[index] not in [token for token, _ in (other.top_logprobs or [])[index][:top_n]]:
+            return f"{divergence}, and {answer.token_ids[index]} is not in {whose} top {top_n}"
+    # After a near tie either answer may stop by itself, but the shorter one must not be truncated.
+    shorter, longer = sorted((actual, expected), key=lambda answer: len(answer.token_ids))
+    cut_off = len(shorter.token_ids) < len(longer.token_ids) and shorter.finish_reason != "stop"
+    return lengths if cut_off else None
+
+
+def _common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
+def _compare_vectors(settings: Mapping[str, Any], actual: Answer, expected: Answer) -> Mismatch:
+    if len(actual.vector) != len(expected.vector):
+        return f"{len(expected.vector)} numbers", str(len(actual.vector))
+    if actual.text != expected.text:
+        return quote(expected.text), quote(actual.text)
+    if actual.vector == expected.vector:
+        return None
+    min_cosine = settings.get("cosine", MIN_COSINE)
+    cosine = actual.cosine(expected)
+    if "exact" in settings:
+        return "the same numbers", f"others, with a cosine of {cosine:.6f}"
+    if not cosine >= min_cosine:
+        return f"a cosine of at least {min_cosine:g}", f"{cosine:.6f}"
+    # Cosine ignores magnitude, so a single score, such as a reranker's, is also compared by value.
+    (score, *others), (expected_score, *_) = actual.vector, expected.vector
+    is_near = others or math.isclose(score, expected_score, rel_tol=_SCORE_MARGIN, abs_tol=_SCORE_MARGIN)
+    return None if is_near else (f"a score near {expected_score:g}", f"{score:g}")

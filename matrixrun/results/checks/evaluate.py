@@ -1,0 +1,159 @@
+"""Runs the checks on a cell's stored answers and metrics, and validates a workload before the run."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell import outputs
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.outputs import Answer
+from matrixrun.cell.workload.rows import Batch, Row, batches_of
+from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Config, has_model
+from matrixrun.core.errors import nearest
+from matrixrun.core.units import size
+from matrixrun.results.checks import answer_checks
+from matrixrun.results.checks.answer_checks import Mismatch, quote
+from matrixrun.results.checks.settings import MIN_COSINE, parse_checks, parse_structured_outputs
+
+_MAX_LISTED_ROWS = 8
+
+_AnsweredRows = Sequence[tuple[Row, Answer]]
+
+
+def check(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause | None:
+    """Return the first check that fails on the answers in `out`. A `function` check runs in the cell."""
+    try:
+        batches = batches_of(config["workload"])
+        for name, problem in _run_checks(batches, parse_checks(config["workload"]), out, metrics):
+            if problem:
+                return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
+    except WorkloadError as error:
+        return Cause(type="WorkloadError", message=str(error), kind="config")
+    return None
+
+
+def validate(config: Config) -> tuple[str, str, str | None] | None:
+    """Return (key, problem, hint) for the first error in `workload`, or None if it is valid."""
+    if not has_model(config):
+        return None
+    try:
+        batches = batches_of(config["workload"])
+        parse_checks(config["workload"])
+        constraints = [parse_structured_outputs(batch.sampling) for batch in batches]
+    except WorkloadError as error:
+        return error.key, error.problem, nearest(error.name, error.known) if error.known else None
+    rows = [row for batch in batches for row in batch.rows]
+    requirements = {
+        "expected": (
+            any(row.expected for row in rows),
+            "give rows `expected`, or use workload.checks.contains",
+        ),
+        "adapters": (any(row.adapter for row in rows), "give rows an `adapter`"),
+        "structure": (any(constraints), "set workload.sampling.structured_outputs"),
+    }
+    for name, (met, hint) in requirements.items():
+        if config["workload"]["checks"].get(name) and not met:
+            return f"workload.checks.{name}", "it applies to no row, so this check could never fail", hint
+    return None
+
+
+def describe_mismatches(mismatches: Sequence[tuple[Row, Mismatch]], total: int) -> str | None:
+    """Describe the first row that has a mismatch, and list the numbers of all such rows."""
+    failed = [(row, mismatch) for row, mismatch in mismatches if mismatch]
+    if not failed:
+        return None
+    row, (expected, found) = failed[0]
+    text = f"row {row.number} ({quote(row.question())}): expected {expected}, found {found}"
+    if len(failed) > 1:
+        text += f"; {len(failed)} of {total} fail: {_format_rows([row.number for row, _ in failed])}"
+    return text
+
+
+def _run_checks(
+    batches: Sequence[Batch], settings: Mapping[str, Any], out: Path, metrics: Mapping[str, float]
+) -> Iterator[tuple[str, str | None]]:
+    """Yield each check's name and its problem, or None if it passes."""
+    rows = {row.number: row for batch in batches for row in batch.rows}
+    try:
+        answers = outputs.read(out)
+    except (OSError, ValueError) as error:
+        found = error.strerror if isinstance(error, OSError) else error
+        yield "outputs", f"expected answers in {outputs.FILE}, found: {found}"
+        return
+    answered = [(rows[answer.row], answer) for answer in answers if answer.row in rows]
+    # Always check the count if there are no answers, since every other check would then pass.
+    if "count" in settings or not answered:
+        yield "count", _check_count(rows, answers)
+    for name, argument in settings.items():
+        if check_answer := answer_checks.CHECKS.get(name):
+            mismatches = [(row, check_answer(argument, row, answer)) for row, answer in answered]
+            yield name, describe_mismatches(mismatches, len(rows))
+        elif name == "structure":
+            yield name, describe_mismatches(_check_structure(batches, answered), len(rows))
+        elif name == "adapters":
+            yield name, _check_adapters(argument, answered)
+        elif name.startswith(("min_", "max_")):
+            yield name, _check_metric(name, argument, metrics)
+
+
+def _check_count(rows: Mapping[int, Row], answers: Sequence[Answer]) -> str | None:
+    counts = Counter(answer.row for answer in answers)
+    problems = {
+        "none for": [number for number in rows if number not in counts],
+        "several for": [number for number, count in counts.items() if count > 1],
+        "unexpected": [number for number in counts if number not in rows],
+    }
+    found = "; ".join(
+        f"{problem} {_format_rows(numbers)}" for problem, numbers in problems.items() if numbers
+    )
+    if not found:
+        return None
+    return f"expected one answer for each of {len(rows)} rows, found {len(answers)}: {found}"
+
+
+def _check_structure(batches: Sequence[Batch], answered: _AnsweredRows) -> list[tuple[Row, Mismatch]]:
+    samplings = {batch.phase: batch.sampling for batch in batches}
+    by_phase = {phase: parse_structured_outputs(sampling) for phase, sampling in samplings.items()}
+    by_row = {row.number: by_phase[batch.phase] for batch in batches for row in batch.rows}
+    return [(row, answer_checks.check_structure(by_row[row.number], row, answer)) for row, answer in answered]
+
+
+def _check_adapters(min_fraction: float, answered: _AnsweredRows) -> str | None:
+    """Check that each adapter changes enough answers, so that a working one cannot hide an ignored one."""
+    for adapter in dict.fromkeys(row.adapter for row, _ in answered if row.adapter):
+        base = {row.asked: answer for row, answer in answered if not row.adapter}
+        adapted = [(row, answer) for row, answer in answered if row.adapter == adapter]
+        unchanged = [(row, answer) for row, answer in adapted if _same(answer, base.get(row.asked))]
+        if (changed := len(adapted) - len(unchanged)) / len(adapted) < min_fraction:
+            row, answer = unchanged[0]
+            return (
+                f"expected {quote(adapter)} to change {min_fraction:.0%} of its answers, "
+                f"found {changed} of {len(adapted)}; row {row.number} ({quote(row.question())}) "
+                f"is {quote(answer.text)} with it and without"
+            )
+    return None
+
+
+def _same(answer: Answer, base: Answer | None) -> bool:
+    if base is None:
+        return True  # Without the base model's answer, no change can be shown.
+    return answer.cosine(base) >= MIN_COSINE if answer.vector else answer.text == base.text
+
+
+def _check_metric(name: str, bound: float, metrics: Mapping[str, float]) -> str | None:
+    side, _, metric = name.partition("_")
+    format_value: Callable[[float], str] = size if metric.endswith("memory") else "{:g}".format
+    expected = f"expected {metric} of {'at least' if side == 'min' else 'at most'} {format_value(bound)}"
+    if (value := metrics.get(metric)) is None:
+        return f"{expected}, found that it was not measured"
+    within_bound = value >= bound if side == "min" else value <= bound
+    return None if within_bound else f"{expected}, found {format_value(value)}"
+
+
+def _format_rows(numbers: Sequence[int]) -> str:
+    listed = ", ".join(map(str, numbers[:_MAX_LISTED_ROWS])) + (
+        ", ..." if len(numbers) > _MAX_LISTED_ROWS else ""
+    )
+    return f"row {listed}" if len(numbers) == 1 else f"rows {listed}"

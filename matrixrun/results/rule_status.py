@@ -1,0 +1,118 @@
+"""Decides whether a rule applies to a cell, given the date, GPU and versions, and if it matches a cause."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Cell
+from matrixrun.core.events import CellSkipped
+from matrixrun.core.machine import Facts
+from matrixrun.core.rule import Action, Rule
+from matrixrun.core.when import UNKNOWN, matches
+
+# unknown: the answer depends on the node. dormant: the rule is for other hardware or versions.
+State = Literal["active", "unknown", "dormant", "expired"]
+CHANGES_NOTHING = "changes nothing, since the cell has its own values for those keys"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Whether a rule applies to one cell, and why not if it does not."""
+
+    rule: Rule
+    state: State
+    why: str = ""
+
+
+def standings(cell: Cell, facts: Facts, today: datetime.date) -> list[Standing]:
+    return [standing(rule, cell, facts, today) for rule in cell.rules]
+
+
+def active(statuses: list[Standing], action: Action) -> list[Rule]:
+    return [status.rule for status in statuses if status.state == "active" and status.rule.action == action]
+
+
+def skip_of(cell: Cell, statuses: list[Standing]) -> CellSkipped | None:
+    """Return the skip event for the first active skip rule, if there is one."""
+    rule = next(iter(active(statuses, "skip")), None)
+    return CellSkipped(cell=cell.key, reason=str(rule), rule=rule.name) if rule else None
+
+
+def workarounds_of(cell: Cell, statuses: list[Standing], also: State = "active") -> tuple[str, ...]:
+    """Return the names of the workarounds that change the config and are active, or in the state `also`."""
+    applicable = (status.rule.name for status in statuses if status.state in ("active", also))
+    return tuple(name for name in applicable if cell.patches.get(name))
+
+
+def overruled(cell: Cell, statuses: list[Standing]) -> list[Rule]:
+    """Return the active workarounds that have no effect, because axes or overrides set the same keys."""
+    return [rule for rule in active(statuses, "workaround") if not cell.patches.get(rule.name)]
+
+
+def standing(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> Standing:
+    if is_expired(rule, today):
+        return Standing(rule, "expired", f"it expired on {rule.expires}")
+    hardware_matches = matches(rule.when, lambda key: _condition_value(key, cell, facts))
+    if hardware_matches is False:
+        gpu = facts.gpu.name if facts.gpu and facts.gpu.name else "no GPU"
+        return Standing(rule, "dormant", f"it is for other hardware than {gpu}")
+    if rule.versions and facts.versions is None:
+        return Standing(
+            rule, "unknown", f"it depends on the version of {', '.join(rule.versions)} on the node"
+        )
+    for package, specifier in rule.versions.items():
+        version = (facts.versions or {}).get(canonicalize_name(package))
+        if version is None:
+            return Standing(rule, "dormant", f"{package} is not installed")
+        if not _release_matches(version, specifier):
+            return Standing(rule, "dormant", f"{package} is {version}, not {specifier}")
+    if hardware_matches is None:
+        return Standing(rule, "unknown", "it depends on the GPU that the cell gets")
+    return Standing(rule, "active")
+
+
+def is_expired(rule: Rule, today: datetime.date) -> bool:
+    return rule.expires is not None and today > datetime.date.fromisoformat(rule.expires)
+
+
+def names(rule: Rule, cause: Cause) -> bool:
+    """Whether the cause matches the rule's `error` and `kind`. A hang matches only `kind: hang`."""
+    if cause.kind != (rule.kind or cause.kind) or (cause.kind == "hang" and rule.kind is None):
+        return False
+    if rule.error is None:
+        return True
+    texts = (f"{cause.type}: {cause.message}", cause.code or "")
+    if is_regex(rule.error):
+        return any(re.search(rule.error[1:-1], text) for text in texts)
+    # YAML folds long lines and engines wrap theirs, so any run of white space counts as one space.
+    return any(" ".join(rule.error.split()) in " ".join(text.split()) for text in texts)
+
+
+def is_regex(error: str) -> bool:
+    return len(error) > 2 and error[0] == error[-1] == "/"
+
+
+def expectation(rule: Rule) -> str:
+    """Describe the failure that the rule expects."""
+    kind = f"kind {rule.kind}" if rule.kind else None
+    return ", ".join(filter(None, (rule.error, kind))) or "any failure but a hang"
+
+
+def _condition_value(key: str, cell: Cell, facts: Facts) -> Any:
+    if not key.startswith("gpu."):
+        return cell.value(key)
+    return getattr(facts.gpu, key.removeprefix("gpu."), None) if facts.placed else UNKNOWN
+
+
+def _release_matches(version: str, specifier: str) -> bool:
+    """Compare by release number only, so that 2.8.0rc1 and 2.8.0+cu126 both count as 2.8.0."""
+    try:
+        return Version(version).base_version in SpecifierSet(specifier)
+    except InvalidVersion:
+        return False

@@ -1,0 +1,120 @@
+"""The state of a run, built from its events as they happen or as they are read from the journal."""
+
+import datetime
+from dataclasses import dataclass, field
+
+from matrixrun.core import events
+from matrixrun.core.attempt import Attempt
+from matrixrun.core.cell import Cell
+from matrixrun.core.errors import Exit
+from matrixrun.results.verdict import Judgement, judge, judge_skip
+
+_STOP_REASONS: dict[events.Stop, str] = {
+    "interrupted": "the run was interrupted",
+    "terminated": "the run was terminated",
+    "max_failures": "the run reached max_failures",
+    "budget": "the run was out of budget",
+    "broken": "the run broke",
+    "shard_missing": "a shard is missing",
+}
+
+
+@dataclass
+class CellRecord:
+    """Everything that has happened to one cell so far."""
+
+    cell: Cell
+    slot: events.Slot | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    retries: dict[int, events.RetryDecided] = field(default_factory=dict)  # Keyed by the preceding attempt.
+    skip: events.CellSkipped | None = None
+    comparison: events.CellCompared | None = None
+    running: events.AttemptStarted | None = None
+    phase: str = "start"
+    last_number: int = 0  # The number of the latest attempt, which may still be running.
+    finished: bool = False
+    trend: str = ""  # What the history shows, such as "flaky in 3 of 20 runs".
+
+
+class Run:
+    """A run's cells and their attempts. Verdicts are computed on demand, and never stored."""
+
+    def __init__(self, started: events.RunStarted) -> None:
+        self.started = started
+        self.began = started.time  # When the run started or was last resumed.
+        self.ended: events.RunEnded | None = None
+        self.records: dict[str, CellRecord] = {}  # By `Cell.key`.
+        self.notices: list[events.Noticed] = []
+        # Rule expiry uses the day of the run, so that its verdicts do not change later.
+        self.today = day_of(started.time)
+
+    def hear(self, event: events.Event) -> None:
+        match event:
+            case events.CellPlanned():
+                self.records[event.cell.key] = CellRecord(event.cell, event.slot)
+            case events.RunResumed():
+                self.began, self.ended = event.time, None
+                for record in self.records.values():
+                    record.running = None
+            case events.Noticed():
+                self.notices.append(event)
+            case events.RunEnded():
+                self.ended = event
+            case events.RunStarted():
+                pass
+            case _:
+                self._update_record(self.records[event.cell], event)
+
+    @staticmethod
+    def _update_record(record: CellRecord, event: events.Event) -> None:
+        match event:
+            case events.CellSkipped():
+                record.skip, record.finished = event, True
+            case events.AttemptStarted():
+                record.running, record.phase, record.last_number = event, "start", event.number
+            case events.PhaseReached():
+                record.phase = event.phase
+            case events.AttemptEnded():
+                record.attempts.append(event.attempt)
+                record.running, record.last_number = None, event.attempt.number
+            case events.RetryDecided():
+                record.retries[record.last_number] = event
+            case events.CellCompared():
+                record.comparison = event
+            case events.CellFinished():
+                record.finished = True
+            case events.TrendFound():
+                record.trend = event.text
+
+    def judgement(self, record: CellRecord) -> Judgement:
+        settings = self.started.settings
+        if record.skip:
+            return judge_skip(record.cell, record.skip, settings)
+        if not record.finished:
+            return Judgement("not_run", reason=self.cut_short or "it has not finished")
+        return judge(record.cell, record.attempts, record.comparison, settings, self.today)
+
+    @property
+    def cut_short(self) -> str | None:
+        """Why the run is incomplete, or None if it reached its normal end."""
+        if self.ended is None:
+            return "the run did not reach its end"
+        if self.ended.stop is None:
+            return None
+        return _STOP_REASONS[self.ended.stop] + (f": {self.ended.detail}" if self.ended.detail else "")
+
+    @property
+    def exit_code(self) -> Exit:
+        stop_codes = {"interrupted": Exit.INTERRUPTED, "terminated": Exit.TERMINATED, "broken": Exit.BROKEN}
+        if self.ended and self.ended.stop in stop_codes:
+            return stop_codes[self.ended.stop]
+        judgements = map(self.judgement, self.records.values())
+        unfinished = self.ended is None or self.ended.stop == "shard_missing"
+        incomplete = unfinished or len(self.records) < self.started.cells
+        if incomplete or any(judgement.red or judgement.verdict == "not_run" for judgement in judgements):
+            return Exit.RED
+        return Exit.OK if any(record.attempts for record in self.records.values()) else Exit.NOTHING_RAN
+
+
+def day_of(time: float) -> datetime.date:
+    return datetime.datetime.fromtimestamp(time, datetime.UTC).date()

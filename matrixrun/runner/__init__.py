@@ -1,0 +1,1 @@
+"""Takes a run from the selection of its cells to its last event."""

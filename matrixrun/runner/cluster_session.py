@@ -1,0 +1,97 @@
+"""Where a run takes place: this machine, or the cluster at `cluster.address`."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from matrixrun.cell.main import requires
+from matrixrun.cluster.archives import pack_project
+from matrixrun.cluster.embedded import embedded_cluster
+from matrixrun.cluster.interface import Cluster
+from matrixrun.cluster.local_machine import Machine
+from matrixrun.cluster.ray_session import joined_ray
+from matrixrun.config.causes import load_causes
+from matrixrun.core.cell import Cell
+from matrixrun.core.errors import ConfigError
+from matrixrun.core.machine import Node
+from matrixrun.core.settings import Settings
+from matrixrun.node.agent import environment_key
+from matrixrun.node.entry import INSTALL_HINT, missing_modules
+from matrixrun.node.messages import Setup
+from matrixrun.runner.planning import Plan
+
+# More servers than this would import at the same time, and each be late.
+_STARTED_AHEAD = 2
+
+
+class Venue:
+    """Enter it for its `nodes`, have it `admit` a plan, which may refuse, and then `open` its cluster."""
+
+    def __init__(self, settings: Settings, cwd: Path, conf_dirs: Sequence[Path]) -> None:
+        self._settings, self.cwd = settings, cwd
+        self._setup = Setup(
+            work="",
+            cwd=str(cwd),
+            environ={},
+            causes=load_causes(conf_dirs),
+            log_cap=settings.reports.log_cap,
+            compile_cache_size=settings.compile_cache_size,
+        )
+        self._stack = contextlib.ExitStack()
+        self._machine = Machine.detect()
+        self._project = b""
+        self.nodes: tuple[Node, ...] = ()
+
+    def __enter__(self) -> "Venue":
+        cluster = self._settings.cluster
+        if not cluster.address:
+            self.nodes = self._machine.nodes(self._settings, to_run=True)
+            return self
+        with self._stack as stack:
+            stack.enter_context(joined_ray(cluster.address))
+            from matrixrun.cluster.remote import Remote
+
+            self._remote = stack.enter_context(contextlib.closing(Remote(self._settings)))
+            self.nodes = self._remote.survey()
+            # With `cluster.gpus`, the user vouches for nodes that the autoscaler has yet to add.
+            if (cluster.gpus or 0) > max((len(node.gpus) for node in self.nodes), default=0):
+                self.nodes += Machine(None, None).nodes(self._settings, to_run=False)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def admit(self, plan: Plan) -> None:
+        cells = _by_start(plan)
+        if self._settings.cluster.address:
+            self._project, places = pack_project(cells, self.cwd)
+            self._setup = dataclasses.replace(self._setup, moved=places)
+            return
+        own = (cell.config for cell in cells if environment_key(cell.config) == "own")
+        for driver, config in {config["driver"]: config for config in own}.items():
+            if missing := missing_modules(requires(dict(config))):
+                problem = f"this driver needs {missing[0]}, which is not installed for {sys.executable}"
+                raise ConfigError(f"driver={driver}", problem, INSTALL_HINT)
+
+    @contextlib.contextmanager
+    def open(self, plan: Plan, folder: Path) -> Iterator[Cluster]:
+        if self._settings.cluster.address:
+            self._remote.begin(self._setup, self._project, folder)
+            yield self._remote
+        else:
+            setup = dataclasses.replace(
+                self._setup, environ=dict(os.environ), folder=str(folder), started=time.time()
+            )
+            first = [cell.config for cell in _by_start(plan)[:_STARTED_AHEAD]]
+            with embedded_cluster(self._machine, self.nodes, setup, first) as cluster:
+                yield cluster
+
+
+def _by_start(plan: Plan) -> list[Cell]:
+    slots = plan.schedule.slots
+    return sorted((cell for cell in plan.cells if cell.key in slots), key=lambda cell: slots[cell.key].start)

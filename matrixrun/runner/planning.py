@@ -1,0 +1,146 @@
+"""Decides what runs where, without starting anything."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from matrixrun.cluster.local_machine import Machine, device_of
+from matrixrun.core.cell import Cell, Suite
+from matrixrun.core.events import CellSkipped
+from matrixrun.core.machine import Facts, Node
+from matrixrun.core.settings import Settings
+from matrixrun.matrix.coverage import cover
+from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.model_sizes import with_model_sizes
+from matrixrun.node.agent import environment_key
+from matrixrun.node.versions import installed_versions
+from matrixrun.results.rule_status import (
+    CHANGES_NOTHING,
+    Standing,
+    overruled,
+    skip_of,
+    standings,
+    workarounds_of,
+)
+from matrixrun.results.run import day_of
+from matrixrun.runner.estimates import Forecast
+from matrixrun.runner.request import Selection
+from matrixrun.runner.shards import shard
+from matrixrun.scheduler.demand import demand_of, why_unfit
+from matrixrun.scheduler.schedule import Schedule, schedule
+from matrixrun.scheduler.unknowns import Unknowns
+from matrixrun.storage.history.records import History
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not.
+
+    `remarks` are sentences on the cells that are not in it. `unknowns` say what is not known of
+    the models, and `warnings` where that makes the run slower.
+    """
+
+    settings: Settings
+    suites: tuple[Suite, ...]
+    cells: tuple[Cell, ...]
+    nodes: tuple[Node, ...]
+    skips: Mapping[str, CellSkipped]
+    notes: Mapping[str, Sequence[str]]
+    remarks: tuple[str, ...]
+    left_out: int
+    schedule: Schedule
+    unknowns: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def plan_selection(selection: Selection) -> Plan:
+    return make_plan(*expand_here(selection), selection.history)
+
+
+def expand_here(selection: Selection) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+    """For this machine, or the one that `cluster.*` describes. A cluster's address is not asked."""
+    return expand_for(selection, Machine.detect().nodes(selection.settings, to_run=False))
+
+
+def expand_for(selection: Selection, nodes: tuple[Node, ...]) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+    device = device_of(selection.settings, nodes)
+    matrix, settings = selection.matrix(device), dataclasses.replace(selection.settings, device=device)
+    # A cell that is named always runs, or the rerun command of a shard's cell would run nothing.
+    if selection.cells:
+        settings = dataclasses.replace(settings, coverage=None, shard=None)
+    if settings.coverage:
+        matrix = cover(matrix, settings.coverage)
+    if settings.shard:
+        matrix = shard(matrix, settings.shard)
+    # Sizes are read last, so that every machine makes the same shards, whether it reaches the hub or not.
+    return with_model_sizes(matrix, selection.cwd), settings, nodes
+
+
+def make_plan(
+    matrix: Matrix, settings: Settings, nodes: tuple[Node, ...], history: History | None = None
+) -> Plan:
+    today, forecast = day_of(time.time()), Forecast(history or History(), nodes, settings.repeat)
+    facts_of = known_ahead(settings)
+    skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)
+    for cell in matrix.cells:
+        key, config = cell.key, cell.config
+        if cell.rules:
+            rules = standings(cell, facts_of(cell), today)
+            notes[key] = [_note(each) for each in rules if each.state != "active"]
+            notes[key] += [f"rule {rule.name} {CHANGES_NOTHING}" for rule in overruled(cell, rules)]
+            if skip := skip_of(cell, rules):
+                skips[key] = skip
+                continue
+            config = cell.config_with(workarounds_of(cell, rules, "unknown"))
+        demand = demand_of(config, nodes)
+        if reason := why_unfit(config, demand, nodes, settings.cluster):
+            skips[key] = CellSkipped(cell=key, reason=reason)
+        else:
+            jobs.append(forecast.job(cell, config, demand))
+            unknowns.add(config, jobs[-1].demand)
+    return Plan(
+        settings=settings,
+        suites=matrix.suites,
+        cells=matrix.cells,
+        nodes=nodes,
+        skips=skips,
+        notes=notes,
+        remarks=(*matrix.remarks, *_gaps(settings, skips)),
+        unknowns=tuple(unknowns.remarks()),
+        warnings=tuple(unknowns.warnings()),
+        left_out=matrix.left_out,
+        schedule=schedule(jobs, nodes, settings.cluster),
+    )
+
+
+def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
+    """Each cell with the config that it would run with here."""
+    today, facts_of = day_of(time.time()), known_ahead(settings)
+    applied = (workarounds_of(cell, standings(cell, facts_of(cell), today)) for cell in matrix.cells)
+    cells = [
+        dataclasses.replace(cell, config=cell.config_with(names))
+        for cell, names in zip(matrix.cells, applied, strict=True)
+    ]
+    return dataclasses.replace(matrix, cells=tuple(cells))
+
+
+def known_ahead(settings: Settings) -> Callable[[Cell], Facts]:
+    """Versions are known before the run only for this interpreter, on this machine."""
+    here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
+    return lambda cell: here if environment_key(cell.config) == "own" else Facts()
+
+
+def _gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:
+    unfit = sum(skip.rule is None for skip in skips.values())
+    if not (settings.coverage and unfit):
+        return []
+    return [
+        f"{unfit:,} of the cells kept cannot run here, so combinations that only they hold go untested."
+        " Use --only or `exclude` to have coverage pick among the others."
+    ]
+
+
+def _note(standing: Standing) -> str:
+    state = "may apply" if standing.state == "unknown" else f"is {standing.state}"
+    return f"rule {standing.rule.name} {state}: {standing.why}"

@@ -1,0 +1,93 @@
+"""Puts back the secrets that a run's folder holds only as masks."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from matrixrun.core.cell import Cell
+from matrixrun.core.errors import ConfigError
+from matrixrun.core.secrets import find_secrets, masks_pattern, variable_of
+from matrixrun.matrix.expand import Matrix
+from matrixrun.results.run import Run
+
+
+class Restorer:
+    """An override gives a secret first, then the suite as it is now, then the environment."""
+
+    def __init__(self, run: Run) -> None:
+        self._names = run.started.secrets
+        self._masks = masks_pattern(self._names)
+        self._given: set[str] = set()
+        self._missing: dict[str, None] = {}
+
+    def take(self, overrides: Sequence[str]) -> list[str]:
+        """Returns those that give no secret. The others go into the environment, for nodes to mask."""
+        rest = []
+        for override in overrides:
+            key, _, value = override.lstrip("+").partition("=")
+            names = [name for name in self._names if key in (name, variable_of(name))]
+            if not names:
+                rest.append(override)
+            elif "${" not in value:
+                quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+                os.environ[variable_of(names[0])] = value[1:-1] if quoted else value
+                self._given.add(names[0])
+        return rest
+
+    def fill(self, text: str) -> str:
+        """From the environment. A mask that has no value there stays, until `require_all`."""
+        return self._masks.sub(self._value, text)
+
+    def cells(self, stored: Sequence[Cell], read_suites: Callable[[], Matrix]) -> tuple[Cell, ...]:
+        # What the arguments lacked matters only if a cell lacks it too.
+        self._missing.clear()
+        if not (self._names and any(self._masks.search(repr((c.config, c.patches))) for c in stored)):
+            return tuple(stored)
+        fresh: dict[str, Cell] = {}
+        # The suite may be gone or broken by now, and the environment may do without it.
+        with contextlib.suppress(ConfigError):
+            fresh = {cell.key: cell for cell in read_suites().cells}
+        return tuple(
+            dataclasses.replace(
+                cell,
+                config=self._restored(cell.config, fresh.get(cell.key, cell).config),
+                patches=self._restored(cell.patches, fresh.get(cell.key, cell).patches),
+            )
+            for cell in stored
+        )
+
+    def require_all(self, where: str) -> None:
+        if self._missing:
+            variables = [variable_of(name) for name in self._missing]
+            raise ConfigError(
+                where,
+                f"secrets are never stored, and this run needs {', '.join(self._missing)} again",
+                f"set {', '.join(variables)} in the environment",
+            )
+
+    def _restored(self, stored: Any, fresh: Any) -> Any:
+        if isinstance(stored, Mapping):
+            others = fresh if isinstance(fresh, Mapping) else {}
+            return {key: self._restored(part, others.get(key)) for key, part in stored.items()}
+        if isinstance(stored, list):
+            items = dict(enumerate(fresh)) if isinstance(fresh, list) else {}
+            return [self._restored(part, items.get(index)) for index, part in enumerate(stored)]
+        if not (isinstance(stored, str) and self._masks.search(stored)):
+            return stored
+        parts = self._masks.split(stored)
+        shape = ".+".join(map(re.escape, parts[::2]))
+        usable = (
+            isinstance(fresh, str) and not self._masks.search(fresh) and self._given.isdisjoint(parts[1::2])
+        )
+        return fresh if usable and re.fullmatch(shape, fresh, re.DOTALL) else self.fill(stored)
+
+    def _value(self, mask: re.Match[str]) -> str:
+        name = mask[1]
+        # A password in a URL has no variable of its own.
+        value = os.environ.get(variable_of(name)) or (":" in name and find_secrets(os.environ).get(name))
+        if not value:
+            self._missing[name] = None
+        return value or mask[0]

@@ -1,0 +1,1 @@
+"""Packs jobs onto nodes. It does no I/O."""

@@ -1,0 +1,59 @@
+"""Plans a run: which job starts when and where, if all estimates hold."""
+
+import gc
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+
+from matrixrun.core.events import Slot
+from matrixrun.core.machine import Node
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.scheduler.demand import why_no_room
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.lower_bound import lower_bound
+from matrixrun.scheduler.optimizer import OrderOptimizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The planned slot of each job, by key."""
+
+    slots: Mapping[str, Slot]
+    makespan: float
+    lower_bound: float  # No schedule of these jobs can end earlier.
+    jobs: Mapping[str, Job]  # The jobs with their ranks. A packer that is given them reproduces `slots`.
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection. Scheduling creates no cycles, and each collection walks every cell."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_gc_paused()
+def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Schedule:
+    """Plan the jobs, each of which must fit some node. The order of the jobs and nodes does not matter."""
+    jobs, nodes = sorted(jobs, key=attrgetter("key")), sorted(nodes, key=attrgetter("name"))
+    for demand in {job.demand for job in jobs}:
+        if reason := why_no_room(demand, nodes):
+            key = next(job.key for job in jobs if job.demand == demand)
+            raise ValueError(f"{key} cannot be scheduled: {reason}")
+    bound = lower_bound(jobs, nodes, cluster)
+    starts, makespan = OrderOptimizer(jobs, nodes, cluster, bound).optimize()
+    return Schedule(
+        slots={
+            job.key: Slot(start=time, end=end, node=node, gpus=gpus) for job, time, end, node, gpus in starts
+        },
+        makespan=makespan,
+        # Both add the same estimates in different orders, so equal sums may differ in the last digit.
+        lower_bound=makespan if math.isclose(bound, makespan, rel_tol=1e-9) else bound,
+        jobs={start.job.key: start.job for start in starts},
+    )

@@ -1,0 +1,61 @@
+"""Estimates how much time `resources.gpu_memory=auto` would save cells that take their GPUs whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from matrixrun.core.cell import Config, assign, has_model
+from matrixrun.core.machine import Node
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.scheduler.demand import demand_of, why_no_room
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.schedule import schedule
+
+KEY, VALUE = "resources.gpu_memory", "auto"
+# A smaller saving is not worth a line, and cells that share a GPU slow each other down a little.
+_MIN_SAVED_SHARE = 0.25
+_MIN_SAVED_SECONDS = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saving:
+    """The run's time in seconds as it is, and with budgets for the `cells` that could have one."""
+
+    cells: int
+    makespan: float
+    shared_makespan: float
+
+
+def takes_whole_gpus(config: Config) -> bool:
+    """Whether this is a model on GPUs for which the suite sets no budget."""
+    return has_model(config) and config["device"] != "cpu" and config["resources"]["gpu_memory"] is None
+
+
+def estimate_saving(
+    jobs: Sequence[tuple[Job, Config]],
+    nodes: Sequence[Node],
+    cluster: ClusterSettings,
+    makespan: float | None = None,
+) -> Saving | None:
+    """Schedule the jobs with `auto` budgets, and return the saving if it is large.
+
+    Every job must fit some node. `makespan` is their time as they are, if they have been scheduled already.
+    """
+    shared = [_with_budget(job, config, nodes) for job, config in jobs]
+    cells = sum(after is not before for after, (before, _) in zip(shared, jobs, strict=True))
+    if not cells:
+        return None
+    if makespan is None:
+        makespan = schedule([job for job, _ in jobs], nodes, cluster).makespan
+    shared_makespan = schedule(shared, nodes, cluster).makespan
+    if makespan - shared_makespan < max(makespan * _MIN_SAVED_SHARE, _MIN_SAVED_SECONDS):
+        return None
+    return Saving(cells=cells, makespan=makespan, shared_makespan=shared_makespan)
+
+
+def _with_budget(job: Job, config: Config, nodes: Sequence[Node]) -> Job:
+    """The job under `auto`, or the same object if that gives it no budget."""
+    if not takes_whole_gpus(config):
+        return job
+    budget = demand_of(assign(config, KEY, VALUE), nodes).gpu_memory
+    demand = replace(job.demand, gpu_memory=budget, min_card=0)
+    return job if budget is None or why_no_room(demand, nodes) else replace(job, demand=demand)

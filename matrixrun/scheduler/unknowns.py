@@ -1,0 +1,69 @@
+"""Describes what a plan does not know about its models, and what that costs."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from matrixrun.cell.sizing import gpu_budget
+from matrixrun.core.cell import Config, has_model
+from matrixrun.core.machine import Node
+from matrixrun.core.plural import plural
+from matrixrun.core.units import size
+from matrixrun.scheduler.demand import Demand, needs_whole_gpus
+
+_CHECKED = ("heads", "layers", "weights")
+
+
+class Unknowns:
+    """Counts the cells that each gap affects, so that it is reported once for each model."""
+
+    def __init__(self, unread: Mapping[str, str], nodes: Sequence[Node]) -> None:
+        self._unread, self._nodes = unread, nodes
+        self._whole_gpus: Counter[tuple[str, str]] = Counter()
+        self._unchecked: Counter[tuple[str, str]] = Counter()
+        self._guessed: Counter[str] = Counter()
+
+    def add(self, config: Config, demand: Demand) -> None:
+        """Records a cell that is going to run with this demand."""
+        if not has_model(config) or not (name := config["model"]["id"]):
+            return
+        is_auto = demand.gpus and config["resources"]["gpu_memory"] == "auto"
+        if is_auto and demand.gpu_memory is None and not needs_whole_gpus(config):
+            self._whole_gpus[name, self._why_no_budget(config)] += 1
+        elif missing := [f"model.{each}" for each in _CHECKED if config["model"][each] is None]:
+            self._unchecked[name, ", ".join(missing)] += 1
+        elif is_auto and demand.gpu_memory and not config["model"].get("shape"):
+            self._guessed[name] += 1
+
+    def warnings(self) -> list[str]:
+        """The gaps that make a run slower than its suite asked for."""
+        return [
+            f"resources.gpu_memory=auto takes whole GPUs for {plural(count, 'cell')} of {name}: {why}"
+            for (name, why), count in self._whole_gpus.items()
+        ]
+
+    def remarks(self) -> list[str]:
+        """The gaps that only make the plan less certain."""
+        unchecked = [
+            f"The fit of {plural(count, 'cell')} of {name} was not fully checked. Not known: {missing}."
+            + self._why_unread(name)
+            for (name, missing), count in self._unchecked.items()
+        ]
+        guessed = [
+            f"The GPU budget of {plural(count, 'cell')} of {name} assumes a Llama's shape and no encoder."
+            + self._why_unread(name)
+            for name, count in self._guessed.items()
+        ]
+        return [*unchecked, *guessed]
+
+    def _why_no_budget(self, config: Config) -> str:
+        if missing := gpu_budget.unknowns(config):
+            names = (config["model"]["id"], gpu_budget.draft_model(config))
+            unread = "".join(self._why_unread(name) for name in dict.fromkeys(names) if name)
+            return f"it does not know {', '.join(missing)}.{unread} State what is missing, or a budget."
+        budget = gpu_budget.gpu_budget(config, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
+        return (
+            f"its estimate of {size(budget)} is more than a card has. A lower engine.max_model_len may help."
+        )
+
+    def _why_unread(self, name: str) -> str:
+        return f" The config of {name} was not read: {self._unread[name]}." if name in self._unread else ""

@@ -1,0 +1,1 @@
+"""Reads and writes run folders and the history."""

@@ -1,0 +1,99 @@
+"""The history's JSON format. Runs, causes and version sets repeat, so each is stored once and indexed."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from matrixrun.core.cause import Cause
+from matrixrun.storage.history.records import History, Outcome
+
+FORMAT = 1
+FILE_HEADER = re.compile(rb'\{"format":\d+,"runs":')
+_CAUSE_FIELDS = ("type", "message", "code", "kind")
+_LIMITS = dict.fromkeys(("time", "seconds"), 2**35)
+_LIMITS |= dict.fromkeys(("peak_memory", "peak_gpu_memory", "gpu_budget"), 2**60)
+
+
+class NewerFormatError(Exception):
+    """The file was written by a newer matrixrun, in a format that this one cannot read."""
+
+
+def encode(history: History) -> bytes:
+    runs: dict[tuple[float, str], int] = {}
+    causes: dict[Cause, int] = {}
+    versions: dict[tuple[tuple[str, str], ...], int] = {}
+
+    def encode_outcome(outcome: Outcome) -> dict[str, Any]:
+        fields = {
+            "run": runs.setdefault((outcome.time, outcome.run), len(runs)),
+            "verdict": outcome.verdict,
+            "red": outcome.red or None,
+            "unsteady": outcome.unsteady or None,
+            "seconds": outcome.seconds,
+            "peak_memory": outcome.peak_memory,
+            "peak_gpu_memory": outcome.peak_gpu_memory,
+            "cause": outcome.cause and causes.setdefault(outcome.cause, len(causes)),
+            "versions": versions.setdefault(tuple(outcome.versions.items()), len(versions)),
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    cells = {
+        key: {
+            "suite": cell.suite,
+            "id": cell.id,
+            "axes": cell.axes,
+            "gpu_budget": cell.gpu_budget,
+            "outcomes": [encode_outcome(outcome) for outcome in cell.outcomes],
+        }
+        for key, cell in history.cells.items()
+    }
+    data = {
+        "format": FORMAT,
+        "runs": [{"time": time, "name": name} for time, name in runs],
+        "causes": [{name: getattr(cause, name) for name in _CAUSE_FIELDS} for cause in causes],
+        "versions": [dict(pairs) for pairs in versions],
+        "cells": cells,
+        "rules": {key: dataclasses.asdict(rule) for key, rule in history.rules.items()},
+    }
+    return json.dumps(data, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(content: bytes) -> History:
+    """Parse a history file. Raises NewerFormatError, or ValueError if the content is damaged."""
+    if not content.strip():
+        return History()
+    import msgspec
+
+    try:
+        data = json.loads(content)
+        if msgspec.convert(data["format"], int) > FORMAT:
+            raise NewerFormatError(data["format"])
+        causes = msgspec.convert(data["causes"], list[Cause])
+        cells = {key: cell for key, cell in data["cells"].items() if cell["outcomes"]}
+        for cell in cells.values():
+            _check_ranges(cell)
+            for outcome in cell["outcomes"]:
+                run = data["runs"][outcome["run"]]
+                outcome["time"], outcome["run"] = run["time"], run["name"]
+                outcome["versions"] = data["versions"][outcome["versions"]]
+                if "cause" in outcome:
+                    outcome["cause"] = causes[outcome["cause"]]
+                _check_ranges(outcome)
+        for rule in data["rules"].values():
+            _check_ranges(rule)
+        return msgspec.convert({"cells": cells, "rules": data["rules"]}, History)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+    except KeyError as error:
+        raise ValueError(f"it lacks {error}") from error
+    except (TypeError, AttributeError, IndexError, OverflowError, RecursionError) as error:
+        raise ValueError("it does not have the structure of a history") from error
+
+
+def _check_ranges(fields: Mapping[str, Any]) -> None:
+    """Reject negative, huge and NaN values, which would break planning and date formatting."""
+    for name, limit in _LIMITS.items():
+        if (value := fields.get(name)) is not None and not 0 <= value < limit:
+            raise ValueError(f"{name} is out of range: {value!r:.40}")

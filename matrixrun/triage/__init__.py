@@ -1,0 +1,1 @@
+"""Investigates known-issue rules and failures."""

@@ -1,0 +1,1 @@
+"""The commands `audit`, `check` and `issues`, which examine known-issue rules."""

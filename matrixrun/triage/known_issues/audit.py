@@ -1,0 +1,113 @@
+"""Audits rules: runs the cells that each rule covers with that rule lifted (turned off), all in one run."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TextIO
+
+from matrixrun.cluster.local_machine import device_of
+from matrixrun.core.cell import Cell
+from matrixrun.core.errors import Exit
+from matrixrun.core.machine import Facts
+from matrixrun.core.rule import Rule
+from matrixrun.matrix.filters import select
+from matrixrun.results.rule_status import CHANGES_NOTHING, standing
+from matrixrun.results.run import day_of
+from matrixrun.runner.planning import known_ahead
+from matrixrun.runner.request import Selection
+from matrixrun.storage.run_folder import create_folder
+from matrixrun.triage.known_issues.audit_report import write_reports
+from matrixrun.triage.known_issues.findings import AuditFinding, RuleTrial, evaluate_rule
+from matrixrun.triage.known_issues.inventory import (
+    RuleCoverage,
+    rule_coverage,
+    rule_key,
+    select_project_suites,
+)
+from matrixrun.triage.trials import TrialRunner, open_cluster, signal_exit_code
+
+# With 10 tries, 6% of audits miss a race that fails one try in four.
+RACE_TRIES = 10
+_TRIAL_SUFFIX = re.compile(r",lifted=[^\s,=]+(?:,try=\d+)?\Z")
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    findings: Sequence[AuditFinding]
+    folder: Path
+    exit_code: Exit
+
+
+def audit(selection: Selection, stream: TextIO) -> AuditResult:
+    """Run the audit, and write its reports to a new run folder."""
+    selection = select_project_suites(selection)
+    with open_cluster(selection) as cluster:
+        device = device_of(selection.settings, cluster.nodes)
+        # A finding is about all of a rule's cells, so the cells that a filter excludes count as untested.
+        matrix = replace(selection, only=(), cells=()).matrix(device)
+        wanted = [_TRIAL_SUFFIX.sub("", id) for id in selection.cells]
+        selected = {cell.key for cell in select(matrix, selection.only, wanted).cells}
+        get_facts = known_ahead(selection.settings)
+        covered = [
+            (coverage.rule, list(_make_trials(coverage, selected, selection, get_facts)))
+            for coverage in rule_coverage([matrix])
+        ]
+        trials = [trial for _, rule_trials in covered for trial in rule_trials if trial.lifted]
+        settings = replace(selection.settings, device=device, repeat=1)
+        runner = TrialRunner(selection, settings, matrix.suites, ("audit", *selection.arguments))
+        with create_folder(settings.reports.dir, selection.cwd) as folder:
+            cells = _cells_to_run(trials, matrix.cells)
+            run = runner.run(cells, cluster, folder / "trials", stream if cells else None)
+            findings = [evaluate_rule(rule, rule_trials, run) for rule, rule_trials in covered]
+            write_reports(findings, run, folder)
+    is_red = any(finding.should_change for finding in findings) or run.cut_short
+    return AuditResult(findings, folder, signal_exit_code(run) or (Exit.RED if is_red else Exit.OK))
+
+
+def _try_count(rule: Rule, selection: Selection) -> int:
+    """Return how often to run each cell. A race gets more tries, unless the user set `repeat`."""
+    repeat = selection.settings.repeat
+    is_explicit = any(override.lstrip("+").startswith("repeat=") for override in selection.overrides)
+    is_race = rule.action == "flaky" or not rule.strict
+    return max(repeat, RACE_TRIES) if is_race and not is_explicit else repeat
+
+
+def _make_trials(
+    coverage: RuleCoverage, selected: set[str], selection: Selection, get_facts: Callable[[Cell], Facts]
+) -> Iterator[RuleTrial]:
+    tries, today = _try_count(coverage.rule, selection), day_of(time.time())
+    for cell in coverage.cells:
+        rule = next(other for other in cell.rules if rule_key(other) == rule_key(coverage.rule))
+        # The probe replaces the rule. It changes no config, and stops retries of the expected failure.
+        probe = replace(rule, action="xfail", strict=False, expires=None, set={})
+        status = standing(probe, cell, get_facts(cell), today)
+        if status.state == "dormant":
+            yield RuleTrial(cell, probe, inactive_reason=f"it is dormant: {status.why}")
+        elif rule.action == "workaround" and not cell.patches.get(rule.name):
+            yield RuleTrial(cell, probe, inactive_reason=f"it {CHANGES_NOTHING}")
+        elif cell.key not in selected:
+            yield RuleTrial(cell, probe)
+        else:
+            lifted = replace(
+                cell,
+                rules=(probe, *(other for other in cell.rules if other is not rule)),
+                patches={name: patch for name, patch in cell.patches.items() if name != rule.name},
+            )
+            suffixes = [f",try={number}" for number in range(1, tries + 1)] if tries > 1 else [""]
+            copies = [replace(lifted, id=f"{cell.id},lifted={rule.name}{end}") for end in suffixes]
+            yield RuleTrial(cell, probe, tuple(copies), has_control=rule.action == "workaround")
+
+
+def _cells_to_run(trials: Sequence[RuleTrial], matrix: Sequence[Cell]) -> list[Cell]:
+    """Return the lifted cells, and the unchanged cells they are compared with: baselines and controls."""
+    by_key = {cell.key: cell for cell in matrix}
+    controls = [trial.cell.key for trial in trials if trial.has_control]
+    needed = [*controls, *(trial.cell.baseline for trial in trials)]
+    others: dict[str, Cell] = {}
+    for key in needed:
+        if key and key in by_key and key not in others:
+            others[key] = by_key[key]
+            needed.append(by_key[key].baseline)
+    return [*others.values(), *(cell for trial in trials for cell in trial.lifted)]

@@ -1,0 +1,140 @@
+"""Loads a project's rules, each with the cells that it covers."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from matrixrun.config import search_path
+from matrixrun.config.repository import Library
+from matrixrun.config.rules import Draft, read_drafts, read_rule
+from matrixrun.config.suite import split_rules
+from matrixrun.core.cell import Cell
+from matrixrun.core.errors import ConfigError
+from matrixrun.core.rule import Rule
+from matrixrun.core.settings import Device
+from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.ids import term
+from matrixrun.runner.request import Selection
+from matrixrun.storage.history.store import history_path
+from matrixrun.triage.known_issues.typos import find_key_typos
+
+_DEVICES: tuple[Device, ...] = ("cpu", "cuda")
+
+
+@dataclass
+class RuleCoverage:
+    """A rule, with the suites that share it and the cells that it covers."""
+
+    rule: Rule
+    suites: dict[str, None] = field(default_factory=dict)
+    cells: list[Cell] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The suites and rules that were loaded, and the errors found in them."""
+
+    suites: Sequence[str]
+    rules: Sequence[RuleCoverage]  # a cell is listed once for each device
+    drafts: Sequence[Draft]
+    errors: Sequence[ConfigError]
+    typos: Sequence[ConfigError]
+    histories: Mapping[str, Path | None]  # by suite
+    complete: bool  # every suite was loaded, with no overrides or filters
+    packaged: bool  # the project has no suites or rules, so the packaged ones were loaded
+
+
+def rule_coverage(matrices: Iterable[Matrix]) -> list[RuleCoverage]:
+    """Return each rule with its suites and cells, in order of precedence."""
+    by_key: dict[tuple[str, str], RuleCoverage] = {}
+    for matrix in matrices:
+        for suite in matrix.suites:
+            for rule in suite.rules:
+                by_key.setdefault(rule_key(rule), RuleCoverage(rule)).suites[suite.name] = None
+        for cell in matrix.cells:
+            for rule in cell.rules:
+                by_key.setdefault(rule_key(rule), RuleCoverage(rule, {cell.suite: None})).cells.append(cell)
+    return list(by_key.values())
+
+
+def rule_key(rule: Rule) -> tuple[str, str]:
+    """Identify a rule. Two suites may use one name, and interpolation may vary a rule between cells."""
+    return rule.origin, rule.name
+
+
+def load_inventory(selection: Selection) -> Inventory:
+    """Load the selected suites, or else all of them. An error in one does not stop the others."""
+    project = _project_suites(selection)
+    library = Library(selection.config_dirs, selection.cwd)
+    is_selected = _selects_cells(selection)
+    names = project or library.names("suite")
+    matrices, drafts, errors = list[Matrix](), list[Draft](), list[ConfigError]()
+    histories: dict[str, Path | None] = {}
+    typos: list[ConfigError] = []
+    selections = [selection] if is_selected else [_with_suites(selection, [name]) for name in names]
+    for current in selections:
+        try:
+            devices = [current.settings.device] if current.settings.device else _DEVICES
+            expanded = [current.matrix(device) for device in devices]
+            matrices += expanded
+            for source in current.request.sources:
+                typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
+                drafts += source.drafts
+                histories[source.name] = history_path(current.settings, current.cwd)
+        except ConfigError as error:
+            if is_selected and not _is_file_error(error, selection):
+                raise
+            errors.append(error)
+    rules = rule_coverage(matrices)
+    files = [] if is_selected else library.project_rule_files()
+    packaged = not (project or files or is_selected)
+    if packaged:
+        files = list(search_path.options([search_path.PACKAGED / "conf" / "known_issues"]).values())
+    known = {rule_key(coverage.rule) for coverage in rules}
+    for file in files:
+        try:
+            pieces = library.pieces(file, "known_issues", set())
+            in_file = [draft for piece in pieces for draft in read_drafts(split_rules(piece)[0])[0]]
+            unused = [draft for draft in in_file if (draft.where, draft.name) not in known]
+            rules += [RuleCoverage(read_rule(draft, lambda name: True).rule) for draft in unused]
+            drafts += unused
+        except ConfigError as error:
+            errors.append(error)
+    return Inventory(
+        suites=list({suite.name: None for matrix in matrices for suite in matrix.suites}),
+        rules=rules,
+        drafts=list({(draft.where, draft.name): draft for draft in drafts}.values()),
+        errors=list({str(error): error for error in errors}.values()),
+        typos=list({str(error): error for error in typos}.values()),
+        histories=histories,
+        complete=not (errors or selection.overrides or selection.only or selection.cells),
+        packaged=packaged,
+    )
+
+
+def select_project_suites(selection: Selection) -> Selection:
+    """Return the selection with all of the project's suites, unless it selects cells itself."""
+    names = _project_suites(selection)
+    return _with_suites(selection, names) if names and not _selects_cells(selection) else selection
+
+
+def _project_suites(selection: Selection) -> list[str]:
+    return list(search_path.options(search_path.suite_dirs(selection.config_dirs, selection.cwd)[:-1]))
+
+
+def _selects_cells(selection: Selection) -> bool:
+    keys = {override.lstrip("+").partition("=")[0] for override in selection.overrides}
+    return bool(keys & {"suite", "command", "function", "model", "model.id"})
+
+
+def _with_suites(selection: Selection, names: Sequence[str]) -> Selection:
+    quoted = ",".join(term("", name)[1:] for name in names)
+    overrides = [f"suite={quoted}", *selection.overrides]
+    return dataclasses.replace(selection, overrides=overrides, multirun=selection.multirun or len(names) > 1)
+
+
+def _is_file_error(error: ConfigError, selection: Selection) -> bool:
+    file, _, line = error.where.rpartition(":")
+    path = file if line.isdigit() else error.where
+    return path.lower().endswith(search_path.SUFFIXES) and error.where not in selection.overrides

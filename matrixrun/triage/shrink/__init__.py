@@ -1,0 +1,1 @@
+"""Reduces a failing cell to the smallest config that fails the same way."""

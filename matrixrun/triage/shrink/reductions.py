@@ -1,0 +1,138 @@
+"""Lists the reductions that move a cell's settings toward their defaults, and applies them.
+
+A reduction edits the suite and not the finished config, so that `${...}` and `adjust` are evaluated again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from matrixrun.cell.driver import driver_of
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.workload.rows import batches_of
+from matrixrun.config import keys
+from matrixrun.config.layer import Layer, deletion, read_layer
+from matrixrun.config.load import Request
+from matrixrun.config.source_value import Node
+from matrixrun.core.cell import Cell, Config, has_model, lookup
+from matrixrun.core.errors import ConfigError
+from matrixrun.matrix.build import Builder
+from matrixrun.matrix.grid import Step, grids
+from matrixrun.matrix.ids import cell_id, term
+from matrixrun.matrix.pytest_collection import AXIS
+from matrixrun.matrix.suite_rules import Rulebook
+from matrixrun.results.checks.evaluate import validate
+
+_ORIGIN = "shrink"
+_REDUCIBLE_PREFIXES = ("engine.", "ray_data.", "vars.", "env.", "parallel.", "workload.")
+_VLLM_WRAPPERS = ("ray_data", "vllm_serve")
+# These are never removed: without them an engine takes nearly all memory, which on a CPU is the host's.
+MEMORY_KEYS = ("engine.kv_cache_memory_bytes", "engine.gpu_memory_utilization", "env.VLLM_CPU_KVCACHE_SPACE")
+
+
+@dataclass(frozen=True)
+class Reduction:
+    key: str
+    text: str  # the change, written as an override
+    layer: Layer
+    step: Step | None = None  # the new axis value, if the change moves along an axis
+
+
+class CellReducer:
+    """Rebuilds one cell of a suite with some reductions applied."""
+
+    def __init__(self, request: Request, cell: Cell, workarounds: Sequence[str]) -> None:
+        source = next(source for source in request.sources if source.name == cell.suite)
+        self._request, self._rulebook = request, Rulebook(source, request)
+        self._device, self._workarounds = cell.config["device"], workarounds
+        id_in_grid = cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS})
+        # A pytest test is not an axis value of the grid. Pinning it avoids collecting the tests again.
+        self._pins = [_set_to(AXIS, test)] if (test := cell.value(AXIS)) else []
+        self._grid, self._product, self._steps = next(
+            (grid, product, steps)
+            for grid in grids(source, request)
+            for product in grid.products
+            for steps in product
+            if cell_id({step.name: step.term for step in steps}) in (cell.id, id_in_grid)
+        )
+
+    def apply(self, reductions: Sequence[Reduction]) -> Cell | None:
+        """Return the reduced cell with its workarounds applied and no rules, or None if it is invalid."""
+        fixed = sum((reduction.layer for reduction in (*self._pins, *reductions)), self._grid.fixed)
+        grid = replace(self._grid, exclude=(), fixed=fixed)
+        # `${key}` falls back on the axis of that name, so a reduced axis must not keep its old value.
+        reduced = {reduction.key: reduction.step for reduction in reductions}
+        steps = [step for old in self._steps if (step := reduced.get(old.name, old))]
+        try:
+            (cell,) = Builder(grid, self._request, self._device, self._rulebook).cells(steps, self._product)
+        except ConfigError:
+            return None
+        if has_model(cell.config) and not _is_runnable(cell.config):
+            return None
+        return replace(cell, config=cell.config_with(self._workarounds), rules=(), patches={})
+
+    def reductions_from(self, cell: Cell) -> dict[str, list[Reduction]]:
+        """Return the possible reductions of each setting, the largest first."""
+        by_key = {key: list(self._reduce_key(key, value)) for key, value in _reducible_settings(cell).items()}
+        if cell.config["driver"] in _VLLM_WRAPPERS:
+            by_key["driver"] = [_set_to("driver", "vllm")]
+        if has_model(cell.config) and (rows := _row_count(cell.config)) > 1:
+            fewer = [_set_to("workload.rows", count) for count in dict.fromkeys((1, (rows + 1) // 2))]
+            by_key["workload.rows"] = [*fewer, *by_key.get("workload.rows", ())]
+        if models := list(self._along_axis("model", cell.value("model"))):
+            by_key["model"] = models
+        return {key: reductions for key, reductions in by_key.items() if key not in cell.config["compare"]}
+
+    def _reduce_key(self, key: str, value: Any) -> Iterator[Reduction]:
+        if key.startswith("parallel."):
+            yield from (_set_to(key, size) for size in (1, 2) if isinstance(value, Mapping) or size < value)
+        elif key != "workload.rows" and key not in MEMORY_KEYS:
+            yield Reduction(key, f"~{key}", deletion(key, _ORIGIN))
+        yield from self._along_axis(key, value)
+
+    def _along_axis(self, key: str, value: Any) -> Iterator[Reduction]:
+        """Yield reductions to the axis's first value or to smaller ones, for a key that cannot be unset."""
+        steps: list[Step] = [step for axis in self._product.axes for step in axis if step.name == key]
+        if steps and all(type(label) in (int, float) for label in (value, *(step.label for step in steps))):
+            smaller = sorted((step for step in steps if step.label < value), key=lambda step: step.label)
+            steps = [smaller[index] for index in (0, len(smaller) // 2, -1)] if smaller else []
+        else:
+            steps = [step for step in steps[:1] if step.label != value]
+        yield from (Reduction(key, step.term, step.layer, step) for step in steps)
+
+
+def changed_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that differ from their defaults, by dotted key."""
+    settings: dict[str, Any] = {}
+    for key in keys.CELL_KEYS:
+        value = lookup(config, key.stem)
+        if key.default == {}:
+            settings |= {f"{key.stem}.{name}": item for name, item in value.items()}
+        elif value != key.default:
+            settings[key.stem] = value
+    return settings
+
+
+def _reducible_settings(cell: Cell) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in changed_settings(cell.config).items()
+        # Checks are kept, because removing one would hide the failure without changing its cause.
+        if key.startswith(_REDUCIBLE_PREFIXES) and not key.startswith("workload.checks.")
+    }
+
+
+def _is_runnable(config: Config) -> bool:
+    try:
+        driver_of(dict(config)).validate(dict(config))
+    except WorkloadError:
+        return False
+    return validate(config) is None
+
+
+def _row_count(config: Config) -> int:
+    return config["workload"]["rows"] or max(len(batch.rows) for batch in batches_of(config["workload"]))
+
+
+def _set_to(key: str, value: Any) -> Reduction:
+    return Reduction(key, term(key, value), read_layer({key: Node.of(value, _ORIGIN)}))

@@ -1,0 +1,52 @@
+"""Runs modified copies of a suite's cells for `audit` and `shrink`. The runs are not added to history."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from matrixrun.core.cell import Cell, Suite
+from matrixrun.core.errors import Exit
+from matrixrun.core.settings import Settings
+from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.model_sizes import with_model_sizes
+from matrixrun.results.run import Run
+from matrixrun.runner.cluster_session import Venue
+from matrixrun.runner.execution import run_plan
+from matrixrun.runner.planning import make_plan
+from matrixrun.runner.request import Selection
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialRunner:
+    """Runs trial cells, with sharding, coverage and `max_failures` turned off."""
+
+    selection: Selection
+    settings: Settings
+    suites: tuple[Suite, ...]
+    arguments: tuple[str, ...]  # the start of the rerun command that the reports print
+
+    def run(self, cells: Sequence[Cell], cluster: Venue, folder: Path, stream: TextIO | None = None) -> Run:
+        settings = dataclasses.replace(
+            self.settings,
+            reports=dataclasses.replace(self.settings.reports, dir=str(folder)),
+            history=None,
+            shard=None,
+            coverage=None,
+            max_failures=None,
+            leaks="report",
+            unfit="skip",
+        )
+        matrix = with_model_sizes(Matrix(self.suites, tuple(cells)), self.selection.cwd)
+        plan = make_plan(matrix, settings, cluster.nodes)
+        with Path(os.devnull).open("w") as devnull:
+            return run_plan(plan, cluster, self.arguments, self.selection.cwd, stream or devnull).run
+
+
+def open_cluster(selection: Selection) -> Venue:
+    return Venue(selection.settings, selection.cwd, selection.conf_dirs)
+
+
+def signal_exit_code(run: Run) -> Exit | None:
+    return run.exit_code if run.exit_code in (Exit.INTERRUPTED, Exit.TERMINATED) else None

@@ -1,0 +1,46 @@
+"""vLLM's processes freeze their heap at exit, however they were started."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.engine
+
+# The spawned process loads plugins as vLLM's engine core and workers do.
+SCRIPT = """
+import gc, multiprocessing, sys
+from matrixrun.cell.drivers.vllm import fast_exit as vllm_exit
+
+def worker(pipe, method):
+    if method == "spawn":
+        from vllm.plugins import load_general_plugins
+        load_general_plugins()
+    for _ in range(2):
+        pipe.recv()
+        gc.unfreeze()
+        pipe.send(gc.get_freeze_count() > 0)
+
+if __name__ == "__main__":
+    skip_collection = vllm_exit.prepare()
+    context = multiprocessing.get_context(sys.argv[1])
+    ours, theirs = context.Pipe()
+    context.Process(target=worker, args=(theirs, sys.argv[1])).start()
+    theirs.close()
+    for step in (lambda: None, skip_collection):
+        step()
+        ours.send(None)
+        print("frozen:", ours.recv())
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_unfreezing_works_until_the_engine_is_stopped(tmp_path, method):
+    (tmp_path / "engine.py").write_text(SCRIPT)
+    env = {**os.environ, "TMPDIR": str(tmp_path), "VLLM_NO_USAGE_STATS": "1"}
+    done = subprocess.run(
+        [sys.executable, tmp_path / "engine.py", method], env=env, capture_output=True, text=True
+    )
+    found = [line for line in done.stdout.splitlines() if line.startswith("frozen:")]
+    assert found == ["frozen: False", "frozen: True"], done.stderr

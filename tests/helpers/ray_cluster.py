@@ -1,0 +1,146 @@
+"""A real Ray cluster of several nodes, on loopback, in a process of its own that takes orders."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from matrixrun.cell import loopback
+
+
+def can_unshare(flags):
+    return shutil.which("unshare") and subprocess.run(["unshare", flags, "true"], check=False).returncode == 0
+
+
+class RayCluster:
+    """Its head has no CPUs, so it takes no cells. Its nodes find `hidden` folders empty, if permitted."""
+
+    def __init__(self, hidden=(), dashboard=False):
+        self._temp = Path(tempfile.mkdtemp(prefix="rc-", dir="/tmp"))  # Socket paths must be short.
+        (self._temp / "ray").mkdir()
+        (self._temp / "t").mkdir()
+        # With this file in its HOME, Ray's dashboard asks no cloud metadata address.
+        (self._temp / "ray_bootstrap_config.yaml").write_text("{}")
+        self.env = {
+            **loopback.VARIABLES,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_TMPDIR": str(self._temp),
+        }
+        own = {"HOME": str(self._temp), "TMPDIR": str(self._temp / "t"), "RAY_memory_monitor_refresh_ms": "0"}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_VISIBLE", "PYTEST_"))}
+        self.hides = bool(hidden and can_unshare("-rm"))
+        self._process = subprocess.Popen(
+            [*(["unshare", "-rm"] if self.hides else []), sys.executable, __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=self._temp,
+            env={**inherited, **self.env, **own},
+            text=True,
+            start_new_session=True,
+        )
+        self.address, self.dashboard = self.ask("start", list(map(str, hidden)) * self.hides, dashboard)
+
+    def ask(self, *order):
+        self._process.stdin.write(json.dumps(order) + "\n")
+        self._process.stdin.flush()
+        return json.loads(self._process.stdout.readline())
+
+    def processes(self):
+        """All that descends from the cluster. It adopts orphans, so nothing can leave."""
+        tree = psutil.Process(self._process.pid).children(recursive=True)
+        return [each for each in tree if _command(each)]
+
+    def commands(self):
+        return [_command(each) for each in self.processes()]
+
+    def work_folders(self):
+        return list((self._temp / "t").glob("mr-*"))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._process.communicate()
+        shutil.rmtree(self._temp, ignore_errors=True)
+
+
+def _command(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+class _Orders:
+    def start(self, hidden, dashboard):
+        loopback.confine()
+        import ray
+        import ray.cluster_utils
+
+        for folder in hidden:
+            subprocess.run(["mount", "-t", "tmpfs", "hidden", folder], check=True)
+        if not dashboard:
+            ray._private.utils.get_dashboard_dependency_error = ImportError
+        self._ray, self._nodes, self._tenants = ray, {}, []
+        self._cluster = ray.cluster_utils.Cluster(shutdown_at_exit=False)
+        self._add(num_cpus=0, include_dashboard=dashboard, dashboard_port=0, include_log_monitor=False)
+        return self._cluster.address, self._cluster.webui_url
+
+    def add(self, cpus, gpus):
+        node = self._add(num_cpus=cpus, num_gpus=gpus)
+        self._nodes[node.node_id[:6]] = node
+        return node.node_id[:6]
+
+    def kill(self, node):
+        self._cluster.remove_node(self._nodes.pop(node), allow_graceful=False)
+
+    def hold(self, gpus):
+        """As another tenant."""
+        self._connect()
+        self._tenants.append(self._ray.util.placement_group([{"GPU": 1}] * gpus))
+        assert self._tenants[-1].wait(60)
+
+    def release(self):
+        while self._tenants:
+            self._ray.util.remove_placement_group(self._tenants.pop())
+
+    def free_gpus(self):
+        self._connect()
+        return self._ray.available_resources().get("GPU", 0)
+
+    def _add(self, **options):
+        size = 80 * 2**20
+        return self._cluster.add_node(node_ip_address="127.0.0.1", object_store_memory=size, **options)
+
+    def _connect(self):
+        if not self._ray.is_initialized():
+            self._ray.init(address=self._cluster.address, log_to_driver=False, logging_level="error")
+
+
+def _serve():
+    from matrixrun.cell import processes
+
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    processes.adopt_orphans()
+    orders = _Orders()
+    try:
+        for line in sys.stdin:
+            name, *arguments = json.loads(line)
+            print(json.dumps(getattr(orders, name)(*arguments)), file=answers, flush=True)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    processes.kill_descendants()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve()

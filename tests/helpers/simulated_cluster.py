@@ -1,0 +1,78 @@
+"""The real dispatcher on a cluster that only pretends, with a clock that jumps to whatever happens next."""
+
+import heapq
+import itertools
+from pathlib import Path
+
+import builders
+
+from matrixrun.cluster.interface import Leased, NodeJoined, Said
+from matrixrun.core import events
+from matrixrun.core.settings import Settings
+from matrixrun.node.messages import Ended
+from matrixrun.results.run import Run
+from matrixrun.runner.dispatcher import Dispatcher
+from matrixrun.scheduler.demand import demand_of
+from matrixrun.scheduler.job import Job
+
+
+class SimulatedCluster:
+    """`outcome(order, node)` gives an order's seconds and the fields of its `Ended`."""
+
+    def __init__(self, nodes, outcome, has_cache=False):
+        self.has_cache = has_cache
+        self.now, self.orders = builders.START, []
+        self._outcome, self._due, self._turn = outcome, [], itertools.count()
+        for node in nodes:
+            self.later(0, NodeJoined(node))
+            self.later(0, Leased(node))
+
+    def later(self, seconds, news):
+        heapq.heappush(self._due, (self.now + seconds, next(self._turn), news))
+
+    def send(self, node, orders):
+        for order in orders:
+            self.orders.append(order)
+            seconds, fields = self._outcome(order, node)
+            usual = {
+                "ending": "passed",
+                "warm": order.warm,
+                "seeded": self.has_cache and order.compile_cache == "seeded",
+            }
+            ended = Ended(id=order.id, start=self.now, end=self.now + seconds, **{**usual, **fields})
+            self.later(seconds, Said(node, ended))
+
+    def receive(self, seconds):
+        self.now = min(self.now + seconds, self._due[0][0]) if self._due else self.now + seconds
+        news = []
+        while self._due and self._due[0][0] <= self.now:
+            news.append(heapq.heappop(self._due)[2])
+        return news
+
+    def lease(self, waiting, taken):
+        return []
+
+    def stop(self):
+        pass
+
+
+def dispatch(
+    cells, nodes, cluster, jobs=None, listener=lambda event: None, folder=Path("/nowhere"), **settings
+):
+    """Runs all cells to their end, and returns the run."""
+    settings = Settings(device="cuda", **settings)
+    opening = builders.story(cells, ended=False, nodes=tuple(nodes), settings=settings)
+    run = Run(opening[0])
+
+    def emit(event):
+        run.hear(event)
+        listener(event)
+
+    for event in opening:
+        emit(event)
+    jobs = jobs or {cell.key: Job(cell.key, demand_of(cell.config), 1.0, n) for n, cell in enumerate(cells)}
+    dispatcher = Dispatcher(run, settings, jobs, cluster, folder, emit, lambda: cluster.now)
+    while not dispatcher.done:
+        dispatcher.step()
+    emit(events.RunEnded(time=cluster.now, stop=None))
+    return run

@@ -1,0 +1,315 @@
+"""Tests of report.html in real Chromium."""
+
+import json
+import re
+import shutil
+
+import builders as b
+import large_run
+import pytest
+import sample_run
+from playwright.sync_api import expect, sync_playwright
+
+from matrixrun.core import events
+from matrixrun.core.attempt import Leak
+from matrixrun.core.machine import Facts
+from matrixrun.report.commands import rerun_command
+from matrixrun.report.html import data
+from matrixrun.report.writer import write_reports
+
+# Unless these are disabled, Chromium contacts Google's servers.
+DISABLED_FEATURES = "gpu quic background-networking component-update sync"
+MARKUP = "</script></pre></title>\"'><img src=x onerror=alert(1)><script>alert(1)</script><!--{{7*7}}&lt;"
+FIND_LOW_CONTRAST = """() => {
+  const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
+  const luminance = (colour) => channels(colour).slice(0, 3).map((c) => c / 255)
+    .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4))
+    .reduce((sum, c, at) => sum + c * [0.2126, 0.7152, 0.0722][at], 0.05);
+  const background = (element) => {
+    const colour = getComputedStyle(element).backgroundColor;
+    return channels(colour)[3] === 0 ? background(element.parentElement) : colour;
+  };
+  return [...document.querySelectorAll("body :not(script)")]
+    .filter((e) => [...e.childNodes].some((node) => node.nodeType === Node.TEXT_NODE && node.data.trim()))
+    .filter((e) => Math.abs(Math.log(luminance(getComputedStyle(e).color) / luminance(background(e))))
+      < Math.log(4.5))
+    .map((e) => e.outerHTML);
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in DISABLED_FEATURES.split())]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+
+
+@pytest.fixture(scope="module")
+def context(browser):
+    return browser.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"])
+
+
+@pytest.fixture
+def open_report(context):
+    """Return a function that opens a folder's page. Any fetch, script error or CSP violation fails."""
+    page, problems = context.new_page(), []
+    page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("dialog", lambda dialog: problems.append(dialog.dismiss()))
+
+    def open_page(folder, run=None, fragment=""):
+        if run:
+            write_reports(run, folder)
+        page.goto((folder / "report.html").as_uri() + fragment)
+        return page
+
+    yield open_page
+    page.close()
+    assert problems == []
+
+
+@pytest.fixture(scope="module")
+def nightly_report(tmp_path_factory):
+    """A folder that holds only report.html, as a CI server may serve it."""
+    folder, alone = tmp_path_factory.mktemp("night"), tmp_path_factory.mktemp("alone")
+    write_reports(b.replay(large_run.story(folder)), folder)
+    shutil.copy(folder / "report.html", alone)
+    return alone
+
+
+def grid_text(page):
+    return [row.locator("th, td").all_text_contents() for row in page.locator("#grid tbody tr").all()]
+
+
+def test_failures_are_visible_without_scrolling(open_report, nightly_report):
+    page = open_report(nightly_report)
+    first = page.locator(".failure").first
+
+    expect(page.locator("h1")).to_have_text("Failed: nightly")
+    assert page.locator(".failure h3").all_text_contents() == [str(large_run.SHAPE), str(large_run.DIFFERS)]
+    expect(first.locator(".explanation")).to_have_text(
+        "fails exactly when model=pixtral_12b and parallel.tp>=2 and engine.enable_prefix_caching=true"
+    )
+    for text in ("4 failed", "matrixrun suite=nightly --cell", "known_issues:", "vllm 0.31.0 -> 0.32.0"):
+        expect(first.get_by_text(text)).to_be_in_viewport()
+    expect(page.locator("#rules tbody")).to_contain_text(
+        re.compile("applied.*compile_cache_race.*2 xfailed", re.S)
+    )
+
+    first.get_by_role("button", name="Copy").first.click()
+    expect(first.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == first.locator("pre").first.text_content()
+
+
+def test_failures_are_shown_without_javascript(browser, nightly_report):
+    with browser.new_context(java_script_enabled=False, offline=True) as plain:
+        page = plain.new_page()
+        page.goto((nightly_report / "report.html").as_uri())
+        shown = page.locator("body").inner_text()
+
+    assert all(text in shown for text in (str(large_run.SHAPE), "parallel.tp>=2", "--cell", "need scripts"))
+
+
+def test_the_grid_takes_any_two_axes_and_the_filters_narrow_it(open_report, nightly_report):
+    page = open_report(nightly_report)
+    assert grid_text(page)[1] == ["pixtral_12b", "✓ 4 passed", "✕ 2 failed of 4", "✕ 2 failed of 4"]
+
+    page.get_by_label("Rows").select_option(label="engine.enable_prefix_caching")
+    page.get_by_label("Columns").select_option(label="parallel.replicas")
+    assert grid_text(page)[1] == ["true", "✕ 3 failed of 9", "✕ 2 failed of 9"]
+
+    page.locator("#grid tbody tr").last.locator("button").first.click()
+    expect(page.locator("#count")).to_have_text("9 of 36 cells, in the chosen square")
+    page.get_by_role("checkbox", name="passed").uncheck()
+    expect(page.locator("#count")).to_have_text("8 of 36 cells")
+    page.get_by_text("Filter by axis").click()
+    page.get_by_label("model", exact=True).select_option(label="qwen_vl_3b")
+    expect(page.locator("#count")).to_have_text("2 of 36 cells")
+    page.get_by_label("Search").fill("ADDRESS")
+    expect(page.locator("#cells tbody tr")).to_have_text([re.compile("flaky.*qwen_vl_3b")])
+    page.get_by_label("Search").fill("no such thing")
+    expect(page.locator("#count")).to_have_text("0 of 36 cells")
+
+
+def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(open_report, tmp_path):
+    cell = b.cell()
+    attempts = [
+        b.attempt(ending, start=b.START + start, end=b.START + start + 25, gpus=("1",))
+        for ending, start in (("failed", 0), ("passed", 75))
+    ]
+    story = b.story([cell], b.tried(cell, *attempts), nodes=(b.node(gpus=2),))
+    story[1] = events.CellPlanned(cell=cell, slot=events.Slot(start=0, end=50, node="node-1", gpus=("1",)))
+    page = open_report(tmp_path, b.replay(story))
+    unused, used, _ = page.locator(".track").all()
+    lane_box = used.locator(".lane").first.bounding_box()
+
+    def spans(selector):
+        boxes = [element.bounding_box() for element in used.locator(selector).all()]
+        return [
+            [round(100 * n / lane_box["width"]) for n in (box["x"] - lane_box["x"], box["width"])]
+            for box in boxes
+        ]
+
+    expect(unused).to_have_text("GPU 0 100% idle")
+    expect(used).to_contain_text("GPU 1 50% idle")
+    assert (spans(".planned > *"), spans(".bar")) == ([[0, 50]], [[0, 25], [75, 25]])
+    assert used.locator(".bar").all_text_contents() == ["✕ 1", "↻✓ 1"]
+
+
+def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(open_report, nightly_report):
+    page = open_report(nightly_report)
+    cell = page.get_by_role("dialog")
+
+    page.locator(".failure a.cell").first.click()
+    expect(cell.locator(".log mark")).to_have_text(str(large_run.SHAPE))
+    expect(cell.locator(".log mark")).to_have_attribute("data-line", "34")
+    expect(cell.locator(".log mark")).to_be_in_viewport()
+    for text in ("parallel.tp: 2", "engine.enable_prefix_caching: true", "vllm 0.32.0"):
+        expect(cell).to_contain_text(text)
+
+    cell.get_by_role("button", name="Close").click()
+    page.locator(".failure a.cell").last.click()
+    expect(cell.locator(".answers tbody tr").first.locator("td")).to_have_text(
+        ["2 ≠", "The shape is a purple kite.", "The shape is a blue triangle."]
+    )
+    expect(cell.locator(".answers mark")).to_have_text(["purple kite.", "blue triangle."])
+    cell.locator("a.cell").click()
+    expect(cell.locator("h2")).to_contain_text("parallel.tp=1")
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("leaks", ["pid 4242: sleep 1000"]),
+        ("hangs", ["no output for 600s", "wait (threading.py:327)"]),
+        ("flakes", ["Attempt 1", "Attempt 2", "a second try may mend it", "flaky in 3 of 20 runs"]),
+        ("patched", ["engine.enforce_eager: true", sample_run.PATCH.link]),
+        ("unfit", ["needs 4 GPUs"]),
+    ],
+)
+def test_a_url_fragment_opens_a_cells_details(open_report, sample, tmp_path, name, texts):
+    number = list(sample_run.VERDICTS).index(f"vars.n={name}")
+    cell = open_report(tmp_path, sample, f"#cell-{number}").get_by_role("dialog")
+
+    expect(cell.locator("h2")).to_have_text(f"vars.n={name}")
+    assert [text for text in texts if text not in cell.inner_text()] == []
+
+
+def test_the_keyboard_alone_reaches_the_grid_the_timeline_and_a_cell(open_report, nightly_report):
+    page = open_report(nightly_report)
+    press, focused = page.keyboard.press, page.locator(":focus")
+
+    def tab_to(selector):
+        for _ in range(60):
+            press("Tab")
+            if page.evaluate("(selector) => document.activeElement.matches(selector)", selector):
+                return expect(focused).to_have_css("outline-style", "solid")
+        return pytest.fail(f"Tab does not reach {selector}")
+
+    tab_to("#grid button")
+    for key in ("ArrowDown", "ArrowRight", "Enter", "Tab"):
+        press(key)
+    expect(page.locator("#count")).to_contain_text("4 of 36")
+    expect(focused).to_have_accessible_name(re.compile("failed: .*pixtral_12b.*parallel.tp=2"))
+
+    for step in (lambda: None, lambda: (tab_to(".bar"), press("ArrowRight"))):
+        step()
+        opener = focused.get_attribute("aria-label")
+        press("Enter")
+        expect(page.get_by_role("dialog").get_by_role("button", name="Close")).to_be_focused()
+        press("Escape")
+        expect(page.get_by_role("dialog")).to_be_hidden()
+        expect(focused).to_have_attribute("aria-label", opener)
+
+
+def test_every_verdict_has_its_own_label_and_icon(open_report, sample, tmp_path):
+    shown = {row[0]: row[1].split()[:2] for row in grid_text(open_report(tmp_path, sample))}
+
+    assert {f"vars.n={name}": word for name, (_, word) in shown.items()} == sample_run.VERDICTS
+    assert len({mark for mark, _ in shown.values()}) == len(set(sample_run.VERDICTS.values()))
+
+
+def test_both_themes_can_be_selected_and_have_enough_contrast(open_report, sample, nightly_report, tmp_path):
+    for page in (
+        open_report(*where) for where in ((nightly_report, None, "#cell-0"), (tmp_path, sample, "#cell-4"))
+    ):
+        backgrounds = []
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            backgrounds.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+            assert page.evaluate(FIND_LOW_CONTRAST) == []
+        assert backgrounds[0] != backgrounds[1]
+
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Light or dark").click()
+    expect(page.locator("body")).to_have_css("background-color", backgrounds[0])
+
+
+def test_the_page_fits_a_phones_width(open_report, nightly_report):
+    page = open_report(nightly_report)
+    page.set_viewport_size({"width": 380, "height": 800})
+
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_user_text_cannot_inject_markup(open_report, tmp_path):
+    text = MARKUP
+    rule = b.rule(text, issue=text, link="javascript:alert(1)", reason=text, error="other")
+    settings = {"driver": "vllm", f"env.{text}": text}
+    red, passing = (
+        b.cell({f"vars.{text}": f"{text}{n}"}, set=settings, suite=text, rules=(rule,)) for n in (1, 2)
+    )
+    (tmp_path / "a.log").write_bytes(text.encode() + b"\n\x1b[31m\0\xff")
+    (tmp_path / "outputs.jsonl").write_text(json.dumps({"format": 1, "row": 0, "text": text + "\ud800"}))
+    attempt = b.attempt(
+        "failed",
+        cause=b.cause(text, type=text, code=text, line=1),
+        leaks=(Leak(kind="shm", detail=text),),
+        facts=Facts(versions={text: text}),
+        metrics={text: float("nan")},
+        node=text,
+        gpus=(text,),
+        notes=(text + "\udcff",),
+        phase=text,
+        log="a.log",
+        out=".",
+        stacks="javascript:alert(1)",
+    )
+    run_events = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
+    run = b.run([red, passing], b.tried(red, attempt), b.tried(passing, "passed"), run_events)
+    page = open_report(tmp_path, run, "#cell-0")
+    cell = page.get_by_role("dialog")
+
+    assert page.title().startswith(f"Failed: {text}")
+    expect(cell.locator("h2")).to_have_text(red.id)
+    expect(cell.locator(".log mark")).to_have_text(text)
+    expect(cell.locator(".answers")).to_contain_text(text)
+    assert cell.locator(".copyable pre").text_content() == rerun_command(run, red)
+    assert f"{text}: {text}" in page.locator(".failure h3").all_text_contents()
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    assert set(page.eval_on_selector_all("a", "(links) => links.map((link) => link.protocol)")) == {"file:"}
+
+
+@pytest.mark.parametrize(("cells", "outcome"), [([], "Nothing ran"), ([b.cell({})], "Aborted")])
+def test_a_run_without_cells_or_axes_has_a_page(open_report, tmp_path, cells, outcome):
+    page = open_report(tmp_path, b.run(cells))
+
+    expect(page.locator("h1")).to_contain_text(outcome)
+    expect(page.locator("#tracks")).to_have_text("No cell had an attempt.")
+
+
+def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(
+    open_report, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(data, "MAX_CELLS", 10_000)
+    cells = [b.cell({"vars.a": n % 101, "vars.b": n // 101}) for n in range(10_100)]
+    attempts = [b.attempt(start=b.START + n, end=b.START + n + 1) for n in range(len(cells) - 1)]
+    page = open_report(tmp_path, b.run(cells, *map(b.tried, cells, [*attempts, "failed"])))
+
+    expect(page.locator("#matrix")).to_contain_text("the worst 10,000 cells")
+    expect(page.locator("#cells tbody tr").first).to_contain_text("failed")
+    assert page.locator("#grid button.red").count() == page.locator("#tracks .bar.red").count() == 1
+    assert page.locator("*").count() < 6000
