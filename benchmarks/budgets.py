@@ -21,9 +21,9 @@ from measuring import HEADER, MATRIXRUN, Row
 
 from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.sizing.memory import GIB
-from matrixrun.node.devices.hardware import find_cards
-from matrixrun.runner.planning import plan_selection
-from matrixrun.runner.request import Selection
+from matrixrun.node.devices.hardware import find_gpus
+from matrixrun.runner.planning import plan_request
+from matrixrun.runner.request import RunRequest
 
 _MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
 _VISION_MODEL = os.environ.get("BENCH_VISION_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -125,7 +125,7 @@ def run(folder: Path, names: Sequence[str] = (), overrides: Sequence[str] = ()) 
     (folder / "suites/budgets.yaml").write_text(json.dumps({"set": shared, "cases": chosen}, indent=1))
     (folder / "probe.py").write_text(_PROBE)
     overrides = ["suite=budgets", *overrides]
-    plan = plan_selection(Selection(overrides=overrides, cwd=folder))
+    plan = plan_request(RunRequest(overrides=overrides, cwd=folder))
     # A config that fails makes the run red, and the others' measurements still count.
     subprocess.run([*MATRIXRUN, *overrides, "reports.dir=run"], cwd=folder, stdout=sys.stderr, check=False)
     results = {cell["id"]: cell for cell in json.loads((folder / "run/results.json").read_text())["cells"]}
@@ -169,7 +169,7 @@ def row_of(case: dict[str, Any]) -> Row:
 
 
 def measure(quick: bool) -> list[Row]:
-    if not (find_cards(None) and importlib.util.find_spec("vllm")):
+    if not (find_gpus(None) and importlib.util.find_spec("vllm")):
         print("Not measured: this machine has no NVIDIA GPU, or no vLLM.", file=sys.stderr)
         return []
     with tempfile.TemporaryDirectory() as name:

@@ -23,10 +23,10 @@ from typing import Any
 from matrixrun.cli.log_file import diagnose_log
 from matrixrun.config.causes import load_causes
 from matrixrun.core.cause import Cause
-from matrixrun.diagnose.analyser import Analyser
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.analyser import LogAnalyser
+from matrixrun.diagnose.patterns import ErrorPatterns
 
-PATTERNS = Patterns(load_causes([Path(__file__).parents[1] / "conf"]))
+PATTERNS = ErrorPatterns(load_causes([Path(__file__).parents[1] / "conf"]))
 EXCEPTION = re.compile(r"(?:^|\s)(?:\w+\.)*([A-Z]\w*(?:Error|Exception))(?:\(\w+\))?(?:: (.*)|$)")
 CHUNK = 64 * 1024
 
@@ -140,7 +140,7 @@ def generate_log(filler: str, size: int) -> Iterator[bytes]:
 
 
 def measure(filler: str, size: int) -> tuple[float, float, bool]:
-    analyser, seconds = Analyser(PATTERNS), 0.0
+    analyser, seconds = LogAnalyser(PATTERNS), 0.0
     for chunk in generate_log(filler, size):
         start = time.process_time()
         analyser.feed(chunk)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from measuring import HEADER, MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
-from matrixrun.node.devices.hardware import cores, find_cards
+from matrixrun.node.devices.hardware import cores, find_gpus
 
 _MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
 _SHARED = """
@@ -183,7 +183,7 @@ class Benchmark:
 
 
 def measure(quick: bool) -> list[Row]:
-    if not find_cards(None) or not importlib.util.find_spec("vllm"):
+    if not find_gpus(None) or not importlib.util.find_spec("vllm"):
         print("Not measured: this machine lacks an NVIDIA GPU or vLLM.", file=sys.stderr)
         return []
     with tempfile.TemporaryDirectory() as name:

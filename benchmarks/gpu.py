@@ -6,7 +6,7 @@ from pathlib import Path
 
 from measuring import MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
-from matrixrun.node.devices.hardware import cores, find_cards
+from matrixrun.node.devices.hardware import cores, find_gpus
 
 # As in real suites, small models are the most common. The largest takes half of an 80 GB card.
 _SUITE = """
@@ -50,7 +50,7 @@ _WORK = f"{_CELLS} transformers cells on one GPU"
 
 
 def measure(quick: bool) -> list[Row]:
-    if not find_cards(None):
+    if not find_gpus(None):
         print("Not measured: this machine has no NVIDIA GPU.", file=sys.stderr)
         return []
     with tempfile.TemporaryDirectory() as name:

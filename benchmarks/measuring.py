@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matrixrun.node.environments import find_tool
-from matrixrun.runner.planning import plan_selection
-from matrixrun.runner.request import Selection
+from matrixrun.runner.planning import plan_request
+from matrixrun.runner.request import RunRequest
 
 MATRIXRUN = [sys.executable, "-m", "matrixrun"]
 
@@ -68,7 +68,7 @@ def install_apart(folder: str | Path, *arguments: str) -> None:
 
 def write_configs(folder: Path, *overrides: str) -> None:
     """Writes the cells' configs to cells.json, so that a peer does the same work."""
-    cells = plan_selection(Selection(overrides=overrides, multirun=True, cwd=folder)).cells
+    cells = plan_request(RunRequest(overrides=overrides, multirun=True, cwd=folder)).cells
     (folder / "cells.json").write_text(json.dumps([cell.config for cell in cells]))
 
 

@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO, final
 
-from matrixrun.core.errors import ConfigError, Exit, RunError
+from matrixrun.core.errors import ConfigError, ExitCode, RunError
 from matrixrun.report.commands import rerun_command
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.runner import request
-from matrixrun.runner.planning import expand_here, make_plan
+from matrixrun.runner.planning import expand_locally, make_plan
 
 __all__ = [
     "Cause",
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 _StrPath = str | os.PathLike[str]
-_SIGNALS = {Exit.INTERRUPTED: signal.SIGINT, Exit.TERMINATED: signal.SIGTERM}
+_SIGNALS = {ExitCode.INTERRUPTED: signal.SIGINT, ExitCode.TERMINATED: signal.SIGTERM}
 
 
 @final
@@ -113,9 +113,9 @@ class RunResult:
 class Selection:
     """The cells that some overrides and filters mean. `load` makes one."""
 
-    def __init__(self, chosen: request.Selection) -> None:
+    def __init__(self, chosen: request.RunRequest) -> None:
         self._chosen = chosen
-        self._matrix, self._settings, self._nodes = expand_here(chosen)
+        self._matrix, self._settings, self._nodes = expand_locally(chosen)
 
     @cached_property
     def cells(self) -> tuple[Cell, ...]:
@@ -152,9 +152,9 @@ class Selection:
 
     def run(self, *, output: TextIO | None = None) -> RunResult:
         """Runs the cells and writes the reports. Progress goes to `output`, by default standard output."""
-        from matrixrun.runner.execution import run_selection
+        from matrixrun.runner.execution import run_request
 
-        finished = run_selection(self._chosen, output or sys.stdout)
+        finished = run_request(self._chosen, output or sys.stdout)
         # The run has added to the history, so the next plan must read it again.
         vars(self._chosen).pop("history", None)
         run, folder = finished.run, finished.folder.absolute()
@@ -179,7 +179,7 @@ def load(
             raise TypeError(f"an override is text, not {each!r}: write load(*overrides) for a list")
     if not Path(cwd).is_dir():
         raise ConfigError(f"cwd={os.fspath(cwd)}", "there is no such folder")
-    chosen = request.Selection(
+    chosen = request.RunRequest(
         overrides=overrides,
         multirun=multirun,
         only=_several(only),

@@ -21,7 +21,7 @@ def send(**message: Any) -> None:
         os.close(descriptor)
 
 
-class Pulse:
+class Heartbeat:
     """Counts an engine's steps. A batch is one silent call, so only they tell slow from hung."""
 
     def __init__(self) -> None:

@@ -40,7 +40,7 @@ class Download:
     cache: str | None
 
 
-def downloads_of(config: Config) -> dict[str, Download]:
+def list_downloads(config: Config) -> dict[str, Download]:
     """By the engine argument that names each. Folders and URLs are the engine's to read."""
     engine = config["engine"]
     revision = engine.get("revision") or config["model"]["revision"]
@@ -64,10 +64,10 @@ def is_repository(name: object) -> bool:
     return isinstance(name, str) and bool(_REPOSITORY.fullmatch(name)) and not Path(name).exists()
 
 
-def places_of(config: Config) -> dict[str, str]:
+def local_paths(config: Config) -> dict[str, str]:
     """`model`, and `tokenizer` if it has its own: the cached folder, or else the name as it was given."""
     given = {"model": config["model"]["id"], "tokenizer": config["engine"].get("tokenizer")}
-    found = {argument: locate(download) for argument, download in downloads_of(config).items()}
+    found = {argument: locate(download) for argument, download in list_downloads(config).items()}
     return {argument: found.get(argument) or name for argument, name in given.items() if name}
 
 
@@ -75,7 +75,7 @@ def model_config(config: Config) -> dict[str, Any]:
     """The model's config.json under `engine.hf_overrides`, as far as it is at hand."""
     engine = config["engine"]
     if not (stated := engine.get("config")):
-        file = Path(places_of(config)["model"], "config.json")
+        file = Path(local_paths(config)["model"], "config.json")
         stated = json.loads(file.read_bytes()) if file.is_file() else {}
     return overridden(stated, engine.get("hf_overrides") or {})
 

@@ -66,7 +66,7 @@ class _Patcher:
         return spec
 
 
-def confine() -> None:
+def isolate_ray() -> None:
     if any(type(finder).__name__ == _Patcher.__name__ for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Patcher())
@@ -88,5 +88,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    confine()
+    isolate_ray()
     _run_hidden_sitecustomize()

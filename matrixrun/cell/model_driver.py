@@ -11,7 +11,7 @@ from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.workload import adapters
-from matrixrun.cell.workload.rows import POOLING, Batch, batches_of
+from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 
 TOP_N = 5
 
@@ -56,7 +56,7 @@ class ModelDriver(Driver):
 
     def batches(self, config: Config) -> list[Batch]:
         """The workload, with the log-probabilities that `compare` needs."""
-        batches = batches_of(config["workload"])
+        batches = load_batches(config["workload"])
         if config["compare"] and config["workload"]["task"] not in POOLING:
             top = config["workload"]["checks"].get("top_n") or TOP_N
             batches = [
@@ -94,7 +94,7 @@ class ModelDriver(Driver):
 
 
 def _downloads(config: Config) -> list[hub.Download]:
-    return [*hub.downloads_of(config).values(), *adapters.downloads_of(config)]
+    return [*hub.list_downloads(config).values(), *adapters.list_downloads(config)]
 
 
 def labels_of(config: Config) -> dict[str, str] | None:

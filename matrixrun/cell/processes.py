@@ -31,7 +31,7 @@ class Process(NamedTuple):
         return " ".join(words.decode(errors="replace").split())[:160]
 
 
-def adopt_orphans() -> None:
+def become_subreaper() -> None:
     """From now on no descendant can leave this process's tree, whatever it does."""
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -67,7 +67,7 @@ def descendants(root: int, spared: Collection[int] = ()) -> list[Process]:
     return found
 
 
-def living(spared: Collection[int] = ()) -> list[Process]:
+def live_descendants(spared: Collection[int] = ()) -> list[Process]:
     return [each for each in descendants(os.getpid(), spared) if not each.dead]
 
 
@@ -98,10 +98,10 @@ def kill_descendants(spared: Collection[int] = ()) -> list[Process]:
     """Kill until none lives, since one may fork while it is being killed. Returns the unkillable."""
 
     def all_dead() -> bool:
-        send(left := living(spared), signal.SIGKILL)
+        send(left := live_descendants(spared), signal.SIGKILL)
         return not left
 
-    return [] if wait_until(all_dead, _UNKILLABLE_AFTER) else living(spared)
+    return [] if wait_until(all_dead, _UNKILLABLE_AFTER) else live_descendants(spared)
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:

@@ -9,7 +9,7 @@ from matrixrun.cli.commands import COMMANDS
 from matrixrun.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from matrixrun.runner.request import Selection
+    from matrixrun.runner.request import RunRequest
 
 Arguments = argparse.Namespace
 
@@ -75,10 +75,10 @@ def declare_run_folder(parser: Parser) -> None:
     parser.add_argument("folder", metavar="RUN_DIR", help="a run's folder, such as reports/latest")
 
 
-def selection_of(arguments: Arguments) -> "Selection":
-    from matrixrun.runner.request import Selection
+def selection_of(arguments: Arguments) -> "RunRequest":
+    from matrixrun.runner.request import RunRequest
 
-    return Selection(
+    return RunRequest(
         overrides=arguments.overrides,
         multirun=arguments.multirun,
         config_dirs=arguments.config_dir,

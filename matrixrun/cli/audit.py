@@ -4,7 +4,7 @@ import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_json, declare_selection, selection_of
 from matrixrun.cli.output import print_json, say
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 
 
 def declare(parser: Parser) -> None:
@@ -12,7 +12,7 @@ def declare(parser: Parser) -> None:
     declare_json(parser)
 
 
-def execute(arguments: Arguments) -> Exit:
+def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.triage.known_issues.audit import audit
     from matrixrun.triage.known_issues.audit_report import to_json, to_text
 

@@ -10,7 +10,7 @@ from matrixrun.cli.arguments import Arguments, Parser, parser_of
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
-from matrixrun.core.errors import ConfigError, Exit
+from matrixrun.core.errors import ConfigError, ExitCode
 
 _SCRIPTS = {
     "bash": """\
@@ -56,9 +56,9 @@ def declare(parser: Parser) -> None:
     )
 
 
-def execute(arguments: Arguments) -> Exit:
+def execute(arguments: Arguments) -> ExitCode:
     print(_SCRIPTS[arguments.shell], flush=True)
-    return Exit.OK
+    return ExitCode.OK
 
 
 def complete(line: str, tail: str | None = None) -> list[str]:

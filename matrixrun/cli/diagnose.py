@@ -10,8 +10,8 @@ from matrixrun.cli.log_file import diagnose_log
 from matrixrun.cli.output import print_json, say
 from matrixrun.config.causes import load_causes
 from matrixrun.config.search_path import conf_dirs
-from matrixrun.core.errors import ConfigError, Exit
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.core.errors import ConfigError, ExitCode
+from matrixrun.diagnose.patterns import ErrorPatterns
 
 
 def declare(parser: Parser) -> None:
@@ -20,8 +20,8 @@ def declare(parser: Parser) -> None:
     declare_config_dir(parser)
 
 
-def execute(arguments: Arguments) -> Exit:
-    patterns = Patterns(load_causes(conf_dirs(arguments.config_dir, Path.cwd())))
+def execute(arguments: Arguments) -> ExitCode:
+    patterns = ErrorPatterns(load_causes(conf_dirs(arguments.config_dir, Path.cwd())))
     try:
         with sys.stdin.buffer if arguments.log == "-" else Path(arguments.log).open("rb") as stream:
             cause = diagnose_log(cast(BufferedReader, stream), patterns)
@@ -36,4 +36,4 @@ def execute(arguments: Arguments) -> Exit:
         heading = f"{cause.type}: {cause.message}" if cause.message else cause.type
         rows = [f"  {name}  {value}" for name, value in fields.items() if value]
         say("\n".join([heading.replace("\n", "\n  | "), *rows]))
-    return Exit.OK
+    return ExitCode.OK

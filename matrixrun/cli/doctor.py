@@ -2,7 +2,7 @@
 
 from matrixrun.cli.arguments import Arguments, Parser
 from matrixrun.cli.output import say
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 
 
 def declare(parser: Parser) -> None:
@@ -12,14 +12,14 @@ def declare(parser: Parser) -> None:
     )
 
 
-def execute(arguments: Arguments) -> Exit:
-    from matrixrun.cli.health_checks import examine
+def execute(arguments: Arguments) -> ExitCode:
+    from matrixrun.cli.health_checks import run_health_checks
 
-    code = Exit.OK
-    for topic, finding in examine():
+    code = ExitCode.OK
+    for topic, finding in run_health_checks():
         say(f"{finding.state:<6} {topic:<14} {finding.text}")
         if finding.advice:
             say(f"{'':<21} -> {finding.advice}")
         if finding.state == "broken":
-            code = Exit.RED
+            code = ExitCode.RED
     return code

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matrixrun.cli.commands import COMMANDS, config_dirs_in
 from matrixrun.config.search_path import list_options
-from matrixrun.report.text import inert, printable
+from matrixrun.report.text import escape_ci_commands, printable
 
 _EXAMPLES = {
     "matrixrun init": "write a first suite",
@@ -29,7 +29,11 @@ def overview(words: list[str]) -> str:
     options = list_options(config_dirs_in(words), Path.cwd())
     # No override chooses a file of rules. `matrixrun issues` lists them.
     del options["known_issues"]
-    groups = {f"{group}=": inert(printable(", ".join(names))) for group, names in options.items() if names}
+    groups = {
+        f"{group}=": escape_ci_commands(printable(", ".join(names)))
+        for group, names in options.items()
+        if names
+    }
     sections = [
         "usage: matrixrun [COMMAND] [KEY=VALUE ...] [OPTIONS]\n\nA test runner for LLM inference stacks.",
         _table("Examples", _EXAMPLES),

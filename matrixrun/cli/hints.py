@@ -8,7 +8,7 @@ from pathlib import Path
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
-from matrixrun.core.errors import nearest
+from matrixrun.core.errors import spelling_hint
 
 
 def for_bare_word(words: list[str], at: int) -> str:
@@ -19,18 +19,18 @@ def for_bare_word(words: list[str], at: int) -> str:
         if word in (key, value) and (override := _as_override(key.removesuffix("="), value)):
             return f"write {override}"
     if at and words[at - 1].startswith("--") and "=" not in (flag := words[at - 1]):
-        return f"it follows {flag}, which is no flag that takes a value; {nearest(flag, TAKE_A_VALUE)}"
+        return f"it follows {flag}, which is no flag that takes a value; {spelling_hint(flag, TAKE_A_VALUE)}"
     for group, names in list_options(config_dirs_in(words), Path.cwd()).items():
         if word in names:
             return f"write {group}={word}"
-    return f"{nearest(word, COMMANDS)}\n  matrixrun --help lists the commands and the suites"
+    return f"{spelling_hint(word, COMMANDS)}\n  matrixrun --help lists the commands and the suites"
 
 
 def for_flag(word: str, flags: Iterable[str]) -> str:
     flag, _, value = word.partition("=")
     if override := _as_override(flag, value or "VALUE"):
         return f"a key takes no dashes: write {override}"
-    return nearest(flag, flags)
+    return spelling_hint(flag, flags)
 
 
 def _as_override(key: str, value: str) -> str | None:

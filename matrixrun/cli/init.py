@@ -7,7 +7,7 @@ from matrixrun.cli.arguments import Arguments, Parser
 from matrixrun.cli.output import say
 from matrixrun.cli.schema import KINDS, schema_text
 from matrixrun.config.search_path import SUFFIXES
-from matrixrun.core.errors import Exit, RunError
+from matrixrun.core.errors import ExitCode, RunError
 
 _SUITE = """\
 # yaml-language-server: $schema=../conf/schema/suite.json
@@ -62,13 +62,13 @@ def declare(parser: Parser) -> None:
     parser.epilog = "It writes into the working folder, and leaves every file that exists as it is."
 
 
-def execute(arguments: Arguments) -> Exit:
+def execute(arguments: Arguments) -> ExitCode:
     files = {"suites/example.yaml": _SUITE, "conf/known_issues/project.yaml": _RULES}
     files |= {f"conf/schema/{kind}.json": schema_text(kind) for kind in KINDS}
     for name, text in files.items():
         say(_create(Path(name), text))
     say("\nNext: matrixrun suite=example\nRuns are written to reports/, which git should ignore.")
-    return Exit.OK
+    return ExitCode.OK
 
 
 def _create(path: Path, text: str) -> str:

@@ -5,7 +5,7 @@ import time
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_json, declare_selection, selection_of
 from matrixrun.cli.output import complain, print_json, say
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 
 
 def declare(parser: Parser) -> None:
@@ -14,8 +14,8 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--online", action="store_true", help="read each issue's state from GitHub")
 
 
-def execute(arguments: Arguments) -> Exit:
-    from matrixrun.results.run import day_of
+def execute(arguments: Arguments) -> ExitCode:
+    from matrixrun.results.run import date_from_timestamp
     from matrixrun.triage.known_issues.github import GitHub
     from matrixrun.triage.known_issues.inventory import load_inventory
     from matrixrun.triage.known_issues.issues import list_rules, to_json, to_text
@@ -28,7 +28,7 @@ def execute(arguments: Arguments) -> Exit:
     if arguments.json:
         print_json(to_json(entries))
     else:
-        say(to_text(entries, day_of(time.time())))
+        say(to_text(entries, date_from_timestamp(time.time())))
     for error in inventory.errors:
         complain(str(error))
-    return Exit.USAGE if inventory.errors else Exit.OK
+    return ExitCode.USAGE if inventory.errors else ExitCode.OK

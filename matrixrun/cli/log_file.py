@@ -12,8 +12,8 @@ from itertools import chain
 from charset_normalizer import from_bytes
 
 from matrixrun.core.cause import Cause
-from matrixrun.diagnose.analyser import Analyser
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.analyser import LogAnalyser
+from matrixrun.diagnose.patterns import ErrorPatterns
 
 _CHUNK_SIZE = 1024 * 1024
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
@@ -22,10 +22,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le"
 _SAMPLE = re.compile(rb"(?s)(?:.{4}){0,1024}(?<=[\0-\x7f]{2})")
 
 
-def diagnose_log(stream: BufferedReader, patterns: Patterns) -> Cause | None:
+def diagnose_log(stream: BufferedReader, patterns: ErrorPatterns) -> Cause | None:
     """Return the root cause in a saved log. Raise OSError if it cannot be read."""
     chunks = iter(partial(stream.read, _CHUNK_SIZE), b"")
-    analyser = Analyser(patterns)
+    analyser = LogAnalyser(patterns)
     for chunk in _to_utf8(_gunzip(stream) if stream.peek(2).startswith(b"\x1f\x8b") else chunks):
         analyser.feed(chunk)
     return analyser.close()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import matrixrun
 from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
 from matrixrun.cli.output import complain, say
-from matrixrun.core.errors import ConfigError, Exit, RunError
+from matrixrun.core.errors import ConfigError, ExitCode, RunError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,12 +16,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except ConfigError as error:
         complain(str(error))
-        return Exit.USAGE
+        return ExitCode.USAGE
     except RunError as error:
         complain(str(error))
-        return Exit.BROKEN
+        return ExitCode.BROKEN
     except KeyboardInterrupt:
-        return Exit.INTERRUPTED
+        return ExitCode.INTERRUPTED
     except BrokenPipeError:
         # Without this, Python tries the pipe once more at exit and prints a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         say(traceback.format_exc().rstrip(), sys.stderr)
         complain("this is a fault in matrixrun itself")
-        return Exit.BROKEN
+        return ExitCode.BROKEN
 
 
 def _dispatch(words: list[str]) -> int:
@@ -39,18 +39,18 @@ def _dispatch(words: list[str]) -> int:
         from matrixrun.cli.completion import complete
 
         sys.stdout.writelines(f"{each}\n" for each in complete(*words[1:3]))
-        return Exit.OK
+        return ExitCode.OK
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
     if "--version" in words:
         print(f"matrixrun {matrixrun.__version__}")
-        return Exit.OK
+        return ExitCode.OK
     name = take_command(words)
     if name is None and (not words or {"-h", "--help"} & set(words)):
         from matrixrun.cli.help import overview
 
         print(overview(words), file=sys.stdout if words else sys.stderr)
-        return Exit.OK if words else Exit.USAGE
+        return ExitCode.OK if words else ExitCode.USAGE
     from matrixrun.cli.arguments import parser_of
 
     arguments = parser_of(name or "run").parse_intermixed_args(words)

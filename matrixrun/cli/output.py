@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from matrixrun.report.text import inert, printable
+from matrixrun.report.text import escape_ci_commands, printable
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -14,7 +14,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
     stream = stream or sys.stdout
     masked = Secrets(sys.argv[1:]).mask(text)
-    safe = "\n".join(inert(printable(line)) for line in masked.split("\n"))
+    safe = "\n".join(escape_ci_commands(printable(line)) for line in masked.split("\n"))
     encoding = stream.encoding or "utf-8"
     print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 

@@ -4,7 +4,7 @@ import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_run_folder
 from matrixrun.cli.output import publish_summary
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 
 
 def declare(parser: Parser) -> None:
@@ -14,7 +14,7 @@ def declare(parser: Parser) -> None:
     )
 
 
-def execute(arguments: Arguments) -> Exit:
+def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.runner.resume import resume
 
     finished = resume(arguments.folder, arguments.overrides, sys.stdout)

@@ -3,7 +3,7 @@
 import json
 
 from matrixrun.cli.arguments import Arguments, Parser
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 
 KINDS = ("suite", "rules")
 
@@ -14,9 +14,9 @@ def declare(parser: Parser) -> None:
     )
 
 
-def execute(arguments: Arguments) -> Exit:
+def execute(arguments: Arguments) -> ExitCode:
     print(schema_text(arguments.kind), end="", flush=True)
-    return Exit.OK
+    return ExitCode.OK
 
 
 def schema_text(kind: str) -> str:

@@ -6,7 +6,7 @@ import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, declare_selection, selection_of
 from matrixrun.cli.output import say
-from matrixrun.core.errors import ConfigError, Exit
+from matrixrun.core.errors import ConfigError, ExitCode
 
 
 def declare(parser: Parser) -> None:
@@ -14,8 +14,8 @@ def declare(parser: Parser) -> None:
     declare_selection(parser)
 
 
-def execute(arguments: Arguments) -> Exit:
-    from matrixrun.runner.execution import run_selection
+def execute(arguments: Arguments) -> ExitCode:
+    from matrixrun.runner.execution import run_request
     from matrixrun.triage.shrink.shrink import shrink
     from matrixrun.triage.trials import signal_exit_code
 
@@ -30,7 +30,7 @@ def execute(arguments: Arguments) -> Exit:
             )
         return shrink(folder, [word for word in words if word != folder], cell_id, say)
     selection = dataclasses.replace(selection_of(arguments), overrides=[*words, "history=null"])
-    first = run_selection(selection, sys.stderr)
+    first = run_request(selection, sys.stderr)
     return signal_exit_code(first.run) or shrink(str(first.folder), (), cell_id, say)
 
 

@@ -32,13 +32,13 @@ class NodeActor:
         from matrixrun.node.devices import hardware
 
         ids = hardware.visible_ids(os.environ)
-        return ids, [card.gpu for card in (hardware.find_cards(ids) or {}).values()]
+        return ids, [card.gpu for card in (hardware.find_gpus(ids) or {}).values()]
 
     def open(self, setup: Any, project: bytes | None) -> Any:
         from matrixrun.node.agent import Agent
-        from matrixrun.node.project_archive import settle
+        from matrixrun.node.project_archive import unpack_project
 
-        self._agent = Agent(setup if project is None else settle(setup, project, self._work))
+        self._agent = Agent(setup if project is None else unpack_project(setup, project, self._work))
         return None if project is None else self.describe()
 
     def accept(self, orders: Any) -> None:

@@ -11,15 +11,15 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from matrixrun.cluster import actor
-from matrixrun.cluster.interface import News, NodeJoined, NodeLost, Said
+from matrixrun.cluster.interface import ClusterEvent, NodeJoined, NodeLost, NodeMessage
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Node
-from matrixrun.node.messages import FilePart, Order
+from matrixrun.node.messages import FilePart, TaskRequest
 
 _POLL_SECONDS = 0.5
 # Longer than a node waits for the runner, so that its attempts have ended before they run elsewhere.
 _SILENT_FOR = 90.0
-MOST_FAILED_STARTS = 3
+MAX_FAILED_STARTS = 3
 
 
 def start_actor(ray_node: str | None, code: bytes | None) -> Any:
@@ -39,7 +39,7 @@ class _Link:
     asked: float
 
 
-class Actors:
+class ActorPool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._links: dict[str, _Link] = {}
@@ -54,7 +54,7 @@ class Actors:
     def open(self, name: str, handle: Any, opened: Any, describe: Callable[[Any], Node]) -> None:
         self._awaited[opened] = self._links[name] = _Link(name, handle, describe, time.monotonic())
 
-    def send(self, node: str, orders: Sequence[Order]) -> None:
+    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
         # An order that cannot be delivered means a dead actor, which the next poll reports.
         if node in self._unpolled:
             self._poll(node, orders)
@@ -65,7 +65,7 @@ class Actors:
         for link in self._links.values():
             link.handle.stop.remote()
 
-    def receive(self, seconds: float) -> list[News]:
+    def receive(self, seconds: float) -> list[ClusterEvent]:
         for node in list(self._unpolled):
             self._poll(node, ())
         if not self._awaited:
@@ -91,11 +91,11 @@ class Actors:
         for name in list(self._links):
             self.lose(name, "the run is over")
 
-    def _poll(self, node: str, orders: Sequence[Order]) -> None:
+    def _poll(self, node: str, orders: Sequence[TaskRequest]) -> None:
         link = self._unpolled.pop(node)
         self._awaited[link.handle.collect.remote(_POLL_SECONDS, orders)] = link
 
-    def _read(self, reference: Any) -> list[News]:
+    def _read(self, reference: Any) -> list[ClusterEvent]:
         link = self._awaited.pop(reference)
         try:
             answer = ray.get(reference)
@@ -109,7 +109,7 @@ class Actors:
         for part in answer:
             if isinstance(part, FilePart):
                 self._store(part)
-        return [Said(link.name, message) for message in answer if not isinstance(message, FilePart)]
+        return [NodeMessage(link.name, message) for message in answer if not isinstance(message, FilePart)]
 
     def _store(self, part: FilePart) -> None:
         path = self._folder / part.path

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 from matrixrun.node.project_archive import WORKING_FOLDER
 
-MOST_BYTES = 512 * 2**20
+MAX_BYTES = 512 * 2**20
 _NEVER_SENT = {".git", "__pycache__", "node_modules"}
 
 
@@ -44,9 +44,12 @@ def pack_project(cells: Iterable[Cell], cwd: Path) -> tuple[bytes, dict[str, str
         if path.is_file() and path.is_relative_to(cwd):
             files[f"{WORKING_FOLDER}/{path.relative_to(cwd)}"] = path
     sizes = {path: path.stat().st_size for path in files.values()}
-    if (total := sum(sizes.values())) > MOST_BYTES:
+    if (total := sum(sizes.values())) > MAX_BYTES:
         largest = max(sizes, key=sizes.__getitem__)
-        problem = f"the files to send to the nodes take {size(total)}, and the limit is {size(MOST_BYTES)}"
+        problem = (
+            f"the files to send to the nodes take {format_size(total)}, "
+            f"and the limit is {format_size(MAX_BYTES)}"
+        )
         hint = f"name fewer folders, or have git ignore some; the largest file is {largest}"
         raise ConfigError("environment.paths", problem, hint)
     return _zip(files), places

@@ -6,24 +6,24 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from matrixrun.cluster.interface import Cluster, Leased, News, NodeJoined, NodeLost
+from matrixrun.cluster.interface import Cluster, ClusterEvent, GpusLeased, NodeJoined, NodeLost
 from matrixrun.cluster.leases import Leases
-from matrixrun.cluster.local_machine import Machine
+from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.ray_session import private_ray
 from matrixrun.core.cell import Config
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
-from matrixrun.node.agent import start_ahead
+from matrixrun.node.agent import prestart_servers
 from matrixrun.node.folders import make_work_folder
 from matrixrun.node.janitor import Janitor
 from matrixrun.node.locks import claim
-from matrixrun.node.messages import Order, Setup
+from matrixrun.node.messages import NodeSetup, TaskRequest
 from matrixrun.scheduler.demand import Demand
 
 
 @contextlib.contextmanager
 def embedded_cluster(
-    machine: Machine, nodes: Sequence[Node], setup: Setup, first: Sequence[Config]
+    machine: LocalMachine, nodes: Sequence[Node], setup: NodeSetup, first: Sequence[Config]
 ) -> Iterator[Cluster]:
     """`first` are the configs that will start first. Their fork servers start now, while Ray does."""
     with contextlib.ExitStack() as stack:
@@ -35,28 +35,28 @@ def embedded_cluster(
         setups = {node: dataclasses.replace(setup, work=f"{work}/n{i}") for i, node in enumerate(nodes)}
         for each in setups.values():
             Path(each.work).mkdir()
-        stack.enter_context(contextlib.closing(start_ahead(setups[nodes[0]], first)))
+        stack.enter_context(contextlib.closing(prestart_servers(setups[nodes[0]], first)))
         stack.enter_context(private_ray(work, janitor))
         yield stack.enter_context(contextlib.closing(_Embedded(machine, setups)))
 
 
 class _Embedded:
-    def __init__(self, machine: Machine, setups: Mapping[Node, Setup]) -> None:
-        from matrixrun.cluster.actor_pool import Actors
+    def __init__(self, machine: LocalMachine, setups: Mapping[Node, NodeSetup]) -> None:
+        from matrixrun.cluster.actor_pool import ActorPool
 
         self._setups = setups
         node, setup = next(iter(setups.items()))
-        self._actors = Actors(Path(setup.folder or ""))
+        self._actors = ActorPool(Path(setup.folder or ""))
         # Nobody else uses this Ray, so the only rivals are other runs on the machine, and only for real GPUs.
         cards = {gpu: machine.cards[gpu.id].uuid for gpu in node.gpus} if machine.cards else {}
         rival = "another matrixrun on this machine holds them"
         self._leases = Leases(lambda width: _Claims(node.name, cards, width), rival) if cards else None
 
-    def send(self, node: str, orders: Sequence[Order]) -> None:
+    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
         self._actors.send(node, orders)
 
-    def receive(self, seconds: float) -> list[News]:
-        from matrixrun.cluster.actor_pool import MOST_FAILED_STARTS, start_actor
+    def receive(self, seconds: float) -> list[ClusterEvent]:
+        from matrixrun.cluster.actor_pool import MAX_FAILED_STARTS, start_actor
 
         for node, setup in self._setups.items():
             if node.name not in self._actors:
@@ -65,15 +65,15 @@ class _Embedded:
         news = self._actors.receive(seconds)
         for each in list(news):
             if isinstance(each, NodeJoined):
-                self._leases.add_node(each.node) if self._leases else news.append(Leased(each.node))
+                self._leases.add_node(each.node) if self._leases else news.append(GpusLeased(each.node))
             elif isinstance(each, NodeLost):
-                if self._actors.failed_starts[each.name] >= MOST_FAILED_STARTS:
+                if self._actors.failed_starts[each.name] >= MAX_FAILED_STARTS:
                     raise RunError(f"the embedded Ray cannot start an actor: {each.why}")
                 if self._leases:
                     self._leases.drop_node(each.name)
         return news
 
-    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[News]:
+    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
         return self._leases.adjust(waiting, taken) if self._leases else []
 
     def stop(self) -> None:

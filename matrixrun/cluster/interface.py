@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from matrixrun.core.machine import Node
-from matrixrun.node.messages import Ended, GpuUse, Order, Phase
+from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
 from matrixrun.scheduler.demand import Demand
 
 
 @dataclass(frozen=True)
 class NodeJoined:
-    """`node` has all that the machine has. Only the GPUs of `Leased` may be used."""
+    """`node` has all that the machine has. Only the GPUs of `GpusLeased` may be used."""
 
     node: Node
 
 
 @dataclass(frozen=True)
-class Leased:
+class GpusLeased:
     """`node` has the GPUs that are this run's now."""
 
     node: Node
@@ -32,27 +32,27 @@ class NodeLost:
 
 
 @dataclass(frozen=True)
-class Said:
+class NodeMessage:
     node: str
-    message: Ended | Phase | GpuUse
+    message: TaskResult | Phase | GpuUsage
 
 
 @dataclass(frozen=True)
-class Remark:
+class ClusterWarning:
     text: str
 
 
-News = NodeJoined | Leased | NodeLost | Said | Remark
+ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeMessage | ClusterWarning
 
 
 class Cluster(Protocol):
-    def send(self, node: str, orders: Sequence[Order]) -> None:
-        """Each order is answered by one `Ended`, after its processes are gone, or else by `NodeLost`."""
+    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
+        """Each order is answered by one `TaskResult`, after its processes are gone, or else by `NodeLost`."""
 
-    def receive(self, seconds: float) -> list[News]:
+    def receive(self, seconds: float) -> list[ClusterEvent]:
         """Waits at most this long."""
 
-    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[News]:
+    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
         """Get GPUs for what waits, and give back idle ones. `taken` names a node's GPUs that are not idle."""
 
     def stop(self) -> None:

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from matrixrun.cluster.interface import Leased, News, Remark
+from matrixrun.cluster.interface import ClusterEvent, ClusterWarning, GpusLeased
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.scheduler.demand import Demand, why_no_room
 
 _IDLE_FOR = 2.0
 _REMARK_AFTER = 3.0
-_MOST_REQUESTS = 16
+_MAX_REQUESTS = 16
 
 
-class Request(Protocol):
+class LeaseRequest(Protocol):
     """For several GPUs of one node, all at once, so that two runs cannot each hold half of what they need."""
 
     def granted(self) -> tuple[str, tuple[Gpu, ...]] | None:
@@ -28,7 +28,7 @@ class Request(Protocol):
 
 @dataclass
 class _Lease:
-    request: Request
+    request: LeaseRequest
     gpus: tuple[Gpu, ...]
     used: float
 
@@ -36,11 +36,11 @@ class _Lease:
 class Leases:
     """`rival` says who may have the GPUs that do not come."""
 
-    def __init__(self, request: Callable[[int], Request], rival: str) -> None:
+    def __init__(self, request: Callable[[int], LeaseRequest], rival: str) -> None:
         self._request, self._rival = request, rival
         self._nodes: dict[str, Node] = {}
         self._held: dict[str, list[_Lease]] = {}
-        self._open: dict[int, list[Request]] = {}
+        self._open: dict[int, list[LeaseRequest]] = {}
         self._wanting_since: dict[int, float] = {}
 
     def add_node(self, node: Node) -> None:
@@ -56,7 +56,7 @@ class Leases:
         for name in list(self._nodes):
             self.drop_node(name)
 
-    def adjust(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[News]:
+    def adjust(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
         now = time.monotonic()
         demands = {demand: count for demand, count in waiting.items() if demand.gpus}
         changed = {name for name in self._held if self._give_back_idle(name, demands, taken(name), now)}
@@ -67,7 +67,7 @@ class Leases:
                 wanted[demand.gpus] += count
         self._ask(wanted)
         changed |= self._collect(now)
-        return [*(Leased(self._leased(name, set())) for name in changed), *self._remarks(now)]
+        return [*(GpusLeased(self._leased(name, set())) for name in changed), *self._remarks(now)]
 
     def _give_back_idle(self, name: str, demands: Mapping[Demand, int], taken: set[str], now: float) -> bool:
         leases, node = self._held[name], self._leased(name, set())
@@ -84,7 +84,7 @@ class Leases:
 
     def _ask(self, wanted: Counter[int]) -> None:
         for width in sorted(wanted.keys() | self._open.keys(), reverse=True):
-            requests, count = self._open.pop(width, []), min(wanted[width], _MOST_REQUESTS)
+            requests, count = self._open.pop(width, []), min(wanted[width], _MAX_REQUESTS)
             for request in requests[count:]:
                 request.give_back()
             if count:
@@ -102,14 +102,16 @@ class Leases:
                     changed.add(granted[0])
         return changed
 
-    def _remarks(self, now: float) -> list[Remark]:
+    def _remarks(self, now: float) -> list[ClusterWarning]:
         """Speaks once of each wait that this run's own cells do not explain."""
         most = max((len(self._leased(name, set()).gpus) for name in self._held), default=0)
         since = self._wanting_since = {w: self._wanting_since.get(w, now) for w in self._open if w > most}
         late = [width for width, start in since.items() if now - start > _REMARK_AFTER]
         since.update(dict.fromkeys(late, float("inf")))
         return [
-            Remark(f"Waiting for a lease on {width} GPU{'s of one node' * (width > 1)}: {self._rival}.")
+            ClusterWarning(
+                f"Waiting for a lease on {width} GPU{'s of one node' * (width > 1)}: {self._rival}."
+            )
             for width in late
         ]
 

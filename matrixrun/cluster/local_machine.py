@@ -10,16 +10,16 @@ from matrixrun.node.devices import hardware
 
 
 @dataclass(frozen=True)
-class Machine:
+class LocalMachine:
     """`cards` are its real GPUs, less those that CUDA_VISIBLE_DEVICES hides; None if it has none at all."""
 
     ids: list[str] | None
-    cards: dict[str, hardware.Card] | None
+    cards: dict[str, hardware.GpuDevice] | None
 
     @classmethod
-    def detect(cls) -> "Machine":
+    def detect(cls) -> "LocalMachine":
         ids = hardware.visible_ids(os.environ)
-        return cls(ids, hardware.find_cards(ids))
+        return cls(ids, hardware.find_gpus(ids))
 
     def nodes(self, settings: Settings, *, to_run: bool) -> tuple[Node, ...]:
         """A plan may be for any hardware. A run uses real GPUs where there are any, and only visible ones."""
@@ -46,5 +46,5 @@ def with_memory(gpu: Gpu, memory: int, to_run: bool) -> Gpu:
     return Gpu(id=gpu.id, memory=most, name=gpu.name, capability=gpu.capability)
 
 
-def device_of(settings: Settings, nodes: tuple[Node, ...]) -> Device:
+def choose_device(settings: Settings, nodes: tuple[Node, ...]) -> Device:
     return settings.device or ("cuda" if any(node.gpus for node in nodes) else "cpu")

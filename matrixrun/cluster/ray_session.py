@@ -40,14 +40,14 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
         "RAY_JOB_ID": None,
         "RAY_ADDRESS": None,
     }
-    loopback.confine()
+    loopback.isolate_ray()
     with _environment(variables), _ray() as ray, contextlib.ExitStack() as patches:
-        for owner, name, value in _confining(ray):
+        for owner, name, value in _isolation_patches(ray):
             patches.enter_context(_replaced(owner, name, value))
-        for owner, name, value in _hastening(ray):
+        for owner, name, value in _startup_patches(ray):
             if hasattr(owner, name):
                 patches.enter_context(_replaced(owner, name, value))
-        before = [each.pid for each in processes.living() if each.parent == os.getpid()]
+        before = [each.pid for each in processes.live_descendants() if each.parent == os.getpid()]
         try:
             ray.init(
                 address="local",
@@ -62,7 +62,7 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
         except Exception as error:
             raise RunError(f"Ray did not start: {error}") from error
         finally:
-            janitor.entrust(processes.living(spared=before))
+            janitor.register(processes.live_descendants(spared=before))
         try:
             yield
         finally:
@@ -70,7 +70,7 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined_ray(address: str) -> Iterator[None]:
+def connect_to_ray(address: str) -> Iterator[None]:
     if address == "local" or address.startswith(("ray://", "http")):
         raise RunError(
             f"cluster.address={address}: give the head's HOST:PORT, or `auto` on one of its nodes."
@@ -114,14 +114,14 @@ def _ray() -> Iterator[Any]:
         yield ray
 
 
-def _confining(ray: Any) -> Iterator[_Patch]:
+def _isolation_patches(ray: Any) -> Iterator[_Patch]:
     yield ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False
     # A CI signals the runner's whole group, and a runner whose Ray has died is aborted.
     services = ray._private.services
     yield services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)
 
 
-def _hastening(ray: Any) -> Iterator[_Patch]:
+def _startup_patches(ray: Any) -> Iterator[_Patch]:
     """Each saves up to a second, so a name that another version of Ray lacks costs time only."""
     node, services = ray._private.node.Node, ray._private.services
     kill: Any = getattr(node, "kill_all_processes", None)

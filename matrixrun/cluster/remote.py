@@ -13,15 +13,15 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from matrixrun.cluster import actor
-from matrixrun.cluster.actor_pool import MOST_FAILED_STARTS, Actors, explain, start_actor
+from matrixrun.cluster.actor_pool import MAX_FAILED_STARTS, ActorPool, explain, start_actor
 from matrixrun.cluster.archives import pack_code
-from matrixrun.cluster.interface import News, NodeJoined, NodeLost
+from matrixrun.cluster.interface import ClusterEvent, NodeJoined, NodeLost
 from matrixrun.cluster.leases import Leases
 from matrixrun.cluster.local_machine import with_memory
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import Settings
-from matrixrun.node.messages import Order, Setup
+from matrixrun.node.messages import NodeSetup, TaskRequest
 from matrixrun.scheduler.demand import Demand
 
 _LOOK_EVERY = 1.0
@@ -29,15 +29,15 @@ _ANSWER_WITHIN = 120.0
 _RIVAL = "another tenant of the cluster holds them, or the autoscaler has yet to add a node"
 
 
-class Remote:
+class RemoteCluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._code = ray.put(pack_code())
         self._handles: dict[str, Any] = {}
         self._nodes: dict[str, Node] = {}
         self._leases = Leases(lambda width: _Group(width, self._nodes), _RIVAL)
-        self._actors = Actors(Path())
-        self._opening: tuple[Setup, Any] | None = None
+        self._actors = ActorPool(Path())
+        self._opening: tuple[NodeSetup, Any] | None = None
         self._looked = 0.0
 
     def survey(self) -> tuple[Node, ...]:
@@ -56,14 +56,14 @@ class Remote:
             raise RunError(f"no node of the cluster could start matrixrun's actor. {problem}")
         return tuple(nodes)
 
-    def begin(self, setup: Setup, project: bytes, folder: Path) -> None:
-        self._actors = Actors(folder)
+    def begin(self, setup: NodeSetup, project: bytes, folder: Path) -> None:
+        self._actors = ActorPool(folder)
         self._opening = (setup, ray.put(project))
 
-    def send(self, node: str, orders: Sequence[Order]) -> None:
+    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
         self._actors.send(node, orders)
 
-    def receive(self, seconds: float) -> list[News]:
+    def receive(self, seconds: float) -> list[ClusterEvent]:
         news = self._look() if time.monotonic() - self._looked > _LOOK_EVERY else []
         news += self._actors.receive(0 if news else seconds)
         for each in news:
@@ -75,7 +75,7 @@ class Remote:
                 self._leases.drop_node(each.name)
         return news
 
-    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[News]:
+    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
         return self._leases.adjust(waiting, taken)
 
     def stop(self) -> None:
@@ -85,12 +85,12 @@ class Remote:
         self._actors.close()
         self._leases.close()
 
-    def _look(self) -> list[News]:
+    def _look(self) -> list[ClusterEvent]:
         assert self._opening is not None
         self._looked = time.monotonic()
         found = _living_nodes()
         for name, entry in found.items():
-            if name not in self._actors and self._actors.failed_starts[name] < MOST_FAILED_STARTS:
+            if name not in self._actors and self._actors.failed_starts[name] < MAX_FAILED_STARTS:
                 handle = self._handles.pop(name, None) or start_actor(entry["NodeID"], self._code)
                 opened = handle.open.remote(*self._opening)
                 self._actors.open(name, handle, opened, functools.partial(self._node, name, entry))

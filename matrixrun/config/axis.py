@@ -8,9 +8,9 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.layer import Layer, flatten, is_key, read_layer
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import AS_TYPED, TEXT
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.quantity import parse_size
 
 MAX_CELLS = 500_000
@@ -37,17 +37,17 @@ class Axis:
     def paired(self) -> bool:
         return not is_key(self.name)
 
-    def named(self, node: Node) -> Option:
+    def find_option(self, node: SourceValue) -> Option:
         """Return the value of a paired axis that an `include` row or an override names."""
         name = TEXT.read(node, self.name)
         found = next((option for option in self.options if option.label == name), None)
         if found is None:
             labels = [option.label for option in self.options]
-            node.fail(f"the axis {self.name} has no value {name!r}", nearest(name, labels))
+            node.fail(f"the axis {self.name} has no value {name!r}", spelling_hint(name, labels))
         return found
 
 
-def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
+def read_axes(entries: Mapping[str, SourceValue]) -> dict[str, Axis]:
     """Read the mapping under `matrix`."""
     paired = {name for name, node in entries.items() if _is_paired(name, node)}
     flat = flatten(entries, whole=paired)
@@ -57,7 +57,7 @@ def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
         require_within_limit(lengths, next(iter(flat.values())).where)
     axes = {}
     for name, node in flat.items():
-        if isinstance(node.value, Bare) and _SWEEP_SYNTAX.search(node.value) and "${" not in node.value:
+        if isinstance(node.value, Unquoted) and _SWEEP_SYNTAX.search(node.value) and "${" not in node.value:
             hint = "write a list in brackets, or quote the text"
             node.fail(f"the axis {name} has the single value {node.display}", hint)
         if name in ("suite", "case"):
@@ -76,7 +76,7 @@ def read_axes(entries: Mapping[str, Node]) -> dict[str, Axis]:
     return axes
 
 
-def _is_paired(name: str, node: Node) -> bool:
+def _is_paired(name: str, node: SourceValue) -> bool:
     if is_key(name) or not isinstance(node.value, dict):
         return False
     values = [item.value for item in node.value.values()]
@@ -87,22 +87,22 @@ def _is_paired(name: str, node: Node) -> bool:
     return True
 
 
-def _read_paired_option(name: str, label: str, node: Node) -> Option:
-    return Option(label, read_layer(node.entries(f"{name}.{label}")).for_cells("an axis"))
+def _read_paired_option(name: str, label: str, node: SourceValue) -> Option:
+    return Option(label, read_layer(node.entries(f"{name}.{label}")).require_cell_keys("an axis"))
 
 
-def read_options(name: str, nodes: Iterable[Node]) -> tuple[Option, ...]:
+def read_options(name: str, nodes: Iterable[SourceValue]) -> tuple[Option, ...]:
     options = []
     for node in nodes:
         if node.blank and node.value is None:
             node.fail(f"a value of the axis {name} is empty", "remove it, or write null")
         option = read_option(name, node)
-        option.layer.for_cells("an axis")
+        option.layer.require_cell_keys("an axis")
         options.append(option)
     return tuple(options)
 
 
-def read_option(name: str, node: Node) -> Option:
+def read_option(name: str, node: SourceValue) -> Option:
     layer = read_layer({name: node})
     direct = next((assignment for assignment in layer if assignment.key == name), None)
     if direct is None:
@@ -132,7 +132,7 @@ def require_within_limit(lengths: Mapping[str, int], where: str, earlier_cells: 
     return total
 
 
-def require_apart(axes: Iterable[Axis]) -> None:
+def require_disjoint_axes(axes: Iterable[Axis]) -> None:
     """Fail if two axes set the same key, since a cell's id would then show a value that it lacks."""
     owners: dict[str, Axis] = {}
     for axis in axes:
@@ -144,7 +144,7 @@ def require_apart(axes: Iterable[Axis]) -> None:
                 raise ConfigError(axis.where, problem, hint)
 
 
-def is_text(name: str) -> bool:
+def is_text_axis(name: str) -> bool:
     """Return whether all values of this axis are text, so that an id can show `1` without quotes."""
     key = keys.find(name)
     return name in keys.GROUPS or not is_key(name) or (key is not None and key.type.is_text)

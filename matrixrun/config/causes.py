@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.config.search_path import SUFFIXES
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import check_fields
 from matrixrun.config.yaml_reader import read_yaml
 from matrixrun.core.cause import KINDS
-from matrixrun.core.errors import nearest
-from matrixrun.diagnose.patterns import CONDITIONS, LISTS, compile_pattern
+from matrixrun.core.errors import spelling_hint
+from matrixrun.diagnose.patterns import KIND_CONDITIONS, PATTERN_LISTS, compile_pattern
 
 
 def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
-    """Return the JSON data for `Patterns`, merged from all folders. An earlier folder's kinds go first."""
-    data: dict[str, list[Any]] = {key: [] for key in (*LISTS, "kinds")}
+    """Return the JSON data for `ErrorPatterns`, merged from all folders. An earlier folder's kinds go
+    first."""
+    data: dict[str, list[Any]] = {key: [] for key in (*PATTERN_LISTS, "kinds")}
     for conf_dir in conf_dirs:
         for path in sorted((conf_dir / "causes").glob("*")):
             if path.suffix not in SUFFIXES or path.name.startswith("."):
@@ -29,22 +30,22 @@ def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
     return data
 
 
-def _read_kind(node: Node) -> dict[str, Any]:
+def _read_kind(node: SourceValue) -> dict[str, Any]:
     entries = dict(node.entries("an entry of `kinds`"))
-    check_fields(entries, ("kind", *CONDITIONS), "an entry of `kinds`")
+    check_fields(entries, ("kind", *KIND_CONDITIONS), "an entry of `kinds`")
     kind = entries.pop("kind", None)
     if kind is None or not entries:
         hint = "for example: {kind: network, error: StorageUnavailable}"
-        node.fail(f"an entry of `kinds` needs `kind` and one of {', '.join(CONDITIONS)}", hint)
+        node.fail(f"an entry of `kinds` needs `kind` and one of {', '.join(KIND_CONDITIONS)}", hint)
     if kind.value not in KINDS:
-        kind.fail(f"{kind.display} is not a kind", nearest(str(kind.value), KINDS))
+        kind.fail(f"{kind.display} is not a kind", spelling_hint(str(kind.value), KINDS))
     conditions = {
         key: [_read_pattern(item) for item in value.items() or [value]] for key, value in entries.items()
     }
     return {"kind": str(kind.value), **conditions}
 
 
-def _read_pattern(node: Node) -> str:
+def _read_pattern(node: SourceValue) -> str:
     if not isinstance(node.value, str):
         hint = "put it in 'single quotes' if it holds a colon or starts with a bracket"
         node.fail(f"a pattern is text or a /regex/, not {node.display}", hint)

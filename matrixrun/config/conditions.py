@@ -5,26 +5,26 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from matrixrun.config import keys
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import AS_TYPED, COUNT, SIZE, TEXT, ValueType
-from matrixrun.core.when import amount, comparisons, is_glob, is_kept_as_typed, release
+from matrixrun.core.when import is_glob, is_kept_as_typed, parse_amount, parse_comparisons, parse_version
 
 When = tuple[Mapping[str, Any], ...]
 
-HARDWARE = {"gpu.name": TEXT, "gpu.capability": TEXT, "gpu.memory": SIZE}
+HARDWARE_KEYS = {"gpu.name": TEXT, "gpu.capability": TEXT, "gpu.memory": SIZE}
 _NAME_KEYS = ("suite", "case", *keys.CELL_GROUPS)  # These are matched against a name, such as an option's.
 _MISSPELT_OPERATOR = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘’][<>!=])")
 
 
-def read_when(node: Node, is_axis: Callable[[str], bool], *, hardware: bool = False) -> When:
+def read_when(node: SourceValue, is_axis: Callable[[str], bool], *, hardware: bool = False) -> When:
     """Read a `when`. `is_axis` recognises paired axes, and `hardware` allows the `gpu.*` keys."""
     when = []
     for item in node.items():
         conditions: dict[str, Any] = {}
-        for name, value in dotted(item.entries("a condition")):
+        for name, value in dotted_items(item.entries("a condition")):
             if name in conditions and not any(entry.is_merged for entry in item.value.values()):
                 value.fail(f"the key {name!r} is written twice", 'for a range, write ">=2,<8"')
-            if name in HARDWARE and not hardware:
+            if name in HARDWARE_KEYS and not hardware:
                 hint = "use `device`, or a rule, which is evaluated on the cell's GPU"
                 value.fail(f"{name} is not known until a cell is placed", hint)
             conditions[name] = read_condition(name, value, is_axis)
@@ -34,36 +34,40 @@ def read_when(node: Node, is_axis: Callable[[str], bool], *, hardware: bool = Fa
     return tuple(conditions for conditions in when if conditions)
 
 
-def dotted(entries: Mapping[str, Node], prefix: str = "") -> list[tuple[str, Node]]:
+def dotted_items(entries: Mapping[str, SourceValue], prefix: str = "") -> list[tuple[str, SourceValue]]:
     """Flatten nested mappings into (dotted key, value) pairs, keeping duplicates."""
     found = []
     for name, node in entries.items():
         nested = isinstance(node.value, dict) and node.value
-        found += dotted(node.value, f"{prefix}{name}.") if nested else [(prefix + name, node)]
+        found += dotted_items(node.value, f"{prefix}{name}.") if nested else [(prefix + name, node)]
     return found
 
 
-def read_condition(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str] = ()) -> Any:
+def read_condition(
+    name: str, node: SourceValue, is_axis: Callable[[str], bool], axes: Collection[str] = ()
+) -> Any:
     """Read the value that one key must have. `axes` are suggested if the key is unknown."""
     return _read_expected(name, node, _key_type(name, node, is_axis, axes))
 
 
-def _key_type(name: str, node: Node, is_axis: Callable[[str], bool], axes: Collection[str]) -> ValueType:
-    if name in HARDWARE:
-        return HARDWARE[name]
+def _key_type(
+    name: str, node: SourceValue, is_axis: Callable[[str], bool], axes: Collection[str]
+) -> ValueType:
+    if name in HARDWARE_KEYS:
+        return HARDWARE_KEYS[name]
     if name in ("parallel.replicas.min", "parallel.replicas.max"):
         return COUNT
     if name.startswith("known_issues."):
         return AS_TYPED
     if name in _NAME_KEYS or (keys.find(name) is None and is_axis(name)):
         return TEXT
-    key = keys.require(name, node.where, (*_NAME_KEYS, *HARDWARE, *axes))
+    key = keys.require(name, node.where, (*_NAME_KEYS, *HARDWARE_KEYS, *axes))
     if key in keys.RUN_KEYS and name != "device":
         node.fail(f"{name} is a key of the run, and of those only `device` can be matched")
     return key.type
 
 
-def _read_expected(name: str, node: Node, value_type: ValueType) -> Any:
+def _read_expected(name: str, node: SourceValue, value_type: ValueType) -> Any:
     if node.blank or node.value == []:
         node.fail(f"the value of {name} is empty", 'put a comparison in quotes (">2"); write null for unset')
     if node.value is None:
@@ -73,9 +77,9 @@ def _read_expected(name: str, node: Node, value_type: ValueType) -> Any:
     if isinstance(node.value, dict):
         return value_type.read(node, name)
     text = str(node.value)
-    if found := comparisons(text):
+    if found := parse_comparisons(text):
         for op, operand in found:
-            _check_comparison(name, Node(Bare(operand), node.where), op, value_type)
+            _check_comparison(name, SourceValue(Unquoted(operand), node.where), op, value_type)
         return text
     if _MISSPELT_OPERATOR.match(text) and re.search(r"\d", text):
         node.fail(f"{text!r} is not a comparison", 'write >=, <=, >, <, != or ==, in plain quotes: ">=2"')
@@ -84,7 +88,7 @@ def _read_expected(name: str, node: Node, value_type: ValueType) -> Any:
     return value_type.read(node, name)
 
 
-def _check_comparison(name: str, operand: Node, op: str, value_type: ValueType) -> None:
+def _check_comparison(name: str, operand: SourceValue, op: str, value_type: ValueType) -> None:
     """Fail unless the operand is something that this key can be compared with."""
     text = operand.value
     if not text:
@@ -99,6 +103,6 @@ def _check_comparison(name: str, operand: Node, op: str, value_type: ValueType) 
     elif is_kept_as_typed(name, text) and "." in text:
         hint = f"write {op}{text}.0 for a version, or {op}{float(text)} for a number"
         operand.fail(f"{text} may be a version or a number", hint)
-    elif amount(text) is None and release(text) is None:
+    elif parse_amount(text) is None and parse_version(text) is None:
         hint = "compare with a number, a size, a duration or a version"
         operand.fail(f"{name} cannot be compared with {text!r}", hint)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import ValueType
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 
 _MAX_CHARACTERS = 2**20
 _MAX_DEPTH = 50
@@ -27,14 +27,14 @@ _ABSENT: Any = object()
 class Deferred:
     """A value that can be read only once the rest of its cell is known."""
 
-    node: Node
+    node: SourceValue
     key: str
     type: ValueType
     # At most one pair: the references that were last used, and the result. Cells that agree share it.
     last_result: list[tuple[list[tuple[str, Any]], Any]] = field(default_factory=list, compare=False)
 
 
-def is_deferred(node: Node) -> bool:
+def is_deferred(node: SourceValue) -> bool:
     """Return whether the value has an interpolation. Fail on a malformed one now, not in a later cell."""
     if isinstance(node.value, str):
         if "${" not in node.value:
@@ -48,9 +48,9 @@ def is_deferred(node: Node) -> bool:
     return sum(map(is_deferred, inner)) > 0  # Unlike `any`, this checks the syntax of every item.
 
 
-def is_mandatory(node: Node) -> bool:
+def is_mandatory(node: SourceValue) -> bool:
     """Return whether the value is `???`, which an override must replace."""
-    return isinstance(node.value, Bare) and node.value == "???"
+    return isinstance(node.value, Unquoted) and node.value == "???"
 
 
 @functools.cache
@@ -128,7 +128,7 @@ class Resolver:
         self._in_progress.pop()
         return cache[0][1]
 
-    def _substitute(self, node: Node, key: str) -> Node:
+    def _substitute(self, node: SourceValue, key: str) -> SourceValue:
         """Replace the interpolations anywhere inside a value."""
         value = node.value
         if isinstance(value, list):
@@ -136,12 +136,12 @@ class Resolver:
         elif isinstance(value, dict):
             value = {name: self._substitute(item, f"{key}.{name}") for name, item in value.items()}
         elif value is not None and "${" in value:
-            return Node.of(self._evaluate(node, key), node.where)
+            return SourceValue.from_json(self._evaluate(node, key), node.where)
         else:
             return node
-        return Node(value, node.where)
+        return SourceValue(value, node.where)
 
-    def _evaluate(self, node: Node, key: str) -> Any:
+    def _evaluate(self, node: SourceValue, key: str) -> Any:
         """Evaluate one template. One that is a single reference keeps the type of what it refers to."""
         parsed = _parse_template(node.value)
         if not isinstance(parsed, list):
@@ -151,7 +151,7 @@ class Resolver:
         parts = [str(self._dereference(part, node, key)) if i % 2 else part for i, part in enumerate(parsed)]
         return "".join(parts)
 
-    def _dereference(self, name: str, node: Node, key: str, default: Any = _ABSENT) -> Any:
+    def _dereference(self, name: str, node: SourceValue, key: str, default: Any = _ABSENT) -> Any:
         """Return the value that `${name}` refers to. Leading dots make it relative to `key`."""
         path = name.replace("[", ".").replace("]", "")
         if dots := len(name) - len(name.lstrip(".")):
@@ -160,7 +160,7 @@ class Resolver:
         self._references.append((path, found))
         found = default if found is _ABSENT else found
         if found is _ABSENT:
-            suggestion = nearest(path, [*_all_keys(self.config), *self.names])
+            suggestion = spelling_hint(path, [*_all_keys(self.config), *self.names])
             env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
             hint = suggestion if suggestion.endswith("?") else env_hint
             node.fail(f"${{{name}}} names no key", f"{hint}\n  {_ESCAPE_HINT}")
@@ -169,7 +169,7 @@ class Resolver:
             node.fail(f"interpolation exceeds the limit of {_MAX_CHARACTERS >> 20} MiB of text in one cell")
         return found
 
-    def _visit(self, tree: Any, node: Node, key: str) -> Any:
+    def _visit(self, tree: Any, node: SourceValue, key: str) -> Any:
         """Evaluate an OmegaConf parse tree."""
         from omegaconf.errors import OmegaConfBaseException
         from omegaconf.grammar_visitor import GrammarVisitor
@@ -187,7 +187,9 @@ class Resolver:
 
         def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
             if name not in resolvers:
-                node.fail(f"there is no resolver {name!r}", f"{nearest(name, resolvers)}\n  {_ESCAPE_HINT}")
+                node.fail(
+                    f"there is no resolver {name!r}", f"{spelling_hint(name, resolvers)}\n  {_ESCAPE_HINT}"
+                )
             return resolvers[name](*args)
 
         try:
@@ -204,7 +206,7 @@ def _implied_driver(config: Mapping[str, Any]) -> str:
     return "pytest" if config["pytest"]["tests"] or config["pytest"]["test"] else "vllm"
 
 
-def _read_environment(node: Node, name: Any, default: Any = _ABSENT) -> str | None:
+def _read_environment(node: SourceValue, name: Any, default: Any = _ABSENT) -> str | None:
     value = os.environ.get(str(name), default)
     if value is _ABSENT:
         hint = f"set it, or write ${{oc.env:{name},DEFAULT}}"

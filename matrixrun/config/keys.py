@@ -9,11 +9,11 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from matrixrun.config import value_types
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, ValueType, choice, list_of, optional
 from matrixrun.core.cause import KINDS
 from matrixrun.core.config import CellConfig
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
 
 CELL_GROUPS = ("model", "parallel", "engine", "workload")
@@ -61,10 +61,10 @@ def _installed_drivers() -> frozenset[str]:
     return frozenset(entry_points(group="matrixrun.drivers").names)
 
 
-def _read_driver(node: Node, key: str) -> str:
+def _read_driver(node: SourceValue, key: str) -> str:
     name: str = TEXT.read(node, key)
     if name not in DRIVERS and name not in _installed_drivers():
-        node.fail(f"there is no driver {name!r}", nearest(name, {*DRIVERS, *_installed_drivers()}))
+        node.fail(f"there is no driver {name!r}", spelling_hint(name, {*DRIVERS, *_installed_drivers()}))
     return name
 
 
@@ -175,7 +175,7 @@ def _suggest(name: str, extra_names: tuple[str, ...]) -> str:
     if (parent := KEYS.get(root)) and not parent.is_open:
         return f"{root} is one value and has no keys"
     if name in SECTIONS:
-        return nearest("", (known for known in KEYS if known.startswith(f"{name}.")))
+        return spelling_hint("", (known for known in KEYS if known.startswith(f"{name}.")))
     if replacement := _RESERVED_KEYS.get(f"engine.{name.rpartition('.')[2]}"):
         return f"did you mean {replacement!r}?"
     same_ending = [known for known in KEYS if known.endswith(f".{name}")]

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, is_deferred, is_mandatory
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import AS_TYPED, TEXT, ValueType, optional
 from matrixrun.config.yaml_reader import MAX_DEPTH
 
@@ -24,7 +24,7 @@ class Assignment:
     key: str
     path: tuple[str, ...]  # The key's parts. A part may contain a dot, as in `compare.parallel.tp`.
     value: Any  # JSON, Deferred or UNSET.
-    node: Node
+    node: SourceValue
 
     @property
     def written(self) -> Any:
@@ -51,7 +51,7 @@ class Layer:
         return iter((*self.choices.values(), *self.values, *self.run, *self.rules))
 
     @classmethod
-    def of(cls, assignments: Iterable[Assignment]) -> "Layer":
+    def from_assignments(cls, assignments: Iterable[Assignment]) -> "Layer":
         choices, values, run, rules = {}, [], [], []
         for assignment in assignments:
             if assignment.key in keys.GROUPS:
@@ -64,7 +64,7 @@ class Layer:
                 values.append(assignment)
         return cls(choices, tuple(values), tuple(run), tuple(rules))
 
-    def for_cells(self, place: str) -> "Layer":
+    def require_cell_keys(self, place: str) -> "Layer":
         """Return this layer, which varies between cells. Fail if it sets a key of the whole run."""
         if assignment := self.run[0] if self.run else self.choices.get("cluster"):
             hint = "give it one value, in the suite's `set` or on the command line"
@@ -72,17 +72,19 @@ class Layer:
         return self
 
 
-def read_layer(entries: Mapping[str, Node]) -> Layer:
+def read_layer(entries: Mapping[str, SourceValue]) -> Layer:
     flat = flatten(entries)
-    return Layer.of(_read_assignment(name, node) for name, node in flat.items() if not _is_empty(name, node))
+    return Layer.from_assignments(
+        _read_assignment(name, node) for name, node in flat.items() if not _is_empty(name, node)
+    )
 
 
-def flatten(entries: Mapping[str, Node], whole: Collection[str] = ()) -> dict[str, Node]:
+def flatten(entries: Mapping[str, SourceValue], whole: Collection[str] = ()) -> dict[str, SourceValue]:
     """Turn nested keys into dotted ones. The values of the keys in `whole` are not taken apart."""
-    flat: dict[str, Node] = {}
+    flat: dict[str, SourceValue] = {}
     overridable: set[str] = set()
 
-    def walk(prefix: str, inner: Mapping[str, Node], is_merged: bool) -> None:
+    def walk(prefix: str, inner: Mapping[str, SourceValue], is_merged: bool) -> None:
         for part, node in inner.items():
             name = prefix + part
             if name not in whole and isinstance(node.value, dict) and _holds_keys(name, node.value):
@@ -99,11 +101,11 @@ def flatten(entries: Mapping[str, Node], whole: Collection[str] = ()) -> dict[st
     walk("", entries, False)
     if all(f"parallel.replicas.{bound}" in flat for bound in ("min", "max")):
         bounds = {bound: flat.pop(f"parallel.replicas.{bound}") for bound in ("min", "max")}
-        flat["parallel.replicas"] = Node(bounds, bounds["min"].where)
+        flat["parallel.replicas"] = SourceValue(bounds, bounds["min"].where)
     return flat
 
 
-def _holds_keys(name: str, inner: Mapping[str, Node]) -> bool:
+def _holds_keys(name: str, inner: Mapping[str, SourceValue]) -> bool:
     """Return whether the mapping under this key holds further keys, rather than being one value."""
     if name.partition(".")[0] == "known_issues":
         return name.count(".") < 2
@@ -114,7 +116,7 @@ def _holds_keys(name: str, inner: Mapping[str, Node]) -> bool:
     return key.is_nested and bool(inner) and all(part and "." not in part for part in inner)
 
 
-def _is_empty(name: str, node: Node) -> bool:
+def _is_empty(name: str, node: SourceValue) -> bool:
     """Return whether this is a section that was left empty, such as `engine:`, and so sets nothing."""
     if name in keys.GROUPS or _is_open_mapping(name):
         return node.value == [] or (node.value is None and node.blank)
@@ -125,7 +127,7 @@ def _is_open_mapping(name: str) -> bool:
     return name in keys.KEYS and keys.KEYS[name].default == {}
 
 
-def _read_assignment(name: str, node: Node) -> Assignment:
+def _read_assignment(name: str, node: SourceValue) -> Assignment:
     """Check a dotted key, and read its value with the key's type."""
     path = tuple(name.split("."))
     if len(path) > MAX_DEPTH:
@@ -159,7 +161,7 @@ def _split_key(name: str, key: keys.Key) -> tuple[str, ...]:
     return tuple(name.split(".", -1 if key.is_nested else key.name.count(".")))
 
 
-def _read_value(name: str, node: Node, value_type: ValueType) -> Any:
+def _read_value(name: str, node: SourceValue, value_type: ValueType) -> Any:
     if is_deferred(node) or (is_mandatory(node) and not name.startswith("workload.data")):
         return Deferred(node, name, value_type)
     return value_type.read(node, name)
@@ -170,25 +172,27 @@ def is_key(name: str) -> bool:
     return "." in name or name in keys.ROOTS or name == "known_issues"
 
 
-def deletion(name: str, where: str) -> Layer:
+def read_deletion(name: str, where: str) -> Layer:
     """Return the layer for `~name`, which clears a group's choice, resets a key or removes an entry."""
-    node = Node(None, where)
+    node = SourceValue(None, where)
     if name.startswith("known_issues.") and name.count(".") == 1:
-        return Layer.of([_read_assignment(f"{name}.enabled", Node.of(False, where))])
+        return Layer.from_assignments(
+            [_read_assignment(f"{name}.enabled", SourceValue.from_json(False, where))]
+        )
     if name in keys.GROUPS or name.startswith("known_issues."):
-        return Layer.of([_read_assignment(name, node)])
+        return Layer.from_assignments([_read_assignment(name, node)])
     key = keys.require(name, where)
     value = key.default if name == key.stem else UNSET
-    return Layer.of([Assignment(name, _split_key(name, key), value, node)])
+    return Layer.from_assignments([Assignment(name, _split_key(name, key), value, node)])
 
 
-def put(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:
+def with_path_set(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:
     """Return a copy with one value set. Unchanged parts are shared with the original."""
     copy = dict(config)
     if len(path) > 1:
         inner = copy.get(path[0])
         if type(inner) is dict or value is not UNSET:
-            copy[path[0]] = put(inner if type(inner) is dict else {}, path[1:], value)
+            copy[path[0]] = with_path_set(inner if type(inner) is dict else {}, path[1:], value)
     elif value is UNSET:
         copy.pop(path[0], None)
     else:
@@ -196,6 +200,6 @@ def put(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[st
     return copy
 
 
-def overlap(one: str, other: str) -> bool:
+def keys_overlap(one: str, other: str) -> bool:
     """Return whether two dotted keys are equal, or one is inside the other."""
     return one == other or one.startswith(f"{other}.") or other.startswith(f"{one}.")

@@ -8,13 +8,13 @@ from pathlib import Path
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
 from matrixrun.config.interpolation import Resolver
-from matrixrun.config.layer import Assignment, Layer, deletion, is_key, put, read_layer
+from matrixrun.config.layer import Assignment, Layer, is_key, read_deletion, read_layer, with_path_set
 from matrixrun.config.overrides import Override, override_key, parse_override
-from matrixrun.config.repository import Library
+from matrixrun.config.repository import ConfigRepository
 from matrixrun.config.search_path import SUFFIXES
-from matrixrun.config.suite import Source, read_suite
+from matrixrun.config.suite import RawSuite, read_suite
 from matrixrun.config.value_types import TEXT
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
 
 _ADHOC_SUITE = "adhoc"
@@ -23,19 +23,19 @@ _ADHOC_KEYS = {"command", "function", "model", "model.id", "driver", "pytest.tes
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadedConfig:
     """Everything that is needed to expand suites into cells."""
 
     settings: Settings
-    sources: tuple[Source, ...]
+    sources: tuple[RawSuite, ...]
     overrides: tuple[Override, ...]  # Those that change cells, one for each key.
     base: Layer  # The primary config, matrixrun.yaml.
-    library: Library
+    library: ConfigRepository
 
 
-def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path], cwd: Path) -> Request:
+def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path], cwd: Path) -> LoadedConfig:
     """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
-    library = Library(config_dirs, cwd)
+    library = ConfigRepository(config_dirs, cwd)
     # As in Hydra, the last override of a key wins.
     arguments = {override_key(argument): argument for argument in overrides}
     suite_override = parse_override(arguments.pop("suite"), library.names) if "suite" in arguments else None
@@ -65,10 +65,10 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
         hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)
     _require_known_rules(cell_overrides, sources)
-    return Request(settings, sources, tuple(cell_overrides), base, library)
+    return LoadedConfig(settings, sources, tuple(cell_overrides), base, library)
 
 
-def _read_suites(override: Override | None, library: Library) -> tuple[Source, ...]:
+def _read_suites(override: Override | None, library: ConfigRepository) -> tuple[RawSuite, ...]:
     if override is None or not override.values:
         return (read_suite(_ADHOC_SUITE, None, library),)
     paths: dict[str, Path] = {}
@@ -81,7 +81,7 @@ def _read_suites(override: Override | None, library: Library) -> tuple[Source, .
     return tuple(read_suite(name, path, library) for name, path in paths.items())
 
 
-def _require_known_key(override: Override, sources: Sequence[Source]) -> None:
+def _require_known_key(override: Override, sources: Sequence[RawSuite]) -> None:
     name = override.key
     paired = tuple({axis: None for source in sources for axis in source.paired})
     if name == "case" and name not in paired:
@@ -91,30 +91,32 @@ def _require_known_key(override: Override, sources: Sequence[Source]) -> None:
         keys.require(name, override.where, ("suite", *paired))
 
 
-def _require_known_rules(overrides: Sequence[Override], sources: Sequence[Source]) -> None:
+def _require_known_rules(overrides: Sequence[Override], sources: Sequence[RawSuite]) -> None:
     """Fail if an override changes a rule that neither a suite nor the command line defines."""
     rule_overrides = [override for override in overrides if override.key.startswith("known_issues")]
-    fields = sum(map(layer_of_override, rule_overrides), Layer()).rules
-    known = {draft.name for source in sources for draft in source.drafts}
+    fields = sum(map(read_override, rule_overrides), Layer()).rules
+    known = {draft.name for source in sources for draft in source.raw_rules}
     known |= {assignment.path[1] for assignment in fields if assignment.path[2:] == ("issue",)}
     for assignment in fields:
         if len(assignment.path) > 1 and (name := assignment.path[1]) not in known:
-            assignment.node.fail(f"there is no rule {name!r}", nearest(name, known))
+            assignment.node.fail(f"there is no rule {name!r}", spelling_hint(name, known))
 
 
-def layer_of_override(override: Override) -> Layer:
+def read_override(override: Override) -> Layer:
     """Return what the override sets with its first value."""
     if not override.values:
-        return deletion(override.key, override.where)
+        return read_deletion(override.key, override.where)
     return read_layer({override.key: override.values[0]})
 
 
 def _run_layer(override: Override) -> Layer:
-    layer = layer_of_override(override)
-    return layer.for_cells("swept") if override.sweep else layer
+    layer = read_override(override)
+    return layer.require_cell_keys("swept") if override.sweep else layer
 
 
-def _merge_settings(base: Layer, sources: Sequence[Source], cli_layer: Layer, library: Library) -> Settings:
+def _merge_settings(
+    base: Layer, sources: Sequence[RawSuite], cli_layer: Layer, library: ConfigRepository
+) -> Settings:
     """Merge the run's keys. Later wins: the primary config, the cluster file, suites, the command line."""
     overridden = {assignment.key for assignment in cli_layer}
     from_suites: dict[str, Assignment] = {}
@@ -126,7 +128,7 @@ def _merge_settings(base: Layer, sources: Sequence[Source], cli_layer: Layer, li
             if (other := from_suites.setdefault(key, assignment)).written != assignment.written:
                 problem = f"{key} is {assignment.written!r} here but {other.written!r} at {other.node.where}"
                 assignment.node.fail(problem, f"a run has one {key}: choose it on the command line")
-    above_cluster = Layer.of(from_suites.values()) + cli_layer
+    above_cluster = Layer.from_assignments(from_suites.values()) + cli_layer
     cluster = Layer()
     choice = (base + above_cluster).choices.get("cluster")
     if choice and (name := Resolver({}, {}).resolve(choice.value)):
@@ -150,7 +152,7 @@ def change_settings(settings: Settings, overrides: Sequence[str], allowed: Seque
 def _apply_to_settings(settings: Settings, layer: Layer) -> Settings:
     config = dataclasses.asdict(settings)
     for assignment in layer.run:
-        config = put(config, assignment.path, assignment.value)
+        config = with_path_set(config, assignment.path, assignment.value)
     values = Resolver(config, {}).resolve(config)
     for name, value in values.items():
         if isinstance(value, dict):

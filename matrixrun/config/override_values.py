@@ -15,7 +15,7 @@ from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from matrixrun.config import yaml_reader
 from matrixrun.config.axis import MAX_CELLS
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.core.errors import ConfigError
 
 # One value of a sweep: either quoted, or free of the grammar's special characters.
@@ -36,13 +36,13 @@ class _TextKeepingVisitor(HydraOverrideVisitor):
                 return value
             parent = parent.parentCtx
         if isinstance(value, int | float):
-            return Bare(ctx.getText().strip())
-        return Bare(value) if isinstance(value, str) else value
+            return Unquoted(ctx.getText().strip())
+        return Unquoted(value) if isinstance(value, str) else value
 
 
 def parse_values(
     key: str, text: str, where: str, list_options: Callable[[], list[str]]
-) -> tuple[tuple[Node, ...], bool]:
+) -> tuple[tuple[SourceValue, ...], bool]:
     """Return the values in `key=text`, and whether they are a sweep."""
     try:
         value = _parse(text)
@@ -87,30 +87,30 @@ def _sweep_values(value: Any, where: str, list_options: Callable[[], list[str]])
     return [float(f"{item:.12g}") if isinstance(item, float) else item for item in value.range()]
 
 
-def _wrap(value: Any, where: str, depth: int = 0) -> Node:
+def _wrap(value: Any, where: str, depth: int = 0) -> SourceValue:
     if depth > yaml_reader.MAX_DEPTH:
         raise ConfigError(where, yaml_reader.TOO_DEEP)
     if isinstance(value, types.Sweep | types.Glob):
         raise ConfigError(where, "a sweep cannot be inside another value")
     if isinstance(value, list):
-        return Node([_wrap(item, where, depth + 1) for item in value], where)
+        return SourceValue([_wrap(item, where, depth + 1) for item in value], where)
     if isinstance(value, dict):
-        return Node({str(name): _wrap(item, where, depth + 1) for name, item in value.items()}, where)
-    return Node.of(value.text if isinstance(value, types.QuotedString) else value, where)
+        return SourceValue({str(name): _wrap(item, where, depth + 1) for name, item in value.items()}, where)
+    return SourceValue.from_json(value.text if isinstance(value, types.QuotedString) else value, where)
 
 
-def _parse_leniently(key: str, text: str, where: str, error: Exception) -> tuple[Node, ...]:
+def _parse_leniently(key: str, text: str, where: str, error: Exception) -> tuple[SourceValue, ...]:
     """Parse text that Hydra rejects, such as `=`, `#`, accents and JSON, if it has only one meaning."""
     parts = [part.strip() for part in text.split(",")]
     grammar_syntax = r"""['"()\[\]{}\\]""" if len(parts) > 1 else r"""^\s*(?:['"\[{]|\w+\()|\\"""
     if all(parts) and not re.search(grammar_syntax, text):
-        return tuple(Node(Bare(part), where) for part in parts)
+        return tuple(SourceValue(Unquoted(part), where) for part in parts)
     if len(items := _SWEEP_ITEM.findall(text)) > 1 and ",".join(items) == text:
         words = [item.strip() for item in items]
-        return tuple(Node(word[1:-1] if word[0] in "'\"" else Bare(word), where) for word in words)
+        return tuple(SourceValue(word[1:-1] if word[0] in "'\"" else Unquoted(word), where) for word in words)
     if text.startswith(("[", "{")) and "#" not in text:
         try:
-            return (_relocate(yaml_reader.parse(text, where), where),)
+            return (_relocate(yaml_reader.parse_yaml(text, where), where),)
         except (ConfigError, UnicodeError):
             pass
     quoted = types.QuotedString(text, types.Quote.single).with_quotes()
@@ -121,10 +121,10 @@ def _parse_leniently(key: str, text: str, where: str, error: Exception) -> tuple
     raise ConfigError(where, f"cannot be parsed: {detail}", hint)
 
 
-def _relocate(node: Node, where: str) -> Node:
+def _relocate(node: SourceValue, where: str) -> SourceValue:
     """Give a value and everything inside it this location."""
     if isinstance(node.value, list):
-        return Node([_relocate(item, where) for item in node.value], where)
+        return SourceValue([_relocate(item, where) for item in node.value], where)
     if isinstance(node.value, dict):
-        return Node({name: _relocate(item, where) for name, item in node.value.items()}, where)
-    return Node(node.value, where)
+        return SourceValue({name: _relocate(item, where) for name, item in node.value.items()}, where)
+    return SourceValue(node.value, where)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.core.errors import ConfigError
 
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^\s=~+<>!,]+)(?:=(.*))?", re.DOTALL)
@@ -16,7 +16,7 @@ class Override:
     """One `key=value`, `key=a,b` or `~key` argument."""
 
     key: str
-    values: tuple[Node, ...]  # Empty for a deletion.
+    values: tuple[SourceValue, ...]  # Empty for a deletion.
     sweep: bool
     where: str  # The argument, for error messages.
 

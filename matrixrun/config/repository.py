@@ -8,10 +8,10 @@ from pathlib import Path
 
 from matrixrun.config import keys, search_path
 from matrixrun.config.layer import Layer, read_layer
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT
 from matrixrun.config.yaml_reader import MAX_DEPTH, Document, read_yaml
-from matrixrun.core.errors import nearest
+from matrixrun.core.errors import spelling_hint
 
 _GROUP_FOLDERS = ("suite", "known_issues", *keys.GROUPS)
 _DEFAULTS_ITEM = re.compile(r"((?:(?:override|optional)\s+)*)(.*?)(?:@(?:_here_|_global_|))?\Z", re.DOTALL)
@@ -23,10 +23,10 @@ class Fragment:
     """One file's own entries, or one choice in a `defaults` list."""
 
     group: str  # The group that the entries belong to. Empty if their keys are already complete.
-    entries: Mapping[str, Node]
+    entries: Mapping[str, SourceValue]
 
 
-class Library:
+class ConfigRepository:
     """The suites and group options on the search path. Each file is read once."""
 
     def __init__(self, config_dirs: Sequence[Path], cwd: Path) -> None:
@@ -40,7 +40,7 @@ class Library:
         return str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path)
 
     def names(self, group: str) -> list[str]:
-        return list(search_path.options(self._folders(group)))
+        return list(search_path.find_yaml_files(self._folders(group)))
 
     def _folders(self, group: str) -> list[Path]:
         return self._suite_dirs if group == "suite" else [conf / group for conf in self._conf_dirs]
@@ -62,26 +62,26 @@ class Library:
         # os.path returns False for a name that is too long or contains a NUL, where pathlib raises.
         return next((path for path in paths if path != referrer and os.path.isfile(path)), None)  # noqa: PTH113
 
-    def require(self, group: str, node: Node, name: str) -> Path:
+    def require(self, group: str, node: SourceValue, name: str) -> Path:
         path = self.find(group, name)
         if path is None:
             if name.lower().endswith(search_path.SUFFIXES) and "/" in name:
                 node.fail(f"there is no file {name!r}", f"the working folder is {self.cwd}")
-            hint = nearest(name.lower(), self.names(group))
+            hint = spelling_hint(name.lower(), self.names(group))
             if group == "model":
                 hint += f"\n  for a Hugging Face id that has no owner (org/name), write model.id={name}"
             node.fail(f"there is no {group} {name!r}", hint)
         return path
 
-    def option(self, group: str, name: str, node: Node) -> Layer:
+    def option(self, group: str, name: str, node: SourceValue) -> Layer:
         """Return what this option of a group sets. `node` is where it was chosen."""
         if (group, name) not in self._options:
             if group == "model" and self.find(group, name) is None and self._is_model_id(name):
-                layer = read_layer({"model.id": Node(name, node.where)})
+                layer = read_layer({"model.id": SourceValue(name, node.where)})
             else:
                 layer = self._read_file(self.require(group, node, name), group)
             if group != "cluster":
-                layer.for_cells(f"in a {group} file")
+                layer.require_cell_keys(f"in a {group} file")
             self._options[group, name] = layer
         return self._options[group, name]
 
@@ -95,12 +95,12 @@ class Library:
         return sum((self._read_file(path, "") for path in paths if path.is_file()), Layer())
 
     def project_rule_files(self) -> list[Path]:
-        return list(search_path.options(self._folders("known_issues")[:-1]).values())
+        return list(search_path.find_yaml_files(self._folders("known_issues")[:-1]).values())
 
     def _read_file(self, path: Path, group: str) -> Layer:
-        return sum((read_fragment(fragment) for fragment in self.pieces(path, group, set())), Layer())
+        return sum((read_fragment(fragment) for fragment in self.fragments(path, group, set())), Layer())
 
-    def pieces(
+    def fragments(
         self, path: Path, group: str, seen: set[Path], ancestors: tuple[Path, ...] = ()
     ) -> Iterator[Fragment]:
         """Yield a file's entries and all that its `defaults` include, in merge order, except `seen` files."""
@@ -113,9 +113,9 @@ class Library:
         entries = document.root.entries(f"a {group or 'config'} file")
         # Keys that start with x- or a dot only hold anchors, as in Compose and GitLab files.
         own_entries = {name: node for name, node in entries.items() if not name.startswith(("x-", "."))}
-        defaults = own_entries.pop("defaults", Node(None, "")).items()
+        defaults = own_entries.pop("defaults", SourceValue(None, "")).items()
         if not any(item.value == "_self_" for item in defaults):
-            defaults = [*defaults, Node("_self_", "")]
+            defaults = [*defaults, SourceValue("_self_", "")]
         for item in defaults:
             if item.value == "_self_":
                 yield _apply_package_header(group, document, own_entries)
@@ -130,10 +130,10 @@ class Library:
                     item.fail(f"`defaults` lists include each other in a circle: {cycle}")
                 if len(ancestors) >= MAX_DEPTH:
                     item.fail(f"`defaults` are nested deeper than the limit of {MAX_DEPTH} files")
-                yield from self.pieces(included, included_group, seen, (*ancestors, path))
+                yield from self.fragments(included, included_group, seen, (*ancestors, path))
 
     def _resolve_default(
-        self, item: Node, own_group: str, path: Path
+        self, item: SourceValue, own_group: str, path: Path
     ) -> Iterator[Fragment | tuple[str, Path]]:
         """Yield what a `defaults` item refers to: choices of options, and files with their groups."""
         for is_optional, group, value in _parse_default(item, own_group):
@@ -152,7 +152,7 @@ class Library:
                     yield group, file or self.require(group, item, name)
 
 
-def _parse_default(item: Node, own_group: str) -> Iterator[tuple[bool, str, Node]]:
+def _parse_default(item: SourceValue, own_group: str) -> Iterator[tuple[bool, str, SourceValue]]:
     """Yield (is optional, group, options). `override` is ignored, since later items win anyway."""
     pairs = item.value.items() if isinstance(item.value, dict) else [(TEXT.read(item, "defaults"), None)]
     for text, value in pairs:
@@ -161,11 +161,11 @@ def _parse_default(item: Node, own_group: str) -> Iterator[tuple[bool, str, Node
         if value is None:
             group, option = (group, option) if option and group in _GROUP_FOLDERS else (own_group, name)
         elif option or group not in _GROUP_FOLDERS:
-            item.fail(f"there is no group {name!r}", nearest(name, _GROUP_FOLDERS))
-        yield "optional" in modifiers, group, value or Node(option, item.where)
+            item.fail(f"there is no group {name!r}", spelling_hint(name, _GROUP_FOLDERS))
+        yield "optional" in modifiers, group, value or SourceValue(option, item.where)
 
 
-def _apply_package_header(group: str, document: Document, entries: Mapping[str, Node]) -> Fragment:
+def _apply_package_header(group: str, document: Document, entries: Mapping[str, SourceValue]) -> Fragment:
     package = document.package
     if group == "suite" or package in (None, "_group_", group):
         return Fragment(group, entries)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from matrixrun.config.conditions import dotted, read_when
+from matrixrun.config.conditions import dotted_items, read_when
 from matrixrun.config.layer import UNSET, Assignment, Layer, read_layer
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.cause import KINDS
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.rule import Action, Rule
 
 FIELDS = {
@@ -32,35 +32,35 @@ _ISSUE_HINT = "write owner/repo#123, vllm#123, ray#123, a URL, or the path of a 
 
 
 @dataclass(frozen=True)
-class Draft:
+class RawRule:
     """A rule whose fields have not been read yet, so that overrides can still change them."""
 
     name: str
     where: str
-    fields: Mapping[str, Node]
+    fields: Mapping[str, SourceValue]
 
 
 @dataclass(frozen=True)
-class Known:
+class ParsedRule:
     """A validated rule, with its `set` as a layer that is ready to apply."""
 
     rule: Rule
     layer: Layer
 
 
-def read_drafts(entries: Mapping[str, Node]) -> tuple[list[Draft], list[Assignment]]:
+def read_raw_rules(entries: Mapping[str, SourceValue]) -> tuple[list[RawRule], list[Assignment]]:
     """Read a `known_issues` mapping: the rules that it defines, and its changes to other rules."""
-    by_name: dict[str, Draft] = {}
+    by_name: dict[str, RawRule] = {}
     for key, node in entries.items():
         name, _, field = key.partition(".")
         if not re.fullmatch(r"[^\s.=,]+", name) or (field and field.partition(".")[0] not in FIELDS):
             if field and not isinstance(node.value, dict):
-                node.fail(f"rule {name} has no field {field!r}", nearest(field, FIELDS))
+                node.fail(f"rule {name} has no field {field!r}", spelling_hint(field, FIELDS))
             node.fail(f"{key!r} cannot be a rule's name", "use letters, digits, _ and -")
         if name in FIELDS and not field and not isinstance(node.value, dict):
             hint = "indent the fields under a name"
             node.fail(f"{name!r} is a field of a rule, but the rule has no name", hint)
-        draft = by_name.setdefault(name, Draft(name, node.where, {}))
+        draft = by_name.setdefault(name, RawRule(name, node.where, {}))
         fields = {field: node} if field else node.entries(f"rule {name}")
         if not fields:
             node.fail(f"rule {name} is empty", "give it an issue and a reason, or remove it")
@@ -73,13 +73,13 @@ def read_drafts(entries: Mapping[str, Node]) -> tuple[list[Draft], list[Assignme
         paths = [(("known_issues", name, *key.split(".")), node) for key, node in draft.fields.items()]
         assignments = [Assignment(".".join(path), path, None, node) for path, node in paths]
         if "issue" in draft.fields:
-            drafts.append(amended([replace(draft, fields={})], assignments)[0])
+            drafts.append(apply_rule_changes([replace(draft, fields={})], assignments)[0])
         else:
             changes += assignments
     return drafts, changes
 
 
-def amended(drafts: Iterable[Draft], changes: Iterable[Assignment]) -> list[Draft]:
+def apply_rule_changes(drafts: Iterable[RawRule], changes: Iterable[Assignment]) -> list[RawRule]:
     """Apply changes to the fields of rules. A change to an unknown name starts a new rule."""
     found = {draft.name: draft for draft in drafts}
     for change in changes:
@@ -87,20 +87,20 @@ def amended(drafts: Iterable[Draft], changes: Iterable[Assignment]) -> list[Draf
             hint = "write known_issues.NAME.enabled=false"
             change.node.fail(f"{change.key} needs a rule and a field", hint)
         _, name, field, *inner = change.path
-        draft = found.get(name) or Draft(name, change.node.where, {})
+        draft = found.get(name) or RawRule(name, change.node.where, {})
         node = change.node
         if inner:  # A change such as `when.parallel.tp` sets that key in each of the field's mappings.
-            before = draft.fields.get(field, Node(None, node.where))
+            before = draft.fields.get(field, SourceValue(None, node.where))
             items = [
-                Node({**dict(dotted(item.entries(field))), ".".join(inner): node}, item.where)
+                SourceValue({**dict(dotted_items(item.entries(field))), ".".join(inner): node}, item.where)
                 for item in before.items() or [before]
             ]
-            node = Node(items, before.where) if isinstance(before.value, list) else items[0]
+            node = SourceValue(items, before.where) if isinstance(before.value, list) else items[0]
         found[name] = replace(draft, fields={**draft.fields, field: node})
     return list(found.values())
 
 
-def read_rule(draft: Draft, is_axis: Callable[[str], bool]) -> Known:
+def read_rule(draft: RawRule, is_axis: Callable[[str], bool]) -> ParsedRule:
     """Validate a rule's fields. `is_axis` recognises the paired axes that `when` may name."""
     what = f"rule {draft.name}"
     check_fields(draft.fields, list(FIELDS), what)
@@ -110,7 +110,7 @@ def read_rule(draft: Draft, is_axis: Callable[[str], bool]) -> Known:
             hint = _ISSUE_HINT if name == "issue" else "say in a sentence what goes wrong"
             raise ConfigError(draft.where, f"{what} has no {name}", hint)
     layer = read_layer(fields["set"].entries("set")) if "set" in fields else Layer()
-    readers: dict[str, Callable[[Node, str], Any]] = {
+    readers: dict[str, Callable[[SourceValue, str], Any]] = {
         "issue": lambda node, name: TEXT.read(node, name).strip(),
         "reason": lambda node, name: " ".join(TEXT.read(node, name).split()),
         "when": lambda node, _: read_when(node, is_axis, hardware=True),
@@ -126,21 +126,21 @@ def read_rule(draft: Draft, is_axis: Callable[[str], bool]) -> Known:
     values = {name: readers[name](node, name) for name, node in fields.items()}
     rule = Rule(name=draft.name, origin=draft.where, link=_issue_link(fields["issue"]), **values)
     _check_workaround(rule, draft, layer)
-    return Known(rule, layer)
+    return ParsedRule(rule, layer)
 
 
-def _check_workaround(rule: Rule, draft: Draft, layer: Layer) -> None:
+def _check_workaround(rule: Rule, draft: RawRule, layer: Layer) -> None:
     if rule.action == "workaround" and not rule.set:
         raise ConfigError(draft.where, f"workaround {rule.name} has no `set`", "say which keys it changes")
     if rule.set and "action" not in draft.fields:
         draft.fields["set"].fail("`set` is for workarounds", "add `action: workaround`")
-    for assignment in layer.for_cells("in a workaround"):
+    for assignment in layer.require_cell_keys("in a workaround"):
         if assignment not in layer.values or assignment.value is UNSET or "." in assignment.path[-1]:
             hint = "give values to the cell's own keys"
             assignment.node.fail(f"a workaround cannot change {assignment.key} this way", hint)
 
 
-def _issue_link(node: Node) -> str:
+def _issue_link(node: SourceValue) -> str:
     """Return the URL or the relative path that an `issue` refers to."""
     issue: str = node.value.strip()
     if re.fullmatch(r"(?!javascript|data|vbscript)[a-z][a-z0-9+.-]*://\S+", issue, re.IGNORECASE):
@@ -156,7 +156,7 @@ def _issue_link(node: Node) -> str:
     return issue
 
 
-def _read_versions(node: Node, what: str) -> dict[str, str]:
+def _read_versions(node: SourceValue, what: str) -> dict[str, str]:
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     found = {}
@@ -176,7 +176,7 @@ def _read_versions(node: Node, what: str) -> dict[str, str]:
     return found
 
 
-def _read_error(node: Node, what: str) -> str:
+def _read_error(node: SourceValue, what: str) -> str:
     if isinstance(node.value, dict):
         node.fail("error must be text, but YAML read its colon as a mapping", "put the value in quotes")
     text: str = TEXT.read(node, what).strip()
@@ -191,7 +191,7 @@ def _read_error(node: Node, what: str) -> str:
     return text
 
 
-def _read_date(node: Node, what: str) -> str:
+def _read_date(node: SourceValue, what: str) -> str:
     text = TEXT.read(node, what).strip()
     found = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ]00:00(?::00)?Z?)?", text)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, get_args
 
 from matrixrun.config import keys, rules
-from matrixrun.config.conditions import HARDWARE
+from matrixrun.config.conditions import HARDWARE_KEYS
 from matrixrun.config.suite import CASE_FIELDS, SUITE_FIELDS
 from matrixrun.config.value_types import BOOLEAN, COUNT, TEXT, choice, optional
 from matrixrun.core.cause import KINDS
@@ -60,7 +60,7 @@ def _document(title: str, root: Schema) -> Schema:
         "not": {"additionalProperties": {"not": {"type": "object"}}},
     }
     rule_overrides: dict[str, Schema] = {r"^known_issues(\.|$)": {}}
-    hardware: dict[str, Schema] = {name: {} for name in ("gpu", *HARDWARE)}
+    hardware: dict[str, Schema] = {name: {} for name in ("gpu", *HARDWARE_KEYS)}
     nested_rules = {"known_issues": _ref("rules")}
     definitions = {
         **{f"key.{name}": _value_schema(name) for name in _ALL_KEYS},

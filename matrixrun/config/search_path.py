@@ -9,14 +9,14 @@ from matrixrun.core.errors import ConfigError
 SUFFIXES = (".yaml", ".yml")
 _GROUP_FOLDERS = ("model", "parallel", "engine", "workload", "cluster", "known_issues")
 _PACKAGE = Path(__file__).resolve().parent.parent
-PACKAGED = _PACKAGE / "packaged" if (_PACKAGE / "packaged").is_dir() else _PACKAGE.parent
+PACKAGED_DIR = _PACKAGE / "packaged" if (_PACKAGE / "packaged").is_dir() else _PACKAGE.parent
 
 
 def conf_dirs(config_dirs: Sequence[Path], cwd: Path) -> list[Path]:
     """Return the folders that hold config groups: the user's first, the packaged one last."""
     roots = _resolve_config_dirs(config_dirs, cwd)
     folders = [root / "conf" if (root / "conf").is_dir() else root for root in roots]
-    return _search_path([*folders, cwd / "conf"], PACKAGED / "conf")
+    return _search_path([*folders, cwd / "conf"], PACKAGED_DIR / "conf")
 
 
 def suite_dirs(config_dirs: Sequence[Path], cwd: Path) -> list[Path]:
@@ -27,17 +27,17 @@ def suite_dirs(config_dirs: Sequence[Path], cwd: Path) -> list[Path]:
         suite_folders = [root / name for name in names if (root / name).is_dir()]
         # `--config-dir project/conf` and `project/suites` both select the project's suites.
         folders += suite_folders or ([root.parent / "suites"] if root.name in ("conf", "suites") else [])
-    return _search_path([*folders, *(cwd / name for name in names)], PACKAGED / "suites")
+    return _search_path([*folders, *(cwd / name for name in names)], PACKAGED_DIR / "suites")
 
 
 def list_options(config_dirs: Sequence[Path], cwd: Path) -> dict[str, list[str]]:
     """Return the names of the suites, and of each group's options."""
     confs = conf_dirs(config_dirs, cwd)
-    groups = {group: list(options([conf / group for conf in confs])) for group in _GROUP_FOLDERS}
-    return {"suite": list(options(suite_dirs(config_dirs, cwd))), **groups}
+    groups = {group: list(find_yaml_files([conf / group for conf in confs])) for group in _GROUP_FOLDERS}
+    return {"suite": list(find_yaml_files(suite_dirs(config_dirs, cwd))), **groups}
 
 
-def options(folders: Iterable[Path]) -> dict[str, Path]:
+def find_yaml_files(folders: Iterable[Path]) -> dict[str, Path]:
     """Return the YAML files by name, skipping those that start with `_` or a dot. The first folder wins."""
     found: dict[str, Path] = {}
     for folder in folders:

@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 from matrixrun.core.errors import ConfigError
 
 
-class Bare(str):
+class Unquoted(str):
     """An unquoted scalar. The type of its key decides whether `2.10` or `no` is text, a number or a bool."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class SourceValue:
     """A value as it was written, with its location for error messages."""
 
     value: Any  # None, a str, a list of nodes, or a dict of nodes.
@@ -23,30 +23,30 @@ class Node:
     comment: str = ""  # The ` #` comment that follows an unquoted `reason`.
 
     @classmethod
-    def of(cls, value: Any, where: str) -> "Node":
+    def from_json(cls, value: Any, where: str) -> "SourceValue":
         """Wrap a JSON value so that reading the result gives that value back."""
         if isinstance(value, dict):
-            return cls({str(name): cls.of(item, where) for name, item in value.items()}, where)
+            return cls({str(name): cls.from_json(item, where) for name, item in value.items()}, where)
         if isinstance(value, list):
-            return cls([cls.of(item, where) for item in value], where)
+            return cls([cls.from_json(item, where) for item in value], where)
         if isinstance(value, int | float):
-            return cls(Bare(str(value).lower()), where)
+            return cls(Unquoted(str(value).lower()), where)
         return cls(value, where)
 
     def fail(self, problem: str, hint: str | None = None) -> NoReturn:
         raise ConfigError(self.where, problem, hint)
 
-    def entries(self, what: str) -> dict[str, "Node"]:
+    def entries(self, what: str) -> dict[str, "SourceValue"]:
         """Return the value as a mapping, or fail. `what` names it in the error."""
         if self.value is None or self.value == []:
             return {}
         if not isinstance(self.value, dict):
-            lacks_space = isinstance(self.value, Bare) and any(char in self.value for char in ":=")
+            lacks_space = isinstance(self.value, Unquoted) and any(char in self.value for char in ":=")
             hint = "write `key: value`, with a space after the colon" if lacks_space else None
             self.fail(f"{what} must be a mapping of keys to values, not {self.display}", hint)
         return self.value
 
-    def items(self) -> list["Node"]:
+    def items(self) -> list["SourceValue"]:
         """Return the value as a list. A single value counts as a list of one."""
         if self.value is None:
             return []

@@ -8,9 +8,9 @@ from pathlib import Path
 from matrixrun.config import keys
 from matrixrun.config.axis import Axis, read_axes
 from matrixrun.config.layer import Layer, read_layer
-from matrixrun.config.repository import Fragment, Library, read_fragment
-from matrixrun.config.rules import Draft, read_drafts
-from matrixrun.config.source_value import Node
+from matrixrun.config.repository import ConfigRepository, Fragment, read_fragment
+from matrixrun.config.rules import RawRule, read_raw_rules
+from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, check_fields
 from matrixrun.core.errors import ConfigError
 
@@ -24,9 +24,9 @@ class Block:
 
     set: Layer = field(default_factory=Layer)
     axes: Mapping[str, Axis] = field(default_factory=dict)
-    exclude: tuple[Node, ...] = ()
-    include: tuple[Node, ...] = ()
-    adjust: tuple[Node, ...] = ()
+    exclude: tuple[SourceValue, ...] = ()
+    include: tuple[SourceValue, ...] = ()
+    adjust: tuple[SourceValue, ...] = ()
 
     def __add__(self, later: "Block") -> "Block":
         return Block(
@@ -39,7 +39,7 @@ class Block:
 
 
 @dataclass
-class Source:
+class RawSuite:
     """A suite before it is expanded into cells."""
 
     name: str
@@ -48,31 +48,31 @@ class Source:
     block: Block = field(default_factory=Block)
     cases: dict[str, Block] = field(default_factory=dict)
     paired: dict[str, set[str]] = field(default_factory=dict)  # The values of `case` and of each paired axis.
-    drafts: list[Draft] = field(default_factory=list)  # Its rules, in order of precedence.
+    raw_rules: list[RawRule] = field(default_factory=list)  # Its rules, in order of precedence.
 
 
-def read_suite(name: str, path: Path | None, library: Library) -> Source:
+def read_suite(name: str, path: Path | None, library: ConfigRepository) -> RawSuite:
     """Read a suite. With no path, return the ad hoc suite, which overrides alone describe."""
-    source = Source(name, library.display_name(path) if path else "")
+    source = RawSuite(name, library.display_name(path) if path else "")
     seen: set[Path] = set()
-    project_rules: list[Draft] = []
-    suite_rules: list[Draft] = []
-    included_rules: list[Draft] = []
+    project_rules: list[RawRule] = []
+    suite_rules: list[RawRule] = []
+    included_rules: list[RawRule] = []
     for file in library.project_rule_files():
-        for fragment in library.pieces(file, "known_issues", seen):
+        for fragment in library.fragments(file, "known_issues", seen):
             project_rules += _merge_fragment(source, fragment)
-    fragments = list(library.pieces(path, "suite", seen)) if path else []
+    fragments = list(library.fragments(path, "suite", seen)) if path else []
     for fragment in fragments:
         rules = suite_rules if fragment.group == "suite" else included_rules
         rules += _merge_fragment(source, fragment)
-    source.drafts = _require_unique_names([*suite_rules, *project_rules, *included_rules])
+    source.raw_rules = _require_unique_names([*suite_rules, *project_rules, *included_rules])
     if path and not any(fragment.entries for fragment in fragments):
         hint = "give it a `set` with a command, a function or a model"
         raise ConfigError(source.file, "the suite is empty", hint)
     return source
 
 
-def split_rules(fragment: Fragment) -> tuple[dict[str, Node], Fragment]:
+def split_rules(fragment: Fragment) -> tuple[dict[str, SourceValue], Fragment]:
     """Separate a fragment's rule entries from its other entries."""
     rules, rest = {}, {}
     for name, node in fragment.entries.items():
@@ -87,10 +87,10 @@ def split_rules(fragment: Fragment) -> tuple[dict[str, Node], Fragment]:
     return rules, Fragment(fragment.group, rest)
 
 
-def _merge_fragment(source: Source, fragment: Fragment) -> list[Draft]:
+def _merge_fragment(source: RawSuite, fragment: Fragment) -> list[RawRule]:
     """Merge a fragment into the suite, and return the rules that it defines."""
     rule_entries, rest = split_rules(fragment)
-    rules, changes = read_drafts(rule_entries)
+    rules, changes = read_raw_rules(rule_entries)
     source.block += Block(Layer(rules=tuple(changes)))
     if rest.group != "suite":
         source.block += Block(read_fragment(rest))
@@ -101,20 +101,22 @@ def _merge_fragment(source: Source, fragment: Fragment) -> list[Draft]:
         source.description = TEXT.read(entries["description"], "description").strip()
     for name, node in entries["cases"].entries("cases").items() if "cases" in entries else ():
         block = _read_block(node.entries(f"case {name}"), CASE_FIELDS, f"case {name}", source)
-        block = replace(block, set=block.set.for_cells("in a case"))
+        block = replace(block, set=block.set.require_cell_keys("in a case"))
         source.cases[name] = source.cases.get(name, Block()) + block
         source.paired.setdefault("case", set()).add(name)
     return rules
 
 
-def _read_block(entries: Mapping[str, Node], fields: tuple[str, ...], what: str, source: Source) -> Block:
+def _read_block(
+    entries: Mapping[str, SourceValue], fields: tuple[str, ...], what: str, source: RawSuite
+) -> Block:
     for name, node in entries.items():
         is_key = name.partition(".")[0] in keys.ROOTS
         if is_key and not difflib.get_close_matches(name, fields, cutoff=0.8):
             hint = f"put {name} under `set`, or under `matrix` as an axis"
             node.fail(f"{what} has no field {name!r}", hint)
     check_fields(entries, fields, what)
-    parts = {name: entries.get(name, Node(None, "")) for name in fields}
+    parts = {name: entries.get(name, SourceValue(None, "")) for name in fields}
     axes = read_axes(parts["matrix"].entries("matrix"))
     for axis in axes.values():
         if axis.paired:
@@ -123,12 +125,12 @@ def _read_block(entries: Mapping[str, Node], fields: tuple[str, ...], what: str,
     return Block(read_layer(parts["set"].entries("set")), axes, exclude, include, adjust)
 
 
-def _read_rows(node: Node) -> tuple[Node, ...]:
+def _read_rows(node: SourceValue) -> tuple[SourceValue, ...]:
     return () if node.value == {} else tuple(item for item in node.items() if item.value is not None)
 
 
-def _require_unique_names(drafts: Iterable[Draft]) -> list[Draft]:
-    found: dict[str, Draft] = {}
+def _require_unique_names(drafts: Iterable[RawRule]) -> list[RawRule]:
+    found: dict[str, RawRule] = {}
     for draft in drafts:
         if (first := found.setdefault(draft.name, draft)) is not draft:
             hint = "rename one; to change a rule, give only the fields that differ and no `issue`"

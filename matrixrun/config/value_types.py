@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from matrixrun.config.source_value import Bare, Node
-from matrixrun.core.errors import nearest
+from matrixrun.config.source_value import SourceValue, Unquoted
+from matrixrun.core.errors import spelling_hint
 from matrixrun.core.quantity import parse_duration, parse_size
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,40}(?:_\d{3})*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?", re.ASCII)
@@ -27,7 +27,7 @@ _COVERAGE_STRENGTHS = {"full": None, "pairwise": 2}
 class ValueType:
     """How the values of a key are read."""
 
-    read: Callable[[Node, str], Any]  # Takes the value and its key, which errors name.
+    read: Callable[[SourceValue, str], Any]  # Takes the value and its key, which errors name.
     schema: Mapping[str, Any]  # The JSON Schema of what may be written.
     is_text: bool = False  # Whether every value is text.
 
@@ -35,7 +35,7 @@ class ValueType:
 def _scalar(expected: str, parse: Callable[[str], Any], schema: Mapping[str, Any]) -> ValueType:
     """Make a type from a parser that returns None for bad text. `expected` describes the valid values."""
 
-    def read(node: Node, key: str) -> Any:
+    def read(node: SourceValue, key: str) -> Any:
         value = parse(node.value) if isinstance(node.value, str) else None
         if value is None:
             is_list = isinstance(node.value, list)
@@ -53,7 +53,7 @@ def _parse_number(text: str) -> int | float | None:
 
 
 def optional(inner: ValueType) -> ValueType:
-    def read(node: Node, key: str) -> Any:
+    def read(node: SourceValue, key: str) -> Any:
         return None if node.value is None else inner.read(node, key)
 
     return ValueType(read, {"anyOf": [inner.schema, {"type": "null"}]}, inner.is_text)
@@ -94,11 +94,11 @@ def _parse_seconds(text: str) -> float | None:
 
 
 def choice(*options: str) -> ValueType:
-    def read(node: Node, key: str) -> str:
+    def read(node: SourceValue, key: str) -> str:
         if node.value not in options:
             problem = f"{key} must be one of {', '.join(options)}, not {node.display}"
             typed = str(node.value).lower()
-            hint = nearest("cuda" if typed == "gpu" else typed, options)
+            hint = spelling_hint("cuda" if typed == "gpu" else typed, options)
             node.fail(problem, hint if hint.endswith("?") else None)
         return str(node.value)
 
@@ -113,13 +113,13 @@ def pattern(expected: str, regex: str) -> ValueType:
 
 
 def list_of(inner: ValueType) -> ValueType:
-    def read(node: Node, key: str) -> list[Any]:
+    def read(node: SourceValue, key: str) -> list[Any]:
         return [inner.read(item, f"each item of {key}") for item in node.items()]
 
     return ValueType(read, {"anyOf": [{"type": ["array", "null"], "items": inner.schema}, inner.schema]})
 
 
-def _read_text(node: Node, key: str) -> str:
+def _read_text(node: SourceValue, key: str) -> str:
     if not isinstance(node.value, str):
         node.fail(f"{key} must be text, not {node.display}", "put the value in quotes")
     if "\0" in node.value:
@@ -127,7 +127,7 @@ def _read_text(node: Node, key: str) -> str:
     return str(node.value)
 
 
-def _read_command(node: Node, key: str) -> list[str]:
+def _read_command(node: SourceValue, key: str) -> list[str]:
     """Read an argument list. A shell command line is an error, with the equivalent list as the hint."""
     line = node.value
     if isinstance(line, str) and " " in line.strip() and not (len(line) < 250 and Path(line).exists()):
@@ -139,7 +139,7 @@ def _read_command(node: Node, key: str) -> list[str]:
     return arguments
 
 
-def _read_replicas(node: Node, key: str) -> int | dict[str, int]:
+def _read_replicas(node: SourceValue, key: str) -> int | dict[str, int]:
     if not isinstance(node.value, dict):
         return int(COUNT.read(node, key))
     if set(node.value) != {"min", "max"}:
@@ -150,14 +150,14 @@ def _read_replicas(node: Node, key: str) -> int | dict[str, int]:
     return bounds
 
 
-def _read_file_path(node: Node, key: str) -> str:
+def _read_file_path(node: SourceValue, key: str) -> str:
     text = _read_text(node, key)
     if text.strip().lower() in ("", "none", *_BOOLEANS, *_YAML_BOOLEANS):
         node.fail(f"{key} is the path of a file, not {node.display}", f"to turn it off, write {key}=null")
     return text
 
 
-def _read_coverage(node: Node, key: str) -> int | None:
+def _read_coverage(node: SourceValue, key: str) -> int | None:
     text = str(node.value).lower()
     if text in _COVERAGE_STRENGTHS:
         return _COVERAGE_STRENGTHS[text]
@@ -166,7 +166,7 @@ def _read_coverage(node: Node, key: str) -> int | None:
     return int(text)
 
 
-def _read_shard(node: Node, key: str) -> str:
+def _read_shard(node: SourceValue, key: str) -> str:
     found = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", str(node.value), re.ASCII)
     if found is None:
         node.fail(f"{key} must be a part and the number of parts, such as 2/4, not {node.display}")
@@ -177,7 +177,7 @@ def _read_shard(node: Node, key: str) -> str:
     return f"{number}/{count}"
 
 
-def _read_as_typed(node: Node, key: str) -> Any:
+def _read_as_typed(node: SourceValue, key: str) -> Any:
     """Read a number only if it prints back as it was typed, so `2.10` and `010` stay unchanged."""
     text = node.value
     value = _parse_number(text)
@@ -186,7 +186,7 @@ def _read_as_typed(node: Node, key: str) -> Any:
     return _BOOLEANS.get(text.lower(), str(text))
 
 
-def _read_argument(node: Node, key: str) -> Any:
+def _read_argument(node: SourceValue, key: str) -> Any:
     """Read an engine argument, refusing ambiguous ones: the text "no" is truthy, and 2.10 is not 2.1."""
     text = str(node.value)
     if key.endswith("revision"):
@@ -201,23 +201,23 @@ def _read_argument(node: Node, key: str) -> Any:
     return _BOOLEANS.get(text.lower(), text) if value is None else value
 
 
-def _json(read_unquoted: Callable[[Node, str], Any]) -> ValueType:
+def _json(read_unquoted: Callable[[SourceValue, str], Any]) -> ValueType:
     """Make a type for any JSON value, given how to read its unquoted scalars."""
 
-    def read(node: Node, key: str) -> Any:
+    def read(node: SourceValue, key: str) -> Any:
         if isinstance(node.value, dict):
             return {name: read(item, f"{key}.{name}") for name, item in node.value.items()}
         if isinstance(node.value, list):
             return [read(item, key) for item in node.value]
-        return read_unquoted(node, key) if isinstance(node.value, Bare) else node.value
+        return read_unquoted(node, key) if isinstance(node.value, Unquoted) else node.value
 
     return ValueType(read, {})
 
 
-def check_fields(entries: Mapping[str, Node], known: Sequence[str], what: str) -> None:
+def check_fields(entries: Mapping[str, SourceValue], known: Sequence[str], what: str) -> None:
     for name, node in entries.items():
         if name not in known:
-            node.fail(f"{what} has no field {name!r}", nearest(name, known))
+            node.fail(f"{what} has no field {name!r}", spelling_hint(name, known))
 
 
 TEXT = ValueType(_read_text, {"type": ["string", "number", "boolean"]}, is_text=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.core.errors import ConfigError
 
 MAX_BYTES = 16 * 2**20
@@ -38,7 +38,7 @@ _QUOTE_HINT = 'put the value in quotes, as in ">=2", "!=mp", "*-7b", "${vars.n}"
 class Document:
     """One parsed YAML file."""
 
-    root: Node
+    root: SourceValue
     package: str | None  # The name in its `# @package` header.
 
 
@@ -54,10 +54,10 @@ def read_yaml(path: Path, name: str) -> Document:
         raise ConfigError(name, problem, "keep prompts in a file of their own, named by workload.data")
     text = _decode(data, name)
     header = _PACKAGE_HEADER.match(text[:4096])
-    return Document(parse(text, name), header[1] if header else None)
+    return Document(parse_yaml(text, name), header[1] if header else None)
 
 
-def parse(text: str, name: str) -> Node:
+def parse_yaml(text: str, name: str) -> SourceValue:
     if found := _CONTROL_CHARACTER.search(text):
         line = text.count("\n", 0, found.start()) + 1
         hint = f'remove it, or write "\\u{ord(found[0]):04x}" in double quotes'
@@ -83,7 +83,7 @@ def _decode(data: bytes, name: str) -> str:
 class _Anchor:
     """An anchored value and its size, which counts towards the limits at every alias."""
 
-    node: Node
+    node: SourceValue
     values: int
     characters: int
     height: int
@@ -100,8 +100,8 @@ class _TreeBuilder:
         self.values = self.characters = self.max_depth = 0
         self.line, self.where = 0, f"{name}:1"
 
-    def read_document(self) -> Node:
-        root = Node(None, self.where)
+    def read_document(self) -> SourceValue:
+        root = SourceValue(None, self.where)
         for event in self.events:
             if isinstance(event, yaml.DocumentStartEvent):
                 found = self.read_node(next(self.events), 0)
@@ -111,7 +111,7 @@ class _TreeBuilder:
                 root = root if found.value is None else found
         return root
 
-    def read_node(self, event: Any, depth: int) -> Node:
+    def read_node(self, event: Any, depth: int) -> SourceValue:
         # The values on one line share one location string, which saves memory in long lists.
         if event.start_mark.line != self.line:
             self.line = event.start_mark.line
@@ -130,13 +130,13 @@ class _TreeBuilder:
         self.max_depth = depth
         self.add_to_totals(1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(self.read_scalar(event), where, blank=not event.value)
+            node = SourceValue(self.read_scalar(event), where, blank=not event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(
+            node = SourceValue(
                 [self.read_node(item, depth + 1) for item in self.events_until(yaml.SequenceEndEvent)], where
             )
         else:
-            node = Node(self.read_mapping(depth + 1), where)
+            node = SourceValue(self.read_mapping(depth + 1), where)
         if event.anchor:
             size = (self.values - values, self.characters - characters, self.max_depth - depth)
             self.anchors[event.anchor] = _Anchor(node, *size)
@@ -168,9 +168,9 @@ class _TreeBuilder:
         if comment and not _COMPLETE_VALUE.fullmatch(text):
             hint = "put the whole value in quotes, or if it is a comment, put a space after the #"
             raise ConfigError(self.where, f"YAML would drop {comment[1][:40]!r} as a comment", hint)
-        return None if text in _NULLS else Bare(text.rstrip(_SPECIAL_SPACES))
+        return None if text in _NULLS else Unquoted(text.rstrip(_SPECIAL_SPACES))
 
-    def reason_with_comment(self, event: Any) -> Node | None:
+    def reason_with_comment(self, event: Any) -> SourceValue | None:
         """Read an unquoted `reason` that a comment follows. Return None for any other value.
 
         A comment that cuts a reason short should not stop a run, so `check` reports it instead. A comment
@@ -181,21 +181,21 @@ class _TreeBuilder:
         if not (is_unquoted and event.value and rest.lstrip().startswith("#")):
             return None
         text = event.value + (rest if _ACCIDENTAL_COMMENT.match(rest) else "")
-        return Node(Bare(text), self.where, comment=rest.lstrip())
+        return SourceValue(Unquoted(text), self.where, comment=rest.lstrip())
 
     def rest_of_line(self, event: Any) -> str:
         end = event.end_mark
         return self.lines[end.line][end.column : end.column + 200] if end.line < len(self.lines) else ""
 
-    def read_mapping(self, depth: int) -> dict[str, Node]:
-        explicit: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+    def read_mapping(self, depth: int) -> dict[str, SourceValue]:
+        explicit: dict[str, SourceValue] = {}
+        merged: dict[str, SourceValue] = {}
         for event in self.events_until(yaml.MappingEndEvent):
             key = self.read_node(event, depth)
             if not isinstance(key.value, str) and not getattr(event, "value", ""):
                 key.fail(f"a key must be text, not {key.display}", _QUOTE_HINT)
             name = str(key.value or event.value)
-            if _SPECIAL_INDENT.search(name) and isinstance(key.value, Bare):
+            if _SPECIAL_INDENT.search(name) and isinstance(key.value, Unquoted):
                 key.fail("the line contains a no-break or other special space", "use plain spaces")
             value_event = next(self.events)
             value = (name == "reason" and self.reason_with_comment(value_event)) or self.read_node(
@@ -204,7 +204,7 @@ class _TreeBuilder:
             if value.blank and value.value is None and not self.rest_of_line(event).lstrip().startswith(":"):
                 hint = "write `key: value` with a space after the colon, and quote text that holds a comma"
                 key.fail(f"{name[:60]!r} is read as a key with no value", hint)
-            if name == "<<" and isinstance(key.value, Bare):
+            if name == "<<" and isinstance(key.value, Unquoted):
                 for source in value.items():
                     for merged_name, entry in source.entries("what << merges").items():
                         merged.setdefault(merged_name, replace(entry, is_merged=True))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 
-class Exit(IntEnum):
+class ExitCode(IntEnum):
     """The exit codes of the command line."""
 
     OK = 0
@@ -34,7 +34,7 @@ class RunError(Exception):
     """A failure of the run itself, such as an unreachable cluster or a folder that cannot be written."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def spelling_hint(name: str, known: Iterable[str]) -> str:
     """Return a hint for a misspelt name: the closest known name, or else a list of them."""
     names = sorted(known)
     if near := difflib.get_close_matches(name, names, n=1):

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from matrixrun.core import events
 from matrixrun.core.cell import Cell, digest
 from matrixrun.core.secrets import (
+    env_var_name,
     find_secrets,
     is_plain_word,
-    mask_of,
+    placeholder,
     secrets_in_words,
     spellings,
-    variable_of,
 )
 
 _T = TypeVar("_T")
@@ -35,7 +35,7 @@ def masked_label(axis: str, value: _T) -> _T | str:
     """An axis's value as an id shows it. A secret gives way to a short digest, which tells values apart."""
     named = any("${" not in each for each in find_secrets({axis: value}).values())
     from_environment = any(each in str(value) for each in _secrets_of_environment())
-    return mask_of(digest(value)[:6]) if named or from_environment else value
+    return placeholder(digest(value)[:6]) if named or from_environment else value
 
 
 @functools.cache
@@ -69,9 +69,9 @@ class Secrets:
         for name, value in found:
             if value not in self._names:
                 names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
-                self._names[value] = next(each for each in names if variable_of(each) not in self._variables)
-                self._variables.add(variable_of(self._names[value]))
-                mask = mask_of(self._names[value])
+                self._names[value] = next(each for each in names if env_var_name(each) not in self._variables)
+                self._variables.add(env_var_name(self._names[value]))
+                mask = placeholder(self._names[value])
                 masks = {**dict.fromkeys(spellings(value), mask), **self._masks, value: mask}
                 self._masks = dict(sorted(masks.items(), key=lambda pair: -len(pair[0])))
 

@@ -78,17 +78,17 @@ def is_plain_word(secret: str) -> bool:
     return bool(re.fullmatch("[a-z]{,15}", secret))
 
 
-def mask_of(name: str) -> str:
+def placeholder(name: str) -> str:
     return f"***{name}***"
 
 
 @functools.lru_cache(maxsize=8)
-def masks_pattern(names: tuple[str, ...]) -> re.Pattern[str]:
+def placeholder_pattern(names: tuple[str, ...]) -> re.Pattern[str]:
     """Finds the masks of just these names, as its one group: `***this***` may be Markdown in a prompt."""
     return re.compile(rf"\*\*\*({'|'.join(map(re.escape, names)) or '(?!)'})\*\*\*")
 
 
-def variable_of(name: str) -> str:
+def env_var_name(name: str) -> str:
     """The environment variable that gives this secret to a rerun command or a resumed run."""
     own = name.removeprefix("env.")
     variable = re.sub(r"\W+|^(?=\d)", "_", own, flags=re.ASCII)

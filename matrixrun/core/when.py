@@ -31,7 +31,7 @@ def matches(when: Sequence[Mapping[str, Any]], get_value: Callable[[str], Any]) 
             actual = get_value(key)
             if actual is UNKNOWN:
                 certain = False
-            elif not accepts(key, expected, actual):
+            elif not value_matches(key, expected, actual):
                 break
         else:
             if certain:
@@ -40,26 +40,26 @@ def matches(when: Sequence[Mapping[str, Any]], get_value: Callable[[str], Any]) 
     return result
 
 
-def accepts(key: str, expected: Any, actual: Any) -> bool:
+def value_matches(key: str, expected: Any, actual: Any) -> bool:
     """Return whether a value meets one condition: a literal, a list (any of), comparisons or a glob."""
     if key == "parallel.replicas" and isinstance(actual, Mapping):
         actual = actual.get("max")
     elif "." not in key and isinstance(actual, Mapping):
         actual = None  # A group for which no option was chosen.
     if isinstance(expected, list | tuple):
-        return expected == actual or any(accepts(key, option, actual) for option in expected)
+        return expected == actual or any(value_matches(key, option, actual) for option in expected)
     if not isinstance(expected, str):
         return _equals_literal(expected, actual)
     # An exact match comes first, so that an axis value such as "<image>" or "a[0]" can be named.
     if expected == actual:
         return True
-    if found := comparisons(expected):
+    if found := parse_comparisons(expected):
         return all(_compare(key, op, operand, actual) for op, operand in found)
     return _matches_text(key, expected, actual)
 
 
 @functools.lru_cache(maxsize=4096)
-def comparisons(text: str) -> tuple[tuple[str, str], ...]:
+def parse_comparisons(text: str) -> tuple[tuple[str, str], ...]:
     """Split ">=2" or ">=2,<8" into operators and operands. Return nothing if the text is no comparison."""
     parts = [_COMPARISON.fullmatch(part) for part in text.split(",")]
     if not all(parts):
@@ -68,7 +68,7 @@ def comparisons(text: str) -> tuple[tuple[str, str], ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def amount(text: str) -> float | None:
+def parse_amount(text: str) -> float | None:
     """Parse a number, a duration in seconds or a size in bytes. `10m` is minutes and `10M` is a size."""
     try:
         return float(text)
@@ -77,7 +77,7 @@ def amount(text: str) -> float | None:
         return parse_size(text) if duration is None else duration
 
 
-def release(text: str) -> tuple[int, ...] | None:
+def parse_version(text: str) -> tuple[int, ...] | None:
     """Parse a version into its numbers, without trailing zeros so that 2.8 and 2.8.0 are equal."""
     found = _RELEASE.fullmatch(text)
     if found is None:
@@ -102,10 +102,10 @@ def _compare(key: str, op: str, operand: str, actual: Any) -> bool:
     if isinstance(actual, bool) or not isinstance(actual, int | float | str):
         return False
     if not key.startswith("environment.packages."):
-        left, right = amount(actual) if isinstance(actual, str) else actual, amount(operand)
+        left, right = parse_amount(actual) if isinstance(actual, str) else actual, parse_amount(operand)
         if left is not None and right is not None:
             return _ORDERINGS[op](left, right)
-    version, limit = release(str(actual)), release(operand)
+    version, limit = parse_version(str(actual)), parse_version(operand)
     return version is not None and limit is not None and _ORDERINGS[op](version, limit)
 
 
@@ -121,7 +121,7 @@ def _matches_text(key: str, text: str, actual: Any) -> bool:
         return text == actual
     if is_kept_as_typed(key, text):
         return False
-    return (wanted := amount(text)) is not None and _equals_literal(wanted, actual)
+    return (wanted := parse_amount(text)) is not None and _equals_literal(wanted, actual)
 
 
 def _equals_literal(expected: Any, actual: Any) -> bool:

@@ -2,24 +2,24 @@
 
 from matrixrun.core.cause import Cause
 from matrixrun.diagnose.parser import LogParser
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.diagnose.scanner import LineScanner
 
 
-class Analyser:
+class LogAnalyser:
     """Analyses a log in chunks of any size. The result does not depend on the chunk boundaries."""
 
-    def __init__(self, patterns: Patterns) -> None:
+    def __init__(self, patterns: ErrorPatterns) -> None:
         self._scanner = LineScanner()
         self._parser = LogParser(patterns)
 
     @property
-    def fatal_lines(self) -> int:
+    def fatal_error_count(self) -> int:
         """The number of distinct errors so far that should end a process."""
         return self._parser.ranking.fatal_errors
 
     @property
-    def ranked(self) -> bool:
+    def worker_failed(self) -> bool:
         """Whether a worker, rank or engine printed one of those errors. Its peers may then hang."""
         return self._parser.ranking.fatal_in_worker
 

@@ -2,7 +2,7 @@
 
 import re
 
-from matrixrun.diagnose.patterns import QUOTED_ERROR, Patterns
+from matrixrun.diagnose.patterns import QUOTED_ERROR, ErrorPatterns
 from matrixrun.diagnose.prefixes import Level, Line
 from matrixrun.diagnose.ranking import LogError, PrintedAs, Specificity
 from matrixrun.diagnose.tracebacks import ChainLink, ParsedException, Preamble
@@ -50,7 +50,7 @@ def get_printed_as(line: Line, exception: ParsedException, *, in_report: bool) -
     return PrintedAs.UNCAUGHT
 
 
-def get_specificity(patterns: Patterns, text: str) -> Specificity:
+def get_specificity(patterns: ErrorPatterns, text: str) -> Specificity:
     if patterns.is_noise(text):
         return Specificity.NOISE
     if patterns.matches_wrapper(text):

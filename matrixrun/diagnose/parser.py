@@ -13,7 +13,7 @@ from matrixrun.diagnose.classify import (
     prefer_outer,
 )
 from matrixrun.diagnose.native_errors import NON_FATAL_TYPES, NativeError, find_native_error, find_signal
-from matrixrun.diagnose.patterns import QUOTED_ERROR, Patterns
+from matrixrun.diagnose.patterns import QUOTED_ERROR, ErrorPatterns
 from matrixrun.diagnose.prefixes import Level, Line, LogSource, PrefixParser, log_level
 from matrixrun.diagnose.ranking import ErrorRanking, LogError, PrintedAs, Specificity
 from matrixrun.diagnose.scanner import RawLine, SkippedLines
@@ -53,7 +53,7 @@ class _SourceState:
 class LogParser:
     """Turns lines into LogErrors, and adds them to `ranking`."""
 
-    def __init__(self, patterns: Patterns) -> None:
+    def __init__(self, patterns: ErrorPatterns) -> None:
         self.ranking = ErrorRanking()
         self._patterns = patterns
         self._prefixes = PrefixParser()

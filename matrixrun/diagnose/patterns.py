@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-LISTS = ("wrappers", "symptoms", "noise", "fatal")
-CONDITIONS = ("error", "raised_in", "through")
+PATTERN_LISTS = ("wrappers", "symptoms", "noise", "fatal")
+KIND_CONDITIONS = ("error", "raised_in", "through")
 
 # A class name, with or without its module, that is recognisable as an exception.
 EXCEPTION_NAME = (
@@ -35,7 +35,7 @@ class _KindEntry(NamedTuple):
     conditions: dict[str, _AnyOf]
 
 
-class Patterns:
+class ErrorPatterns:
     """The compiled result of `load_causes`. It is immutable, so analysers can share it."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -44,7 +44,7 @@ class Patterns:
         self.is_noise = _AnyOf(data.get("noise", ()))
         self.is_fatal = _AnyOf(data.get("fatal", ()))
         self._kinds = [
-            _KindEntry(entry["kind"], {key: _AnyOf(entry[key]) for key in CONDITIONS if key in entry})
+            _KindEntry(entry["kind"], {key: _AnyOf(entry[key]) for key in KIND_CONDITIONS if key in entry})
             for entry in data.get("kinds", ())
         ]
 

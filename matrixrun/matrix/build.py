@@ -10,8 +10,8 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, Resolver
-from matrixrun.config.layer import UNSET, Assignment, Layer, overlap, put
-from matrixrun.config.load import Request
+from matrixrun.config.layer import UNSET, Assignment, Layer, keys_overlap, with_path_set
+from matrixrun.config.load import LoadedConfig
 from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Device
@@ -19,7 +19,7 @@ from matrixrun.core.when import UNKNOWN, matches
 from matrixrun.matrix.grid import Grid, Product, Step
 from matrixrun.matrix.ids import cell_id
 from matrixrun.matrix.pytest_collection import AXIS, Collection
-from matrixrun.matrix.suite_rules import Rulebook
+from matrixrun.matrix.suite_rules import SuiteRules
 
 _NOTHING: Mapping[str, Any] = {}
 
@@ -43,7 +43,7 @@ class _View:
         config, deferred = base.config, base.deferred
         for layer in layers:
             for each in layer.values:
-                config = put(config, each.path, each.value)
+                config = with_path_set(config, each.path, each.value)
                 if type(each.value) is Deferred:
                     deferred += (each,)
         self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names)
@@ -62,7 +62,7 @@ class _View:
             if _at(written, each.path) is each.value:
                 value = self.resolver.resolve(each.value)
                 is_entry = value is None and each.key.startswith(("env.", "environment.packages."))
-                config = put(config, each.path, UNSET if is_entry else value)
+                config = with_path_set(config, each.path, UNSET if is_entry else value)
         return config if config["driver"] else {**config, "driver": self.resolver.get("driver")}
 
 
@@ -70,14 +70,14 @@ _Stack = tuple[_View, list[Layer], list[Layer], _View]
 
 
 class Builder:
-    def __init__(self, grid: Grid, request: Request, device: Device, rulebook: Rulebook) -> None:
+    def __init__(self, grid: Grid, request: LoadedConfig, device: Device, rulebook: SuiteRules) -> None:
         self.grid = grid
         self.request = request
         self.rulebook = rulebook
         self.collection = Collection(request.library.cwd)
         self.defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
-            self.defaults = put(self.defaults, tuple(key.stem.split(".")), key.default)
+            self.defaults = with_path_set(self.defaults, tuple(key.stem.split(".")), key.default)
         self.choices = {**request.base.choices, **grid.set.choices}
         self.bases: dict[tuple[Any, ...], _Base] = {}
 
@@ -134,7 +134,9 @@ class Builder:
         """Where the key got the value that it has at this point."""
         _, adjusts, pinned, view = self._stack(steps)
         written = [each for layer in (view.base.layer, *adjusts, *pinned) for each in layer.values]
-        return next((each.node.where for each in reversed(written) if overlap(each.key, key)), product.where)
+        return next(
+            (each.node.where for each in reversed(written) if keys_overlap(each.key, key)), product.where
+        )
 
     def _stack(self, steps: Sequence[Step]) -> _Stack:
         """The view that `adjust` is judged on, what it adds, what wins over it, and the view with all."""

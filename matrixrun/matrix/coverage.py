@@ -19,7 +19,7 @@ from matrixrun.matrix.filters import with_baselines
 
 MAX_COMBINATIONS = 1_000_000
 _LOOKUPS = 1_000_000
-_MOST_SEARCHES = 50
+_MAX_SEARCHES = 50
 _CANDIDATES = range(8, 500)
 _CHUNK = 2048
 
@@ -91,7 +91,7 @@ class _Search:
 
     def best(self) -> list[_Row]:
         best = self._greedy()
-        for _ in range(_MOST_SEARCHES):
+        for _ in range(_MAX_SEARCHES):
             if len(best) <= self._least or self._lookups > _LOOKUPS:
                 break
             self._rows = self._shuffled(self._rows)

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
-from matrixrun.config.conditions import dotted
-from matrixrun.config.layer import is_key, overlap
-from matrixrun.config.load import Request
-from matrixrun.config.suite import Source
+from matrixrun.config.conditions import dotted_items
+from matrixrun.config.layer import is_key, keys_overlap
+from matrixrun.config.load import LoadedConfig
+from matrixrun.config.suite import RawSuite
 from matrixrun.core.cell import Cell, Suite
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Device
-from matrixrun.core.when import accepts
+from matrixrun.core.when import value_matches
 from matrixrun.matrix.build import Builder
 from matrixrun.matrix.grid import grids
 from matrixrun.matrix.ids import cell_id, term
 from matrixrun.matrix.pytest_collection import AXIS
-from matrixrun.matrix.suite_rules import Rulebook
+from matrixrun.matrix.suite_rules import SuiteRules
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Matrix:
         return replace(self, cells=cells, remarks=(*self.remarks, *remarks), left_out=left_out)
 
 
-def expand(request: Request, device: Device) -> Matrix:
+def expand(request: LoadedConfig, device: Device) -> Matrix:
     planned = [(source, grids(source, request)) for source in request.sources]
     total = 0
     for product in (product for _, found in planned for grid in found for product in grid.products):
         total = require_within_limit(product.lengths, product.where, total)
     suites, cells, builders = [], [], []
     for source, found in planned:
-        rulebook = Rulebook(source, request)
+        rulebook = SuiteRules(source, request)
         own = [Builder(grid, request, device, rulebook) for grid in found]
         cells += _with_baselines(_distinct(own), source)
         rules = rulebook.all()
@@ -57,12 +57,12 @@ def expand(request: Request, device: Device) -> Matrix:
     return Matrix(tuple(suites), tuple(cells))
 
 
-def place_of(request: Request, cell: Cell, key: str) -> str:
+def find_origin(request: LoadedConfig, cell: Cell, key: str) -> str:
     """The `file:line` or the argument that gave a cell's key its value, for an error found later."""
     source = next(source for source in request.sources if source.name == cell.suite)
     ids = (cell.id, cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS}))
     return next(
-        Builder(grid, request, cell.config["device"], Rulebook(source, request)).place(steps, product, key)
+        Builder(grid, request, cell.config["device"], SuiteRules(source, request)).place(steps, product, key)
         for grid in grids(source, request)
         for product in grid.products
         for steps in product
@@ -70,7 +70,7 @@ def place_of(request: Request, cell: Cell, key: str) -> str:
     )
 
 
-def _require_deleted(request: Request, builders: Sequence[Builder]) -> None:
+def _require_deleted(request: LoadedConfig, builders: Sequence[Builder]) -> None:
     """As in Hydra, deleting what nothing sets is a mistake: the name is most likely misspelt."""
     for override in request.overrides:
         key = keys.find(override.key)
@@ -83,10 +83,12 @@ def _require_deleted(request: Request, builders: Sequence[Builder]) -> None:
             block for source in request.sources for block in (source.block, *source.cases.values())
         ):
             written.update(
-                block.axes, (name for row in block.include for name, _ in dotted(row.entries("a row")))
+                block.axes, (name for row in block.include for name, _ in dotted_items(row.entries("a row")))
             )
-        if not any(overlap(name, override.key) for name in written):
-            raise ConfigError(override.where, f"nothing sets {override.key}", nearest(override.key, written))
+        if not any(keys_overlap(name, override.key) for name in written):
+            raise ConfigError(
+                override.where, f"nothing sets {override.key}", spelling_hint(override.key, written)
+            )
 
 
 def _distinct(builders: Iterable[Builder]) -> dict[str, Cell]:
@@ -103,7 +105,7 @@ def _distinct(builders: Iterable[Builder]) -> dict[str, Cell]:
     return cells
 
 
-def _with_baselines(cells: dict[str, Cell], source: Source) -> list[Cell]:
+def _with_baselines(cells: dict[str, Cell], source: RawSuite) -> list[Cell]:
     compared = [cell for cell in cells.values() if cell.config["compare"]]
     for name in {name for cell in compared for name in cell.config["compare"]}:
         _require_axis(name, source)
@@ -111,7 +113,7 @@ def _with_baselines(cells: dict[str, Cell], source: Source) -> list[Cell]:
     at_baseline = {
         _others(cell): cell.id
         for cell in reversed(compared)
-        if all(accepts(name, value, cell.value(name)) for name, value in cell.config["compare"].items())
+        if all(value_matches(name, value, cell.value(name)) for name, value in cell.config["compare"].items())
     }
     for cell in compared:
         compare = cell.config["compare"]
@@ -134,10 +136,10 @@ def _others(cell: Cell) -> str:
     return repr(sorted(pair for pair in cell.axes.items() if pair[0] not in cell.config["compare"]))
 
 
-def _require_axis(name: str, source: Source) -> None:
+def _require_axis(name: str, source: RawSuite) -> None:
     if is_key(name) or name in source.paired:
         return
     layers = [block.set for block in (source.block, *source.cases.values())]
     places = (each.node.where for layer in layers for each in layer if each.key == f"compare.{name}")
     problem = f"compare names {name!r}, which is no key and no axis"
-    raise ConfigError(next(places, source.file), problem, nearest(name, [*keys.KEYS, *source.paired]))
+    raise ConfigError(next(places, source.file), problem, spelling_hint(name, [*keys.KEYS, *source.paired]))

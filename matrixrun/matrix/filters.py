@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from matrixrun.config import keys
-from matrixrun.config.conditions import HARDWARE, read_condition
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.conditions import HARDWARE_KEYS, read_condition
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.core.cell import Cell
-from matrixrun.core.errors import ConfigError, nearest
-from matrixrun.core.when import accepts
+from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.when import value_matches
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.ids import term
 
@@ -103,23 +103,23 @@ def _filter(text: str, matrix: Matrix) -> list[Callable[[Cell], bool]]:
 
 def _test(name: str, sign: str, values: list[str], matrix: Matrix, where: str) -> Callable[[Cell], bool]:
     axes = {axis for cell in matrix.cells for axis in cell.axes}
-    if name in HARDWARE:
+    if name in HARDWARE_KEYS:
         raise ConfigError(where, f"{name} is not known until a cell is placed")
     if sign == "=" and re.match(r"[<>]\s*\d", values[0]):
         raise ConfigError(where, f"={values[0][0]} is not a comparison", "write >=, <=, > or <")
     items = [each for value in values if not value.startswith("{") for each in _alternatives(value)]
     ordered = sign not in ("=", "==", "!=")
-    nodes = [Node(sign + _unquoted(each), where) if ordered else _value(each, where) for each in items]
+    nodes = [SourceValue(sign + _unquoted(each), where) if ordered else _value(each, where) for each in items]
     expected = [read_condition(name, node, axes.__contains__, axes) for node in nodes]
     key = keys.find(name)
     may_be_misspelt = name not in axes and (not nodes or (key and key.is_open and None not in expected))
     if may_be_misspelt and matrix.cells and all(cell.value(name) is None for cell in matrix.cells):
-        raise ConfigError(where, f"no cell has the key {name!r}", nearest(name, axes))
+        raise ConfigError(where, f"no cell has the key {name!r}", spelling_hint(name, axes))
     spelt = {f"{name}={value}" for value in values if value.startswith(("[", "{", "'", '"'))}
 
     def test(cell: Cell) -> bool:
         as_in_id = bool(spelt) and name in cell.axes and term(name, cell.axes[name]) in spelt
-        return (as_in_id or accepts(name, expected, cell.value(name))) != (sign == "!=")
+        return (as_in_id or value_matches(name, expected, cell.value(name))) != (sign == "!=")
 
     return test
 
@@ -129,10 +129,10 @@ def _alternatives(value: str) -> list[str]:
     return [each.strip() for each in _split(value[1:-1])] if is_list else [value]
 
 
-def _value(text: str, where: str) -> Node:
+def _value(text: str, where: str) -> SourceValue:
     if re.fullmatch(_QUOTED, text, re.DOTALL):
-        return Node(_unquoted(text), where)
-    return Node(None if text == "null" else Bare(text), where, blank=not text)
+        return SourceValue(_unquoted(text), where)
+    return SourceValue(None if text == "null" else Unquoted(text), where, blank=not text)
 
 
 def _unquoted(text: str) -> str:

@@ -6,18 +6,25 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from matrixrun.config import keys
-from matrixrun.config.axis import Axis, Option, read_option, read_options, require_apart, require_within_limit
-from matrixrun.config.conditions import When, dotted, read_when
-from matrixrun.config.layer import Layer, flatten, is_key, overlap, read_layer
-from matrixrun.config.load import Request, layer_of_override
+from matrixrun.config.axis import (
+    Axis,
+    Option,
+    read_option,
+    read_options,
+    require_disjoint_axes,
+    require_within_limit,
+)
+from matrixrun.config.conditions import When, dotted_items, read_when
+from matrixrun.config.layer import Layer, flatten, is_key, keys_overlap, read_layer
+from matrixrun.config.load import LoadedConfig, read_override
 from matrixrun.config.overrides import Override
-from matrixrun.config.repository import Library
-from matrixrun.config.source_value import Node
-from matrixrun.config.suite import Block, Source
+from matrixrun.config.repository import ConfigRepository
+from matrixrun.config.source_value import SourceValue
+from matrixrun.config.suite import Block, RawSuite
 from matrixrun.config.value_types import TEXT, check_fields
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.masking import masked_label
-from matrixrun.core.when import comparisons, is_glob
+from matrixrun.core.when import is_glob, parse_comparisons
 from matrixrun.matrix.ids import term
 
 
@@ -56,7 +63,7 @@ class Product:
 class Grid:
     """`fixed` is what the command line sets in every cell without being an axis."""
 
-    source: Source
+    source: RawSuite
     set: Layer
     adjust: tuple[Adjustment, ...]
     exclude: When
@@ -64,7 +71,7 @@ class Grid:
     products: tuple[Product, ...]
 
 
-def grids(source: Source, request: Request) -> list[Grid]:
+def grids(source: RawSuite, request: LoadedConfig) -> list[Grid]:
     overrides = {override.key: override for override in request.overrides}
     chosen = overrides.pop("case", None)
     if not source.cases:
@@ -81,15 +88,19 @@ def grids(source: Source, request: Request) -> list[Grid]:
     ]
 
 
-def _named(axis: str, node: Node, known: set[str]) -> str:
+def _named(axis: str, node: SourceValue, known: set[str]) -> str:
     name: str = TEXT.read(node, axis)
     if name not in known:
-        node.fail(f"the axis {axis} has no value {name!r}", nearest(name, known))
+        node.fail(f"the axis {axis} has no value {name!r}", spelling_hint(name, known))
     return name
 
 
 def _grid(
-    source: Source, case: str | None, block: Block, overrides: Mapping[str, Override], library: Library
+    source: RawSuite,
+    case: str | None,
+    block: Block,
+    overrides: Mapping[str, Override],
+    library: ConfigRepository,
 ) -> Grid:
     lengths = {name: len(axis.options) for name, axis in block.axes.items()}
     lengths |= {
@@ -108,13 +119,13 @@ def _grid(
             free = [_left_for(row, name, steps[name]) for name in given]
             own = [[step] for step in row if step.name not in given]
             products.append(Product([*first, *own, *free], True, node.where))
-    exclude = _when(Node(list(block.exclude), ""), source, library)
+    exclude = _when(SourceValue(list(block.exclude), ""), source, library)
     adjust = tuple(_adjustment(node, source, library) for node in block.adjust)
     return Grid(source, block.set, adjust, exclude, fixed, tuple(products))
 
 
 def _overridden(
-    source: Source, block: Block, overrides: Mapping[str, Override]
+    source: RawSuite, block: Block, overrides: Mapping[str, Override]
 ) -> tuple[dict[str, Axis], list[str], Layer]:
     """The axes under the overrides, the names of those that the command line gave, and what else it sets."""
     axes, given, fixed = dict(block.axes), {}, Layer()
@@ -122,7 +133,7 @@ def _overridden(
         if not override.values:
             inner = [] if name in keys.GROUPS else [key for key in axes if key.startswith(f"{name}.")]
             axes = {key: axis for key, axis in axes.items() if key not in (name, *inner)}
-            fixed += layer_of_override(override) if is_key(name) else Layer()
+            fixed += read_override(override) if is_key(name) else Layer()
         elif not is_key(name):
             if name in axes:
                 labels = [_named(name, node, source.paired[name]) for node in override.values]
@@ -131,10 +142,13 @@ def _overridden(
         elif override.sweep or name in axes:
             given[name] = Axis(name, read_options(name, override.values), override.where)
         else:
-            fixed += layer_of_override(override)
+            fixed += read_override(override)
     axes |= given
-    single = {each.key: Axis(each.key, (Option(None, Layer.of([each])),), each.node.where) for each in fixed}
-    require_apart([*sorted(axes.values(), key=lambda axis: not axis.paired), *single.values()])
+    single = {
+        each.key: Axis(each.key, (Option(None, Layer.from_assignments([each])),), each.node.where)
+        for each in fixed
+    }
+    require_disjoint_axes([*sorted(axes.values(), key=lambda axis: not axis.paired), *single.values()])
     return axes, list(given), fixed
 
 
@@ -155,7 +169,7 @@ def _step(name: str, option: Option) -> Step:
     return Step(name, label, term(name, label), option.layer)
 
 
-def _row(node: Node, source: Source, case: str | None, block: Block) -> list[Step] | None:
+def _row(node: SourceValue, source: RawSuite, case: str | None, block: Block) -> list[Step] | None:
     """None if the row is for another case."""
     steps = []
     for name, value in flatten(node.entries("a row of include"), whole=block.axes).items():
@@ -163,20 +177,20 @@ def _row(node: Node, source: Source, case: str | None, block: Block) -> list[Ste
             if _named(name, value, set(source.cases)) != case:
                 return None
         elif name in block.axes and not is_key(name):
-            steps.append(_step(name, block.axes[name].named(value)))
+            steps.append(_step(name, block.axes[name].find_option(value)))
         else:
             if not is_key(name):
                 keys.require(name, value.where, tuple(block.axes))
             steps.append(_step(name, read_option(name, value)))
-            steps[-1].layer.for_cells("in a row")
-    require_apart(Axis(step.name, (Option(step.label, step.layer),), node.where) for step in steps)
+            steps[-1].layer.require_cell_keys("in a row")
+    require_disjoint_axes(Axis(step.name, (Option(step.label, step.layer),), node.where) for step in steps)
     return steps
 
 
 def _clash(row: Sequence[Step], layer: Layer) -> bool:
     """Whether the row sets one of the layer's keys to another value."""
     return any(
-        own.written != other.written if own.key == other.key else overlap(own.key, other.key)
+        own.written != other.written if own.key == other.key else keys_overlap(own.key, other.key)
         for other in layer
         for step in row
         for own in step.layer
@@ -191,21 +205,21 @@ def _left_for(row: Sequence[Step], name: str, steps: Sequence[Step]) -> list[Ste
     return [step for step in steps if not _clash(row, step.layer)]
 
 
-def _adjustment(node: Node, source: Source, library: Library) -> Adjustment:
+def _adjustment(node: SourceValue, source: RawSuite, library: ConfigRepository) -> Adjustment:
     entries = node.entries("an item of adjust")
     check_fields(entries, ("when", "set"), "an item of adjust")
     if "set" not in entries:
         node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
-    when = _when(entries.get("when", Node(None, node.where)), source, library)
-    return Adjustment(when, read_layer(entries["set"].entries("set")).for_cells("adjusted"))
+    when = _when(entries.get("when", SourceValue(None, node.where)), source, library)
+    return Adjustment(when, read_layer(entries["set"].entries("set")).require_cell_keys("adjusted"))
 
 
-def _when(node: Node, source: Source, library: Library) -> When:
+def _when(node: SourceValue, source: RawSuite, library: ConfigRepository) -> When:
     """A suite's own conditions must name options and values that exist."""
     when = read_when(node, source.paired.__contains__)
-    for name, value in (pair for item in node.items() for pair in dotted(item.entries("a condition"))):
+    for name, value in (pair for item in node.items() for pair in dotted_items(item.entries("a condition"))):
         for each in value.items():
-            if not isinstance(each.value, str) or is_glob(each.value) or comparisons(each.value):
+            if not isinstance(each.value, str) or is_glob(each.value) or parse_comparisons(each.value):
                 continue
             if name in keys.CELL_GROUPS:
                 library.option(name, str(each.value), each)

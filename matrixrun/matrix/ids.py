@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from matrixrun.config.axis import is_text
+from matrixrun.config.axis import is_text_axis
 from matrixrun.core.cell import digest
 
 NO_AXES = "default"
@@ -24,7 +24,7 @@ def cell_id(terms: Mapping[str, str]) -> str:
 
 
 def term(name: str, value: Any) -> str:
-    text = _spell(value, is_text(name) if isinstance(value, str) else False)
+    text = _spell(value, is_text_axis(name) if isinstance(value, str) else False)
     if len(text) > MAX_VALUE:
         text = _spell(f"{str(value)[:60]}...{digest(value)}", True)
     return f"{name}={text}"

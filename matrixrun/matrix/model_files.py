@@ -24,7 +24,7 @@ _FRESH_SECONDS = 24 * 3600
 _CONFIGS = ("config.json", "params.json")
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_MOST_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
+_MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _stored_dtype(folder: Path) -> str | None:
     # A file that is damaged or only a Git LFS pointer leaves the type to the config.
     with contextlib.suppress(StopIteration, OSError, ValueError):
         with next(iter(sorted(folder.glob("*.safetensors")))).open("rb") as file:
-            header = file.read(min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES))
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
         for tensor in _parse("the header", header).values():
             match tensor:
                 case {"dtype": str(dtype), "shape": list(shape)}:

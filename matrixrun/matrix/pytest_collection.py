@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from matrixrun.config.layer import Assignment, Layer
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.grid import Step
@@ -59,13 +59,13 @@ class Collection:
     def _run(self, config: Config, arguments: list[str], log: Path, where: str) -> int:
         """With a cell's variables, since importing a test file may already start Ray or an engine."""
         from matrixrun.node import env_vars
-        from matrixrun.node.messages import Setup
+        from matrixrun.node.messages import NodeSetup
 
         environment, limit = config["environment"], config["timeout"]["total"] or None
         stated = environment["python"] and os.path.expanduser(environment["python"])  # noqa: PTH111
         python = (stated and shutil.which(self._cwd / stated if "/" in stated else stated)) or sys.executable
         work, cwd = str(log.parent), str(self._cwd)
-        setup = Setup(work=work, cwd=cwd, environ=os.environ, causes={}, log_cap=0)
+        setup = NodeSetup(work=work, cwd=cwd, environ=os.environ, causes={}, log_cap=0)
         env_vars.install_site(work)
         paths = [str(self._cwd / Path(path).expanduser()) for path in environment["paths"] or ()]
         env = {
@@ -97,5 +97,5 @@ class Collection:
 
 def _step(name: str, where: str) -> Step:
     """Not read as a suite's value is, since a test's parameters may hold `${`."""
-    assignment = Assignment(AXIS, tuple(AXIS.split(".")), name, Node(name, where))
+    assignment = Assignment(AXIS, tuple(AXIS.split(".")), name, SourceValue(name, where))
     return Step(AXIS, name, term(AXIS, name), Layer(values=(assignment,)))

@@ -4,20 +4,20 @@ import functools
 from collections.abc import Sequence
 
 from matrixrun.config.layer import Assignment
-from matrixrun.config.load import Request, layer_of_override
-from matrixrun.config.rules import Known, amended, read_rule
-from matrixrun.config.suite import Source, read_suite
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.config.load import LoadedConfig, read_override
+from matrixrun.config.rules import ParsedRule, apply_rule_changes, read_rule
+from matrixrun.config.suite import RawSuite, read_suite
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.rule import Rule
 
 
-class Rulebook:
-    def __init__(self, source: Source, request: Request) -> None:
+class SuiteRules:
+    def __init__(self, source: RawSuite, request: LoadedConfig) -> None:
         self._source = source
         self._request = request
-        self._read: dict[tuple[int, ...], tuple[Sequence[Assignment], tuple[Known, ...]]] = {}
+        self._read: dict[tuple[int, ...], tuple[Sequence[Assignment], tuple[ParsedRule, ...]]] = {}
 
-    def under(self, changes: Sequence[Assignment]) -> tuple[Known, ...]:
+    def under(self, changes: Sequence[Assignment]) -> tuple[ParsedRule, ...]:
         """The rules with these changes to their fields, in order of precedence."""
         signature = tuple(map(id, changes))
         if signature not in self._read:
@@ -30,22 +30,22 @@ class Rulebook:
         changes = self._request.base.rules + self._source.block.set.rules
         for override in self._request.overrides:
             if override.key.startswith("known_issues") and not override.sweep:
-                changes += layer_of_override(override).rules
+                changes += read_override(override).rules
         found = {each.rule.name: each.rule for each in self.under(changes)}
         for each in (each for _, known in self._read.values() for each in known):
             found.setdefault(each.rule.name, each.rule)
         return tuple(found.values())
 
-    def _rules(self, changes: Sequence[Assignment]) -> tuple[Known, ...]:
-        own = {draft.name for draft in self._source.drafts}
-        elsewhere = {draft.name for source in self._request.sources for draft in source.drafts} - own
+    def _rules(self, changes: Sequence[Assignment]) -> tuple[ParsedRule, ...]:
+        own = {draft.name for draft in self._source.raw_rules}
+        elsewhere = {draft.name for source in self._request.sources for draft in source.raw_rules} - own
         rules = []
-        for draft in amended(self._source.drafts, changes):
+        for draft in apply_rule_changes(self._source.raw_rules, changes):
             if "issue" not in draft.fields and draft.name in elsewhere:
                 continue
-            if not draft.fields.keys() & {"issue", "reason"} and (hint := nearest(draft.name, own)).endswith(
-                "?"
-            ):
+            if not draft.fields.keys() & {"issue", "reason"} and (
+                hint := spelling_hint(draft.name, own)
+            ).endswith("?"):
                 raise ConfigError(draft.where, f"there is no rule {draft.name!r} to change", hint)
             is_own = draft.where.rpartition(":")[0] == self._source.file
             rules.append(read_rule(draft, self._source.paired.__contains__ if is_own else self._is_axis))

@@ -17,14 +17,14 @@ from matrixrun.core.cell import Config, digest
 from matrixrun.node import env_vars
 from matrixrun.node.compile_cache import AttemptCache
 from matrixrun.node.devices import hardware
-from matrixrun.node.devices.gpu_monitor import GpuWatch
+from matrixrun.node.devices.gpu_monitor import GpuMonitor
 from matrixrun.node.environments import interpreter
-from matrixrun.node.fork_server_pool import Servers, ServerSpec
+from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
 from matrixrun.node.launch import Launcher, can_start_warm
 from matrixrun.node.locks import claim_ports
-from matrixrun.node.messages import Ended, Message, Order, Phase, Setup
+from matrixrun.node.messages import Message, NodeSetup, Phase, TaskRequest, TaskResult
 from matrixrun.node.outbox import Outbox
-from matrixrun.node.process_spec import Task, line_of
+from matrixrun.node.process_spec import ProcessSpec, line_of
 
 _DOWNLOADS_AT_ONCE = 2
 _SAMPLE_EVERY = 0.25
@@ -33,24 +33,24 @@ _IMPORTS_WITHIN = 600.0
 
 
 class Agent:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: NodeSetup) -> None:
         env_vars.install_site(setup.work)
         self._setup = setup
-        self._servers, self._launcher, self._outbox = Servers(setup), Launcher(setup), Outbox()
-        self._cards = hardware.find_cards(hardware.visible_ids(setup.environ)) or {}
-        self._watch = GpuWatch(self._cards, self._outbox.put)
+        self._servers, self._launcher, self._outbox = ForkServerPool(setup), Launcher(setup), Outbox()
+        self._cards = hardware.find_gpus(hardware.visible_ids(setup.environ)) or {}
+        self._watch = GpuMonitor(self._cards, self._outbox.put)
         self._watch.sample()
         self._threads = ThreadPoolExecutor(1024)
         self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         self._pythons: dict[str, str] = {}
-        self._probes: dict[str, Ended] = {}  # What the task `environment` found, by interpreter.
+        self._probes: dict[str, TaskResult] = {}  # What the task `environment` found, by interpreter.
         self._caches: dict[int, AttemptCache] = {}  # Those of the running attempts, by order.
         self._connections: set[socket.socket] = set()
         self._stopped = False
         self._heard = time.monotonic()
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
-    def accept(self, orders: Iterable[Order]) -> None:
+    def accept(self, orders: Iterable[TaskRequest]) -> None:
         for order in orders:
             (self._downloads if order.task == "download" else self._threads).submit(self._carry_out, order)
 
@@ -77,21 +77,21 @@ class Agent:
             if self._setup.folder is None and time.monotonic() - self._heard > _RUNNER_LOST_AFTER:
                 self._end_tasks()
 
-    def _carry_out(self, order: Order) -> None:
+    def _carry_out(self, order: TaskRequest) -> None:
         start, stem = time.time(), self._launcher.stem(order)
         out = Path(stem)
         try:
             out.mkdir(parents=True, exist_ok=True)
             self._watch.enter(order)
             if self._stopped:
-                ended = Ended(id=order.id, start=start, end=start, ending="interrupted")
+                ended = TaskResult(id=order.id, start=start, end=start, ending="interrupted")
             else:
                 ended = self._attempt(order) if order.task == "attempt" else self._prepare(order)
         except Exception as error:
             cause = Cause(
                 type=type(error).__name__, message=f"could not be started: {error}", kind="resources"
             )
-            ended = Ended(id=order.id, start=start, end=start, ending="error", cause=cause)
+            ended = TaskResult(id=order.id, start=start, end=start, ending="error", cause=cause)
         ended = self._watch.leave(ended)
         with contextlib.suppress(OSError):
             out.rmdir()
@@ -105,7 +105,7 @@ class Agent:
             self._outbox.move_files(Path(self._setup.work, "files"), [log, stacks, out])
         self._outbox.put(dataclasses.replace(ended, end=time.time(), **found))  # type: ignore[arg-type]
 
-    def _prepare(self, order: Order) -> Ended:
+    def _prepare(self, order: TaskRequest) -> TaskResult:
         launcher, config = self._launcher, order.config
         server = launcher.server(config, "", warm=False)
         if order.task == "download":
@@ -122,7 +122,7 @@ class Agent:
             self._probes[python] = ended
         return ended
 
-    def _attempt(self, order: Order) -> Ended:
+    def _attempt(self, order: TaskRequest) -> TaskResult:
         python = self._python(order.config)
         import_path = [*self._launcher.import_path(order.config), *self._probes[python].import_path]
         cache = AttemptCache(self._setup, order, import_path, self._platform(order, python))
@@ -139,7 +139,7 @@ class Agent:
                 del self._caches[order.id]
         return cache.finish(ended, list(self._caches.values()))
 
-    def _platform(self, order: Order, python: str) -> str:
+    def _platform(self, order: TaskRequest, python: str) -> str:
         """Describe the interpreter and the hardware that the attempt's code is compiled for."""
         cards = [self._cards[gpu].gpu for gpu in order.gpus if gpu in self._cards]
         gpus = sorted({f"{gpu.name} {gpu.capability}" for gpu in cards})
@@ -148,7 +148,7 @@ class Agent:
     def _python(self, config: Config) -> str:
         return self._pythons[environment_key(config)]
 
-    def _supervise(self, order: Order, server: ServerSpec, task: Task) -> Ended:
+    def _supervise(self, order: TaskRequest, server: ServerSpec, task: ProcessSpec) -> TaskResult:
         start, slowdowns = time.time(), []
         problem = "the attempt's supervisor was killed"
         with self._servers.connect(server) as (connection, folder), contextlib.suppress(ConnectionError):
@@ -165,11 +165,13 @@ class Agent:
                 else:
                     return _ended(order, message["ended"], slowdowns)
         if self._stopped:
-            return Ended(id=order.id, start=start, end=start, ending="interrupted")
+            return TaskResult(id=order.id, start=start, end=start, ending="interrupted")
         cause = Cause(type="SupervisorLost", message=problem, kind="crash")
-        return Ended(id=order.id, start=start, end=start, ending="error", cause=cause, warm=task.warm)
+        return TaskResult(id=order.id, start=start, end=start, ending="error", cause=cause, warm=task.warm)
 
-    def _converse(self, connection: socket.socket, task: Task, folder: Path) -> Iterator[dict[str, Any]]:
+    def _converse(
+        self, connection: socket.socket, task: ProcessSpec, folder: Path
+    ) -> Iterator[dict[str, Any]]:
         if problem := self._await_server(connection, task, folder):
             yield {"broken": problem}
             return
@@ -183,7 +185,7 @@ class Agent:
         finally:
             self._connections.discard(connection)
 
-    def _await_server(self, connection: socket.socket, task: Task, folder: Path) -> str | None:
+    def _await_server(self, connection: socket.socket, task: ProcessSpec, folder: Path) -> str | None:
         """Wait for the server to finish its imports. Returns what went wrong, if it does not."""
         limit = (
             min(task.timeout["total"] or _IMPORTS_WITHIN, _IMPORTS_WITHIN) if task.warm else _IMPORTS_WITHIN
@@ -202,10 +204,10 @@ class Agent:
         return "the fork server did not finish its imports"
 
 
-def start_ahead(setup: Setup, configs: Iterable[Config]) -> Servers:
+def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerPool:
     """Start the servers that these cells will ask for, where no environment has to be built first."""
     env_vars.install_site(setup.work)
-    servers, launcher = Servers(setup), Launcher(setup)
+    servers, launcher = ForkServerPool(setup), Launcher(setup)
     for config in configs:
         python, build = interpreter(config["environment"], setup)
         for warm in {False, not build and can_start_warm(config)}:
@@ -223,8 +225,8 @@ def environment_key(config: Config) -> str:
     return digest([environment["python"], environment["packages"]])
 
 
-def _ended(order: Order, told: dict[str, Any], slowdowns: list[Slowdown]) -> Ended:
+def _ended(order: TaskRequest, told: dict[str, Any], slowdowns: list[Slowdown]) -> TaskResult:
     told["cause"] = told["cause"] and Cause(**told["cause"])
     told["leaks"] = tuple(Leak(**leak) for leak in told["leaks"])
     told["notes"] = tuple(told["notes"])
-    return Ended(id=order.id, end=told["start"], slowdowns=tuple(slowdowns), **told)
+    return TaskResult(id=order.id, end=told["start"], slowdowns=tuple(slowdowns), **told)

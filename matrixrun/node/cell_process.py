@@ -14,10 +14,10 @@ from typing import NoReturn
 from matrixrun.cell import channel
 from matrixrun.cell.main import main
 from matrixrun.core.cause import Cause
-from matrixrun.node.process_spec import Task
+from matrixrun.node.process_spec import ProcessSpec
 
 
-def become_cell(task: Task, output: int, warm: bool) -> NoReturn:
+def become_cell(task: ProcessSpec, output: int, warm: bool) -> NoReturn:
     status = 1
     try:
         _enter(task, output)
@@ -28,7 +28,7 @@ def become_cell(task: Task, output: int, warm: bool) -> NoReturn:
         os._exit(status)
 
 
-def _enter(task: Task, output: int) -> None:
+def _enter(task: ProcessSpec, output: int) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
@@ -42,7 +42,7 @@ def _enter(task: Task, output: int) -> None:
     os.chdir(task.cwd)
 
 
-def _execute(task: Task) -> int:
+def _execute(task: ProcessSpec) -> int:
     # Python ignores these two, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -58,7 +58,7 @@ def _execute(task: Task) -> int:
         return 127
 
 
-def _run_here(task: Task) -> int:
+def _run_here(task: ProcessSpec) -> int:
     sys.path[:0] = [path for path in task.paths if path not in sys.path]
     importlib.invalidate_caches()
     if tempfile := sys.modules.get("tempfile"):

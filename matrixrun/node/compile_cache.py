@@ -18,7 +18,7 @@ from matrixrun.node.cache_paths import interchangeable_path
 from matrixrun.node.code_version import UnknownCode, code_version
 from matrixrun.node.compile_store import FORMAT, CompileStore, Entry, EntryId
 from matrixrun.node.folders import cache_folder, remove_tree
-from matrixrun.node.messages import Ended, Order, Setup
+from matrixrun.node.messages import NodeSetup, TaskRequest, TaskResult
 
 _TRITON_KERNEL = re.compile(r"triton/[^/]+/__grp__[^/]*\.json")
 _NOT_STORED = (".lock", ".tmp", ".log")
@@ -33,7 +33,9 @@ def open_store(environ: Mapping[str, str], max_bytes: int) -> CompileStore:
 class AttemptCache:
     """The cache folder of one attempt. Call `seed` before the attempt starts, and `finish` after it."""
 
-    def __init__(self, setup: Setup, order: Order, import_path: Sequence[str], platform: str) -> None:
+    def __init__(
+        self, setup: NodeSetup, order: TaskRequest, import_path: Sequence[str], platform: str
+    ) -> None:
         self._setup, self._order, self._import_path, self._platform = setup, order, import_path, platform
         self._store = open_store(setup.environ, setup.compile_cache_size)
         self.folder = interchangeable_path(f"{os.path.realpath(setup.work)}/{order.id}-cache")
@@ -58,7 +60,7 @@ class AttemptCache:
         self._copied = _files_in(self.folder)
         self._is_open = mode in ("seeded", "shared") and not self._problems
 
-    def finish(self, ended: Ended, running: Sequence["AttemptCache"]) -> Ended:
+    def finish(self, ended: TaskResult, running: Sequence["AttemptCache"]) -> TaskResult:
         """Save what a passing attempt compiled, and return `ended` with what the cache did for it."""
         with self._lock:
             self._is_open = False

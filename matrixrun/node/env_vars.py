@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from matrixrun.cell import loopback
-from matrixrun.node.messages import Setup
+from matrixrun.node.messages import NodeSetup
 
 # What Ray gives its workers and jobs. A Ray inside the cell would take these for its own.
 _OF_OUTER_RAY = (
@@ -31,7 +31,7 @@ def install_site(work: str) -> None:
         (site / "sitecustomize.py").symlink_to(loopback.__file__)
 
 
-def base_variables(setup: Setup, python: str) -> dict[str, str]:
+def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
     inherited = {name: value for name, value in setup.environ.items() if not name.startswith(_OF_OUTER_RAY)}
     return {
         "PYTHONUNBUFFERED": "1",
@@ -48,12 +48,12 @@ def base_variables(setup: Setup, python: str) -> dict[str, str]:
     }
 
 
-def search_path(setup: Setup, python: str) -> str:
+def search_path(setup: NodeSetup, python: str) -> str:
     """`python` in a command means the cell's interpreter."""
     return f"{python.rpartition('/')[0]}{os.pathsep}{setup.environ.get('PATH', os.defpath)}"
 
 
-def python_path(setup: Setup, paths: Iterable[str], env: Mapping[str, str]) -> str:
+def python_path(setup: NodeSetup, paths: Iterable[str], env: Mapping[str, str]) -> str:
     inherited = env.get("PYTHONPATH", setup.environ.get("PYTHONPATH", "")).split(os.pathsep)
     # A server runs in a folder of its own, where a relative entry would mean something else.
     absolute = [str(Path(setup.cwd, entry)) for entry in inherited if entry]

@@ -17,12 +17,12 @@ from matrixrun.cell import channel
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import digest
 from matrixrun.node.folders import cache_folder, locked, remove_tree
-from matrixrun.node.messages import Setup
+from matrixrun.node.messages import NodeSetup
 
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|reports|.*\.egg-info")
 
 
-def interpreter(environment: Mapping[str, Any], setup: Setup) -> tuple[str, list[str] | None]:
+def interpreter(environment: Mapping[str, Any], setup: NodeSetup) -> tuple[str, list[str] | None]:
     """The cell's Python, and the command that builds it if it has to be built."""
     python, packages = environment["python"], environment["packages"]
     is_version = bool(python and re.fullmatch(r"\d+(\.\d+)*", python))
@@ -48,7 +48,7 @@ def find_tool(name: str) -> str | None:
     return str(beside) if beside.exists() else shutil.which(name)
 
 
-def _requirement(name: str, text: str | None, setup: Setup) -> str:
+def _requirement(name: str, text: str | None, setup: NodeSetup) -> str:
     if not text or text in ("*", "latest"):
         return name
     if source := _local_source(text, setup):
@@ -58,7 +58,7 @@ def _requirement(name: str, text: str | None, setup: Setup) -> str:
     return f"{name}=={text}" if text[0].isalnum() else f"{name}{text}"
 
 
-def _local_source(text: str | None, setup: Setup) -> Path | None:
+def _local_source(text: str | None, setup: NodeSetup) -> Path | None:
     if text and "://" not in text and (text[0] == "." or "/" in text or text.endswith((".whl", ".tar.gz"))):
         return Path(setup.cwd, os.path.expanduser(text)).resolve()  # noqa: PTH111
     return None

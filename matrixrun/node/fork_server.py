@@ -23,9 +23,9 @@ from typing import Any, NoReturn
 
 from matrixrun.cell import main as cell
 from matrixrun.cell import processes
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node.folders import identity
-from matrixrun.node.process_spec import Task, line_of
+from matrixrun.node.process_spec import ProcessSpec, line_of
 from matrixrun.node.supervisor import Supervisor
 
 _LIFELINE = 0
@@ -37,7 +37,7 @@ def main() -> None:
     folder, listener = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
     processes.detach()
-    processes.adopt_orphans()
+    processes.become_subreaper()
     spec = json.loads(sys.stdin.buffer.readline())
     if server := os.fork():
         listener.close()
@@ -57,7 +57,7 @@ def _guard(server: int, address: Path, inode: list[int], work: str) -> NoReturn:
     if identity(address) == inode:
         address.unlink(missing_ok=True)
     # Supervisors take SIGTERM as the order to stop, and clean up shared memory, which the guard cannot.
-    tree = processes.living()
+    tree = processes.live_descendants()
     processes.send([each for each in tree if each.parent in (os.getpid(), server)], signal.SIGTERM)
     processes.wait_until(lambda: not processes.reap()[1], _SUPERVISORS_END_WITHIN)
     processes.kill_descendants()
@@ -66,8 +66,8 @@ def _guard(server: int, address: Path, inode: list[int], work: str) -> NoReturn:
 
 
 def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
-    processes.adopt_orphans()
-    patterns = Patterns(spec["causes"])
+    processes.become_subreaper()
+    patterns = ErrorPatterns(spec["causes"])
     began = time.monotonic()
     cold_because = _preload(spec)
     import_seconds = round(time.monotonic() - began, 3)
@@ -84,7 +84,7 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
         for descriptor, _ in poll.poll():
             if descriptor == signals.reader:
                 signals.take()
-                _bury(supervisors)
+                _reap_supervisors(supervisors)
                 continue
             connection = listener.accept()[0]
             if pid := os.fork():
@@ -96,7 +96,7 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
             _supervise(connection, patterns, cold_because, import_seconds)
 
 
-def _bury(supervisors: dict[int, socket.socket]) -> None:
+def _reap_supervisors(supervisors: dict[int, socket.socket]) -> None:
     for pid, status in processes.reap()[0].items():
         if connection := supervisors.pop(pid, None):
             if status:
@@ -106,7 +106,7 @@ def _bury(supervisors: dict[int, socket.socket]) -> None:
 
 
 def _supervise(
-    connection: socket.socket, patterns: Patterns, cold_because: str | None, import_seconds: float
+    connection: socket.socket, patterns: ErrorPatterns, cold_because: str | None, import_seconds: float
 ) -> NoReturn:
     status = 1
     try:
@@ -116,7 +116,7 @@ def _supervise(
             )
         )
         with connection.makefile("rb") as stream:
-            task = Task(**json.loads(stream.readline()))
+            task = ProcessSpec(**json.loads(stream.readline()))
         Supervisor(connection, task, patterns, task.warm and not cold_because).run()
         status = 0
     except BaseException as error:

@@ -13,11 +13,11 @@ from typing import Any
 from matrixrun.core.cell import digest
 from matrixrun.node.env_vars import base_variables, cache_variables
 from matrixrun.node.folders import identity
-from matrixrun.node.messages import Setup
+from matrixrun.node.messages import NodeSetup
 from matrixrun.node.process_spec import line_of
 
 # One with an engine imported takes about 1 GB.
-_MOST_IDLE = 4
+_MAX_IDLE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +30,10 @@ class ServerSpec:
     paths: tuple[str, ...] = ()
 
 
-class Servers:
+class ForkServerPool:
     """A server is found by its socket, so one that the runner started ahead serves the node too."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: NodeSetup) -> None:
         self._setup = setup
         self._lock = threading.Lock()
         self._started: list[subprocess.Popen[bytes]] = []
@@ -105,7 +105,7 @@ class Servers:
             server.wait()
 
     def _retire_oldest(self) -> None:
-        for folder in [folder for folder, users in self._users.items() if not users][:-_MOST_IDLE]:
+        for folder in [folder for folder, users in self._users.items() if not users][:-_MAX_IDLE]:
             self.retire(folder)
             del self._users[folder]
             for server in [server for server in self._started if server.poll() is not None]:

@@ -25,7 +25,7 @@ class Janitor:
             start_new_session=True,
         )
 
-    def entrust(self, tree: Iterable[processes.Process]) -> None:
+    def register(self, tree: Iterable[processes.Process]) -> None:
         assert self._process.stdin is not None
         self._process.stdin.write(b"".join(b"%d %d\n" % (each.pid, each.born) for each in tree))
         self._process.stdin.flush()

@@ -12,8 +12,8 @@ from matrixrun.core.secrets import find_secrets
 from matrixrun.node import env_vars
 from matrixrun.node.environments import find_tool
 from matrixrun.node.fork_server_pool import ServerSpec
-from matrixrun.node.messages import Order, Setup
-from matrixrun.node.process_spec import Task
+from matrixrun.node.messages import NodeSetup, TaskRequest
+from matrixrun.node.process_spec import ProcessSpec
 
 # A download prints nothing for long stretches, and how long it may take has nothing to do with the cell.
 _PREPARATION_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
@@ -24,7 +24,7 @@ def can_start_warm(config: Config) -> bool:
 
 
 class Launcher:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: NodeSetup) -> None:
         self._setup = setup
         self._secrets = find_secrets(setup.environ)
         self._py_spy = find_tool("py-spy")
@@ -43,8 +43,8 @@ class Launcher:
         return ServerSpec(python=python, variables=env, config=needed, paths=self._paths(config))
 
     def task(
-        self, order: Order, python: str, own: dict[str, str], command: Sequence[str] | None = None
-    ) -> Task:
+        self, order: TaskRequest, python: str, own: dict[str, str], command: Sequence[str] | None = None
+    ) -> ProcessSpec:
         """`own` are variables for what the attempt has claimed. `command` replaces the order's."""
         setup, config = self._setup, order.config
         scratch, stem = f"{setup.work}/{order.id}", self.stem(order)
@@ -52,7 +52,7 @@ class Launcher:
         attempt = order.task == "attempt"
         if attempt and config["driver"] == "command":
             command = config["command"]
-        return Task(
+        return ProcessSpec(
             command=command or [python, "-m", "matrixrun.node.entry", order.task],
             variables={
                 "PATH": env_vars.search_path(setup, python),
@@ -82,7 +82,7 @@ class Launcher:
             py_spy=self._py_spy,
         )
 
-    def stem(self, order: Order) -> str:
+    def stem(self, order: TaskRequest) -> str:
         return f"{self._setup.folder or f'{self._setup.work}/files'}/{order.stem}"
 
     def shared(self, python: str) -> str:

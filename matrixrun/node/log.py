@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from matrixrun.core.cause import Cause
-from matrixrun.diagnose.analyser import Analyser
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.analyser import LogAnalyser
+from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node.masking import Masker
 
 _CUT = b"\n[matrixrun: output was left out here, to keep this log under reports.log_cap]\n"
@@ -27,7 +27,7 @@ class _Piece(NamedTuple):
 class Log:
     """Whole up to the cap. Past it: the head, the lines around the cause, and the tail."""
 
-    def __init__(self, path: str, cap: int, secrets: Mapping[str, str], patterns: Patterns) -> None:
+    def __init__(self, path: str, cap: int, secrets: Mapping[str, str], patterns: ErrorPatterns) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         self._cap, self._head_size, self._excerpt_size = cap, cap // 4, min(cap // 8, 1 << 18)
         self._tail_size = cap - self._head_size - self._excerpt_size - 2 * len(_CUT)
@@ -38,7 +38,7 @@ class Log:
         self._dropped = _Piece(1, b"")
         self._excerpt: _Piece | None = None
         self._excerpt_for = 0
-        self.analyser = Analyser(patterns)
+        self.analyser = LogAnalyser(patterns)
         self.write_error: str | None = None
 
     def write(self, chunk: bytes) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from matrixrun.cell import outputs
-from matrixrun.core.secrets import mask_of, spellings
+from matrixrun.core.secrets import placeholder, spellings
 
 _BLOCK = 1 << 20
 _JSON_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*"?')
@@ -24,7 +24,7 @@ class Masker:
 
     def __init__(self, secrets: Mapping[str, str], *, same_length: bool = False) -> None:
         self._masks = {
-            (spelt := os.fsencode(each)): b"*" * len(spelt) if same_length else os.fsencode(mask_of(name))
+            (spelt := os.fsencode(each)): b"*" * len(spelt) if same_length else os.fsencode(placeholder(name))
             for name, value in secrets.items()
             for each in spellings(value)
         }

@@ -12,7 +12,7 @@ from matrixrun.core.compile_ids import CompileIds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class NodeSetup:
     """`folder` is the run's where the node can write to it; else files travel as messages.
 
     `moved` says where each of the runner's folders is on the node, if it is not the same machine.
@@ -32,7 +32,7 @@ class Setup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class TaskRequest:
     """`stem` names its files in the run's folder: STEM.log, STEM.stacks.txt and the folder STEM."""
 
     id: int
@@ -59,7 +59,7 @@ class Overrun:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ended:
+class TaskResult:
     """`foreign` is the most memory that strangers held on one of its GPUs, as a share of the card.
 
     `overruns` are those of its neighbours while it ran. It has none if it exceeded its own budget too.
@@ -93,7 +93,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class GpuUse:
+class GpuUsage:
     """`foreign` bytes are in use outside the budgets of the running cells."""
 
     gpu: str
@@ -108,4 +108,4 @@ class FilePart:
     data: bytes
 
 
-Message = Ended | Phase | GpuUse | FilePart
+Message = TaskResult | Phase | GpuUsage | FilePart

@@ -9,7 +9,7 @@ from matrixrun.node.folders import remove_tree
 from matrixrun.node.messages import FilePart, Message, Phase
 
 _PART = 4 * 2**20
-_MOST_WAITING = 4 * _PART
+_MAX_WAITING = 4 * _PART
 
 
 class Outbox:
@@ -21,7 +21,7 @@ class Outbox:
     def put(self, message: Message) -> None:
         with self._changed:
             if isinstance(message, FilePart):
-                self._changed.wait_for(lambda: self._bytes < _MOST_WAITING)
+                self._changed.wait_for(lambda: self._bytes < _MAX_WAITING)
                 self._bytes += len(message.data)
             self._messages.append(message)
             # Nothing waits for a phase, and a call through Ray costs as much as a short cell.

@@ -13,14 +13,14 @@ _MEMORY_EVERY = 3.0
 _DISMISSALS = (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT)
 
 
-class Census:
+class ProcessMonitor:
     """`pids` are those of the last count. `due` is when to count again."""
 
     def __init__(self, root: int, first: float) -> None:
         self.pids, self.peak_memory = [root], 0
         self.due = self._memory_due = first
         self._zombies: set[int] = set()
-        self._mourned: set[int] = set()
+        self._reported_dead: set[int] = set()
         self._names: dict[int, str] = {}
 
     def count(self, now: float) -> list[Cause]:
@@ -29,8 +29,8 @@ class Census:
         self.pids, self.due = [each.pid for each in tree], now + _EVERY
         zombies = {each.pid: each.status for each in tree if each.dead and each.status}
         deaths = [
-            self.death_of(pid, zombies[pid])
-            for pid in (zombies.keys() & self._zombies) - self._mourned
+            self.exit_cause(pid, zombies[pid])
+            for pid in (zombies.keys() & self._zombies) - self._reported_dead
             # One that was never seen alive and exited by itself is a probe, and no rank.
             if pid in self._names or os.WIFSIGNALED(zombies[pid])
         ]
@@ -41,12 +41,12 @@ class Census:
             self.peak_memory = max(self.peak_memory, processes.memory_of(tree))
         return [death for death in deaths if death]
 
-    def weigh_soon(self) -> None:
+    def sample_memory_soon(self) -> None:
         self._memory_due = 0.0
 
-    def death_of(self, pid: int, status: int) -> Cause | None:
+    def exit_cause(self, pid: int, status: int) -> Cause | None:
         name = self._names.pop(pid, None)
-        self._mourned.add(pid)
+        self._reported_dead.add(pid)
         if os.WIFSIGNALED(status) and os.WTERMSIG(status) in _DISMISSALS:
             return None
         return exit_status.of_status(status, f"process {pid}" + (f" ({name})" if name else ""))

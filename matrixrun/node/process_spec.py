@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class ProcessSpec:
     """Runs `command`, unless it is `warm` and the server has its imports done.
 
     `variables` go on top of the server's environment. A task that `reports` passes only by sending a

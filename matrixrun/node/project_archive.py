@@ -7,14 +7,14 @@ import time
 import zipfile
 from pathlib import Path
 
-from matrixrun.node.messages import Setup
+from matrixrun.node.messages import NodeSetup
 
 WORKING_FOLDER = "project"
 # Ray sets these for its workers, and they would hold a cell to one thread.
 _OF_A_WORKER = {"OMP_NUM_THREADS": "1"}
 
 
-def settle(setup: Setup, project: bytes, work: str) -> Setup:
+def unpack_project(setup: NodeSetup, project: bytes, work: str) -> NodeSetup:
     """The runner's setup as it holds on this node."""
     with zipfile.ZipFile(io.BytesIO(project)) as archive:
         for member in archive.infolist():

@@ -7,13 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from matrixrun.cell import processes
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 
 _SHM = Path("/dev/shm")
 _CLONE_NEWNS = 0x20000
 _MS_NOSUID, _MS_NODEV, _MS_BIND, _MS_REC, _MS_SLAVE = 2, 4, 4096, 16384, 1 << 19
 _IPC_RMID = 0
-_MOST_BOUND = 500
+_MAX_BOUND = 500
 
 
 class SharedMemory:
@@ -44,7 +44,7 @@ class SharedMemory:
             path = _SHM / name
             with contextlib.suppress(OSError):
                 found = path.lstat()
-                detail = f"{path} ({size(found.st_size)})"
+                detail = f"{path} ({format_size(found.st_size)})"
                 if self._private:
                     removed.append(detail)  # It goes with the file system, when the supervisor exits.
                 elif inode in self._inodes_seen and inode not in in_use:
@@ -62,7 +62,7 @@ class SharedMemory:
                 segment, length, creator, users, changed = (int(fields[i]) for i in (1, 3, 4, 6, 13))
                 ours = creator in self._pids_seen and changed >= self._began - 1 and not users
                 if ours and processes.libc.shmctl(segment, _IPC_RMID, None) == 0:
-                    removed.append(f"System V segment {segment} ({size(length)})")
+                    removed.append(f"System V segment {segment} ({format_size(length)})")
         return removed
 
 
@@ -76,7 +76,7 @@ def _entries() -> dict[str, int]:
 
 def _make_private(existing: Collection[str]) -> bool:
     mount = processes.libc.mount
-    if len(existing) > _MOST_BOUND or not _SHM.is_dir() or processes.libc.unshare(_CLONE_NEWNS):
+    if len(existing) > _MAX_BOUND or not _SHM.is_dir() or processes.libc.unshare(_CLONE_NEWNS):
         return False
     if mount(None, b"/", None, _MS_REC | _MS_SLAVE, None):
         return False

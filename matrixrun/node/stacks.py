@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from matrixrun.cell.processes import Process, read
 
-_MOST_PROCESSES = 64
+_MAX_PROCESSES = 64
 _SECONDS_EACH = 10
 
 
@@ -14,7 +14,7 @@ def dump_stacks(tree: Sequence[Process], py_spy: str | None) -> tuple[str, str |
     """The text to keep, and a note if a Python stack could not be read."""
     py_spy = py_spy or shutil.which("py-spy")
     sections, note = [], None
-    for each in tree[:_MOST_PROCESSES]:
+    for each in tree[:_MAX_PROCESSES]:
         if b"python" not in read(each.pid, "maps"):
             waiting = read(each.pid, "wchan").decode(errors="replace").strip("0")
             text = "Not a Python process." + (f" It waits in {waiting}." if waiting else "")
@@ -24,8 +24,8 @@ def dump_stacks(tree: Sequence[Process], py_spy: str | None) -> tuple[str, str |
             text, problem = _ask(py_spy, each.pid)
             note = problem or note
         sections.append(f"== pid {each.pid}, child of {each.parent}: {each.command}\n{text.strip()}\n")
-    if len(tree) > _MOST_PROCESSES:
-        sections.append(f"== and {len(tree) - _MOST_PROCESSES} more processes\n")
+    if len(tree) > _MAX_PROCESSES:
+        sections.append(f"== and {len(tree) - _MAX_PROCESSES} more processes\n")
     return "\n".join(sections), note
 
 

@@ -15,14 +15,14 @@ from typing import Any
 from matrixrun.cell import processes
 from matrixrun.core.attempt import Ending
 from matrixrun.core.cause import Cause
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node import exit_status
 from matrixrun.node.cell_process import become_cell
 from matrixrun.node.folders import remove_tree
 from matrixrun.node.log import Log
 from matrixrun.node.masking import Masker, mask_files
-from matrixrun.node.process_monitor import Census
-from matrixrun.node.process_spec import Task, line_of
+from matrixrun.node.process_monitor import ProcessMonitor
+from matrixrun.node.process_spec import ProcessSpec, line_of
 from matrixrun.node.shared_memory import SharedMemory
 from matrixrun.node.stacks import dump_stacks
 from matrixrun.node.watchdog import Alarm, Watchdog
@@ -32,16 +32,18 @@ _SHUTDOWN_GRACE = 2.0
 _TERM_GRACE = 2.0
 _PIPE_SIZE = 1 << 18
 _F_SETPIPE_SZ = 1031  # A Python built against an old C library, as conda's are, lacks the name.
-_MOST_LEAKS = 20
+_MAX_LEAKS = 20
 
 
 class Supervisor:
     """Ends the task early when the node closes `connection`, which it also does by dying."""
 
-    def __init__(self, connection: socket.socket, task: Task, patterns: Patterns, warm: bool) -> None:
+    def __init__(
+        self, connection: socket.socket, task: ProcessSpec, patterns: ErrorPatterns, warm: bool
+    ) -> None:
         self._connection, self._task, self._warm = connection, task, warm
         os.setsid()
-        processes.adopt_orphans()
+        processes.become_subreaper()
         self._signals = processes.Signals(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._shm = SharedMemory()
         Path(task.scratch).mkdir()
@@ -59,7 +61,7 @@ class Supervisor:
         self._result: dict[str, Any] | None = None
         self._status: int | None = None
         self._has_children, self._stopped = True, False
-        self._census = Census(self._pid, time.monotonic() + _TICK)
+        self._census = ProcessMonitor(self._pid, time.monotonic() + _TICK)
         self._fatal_lines, self._fatal_at = 0, 0.0
         self._death: Cause | None = None
         self._leaks: list[dict[str, Any]] = []
@@ -124,13 +126,13 @@ class Supervisor:
                 self._poll.unregister(descriptor)
             elif chunk := os.read(descriptor, _PIPE_SIZE):
                 self._log.write(chunk)
-                self._watchdog.hear_output(chunk, time.monotonic())
+                self._watchdog.on_output(chunk, time.monotonic())
             else:
                 self._poll.unregister(descriptor)
         ended, self._has_children = processes.reap()
         self._status = ended.pop(self._pid, self._status)
         for pid, status in ended.items():
-            if os.WIFSIGNALED(status) and (death := self._census.death_of(pid, status)):
+            if os.WIFSIGNALED(status) and (death := self._census.exit_cause(pid, status)):
                 self._hear_death(death)
         self._read_channel()
         return bool(chunk)
@@ -142,39 +144,43 @@ class Supervisor:
                 message = dict(json.loads(line))
             except (ValueError, TypeError):
                 continue
-            self._watchdog.hear_progress(time.monotonic())
+            self._watchdog.on_progress(time.monotonic())
             if message.get("phase", self._phase) != self._phase:
                 self._phase = str(message["phase"])
                 self._tell(phase=self._phase)
-                self._census.weigh_soon()  # The end of loading is when a short cell holds most.
+                self._census.sample_memory_soon()  # The end of loading is when a short cell holds most.
             if leak := message.get("leak"):
                 self._leak(leak["kind"], [leak["detail"]])
             if "result" in message:
                 self._result = message["result"]
-                self._watchdog.hear_result(time.monotonic())
+                self._watchdog.on_result(time.monotonic())
 
     def _watch(self) -> None:
         now, analyser = time.monotonic(), self._log.analyser
         if now >= self._census.due and self._status is None:
             self._take_census(now)
-        if analyser.fatal_lines > self._fatal_lines:
-            self._fatal_lines, self._fatal_at = analyser.fatal_lines, now
+        if analyser.fatal_error_count > self._fatal_lines:
+            self._fatal_lines, self._fatal_at = analyser.fatal_error_count, now
             # A lone process that prints a traceback and lives on has handled it. Nobody waits for it.
-            if analyser.ranked or len(self._census.pids) > 1 or len(processes.descendants(os.getpid())) > 1:
-                self._watchdog.hear_trouble(now)
+            if (
+                analyser.worker_failed
+                or len(self._census.pids) > 1
+                or len(processes.descendants(os.getpid())) > 1
+            ):
+                self._watchdog.on_error(now)
 
     def _take_census(self, now: float) -> None:
         for death in self._census.count(now):
             self._hear_death(death)
         self._shm.observe(self._census.pids)
         # A cell that has collected its failed child, and has no other, waits for nobody.
-        if len(self._census.pids) == 1 and not (self._death or self._log.analyser.ranked):
-            self._watchdog.hear_all_clear()
+        if len(self._census.pids) == 1 and not (self._death or self._log.analyser.worker_failed):
+            self._watchdog.on_recovery()
 
     def _hear_death(self, death: Cause) -> None:
         if not (self._death and self._watchdog.troubled):
             self._death = death
-        self._watchdog.hear_trouble(time.monotonic())
+        self._watchdog.on_error(time.monotonic())
 
     def _conclude(self, alarm: Alarm | None) -> tuple[Ending, Cause | None]:
         """Decided before anything is killed, so that no complaint about the kill becomes the cause."""
@@ -206,7 +212,7 @@ class Supervisor:
         return exit_status.after_alarm(alarm, self._phase, fault)
 
     def _save_stacks(self) -> None:
-        text, note = dump_stacks(processes.living(), self._task.py_spy)
+        text, note = dump_stacks(processes.live_descendants(), self._task.py_spy)
         masker = Masker(self._task.secrets)
         with contextlib.suppress(OSError):
             Path(f"{self._task.stem}.stacks.txt").write_bytes(masker.whole(text.encode()))
@@ -214,7 +220,7 @@ class Supervisor:
 
     def _clear_away(self, blame: bool) -> None:
         if self._has_children:
-            left = processes.living()
+            left = processes.live_descendants()
             self._shm.observe([each.pid for each in left])
             if blame:
                 self._leak("process", [f"pid {each.pid}: {each.command}" for each in left])
@@ -227,13 +233,13 @@ class Supervisor:
         if blame:
             self._leak("shm", removed)
         if doubtful:
-            names = ", ".join(doubtful[:_MOST_LEAKS])
+            names = ", ".join(doubtful[:_MAX_LEAKS])
             self._notes.append(f"Left alone, since it may belong to someone else: {names}.")
         remove_tree(self._task.scratch)
 
     def _leak(self, kind: str, details: list[str]) -> None:
-        if len(details) > _MOST_LEAKS:
-            details = [*details[:_MOST_LEAKS], f"and {len(details) - _MOST_LEAKS} more"]
+        if len(details) > _MAX_LEAKS:
+            details = [*details[:_MAX_LEAKS], f"and {len(details) - _MAX_LEAKS} more"]
         self._leaks += [{"kind": kind, "detail": detail} for detail in details]
 
     def _wait_for_children(self, seconds: float) -> None:

@@ -16,7 +16,7 @@ _LINES_LOOKED_AT = 40
 _LINES_REMEMBERED = 20_000
 _LONGEST_LINE = 2048
 # After its result, a cell only has to exit.
-_MOST_TO_EXIT = 10.0
+_MAX_TO_EXIT = 10.0
 
 
 class Alarm(NamedTuple):
@@ -35,7 +35,7 @@ class Watchdog:
         self._seen: dict[bytes, None] = {}
         self._unfinished = b""
 
-    def hear_output(self, chunk: bytes, now: float) -> None:
+    def on_output(self, chunk: bytes, now: float) -> None:
         text = (self._unfinished + chunk[-8 * _LONGEST_LINE :]).replace(b"\r", b"\n")
         lines = text.rsplit(b"\n", _LINES_LOOKED_AT)
         self._unfinished = lines[-1][-_LONGEST_LINE:]
@@ -48,22 +48,22 @@ class Watchdog:
                 self._seen[essence] = None
                 if len(self._seen) > _LINES_REMEMBERED:
                     del self._seen[next(iter(self._seen))]
-                self.hear_progress(now)
+                self.on_progress(now)
 
-    def hear_progress(self, now: float) -> None:
+    def on_progress(self, now: float) -> None:
         self._progressed = now
         # The other ranks have their say right after a fault. Work that goes on for longer has survived it.
         if self._troubled is not None and now - self._troubled > (self._grace or 0):
             self._troubled = None
 
-    def hear_trouble(self, now: float) -> None:
+    def on_error(self, now: float) -> None:
         """A rank died, or printed an error that should end it."""
         self._troubled = now
 
-    def hear_all_clear(self) -> None:
+    def on_recovery(self) -> None:
         self._troubled = None
 
-    def hear_result(self, now: float) -> None:
+    def on_result(self, now: float) -> None:
         self._result_at = now
 
     @property
@@ -72,8 +72,8 @@ class Watchdog:
 
     def alarm(self, now: float) -> Alarm | None:
         if self._result_at is not None:
-            waited = now - self._result_at > _MOST_TO_EXIT
-            return Alarm("exit", f"did not exit within {_MOST_TO_EXIT:g} s of its result") if waited else None
+            waited = now - self._result_at > _MAX_TO_EXIT
+            return Alarm("exit", f"did not exit within {_MAX_TO_EXIT:g} s of its result") if waited else None
         if (
             self._troubled is not None
             and self._grace

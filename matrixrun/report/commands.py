@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterable
 
 from matrixrun.core.cell import Cell
-from matrixrun.core.secrets import masks_pattern, variable_of
-from matrixrun.report.text import inert, printable
+from matrixrun.core.secrets import env_var_name, placeholder_pattern
+from matrixrun.report.text import escape_ci_commands, printable
 from matrixrun.results.run import Run
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=,./-][\w@%+=:,./-]*", re.ASCII)
@@ -38,10 +38,10 @@ def _build_command(arguments: tuple[str, ...], secrets: tuple[str, ...], ascii_o
     words = ["matrixrun"]
     for argument in arguments:
         # The split puts literal text at even indexes and the names of secrets at odd ones.
-        parts = masks_pattern(secrets).split(argument)
+        parts = placeholder_pattern(secrets).split(argument)
         words.append(
             "".join(
-                f'"${{{variable_of(part)}:?}}"' if index % 2 else _quote(part, ascii_only)
+                f'"${{{env_var_name(part)}:?}}"' if index % 2 else _quote(part, ascii_only)
                 for index, part in enumerate(parts)
                 if part or len(parts) == 1
             )
@@ -59,7 +59,7 @@ def _quote(word: str, ascii_only: bool) -> str:
         return word
     if printable(word) == word and (word.isascii() or not ascii_only):
         quoted = shlex.quote(word)
-        return quoted if inert(quoted) == quoted else re.sub("#(?=#)", "#''", quoted)
+        return quoted if escape_ci_commands(quoted) == quoted else re.sub("#(?=#)", "#''", quoted)
     # Use printf, since dash lacks $'...'. `$(...)` strips trailing newlines, so they are quoted apart.
     body = word.rstrip("\n")
     escaped = re.sub(r"^-|[^A-Za-z0-9 _=,./:@+-]", _octal_escape, body)

@@ -9,15 +9,15 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
-Judged = list[tuple[CellRecord, Judgement]]
+JudgedCells = list[tuple[CellRecord, Judgement]]
 Detail = tuple[str, str]  # A label and its text.
 
 
-def judge_all(run: Run) -> Judged:
+def judge_all(run: Run) -> JudgedCells:
     return [(record, run.judgement(record)) for record in run.records.values()]
 
 
-def count_verdicts(run: Run, judged: Judged) -> dict[Verdict, int]:
+def count_verdicts(run: Run, judged: JudgedCells) -> dict[Verdict, int]:
     """Count the cells for every verdict. Cells that a killed run never recorded count as not_run."""
     counts = Counter(judgement.verdict for _, judgement in judged)
     counts["not_run"] += max(run.started.cells - len(judged), 0)
@@ -33,7 +33,7 @@ def format_location(node: str, gpus: Iterable[str]) -> str:
     return " ".join(filter(None, (node, ids and f"GPU {ids}")))
 
 
-def evidence(judgement: Judgement, folder: Path) -> list[Detail]:
+def verdict_details(judgement: Judgement, folder: Path) -> list[Detail]:
     """Return the details that explain a verdict: source line, notes, rules, and files under `folder`."""
     details = []
     cause, attempt = judgement.cause, judgement.attempt
@@ -52,7 +52,7 @@ def file_details(attempt: Attempt, folder: Path) -> list[Detail]:
     return log + ([("stacks", str(folder / attempt.stacks))] if attempt.stacks else [])
 
 
-def leaks_of(attempts: Iterable[Attempt]) -> list[Detail]:
+def leak_details(attempts: Iterable[Attempt]) -> list[Detail]:
     return [("leak", f"{leak.kind}: {leak.detail}") for attempt in attempts for leak in attempt.leaks]
 
 

@@ -8,11 +8,11 @@ from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Rule
 from matrixrun.diagnose.signature import signature
 from matrixrun.report import describe
-from matrixrun.report.describe import Judged
+from matrixrun.report.describe import JudgedCells
 from matrixrun.report.slowdowns import slowdown_warnings
 from matrixrun.report.text import plural
 from matrixrun.results.failures.groups import failure_groups
-from matrixrun.results.rule_status import is_expired, standing
+from matrixrun.results.rule_status import is_expired, rule_status
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
@@ -61,7 +61,7 @@ class Findings:
     rules: list[RuleState]
 
 
-def findings_of(run: Run, judged: Judged) -> Findings:
+def findings_of(run: Run, judged: JudgedCells) -> Findings:
     counts = describe.count_verdicts(run, judged)
     failures = _failures(run, judged)
     if run.cut_short or counts["not_run"]:
@@ -92,7 +92,7 @@ def failure_rate(record: CellRecord) -> str:
     )
 
 
-def _failures(run: Run, judged: Judged) -> list[Group]:
+def _failures(run: Run, judged: JudgedCells) -> list[Group]:
     red = {record.cell.key: judgement for record, judgement in judged if judgement.red}
     groups = []
     for found in failure_groups(run, judged) if red else ():
@@ -111,7 +111,7 @@ def _failures(run: Run, judged: Judged) -> list[Group]:
     return groups + _grouped(causeless)
 
 
-def _remarks(judged: Judged) -> list[Group]:
+def _remarks(judged: JudgedCells) -> list[Group]:
     found = []
     for record, j in judged:
         if j.verdict == "flaky" and j.cause:
@@ -137,17 +137,17 @@ def _grouped(found: Iterable[tuple[str, str, str, CellRecord, Judgement]]) -> li
     return sorted(made, key=lambda group: -len(group.records))
 
 
-def _rules(run: Run, judged: Judged) -> list[RuleState]:
+def _rules(run: Run, judged: JudgedCells) -> list[RuleState]:
     """A rule that several suites share is listed once."""
     rules = {(rule.name, rule.origin): rule for suite in run.started.suites for rule in suite.rules}
-    matched: dict[tuple[str, str], Judged] = {key: [] for key in rules}
+    matched: dict[tuple[str, str], JudgedCells] = {key: [] for key in rules}
     for record, judgement in judged:
         for rule in record.cell.rules:
             matched.setdefault((rule.name, rule.origin), []).append((record, judgement))
     return [_state(run, rule, matched[key]) for key, rule in rules.items()]
 
 
-def _state(run: Run, rule: Rule, matched: Judged) -> RuleState:
+def _state(run: Run, rule: Rule, matched: JudgedCells) -> RuleState:
     counts = Counter(j.verdict for _, j in matched if rule in j.rules)
     if not rule.enabled:
         state, why = "disabled", "enabled is false"
@@ -166,8 +166,8 @@ def _state(run: Run, rule: Rule, matched: Judged) -> RuleState:
     return RuleState(rule=rule, state=state, why=why)
 
 
-def _why_dormant(run: Run, rule: Rule, matched: Judged) -> Iterator[str]:
+def _why_dormant(run: Run, rule: Rule, matched: JudgedCells) -> Iterator[str]:
     for record, _ in matched:
         facts = record.attempts[-1].facts if record.attempts else Facts()
-        if (found := standing(rule, record.cell, facts, run.today)).state == "dormant":
+        if (found := rule_status(rule, record.cell, facts, run.today)).state == "dormant":
             yield found.why

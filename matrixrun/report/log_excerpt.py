@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from matrixrun.report.text import clean
+from matrixrun.report.text import clean_text
 
 _BLOCK = 2**16
 
@@ -35,7 +35,7 @@ def lines_around(folder: Path, log: str, line: int | None, limit: int) -> tuple[
         return 1, []
     if start and len(lines) > 1:
         first, lines = first + 1, lines[1:]
-    return first, [clean(text.rstrip(b"\r")) for text in lines]
+    return first, [clean_text(text.rstrip(b"\r")) for text in lines]
 
 
 def resolve_in_folder(folder: Path, name: str) -> Path:
@@ -50,7 +50,7 @@ def resolve_in_folder(folder: Path, name: str) -> Path:
 def _head_cause_and_tail(file: BinaryIO, line: int | None, limit: int) -> str:
     size = os.fstat(file.fileno()).st_size
     if size <= limit:
-        return clean(file.read(limit))
+        return clean_text(file.read(limit))
     spans = [(0, limit // 4), (size - limit * 3 // 4, size)]
     if line and (cause_offset := _line_offset(file, line)) < size - limit // 2:
         # Read more before the cause than after it, since its traceback comes first.
@@ -66,7 +66,7 @@ def _head_cause_and_tail(file: BinaryIO, line: int | None, limit: int) -> str:
             parts.append(f"\n[... {start + partial_line - position:,} bytes left out ...]\n".encode())
         parts.append(data)
         position = max(position, end)
-    return clean(b"".join(parts))
+    return clean_text(b"".join(parts))
 
 
 def _line_offset(file: BinaryIO, line: int) -> int:

@@ -14,8 +14,8 @@ from matrixrun.core.rule import Rule
 from matrixrun.report import describe
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.findings import Findings, Group, failure_rate
-from matrixrun.report.terminal.lines import name_of
-from matrixrun.report.text import clean, duration, inert, printable, shorten
+from matrixrun.report.terminal.lines import display_name
+from matrixrun.report.text import clean_text, escape_ci_commands, format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
 
 FILE = "summary.md"
@@ -72,7 +72,7 @@ def _blocks_that_fit(blocks: Iterable[str], budget: int) -> Iterator[str]:
 def _headline(run: Run, findings: Findings) -> str:
     suites = _code_span(", ".join(suite.name for suite in run.started.suites))
     tally = ", ".join(f"{count:,} {verdict}" for verdict, count in findings.counts.items()) or "no cells"
-    elapsed = f" in {duration(run.ended.time - run.began)}" if run.ended else ""
+    elapsed = f" in {format_duration(run.ended.time - run.began)}" if run.ended else ""
     shard = f", shard {_code_span(run.started.settings.shard)}" if run.started.settings.shard else ""
     icon = _OUTCOME_ICONS.get(findings.outcome, "❌")
     text = f"## {icon} {findings.outcome}: {suites}{shard}\n\n{tally}{elapsed}.\n"
@@ -81,12 +81,12 @@ def _headline(run: Run, findings: Findings) -> str:
 
 def _failure_block(run: Run, group: Group) -> str:
     first = group.records[0]
-    head, *rest = clean(group.text).strip().split("\n")
+    head, *rest = clean_text(group.text).strip().split("\n")
     lines = [f"#### {len(group.records):,} {group.word}: {_code_span(head, 200)}", ""]
     if rest or len(head) > 200:
         lines += [_code_block(shorten(group.text, 1500), "text"), ""]
     lines += [f"- **Explanation:** {_code_span(group.explanation, 1000)}"] if group.explanation else []
-    evidence = describe.evidence(group.judgement, Path())[:8]
+    evidence = describe.verdict_details(group.judgement, Path())[:8]
     lines += [f"- **{label.capitalize()}:** {_code_span(' '.join(text.split()))}" for label, text in evidence]
     lines += ["- **Cells:**", *(f"  - {_cell_label(run, record)}" for record in group.records[:_MAX_CELLS])]
     if len(group.records) > _MAX_CELLS:
@@ -115,7 +115,7 @@ def _remark_lines(run: Run, findings: Findings) -> Iterator[str]:
 
 def _cell_label(run: Run, record: CellRecord) -> str:
     parts = (
-        _code_span(name_of(run, record.cell)),
+        _code_span(display_name(run, record.cell)),
         failure_rate(record),
         record.trend and _code_span(record.trend),
     )
@@ -129,13 +129,13 @@ def _issue_link(rule: Rule) -> str:
 
 
 def _code_span(text: str, limit: int = 400) -> str:
-    text = inert(printable(shorten(text, limit))).strip() or " "
+    text = escape_ci_commands(printable(shorten(text, limit))).strip() or " "
     ticks, pad = _backticks(text, 1), " " if "`" in text else ""
     return f"{ticks}{pad}{text}{pad}{ticks}"
 
 
 def _code_block(text: str, language: str) -> str:
-    text = inert(clean(text)).strip("\n")
+    text = escape_ci_commands(clean_text(text)).strip("\n")
     ticks = _backticks(text, 3)
     return f"{ticks}{language}\n{text}\n{ticks}"
 

@@ -9,16 +9,16 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
-from matrixrun.core.units import size
-from matrixrun.report.text import duration, printable
-from matrixrun.report.timeline import timeline
-from matrixrun.scheduler.demand import Demand, demand_of
+from matrixrun.core.units import format_size
+from matrixrun.report.text import format_duration, printable
+from matrixrun.report.timeline import render_timeline
+from matrixrun.scheduler.demand import Demand, compute_demand
 from matrixrun.scheduler.schedule import Schedule
 
 FORMAT = 1
-_MOST_CELLS = 200
-_MOST_GROUPS = 20
-_MOST_ID_COLUMN = 72
+_MAX_CELLS = 200
+_MAX_GROUPS = 20
+_MAX_ID_COLUMN = 72
 
 
 def plan_json(cells: Sequence[Cell], skips: Mapping[str, CellSkipped], schedule: Schedule) -> dict[str, Any]:
@@ -44,12 +44,15 @@ def plan_text(
     heading = f"{plural(len(cells), 'cell')}: {len(slots):,} to run, {len(cells) - len(slots):,} skipped"
     sections = [
         [f"{heading}, on {_hardware(nodes)}"],
-        list(_listing(cells[:_MOST_CELLS], len(cells), skips, schedule, notes)),
+        list(_listing(cells[:_MAX_CELLS], len(cells), skips, schedule, notes)),
         _folded("Skipped among those", _unlisted_skips(cells, skips)),
         _folded("Adjusted", _adjustments(numbered)),
         _folded("Rules", _rules(numbered)),
-        timeline(slots, nodes, schedule.makespan, width),
-        [f"Predicted time {duration(schedule.makespan)}, lower bound {duration(schedule.lower_bound)}"],
+        render_timeline(slots, nodes, schedule.makespan, width),
+        [
+            f"Predicted time {format_duration(schedule.makespan)}, "
+            f"lower bound {format_duration(schedule.lower_bound)}"
+        ],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
 
@@ -57,7 +60,7 @@ def plan_text(
 def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule) -> dict[str, Any]:
     key = cell.key
     skip, slot, job = skips.get(key), schedule.slots.get(key), schedule.jobs.get(key)
-    demand = job.demand if job else demand_of(cell.config)
+    demand = job.demand if job else compute_demand(cell.config)
     return {
         "suite": cell.suite,
         "id": cell.id,
@@ -87,12 +90,14 @@ def _listing(
 ) -> Iterator[str]:
     several_suites = len({cell.suite for cell in cells}) > 1
     names = [printable(cell.key if several_suites else cell.id or cell.suite) for cell in cells]
-    column = max((len(name) for name in names if len(name) <= _MOST_ID_COLUMN), default=0)
+    column = max((len(name) for name in names if len(name) <= _MAX_ID_COLUMN), default=0)
     digits = len(str(len(cells)))
     indent = " " * (digits + 6)
     for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
         job, skip = schedule.jobs.get(cell.key), skips.get(cell.key)
-        what = f"{duration(job.estimate)} on {_resources(job.demand)}" if job and not skip else "skipped"
+        what = (
+            f"{format_duration(job.estimate)} on {_resources(job.demand)}" if job and not skip else "skipped"
+        )
         yield f"  {number:>{digits}}  {name:<{column}}  {what}"
         if skip:
             yield indent + printable(skip.reason)
@@ -106,7 +111,7 @@ def _listing(
 
 def _unlisted_skips(cells: Sequence[Cell], skips: Mapping[str, CellSkipped]) -> dict[str, list[int]]:
     groups = defaultdict(list)
-    for number, cell in enumerate(cells[_MOST_CELLS:] if skips else (), _MOST_CELLS + 1):
+    for number, cell in enumerate(cells[_MAX_CELLS:] if skips else (), _MAX_CELLS + 1):
         if skip := skips.get(cell.key):
             groups[skip.reason].append(number)
     return groups
@@ -136,7 +141,7 @@ def _rules(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
 
 
 def _folded(title: str, groups: Mapping[str, list[int]]) -> list[str]:
-    largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]
+    largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:_MAX_GROUPS]
     lines = [f"  {_numbers(numbers)}: {printable(text)}" for text, numbers in largest]
     if len(groups) > len(largest):
         lines.append(f"  ... and {len(groups) - len(largest):,} more")
@@ -162,9 +167,11 @@ def _resources(demand: Demand) -> str:
     if demand.gpus:
         gpus = plural(demand.gpus, "GPU")
         each = "each of " if demand.gpus > 1 else ""
-        parts.insert(0, gpus if demand.gpu_memory is None else f"{size(demand.gpu_memory)} of {each}{gpus}")
+        parts.insert(
+            0, gpus if demand.gpu_memory is None else f"{format_size(demand.gpu_memory)} of {each}{gpus}"
+        )
     if demand.memory:
-        parts.append(f"{size(demand.memory)} of memory")
+        parts.append(f"{format_size(demand.memory)} of memory")
     return ", ".join(parts)
 
 
@@ -175,5 +182,10 @@ def _hardware(nodes: Sequence[Node]) -> str:
 
 def _node_kind(node: Node) -> str:
     cards = Counter(gpu.memory for gpu in node.gpus)
-    gpus = [plural(count, "GPU") + (f" of {size(card)}" if card else "") for card, count in cards.items()]
-    return f"{', '.join(gpus or ['no GPU'])}, {plural(node.cpus, 'core')} and {size(node.memory)} of memory"
+    gpus = [
+        plural(count, "GPU") + (f" of {format_size(card)}" if card else "") for card, count in cards.items()
+    ]
+    return (
+        f"{', '.join(gpus or ['no GPU'])}, "
+        f"{plural(node.cpus, 'core')} and {format_size(node.memory)} of memory"
+    )

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from matrixrun.core.plural import plural
-from matrixrun.report.terminal.lines import name_of
-from matrixrun.report.text import duration, printable, shorten
+from matrixrun.report.terminal.lines import display_name
+from matrixrun.report.text import format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.history.trends import version_changes
@@ -24,7 +24,7 @@ _TITLES = (
 )
 
 
-def difference_text(earlier: Run, later: Run) -> str:
+def render_regressions(earlier: Run, later: Run) -> str:
     """Return the output of `matrixrun report --compare`. Cells are matched by suite and id."""
     sections = _changed_cells(earlier, later)
     sections["Package versions that changed"] = _version_rows(earlier, later)
@@ -47,7 +47,7 @@ def _changed_cells(earlier: Run, later: Run) -> dict[str, list[str]]:
     for key, record in later.records.items():
         old_record = earlier.records.get(key)
         before, after = earlier.judgement(old_record) if old_record else None, later.judgement(record)
-        name = name_of(later, record.cell)
+        name = display_name(later, record.cell)
         if title := _section_title(before, after):
             row = f"{name}: {before.verdict if before else 'new'} -> {after.verdict}"
             if reason := after.reason or (before and before.reason):
@@ -55,9 +55,11 @@ def _changed_cells(earlier: Run, later: Run) -> dict[str, list[str]]:
             sections[title].append(row)
         old, new = old_record and _median_pass_seconds(old_record), _median_pass_seconds(record)
         if old and new and new >= max(old * _SLOWER_BY_FACTOR, old + _SLOWER_BY_SECONDS):
-            sections["Slower"].append(f"{name}: {duration(old)} -> {duration(new)} ({new / old:.1f} times)")
+            sections["Slower"].append(
+                f"{name}: {format_duration(old)} -> {format_duration(new)} ({new / old:.1f} times)"
+            )
     sections["Only in the earlier run"] = [
-        f"{name_of(earlier, record.cell)}: {earlier.judgement(record).verdict}"
+        f"{display_name(earlier, record.cell)}: {earlier.judgement(record).verdict}"
         for key, record in earlier.records.items()
         if key not in later.records
     ]

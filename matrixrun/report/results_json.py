@@ -8,14 +8,14 @@ from typing import Any
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.report.commands import rerun_command
-from matrixrun.report.describe import Judged, count_verdicts
+from matrixrun.report.describe import JudgedCells, count_verdicts
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
 
 FORMAT = 1
 
 
-def render_results(run: Run, judged: Judged) -> Iterator[bytes]:
+def render_results(run: Run, judged: JudgedCells) -> Iterator[bytes]:
     """One cell a line, so that the file can be searched with grep and is never whole in memory."""
     yield _dumps(_run(run, judged)).removesuffix(b"}") + b', "cells": ['
     for index, (record, judgement) in enumerate(judged):
@@ -23,7 +23,7 @@ def render_results(run: Run, judged: Judged) -> Iterator[bytes]:
     yield b"\n]}\n"
 
 
-def _run(run: Run, judged: Judged) -> dict[str, Any]:
+def _run(run: Run, judged: JudgedCells) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": run.started.version,

@@ -7,9 +7,9 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.report.describe import total_seconds
-from matrixrun.report.text import duration
+from matrixrun.report.text import format_duration
 from matrixrun.results.run import Run
-from matrixrun.scheduler.demand import demand_of, why_no_room
+from matrixrun.scheduler.demand import compute_demand, why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.schedule import Schedule
 from matrixrun.scheduler.sharing import KEY, VALUE, Saving, estimate_saving, takes_whole_gpus
@@ -30,7 +30,7 @@ def saving_of_run(run: Run) -> Saving | None:
     for record in run.records.values():
         if seconds := total_seconds(record):
             config = record.cell.config_with(record.attempts[-1].workarounds)
-            demand = demand_of(config, nodes)
+            demand = compute_demand(config, nodes)
             # A cell may have run on a node that joined after the start.
             if why_no_room(demand, nodes) is None:
                 jobs.append((Job(record.cell.key, demand, seconds), config))
@@ -38,7 +38,7 @@ def saving_of_run(run: Run) -> Saving | None:
 
 
 def saving_text(saving: Saving) -> str:
-    before, after = duration(saving.makespan), duration(saving.shared_makespan)
+    before, after = format_duration(saving.makespan), format_duration(saving.shared_makespan)
     return f"Sharing GPUs could cut the cells' time from {before} to as little as {after}: set {KEY}={VALUE}"
 
 

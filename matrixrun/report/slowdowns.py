@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from matrixrun.core.attempt import Attempt, Slowdown
-from matrixrun.report.text import duration, plural
+from matrixrun.report.text import format_duration, plural
 from matrixrun.results.run import Run
 
 
@@ -24,7 +24,7 @@ def _cost(slowdown: Slowdown, attempt: Attempt) -> float:
 
 
 def _warning(path: str, reason: str, seconds: list[float]) -> str:
-    attempts, total = plural(len(seconds), "attempt"), duration(sum(seconds))
+    attempts, total = plural(len(seconds), "attempt"), format_duration(sum(seconds))
     if path == "warm_start":
         return f"{attempts} started cold, which cost at least {total} of imports: {reason}"
     return f"The compile cache failed for {attempts}, which cost up to {total} of compiling: {reason}"

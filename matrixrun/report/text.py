@@ -28,7 +28,7 @@ def printable(text: str) -> str:
     return _UNSAFE_IN_LINE.sub(_escape, text)
 
 
-def clean(text: str | bytes) -> str:
+def clean_text(text: str | bytes) -> str:
     """Make multi-line text safe for XML and terminals: strip ANSI codes, turn CR into LF, escape controls."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
@@ -36,7 +36,7 @@ def clean(text: str | bytes) -> str:
     return _UNSAFE_IN_TEXT.sub(_escape, text)
 
 
-def inert(text: str) -> str:
+def escape_ci_commands(text: str) -> str:
     """Insert a backslash into anything that a CI system would run as a command, such as `::error`."""
     return _CI_COMMAND.sub(lambda match: match[0] + "\\", text)
 
@@ -50,7 +50,7 @@ def shorten(text: str, limit: int) -> str:
     return text[: limit - len(gap) - tail] + gap + text[len(text) - tail :]
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format seconds in the syntax of a suite: `0.4s`, `42s`, `3m05s`, `2h10m`."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f}s"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from matrixrun.core.events import Slot
 from matrixrun.core.machine import Node
-from matrixrun.report.text import duration, printable
+from matrixrun.report.text import format_duration, printable
 
 _MAX_ROWS = 32
 _MAX_NAME_LENGTH = 24
@@ -15,7 +15,9 @@ _MAX_NAME_LENGTH = 24
 _Span = tuple[float, float, int]
 
 
-def timeline(slots: Mapping[int, Slot], nodes: Sequence[Node], makespan: float, width: int) -> list[str]:
+def render_timeline(
+    slots: Mapping[int, Slot], nodes: Sequence[Node], makespan: float, width: int
+) -> list[str]:
     """Return the chart's lines. `slots` is keyed by each cell's number in the plan's listing."""
     if not makespan:
         return []
@@ -25,7 +27,7 @@ def timeline(slots: Mapping[int, Slot], nodes: Sequence[Node], makespan: float, 
     columns = max(width - margin - 5, 20)
     bars = [_draw_bar(spans, columns / makespan, columns) for _, spans in shown]
     lines = [f"  {name:<{margin}} |{bar}|" for (name, _), bar in zip(shown, bars, strict=True)]
-    lines.append(f"  {'':<{margin}} 0{duration(makespan):>{columns + 1}}")
+    lines.append(f"  {'':<{margin}} 0{format_duration(makespan):>{columns + 1}}")
     if len(rows) > len(shown):
         lines.append(f"  ... and {len(rows) - len(shown):,} more rows")
     legend = {"[": "[3== cell 3", "#": "# several or brief cells", ".": ". idle"}

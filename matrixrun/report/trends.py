@@ -8,9 +8,9 @@ from matrixrun.core.events import TrendFound
 from matrixrun.core.plural import plural
 from matrixrun.diagnose.signature import signature
 from matrixrun.report.describe import judge_all
-from matrixrun.report.terminal.lines import name_of
+from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import printable, shorten
-from matrixrun.results.failures.conditions import Table
+from matrixrun.results.failures.conditions import AxisIndex
 from matrixrun.results.failures.rule_draft import draft_rule
 from matrixrun.results.run import Run
 from matrixrun.results.verdict import LEAK
@@ -36,7 +36,7 @@ def trend_events(run: Run, path: Path) -> list[TrendFound]:
     return [TrendFound(cell=key, text=text) for key, text in texts.items()]
 
 
-def trends_text(run: Run, history: History) -> str:
+def render_trends(run: Run, history: History) -> str:
     """Return the history section of `matrixrun report`, or "" if there is nothing to show."""
     sections = [
         history.problem,
@@ -50,7 +50,7 @@ def _flaky_lines(run: Run, cells: Sequence[FlakyCell]) -> Iterator[str]:
     if cells:
         yield f"Flaky, from history ({len(cells):,})"
     for flaky in cells[:_MAX_FLAKY]:
-        yield _indented(f"{name_of(run, run.records[flaky.cell.key].cell)}: {_describe_flaky(flaky)}")
+        yield _indented(f"{display_name(run, run.records[flaky.cell.key].cell)}: {_describe_flaky(flaky)}")
         if flaky.cause:
             yield _indented(f"  {flaky.cause}")
     yield from _more_line(len(cells) - _MAX_FLAKY)
@@ -66,7 +66,7 @@ def _failure_lines(run: Run, failures: Sequence[PersistentFailure]) -> Iterator[
     yield f"Staying red, from history ({len(failures):,})"
     for group in list(groups.values())[:_MAX_GROUPS]:
         for failure in group[:_MAX_CELLS]:
-            yield _indented(name_of(run, run.records[failure.cell.key].cell))
+            yield _indented(display_name(run, run.records[failure.cell.key].cell))
         yield from _more_line(len(group) - _MAX_CELLS)
         yield _indented(f"  {_describe_failure(group[0])}")
         yield _indented(f"  {group[0].cause or group[0].cell.outcomes[-1].verdict}")
@@ -85,10 +85,10 @@ def _draft_group_rule(run: Run, group: Sequence[PersistentFailure]) -> str | Non
     cells = [run.records[failure.cell.key].cell for failure in group]
     suite = [record.cell for record in run.records.values() if record.cell.suite == first.cell.suite]
     if len(cells) > _MAX_CELLS:
-        index = Table(suite)
-        when = index.separate(cells, index.set_of(suite) & ~index.set_of(cells)).when
+        index = AxisIndex(suite)
+        when = index.find_condition(cells, index.to_bitset(suite) & ~index.to_bitset(cells)).when
     else:
-        when = tuple(clause for cell in cells for clause in Table([cell]).separate([cell], 0).when)
+        when = tuple(clause for cell in cells for clause in AxisIndex([cell]).find_condition([cell], 0).when)
     red_runs = [outcome for failure in group for outcome in failure.cell.outcomes[-failure.runs :]]
     return draft_rule(when, first.cause, strict=not any(outcome.unsteady for outcome in red_runs))
 

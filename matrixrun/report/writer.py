@@ -9,7 +9,7 @@ from matrixrun.core import events
 from matrixrun.core.errors import RunError
 from matrixrun.core.masking import Secrets
 from matrixrun.report import markdown
-from matrixrun.report.describe import Judged, judge_all
+from matrixrun.report.describe import JudgedCells, judge_all
 from matrixrun.report.findings import findings_of
 from matrixrun.report.html import render as page
 from matrixrun.report.junit.render import junit_name, render_junit
@@ -30,7 +30,7 @@ def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> Non
     write_file(folder / page.FILE, [page.render_page(run, judged, findings, folder, secrets or Secrets())])
 
 
-def _write_junit_and_results(run: Run, judged: Judged, folder: Path) -> None:
+def _write_junit_and_results(run: Run, judged: JudgedCells, folder: Path) -> None:
     number = 0
     for number, document in enumerate(render_junit(run, judged, folder), 1):
         write_file(folder / junit_name(number), [document])
@@ -42,7 +42,7 @@ def _write_junit_and_results(run: Run, judged: Judged, folder: Path) -> None:
     write_file(folder / "results.json", render_results(run, judged))
 
 
-class Refresher:
+class PeriodicWriter:
     """An event listener that keeps junit.xml and results.json current, in case the runner is killed.
 
     Only the first failed write raises RunError, so that the run can still clean up.

@@ -18,11 +18,11 @@ from matrixrun.core.when import UNKNOWN, matches
 
 # unknown: the answer depends on the node. dormant: the rule is for other hardware or versions.
 State = Literal["active", "unknown", "dormant", "expired"]
-CHANGES_NOTHING = "changes nothing, since the cell has its own values for those keys"
+NO_EFFECT_MESSAGE = "changes nothing, since the cell has its own values for those keys"
 
 
 @dataclass(frozen=True)
-class Standing:
+class RuleStatus:
     """Whether a rule applies to one cell, and why not if it does not."""
 
     rule: Rule
@@ -30,58 +30,58 @@ class Standing:
     why: str = ""
 
 
-def standings(cell: Cell, facts: Facts, today: datetime.date) -> list[Standing]:
-    return [standing(rule, cell, facts, today) for rule in cell.rules]
+def rule_statuses(cell: Cell, facts: Facts, today: datetime.date) -> list[RuleStatus]:
+    return [rule_status(rule, cell, facts, today) for rule in cell.rules]
 
 
-def active(statuses: list[Standing], action: Action) -> list[Rule]:
+def active_rules(statuses: list[RuleStatus], action: Action) -> list[Rule]:
     return [status.rule for status in statuses if status.state == "active" and status.rule.action == action]
 
 
-def skip_of(cell: Cell, statuses: list[Standing]) -> CellSkipped | None:
+def find_skip(cell: Cell, statuses: list[RuleStatus]) -> CellSkipped | None:
     """Return the skip event for the first active skip rule, if there is one."""
-    rule = next(iter(active(statuses, "skip")), None)
+    rule = next(iter(active_rules(statuses, "skip")), None)
     return CellSkipped(cell=cell.key, reason=str(rule), rule=rule.name) if rule else None
 
 
-def workarounds_of(cell: Cell, statuses: list[Standing], also: State = "active") -> tuple[str, ...]:
+def active_workarounds(cell: Cell, statuses: list[RuleStatus], also: State = "active") -> tuple[str, ...]:
     """Return the names of the workarounds that change the config and are active, or in the state `also`."""
     applicable = (status.rule.name for status in statuses if status.state in ("active", also))
     return tuple(name for name in applicable if cell.patches.get(name))
 
 
-def overruled(cell: Cell, statuses: list[Standing]) -> list[Rule]:
+def overruled_rules(cell: Cell, statuses: list[RuleStatus]) -> list[Rule]:
     """Return the active workarounds that have no effect, because axes or overrides set the same keys."""
-    return [rule for rule in active(statuses, "workaround") if not cell.patches.get(rule.name)]
+    return [rule for rule in active_rules(statuses, "workaround") if not cell.patches.get(rule.name)]
 
 
-def standing(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> Standing:
+def rule_status(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> RuleStatus:
     if is_expired(rule, today):
-        return Standing(rule, "expired", f"it expired on {rule.expires}")
+        return RuleStatus(rule, "expired", f"it expired on {rule.expires}")
     hardware_matches = matches(rule.when, lambda key: _condition_value(key, cell, facts))
     if hardware_matches is False:
         gpu = facts.gpu.name if facts.gpu and facts.gpu.name else "no GPU"
-        return Standing(rule, "dormant", f"it is for other hardware than {gpu}")
+        return RuleStatus(rule, "dormant", f"it is for other hardware than {gpu}")
     if rule.versions and facts.versions is None:
-        return Standing(
+        return RuleStatus(
             rule, "unknown", f"it depends on the version of {', '.join(rule.versions)} on the node"
         )
     for package, specifier in rule.versions.items():
         version = (facts.versions or {}).get(canonicalize_name(package))
         if version is None:
-            return Standing(rule, "dormant", f"{package} is not installed")
+            return RuleStatus(rule, "dormant", f"{package} is not installed")
         if not _release_matches(version, specifier):
-            return Standing(rule, "dormant", f"{package} is {version}, not {specifier}")
+            return RuleStatus(rule, "dormant", f"{package} is {version}, not {specifier}")
     if hardware_matches is None:
-        return Standing(rule, "unknown", "it depends on the GPU that the cell gets")
-    return Standing(rule, "active")
+        return RuleStatus(rule, "unknown", "it depends on the GPU that the cell gets")
+    return RuleStatus(rule, "active")
 
 
 def is_expired(rule: Rule, today: datetime.date) -> bool:
     return rule.expires is not None and today > datetime.date.fromisoformat(rule.expires)
 
 
-def names(rule: Rule, cause: Cause) -> bool:
+def matches_cause(rule: Rule, cause: Cause) -> bool:
     """Whether the cause matches the rule's `error` and `kind`. A hang matches only `kind: hang`."""
     if cause.kind != (rule.kind or cause.kind) or (cause.kind == "hang" and rule.kind is None):
         return False
@@ -98,7 +98,7 @@ def is_regex(error: str) -> bool:
     return len(error) > 2 and error[0] == error[-1] == "/"
 
 
-def expectation(rule: Rule) -> str:
+def describe_expected_error(rule: Rule) -> str:
     """Describe the failure that the rule expects."""
     kind = f"kind {rule.kind}" if rule.kind else None
     return ", ".join(filter(None, (rule.error, kind))) or "any failure but a hang"

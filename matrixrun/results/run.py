@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 from matrixrun.results.verdict import Judgement, judge, judge_skip
 
 _STOP_REASONS: dict[events.Stop, str] = {
@@ -46,9 +46,9 @@ class Run:
         self.records: dict[str, CellRecord] = {}  # By `Cell.key`.
         self.notices: list[events.Noticed] = []
         # Rule expiry uses the day of the run, so that its verdicts do not change later.
-        self.today = day_of(started.time)
+        self.today = date_from_timestamp(started.time)
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         match event:
             case events.CellPlanned():
                 self.records[event.cell.key] = CellRecord(event.cell, event.slot)
@@ -104,17 +104,23 @@ class Run:
         return _STOP_REASONS[self.ended.stop] + (f": {self.ended.detail}" if self.ended.detail else "")
 
     @property
-    def exit_code(self) -> Exit:
-        stop_codes = {"interrupted": Exit.INTERRUPTED, "terminated": Exit.TERMINATED, "broken": Exit.BROKEN}
+    def exit_code(self) -> ExitCode:
+        stop_codes = {
+            "interrupted": ExitCode.INTERRUPTED,
+            "terminated": ExitCode.TERMINATED,
+            "broken": ExitCode.BROKEN,
+        }
         if self.ended and self.ended.stop in stop_codes:
             return stop_codes[self.ended.stop]
         judgements = map(self.judgement, self.records.values())
         unfinished = self.ended is None or self.ended.stop == "shard_missing"
         incomplete = unfinished or len(self.records) < self.started.cells
         if incomplete or any(judgement.red or judgement.verdict == "not_run" for judgement in judgements):
-            return Exit.RED
-        return Exit.OK if any(record.attempts for record in self.records.values()) else Exit.NOTHING_RAN
+            return ExitCode.RED
+        return (
+            ExitCode.OK if any(record.attempts for record in self.records.values()) else ExitCode.NOTHING_RAN
+        )
 
 
-def day_of(time: float) -> datetime.date:
+def date_from_timestamp(time: float) -> datetime.date:
     return datetime.datetime.fromtimestamp(time, datetime.UTC).date()

@@ -13,7 +13,14 @@ from matrixrun.core.events import CellCompared, CellSkipped
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import Settings
 from matrixrun.diagnose.signature import signature
-from matrixrun.results.rule_status import CHANGES_NOTHING, Standing, active, expectation, names, standings
+from matrixrun.results.rule_status import (
+    NO_EFFECT_MESSAGE,
+    RuleStatus,
+    active_rules,
+    describe_expected_error,
+    matches_cause,
+    rule_statuses,
+)
 
 Verdict = Literal["passed", "flaky", "xfailed", "xpassed", "failed", "timeout", "error", "skipped", "not_run"]
 LEAK = "Leak"
@@ -51,13 +58,15 @@ def judge(
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
     if failed:
         tally = f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 else ""
-        found = [_judge_failure(a, a.ending, a.cause, standings(cell, a.facts, today), tally) for a in failed]
+        found = [
+            _judge_failure(a, a.ending, a.cause, rule_statuses(cell, a.facts, today), tally) for a in failed
+        ]
         # One round that fails in a new way outweighs any number that fail as expected.
         judgement = next((each for each in reversed(found) if each.red), found[-1])
         assert judgement.attempt is not None
         judgement = replace(judgement, notes=judgement.notes + _earlier_causes(counted, judgement.attempt))
     else:
-        judgement = _judge_pass(counted, comparison, standings(cell, counted[-1].facts, today))
+        judgement = _judge_pass(counted, comparison, rule_statuses(cell, counted[-1].facts, today))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
         cause = Cause(type=LEAK, message="; ".join(leak.detail for leak in leaks[:5]), kind="resources")
@@ -67,7 +76,9 @@ def judge(
     return judgement
 
 
-def _judge_pass(counted: list[Attempt], comparison: CellCompared | None, found: list[Standing]) -> Judgement:
+def _judge_pass(
+    counted: list[Attempt], comparison: CellCompared | None, found: list[RuleStatus]
+) -> Judgement:
     last = counted[-1]
     if last.ending == "skipped":
         return Judgement("skipped", reason="; ".join(last.notes), attempt=last)
@@ -75,10 +86,14 @@ def _judge_pass(counted: list[Attempt], comparison: CellCompared | None, found: 
         return _judge_failure(last, "failed" if comparison.judged else "error", comparison.cause, found, "")
     workarounds = _workarounds(last, found)
     notes = tuple(f"Passed only in this form: {_form(rule)}. Workaround {rule}" for rule in workarounds)
-    xfails = active(found, "xfail")
+    xfails = active_rules(found, "xfail")
     if failures := [attempt for attempt in counted if attempt.cause]:
         causes = [attempt.cause for attempt in failures if attempt.cause]
-        known = [rule for rule in (*active(found, "flaky"), *xfails) if any(names(rule, c) for c in causes)]
+        known = [
+            rule
+            for rule in (*active_rules(found, "flaky"), *xfails)
+            if any(matches_cause(rule, c) for c in causes)
+        ]
         dropped = fast_paths_dropped(failures[-1], warm=last.warm, seeded=last.seeded)
         how = f", started {dropped}" if dropped else ""
         reason = f"passed on attempt {last.number}{how}; before that: {causes[-1]}"
@@ -97,34 +112,34 @@ def _judge_pass(counted: list[Attempt], comparison: CellCompared | None, found: 
 
 
 def _judge_failure(
-    attempt: Attempt, ending: str, cause: Cause | None, found: list[Standing], tally: str
+    attempt: Attempt, ending: str, cause: Cause | None, found: list[RuleStatus], tally: str
 ) -> Judgement:
     assert cause is not None, "every failure is given a cause"
     workarounds = _workarounds(attempt, found)
     notes = [f"Ran with {_form(rule)}. Workaround {rule}" for rule in workarounds]
     if ending == "error":
         return Judgement("error", True, f"{tally}{cause}", cause, workarounds, tuple(notes), attempt)
-    xfails = active(found, "xfail")
-    if rule := next((rule for rule in xfails if names(rule, cause)), None):
+    xfails = active_rules(found, "xfail")
+    if rule := next((rule for rule in xfails if matches_cause(rule, cause)), None):
         return Judgement(
             "xfailed", False, f"{tally}{rule}", cause, (rule, *workarounds), tuple(notes), attempt
         )
-    expecting = (*xfails, *active(found, "flaky"))
+    expecting = (*xfails, *active_rules(found, "flaky"))
     for rule in expecting:
-        if names(rule, cause):
+        if matches_cause(rule, cause):
             notes.append(f"Retried in vain under flaky rule {rule}")
         else:
             notes.append(
                 f"Rule {rule.name} ({rule.link}) is about another failure.\n"
-                f"  expected: {expectation(rule)}\n  found:    {cause} (kind {cause.kind})"
+                f"  expected: {describe_expected_error(rule)}\n  found:    {cause} (kind {cause.kind})"
             )
     notes += [
         f"Rule {each.rule.name} ({each.rule.link}) is {each.state}: {each.why}."
         for each in found
         if each.state in ("dormant", "expired")
     ]
-    idle = [rule for rule in active(found, "workaround") if rule not in workarounds]
-    notes += [f"Rule {rule.name} ({rule.link}) {CHANGES_NOTHING}." for rule in idle]
+    idle = [rule for rule in active_rules(found, "workaround") if rule not in workarounds]
+    notes += [f"Rule {rule.name} ({rule.link}) {NO_EFFECT_MESSAGE}." for rule in idle]
     verdict: Verdict = "timeout" if ending == "timeout" else "failed"
     return Judgement(
         verdict, True, f"{tally}{cause}", cause, (*expecting, *workarounds), tuple(notes), attempt
@@ -144,7 +159,7 @@ def _earlier_causes(attempts: Sequence[Attempt], shown: Attempt) -> tuple[str, .
     return tuple(notes)
 
 
-def _workarounds(attempt: Attempt, found: list[Standing]) -> tuple[Rule, ...]:
+def _workarounds(attempt: Attempt, found: list[RuleStatus]) -> tuple[Rule, ...]:
     return tuple(each.rule for each in found if each.rule.name in attempt.workarounds)
 
 

@@ -7,18 +7,18 @@ from pathlib import Path
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell, has_model
 from matrixrun.core.machine import Facts
-from matrixrun.core.units import size
-from matrixrun.node.messages import Ended, Order
-from matrixrun.results.checks.evaluate import check
+from matrixrun.core.units import format_size
+from matrixrun.node.messages import TaskRequest, TaskResult
+from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.scheduler.allocations import is_filled
 
 _ALWAYS_RECORDED = ("python", "vllm", "torch", "ray", "transformers", "xgrammar")
 
 
 @dataclass
-class Underway:
+class RunningAttempt:
     cell: Cell
-    order: Order
+    order: TaskRequest
     node: str
     start: float
     round: int
@@ -27,10 +27,12 @@ class Underway:
     shared_gpu: bool = False
 
 
-def attempt_of(underway: Underway, ended: Ended, folder: Path, may_be_displaced: bool) -> Attempt:
+def build_attempt(
+    underway: RunningAttempt, ended: TaskResult, folder: Path, may_be_displaced: bool
+) -> Attempt:
     order, ending, cause, notes = underway.order, ended.ending, ended.cause, ended.notes
     if ending == "passed" and has_model(order.config):
-        cause = check(order.config, folder / order.stem, ended.metrics)
+        cause = run_checks(order.config, folder / order.stem, ended.metrics)
         ending = "failed" if cause else ending
     elif (
         ending == "failed" and cause and cause.kind == "oom" and (others := _who_took_memory(underway, ended))
@@ -64,12 +66,12 @@ def attempt_of(underway: Underway, ended: Ended, folder: Path, may_be_displaced:
     )
 
 
-def _who_took_memory(underway: Underway, ended: Ended) -> tuple[str, ...]:
+def _who_took_memory(underway: RunningAttempt, ended: TaskResult) -> tuple[str, ...]:
     """Notes on whoever held GPU memory that the attempt was entitled to. Empty if nobody did."""
     if ended.overruns:
         return tuple(
-            f"Its neighbour {each.cell} held {size(each.peak)} of the GPU,"
-            f" on a budget of {size(each.budget)}."
+            f"Its neighbour {each.cell} held {format_size(each.peak)} of the GPU,"
+            f" on a budget of {format_size(each.budget)}."
             for each in ended.overruns
         )
     card = underway.facts.gpu and underway.facts.gpu.memory

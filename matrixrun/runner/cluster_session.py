@@ -12,8 +12,8 @@ from matrixrun.cell.main import requires
 from matrixrun.cluster.archives import pack_project
 from matrixrun.cluster.embedded import embedded_cluster
 from matrixrun.cluster.interface import Cluster
-from matrixrun.cluster.local_machine import Machine
-from matrixrun.cluster.ray_session import joined_ray
+from matrixrun.cluster.local_machine import LocalMachine
+from matrixrun.cluster.ray_session import connect_to_ray
 from matrixrun.config.causes import load_causes
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
@@ -21,19 +21,19 @@ from matrixrun.core.machine import Node
 from matrixrun.core.settings import Settings
 from matrixrun.node.agent import environment_key
 from matrixrun.node.entry import INSTALL_HINT, missing_modules
-from matrixrun.node.messages import Setup
-from matrixrun.runner.planning import Plan
+from matrixrun.node.messages import NodeSetup
+from matrixrun.runner.planning import RunPlan
 
 # More servers than this would import at the same time, and each be late.
 _STARTED_AHEAD = 2
 
 
-class Venue:
-    """Enter it for its `nodes`, have it `admit` a plan, which may refuse, and then `open` its cluster."""
+class ClusterSession:
+    """Enter it for its `nodes`, have it `prepare` a plan, which may refuse, and then `open` its cluster."""
 
     def __init__(self, settings: Settings, cwd: Path, conf_dirs: Sequence[Path]) -> None:
         self._settings, self.cwd = settings, cwd
-        self._setup = Setup(
+        self._setup = NodeSetup(
             work="",
             cwd=str(cwd),
             environ={},
@@ -42,31 +42,31 @@ class Venue:
             compile_cache_size=settings.compile_cache_size,
         )
         self._stack = contextlib.ExitStack()
-        self._machine = Machine.detect()
+        self._machine = LocalMachine.detect()
         self._project = b""
         self.nodes: tuple[Node, ...] = ()
 
-    def __enter__(self) -> "Venue":
+    def __enter__(self) -> "ClusterSession":
         cluster = self._settings.cluster
         if not cluster.address:
             self.nodes = self._machine.nodes(self._settings, to_run=True)
             return self
         with self._stack as stack:
-            stack.enter_context(joined_ray(cluster.address))
-            from matrixrun.cluster.remote import Remote
+            stack.enter_context(connect_to_ray(cluster.address))
+            from matrixrun.cluster.remote import RemoteCluster
 
-            self._remote = stack.enter_context(contextlib.closing(Remote(self._settings)))
+            self._remote = stack.enter_context(contextlib.closing(RemoteCluster(self._settings)))
             self.nodes = self._remote.survey()
             # With `cluster.gpus`, the user vouches for nodes that the autoscaler has yet to add.
             if (cluster.gpus or 0) > max((len(node.gpus) for node in self.nodes), default=0):
-                self.nodes += Machine(None, None).nodes(self._settings, to_run=False)
+                self.nodes += LocalMachine(None, None).nodes(self._settings, to_run=False)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
 
-    def admit(self, plan: Plan) -> None:
+    def prepare(self, plan: RunPlan) -> None:
         cells = _by_start(plan)
         if self._settings.cluster.address:
             self._project, places = pack_project(cells, self.cwd)
@@ -79,7 +79,7 @@ class Venue:
                 raise ConfigError(f"driver={driver}", problem, INSTALL_HINT)
 
     @contextlib.contextmanager
-    def open(self, plan: Plan, folder: Path) -> Iterator[Cluster]:
+    def open(self, plan: RunPlan, folder: Path) -> Iterator[Cluster]:
         if self._settings.cluster.address:
             self._remote.begin(self._setup, self._project, folder)
             yield self._remote
@@ -92,6 +92,6 @@ class Venue:
                 yield cluster
 
 
-def _by_start(plan: Plan) -> list[Cell]:
+def _by_start(plan: RunPlan) -> list[Cell]:
     slots = plan.schedule.slots
     return sorted((cell for cell in plan.cells if cell.key in slots), key=lambda cell: slots[cell.key].start)

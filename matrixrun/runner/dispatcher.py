@@ -7,7 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from matrixrun.cluster.interface import Cluster, Leased, News, NodeJoined, NodeLost, Remark, Said
+from matrixrun.cluster.interface import (
+    Cluster,
+    ClusterEvent,
+    ClusterWarning,
+    GpusLeased,
+    NodeJoined,
+    NodeLost,
+    NodeMessage,
+)
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
@@ -16,15 +24,15 @@ from matrixrun.core.compile_ids import compile_ids
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
 from matrixrun.node.launch import can_start_warm
-from matrixrun.node.messages import Ended, GpuUse, Order, Phase
-from matrixrun.results.rule_status import skip_of, standings, workarounds_of
+from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
+from matrixrun.results.rule_status import active_workarounds, find_skip, rule_statuses
 from matrixrun.results.run import Run
-from matrixrun.runner.attempts import Underway, attempt_of
-from matrixrun.runner.cluster_state import Fleet
+from matrixrun.runner.attempts import RunningAttempt, build_attempt
+from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
-from matrixrun.runner.lifecycle import Progress
-from matrixrun.runner.prefetch import Need, Preparations
-from matrixrun.runner.retries import MOST_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
+from matrixrun.runner.lifecycle import CellLifecycle
+from matrixrun.runner.prefetch import Prefetcher, PrefetchTask
+from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
 from matrixrun.scheduler.packer import Job, Packer, Placement
 
 _TICK = 0.2
@@ -49,15 +57,15 @@ class Dispatcher:
         self._run, self._jobs, self._cluster, self._folder = run, jobs, cluster, folder
         self._emit, self._clock, self._settings = emit, clock, settings
         self._packer = Packer(self._settings.cluster)
-        self._fleet = Fleet(self._packer, self._notice)
-        self._preparations = Preparations()
-        self._progress = Progress(run, folder, emit, self._queue_later)
+        self._fleet = ClusterState(self._packer, self._notice)
+        self._preparations = Prefetcher()
+        self._progress = CellLifecycle(run, folder, emit, self._queue_later)
         self._ids = itertools.count(1)
         self._waiting: dict[str, Job] = {}
         self._timers: list[tuple[float, str]] = []
-        self._underway: dict[int, Underway] = {}
-        self._running: dict[str, Underway] = {}
-        self._preparing: dict[int, tuple[str, Need, Order]] = {}
+        self._underway: dict[int, RunningAttempt] = {}
+        self._running: dict[str, RunningAttempt] = {}
+        self._preparing: dict[int, tuple[str, PrefetchTask, TaskRequest]] = {}
         self._active_at = self._leased_at = clock()
         self.stop: events.Stop | None = None
         for job in sorted(jobs.values(), key=lambda job: job.rank or 0):
@@ -71,7 +79,7 @@ class Dispatcher:
     def cut_short(self) -> bool:
         return self._progress.unfinished > 0
 
-    def halt(self, why: events.Stop) -> None:
+    def request_stop(self, why: events.Stop) -> None:
         """End what runs, and start nothing more."""
         if self.stop in (None, "max_failures"):
             self.stop = why
@@ -81,7 +89,7 @@ class Dispatcher:
         """Start what can start, then wait a moment for news."""
         now, settings = self._clock(), self._settings
         if settings.budget and now - self._run.began > settings.budget:
-            self.halt("budget")
+            self.request_stop("budget")
         # Cells that are running are left to end: their GPU time is spent, and their verdicts are news.
         if not self.stop and settings.max_failures and self._progress.red >= settings.max_failures:
             self.stop = "max_failures"
@@ -90,18 +98,20 @@ class Dispatcher:
         if not self.done:
             wait = min(_TICK, max(self._timers[0][0] - now, 0)) if self._timers and not self.stop else _TICK
             for news in self._cluster.receive(wait):
-                self._hear(news)
+                self._on_cluster_event(news)
 
     def abandon(self) -> None:
         """Stop waiting for the nodes. Their guards still clean up."""
         for id in list(self._underway):
-            self._end(Ended(id=id, start=self._underway[id].start, end=self._clock(), ending="interrupted"))
+            self._end(
+                TaskResult(id=id, start=self._underway[id].start, end=self._clock(), ending="interrupted")
+            )
 
     def _advance(self, now: float) -> None:
         while self._timers and self._timers[0][0] <= now:
             self._queue(heapq.heappop(self._timers)[1])
-        orders: dict[str, list[Order]] = {}
-        for node, need in self._preparations.due(self._fleet.nodes):
+        orders: dict[str, list[TaskRequest]] = {}
+        for node, need in self._preparations.tasks_to_start(self._fleet.nodes):
             orders.setdefault(node, []).append(self._prepare(node, need))
         self._place(now, orders)
         if now - self._leased_at > _LEASE_EVERY:
@@ -110,16 +120,16 @@ class Dispatcher:
                 d: n for d, n in self._packer.waiting().items() if d.gpus and self._preparations.is_ready(d)
             }
             for news in self._cluster.lease(ready, self._fleet.taken):
-                self._hear(news)
+                self._on_cluster_event(news)
             self._place(now, orders)
         for node, batch in orders.items():
             self._cluster.send(node, batch)
         if self._underway or self._preparing or self._timers:
             self._active_at = now
-        elif now - self._active_at > self._patience():
+        elif now - self._active_at > self._lease_timeout():
             self._give_up_waiting(now)
 
-    def _patience(self) -> float:
+    def _lease_timeout(self) -> float:
         limit = self._settings.cluster.lease_timeout
         return limit if self._fleet.nodes else max(limit, _NODE_STARTS_WITHIN)
 
@@ -132,8 +142,10 @@ class Dispatcher:
         if demand.gpu_memory and needs_gpu_alone(record.attempts):
             demand = dataclasses.replace(demand, gpu_memory=None, min_card=demand.gpu_memory)
         cell = record.cell
-        config = cell.config_with(workarounds_of(cell, standings(cell, Facts(), self._run.today), "unknown"))
-        demand = dataclasses.replace(demand, needs=self._preparations.want(key, config, demand))
+        config = cell.config_with(
+            active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
+        )
+        demand = dataclasses.replace(demand, needs=self._preparations.add_cell(key, config, demand))
         self._waiting[key] = Job(key, demand, job.estimate, job.rank)
         self._packer.add(self._waiting[key])
 
@@ -142,10 +154,10 @@ class Dispatcher:
         self._preparations.forget(key)
         return self._waiting.pop(key)
 
-    def _prepare(self, node: str, need: Need) -> Order:
+    def _prepare(self, node: str, need: PrefetchTask) -> TaskRequest:
         id = next(self._ids)
         stem = f"preparations/{need.tag}-{int(self._run.began)}-{id}"
-        order = Order(id=id, task=need.task, config=need.config, stem=stem)
+        order = TaskRequest(id=id, task=need.task, config=need.config, stem=stem)
         # Two cells may fetch different files of one model.
         told = any((at, str(other)) == (node, str(need)) for at, other, _ in self._preparing.values())
         self._preparing[id] = (node, need, order)
@@ -153,29 +165,29 @@ class Dispatcher:
             self._emit(events.Noticed(time=self._clock(), text=f"{need} on {node}.", warning=False))
         return order
 
-    def _place(self, now: float, orders: dict[str, list[Order]]) -> None:
-        while placements := self._packer.take(now):
+    def _place(self, now: float, orders: dict[str, list[TaskRequest]]) -> None:
+        while placements := self._packer.start_ready_jobs(now):
             for placement in placements:
                 if order := self._start(placement, now):
                     orders.setdefault(placement.node, []).append(order)
 
-    def _start(self, placement: Placement, now: float) -> Order | None:
+    def _start(self, placement: Placement, now: float) -> TaskRequest | None:
         key, node, gpus = placement
         job, record = self._unqueue(key), self._run.records[key]
         cell, number = record.cell, record.last_number + 1
         gpu = self._fleet.gpu(node, gpus[0]) if gpus else None
         facts = Facts(versions=self._preparations.versions(key, node), placed=True, gpu=gpu)
-        rules = standings(cell, facts, self._run.today)
-        if skip := skip_of(cell, rules):
+        rules = rule_statuses(cell, facts, self._run.today)
+        if skip := find_skip(cell, rules):
             self._packer.release(key)
             self._progress.skip(skip)
             return None
-        workarounds = workarounds_of(cell, rules)
+        workarounds = active_workarounds(cell, rules)
         config = _with_budget(cell.config_with(workarounds), job.demand.gpu_memory)
         # A cell that was stored before `compile_cache` became a key of a cell has the run's setting.
         compile_cache = config.get("compile_cache", self._settings.compile_cache)
         start = next_start([a for a in record.attempts if a.round == self._progress.round(cell)], config)
-        order = Order(
+        order = TaskRequest(
             id=next(self._ids),
             task="attempt",
             config=config,
@@ -188,7 +200,7 @@ class Dispatcher:
             compile_cache="rebuild" if start.empty_cache else compile_cache,
             compile_ids=compile_ids(cell.suite, config),
         )
-        underway = Underway(cell, order, node, now, self._progress.round(cell), facts, workarounds)
+        underway = RunningAttempt(cell, order, node, now, self._progress.round(cell), facts, workarounds)
         self._underway[order.id] = self._running[key] = underway
         if job.demand.gpu_memory:
             for other in self._packer.neighbours(key):
@@ -198,43 +210,43 @@ class Dispatcher:
         self._emit(events.AttemptStarted(time=now, cell=key, number=number, node=node, gpus=gpus))
         return order
 
-    def _hear(self, news: News) -> None:
+    def _on_cluster_event(self, news: ClusterEvent) -> None:
         match news:
-            case Said(_, Ended() as ended) if ended.id in self._underway:
+            case NodeMessage(_, TaskResult() as ended) if ended.id in self._underway:
                 self._end(ended)
-            case Said(_, Ended() as ended) if ended.id in self._preparing:
+            case NodeMessage(_, TaskResult() as ended) if ended.id in self._preparing:
                 self._prepared(ended)
-            case Said(_, Phase(id, name)) if id in self._underway:
+            case NodeMessage(_, Phase(id, name)) if id in self._underway:
                 self._emit(
                     events.PhaseReached(time=self._clock(), cell=self._underway[id].cell.key, phase=name)
                 )
-            case Said(node, GpuUse() as use):
-                self._fleet.hear(node, use)
+            case NodeMessage(node, GpuUsage() as use):
+                self._fleet.on_gpu_usage(node, use)
             case NodeJoined(node):
                 self._fleet.join(node)
                 self._preparations.node_changed(node.name)
                 self._active_at = self._clock()
-            case Leased(node):
+            case GpusLeased(node):
                 self._fleet.lease(node)
             case NodeLost(name, why):
                 self._lose(name, why)
-            case Remark(text):
+            case ClusterWarning(text):
                 self._notice(text)
 
-    def _end(self, ended: Ended) -> None:
+    def _end(self, ended: TaskResult) -> None:
         underway = self._underway.pop(ended.id)
         key = underway.cell.key
         del self._running[key]
         self._packer.release(key)
         displaced = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
-        attempt = attempt_of(underway, ended, self._folder, displaced < MOST_DISPLACEMENTS)
+        attempt = build_attempt(underway, ended, self._folder, displaced < MAX_DISPLACEMENTS)
         self._progress.conclude(underway.cell, attempt)
 
-    def _prepared(self, ended: Ended) -> None:
+    def _prepared(self, ended: TaskResult) -> None:
         node, need, order = self._preparing.pop(ended.id)
         if ended.ending == "passed":
             self._preparations.succeeded(need, node, ended.versions)
-            self._packer.provide(node, need.tag)
+            self._packer.add_node_tag(node, need.tag)
             if need.task == "environment":
                 self._skip_by_version(list(need.cells), Facts(versions=ended.versions))
         elif not self.stop:
@@ -245,15 +257,15 @@ class Dispatcher:
                 self._unqueue(key)
                 record = self._run.records[key]
                 own = dataclasses.replace(order, number=record.last_number + 1)
-                underway = Underway(
+                underway = RunningAttempt(
                     record.cell, own, node, ended.start, self._progress.round(record.cell), Facts()
                 )
-                self._progress.conclude(record.cell, attempt_of(underway, ended, self._folder, False))
+                self._progress.conclude(record.cell, build_attempt(underway, ended, self._folder, False))
 
     def _skip_by_version(self, keys: list[str], facts: Facts) -> None:
         """Before the downloads start, so that no model is fetched only to be skipped."""
         for cell in (self._run.records[key].cell for key in keys):
-            if cell.rules and (skip := skip_of(cell, standings(cell, facts, self._run.today))):
+            if cell.rules and (skip := find_skip(cell, rule_statuses(cell, facts, self._run.today))):
                 self._unqueue(cell.key)
                 self._progress.skip(skip)
 
@@ -261,13 +273,13 @@ class Dispatcher:
         halted = self.stop not in (None, "max_failures")
         if not halted:
             self._notice(f"Lost node {name}: {why}")
-        self._fleet.lose(name)
+        self._fleet.remove_node(name)
         self._preparations.node_changed(name)
         self._preparing = {id: each for id, each in self._preparing.items() if each[0] != name}
         cause = None if halted else Cause(type=NODE_LOST, message=f"lost node {name}: {why}", kind="network")
         for id, underway in [(id, each) for id, each in self._underway.items() if each.node == name]:
             has_log = (self._folder / f"{underway.order.stem}.log").exists()
-            lost = Ended(
+            lost = TaskResult(
                 id=id, start=underway.start, end=self._clock(), ending="error", cause=cause, has_log=has_log
             )
             self._end(dataclasses.replace(lost, ending="interrupted") if halted else lost)
@@ -275,7 +287,7 @@ class Dispatcher:
     def _give_up_waiting(self, now: float) -> None:
         limit = self._settings.cluster.lease_timeout
         for key in list(self._waiting):
-            obstacle = self._fleet.obstacle(self._unqueue(key).demand)
+            obstacle = self._fleet.why_waiting(self._unqueue(key).demand)
             message = f"got no place within {limit:g} s (cluster.lease_timeout): {obstacle}"
             cell, number = self._cell(key), self._run.records[key].last_number + 1
             cause = Cause(type="LeaseTimeout", message=message, kind="resources")

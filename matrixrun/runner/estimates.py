@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from matrixrun.core.cell import Cell, Config
 from matrixrun.core.machine import Node
-from matrixrun.scheduler.demand import Demand, estimate_of, why_no_room
+from matrixrun.scheduler.demand import Demand, estimate_seconds, why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.storage.history.fingerprints import Fingerprints
 from matrixrun.storage.history.records import CellHistory, History, median
@@ -14,12 +14,12 @@ from matrixrun.storage.history.records import CellHistory, History, median
 _RECENT = 5
 _HOST_MARGIN = 1.2
 # Sampling misses the peak of small, short cells, and they decide no schedule.
-_LEAST_HOST = 2**28
+_MIN_HOST = 2**28
 # A job of no length would never hold its place in a schedule.
-_LEAST_SECONDS = 0.01
+_MIN_SECONDS = 0.01
 
 
-class Forecast:
+class Estimator:
     def __init__(self, history: History, nodes: Sequence[Node], repeat: int) -> None:
         self._cells, self._nodes, self._repeat = history.cells, nodes, repeat
         self._fingerprints = Fingerprints()
@@ -28,8 +28,8 @@ class Forecast:
         """`config` is the cell's under its workarounds, and `demand`, which fits, is what that asks for."""
         known = self._fingerprints.find(cell, self._cells) if self._cells else None
         if known is None:
-            return Job(cell.key, demand, estimate_of(config) * self._repeat)
-        seconds = _expected_seconds(known) or estimate_of(config)
+            return Job(cell.key, demand, estimate_seconds(config) * self._repeat)
+        seconds = _expected_seconds(known) or estimate_seconds(config)
         learned = self._demand(known, config, demand)
         return Job(cell.key, learned, seconds * self._repeat, urgent=known.outcomes[-1].red)
 
@@ -37,7 +37,7 @@ class Forecast:
         """What a suite states stands, and history never turns a cell that fits into one that is skipped."""
         resources, learned = config["resources"], demand
         peak = max(each.peak_memory or 0 for each in cell.outcomes[-_RECENT:])
-        if resources["memory"] is None and peak >= _LEAST_HOST:
+        if resources["memory"] is None and peak >= _MIN_HOST:
             most = max(node.memory for node in self._nodes)
             learned = replace(learned, memory=min(_rounded_up(peak * _HOST_MARGIN), most))
         if resources["gpu_memory"] == "auto" and demand.gpus and cell.gpu_budget:
@@ -50,7 +50,7 @@ def _expected_seconds(cell: CellHistory) -> float | None:
     timed = [each for each in cell.outcomes if each.seconds is not None]
     whole = [each for each in timed if each.verdict in ("passed", "flaky", "xpassed")]
     recent = [each.seconds or 0.0 for each in (whole or timed)[-_RECENT:]]
-    return max(round(median(recent), 3), _LEAST_SECONDS) if recent else None
+    return max(round(median(recent), 3), _MIN_SECONDS) if recent else None
 
 
 def _rounded_up(count: float) -> int:

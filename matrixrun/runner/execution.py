@@ -11,14 +11,14 @@ import matrixrun
 from matrixrun.core import events
 from matrixrun.core.errors import RunError
 from matrixrun.core.masking import Secrets
-from matrixrun.report.terminal.reporter import Terminal
+from matrixrun.report.terminal.reporter import TerminalReporter
 from matrixrun.report.trends import trend_events
-from matrixrun.report.writer import Refresher, write_reports
+from matrixrun.report.writer import PeriodicWriter, write_reports
 from matrixrun.results.run import Run
-from matrixrun.runner.cluster_session import Venue
+from matrixrun.runner.cluster_session import ClusterSession
 from matrixrun.runner.dispatcher import Dispatcher
-from matrixrun.runner.planning import Plan, expand_for, make_plan
-from matrixrun.runner.request import Selection
+from matrixrun.runner.planning import RunPlan, expand_for, make_plan
+from matrixrun.runner.request import RunRequest
 from matrixrun.runner.signals import caught_signals
 from matrixrun.storage.history.store import history_path, record_run
 from matrixrun.storage.journal import Journal, read_run
@@ -30,19 +30,21 @@ _SAME_SIGNAL_WITHIN = 1.0
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedRun:
     run: Run
     folder: Path
 
 
-def run_selection(selection: Selection, stream: TextIO) -> Finished:
-    with Venue(selection.settings, selection.cwd, selection.conf_dirs) as venue:
+def run_request(selection: RunRequest, stream: TextIO) -> FinishedRun:
+    with ClusterSession(selection.settings, selection.cwd, selection.conf_dirs) as venue:
         plan = make_plan(*expand_for(selection, venue.nodes), selection.history)
         return run_plan(plan, venue, selection.arguments, selection.cwd, stream)
 
 
-def run_plan(plan: Plan, venue: Venue, arguments: tuple[str, ...], cwd: Path, stream: TextIO) -> Finished:
-    venue.admit(plan)
+def run_plan(
+    plan: RunPlan, venue: ClusterSession, arguments: tuple[str, ...], cwd: Path, stream: TextIO
+) -> FinishedRun:
+    venue.prepare(plan)
     with create_folder(plan.settings.reports.dir, cwd) as folder:
         started = events.RunStarted(
             time=time.time(),
@@ -60,18 +62,29 @@ def run_plan(plan: Plan, venue: Venue, arguments: tuple[str, ...], cwd: Path, st
         planned = (events.CellPlanned(cell=cell, slot=slots.get(cell.key)) for cell in plan.cells)
         remarks = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.remarks)
         warnings = (events.Noticed(time=started.time, text=text) for text in plan.warnings)
-        return conduct(Run(started), [started, *planned, *remarks, *warnings], plan, venue, folder, stream)
+        return execute_plan(
+            Run(started), [started, *planned, *remarks, *warnings], plan, venue, folder, stream
+        )
 
 
-def conduct(
-    run: Run, opening: Iterable[events.Event], plan: Plan, venue: Venue, folder: Path, stream: TextIO
-) -> Finished:
+def execute_plan(
+    run: Run,
+    opening: Iterable[events.Event],
+    plan: RunPlan,
+    venue: ClusterSession,
+    folder: Path,
+    stream: TextIO,
+) -> FinishedRun:
     """However it ends, the run gets its last event and its reports."""
     secrets = Secrets(run.started.arguments, plan.cells)
     # The cells need their secrets. All that is written comes from `shown`, the same run without them.
     shown = read_run(folder) if run.records else Run(secrets.mask_start(run.started))
-    with caught_signals() as signals, Journal(folder) as journal, Terminal(shown, folder, stream) as terminal:
-        audience = _Audience(run, shown, secrets, journal, Refresher(shown, folder), terminal)
+    with (
+        caught_signals() as signals,
+        Journal(folder) as journal,
+        TerminalReporter(shown, folder, stream) as terminal,
+    ):
+        audience = EventBus(run, shown, secrets, journal, PeriodicWriter(shown, folder), terminal)
         stop = None
         try:
             for event in (*opening, *plan.skips.values()):
@@ -91,17 +104,17 @@ def conduct(
             for trend in trend_events(run, path):
                 audience.emit(trend)
         audience.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(audience.fault or "")))
-        with audience.keeping_faults():
+        with audience.deferring_errors():
             write_reports(shown, folder, secrets)
         # A run whose reports could not be written must not close on "OK".
         if not audience.fault or shown.exit_code:
             terminal.show_summary()
     if audience.fault and not signals:
         raise audience.fault
-    return Finished(shown, folder)
+    return FinishedRun(shown, folder)
 
 
-class _Audience:
+class EventBus:
     """Tells each event to all. A reporter that cannot write ends the run, but not in mid-step."""
 
     def __init__(
@@ -110,15 +123,15 @@ class _Audience:
         shown: Run,
         secrets: Secrets,
         journal: Journal,
-        refresher: Refresher,
-        terminal: Terminal,
+        refresher: PeriodicWriter,
+        terminal: TerminalReporter,
     ) -> None:
         self._run, self._secrets, self._refresher, self._terminal = run, secrets, refresher, terminal
-        self._listeners: list[events.Listener] = [shown.hear, journal, refresher, terminal]
+        self._listeners: list[events.Listener] = [shown.on_event, journal, refresher, terminal]
         self.fault: RunError | None = None
 
     def emit(self, event: events.Event) -> None:
-        self._run.hear(event)
+        self._run.on_event(event)
         event = self._secrets.mask_event(event)
         for listener in self._listeners:
             try:
@@ -128,25 +141,25 @@ class _Audience:
 
     def tick(self) -> None:
         self._terminal.tick()
-        with self.keeping_faults():
+        with self.deferring_errors():
             self._refresher.tick()
 
     @contextlib.contextmanager
-    def keeping_faults(self) -> Iterator[None]:
+    def deferring_errors(self) -> Iterator[None]:
         try:
             yield
         except RunError as error:
             self.fault = self.fault or error
 
 
-def _dispatch(dispatcher: Dispatcher, audience: _Audience, signals: list[events.Stop]) -> events.Stop | None:
+def _dispatch(dispatcher: Dispatcher, audience: EventBus, signals: list[events.Stop]) -> events.Stop | None:
     halted_at, patient_with = None, 0
     try:
         while not dispatcher.done:
             now = time.monotonic()
             if halted_at is None and (signals or audience.fault):
                 halted_at = now
-                dispatcher.halt(signals[0] if signals else "broken")
+                dispatcher.request_stop(signals[0] if signals else "broken")
             if halted_at is not None and now - halted_at < _SAME_SIGNAL_WITHIN:
                 patient_with = len(signals)
             elif halted_at is not None and (len(signals) > patient_with or now - halted_at > _STOPS_WITHIN):

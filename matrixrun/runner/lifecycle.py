@@ -7,19 +7,19 @@ from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
 from matrixrun.results.checks.comparison import compare_cells
-from matrixrun.results.rule_status import standings
+from matrixrun.results.rule_status import rule_statuses
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.runner.retries import Retries
+from matrixrun.runner.retries import RetryPolicy
 
 
-class Progress:
+class CellLifecycle:
     """`queue` takes a cell's key and the seconds that it has to wait."""
 
     def __init__(
         self, run: Run, folder: Path, emit: events.Listener, queue: Callable[[str, float], None]
     ) -> None:
         self._run, self._folder, self._emit, self._queue = run, folder, emit, queue
-        self._retries = Retries()
+        self._retries = RetryPolicy()
         self._rounds = {key: each.attempts[-1].round for key, each in run.records.items() if each.attempts}
         self._awaiting: dict[str, list[CellRecord]] = {}
         self.unfinished = sum(not record.finished for record in run.records.values())
@@ -42,7 +42,7 @@ class Progress:
             self._retries.note(key, attempt)
         if attempt.cause and may_retry:
             of_round = [each for each in record.attempts if each.round == attempt.round]
-            rules = standings(cell, attempt.facts, self._run.today)
+            rules = rule_statuses(cell, attempt.facts, self._run.today)
             decision = self._retries.decide(of_round, cell.config_with(attempt.workarounds), rules)
             self._emit(events.RetryDecided(cell=key, **vars(decision)))
             if decision.again:

@@ -13,7 +13,7 @@ from matrixrun.core.errors import ConfigError, RunError
 from matrixrun.core.settings import Settings
 from matrixrun.report.writer import write_reports
 from matrixrun.results.run import Run
-from matrixrun.runner.request import key_of
+from matrixrun.runner.request import override_key
 from matrixrun.storage.journal import Journal, read_run
 from matrixrun.storage.run_folder import create_folder, open_folder
 
@@ -36,7 +36,7 @@ class _Shard:
         return int(number), int(count)
 
 
-def merge(paths: Sequence[str], into: str | None) -> tuple[Run, Path]:
+def merge_shards(paths: Sequence[str], into: str | None) -> tuple[Run, Path]:
     """The result is a run's folder like any other. Shards that do not belong together raise ConfigError."""
     real = [os.path.realpath(path) for path in paths]
     if twice := next((path for path, each in zip(paths, real, strict=True) if real.count(each) > 1), None):
@@ -54,7 +54,7 @@ def merge(paths: Sequence[str], into: str | None) -> tuple[Run, Path]:
         run = Run(started := _started(shards))
         with Journal(folder) as journal:
             for event in (started, *_later_events(shards, started.time)):
-                run.hear(event)
+                run.on_event(event)
                 journal(event)
         for shard in shards:
             _copy_files(shard.folder, folder)
@@ -89,7 +89,7 @@ def _require_one_run(shards: list[_Shard]) -> None:
 def _nature(shard: _Shard) -> dict[str, object]:
     started = shard.run.started
     overrides = [each for each in started.arguments if not each.startswith("-")]
-    own = [each for each in overrides if key_of(each).partition(".")[0] not in _RUN_KEYS]
+    own = [each for each in overrides if override_key(each).partition(".")[0] not in _RUN_KEYS]
     return {
         "number of shards": shard.place[1] or "unset",
         "command": " ".join(["matrixrun", *sorted(own)]),
@@ -103,7 +103,7 @@ def _started(shards: list[_Shard]) -> events.RunStarted:
     return dataclasses.replace(
         first,
         time=min(each.time for each in starts),
-        arguments=tuple(each for each in first.arguments if key_of(each) != "shard"),
+        arguments=tuple(each for each in first.arguments if override_key(each) != "shard"),
         settings=dataclasses.replace(first.settings, shard=None),
         suites=tuple({suite.name: suite for each in starts for suite in each.suites}.values()),
         nodes=tuple({node.name: node for each in starts for node in each.nodes}.values()),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from matrixrun.cluster.local_machine import Machine, device_of
+from matrixrun.cluster.local_machine import LocalMachine, choose_device
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts, Node
@@ -16,25 +16,25 @@ from matrixrun.matrix.model_sizes import with_model_sizes
 from matrixrun.node.agent import environment_key
 from matrixrun.node.versions import installed_versions
 from matrixrun.results.rule_status import (
-    CHANGES_NOTHING,
-    Standing,
-    overruled,
-    skip_of,
-    standings,
-    workarounds_of,
+    NO_EFFECT_MESSAGE,
+    RuleStatus,
+    active_workarounds,
+    find_skip,
+    overruled_rules,
+    rule_statuses,
 )
-from matrixrun.results.run import day_of
-from matrixrun.runner.estimates import Forecast
-from matrixrun.runner.request import Selection
-from matrixrun.runner.shards import shard
-from matrixrun.scheduler.demand import demand_of, why_unfit
+from matrixrun.results.run import date_from_timestamp
+from matrixrun.runner.estimates import Estimator
+from matrixrun.runner.request import RunRequest
+from matrixrun.runner.shards import select_shard
+from matrixrun.scheduler.demand import compute_demand, why_unfit
 from matrixrun.scheduler.schedule import Schedule, schedule
 from matrixrun.scheduler.unknowns import Unknowns
 from matrixrun.storage.history.records import History
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not.
 
     `remarks` are sentences on the cells that are not in it. `unknowns` say what is not known of
@@ -54,17 +54,17 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
 
-def plan_selection(selection: Selection) -> Plan:
-    return make_plan(*expand_here(selection), selection.history)
+def plan_request(selection: RunRequest) -> RunPlan:
+    return make_plan(*expand_locally(selection), selection.history)
 
 
-def expand_here(selection: Selection) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+def expand_locally(selection: RunRequest) -> tuple[Matrix, Settings, tuple[Node, ...]]:
     """For this machine, or the one that `cluster.*` describes. A cluster's address is not asked."""
-    return expand_for(selection, Machine.detect().nodes(selection.settings, to_run=False))
+    return expand_for(selection, LocalMachine.detect().nodes(selection.settings, to_run=False))
 
 
-def expand_for(selection: Selection, nodes: tuple[Node, ...]) -> tuple[Matrix, Settings, tuple[Node, ...]]:
-    device = device_of(selection.settings, nodes)
+def expand_for(selection: RunRequest, nodes: tuple[Node, ...]) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+    device = choose_device(selection.settings, nodes)
     matrix, settings = selection.matrix(device), dataclasses.replace(selection.settings, device=device)
     # A cell that is named always runs, or the rerun command of a shard's cell would run nothing.
     if selection.cells:
@@ -72,34 +72,37 @@ def expand_for(selection: Selection, nodes: tuple[Node, ...]) -> tuple[Matrix, S
     if settings.coverage:
         matrix = cover(matrix, settings.coverage)
     if settings.shard:
-        matrix = shard(matrix, settings.shard)
+        matrix = select_shard(matrix, settings.shard)
     # Sizes are read last, so that every machine makes the same shards, whether it reaches the hub or not.
     return with_model_sizes(matrix, selection.cwd), settings, nodes
 
 
 def make_plan(
     matrix: Matrix, settings: Settings, nodes: tuple[Node, ...], history: History | None = None
-) -> Plan:
-    today, forecast = day_of(time.time()), Forecast(history or History(), nodes, settings.repeat)
-    facts_of = known_ahead(settings)
+) -> RunPlan:
+    today, forecast = (
+        date_from_timestamp(time.time()),
+        Estimator(history or History(), nodes, settings.repeat),
+    )
+    facts_of = facts_before_run(settings)
     skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)
     for cell in matrix.cells:
         key, config = cell.key, cell.config
         if cell.rules:
-            rules = standings(cell, facts_of(cell), today)
+            rules = rule_statuses(cell, facts_of(cell), today)
             notes[key] = [_note(each) for each in rules if each.state != "active"]
-            notes[key] += [f"rule {rule.name} {CHANGES_NOTHING}" for rule in overruled(cell, rules)]
-            if skip := skip_of(cell, rules):
+            notes[key] += [f"rule {rule.name} {NO_EFFECT_MESSAGE}" for rule in overruled_rules(cell, rules)]
+            if skip := find_skip(cell, rules):
                 skips[key] = skip
                 continue
-            config = cell.config_with(workarounds_of(cell, rules, "unknown"))
-        demand = demand_of(config, nodes)
+            config = cell.config_with(active_workarounds(cell, rules, "unknown"))
+        demand = compute_demand(config, nodes)
         if reason := why_unfit(config, demand, nodes, settings.cluster):
             skips[key] = CellSkipped(cell=key, reason=reason)
         else:
             jobs.append(forecast.job(cell, config, demand))
             unknowns.add(config, jobs[-1].demand)
-    return Plan(
+    return RunPlan(
         settings=settings,
         suites=matrix.suites,
         cells=matrix.cells,
@@ -116,8 +119,8 @@ def make_plan(
 
 def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     """Each cell with the config that it would run with here."""
-    today, facts_of = day_of(time.time()), known_ahead(settings)
-    applied = (workarounds_of(cell, standings(cell, facts_of(cell), today)) for cell in matrix.cells)
+    today, facts_of = date_from_timestamp(time.time()), facts_before_run(settings)
+    applied = (active_workarounds(cell, rule_statuses(cell, facts_of(cell), today)) for cell in matrix.cells)
     cells = [
         dataclasses.replace(cell, config=cell.config_with(names))
         for cell, names in zip(matrix.cells, applied, strict=True)
@@ -125,7 +128,7 @@ def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     return dataclasses.replace(matrix, cells=tuple(cells))
 
 
-def known_ahead(settings: Settings) -> Callable[[Cell], Facts]:
+def facts_before_run(settings: Settings) -> Callable[[Cell], Facts]:
     """Versions are known before the run only for this interpreter, on this machine."""
     here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
     return lambda cell: here if environment_key(cell.config) == "own" else Facts()
@@ -141,6 +144,6 @@ def _gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:
     ]
 
 
-def _note(standing: Standing) -> str:
+def _note(standing: RuleStatus) -> str:
     state = "may apply" if standing.state == "unknown" else f"is {standing.state}"
     return f"rule {standing.rule.name} {state}: {standing.why}"

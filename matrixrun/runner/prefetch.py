@@ -12,13 +12,13 @@ from matrixrun.scheduler.demand import Demand, why_no_room
 
 
 @dataclass
-class Need:
+class PrefetchTask:
     """One environment or one download. `after` is the environment that a download is made in."""
 
     tag: str
     task: Literal["environment", "download"]
     config: Config
-    after: "Need | None" = None
+    after: "PrefetchTask | None" = None
     cells: dict[str, Demand] = field(default_factory=dict)
     ready: dict[str, Mapping[str, str]] = field(default_factory=dict)
     pending: set[str] = field(default_factory=set)
@@ -31,13 +31,13 @@ class Need:
         return f"Preparing the environment {packages or self.config['environment']['python'] or ''}".strip()
 
 
-class Preparations:
+class Prefetcher:
     def __init__(self) -> None:
-        self._needs: dict[str, Need] = {}
-        self._of_cell: dict[str, tuple[Need, ...]] = {}
+        self._needs: dict[str, PrefetchTask] = {}
+        self._of_cell: dict[str, tuple[PrefetchTask, ...]] = {}
         self._changed = False
 
-    def want(self, cell: str, config: Config, demand: Demand) -> frozenset[str]:
+    def add_cell(self, cell: str, config: Config, demand: Demand) -> frozenset[str]:
         """Returns the tags that a node must provide. Asked again for a cell, it retries what failed."""
         needs = [self._need(f"environment-{environment_key(config)}", "environment", config, None)]
         if key := fetch_key(dict(config)):
@@ -69,7 +69,7 @@ class Preparations:
     def is_ready(self, demand: Demand) -> bool:
         return all(self._needs[tag].ready for tag in demand.needs)
 
-    def due(self, nodes: Mapping[str, Node]) -> Iterator[tuple[str, Need]]:
+    def tasks_to_start(self, nodes: Mapping[str, Node]) -> Iterator[tuple[str, PrefetchTask]]:
         """What to start now, and where: on each node that could hold a cell that needs it."""
         if not self._changed:
             return
@@ -83,12 +83,12 @@ class Preparations:
                     need.pending.add(name)
                     yield name, need
 
-    def succeeded(self, need: Need, node: str, versions: Mapping[str, str]) -> None:
+    def succeeded(self, need: PrefetchTask, node: str, versions: Mapping[str, str]) -> None:
         need.pending.discard(node)
         need.ready[node] = versions
         self._changed = True
 
-    def failed(self, need: Need, node: str, holds: Callable[[Demand, str], bool]) -> list[str]:
+    def failed(self, need: PrefetchTask, node: str, holds: Callable[[Demand, str], bool]) -> list[str]:
         """Returns the cells that are now left with no node."""
         need.pending.discard(node)
         need.failed.add(node)
@@ -106,6 +106,6 @@ class Preparations:
             need.failed.discard(name)
 
     def _need(
-        self, tag: str, task: Literal["environment", "download"], config: Config, after: Need | None
-    ) -> Need:
-        return self._needs.get(tag) or self._needs.setdefault(tag, Need(tag, task, config, after))
+        self, tag: str, task: Literal["environment", "download"], config: Config, after: PrefetchTask | None
+    ) -> PrefetchTask:
+        return self._needs.get(tag) or self._needs.setdefault(tag, PrefetchTask(tag, task, config, after))

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from matrixrun.cell.driver import BadDriver, driver_of
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.config.load import Request, load
+from matrixrun.config.load import LoadedConfig, load
 from matrixrun.config.search_path import conf_dirs
 from matrixrun.core.cell import digest, has_model
-from matrixrun.core.errors import ConfigError, nearest
+from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Device, Settings
-from matrixrun.matrix.expand import Matrix, expand, place_of
+from matrixrun.matrix.expand import Matrix, expand, find_origin
 from matrixrun.matrix.filters import select
 from matrixrun.storage.history.records import History
 from matrixrun.storage.history.store import history_path, load_history
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class RunRequest:
     overrides: Sequence[str] = ()
     multirun: bool = False
     config_dirs: Sequence[Path] = ()
@@ -28,7 +28,7 @@ class Selection:
     cwd: Path = field(default_factory=Path.cwd)
 
     @cached_property
-    def request(self) -> Request:
+    def request(self) -> LoadedConfig:
         return load(self.overrides, multirun=self.multirun, config_dirs=self.config_dirs, cwd=self.cwd)
 
     @property
@@ -62,10 +62,10 @@ class Selection:
                 if has_model(cell.config):
                     driver_of(dict(cell.config)).validate(dict(cell.config))
             except BadDriver as error:
-                raise ConfigError(place_of(self.request, cell, "driver"), str(error)) from error
+                raise ConfigError(find_origin(self.request, cell, "driver"), str(error)) from error
             except WorkloadError as error:
-                hint = nearest(error.name, error.known) if error.known else None
-                raise ConfigError(place_of(self.request, cell, error.key), str(error), hint) from None
+                hint = spelling_hint(error.name, error.known) if error.known else None
+                raise ConfigError(find_origin(self.request, cell, error.key), str(error), hint) from None
 
     def _validate_workloads(self, matrix: Matrix) -> None:
         seen: set[object] = set()
@@ -76,13 +76,13 @@ class Selection:
                 continue
             content = digest([driver, workload])
             if content not in seen:
-                from matrixrun.results.checks.evaluate import validate
+                from matrixrun.results.checks.evaluate import validate_workload
 
-                if mistake := validate(cell.config):
+                if mistake := validate_workload(cell.config):
                     key, problem, hint = mistake
-                    raise ConfigError(place_of(self.request, cell, key), f"{key}: {problem}", hint)
+                    raise ConfigError(find_origin(self.request, cell, key), f"{key}: {problem}", hint)
             seen |= {(driver, id(workload)), content}
 
 
-def key_of(override: str) -> str:
+def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")

@@ -9,17 +9,17 @@ from typing import Any
 
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
-from matrixrun.core.secrets import find_secrets, masks_pattern, variable_of
+from matrixrun.core.secrets import env_var_name, find_secrets, placeholder_pattern
 from matrixrun.matrix.expand import Matrix
 from matrixrun.results.run import Run
 
 
-class Restorer:
+class SecretRestorer:
     """An override gives a secret first, then the suite as it is now, then the environment."""
 
     def __init__(self, run: Run) -> None:
         self._names = run.started.secrets
-        self._masks = masks_pattern(self._names)
+        self._masks = placeholder_pattern(self._names)
         self._given: set[str] = set()
         self._missing: dict[str, None] = {}
 
@@ -28,12 +28,12 @@ class Restorer:
         rest = []
         for override in overrides:
             key, _, value = override.lstrip("+").partition("=")
-            names = [name for name in self._names if key in (name, variable_of(name))]
+            names = [name for name in self._names if key in (name, env_var_name(name))]
             if not names:
                 rest.append(override)
             elif "${" not in value:
                 quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-                os.environ[variable_of(names[0])] = value[1:-1] if quoted else value
+                os.environ[env_var_name(names[0])] = value[1:-1] if quoted else value
                 self._given.add(names[0])
         return rest
 
@@ -61,7 +61,7 @@ class Restorer:
 
     def require_all(self, where: str) -> None:
         if self._missing:
-            variables = [variable_of(name) for name in self._missing]
+            variables = [env_var_name(name) for name in self._missing]
             raise ConfigError(
                 where,
                 f"secrets are never stored, and this run needs {', '.join(self._missing)} again",
@@ -87,7 +87,7 @@ class Restorer:
     def _value(self, mask: re.Match[str]) -> str:
         name = mask[1]
         # A password in a URL has no variable of its own.
-        value = os.environ.get(variable_of(name)) or (":" in name and find_secrets(os.environ).get(name))
+        value = os.environ.get(env_var_name(name)) or (":" in name and find_secrets(os.environ).get(name))
         if not value:
             self._missing[name] = None
         return value or mask[0]

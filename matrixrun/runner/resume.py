@@ -14,11 +14,11 @@ from matrixrun.core.events import RunResumed
 from matrixrun.matrix.expand import Matrix, expand
 from matrixrun.report.text import printable
 from matrixrun.results.run import Run
-from matrixrun.runner.cluster_session import Venue
-from matrixrun.runner.execution import Finished, conduct
+from matrixrun.runner.cluster_session import ClusterSession
+from matrixrun.runner.execution import FinishedRun, execute_plan
 from matrixrun.runner.planning import make_plan
-from matrixrun.runner.request import Selection, key_of
-from matrixrun.runner.restore_secrets import Restorer
+from matrixrun.runner.request import RunRequest, override_key
+from matrixrun.runner.restore_secrets import SecretRestorer
 from matrixrun.storage.history.store import history_path, load_history
 from matrixrun.storage.journal import read_run
 from matrixrun.storage.run_folder import open_folder
@@ -26,7 +26,7 @@ from matrixrun.storage.run_folder import open_folder
 _CONFIG_DIR = "--config-dir="
 
 
-def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finished:
+def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> FinishedRun:
     """From the configs that the run stored. Limits that may have cut it short hold only if given again."""
     with open_folder(path) as folder:
         run = read_run(folder)
@@ -36,7 +36,7 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
             )
         if run.ended and run.ended.stop == "shard_missing":
             raise ConfigError(str(path), f"{run.cut_short}", "run that shard, and merge them all again")
-        restorer = Restorer(run)
+        restorer = SecretRestorer(run)
         unlimited = dataclasses.replace(run.started.settings, budget=None, max_failures=None)
         settings = change_settings(unlimited, restorer.take(overrides), ("budget", "max_failures", "cluster"))
         selection = _selection_of(run, (), restorer)
@@ -45,7 +45,7 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         restorer.require_all(str(path))
         for cell in left:
             run.records[cell.key].cell = cell
-        with Venue(settings, selection.cwd, selection.conf_dirs) as venue:
+        with ClusterSession(settings, selection.cwd, selection.conf_dirs) as venue:
             history = load_history(history_path(settings, selection.cwd))
             plan = make_plan(Matrix(run.started.suites, left), settings, venue.nodes, history)
             # Skipping them here would turn a run that was cut short green.
@@ -53,42 +53,42 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
                 raise ConfigError(
                     str(path), f"{unfit.cell} does not fit here: {unfit.reason}", "resume it where it fits"
                 )
-            venue.admit(plan)
-            return conduct(
+            venue.prepare(plan)
+            return execute_plan(
                 run, [RunResumed(time=time.time(), nodes=venue.nodes)], plan, venue, folder, stream
             )
 
 
-def red_cells(path: str | Path, overrides: Sequence[str]) -> Selection | None:
+def select_red_cells(path: str | Path, overrides: Sequence[str]) -> RunRequest | None:
     """From the suites as they are now, since a rerun mostly follows a fix."""
     with open_folder(path) as folder:
         run = read_run(folder)
     red = [key for key, record in run.records.items() if run.judgement(record).red]
     if not red:
         return None
-    return dataclasses.replace(selection_of(run, overrides, str(path)), cells=red)
+    return dataclasses.replace(request_from_run(run, overrides, str(path)), cells=red)
 
 
-def selection_of(run: Run, overrides: Sequence[str], where: str) -> Selection:
+def request_from_run(run: Run, overrides: Sequence[str], where: str) -> RunRequest:
     """With the secrets that the run's arguments held."""
-    restorer = Restorer(run)
+    restorer = SecretRestorer(run)
     selection = _selection_of(run, overrides, restorer)
     restorer.require_all(where)
     return selection
 
 
-def _selection_of(run: Run, overrides: Sequence[str], restorer: Restorer) -> Selection:
+def _selection_of(run: Run, overrides: Sequence[str], restorer: SecretRestorer) -> RunRequest:
     """What was asked for in this run, with these overrides on top. Changes into the run's working folder."""
     arguments = run.started.arguments
     own = [each for each in arguments if not each.startswith("-")]
-    replaced = {key_of(each) for each in overrides}
+    replaced = {override_key(each) for each in overrides}
     later = [_from_here(each) for each in overrides]
     # A run's folder may have been moved to another machine, with its project.
     if (home := Path(run.started.folder)).is_dir() and not home.samefile("."):
         print(f"Working in {printable(str(home))}, as that run did.", file=sys.stderr)
         os.chdir(home)
-    return Selection(
-        overrides=[*(restorer.fill(each) for each in own if key_of(each) not in replaced), *later],
+    return RunRequest(
+        overrides=[*(restorer.fill(each) for each in own if override_key(each) not in replaced), *later],
         multirun="-m" in arguments,
         config_dirs=[
             Path(each.removeprefix(_CONFIG_DIR)) for each in arguments if each.startswith(_CONFIG_DIR)

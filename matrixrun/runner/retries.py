@@ -12,10 +12,10 @@ from matrixrun.core.attempt import Attempt, fast_paths_dropped
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config, has_model
 from matrixrun.diagnose.signature import signature
-from matrixrun.results.rule_status import Standing, active, names
+from matrixrun.results.rule_status import RuleStatus, active_rules, matches_cause
 
 NODE_LOST, SUPERVISOR_LOST = "NodeLost", "SupervisorLost"
-MOST_DISPLACEMENTS = 3
+MAX_DISPLACEMENTS = 3
 _LONGEST_BACKOFF = 60.0
 _VAIN_RETRIES_TO_GIVE_UP = 5
 _NOT_DUE_TO_CACHE = ("oom", "network", "port", "access")
@@ -77,14 +77,14 @@ def needs_gpu_alone(attempts: Sequence[Attempt]) -> bool:
     return any(a.counts and a.shared_gpu and a.cause and a.cause.kind == "oom" for a in attempts)
 
 
-class Retries:
+class RetryPolicy:
     """Remembers how the run's other cells fared, to stop retrying what retries do not mend."""
 
     def __init__(self) -> None:
         self._fault_of: dict[str, str | None] = {}
         self._failing: Counter[str | None] = Counter()
-        self._in_vain: Counter[str] = Counter()
-        self._mended: set[str] = set()
+        self._failed_retries: Counter[str] = Counter()
+        self._recovered: set[str] = set()
 
     def note(self, cell: str, attempt: Attempt) -> None:
         fault = signature(attempt.cause) if attempt.cause else None
@@ -92,24 +92,24 @@ class Retries:
             before = self._fault_of[cell]
             self._failing[before] -= 1
             if before and before == fault:
-                self._in_vain[before] += 1
+                self._failed_retries[before] += 1
             elif before and not fault:
-                self._mended.add(before)
+                self._recovered.add(before)
         self._fault_of[cell] = fault
         self._failing[fault] += 1
 
-    def decide(self, attempts: Sequence[Attempt], config: Config, rules: list[Standing]) -> Decision:
+    def decide(self, attempts: Sequence[Attempt], config: Config, rules: list[RuleStatus]) -> Decision:
         """`attempts` are those of one round. The last of them failed."""
         last, counted = attempts[-1], [attempt for attempt in attempts if attempt.counts]
         assert last.cause is not None
         if last.ending == "displaced":
             return Decision(True, "its GPU was filled by someone else; this spends no retry")
         if last.ending != "error" and (
-            rule := next((r for r in active(rules, "xfail") if names(r, last.cause)), None)
+            rule := next((r for r in active_rules(rules, "xfail") if matches_cause(r, last.cause)), None)
         ):
             return Decision(False, f"rule {rule.name} expects this failure")
-        flaky = next((rule for rule in active(rules, "flaky") if names(rule, last.cause)), None)
-        if not flaky and self._is_epidemic(signature(last.cause)):
+        flaky = next((rule for rule in active_rules(rules, "flaky") if matches_cause(rule, last.cause)), None)
+        if not flaky and self._circuit_breaker_open(signature(last.cause)):
             return Decision(False, "most of the run fails this way, and no retry has mended it")
         again, why = (
             (True, f"rule {flaky.name} calls this error flaky") if flaky else _by_kind(last, config["retry"])
@@ -125,12 +125,16 @@ class Retries:
         most = max(config["retry"]["attempts"], 2 if flaky else 1)
         return _by_count(len(counted), most, 0 if dropped else config["retry"]["backoff"] or 0, why)
 
-    def _is_epidemic(self, fault: str) -> bool:
+    def _circuit_breaker_open(self, fault: str) -> bool:
         widespread = (
             2 * self._failing[fault] > len(self._fault_of)
             and self._failing[fault] >= _VAIN_RETRIES_TO_GIVE_UP
         )
-        return widespread and self._in_vain[fault] >= _VAIN_RETRIES_TO_GIVE_UP and fault not in self._mended
+        return (
+            widespread
+            and self._failed_retries[fault] >= _VAIN_RETRIES_TO_GIVE_UP
+            and fault not in self._recovered
+        )
 
 
 def _by_kind(attempt: Attempt, retry: Mapping[str, Any]) -> tuple[bool, str]:
@@ -145,12 +149,12 @@ def _by_kind(attempt: Attempt, retry: Mapping[str, Any]) -> tuple[bool, str]:
         if attempt.shared_gpu:
             return True, "it ran out of memory on a shared GPU; the next attempt runs alone"
         return False, "it ran out of memory with no neighbour to blame"
-    if reason := _passing_fault(cause):
+    if reason := _transient_fault(cause):
         return True, f"{reason} may not happen again"
     return False, f"a second try does not mend kind {cause.kind}"
 
 
-def _passing_fault(cause: Cause) -> str | None:
+def _transient_fault(cause: Cause) -> str | None:
     if cause.kind == "distributed" and _TIMEOUT.search(str(cause)):
         return "a collective's timeout"
     if cause.kind == "crash" and cause.type in ("SIGKILL", "SIGTERM"):

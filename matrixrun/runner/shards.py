@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 
 from matrixrun.core.cell import Cell
 from matrixrun.matrix.expand import Matrix
-from matrixrun.scheduler.demand import demand_of, estimate_of
+from matrixrun.scheduler.demand import compute_demand, estimate_seconds
 
 
-def shard(matrix: Matrix, which: str) -> Matrix:
+def select_shard(matrix: Matrix, which: str) -> Matrix:
     """Return the cells of one shard. `which` is written like "2/4"."""
     number, count = map(int, which.split("/"))
     loads = [(0.0, 0, shard_number) for shard_number in range(1, count + 1)]
@@ -45,5 +45,9 @@ def _root_baseline(key: str, baselines: Mapping[str, str]) -> str:
 
 
 def _sort_key(group: Sequence[Cell]) -> tuple[float, int, list[str]]:
-    seconds = sum(sorted(estimate_of(cell.config) for cell in group))
-    return seconds, sum(demand_of(cell.config).gpus for cell in group), sorted(cell.key for cell in group)
+    seconds = sum(sorted(estimate_seconds(cell.config) for cell in group))
+    return (
+        seconds,
+        sum(compute_demand(cell.config).gpus for cell in group),
+        sorted(cell.key for cell in group),
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.job import Claim, cores_of
+from matrixrun.scheduler.job import QueuedJob, to_microcores
 
 UNLIMITED = 1 << 80
 CLOSED = -1
@@ -24,7 +24,7 @@ class Room:
     whole: list[int]
     shared: list[int]
 
-    def fits(self, claim: Claim) -> bool:
+    def fits(self, claim: QueuedJob) -> bool:
         if claim.cores > self.cores or claim.memory > self.memory:
             return False
         offers = self.shared if claim.shares else self.whole
@@ -66,7 +66,7 @@ class Ledger:
         self.name = node.name
         self.tags: set[str] = set()
         self.ids: list[str] = []
-        self.held: dict[Claim, list[int]] = {}
+        self.held: dict[QueuedJob, list[int]] = {}
         self._cluster = cluster
         self._node = node
         self._cards: list[int] = []
@@ -92,7 +92,7 @@ class Ledger:
             CLOSED if is_filled(*pair) else pair[0] for pair in zip(self._cards, foreign, strict=True)
         ]
         self._cleanest_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
-        self.empty = Room(cores_of(node.cpus), node.memory, self._cards, alone)
+        self.empty = Room(to_microcores(node.cpus), node.memory, self._cards, alone)
         self.room = Room(
             self.empty.cores - sum(claim.cores for claim in self.held),
             node.memory - sum(claim.memory for claim in self.held),
@@ -109,7 +109,7 @@ class Ledger:
         self.describe(self._node)
         return True
 
-    def choose(self, claim: Claim, room: Room) -> list[int]:
+    def choose(self, claim: QueuedJob, room: Room) -> list[int]:
         """The GPUs with the least to spare, which keeps roomy and idle ones for those who need them."""
         if not claim.gpus:
             return []
@@ -121,13 +121,13 @@ class Ledger:
         fitting.sort()
         return fitting
 
-    def book(self, claim: Claim, gpus: list[int]) -> None:
+    def book(self, claim: QueuedJob, gpus: list[int]) -> None:
         self.held[claim] = gpus
         self.room.cores -= claim.cores
         self.room.memory -= claim.memory
         self._count(gpus, 1, claim.gpu_bytes if claim.shares else UNLIMITED)
 
-    def release(self, claim: Claim) -> None:
+    def release(self, claim: QueuedJob) -> None:
         self.room.cores += claim.cores
         self.room.memory += claim.memory
         self._count(self.held.pop(claim), -1, -claim.gpu_bytes if claim.shares else -UNLIMITED)

@@ -9,7 +9,7 @@ from matrixrun.core.cell import Config, has_model
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 
 _SECONDS_WITHOUT_MODEL = {"command": 10.0, "python": 10.0, "pytest": 30.0}
 _ENGINE_START_SECONDS = 60.0
@@ -36,13 +36,13 @@ class Demand:
         return self.min_card if self.gpu_memory is None else self.gpu_memory
 
 
-def demand_of(config: Config, nodes: Sequence[Node] = ()) -> Demand:
+def compute_demand(config: Config, nodes: Sequence[Node] = ()) -> Demand:
     """`nodes` are where the cell may run. Without them, it is sized for the largest cards and hosts."""
     resources, is_model = config["resources"], has_model(config)
     gpus, budget, cpus, host = 0, resources["gpu_memory"], 1, 0
     on_gpus = is_model and (config["device"] != "cpu" or config["model"]["needs_gpu"])
     if is_model:
-        replicas, ranks = memory.replicas_of(config), memory.ranks_of(config)
+        replicas, ranks = memory.max_replicas(config), memory.ranks_of(config)
         if on_gpus:
             # Each rank keeps a core busy. With several ranks, the scheduler is a busy process of its own.
             gpus, cpus = replicas * ranks, replicas * (ranks + (ranks > 1))
@@ -60,7 +60,7 @@ def demand_of(config: Config, nodes: Sequence[Node] = ()) -> Demand:
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources["cpus"] is None else resources["cpus"],
         memory=host if resources["memory"] is None else resources["memory"],
-        min_card=memory.least_card(config, gpus) if is_model and gpus and budget is None else 0,
+        min_card=memory.min_gpu_memory(config, gpus) if is_model and gpus and budget is None else 0,
     )
     return _within_host(config, demand, nodes) if on_gpus else demand
 
@@ -96,7 +96,7 @@ def _within_host(config: Config, demand: Demand, nodes: Sequence[Node]) -> Deman
     return demand
 
 
-def estimate_of(config: Config) -> float:
+def estimate_seconds(config: Config) -> float:
     """Seconds. Without `estimate` it is a rough guess, which serves to put large models first."""
     if config["estimate"] is not None:
         return float(config["estimate"])
@@ -115,7 +115,7 @@ def why_unfit(config: Config, demand: Demand, nodes: Sequence[Node], cluster: Cl
     if reason is None and demand.gpu_memory is not None:
         # A budget that fits the card does not make weights fit that are larger than both.
         return why_no_room(
-            replace(demand, gpu_memory=None, min_card=memory.least_card(config, demand.gpus)), nodes
+            replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config, demand.gpus)), nodes
         )
     return reason
 
@@ -181,4 +181,8 @@ def _largest(able: Sequence[Node], nodes: Sequence[Node]) -> str:
 
 def _sizes(need: int, have: int) -> tuple[str, str]:
     """Never two equal texts for sizes that differ."""
-    return (size(need), size(have)) if size(need) != size(have) else (f"{need:,} bytes", f"{have:,} bytes")
+    return (
+        (format_size(need), format_size(have))
+        if format_size(need) != format_size(have)
+        else (f"{need:,} bytes", f"{have:,} bytes")
+    )

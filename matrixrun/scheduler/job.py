@@ -27,7 +27,7 @@ class Placement(NamedTuple):
     gpus: tuple[str, ...]
 
 
-class Claim:
+class QueuedJob:
     """A job inside the packer. Its amounts are integers, so booking and releasing it never drifts."""
 
     __slots__ = (
@@ -50,7 +50,7 @@ class Claim:
         self.gpus = demand.gpus
         self.shares = demand.gpu_memory is not None and demand.gpus > 0
         self.gpu_bytes = demand.gpu_bytes  # Per GPU: the budget if it shares, else the smallest card.
-        self.cores = cores_of(demand.cpus)
+        self.cores = to_microcores(demand.cpus)
         self.memory = demand.memory
         rank = math.inf if job.rank is None else job.rank
         # Lower goes first. The key breaks ties, so the order in which jobs are added never matters.
@@ -59,6 +59,6 @@ class Claim:
         self.end = math.inf  # The expected end, once it has started.
 
 
-def cores_of(cpus: float) -> int:
+def to_microcores(cpus: float) -> int:
     """Convert cores to millionths of a core, rounding down so that three thirds fit in one core."""
     return int(cpus * 1_000_000 + 1e-3)  # The 1e-3 keeps 0.29 from becoming 0.289999.

@@ -6,7 +6,7 @@ from itertools import chain
 from operator import attrgetter
 
 from matrixrun.scheduler.allocations import Room
-from matrixrun.scheduler.job import Claim
+from matrixrun.scheduler.job import QueuedJob
 
 # GPU bytes, cores, memory and seconds: what one job needs, or the minimum of each over several jobs.
 _Size = tuple[float, float, float, float]
@@ -24,7 +24,7 @@ class Backlog:
     """The waiting jobs, in buckets of similar jobs. Buckets are sorted by the priority of their first job."""
 
     def __init__(self) -> None:
-        self._unindexed: dict[str, Claim] = {}
+        self._unindexed: dict[str, QueuedJob] = {}
         self._positions: dict[str, tuple[_Bucket, int]] = {}
         self._buckets: list[_Bucket] = []
 
@@ -34,13 +34,13 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._buckets or self._unindexed)
 
-    def __iter__(self) -> Iterator[Claim]:
+    def __iter__(self) -> Iterator[QueuedJob]:
         return chain(self._unindexed.values(), *self._buckets)
 
-    def add(self, queued: Claim) -> None:
+    def add(self, queued: QueuedJob) -> None:
         self._unindexed[queued.job.key] = queued
 
-    def remove(self, key: str) -> Claim:
+    def remove(self, key: str) -> QueuedJob:
         if key in self._unindexed:
             return self._unindexed.pop(key)
         bucket, index = self._positions.pop(key)
@@ -56,7 +56,7 @@ class Backlog:
         """Move the jobs added since the last call into buckets. Return whether there were any."""
         if not self._unindexed:
             return False
-        batches: dict[_Shape, list[Claim]] = {}
+        batches: dict[_Shape, list[QueuedJob]] = {}
         for queued in self._unindexed.values():
             shape = (queued.gpus, queued.shares, queued.job.demand.needs, queued.cores.bit_length())
             batches.setdefault(shape, []).append(queued)
@@ -77,12 +77,12 @@ class Backlog:
         self._buckets = sorted(kept, key=_BY_PRIORITY)
         return True
 
-    def is_first(self, queued: Claim) -> bool:
+    def is_first(self, queued: QueuedJob) -> bool:
         return self._buckets[0].priority is queued.priority
 
     def find(
         self, free: Room, tags: Set[str], seconds: float = math.inf, exhaustive: bool = False
-    ) -> Claim | None:
+    ) -> QueuedJob | None:
         """Return the job of highest priority that fits the free resources and takes at most `seconds`."""
         cores, memory, gpu_count = free.cores, free.memory, len(free.whole)
         whole, shared = sorted(free.whole), sorted(free.shared)
@@ -105,7 +105,7 @@ class Backlog:
 class _Bucket:
     """Jobs of one shape, sorted by priority, with a segment tree of their minimum sizes."""
 
-    def __init__(self, shape: _Shape, jobs: list[Claim]) -> None:
+    def __init__(self, shape: _Shape, jobs: list[QueuedJob]) -> None:
         self.shape = shape
         self.gpus, self.shares, self.needs, _ = shape
         self.count = len(jobs)
@@ -119,10 +119,10 @@ class _Bucket:
         self._leaf_count = 1 << (len(jobs) - 1).bit_length()
         self._tree: list[_Size] = []  # Built on first use. The children of position n are at 2n and 2n + 1.
 
-    def __iter__(self) -> Iterator[Claim]:
+    def __iter__(self) -> Iterator[QueuedJob]:
         return (queued for queued, is_waiting in zip(self._jobs, self._is_waiting, strict=True) if is_waiting)
 
-    def remove(self, index: int) -> Claim:
+    def remove(self, index: int) -> QueuedJob:
         self._is_waiting[index] = 0
         self.count -= 1
         if index == self.first and self.count:
@@ -138,7 +138,7 @@ class _Bucket:
 
     def find(
         self, gpu_bytes: float, cores: int, memory: int, seconds: float, exhaustive: bool
-    ) -> Claim | None:
+    ) -> QueuedJob | None:
         """Return the first job within these limits, by a depth-first search of the tree."""
         queued = self._jobs[self.first]
         if (

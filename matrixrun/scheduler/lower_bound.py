@@ -8,7 +8,7 @@ from itertools import chain
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.allocations import shareable
-from matrixrun.scheduler.job import Job, cores_of
+from matrixrun.scheduler.job import Job, to_microcores
 
 # Maps an amount of one resource to the estimates of the jobs that take that amount.
 _Load = Mapping[int, list[float]]
@@ -24,11 +24,11 @@ def lower_bound(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSett
     cores: dict[int, list[float]] = defaultdict(list)
     memory: dict[int, list[float]] = defaultdict(list)
     for job in jobs:
-        cores[cores_of(job.demand.cpus)].append(job.estimate)
+        cores[to_microcores(job.demand.cpus)].append(job.estimate)
         memory[job.demand.memory].append(job.estimate)
     estimates = {job.estimate for job in jobs}
     bounds = [
-        *_bin_bounds(cores, [cores_of(node.cpus) for node in nodes]),
+        *_bin_bounds(cores, [to_microcores(node.cpus) for node in nodes]),
         *_bin_bounds(memory, [node.memory for node in nodes]),
         *_card_size_bounds([job for job in jobs if job.demand.gpus], nodes, cluster),
     ]

@@ -9,7 +9,7 @@ from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.allocations import Ledger, Room
 from matrixrun.scheduler.demand import Demand
-from matrixrun.scheduler.job import Claim, Job, Placement
+from matrixrun.scheduler.job import Job, Placement, QueuedJob
 from matrixrun.scheduler.job_queue import Backlog
 
 __all__ = ["Job", "Packer", "Placement"]
@@ -22,7 +22,7 @@ class _Reservation:
     Another job may start on the node only if it should end by the deadline, or also fits `future`.
     """
 
-    queued: Claim
+    queued: QueuedJob
     # When the job should start. It is never postponed, so wrong estimates delay the job by one round at most.
     deadline: float
     future: Ledger  # The node as it will be at the deadline, with the job started.
@@ -37,15 +37,15 @@ class Packer:
         # Counting begins at the first call of `waiting`: a schedule never calls it, and hashing is slow.
         self._waiting: Counter[Demand] | None = None
         self._allocations: dict[str, Ledger] = {}
-        self._running: dict[str, tuple[Ledger, Claim]] = {}
+        self._running: dict[str, tuple[Ledger, QueuedJob]] = {}
         self._reservations: dict[Ledger, _Reservation] = {}
-        self._reserved_for: dict[Claim, Ledger] = {}
+        self._reserved_for: dict[QueuedJob, Ledger] = {}
         self._dirty: set[Ledger] = set()  # The nodes on which a job may have become able to start.
 
     def add(self, job: Job) -> None:
         if job.key in self._backlog or job.key in self._running:
             raise ValueError(f"{job.key} is already waiting or running")
-        self._backlog.add(Claim(job))
+        self._backlog.add(QueuedJob(job))
         if self._waiting is not None:
             self._waiting[job.demand] += 1
 
@@ -54,7 +54,7 @@ class Packer:
         if key in self._backlog:
             self._dequeue(key)
 
-    def take(self, now: float) -> list[Placement]:
+    def start_ready_jobs(self, now: float) -> list[Placement]:
         """Start every job that can start, and return where. `now` is in seconds, on any one clock."""
         if self._backlog.index_new_jobs():
             self._dirty.update(self._allocations.values())
@@ -91,13 +91,13 @@ class Packer:
             for queued in allocations.held:
                 del self._running[queued.job.key]
 
-    def provide(self, node: str, tag: str) -> None:
+    def add_node_tag(self, node: str, tag: str) -> None:
         """Add a tag to a node. A job runs only on a node that has every tag in its `demand.needs`."""
         if allocations := self._allocations.get(node):
             allocations.tags.add(tag)
             self._dirty.add(allocations)
 
-    def limit(self, node: str, gpu: str, foreign: int) -> None:
+    def set_foreign_memory(self, node: str, gpu: str, foreign: int) -> None:
         """Record how many bytes of a GPU are in use beyond the budgets of the jobs on it."""
         if (allocations := self._allocations.get(node)) and allocations.limit(gpu, max(foreign, 0)):
             self._cancel_reservation(allocations)
@@ -122,7 +122,7 @@ class Packer:
             return {allocations.ids[gpu] for gpus in allocations.held.values() for gpu in gpus}
         return set()
 
-    def _next_job(self, allocations: Ledger, now: float) -> tuple[Claim, Room] | None:
+    def _next_job(self, allocations: Ledger, now: float) -> tuple[QueuedJob, Room] | None:
         """Return the job to start on this node, and the resources to choose its GPUs from."""
         free = allocations.room
         if allocations in self._reservations:
@@ -141,7 +141,7 @@ class Packer:
                         return self._backfill(allocations, now)
         return queued, free
 
-    def _backfill(self, allocations: Ledger, now: float) -> tuple[Claim, Room] | None:
+    def _backfill(self, allocations: Ledger, now: float) -> tuple[QueuedJob, Room] | None:
         """Like `_next_job`, on a reserved node: the job that it is held for, or one that cannot delay it."""
         reservation = self._reservations[allocations]
         free, future = allocations.room, reservation.future
@@ -157,7 +157,7 @@ class Packer:
             return side_job, spare
         return (short_job, free) if short_job else None
 
-    def _reserve(self, queued: Claim, now: float) -> None:
+    def _reserve(self, queued: QueuedJob, now: float) -> None:
         """Reserve the node that should have room for this job first."""
         candidates = [
             (_plan_reservation(queued, allocations, now), allocations)
@@ -171,7 +171,7 @@ class Packer:
         self._reserved_for[queued] = allocations
         self._dirty.add(allocations)
 
-    def _start(self, queued: Claim, free: Room, allocations: Ledger, now: float) -> Placement:
+    def _start(self, queued: QueuedJob, free: Room, allocations: Ledger, now: float) -> Placement:
         key, gpus, ids = queued.job.key, allocations.choose(queued, free), allocations.ids
         self._dequeue(key)
         queued.end = now + queued.estimate
@@ -193,7 +193,7 @@ class Packer:
         self._dirty.add(allocations)
 
 
-def _plan_reservation(queued: Claim, allocations: Ledger, now: float) -> _Reservation:
+def _plan_reservation(queued: QueuedJob, allocations: Ledger, now: float) -> _Reservation:
     """Work out when the job would fit on this node, if the running jobs end as estimated."""
     future, deadline = allocations.fork(), now
     for running in sorted(allocations.held, key=attrgetter("end", "priority")):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from matrixrun.core.cell import Config, assign, has_model
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.demand import demand_of, why_no_room
+from matrixrun.scheduler.demand import compute_demand, why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.schedule import schedule
 
@@ -56,6 +56,6 @@ def _with_budget(job: Job, config: Config, nodes: Sequence[Node]) -> Job:
     """The job under `auto`, or the same object if that gives it no budget."""
     if not takes_whole_gpus(config):
         return job
-    budget = demand_of(assign(config, KEY, VALUE), nodes).gpu_memory
+    budget = compute_demand(assign(config, KEY, VALUE), nodes).gpu_memory
     demand = replace(job.demand, gpu_memory=budget, min_card=0)
     return job if budget is None or why_no_room(demand, nodes) else replace(job, demand=demand)

@@ -38,14 +38,14 @@ def simulate(
     for node in nodes:
         packer.set_node(node)
         for tag in tags:
-            packer.provide(node.name, tag)
+            packer.add_node_tag(node.name, tag)
     for job in by_key.values():
         packer.add(job)
     starts: list[JobStart] = []
     ends: list[tuple[float, str]] = []
     now = 0.0
     while True:
-        for key, node_name, gpus in packer.take(now):
+        for key, node_name, gpus in packer.start_ready_jobs(now):
             job = by_key[key]
             end = now + (actual[key] if actual else job.estimate)
             starts.append(JobStart(job, now, end, node_name, gpus))

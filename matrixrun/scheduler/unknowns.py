@@ -7,7 +7,7 @@ from matrixrun.cell.sizing import gpu_budget
 from matrixrun.core.cell import Config, has_model
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 from matrixrun.scheduler.demand import Demand, needs_whole_gpus
 
 _CHECKED = ("heads", "layers", "weights")
@@ -62,7 +62,8 @@ class Unknowns:
             return f"it does not know {', '.join(missing)}.{unread} State what is missing, or a budget."
         budget = gpu_budget.gpu_budget(config, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
         return (
-            f"its estimate of {size(budget)} is more than a card has. A lower engine.max_model_len may help."
+            f"its estimate of {format_size(budget)} is more than a card has. "
+            "A lower engine.max_model_len may help."
         )
 
     def _why_unread(self, name: str) -> str:

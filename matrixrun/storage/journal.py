@@ -147,7 +147,7 @@ class _Replayer:
             event_type, self._decode_planned(data) if event_type is events.CellPlanned else data
         )
         if self.run:
-            self.run.hear(event)
+            self.run.on_event(event)
             if isinstance(event, events.CellFinished):
                 record = self.run.records[event.cell]
                 if not (record.skip or any(attempt.counts for attempt in record.attempts)):

@@ -7,27 +7,29 @@ from pathlib import Path
 from typing import TextIO
 
 from matrixrun.core.cell import Cell, Suite
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 from matrixrun.core.settings import Settings
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_sizes import with_model_sizes
 from matrixrun.results.run import Run
-from matrixrun.runner.cluster_session import Venue
+from matrixrun.runner.cluster_session import ClusterSession
 from matrixrun.runner.execution import run_plan
 from matrixrun.runner.planning import make_plan
-from matrixrun.runner.request import Selection
+from matrixrun.runner.request import RunRequest
 
 
 @dataclasses.dataclass(frozen=True)
 class TrialRunner:
     """Runs trial cells, with sharding, coverage and `max_failures` turned off."""
 
-    selection: Selection
+    selection: RunRequest
     settings: Settings
     suites: tuple[Suite, ...]
     arguments: tuple[str, ...]  # the start of the rerun command that the reports print
 
-    def run(self, cells: Sequence[Cell], cluster: Venue, folder: Path, stream: TextIO | None = None) -> Run:
+    def run(
+        self, cells: Sequence[Cell], cluster: ClusterSession, folder: Path, stream: TextIO | None = None
+    ) -> Run:
         settings = dataclasses.replace(
             self.settings,
             reports=dataclasses.replace(self.settings.reports, dir=str(folder)),
@@ -44,9 +46,9 @@ class TrialRunner:
             return run_plan(plan, cluster, self.arguments, self.selection.cwd, stream or devnull).run
 
 
-def open_cluster(selection: Selection) -> Venue:
-    return Venue(selection.settings, selection.cwd, selection.conf_dirs)
+def open_cluster(selection: RunRequest) -> ClusterSession:
+    return ClusterSession(selection.settings, selection.cwd, selection.conf_dirs)
 
 
-def signal_exit_code(run: Run) -> Exit | None:
-    return run.exit_code if run.exit_code in (Exit.INTERRUPTED, Exit.TERMINATED) else None
+def signal_exit_code(run: Run) -> ExitCode | None:
+    return run.exit_code if run.exit_code in (ExitCode.INTERRUPTED, ExitCode.TERMINATED) else None

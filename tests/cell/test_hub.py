@@ -13,7 +13,7 @@ FETCH = "import json; from matrixrun.cell import main; main.fetch(json.load(open
 
 
 def download(**engine):
-    return hub.downloads_of(cell_config(model={"id": "org/name"}, engine=engine))["model"]
+    return hub.list_downloads(cell_config(model={"id": "org/name"}, engine=engine))["model"]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 from project import Project
 
 from matrixrun.cli import health_checks
-from matrixrun.cluster.local_machine import Machine
+from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.core.machine import Gpu
-from matrixrun.node.devices.hardware import Reading
+from matrixrun.node.devices.hardware import MemoryReading
 
 GIB = 2**30
 
@@ -92,13 +92,17 @@ def test_without_the_right_to_mount_it_says_that_shared_memory_is_shared(without
 
 
 def test_gpus_are_listed_with_who_holds_them():
-    readings = {"0": Reading(0, {}), "1": Reading(9 * GIB, {os.getpid(): 9 * GIB}), "2": Reading(GIB, {})}
+    readings = {
+        "0": MemoryReading(0, {}),
+        "1": MemoryReading(9 * GIB, {os.getpid(): 9 * GIB}),
+        "2": MemoryReading(GIB, {}),
+    }
     cards = {
         id: SimpleNamespace(gpu=Gpu(id=id, name="L4", memory=24 * GIB), read=lambda id=id: readings[id])
         for id in readings
     }
 
-    absent, free, held, hidden = health_checks.gpus(Machine(["0", "1", "2", "7"], cards))
+    absent, free, held, hidden = health_checks.gpus(LocalMachine(["0", "1", "2", "7"], cards))
 
     assert absent.text.endswith("not here: 7")
     assert (free.state, free.text) == ("ok", "GPU 0: L4, 24 GiB, free")

@@ -9,7 +9,7 @@ from suite_project import Project
 from matrixrun.config import keys
 from matrixrun.config.layer import read_layer
 from matrixrun.config.schema import rules_schema, suite_schema
-from matrixrun.config.source_value import Node
+from matrixrun.config.source_value import SourceValue
 from matrixrun.core.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -93,7 +93,7 @@ def test_every_value_that_a_key_takes_is_valid(name):
     taken = 0
     for text in VALUES:
         try:
-            read_layer({name: Node.of(yaml.safe_load(text), "here")})
+            read_layer({name: SourceValue.from_json(yaml.safe_load(text), "here")})
         except ConfigError:
             continue
         taken += 1

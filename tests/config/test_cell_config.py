@@ -10,7 +10,7 @@ import pytest
 from suite_project import COMMAND, Project
 
 from matrixrun.config import keys
-from matrixrun.config.source_value import Bare, Node
+from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.core.cell import lookup
 from matrixrun.core.config import CellConfig, Section, _key
 from matrixrun.core.errors import ConfigError
@@ -77,9 +77,9 @@ def test_one_field_gives_a_key_its_type_default_schema_and_docs():
 
     (key,) = keys.declared_keys(ServerConfig({}), "server.")
 
-    assert key.type.read(Node(Bare("2m"), "s.yaml:1"), key.name) == 120
+    assert key.type.read(SourceValue(Unquoted("2m"), "s.yaml:1"), key.name) == 120
     with pytest.raises(ConfigError, match=r"s\.yaml:1: server\.warmup must be seconds"):
-        key.type.read(Node(Bare("soon"), "s.yaml:1"), key.name)
+        key.type.read(SourceValue(Unquoted("soon"), "s.yaml:1"), key.name)
     assert key.type.schema == {"anyOf": [{"type": ["string", "number"]}, {"type": "null"}]}
     assert key_tables.format_row(key) == "| `server.warmup` | `5` | How long to warm up. |\n"
 

@@ -128,7 +128,7 @@ def test_a_workaround_leaves_axes_and_overridden_keys_alone(project):
 
 
 def test_packaged_rules_apply_only_to_a_suite_that_includes_them(project, monkeypatch):
-    monkeypatch.setattr(search_path, "PACKAGED", project.folder / "packaged")
+    monkeypatch.setattr(search_path, "PACKAGED_DIR", project.folder / "packaged")
     project.write("packaged/conf/known_issues/vllm.yaml", rule_yaml())
     assert project.cell(COMMAND).rules == ()
     for item in ("/known_issues/vllm", "{known_issues: [vllm]}"):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from matrixrun.config.causes import load_causes
-from matrixrun.diagnose.analyser import Analyser
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.analyser import LogAnalyser
+from matrixrun.diagnose.patterns import ErrorPatterns
 
 
 @pytest.fixture(scope="session")
@@ -17,13 +17,13 @@ def packaged_conf():
 
 @pytest.fixture(scope="session")
 def patterns(packaged_conf):
-    return Patterns(load_causes([packaged_conf]))
+    return ErrorPatterns(load_causes([packaged_conf]))
 
 
 @pytest.fixture(scope="session")
 def feed_log(patterns):
     def feed_log(*parts):
-        analyser = Analyser(patterns)
+        analyser = LogAnalyser(patterns)
         for part in parts:
             analyser.feed(part.encode() if isinstance(part, str) else part)
         return analyser

@@ -181,16 +181,16 @@ def test_errors_without_a_traceback_are_found_after_skipped_lines(find_cause, li
 )
 def test_a_healthy_log_has_no_cause_and_nothing_fatal(feed_log, log):
     analyser = feed_log(log)
-    assert (analyser.close(), analyser.fatal_lines, analyser.ranked) == (None, 0, False)
+    assert (analyser.close(), analyser.fatal_error_count, analyser.worker_failed) == (None, 0, False)
 
 
 def test_fatal_errors_are_counted_without_repeats(feed_log):
     analyser = feed_log(traceback("ValueError: prompt 1 is too long", SERVER))
-    assert (analyser.fatal_lines, analyser.ranked) == (1, False)
+    assert (analyser.fatal_error_count, analyser.worker_failed) == (1, False)
     analyser.feed(traceback("ValueError: prompt 2 is too long", SERVER).encode())
-    assert (analyser.fatal_lines, analyser.ranked) == (1, False)
+    assert (analyser.fatal_error_count, analyser.worker_failed) == (1, False)
     analyser.feed(traceback(ROOT_ERROR, heading="Process SpawnProcess-1:").encode())
-    assert (analyser.fatal_lines, analyser.ranked) == (2, True)
+    assert (analyser.fatal_error_count, analyser.worker_failed) == (2, True)
 
 
 def test_the_cause_is_known_before_its_line_ends(feed_log):
@@ -257,7 +257,10 @@ def test_chunk_sizes_and_early_reads_do_not_change_the_result(feed_log, fragment
         if (offset := offset + size) >= len(log):
             break
     assert peeked == chunked.close() == whole.close()
-    assert (chunked.fatal_lines, chunked.ranked) == (whole.fatal_lines, whole.ranked)
+    assert (chunked.fatal_error_count, chunked.worker_failed) == (
+        whole.fatal_error_count,
+        whole.worker_failed,
+    )
 
 
 def test_a_crlf_split_across_chunks_counts_as_one_line(find_cause):

@@ -7,8 +7,8 @@ import pytest
 from matrixrun.config.causes import load_causes
 from matrixrun.core.cause import Cause
 from matrixrun.core.errors import ConfigError
-from matrixrun.diagnose.analyser import Analyser
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.diagnose.analyser import LogAnalyser
+from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.diagnose.signature import signature
 
 
@@ -70,9 +70,9 @@ def load(tmp_path, packaged_conf):
 
 def test_user_patterns_extend_the_packaged_ones_and_come_first(load):
     data = load("wrappers: [JobFailed]\nnoise: /^Metrics/\nkinds:\n  - {kind: network, error: 404}")
-    patterns = Patterns(json.loads(json.dumps(data)))
+    patterns = ErrorPatterns(json.loads(json.dumps(data)))
     assert patterns.matches_only_wrappers("JobFailed") and patterns.matches_only_wrappers("EngineDeadError")
-    analyser = Analyser(patterns)
+    analyser = LogAnalyser(patterns)
     for last in ("OSError: 404 Not Found", "JobFailed: 1", "MetricsError: down"):
         analyser.feed(f'Traceback (most recent call last):\n  File "a.py", line 1, in f\n{last}\n'.encode())
     assert (analyser.close().type, analyser.close().kind) == ("OSError", "network")

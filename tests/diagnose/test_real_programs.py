@@ -168,7 +168,7 @@ def test_a_warning_does_not_hide_the_start_of_an_uncaught_chain(run_script, feed
         f()
         """)
     )
-    assert (analyser.close().type, analyser.fatal_lines) == ("ModuleNotFoundError", 1)
+    assert (analyser.close().type, analyser.fatal_error_count) == ("ModuleNotFoundError", 1)
 
 
 def test_a_killed_child_is_named_by_its_signal(run_script, find_cause):

@@ -136,7 +136,7 @@ def replay(story, *listeners):
     """The run of these events. As in the dispatcher, it hears each before the listeners do."""
     run = Run(story[0])
     for event in story:
-        run.hear(event)
+        run.on_event(event)
         for listener in listeners:
             listener(event)
     return run

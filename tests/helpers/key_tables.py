@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from matrixrun.config import keys
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 
 PAGE = Path(__file__).parents[2] / "docs/suites.md"
 HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
@@ -16,7 +16,7 @@ def format_default(default):
     if default in (None, [], {}):
         return ""
     if isinstance(default, int) and default >= 2**20:
-        default = size(default).replace(" ", "")
+        default = format_size(default).replace(" ", "")
     return f"`{default if isinstance(default, str) else json.dumps(default)}`"
 
 

@@ -14,8 +14,8 @@ import builders as b
 from matrixrun.core import events
 from matrixrun.core.attempt import Leak
 from matrixrun.core.machine import Facts
-from matrixrun.runner.planning import plan_selection
-from matrixrun.runner.request import Selection
+from matrixrun.runner.planning import plan_request
+from matrixrun.runner.request import RunRequest
 from matrixrun.storage.journal import Journal
 
 SUITE = """
@@ -52,7 +52,7 @@ ANSWERS = ("The square is red.", "It is a green circle.", "The shape is a blue t
 def story(folder):
     """The events. The files that they name are written into the folder."""
     (suite := folder / "nightly.yaml").write_text(SUITE)
-    plan = plan_selection(Selection(overrides=[f"suite={suite}", "cluster=h100_x8", "history=null"]))
+    plan = plan_request(RunRequest(overrides=[f"suite={suite}", "cluster=h100_x8", "history=null"]))
     suite.unlink()
     slots, chance = plan.schedule.slots, random.Random(1)
     pace = 1500 / plan.schedule.makespan

@@ -81,7 +81,7 @@ def _command(process):
 
 class _Orders:
     def start(self, hidden, dashboard):
-        loopback.confine()
+        loopback.isolate_ray()
         import ray
         import ray.cluster_utils
 
@@ -130,7 +130,7 @@ def _serve():
 
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    processes.adopt_orphans()
+    processes.become_subreaper()
     orders = _Orders()
     try:
         for line in sys.stdin:

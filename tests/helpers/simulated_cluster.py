@@ -6,18 +6,18 @@ from pathlib import Path
 
 import builders
 
-from matrixrun.cluster.interface import Leased, NodeJoined, Said
+from matrixrun.cluster.interface import GpusLeased, NodeJoined, NodeMessage
 from matrixrun.core import events
 from matrixrun.core.settings import Settings
-from matrixrun.node.messages import Ended
+from matrixrun.node.messages import TaskResult
 from matrixrun.results.run import Run
 from matrixrun.runner.dispatcher import Dispatcher
-from matrixrun.scheduler.demand import demand_of
+from matrixrun.scheduler.demand import compute_demand
 from matrixrun.scheduler.job import Job
 
 
 class SimulatedCluster:
-    """`outcome(order, node)` gives an order's seconds and the fields of its `Ended`."""
+    """`outcome(order, node)` gives an order's seconds and the fields of its `TaskResult`."""
 
     def __init__(self, nodes, outcome, has_cache=False):
         self.has_cache = has_cache
@@ -25,7 +25,7 @@ class SimulatedCluster:
         self._outcome, self._due, self._turn = outcome, [], itertools.count()
         for node in nodes:
             self.later(0, NodeJoined(node))
-            self.later(0, Leased(node))
+            self.later(0, GpusLeased(node))
 
     def later(self, seconds, news):
         heapq.heappush(self._due, (self.now + seconds, next(self._turn), news))
@@ -39,8 +39,8 @@ class SimulatedCluster:
                 "warm": order.warm,
                 "seeded": self.has_cache and order.compile_cache == "seeded",
             }
-            ended = Ended(id=order.id, start=self.now, end=self.now + seconds, **{**usual, **fields})
-            self.later(seconds, Said(node, ended))
+            ended = TaskResult(id=order.id, start=self.now, end=self.now + seconds, **{**usual, **fields})
+            self.later(seconds, NodeMessage(node, ended))
 
     def receive(self, seconds):
         self.now = min(self.now + seconds, self._due[0][0]) if self._due else self.now + seconds
@@ -65,12 +65,14 @@ def dispatch(
     run = Run(opening[0])
 
     def emit(event):
-        run.hear(event)
+        run.on_event(event)
         listener(event)
 
     for event in opening:
         emit(event)
-    jobs = jobs or {cell.key: Job(cell.key, demand_of(cell.config), 1.0, n) for n, cell in enumerate(cells)}
+    jobs = jobs or {
+        cell.key: Job(cell.key, compute_demand(cell.config), 1.0, n) for n, cell in enumerate(cells)
+    }
     dispatcher = Dispatcher(run, settings, jobs, cluster, folder, emit, lambda: cluster.now)
     while not dispatcher.done:
         dispatcher.step()

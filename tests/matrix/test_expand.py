@@ -2,7 +2,7 @@ import pytest
 import yaml
 from suite_project import COMMAND, Project
 
-from matrixrun.matrix.expand import expand, place_of
+from matrixrun.matrix.expand import expand, find_origin
 from matrixrun.report.resolved_config import as_yaml
 
 GRID = (
@@ -150,7 +150,7 @@ def test_several_suites_are_one_matrix(project):
 def test_a_value_can_be_traced_to_its_place(project):
     project.write("suites/s.yaml", COMMAND + "adjust:\n  when: {vars.n: 2}\n  set: {workload.checks.a: 1}")
     request = project.request("suite=s", "vars.n=1,2")
-    places = [place_of(request, cell, "workload.checks.a") for cell in expand(request, "cpu").cells]
+    places = [find_origin(request, cell, "workload.checks.a") for cell in expand(request, "cpu").cells]
     assert places == ["suites/s.yaml", "suites/s.yaml:4"]
 
 

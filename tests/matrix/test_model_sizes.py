@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from project import Project
 
-from matrixrun.runner.planning import plan_selection
-from matrixrun.runner.request import Selection
+from matrixrun.runner.planning import plan_request
+from matrixrun.runner.request import RunRequest
 from matrixrun.storage.history.fingerprints import Fingerprints
 
 GIB = 2**30
@@ -40,7 +40,7 @@ def here(tmp_path):
 
 
 def plan(here, *overrides):
-    return plan_selection(Selection(overrides=["model=m", *NODE, *overrides], multirun=True, cwd=here.path))
+    return plan_request(RunRequest(overrides=["model=m", *NODE, *overrides], multirun=True, cwd=here.path))
 
 
 def model(here, *overrides):

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from matrixrun.config.causes import load_causes
-from matrixrun.config.search_path import PACKAGED
-from matrixrun.diagnose.patterns import Patterns
+from matrixrun.config.search_path import PACKAGED_DIR
+from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node.log import Log, Masker
 
 CAP = 32 * 1024
@@ -13,7 +13,7 @@ TRACEBACK = b'Traceback (most recent call last):\n  File "a.py", line 1, in f\n 
 
 @pytest.fixture(scope="module")
 def patterns():
-    return Patterns(load_causes([PACKAGED / "conf"]))
+    return ErrorPatterns(load_causes([PACKAGED_DIR / "conf"]))
 
 
 def chunks(data, size):

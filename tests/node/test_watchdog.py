@@ -8,7 +8,7 @@ LIMITS = {"total": 1000, "silence": 60, "grace": 15}
 def alarm_while_hearing(line, watchdog=None):
     watchdog = watchdog or Watchdog(LIMITS, 0)
     for second in range(1, 200):
-        watchdog.hear_output(
+        watchdog.on_output(
             line.format(n=second, clock=f"{second // 60:02}:{second % 60:02}").encode(), second
         )
         if alarm := watchdog.alarm(second):
@@ -38,5 +38,5 @@ def test_what_advances_is_progress(line):
 @pytest.mark.parametrize(("line", "limit"), [("still waiting\n", "grace"), ("step {n}\n", None)])
 def test_after_a_fault_only_those_who_wait_are_ended(line, limit):
     watchdog = Watchdog(LIMITS, 0)
-    watchdog.hear_trouble(0)
+    watchdog.on_error(0)
     assert alarm_while_hearing(line, watchdog) == limit

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from text_strategies import seeded, texts
 
 from matrixrun.report.commands import rerun_command, shell_line
-from matrixrun.report.text import inert, printable
+from matrixrun.report.text import escape_ci_commands, printable
 
 arguments = texts(st.characters(codec="utf-8", exclude_characters="\0"))
 
@@ -30,7 +30,7 @@ def test_a_shell_parses_a_quoted_line_into_the_same_words(shell, words, ascii_on
     assert process.stdout.split(b"\0")[:-1] == [word.encode(errors="surrogateescape") for word in words]
     assert line.isascii() or not ascii_only
     if not any(word.endswith("\n") for word in words):
-        assert inert(printable(line)) == line
+        assert escape_ci_commands(printable(line)) == line
 
 
 @pytest.mark.parametrize(

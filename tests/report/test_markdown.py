@@ -14,7 +14,7 @@ from matrixrun.report.commands import rerun_command
 from matrixrun.report.describe import judge_all
 from matrixrun.report.findings import findings_of
 from matrixrun.report.markdown import MAX_BYTES, STEP_SUMMARY_BYTES, append_step_summary, render_summary
-from matrixrun.report.text import inert
+from matrixrun.report.text import escape_ci_commands
 
 
 def render_markdown(run):
@@ -89,7 +89,7 @@ def test_user_text_appears_only_inside_code_spans(text):
 
     assert "MARK" not in "".join(page.xpath("//text()[not(ancestor::code)]"))
     assert [len(page.xpath(f"//{tag}")) for tag in ("h2", "h4", "details", "a", "img")] == [1, 1, 1, 1, 0]
-    assert inert(render_markdown(run)) == render_markdown(run)
+    assert escape_ci_commands(render_markdown(run)) == render_markdown(run)
 
 
 def test_thousands_of_long_failures_fit_a_comment_and_the_rest_are_counted():

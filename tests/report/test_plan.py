@@ -9,7 +9,7 @@ from matrixrun.core.events import CellSkipped
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.report.plan import plan_json, plan_text
-from matrixrun.scheduler.demand import demand_of, estimate_of
+from matrixrun.scheduler.demand import compute_demand, estimate_seconds
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.schedule import schedule
 
@@ -24,7 +24,9 @@ def cell(name, seconds=10, resources=None, **fields):
 
 def planned(cells, skipped=()):
     skips = {f"s:{name}": CellSkipped(cell=f"s:{name}", reason="needs 4 GPUs") for name in skipped}
-    jobs = [Job(c.key, demand_of(c.config), estimate_of(c.config)) for c in cells if c.key not in skips]
+    jobs = [
+        Job(c.key, compute_demand(c.config), estimate_seconds(c.config)) for c in cells if c.key not in skips
+    ]
     return cells, skips, schedule(jobs, NODES, ClusterSettings())
 
 

@@ -2,12 +2,12 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from matrixrun.report.text import clean, duration, inert, printable, shorten
+from matrixrun.report.text import clean_text, escape_ci_commands, format_duration, printable, shorten
 
 EVERY_CHARACTER = "".join(map(chr, range(0x110000)))
 
 
-@pytest.mark.parametrize("make_safe", [clean, printable])
+@pytest.mark.parametrize("make_safe", [clean_text, printable])
 def test_every_character_is_made_valid_for_xml(make_safe):
     element = ET.Element("a")
     element.text = make_safe(EVERY_CHARACTER)
@@ -30,7 +30,7 @@ def test_printable_is_one_line():
     ],
 )
 def test_clean_keeps_the_visible_text(raw, cleaned):
-    assert clean(raw) == cleaned
+    assert clean_text(raw) == cleaned
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_clean_keeps_the_visible_text(raw, cleaned):
     ],
 )
 def test_only_ci_commands_are_escaped(line, shown):
-    assert inert(line) == shown
+    assert escape_ci_commands(line) == shown
 
 
 def test_shorten_keeps_both_ends():
@@ -56,4 +56,4 @@ def test_shorten_keeps_both_ends():
     ("seconds", "text"), [(-1, "0.0s"), (0.44, "0.4s"), (9.96, "10s"), (59.7, "1m00s"), (7800, "2h10m")]
 )
 def test_duration(seconds, text):
-    assert duration(seconds) == text
+    assert format_duration(seconds) == text

@@ -7,7 +7,7 @@ import sample_run
 
 from matrixrun.core import events
 from matrixrun.core.errors import RunError
-from matrixrun.report.writer import Refresher, write_reports
+from matrixrun.report.writer import PeriodicWriter, write_reports
 from matrixrun.results.run import Run
 from matrixrun.storage.journal import Journal, read_run
 
@@ -83,11 +83,11 @@ def test_reports_are_refreshed_during_the_run_and_show_it_as_unfinished(tmp_path
     cells = [b.cell({"vars.n": n}) for n in range(2)]
     start, *planned = b.story(cells, ended=False)
     run, now = Run(start), [0.0]
-    refresher = Refresher(run, tmp_path, clock=lambda: now[0])
+    refresher = PeriodicWriter(run, tmp_path, clock=lambda: now[0])
 
     def send(*new_events):
         for event in new_events:
-            run.hear(event)
+            run.on_event(event)
             refresher(event)
 
     send(planned[0])
@@ -115,7 +115,7 @@ def test_slow_writes_take_a_twentieth_of_the_time(tmp_path, monkeypatch):
         next(writes)
 
     monkeypatch.setattr("matrixrun.report.writer._write_junit_and_results", slow_write)
-    refresher = Refresher(b.run([b.cell()], ended=False), tmp_path, clock=lambda: now[0])
+    refresher = PeriodicWriter(b.run([b.cell()], ended=False), tmp_path, clock=lambda: now[0])
     while now[0] < 400:
         refresher(events.Noticed(time=0, text="a change"))
         refresher.tick()

@@ -4,13 +4,13 @@ import builders as b
 import pytest
 
 from matrixrun.core.machine import Facts, Gpu
-from matrixrun.results.rule_status import names, standing
+from matrixrun.results.rule_status import matches_cause, rule_status
 
 TODAY = datetime.date(2026, 12, 25)
 
 
 def rule_state(facts, **fields):
-    return standing(b.rule(**fields), b.cell(), facts, TODAY).state
+    return rule_status(b.rule(**fields), b.cell(), facts, TODAY).state
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,11 @@ def test_a_hardware_rule_is_unknown_until_the_cell_is_placed(facts, expected):
     ],
 )
 def test_a_rule_matches_a_cause_by_text_source_line_and_kind(fields, expected):
-    assert names(b.rule(**fields), b.cause(code="return rows[3]")) is expected
+    assert matches_cause(b.rule(**fields), b.cause(code="return rows[3]")) is expected
 
 
 @pytest.mark.parametrize(
     ("fields", "expected"), [({}, False), ({"error": "Timeout"}, False), ({"kind": "hang"}, True)]
 )
 def test_only_kind_hang_matches_a_hang(fields, expected):
-    assert names(b.rule(**fields), b.attempt("timeout").cause) is expected
+    assert matches_cause(b.rule(**fields), b.attempt("timeout").cause) is expected

@@ -149,8 +149,8 @@ def test_a_cell_is_not_run_until_a_resumed_run_finishes_it():
     run = b.run([cell], b.tried(cell, "failed", finished=False), stop="interrupted")
     record = run.records[cell.key]
     assert label(run.judgement(record)) == "not_run"
-    run.hear(events.RunResumed(time=b.START + 100, nodes=()))
-    run.hear(events.AttemptEnded(cell=cell.key, attempt=b.attempt("passed", 2)))
-    run.hear(events.CellFinished(cell=cell.key))
-    run.hear(events.RunEnded(time=b.START + 200))
+    run.on_event(events.RunResumed(time=b.START + 100, nodes=()))
+    run.on_event(events.AttemptEnded(cell=cell.key, attempt=b.attempt("passed", 2)))
+    run.on_event(events.CellFinished(cell=cell.key))
+    run.on_event(events.RunEnded(time=b.START + 200))
     assert (label(run.judgement(record)), run.cut_short, run.exit_code) == ("flaky", None, 0)

@@ -8,11 +8,11 @@ from suite_project import COMMAND, Project
 
 import matrixrun
 from matrixrun.matrix.expand import Matrix
-from matrixrun.runner.shards import shard
+from matrixrun.runner.shards import select_shard
 
 
 def split(cells, count):
-    return [shard(Matrix((), tuple(cells)), f"{n}/{count}").cells for n in range(1, count + 1)]
+    return [select_shard(Matrix((), tuple(cells)), f"{n}/{count}").cells for n in range(1, count + 1)]
 
 
 def make_cells(estimates, baselines=()):

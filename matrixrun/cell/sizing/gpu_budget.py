@@ -28,11 +28,11 @@ _BYTES_PER_LOGIT = 14
 _BYTES_PER_LOOKUP_LOGIT = 4
 # The driver's memory for one layer in one captured graph. Measured: about 100 KiB.
 _GRAPH_BYTES_PER_LAYER = 128 * 1024
-_MOST_GRAPH_TOKENS = 512
+_MAX_GRAPH_TOKENS = 512
 # The largest image of any common family, Qwen-VL's, is this many tokens.
-_MOST_IMAGE_TOKENS = 16384
+_MAX_IMAGE_TOKENS = 16384
 # An encoder of a fixed size cuts an image into tiles. SmolVLM makes the most, 16 and a thumbnail.
-_MOST_TILES = 17
+_MAX_TILES = 17
 _LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _POOLING_TASKS = ("embed", "classify")
 
@@ -188,7 +188,7 @@ def _graphs(config: Config, shape: Shape, limits: BatchLimits) -> int:
         count, largest = len(sizes), max(count_of(each) or 1 for each in sizes)
     else:
         stated = compilation.get("max_cudagraph_capture_size") or engine.get("max_cudagraph_capture_size")
-        default = min(2 * limits.max_num_seqs * (1 + _proposed(config)), _MOST_GRAPH_TOKENS)
+        default = min(2 * limits.max_num_seqs * (1 + _proposed(config)), _MAX_GRAPH_TOKENS)
         largest = min(count_of(stated) or default, limits.max_num_batched_tokens)
         # vLLM captures 1, 2 and 4 tokens, every 8th size up to 256, and every 16th from there.
         count = 3 + min(largest, 256) // 8 + max(largest - 256, 0) // 16
@@ -201,7 +201,7 @@ def _graphs(config: Config, shape: Shape, limits: BatchLimits) -> int:
 
 def _profiled_tokens(config: Config, limits: BatchLimits) -> int:
     """The image tokens that vLLM may encode at its start: a full step, or one image that is larger."""
-    largest = min(memory.max_length(config) or _MOST_IMAGE_TOKENS, _MOST_IMAGE_TOKENS)
+    largest = min(memory.max_length(config) or _MAX_IMAGE_TOKENS, _MAX_IMAGE_TOKENS)
     return max(limits.max_num_batched_tokens, largest)
 
 
@@ -213,7 +213,7 @@ def _encoded_tokens(config: Config, shape: Shape, limits: BatchLimits) -> int:
     row = memory.max_length(config) or most
     if "generator" in _mapping(workload.get("data")):
         # A generated row has at most one image.
-        row = min(row, max(each.get("tile", 0) * _MOST_TILES or row for each in shape.encoders))
+        row = min(row, max(each.get("tile", 0) * _MAX_TILES or row for each in shape.encoders))
     return int(min(most, workload["rows"] * row))
 
 
@@ -279,5 +279,5 @@ def _mapping(value: object) -> Mapping[str, Any]:
 
 def _replicas_per_gpu(config: Config) -> int:
     """More than one where `resources.gpus` is fewer than the ranks of all replicas."""
-    gpus, replicas = config["resources"]["gpus"], memory.replicas_of(config)
+    gpus, replicas = config["resources"]["gpus"], memory.max_replicas(config)
     return min(replicas, math.ceil(replicas * memory.ranks_of(config) / gpus)) if gpus else 1

@@ -15,7 +15,7 @@ _GPU_RANK_ON_HOST = 3 * GIB // 2
 # The host memory of the process that holds the tokenizer and sends the rows.
 _FRONT_END = GIB // 2
 # More rows than this take turns in the cache, which costs time and nothing else.
-_MOST_ROWS_AT_ONCE = 16
+_MAX_ROWS_AT_ONCE = 16
 # Most rows are far shorter than the model's limit, so together they get this many tokens.
 _USUAL_TOKENS = 16384
 # The cache comes in blocks, and vLLM keeps one back, so it refuses a cache of exactly one row's length.
@@ -43,12 +43,12 @@ def value_width(config: Config) -> int:
     return width_of(config["engine"].get("dtype")) or default or 2
 
 
-def least_card(config: Config, gpus: int) -> int:
+def min_gpu_memory(config: Config, gpus: int) -> int:
     """The weights on each GPU, at the very least: 0 where the engine may shrink or offload them."""
     engine = config["engine"]
     if engine.get("quantization") or engine.get("cpu_offload_gb"):
         return 0
-    return loaded_weights(config, config["model"]) // max(shards_of(config), gpus // replicas_of(config))
+    return loaded_weights(config, config["model"]) // max(shards_of(config), gpus // max_replicas(config))
 
 
 def max_length(config: Config) -> int | None:
@@ -68,7 +68,7 @@ def kv_cache_bytes(config: Config, rows: int | None = None) -> int | None:
         token += _token_bytes(config, shape.draft)
     if blocks := count_of(engine.get("num_gpu_blocks_override")):
         return token * blocks * (count_of(engine.get("block_size")) or _DEFAULT_BLOCK_SIZE)
-    rows = min(rows or config["workload"]["rows"] or _MOST_ROWS_AT_ONCE, _MOST_ROWS_AT_ONCE)
+    rows = min(rows or config["workload"]["rows"] or _MAX_ROWS_AT_ONCE, _MAX_ROWS_AT_ONCE)
     rows = min(rows, count_of(engine.get("max_num_seqs")) or rows)
     # transformers cannot make rows wait for room in the cache, so each gets the length that was stated.
     in_full = config["driver"] == "transformers" and count_of(engine.get("max_model_len"))
@@ -92,7 +92,7 @@ def gpu_replica_host_bytes(config: Config) -> int:
     return ranks_of(config) * rank + (0 if config["driver"] == "transformers" else _FRONT_END)
 
 
-def replicas_of(config: Config) -> int:
+def max_replicas(config: Config) -> int:
     """Of a range, the most."""
     replicas = config["parallel"]["replicas"]
     return replicas if isinstance(replicas, int) else int(replicas["max"])

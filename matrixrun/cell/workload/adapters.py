@@ -11,7 +11,7 @@ from typing import Any
 from matrixrun.cell import hub
 from matrixrun.cell.driver import Config
 from matrixrun.cell.sizing.model_config import text_config, text_section
-from matrixrun.cell.workload.rows import batches_of
+from matrixrun.cell.workload.rows import load_batches
 
 _RANDOM = re.compile(r"random(?:-(\d+))?")
 _RANK = 8
@@ -19,7 +19,7 @@ _RANK = 8
 _STRENGTH = 1.0
 
 
-def folders_of(config: Config) -> dict[str, str]:
+def adapter_folders(config: Config) -> dict[str, str]:
     """The folder of each adapter, by the name that rows give it, in the order in which they do."""
     folders = {}
     for name in _names(config):
@@ -33,7 +33,7 @@ def folders_of(config: Config) -> dict[str, str]:
     return folders
 
 
-def downloads_of(config: Config) -> list[hub.Download]:
+def list_downloads(config: Config) -> list[hub.Download]:
     # Only then are the rows worth reading, which is slow for every cell of a large matrix.
     names = _names(config) if config["engine"].get("enable_lora") else []
     return [
@@ -74,7 +74,7 @@ def _language_model(model: dict[str, Any]) -> str:
 
 
 def _names(config: Config) -> list[str]:
-    rows = (row for batch in batches_of(config["workload"]) for row in batch.rows)
+    rows = (row for batch in load_batches(config["workload"]) for row in batch.rows)
     return list(dict.fromkeys(row.adapter for row in rows if row.adapter))
 
 

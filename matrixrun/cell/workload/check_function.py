@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matrixrun.cell import outputs
 from matrixrun.cell.driver import Config, Failed, resolve
-from matrixrun.cell.workload.rows import batches_of
+from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.cause import Cause
 
 _SHOWN_CHARACTERS = 300
@@ -20,7 +20,7 @@ def prepare(workload: Config) -> Callable[[], None]:
     function = resolve(reference)
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"{reference} must be a plain function, or its body would not run")
-    rows = {row.number: row for batch in batches_of(workload) for row in batch.rows}
+    rows = {row.number: row for batch in load_batches(workload) for row in batch.rows}
 
     def check() -> None:
         out = Path(os.environ["MATRIXRUN_OUT"])

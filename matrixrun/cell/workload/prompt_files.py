@@ -20,11 +20,11 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 # Spreadsheets save with semicolons wherever the comma is the decimal mark.
 _DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"
-_MOST_LINES_ABOVE_HEADER = 20
+_MAX_LINES_ABOVE_HEADER = 20
 _FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 
 
-def entries_of(key: str, path: Path) -> Entries:
+def read_entries(key: str, path: Path) -> Entries:
     """Each row as it was written, after its place as `file:line`."""
     suffix = path.suffix.lower()
     if suffix in _SPREADSHEETS:
@@ -122,7 +122,7 @@ def _table(key: str, path: Path, text: str) -> Entries:
 
 def _header(key: str, path: Path, text: str) -> tuple[int, str, str]:
     """Its line's number, that line and its delimiter. A title or notes may stand above it."""
-    for number, line in islice(_lines(text), _MOST_LINES_ABOVE_HEADER):
+    for number, line in islice(_lines(text), _MAX_LINES_ABOVE_HEADER):
         # One column has no delimiter, and its text may hold any of them unquoted.
         for delimiter in (_NO_DELIMITER, *_DELIMITERS):
             if "prompt" in _names(line, delimiter):

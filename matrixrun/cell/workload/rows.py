@@ -13,7 +13,7 @@ from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError, require_keys, texts_of, whole
 from matrixrun.cell.workload.generators import generate
-from matrixrun.cell.workload.prompt_files import ROW_KEYS, entries_of
+from matrixrun.cell.workload.prompt_files import ROW_KEYS, read_entries
 
 POOLING = ("embed", "classify")
 TASKS = ("generate", "chat", *POOLING)
@@ -78,7 +78,7 @@ class Batch:
     sampling: Mapping[str, Any]
 
 
-def batches_of(workload: Mapping[str, Any]) -> list[Batch]:
+def load_batches(workload: Mapping[str, Any]) -> list[Batch]:
     task = workload["task"]
     if task not in TASKS:
         raise WorkloadError("workload.task", f"there is no task named {task!r}", str(task), TASKS)
@@ -129,7 +129,7 @@ def _rows(key: str, data: Any, count: int | None, task: str) -> list[Row]:
 def _entries(key: str, data: Any, count: int | None) -> Iterator[tuple[str, Any]]:
     """Each row as it was written, after the words for where it stands."""
     if isinstance(data, str):
-        return entries_of(key, Path(data).expanduser())
+        return read_entries(key, Path(data).expanduser())
     if data is None or isinstance(data, Mapping):
         data = generate(key, {"generator": "openings"} if data is None else data, count)
     if not isinstance(data, list):

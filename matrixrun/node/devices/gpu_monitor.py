@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from matrixrun.cell import processes
 from matrixrun.core.attempt import Leak
-from matrixrun.core.units import size
-from matrixrun.node.devices.hardware import Card, Reading
-from matrixrun.node.messages import Ended, GpuUse, Order, Overrun
+from matrixrun.core.units import format_size
+from matrixrun.node.devices.hardware import GpuDevice, MemoryReading
+from matrixrun.node.messages import GpuUsage, Overrun, TaskRequest, TaskResult
 
 # NVML's totals wander by about this much on their own.
 _NOISE = 128 * 2**20
@@ -17,13 +17,13 @@ _FREED_WITHIN = 20.0
 
 
 @dataclass
-class _Tenant:
+class _AttemptUsage:
     """An attempt that is running on GPUs.
 
     `own_peak` is `peak` without what other visible processes added. `overruns` are its neighbours', by id.
     """
 
-    order: Order
+    order: TaskRequest
     before: dict[str, int]
     alone: bool
     supervisor: int = 0
@@ -34,29 +34,29 @@ class _Tenant:
     overruns: dict[int, Overrun] = field(default_factory=dict)
 
 
-class GpuWatch:
-    def __init__(self, cards: Mapping[str, Card], tell: Callable[[GpuUse], None]) -> None:
+class GpuMonitor:
+    def __init__(self, cards: Mapping[str, GpuDevice], tell: Callable[[GpuUsage], None]) -> None:
         self._cards, self._tell = cards, tell
         self._lock = threading.Lock()
-        self._tenants: dict[int, _Tenant] = {}
+        self._tenants: dict[int, _AttemptUsage] = {}
         self._told: dict[str, int] = {}
         self._when_idle: dict[str, int] = {}
         self._our_pids_show = False
 
-    def enter(self, order: Order) -> None:
+    def enter(self, order: TaskRequest) -> None:
         with self._lock:
             readings = {gpu: self._read(gpu) for gpu in order.gpus}
             if before := {gpu: reading.used for gpu, reading in readings.items() if reading}:
                 neighbours = [each for gpu in before for each in self._on(gpu)]
                 for each in neighbours:
                     each.alone = False
-                self._tenants[order.id] = _Tenant(order, before, alone=not neighbours)
+                self._tenants[order.id] = _AttemptUsage(order, before, alone=not neighbours)
 
-    def follow(self, order: Order, supervisor: int) -> None:
+    def follow(self, order: TaskRequest, supervisor: int) -> None:
         if tenant := self._tenants.get(order.id):
             tenant.supervisor = supervisor
 
-    def leave(self, ended: Ended) -> Ended:
+    def leave(self, ended: TaskResult) -> TaskResult:
         """Call when its processes are gone. Returns once its memory is back, or clearly is not coming."""
         if not (tenant := self._tenants.get(ended.id)):
             return ended
@@ -68,7 +68,7 @@ class GpuWatch:
         leaks = [_budget_leak(overrun)] if overrun else []
         leaks += [_with_memory(leak, tenant.held) for leak in ended.leaks]
         leaks += [
-            Leak(kind="gpu_memory", detail=f"{size(missing)} of GPU {gpu} did not come back")
+            Leak(kind="gpu_memory", detail=f"{format_size(missing)} of GPU {gpu} did not come back")
             for gpu, missing in self._missing(tenant).items()
         ]
         with self._lock:
@@ -92,7 +92,7 @@ class GpuWatch:
                 if reading := self._read(gpu):
                     self._account(gpu, reading)
 
-    def _account(self, gpu: str, reading: Reading) -> None:
+    def _account(self, gpu: str, reading: MemoryReading) -> None:
         tenants = self._on(gpu)
         strangers = dict(reading.by_pid)
         excess = 0
@@ -121,9 +121,9 @@ class GpuWatch:
         foreign = max(known + excess, reading.used - sum(each.order.gpu_budget or total for each in tenants))
         if abs(foreign - self._told.get(gpu, 0)) > _NOISE:
             self._told[gpu] = foreign
-            self._tell(GpuUse(gpu, foreign, describe_holders(strangers)))
+            self._tell(GpuUsage(gpu, foreign, describe_holders(strangers)))
 
-    def _missing(self, tenant: _Tenant) -> dict[str, int]:
+    def _missing(self, tenant: _AttemptUsage) -> dict[str, int]:
         """Bytes on each of its GPUs that are still its own. Beside neighbours, only pids can tell."""
         missing = {}
         for gpu, before in tenant.before.items():
@@ -136,10 +136,10 @@ class GpuWatch:
                     missing[gpu] = most
         return missing
 
-    def _on(self, gpu: str) -> list[_Tenant]:
+    def _on(self, gpu: str) -> list[_AttemptUsage]:
         return [each for each in self._tenants.values() if gpu in each.before]
 
-    def _read(self, gpu: str) -> Reading | None:
+    def _read(self, gpu: str) -> MemoryReading | None:
         return self._cards[gpu].read() if gpu in self._cards else None
 
 
@@ -147,33 +147,33 @@ def describe_holders(by_pid: Mapping[int, int]) -> str:
     largest = sorted(by_pid.items(), key=lambda item: -item[1])[:3]
     found = ((pid, used, processes.process(pid)) for pid, used in largest)
     return ", ".join(
-        f"pid {pid}{f' ({each.command})' if each else ''}: {size(used)}" for pid, used, each in found
+        f"pid {pid}{f' ({each.command})' if each else ''}: {format_size(used)}" for pid, used, each in found
     )
 
 
-def _unexplained(reading: Reading, before: int) -> int:
+def _unexplained(reading: MemoryReading, before: int) -> int:
     """The bytes in use that were not so `before`, and that NVML gives to no process visible from here."""
     others = sum(used for pid, used in reading.by_pid.items() if processes.process(pid))
     return reading.used - max(before, others)
 
 
-def _overrun(order: Order, held: int) -> Overrun | None:
+def _overrun(order: TaskRequest, held: int) -> Overrun | None:
     if order.gpu_budget is None or held <= order.gpu_budget + _NOISE:
         return None
     return Overrun(cell=order.cell, budget=order.gpu_budget, peak=held)
 
 
 def _budget_leak(overrun: Overrun) -> Leak:
-    detail = f"it held {size(overrun.peak)} of a GPU, and its budget is {size(overrun.budget)}"
+    detail = f"it held {format_size(overrun.peak)} of a GPU, and its budget is {format_size(overrun.budget)}"
     return Leak(kind="gpu_budget", detail=f"{detail} (resources.gpu_memory)")
 
 
-def _is_of(tenant: _Tenant, pid: int) -> bool:
+def _is_of(tenant: _AttemptUsage, pid: int) -> bool:
     return pid in tenant.held or tenant.supervisor in processes.ancestors(pid)
 
 
 def _with_memory(leak: Leak, held: Mapping[int, int]) -> Leak:
     for pid, used in held.items():
         if leak.detail.startswith(f"pid {pid}:"):
-            return Leak(kind=leak.kind, detail=f"{leak.detail} (held {size(used)} of GPU memory)")
+            return Leak(kind=leak.kind, detail=f"{leak.detail} (held {format_size(used)} of GPU memory)")
     return leak

@@ -13,14 +13,14 @@ from matrixrun.core.machine import Gpu
 
 
 @dataclass(frozen=True)
-class Reading:
+class MemoryReading:
     """Bytes in use, in all and by process. In a container the pids may be the host's, or missing."""
 
     used: int
     by_pid: Mapping[int, int]
 
 
-class Card:
+class GpuDevice:
     """A real GPU."""
 
     def __init__(self, nvml: Any, handle: Any, id: str) -> None:
@@ -34,7 +34,7 @@ class Card:
         name = str(nvml.nvmlDeviceGetName(handle))
         self.gpu = Gpu(id=id, memory=memory.total if memory else None, name=name, capability=capability)
 
-    def read(self) -> Reading | None:
+    def read(self) -> MemoryReading | None:
         """None where NVML does not tell, as for a GPU that shares the host's memory."""
         if not (memory := self._memory()):
             return None
@@ -42,7 +42,7 @@ class Card:
             holders = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         except self._nvml.NVMLError:
             holders = []
-        return Reading(memory.used, {each.pid: each.usedGpuMemory or 0 for each in holders})
+        return MemoryReading(memory.used, {each.pid: each.usedGpuMemory or 0 for each in holders})
 
     def _memory(self) -> Any:
         # Only the second version leaves the driver's own reserve out of `used`.
@@ -60,7 +60,7 @@ def visible_ids(environ: Mapping[str, str]) -> list[str] | None:
     return list(dict.fromkeys(ids[: next(i for i, entry in enumerate(ids) if entry[:1] in ("", "-"))]))
 
 
-def find_cards(ids: list[str] | None) -> dict[str, Card] | None:
+def find_gpus(ids: list[str] | None) -> dict[str, GpuDevice] | None:
     """The GPUs with these ids, or all of them. None on a machine that has none."""
     try:
         import pynvml as nvml
@@ -77,7 +77,7 @@ def find_cards(ids: list[str] | None) -> dict[str, Card] | None:
             # CUDA takes any unique start of a UUID. A MIG instance is found only by its whole one.
             by_uuid = (each for each in handles.values() if str(nvml.nvmlDeviceGetUUID(each)).startswith(id))
             handle = handles[id] if id in handles else next(by_uuid, None)
-            cards[id] = Card(nvml, nvml.nvmlDeviceGetHandleByUUID(id) if handle is None else handle, id)
+            cards[id] = GpuDevice(nvml, nvml.nvmlDeviceGetHandleByUUID(id) if handle is None else handle, id)
     return cards
 
 

@@ -7,7 +7,7 @@ from matrixrun.cell import outputs
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.masking import Secrets
 from matrixrun.report.log_excerpt import lines_around, read_excerpt, resolve_in_folder
-from matrixrun.report.text import clean, shorten
+from matrixrun.report.text import clean_text, shorten
 from matrixrun.results.run import CellRecord
 
 _BYTE_BUDGET = 4 * 2**20
@@ -62,7 +62,7 @@ class EvidenceReader:
             return {}
 
     def _display_text(self, text: str | None) -> str | None:
-        return text and clean(shorten(self._secrets.mask(text), _MAX_ANSWER_LENGTH))
+        return text and clean_text(shorten(self._secrets.mask(text), _MAX_ANSWER_LENGTH))
 
     def _reserve_file(self) -> bool:
         self._files_left -= 1

@@ -9,15 +9,15 @@ from typing import Any
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import has_model
 from matrixrun.core.masking import Secrets
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 from matrixrun.report import describe
 from matrixrun.report.commands import rerun_parts
-from matrixrun.report.describe import Detail, Judged
+from matrixrun.report.describe import Detail, JudgedCells
 from matrixrun.report.findings import failure_rate
 from matrixrun.report.html.attachments import EvidenceReader
 from matrixrun.report.html.statuses import STATUSES, get_status
 from matrixrun.report.html.string_table import StringTable, format_value
-from matrixrun.report.terminal.lines import name_of
+from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import printable
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
@@ -30,7 +30,7 @@ _MAX_PASSED_WITH_EVIDENCE = 100
 _MAX_PAUSE_SECONDS = 10.0
 
 
-def page_data(run: Run, judged: Judged, folder: Path, secrets: Secrets) -> dict[str, Any]:
+def page_data(run: Run, judged: JudgedCells, folder: Path, secrets: Secrets) -> dict[str, Any]:
     """Return the data, with the worst MAX_CELLS cells, worst first. `number` is a cell's index in the run."""
     ranks = [get_status(judgement.verdict, judgement.red).rank for _, judgement in judged]
     kept = sorted(range(len(judged)), key=ranks.__getitem__)[:MAX_CELLS]
@@ -87,7 +87,7 @@ class _DataBuilder:
         attempts = record.attempts[-limit:]
         self._attempts_left -= len(attempts)
         data: dict[str, Any] = {
-            "name": printable(name_of(self._run, cell)),
+            "name": printable(display_name(self._run, cell)),
             "status": get_status(judgement.verdict, judgement.red).rank,
             "reason": add_string(judgement.reason),
             "axes": [self._axis_indexes[cell.key].get(key, -1) for key in self.axes],
@@ -164,13 +164,13 @@ def _attempt_details(record: CellRecord, attempt: Attempt) -> list[Detail]:
         ]
     if retry := record.retries.get(attempt.number):
         details.append(("retried" if retry.again else "not retried", retry.reason))
-    details += describe.leaks_of([attempt]) + [("note", note) for note in attempt.notes]
+    details += describe.leak_details([attempt]) + [("note", note) for note in attempt.notes]
     details.append(("metrics", ", ".join(itertools.starmap(_format_metric, attempt.metrics.items()))))
     return [*details, ("versions", ", ".join(map(" ".join, (attempt.facts.versions or {}).items())))]
 
 
 def _format_metric(name: str, value: float) -> str:
-    return f"{name} {size(value)}" if name.endswith(("memory", "bytes")) else f"{name} {value:g}"
+    return f"{name} {format_size(value)}" if name.endswith(("memory", "bytes")) else f"{name} {value:g}"
 
 
 class _RunClock:

@@ -15,8 +15,8 @@ from matrixrun.report.commands import rerun_command, run_command
 from matrixrun.report.findings import Findings, failure_rate
 from matrixrun.report.html.data import page_data
 from matrixrun.report.html.statuses import get_status
-from matrixrun.report.terminal.lines import name_of
-from matrixrun.report.text import clean, duration, shorten
+from matrixrun.report.terminal.lines import display_name
+from matrixrun.report.text import clean_text, format_duration, shorten
 from matrixrun.results.run import Run
 
 FILE = "report.html"
@@ -27,7 +27,7 @@ _COMPARISON = re.compile(r"""(?<!\S)([\w.]+[<>]?=(?:'[^']*'|"[^"]*"|\S*[^\s,;]))
 
 
 def render_page(
-    run: Run, judged: describe.Judged, findings: Findings, folder: Path, secrets: Secrets
+    run: Run, judged: describe.JudgedCells, findings: Findings, folder: Path, secrets: Secrets
 ) -> bytes:
     import jinja2
 
@@ -40,7 +40,7 @@ def render_page(
     environment.filters |= {
         "text": _display_text,
         "plural": plural,
-        "duration": duration,
+        "duration": format_duration,
         "terms": _COMPARISON.split,
     }
     page = environment.from_string(_read_asset("page.html")).render(
@@ -54,10 +54,10 @@ def render_page(
         get_status=get_status,
         failure_rate=failure_rate,
         is_web_link=describe.is_web_link,
-        cell_name=lambda record: name_of(run, record.cell),
+        cell_name=lambda record: display_name(run, record.cell),
         cell_number=lambda record: numbers[record.cell.key],
         rerun_command=lambda record: rerun_command(run, record.cell),
-        group_evidence=lambda group: describe.evidence(group.judgement, Path()),
+        group_evidence=lambda group: describe.verdict_details(group.judgement, Path()),
         # The policy allows no fetches and only this style and script, so injected markup could not run.
         policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; "
         f"style-src {_csp_hash(style)}; script-src {_csp_hash(script)}",
@@ -73,7 +73,7 @@ def _read_asset(name: str) -> str:
 
 
 def _display_text(text: str, limit: int = 1500) -> str:
-    return clean(shorten(text, limit))
+    return clean_text(shorten(text, limit))
 
 
 def _csp_hash(source: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from matrixrun.core.cell import Config
-from matrixrun.report.text import clean, printable, shorten
+from matrixrun.report.text import clean_text, printable, shorten
 
 _MAX_VALUE_LENGTH, _MAX_SECTION_LENGTH = 1000, 20_000
 _OMITTED = "(left out to keep this page small: see results.json and events.jsonl)"
@@ -24,7 +24,7 @@ class StringTable:
     def add(self, text: str, limit: int = 4000) -> int:
         """Store the text if it is new, and return its index in `strings`."""
         if (index := self._indexes.get(text)) is None:
-            shown = clean(shorten(text, limit))
+            shown = clean_text(shorten(text, limit))
             if len(shown) > self._budget:
                 return self.strings.index(_OMITTED)
             self._budget -= len(shown)

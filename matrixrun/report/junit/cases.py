@@ -9,7 +9,7 @@ from matrixrun.core.plural import plural
 from matrixrun.report import describe
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.log_excerpt import read_excerpt
-from matrixrun.report.text import clean, duration, printable, shorten
+from matrixrun.report.text import clean_text, format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
@@ -29,7 +29,7 @@ _SKIP_PREFIXES: dict[Verdict, str] = {"xfailed": "xfail", "skipped": "skipped", 
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class CaseResult:
     """A child element of a test case, such as `<failure>`."""
 
     tag: Literal["failure", "error", "skipped", "flakyFailure", "rerunFailure"]
@@ -39,14 +39,14 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class JUnitCase:
     """One `<testcase>`. All text except `suite` is already safe for XML."""
 
     suite: str
     name: str
     seconds: float = 0.0
-    outcome: Outcome | None = None
-    retries: tuple[Outcome, ...] = ()
+    outcome: CaseResult | None = None
+    retries: tuple[CaseResult, ...] = ()
     output: str = ""
 
     @property
@@ -62,7 +62,7 @@ class Case:
         return _xml_size(text) + 5 * text.count('"') + 150 * (1 + len(outcomes))
 
 
-def build_cases(run: Run, judged: describe.Judged, folder: Path) -> list[Case]:
+def build_cases(run: Run, judged: describe.JudgedCells, folder: Path) -> list[JUnitCase]:
     red_cells = max(sum(judgement.red for _, judgement in judged), 1)
     body_limit = max(min(_MAX_BODY, _BODY_BUDGET // red_cells), _MIN_BODY)
     log_limit = min(_MAX_LOG, _LOG_BUDGET // red_cells)
@@ -73,14 +73,14 @@ def build_cases(run: Run, judged: describe.Judged, folder: Path) -> list[Case]:
     if not_run or run.cut_short:
         # Add an error, since skipped cases alone would make an aborted run look green.
         reason = f"{run.cut_short or 'the run left cells out'}; {plural(not_run, 'cell')} did not run"
-        outcome = Outcome("error", "aborted", _one_line(reason), _fit_xml(f"aborted: {reason}", _MAX_BODY))
-        cases.append(Case("matrixrun", "aborted", outcome=outcome))
+        outcome = CaseResult("error", "aborted", _one_line(reason), _fit_xml(f"aborted: {reason}", _MAX_BODY))
+        cases.append(JUnitCase("matrixrun", "aborted", outcome=outcome))
     return cases
 
 
 def _build_case(
     run: Run, record: CellRecord, judgement: Judgement, folder: Path, body_limit: int, log_limit: int
-) -> Case:
+) -> JUnitCase:
     cell, verdict, reason = record.cell, judgement.verdict, judgement.reason
     details = _details_text(record, judgement)
     outcome, output = None, ""
@@ -88,31 +88,31 @@ def _build_case(
         kind = _FAILURE_TYPES[verdict]
         text = _fit_xml(f"{kind}: {shorten(reason, body_limit // 2)}\n{details}".rstrip(), body_limit)
         text += f"\nrerun: {rerun_command(run, cell)}"
-        outcome = Outcome("error" if verdict == "error" else "failure", kind, _one_line(reason), text)
+        outcome = CaseResult("error" if verdict == "error" else "failure", kind, _one_line(reason), text)
         if judgement.attempt and log_limit >= _MIN_LOG:
             output = _log_excerpt(judgement.attempt, folder, log_limit)
     elif prefix := _SKIP_PREFIXES.get(verdict):
         links = "".join(f" ({rule.link})" for rule in judgement.rules if rule.link not in reason)
         cause_line = f"\nfound: {shorten(str(judgement.cause), _MAX_MESSAGE)}" if judgement.cause else ""
         text = _fit_xml(f"{prefix}: {reason}{links}{cause_line}\n{details}".rstrip(), _MAX_BODY)
-        outcome = Outcome("skipped", prefix, _one_line(f"{prefix}: {reason}{links}"), text)
+        outcome = CaseResult("skipped", prefix, _one_line(f"{prefix}: {reason}{links}"), text)
     elif reason or any(attempt.leaks or attempt.notes or not attempt.counts for attempt in record.attempts):
         output = _fit_xml(f"{verdict}: {reason}\n{details}" if reason else details, _MAX_BODY)
     name = printable(cell.id or cell.suite)
     retries = _retry_outcomes(record, judgement)
-    return Case(cell.suite, name, describe.total_seconds(record), outcome, retries, output)
+    return JUnitCase(cell.suite, name, describe.total_seconds(record), outcome, retries, output)
 
 
 def _details_text(record: CellRecord, judgement: Judgement) -> str:
     if not record.attempts:
         return ""
-    details = describe.evidence(judgement, Path()) + describe.leaks_of(record.attempts)
+    details = describe.verdict_details(judgement, Path()) + describe.leak_details(record.attempts)
     lines = [f"{label}: {shorten(text, 1000)}" for label, text in details]
     return "\n".join(lines + [_attempt_line(record, attempt) for attempt in record.attempts])
 
 
 def _attempt_line(record: CellRecord, attempt: Attempt) -> str:
-    line = f"attempt {attempt.number}: {attempt.ending} after {duration(attempt.seconds)}"
+    line = f"attempt {attempt.number}: {attempt.ending} after {format_duration(attempt.seconds)}"
     if attempt.ending != "passed":
         line += f" in phase {attempt.phase}"
     if where := describe.format_location(attempt.node, attempt.gpus):
@@ -122,7 +122,7 @@ def _attempt_line(record: CellRecord, attempt: Attempt) -> str:
     return line
 
 
-def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[Outcome, ...]:
+def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[CaseResult, ...]:
     """Return an element for each failed attempt other than the one that decided the verdict."""
     if not (judgement.red or judgement.verdict == "flaky"):
         return ()
@@ -134,7 +134,9 @@ def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[Outcome, 
             lines += [f"at: {attempt.cause.code}"] if attempt.cause.code else []
             lines += [f"{label}: {path}" for label, path in describe.file_details(attempt, Path())]
             text, message = _fit_xml("\n".join(lines), _MAX_BODY // 2), _one_line(str(attempt.cause))
-            outcomes.append(Outcome("rerunFailure" if judgement.red else "flakyFailure", kind, message, text))
+            outcomes.append(
+                CaseResult("rerunFailure" if judgement.red else "flakyFailure", kind, message, text)
+            )
     return tuple(outcomes)
 
 
@@ -149,13 +151,13 @@ def _log_excerpt(attempt: Attempt, folder: Path, limit: int) -> str:
 
 
 def _one_line(text: str) -> str:
-    return shorten(" ".join(clean(shorten(text, 4 * _MAX_MESSAGE)).split()), _MAX_MESSAGE)
+    return shorten(" ".join(clean_text(shorten(text, 4 * _MAX_MESSAGE)).split()), _MAX_MESSAGE)
 
 
 def _fit_xml(text: str, limit: int) -> str:
     """Clean the text, and shorten it to at most `limit` bytes once escaped."""
     # Jenkins and GitLab would attach any file that such a marker names.
-    text = clean(shorten(text, limit)).replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
+    text = clean_text(shorten(text, limit)).replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
     while _xml_size(text) > limit:
         text = shorten(text, len(text) * 7 // 8)
     return text

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from matrixrun.report.describe import Judged
-from matrixrun.report.junit.cases import Case, build_cases
+from matrixrun.report.describe import JudgedCells
+from matrixrun.report.junit.cases import JUnitCase, build_cases
 from matrixrun.report.text import printable
 from matrixrun.results.run import Run
 
@@ -20,12 +20,12 @@ MAX_CASES = 5000  # Buildkite refuses a file with more.
 MAX_BYTES = 24_000_000  # GitLab refuses one of 30 MB.
 
 
-def render_junit(run: Run, judged: Judged, folder: Path) -> Iterator[bytes]:
+def render_junit(run: Run, judged: JudgedCells, folder: Path) -> Iterator[bytes]:
     """Yield the contents of junit.xml, then of junit-2.xml and so on if one file would be too large."""
     return render_cases(run, build_cases(run, judged, folder))
 
 
-def render_cases(run: Run, all_cases: Iterable[Case]) -> Iterator[bytes]:
+def render_cases(run: Run, all_cases: Iterable[JUnitCase]) -> Iterator[bytes]:
     cases = list(_deduplicate_names(all_cases))
     if len(cases) > MAX_CASES or sum(case.size for case in cases) > MAX_BYTES:
         # A CI job may read only junit.xml, so red cases go first, led by the last one (`aborted`).
@@ -39,7 +39,7 @@ def junit_name(number: int) -> str:
     return "junit.xml" if number == 1 else f"junit-{number}.xml"
 
 
-def _deduplicate_names(cases: Iterable[Case]) -> Iterator[Case]:
+def _deduplicate_names(cases: Iterable[JUnitCase]) -> Iterator[JUnitCase]:
     """Number repeated names. Escaping can make two ids equal, and CI systems keep only one such case."""
     seen = set()
     for case in cases:
@@ -51,8 +51,8 @@ def _deduplicate_names(cases: Iterable[Case]) -> Iterator[Case]:
         yield case if copy == 1 else dataclasses.replace(case, name=name)
 
 
-def _split_into_files(cases: list[Case]) -> Iterator[list[Case]]:
-    batch: list[Case] = []
+def _split_into_files(cases: list[JUnitCase]) -> Iterator[list[JUnitCase]]:
+    batch: list[JUnitCase] = []
     total = 0
     for case in cases:
         size = case.size
@@ -64,8 +64,8 @@ def _split_into_files(cases: list[Case]) -> Iterator[list[Case]]:
     yield batch
 
 
-def _render_document(run: Run, cases: list[Case]) -> bytes:
-    by_suite: dict[str, list[Case]] = {}
+def _render_document(run: Run, cases: list[JUnitCase]) -> bytes:
+    by_suite: dict[str, list[JUnitCase]] = {}
     for case in cases:
         by_suite.setdefault(case.suite, []).append(case)
     root = ET.Element("testsuites", name="matrixrun")
@@ -77,7 +77,7 @@ def _render_document(run: Run, cases: list[Case]) -> bytes:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ET.tostring(root, encoding="unicode")}\n'.encode()
 
 
-def _suite_element(run: Run, name: str, cases: list[Case]) -> ET.Element:
+def _suite_element(run: Run, name: str, cases: list[JUnitCase]) -> ET.Element:
     from junit_xml import TestSuite
 
     started = datetime.datetime.fromtimestamp(run.started.time, datetime.UTC)
@@ -101,7 +101,7 @@ def _suite_element(run: Run, name: str, cases: list[Case]) -> ET.Element:
     return suite
 
 
-def _test_case(case: Case) -> Any:
+def _test_case(case: JUnitCase) -> Any:
     from junit_xml import TestCase
 
     test_case = TestCase(case.name, classname=printable(case.suite), stdout=case.output)
@@ -120,5 +120,5 @@ def _suite_file(run: Run, suite: str) -> str | None:
     return printable(file.removeprefix(f"{run.started.folder}/")) or None
 
 
-def _total_time(cases: list[Case]) -> str:
+def _total_time(cases: list[JUnitCase]) -> str:
     return f"{sum(round(case.seconds, 3) for case in cases):.3f}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from matrixrun.core.cell import Cell
 from matrixrun.report.describe import Detail
 from matrixrun.report.terminal.screen import Line
-from matrixrun.report.text import clean, shorten
+from matrixrun.report.text import clean_text, shorten
 from matrixrun.results.run import Run
 from matrixrun.results.verdict import Judgement, Verdict
 
@@ -28,7 +28,7 @@ _VERDICT_STYLES: dict[Verdict, str] = {
 }
 
 
-def entry(word: str, style: str, text: str, suffix: str = "") -> Line:
+def status_line(word: str, style: str, text: str, suffix: str = "") -> Line:
     """Return a line with `word` in the margin, then `text`, then a dimmed `suffix`."""
     return [(f"{word:>{_MARGIN}}", style), (f"  {text}", ""), (f"  {suffix}" if suffix else "", "dim")]
 
@@ -40,36 +40,36 @@ def verdict_word(judgement: Judgement) -> tuple[str, str]:
     return judgement.verdict, _VERDICT_STYLES[judgement.verdict]
 
 
-def row(label: str, text: str) -> Line:
+def labelled_line(label: str, text: str) -> Line:
     return [(f"{_INDENT}{label:<7}", "dim"), (text, "")]
 
 
 def paragraph(text: str, style: str = "", label: str = "") -> list[Line]:
     """Return the text as indented lines, with the middle cut out if it is long."""
-    rows = clean(shorten(text, 2000)).expandtabs(4).strip("\n").split("\n")
+    rows = clean_text(shorten(text, 2000)).expandtabs(4).strip("\n").split("\n")
     if len(rows) > _MAX_LINES:
         rows[_MAX_LINES - 3 : -2] = [f"... {len(rows) - _MAX_LINES + 1} more lines"]
     if label:
-        return [row("" if index else label, line) for index, line in enumerate(rows)]
+        return [labelled_line("" if index else label, line) for index, line in enumerate(rows)]
     return [[(_INDENT, ""), (line, style)] for line in rows]
 
 
-def headed(word: str, style: str, text: str) -> list[Line]:
+def status_paragraph(word: str, style: str, text: str) -> list[Line]:
     """Return a paragraph with `word` in the margin of its first line."""
     first, *rest = paragraph(text)
-    return [entry(word, style, first[-1][0]), *rest]
+    return [status_line(word, style, first[-1][0]), *rest]
 
 
-def details(items: Iterable[Detail]) -> list[Line]:
+def detail_lines(items: Iterable[Detail]) -> list[Line]:
     lines = []
     for label, text in items:
         # A truncated path or command would be useless.
         keep_whole = label in ("log", "stacks", "rerun")
-        lines += [row(label, text)] if keep_whole else paragraph(text, label=label)
+        lines += [labelled_line(label, text)] if keep_whole else paragraph(text, label=label)
     return lines
 
 
-def tally(counts: Mapping[Verdict, int]) -> Line:
+def counts_line(counts: Mapping[Verdict, int]) -> Line:
     """Return the counts as a line such as "2 failed, 10 passed"."""
     line: Line = []
     for verdict, style in _VERDICT_STYLES.items():
@@ -78,12 +78,12 @@ def tally(counts: Mapping[Verdict, int]) -> Line:
     return line
 
 
-def name_of(run: Run, cell: Cell) -> str:
+def display_name(run: Run, cell: Cell) -> str:
     """Return a cell's display name: its id, prefixed with the suite if the run has several."""
     return shorten(cell.key if len(run.started.suites) > 1 and cell.id else cell.id or cell.suite, 300)
 
 
-def near(folder: Path) -> Path:
+def relative_to_cwd(folder: Path) -> Path:
     """Return the folder relative to the working directory, if it lies below it."""
     try:
         return folder.relative_to(Path.cwd())

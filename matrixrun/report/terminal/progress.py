@@ -6,7 +6,7 @@ from matrixrun.core import events
 from matrixrun.report.describe import format_location, total_seconds
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.screen import Line
-from matrixrun.report.text import duration
+from matrixrun.report.text import format_duration
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Verdict
 
@@ -60,9 +60,9 @@ class Progress:
             filled = _BAR_WIDTH * self.done // max(total, 1)
             status[:0] = [(bar[0] * filled, "cyan"), (bar[1] * (_BAR_WIDTH - filled) + "  ", "dim")]
         if (left := self.seconds_left(now)) and left >= 1:
-            status.append((f", about {duration(round(left)).replace('.0', '')} left", ""))
+            status.append((f", about {format_duration(round(left)).replace('.0', '')} left", ""))
         if self.done:
-            status += [(": ", ""), *lines.tally(self._counts)]
+            status += [(": ", ""), *lines.counts_line(self._counts)]
         return [
             status,
             *(
@@ -77,8 +77,8 @@ class Progress:
         suffix = ", ".join(filter(None, (where, f"attempt {attempt.number}" if attempt.number > 1 else "")))
         # The id comes last, because a narrow terminal cuts off the end of a line.
         return [
-            *lines.entry(record.phase, "blue", f"{duration(now - attempt.time):>6}", suffix),
-            (f"  {lines.name_of(self._run, record.cell)}", ""),
+            *lines.status_line(record.phase, "blue", f"{format_duration(now - attempt.time):>6}", suffix),
+            (f"  {lines.display_name(self._run, record.cell)}", ""),
         ]
 
     def _add_planned(self, record: CellRecord) -> None:

@@ -13,7 +13,7 @@ from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.progress import Progress
 from matrixrun.report.terminal.screen import Line, open_screen
 from matrixrun.report.terminal.summary import closing_lines
-from matrixrun.report.text import duration
+from matrixrun.report.text import format_duration
 from matrixrun.results.run import CellRecord, Run
 
 _REDRAW_SECONDS = 0.1
@@ -23,14 +23,14 @@ _MAX_SKIPS = 60
 _MAX_LEAKS = 5
 
 
-class Terminal:
+class TerminalReporter:
     """An event listener that prints. Entering it prints the header, and leaving removes the progress bar."""
 
     def __init__(
         self, run: Run, folder: Path, stream: TextIO, clock: Callable[[], float] = time.time
     ) -> None:
         self._run = run
-        self._folder = lines.near(folder)
+        self._folder = lines.relative_to_cwd(folder)
         self._screen = open_screen(stream)
         self._clock = clock
         self._progress = Progress(run)
@@ -55,7 +55,9 @@ class Terminal:
                 self._pending_skips.append(records[event.cell])
             case events.RunResumed():
                 remaining = self._run.started.cells - self._progress.done
-                self._write([lines.entry("resumed", "bold", f"{plural(remaining, 'cell')} left to run")])
+                self._write(
+                    [lines.status_line("resumed", "bold", f"{plural(remaining, 'cell')} left to run")]
+                )
             case events.AttemptEnded():
                 self._write(self._leak_lines(records[event.cell]))
             case events.RetryDecided(again=True):
@@ -64,7 +66,7 @@ class Terminal:
                 self._write(self._verdict_lines(records[event.cell]))
             case events.Noticed():
                 word = ("warning", "yellow") if event.warning else ("note", "dim")
-                self._write(lines.headed(*word, event.text))
+                self._write(lines.status_paragraph(*word, event.text))
             case events.AttemptStarted() | events.RunEnded():
                 self._write()
 
@@ -79,7 +81,7 @@ class Terminal:
                 self._screen.show_progress([[], *self._progress.render(now, bar=bar)])
         elif now - self._last_written >= _HEARTBEAT_SECONDS:
             status, *running = self._progress.render(now)
-            self._write([lines.entry("waiting", "", "") + status, *running[:5]])
+            self._write([lines.status_line("waiting", "", "") + status, *running[:5]])
 
     def show_summary(self) -> None:
         """Print the closing summary. Safe on a closed or ASCII-only stream."""
@@ -103,7 +105,7 @@ class Terminal:
         if started.nodes:
             text += f" on {plural(len(started.nodes), 'node')} ({', '.join(hardware)})"
         if started.makespan:
-            text += f", planned to take {duration(started.makespan)}"
+            text += f", planned to take {format_duration(started.makespan)}"
         suites = ", ".join(suite.name for suite in started.suites)
         return [
             [(f"matrixrun {suites}", "bold"), (text, "")],
@@ -123,47 +125,54 @@ class Terminal:
         output = []
         for (word, reason), group in list(groups.items())[:_MAX_SKIPS]:
             output += [
-                lines.entry(*word, lines.name_of(self._run, record.cell)) for record in group[:per_group]
+                lines.status_line(*word, lines.display_name(self._run, record.cell))
+                for record in group[:per_group]
             ]
             if len(group) > per_group:
-                output.append(lines.entry(*word, f"... and {len(group) - per_group:,} more"))
+                output.append(lines.status_line(*word, f"... and {len(group) - per_group:,} more"))
             output += lines.paragraph(reason, "dim")
         if omitted := sum(map(len, list(groups.values())[_MAX_SKIPS:])):
             output.append(
-                lines.entry("skipped", "cyan", f"... and {omitted:,} more, with reasons in results.json")
+                lines.status_line(
+                    "skipped", "cyan", f"... and {omitted:,} more, with reasons in results.json"
+                )
             )
         return output
 
     def _leak_lines(self, record: CellRecord) -> list[Line]:
-        if not (leaks := [text for _, text in describe.leaks_of(record.attempts[-1:])]):
+        if not (leaks := [text for _, text in describe.leak_details(record.attempts[-1:])]):
             return []
         if len(leaks) > _MAX_LEAKS:
             leaks[_MAX_LEAKS:] = [f"... and {len(leaks) - _MAX_LEAKS:,} more"]
         return [
-            lines.entry("leak", "yellow", lines.name_of(self._run, record.cell)),
+            lines.status_line("leak", "yellow", lines.display_name(self._run, record.cell)),
             *lines.paragraph("\n".join(leaks)),
         ]
 
     def _retry_lines(self, record: CellRecord, retry: events.RetryDecided) -> list[Line]:
-        wait = f"in {duration(retry.delay)}" if retry.delay else ""
-        output = [lines.entry("retry", "yellow", lines.name_of(self._run, record.cell), wait)]
+        wait = f"in {format_duration(retry.delay)}" if retry.delay else ""
+        output = [lines.status_line("retry", "yellow", lines.display_name(self._run, record.cell), wait)]
         details = [("why", retry.reason)]
         for attempt in record.attempts[-1:]:
             output += lines.paragraph(str(attempt.cause)) if attempt.cause else []
             details += describe.file_details(attempt, self._folder)
-        return output + lines.details(details)
+        return output + lines.detail_lines(details)
 
     def _verdict_lines(self, record: CellRecord) -> list[Line]:
         run, judgement = self._run, self._run.judgement(record)
-        suffix = f"{duration(describe.total_seconds(record))}  [{self._progress.done}/{run.started.cells}]"
-        output = [lines.entry(*lines.verdict_word(judgement), lines.name_of(run, record.cell), suffix)]
+        suffix = (
+            f"{format_duration(describe.total_seconds(record))}  [{self._progress.done}/{run.started.cells}]"
+        )
+        output = [
+            lines.status_line(*lines.verdict_word(judgement), lines.display_name(run, record.cell), suffix)
+        ]
         if judgement.reason:
             output += lines.paragraph(judgement.reason, "red" if judgement.red else "dim")
         if judgement.red:
-            details = describe.evidence(judgement, self._folder)
+            details = describe.verdict_details(judgement, self._folder)
             retry = record.retries.get(record.last_number)
             if retry and not retry.again and len(record.attempts) > 1:
                 details.append(("note", f"Not retried again: {retry.reason}"))
             details.append(("rerun", rerun_command(run, record.cell, ascii_only=self._screen.ascii_only)))
-            output += lines.details(details)
+            output += lines.detail_lines(details)
         return output

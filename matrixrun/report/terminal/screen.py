@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO, cast
 
-from matrixrun.report.text import inert, printable
+from matrixrun.report.text import escape_ci_commands, printable
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -15,7 +15,9 @@ Line = list[tuple[str, str]]
 
 
 def plain_text(lines: Iterable[Line]) -> str:
-    return "\n".join(inert(printable("".join(text for text, _ in line))).rstrip(" ") for line in lines)
+    return "\n".join(
+        escape_ci_commands(printable("".join(text for text, _ in line))).rstrip(" ") for line in lines
+    )
 
 
 class Screen:
@@ -86,7 +88,10 @@ class LiveScreen(Screen):
     def _rich_text(self, lines: Sequence[Line]) -> "Text":
         from rich.text import Text
 
-        safe = [[(self._stream.encodable(inert(printable(t))), style) for t, style in line] for line in lines]
+        safe = [
+            [(self._stream.encodable(escape_ci_commands(printable(t))), style) for t, style in line]
+            for line in lines
+        ]
         return Text("\n").join(Text.assemble(*line) for line in safe)
 
 

@@ -9,7 +9,7 @@ from matrixrun.cell import outputs
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import TOP_N
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.workload.rows import Row, batches_of
+from matrixrun.cell.workload.rows import Row, load_batches
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config, has_model
 from matrixrun.core.events import CellCompared
@@ -75,7 +75,7 @@ def _load_answers(record: CellRecord | None, folder: Path, subject: str) -> list
 def _load_rows(config: Config) -> dict[int, Row]:
     """Load the rows, only to quote their prompts. If their file is gone, the mismatch is still reported."""
     try:
-        batches = batches_of(config["workload"]) if has_model(config) else []
+        batches = load_batches(config["workload"]) if has_model(config) else []
     except WorkloadError:
         return {}
     return {row.number: row for batch in batches for row in batch.rows}

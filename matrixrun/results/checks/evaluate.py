@@ -8,11 +8,11 @@ from typing import Any
 from matrixrun.cell import outputs
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.workload.rows import Batch, Row, batches_of
+from matrixrun.cell.workload.rows import Batch, Row, load_batches
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config, has_model
-from matrixrun.core.errors import nearest
-from matrixrun.core.units import size
+from matrixrun.core.errors import spelling_hint
+from matrixrun.core.units import format_size
 from matrixrun.results.checks import answer_checks
 from matrixrun.results.checks.answer_checks import Mismatch, quote
 from matrixrun.results.checks.settings import MIN_COSINE, parse_checks, parse_structured_outputs
@@ -22,10 +22,10 @@ _MAX_LISTED_ROWS = 8
 _AnsweredRows = Sequence[tuple[Row, Answer]]
 
 
-def check(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause | None:
+def run_checks(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause | None:
     """Return the first check that fails on the answers in `out`. A `function` check runs in the cell."""
     try:
-        batches = batches_of(config["workload"])
+        batches = load_batches(config["workload"])
         for name, problem in _run_checks(batches, parse_checks(config["workload"]), out, metrics):
             if problem:
                 return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
@@ -34,16 +34,16 @@ def check(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause | No
     return None
 
 
-def validate(config: Config) -> tuple[str, str, str | None] | None:
+def validate_workload(config: Config) -> tuple[str, str, str | None] | None:
     """Return (key, problem, hint) for the first error in `workload`, or None if it is valid."""
     if not has_model(config):
         return None
     try:
-        batches = batches_of(config["workload"])
+        batches = load_batches(config["workload"])
         parse_checks(config["workload"])
         constraints = [parse_structured_outputs(batch.sampling) for batch in batches]
     except WorkloadError as error:
-        return error.key, error.problem, nearest(error.name, error.known) if error.known else None
+        return error.key, error.problem, spelling_hint(error.name, error.known) if error.known else None
     rows = [row for batch in batches for row in batch.rows]
     requirements = {
         "expected": (
@@ -144,7 +144,7 @@ def _same(answer: Answer, base: Answer | None) -> bool:
 
 def _check_metric(name: str, bound: float, metrics: Mapping[str, float]) -> str | None:
     side, _, metric = name.partition("_")
-    format_value: Callable[[float], str] = size if metric.endswith("memory") else "{:g}".format
+    format_value: Callable[[float], str] = format_size if metric.endswith("memory") else "{:g}".format
     expected = f"expected {metric} of {'at least' if side == 'min' else 'at most'} {format_value(bound)}"
     if (value := metrics.get(metric)) is None:
         return f"{expected}, found that it was not measured"

@@ -61,7 +61,7 @@ def clause_text(clause: Clause) -> str:
     return " and ".join(predicate.text for predicate in clause)
 
 
-class Table:
+class AxisIndex:
     """An index of cells by their axis values. Build it once, then query it for any number of sets."""
 
     def __init__(self, cells: Sequence[Cell]) -> None:
@@ -73,10 +73,10 @@ class Table:
             keys["suite"] = None
         self._columns = [_Column(key, cells) for key in keys]
 
-    def set_of(self, cells: Iterable[Cell]) -> int:
+    def to_bitset(self, cells: Iterable[Cell]) -> int:
         return sum(1 << self._positions[cell.key] for cell in cells)
 
-    def separate(self, inside: Sequence[Cell], outside: int) -> Condition:
+    def find_condition(self, inside: Sequence[Cell], outside: int) -> Condition:
         """Find a condition that matches all of `inside`, and none of `outside` if a short one can."""
         positions = [self._positions[cell.key] for cell in inside]
         predicates = self._predicates(positions)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from matrixrun.core.cause import Cause
 from matrixrun.core.plural import plural
 from matrixrun.diagnose.signature import signature
-from matrixrun.results.failures.conditions import Condition, Table, When, clause_text
+from matrixrun.results.failures.conditions import AxisIndex, Condition, When, clause_text
 from matrixrun.results.failures.rule_draft import draft_rule
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import LEAK, Judgement
@@ -36,20 +36,20 @@ def failure_groups(
             groups.setdefault((excusable, signature(cause)), (cause, []))[1].append(record)
     if not groups:
         return []
-    index = Table([record.cell for record, _ in judged])
-    passed = index.set_of(
+    index = AxisIndex([record.cell for record, _ in judged])
+    passed = index.to_bitset(
         record.cell for record, judgement in judged if judgement.verdict in ("passed", "xpassed")
     )
     suites: dict[str, int] = defaultdict(int)  # The set of each suite's cells.
     for record, _ in judged:
-        suites[record.cell.suite] |= index.set_of([record.cell])
+        suites[record.cell.suite] |= index.to_bitset([record.cell])
     results = []
     for (excusable, _), (cause, records) in groups.items():
         cells = [record.cell for record in records]
         # A rule belongs to one suite, so cells of other suites are ignored.
         peers = sum(suites[suite] for suite in {cell.suite for cell in cells})
-        condition = index.separate(cells, passed & peers)
-        inconclusive = peers & ~passed & ~index.set_of(cells)
+        condition = index.find_condition(cells, passed & peers)
+        inconclusive = peers & ~passed & ~index.to_bitset(cells)
         strict = not condition.cells & passed & peers and not any(map(_some_round_passed, records))
         results.append(
             FailureGroup(

@@ -35,7 +35,7 @@ def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
     fields = {
         "issue": " # fill in: owner/repo#N, a URL, or the path of a page",
         "reason": _yaml_text(f"Fails with {description}"),
-        "when": when_text(when) if when else None,
+        "when": format_when(when) if when else None,
         "error": _yaml_text(error) if error else None,
         "kind": "hang" if cause.kind == "hang" else None,
         "strict": None if strict else "false",
@@ -44,7 +44,7 @@ def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
     return "\n".join(["known_issues:", f"  {_yaml_text(rule_name)}:", *lines]) + "\n"
 
 
-def when_text(when: When) -> str:
+def format_when(when: When) -> str:
     return _inline_yaml(when[0] if len(when) == 1 else list(when))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from matrixrun.core.cause import Cause
-from matrixrun.storage.history.records import History, Outcome
+from matrixrun.storage.history.records import History, PastResult
 
 FORMAT = 1
 FILE_HEADER = re.compile(rb'\{"format":\d+,"runs":')
@@ -25,7 +25,7 @@ def encode(history: History) -> bytes:
     causes: dict[Cause, int] = {}
     versions: dict[tuple[tuple[str, str], ...], int] = {}
 
-    def encode_outcome(outcome: Outcome) -> dict[str, Any]:
+    def encode_outcome(outcome: PastResult) -> dict[str, Any]:
         fields = {
             "run": runs.setdefault((outcome.time, outcome.run), len(runs)),
             "verdict": outcome.verdict,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from matrixrun.core.cell import Cell, Config, assign
-from matrixrun.core.secrets import find_secrets, mask_of
+from matrixrun.core.secrets import find_secrets, placeholder
 from matrixrun.storage.history.records import CellHistory
 
 # These say how patient a run is with a cell, not what the cell does.
@@ -87,5 +87,5 @@ def masked(value: Any, secrets: Mapping[str, str]) -> Any:
     if isinstance(value, str):
         found = [(name, secret) for name, secret in secrets.items() if secret in value]
         for name, secret in sorted(found, key=lambda pair: (-len(pair[1]), pair[0])):
-            value = value.replace(secret, mask_of(name))
+            value = value.replace(secret, placeholder(name))
     return value

@@ -10,7 +10,7 @@ from matrixrun.results.verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Outcome:
+class PastResult:
     """The result of one cell in one run."""
 
     time: float  # When the run started.
@@ -32,7 +32,7 @@ class CellHistory:
     suite: str
     id: str
     axes: Mapping[str, Any]
-    outcomes: tuple[Outcome, ...]  # Oldest first, and never empty.
+    outcomes: tuple[PastResult, ...]  # Oldest first, and never empty.
     gpu_budget: int | None = None  # The measured value for `gpu_memory=auto`, in bytes.
 
     @property
@@ -40,13 +40,13 @@ class CellHistory:
         return f"{self.suite}:{self.id}"
 
     @property
-    def red_from(self) -> int:
+    def red_streak_start(self) -> int:
         """The index at which the current red streak starts, or `len(outcomes)` if there is none."""
         return max((count for count, outcome in enumerate(self.outcomes, 1) if not outcome.red), default=0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class RuleOutcome:
+class PastRuleResult:
     """The latest run in which a rule applied to any cell, and those cells' verdict counts."""
 
     time: float
@@ -59,9 +59,9 @@ class History:
     """The contents of a history file."""
 
     cells: Mapping[str, CellHistory] = field(default_factory=dict)  # By config fingerprint.
-    rules: Mapping[str, RuleOutcome] = field(default_factory=dict)  # By "suite:name".
+    rules: Mapping[str, PastRuleResult] = field(default_factory=dict)  # By "suite:name".
     problem: str | None = None  # Why the file could not be used.
     read_only: bool = False  # The file is newer, unreadable or not a history, so it must not be replaced.
 
-    def of_rule(self, suite: str, name: str) -> RuleOutcome | None:
+    def rule_result(self, suite: str, name: str) -> PastRuleResult | None:
         return self.rules.get(f"{suite}:{name}")

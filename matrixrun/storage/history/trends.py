@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from matrixrun.core.cause import Cause
-from matrixrun.storage.history.records import CellHistory, History, Outcome
+from matrixrun.storage.history.records import CellHistory, History, PastResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class PersistentFailure:
 
     cell: CellHistory
     runs: int  # How many of the red runs are still recorded.
-    since: Outcome  # The first red run.
-    before: Outcome | None  # The last run that was not red, if known.
+    since: PastResult  # The first red run.
+    before: PastResult | None  # The last run that was not red, if known.
     version_changes: Mapping[str, tuple[str | None, str | None]]  # (old, new) by package.
     config_changed: bool
     cause: Cause | None  # From the latest run.
@@ -53,11 +53,13 @@ def persistent_failures(history: History, keys: Collection[str] | None = None) -
     """Return the persistent failures, oldest first. `keys` limits the search to those cells."""
     failures = []
     for *older_configs, cell in _configs_by_cell(history, keys):
-        streak = cell.outcomes[cell.red_from :]
+        streak = cell.outcomes[cell.red_streak_start :]
         if len(streak) < 2:
             continue
         before = (
-            cell.outcomes[cell.red_from - 1] if cell.red_from else _previous_non_red(older_configs, streak[0])
+            cell.outcomes[cell.red_streak_start - 1]
+            if cell.red_streak_start
+            else _previous_non_red(older_configs, streak[0])
         )
         failures.append(
             PersistentFailure(
@@ -66,7 +68,7 @@ def persistent_failures(history: History, keys: Collection[str] | None = None) -
                 since=streak[0],
                 before=before,
                 version_changes=version_changes(before.versions, streak[0].versions) if before else {},
-                config_changed=before is not None and not cell.red_from,
+                config_changed=before is not None and not cell.red_streak_start,
                 cause=streak[-1].cause,
             )
         )
@@ -82,7 +84,7 @@ def _configs_by_cell(history: History, keys: Collection[str] | None) -> list[lis
     return list(configs.values())
 
 
-def _transient_failure_times(outcomes: Sequence[Outcome]) -> set[float]:
+def _transient_failure_times(outcomes: Sequence[PastResult]) -> set[float]:
     """Find red runs that recovered with no version change. A single recovery may be a fix, and is ignored."""
     streaks = [list(streak) for _, streak in itertools.groupby(outcomes, key=lambda outcome: outcome.red)]
     transient = [
@@ -93,7 +95,7 @@ def _transient_failure_times(outcomes: Sequence[Outcome]) -> set[float]:
     return {outcome.time for streak in transient for outcome in streak} if len(transient) > 1 else set()
 
 
-def _previous_non_red(others: Sequence[CellHistory], since: Outcome) -> Outcome | None:
+def _previous_non_red(others: Sequence[CellHistory], since: PastResult) -> PastResult | None:
     earlier = (outcome for cell in others for outcome in cell.outcomes if outcome.time < since.time)
     last = max(earlier, key=lambda outcome: outcome.time, default=None)
     return None if last is None or last.red else last

@@ -12,13 +12,13 @@ from matrixrun.core.secrets import find_secrets
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.history.fingerprints import Fingerprints, masked
-from matrixrun.storage.history.records import CellHistory, History, Outcome, RuleOutcome, median
+from matrixrun.storage.history.records import CellHistory, History, PastResult, PastRuleResult, median
 
-MOST_CELLS = 10_000
-MOST_RULES = 2_000
-MOST_PER_CELL = 20
-MOST_OUTCOMES = 40_000
-_MOST_CHARACTERS = 300
+MAX_CELLS = 10_000
+MAX_RULES = 2_000
+MAX_PER_CELL = 20
+MAX_OUTCOMES = 40_000
+_MAX_CHARACTERS = 300
 _GPU_STEP = 2**28
 _GPU_MARGIN = 1.2
 # An engine's CUDA context comes on top of the budget that it is given.
@@ -54,16 +54,16 @@ def with_run(history: History, run: Run, name: str) -> History:
     rules = dict(history.rules)
     for key, counts in verdicts.items():
         if key not in rules or rules[key].time <= time:
-            rules[key] = RuleOutcome(time=time, run=masked(name, surroundings), verdicts=dict(counts))
+            rules[key] = PastRuleResult(time=time, run=masked(name, surroundings), verdicts=dict(counts))
     return _bounded(cells, rules)
 
 
 def _outcome(
     time: float, name: str, record: CellRecord, judgement: Judgement, secrets: Mapping[str, str]
-) -> Outcome:
+) -> PastResult:
     tried = [each for each in record.attempts if each.ending in ("passed", "failed", "timeout")]
     passed = [each for each in tried if each.ending == "passed"]
-    return Outcome(
+    return PastResult(
         time=time,
         run=name,
         verdict=judgement.verdict,
@@ -84,7 +84,7 @@ def _peak(attempts: Sequence[Attempt], metric: str) -> int | None:
 def _brief(cause: Cause, secrets: Mapping[str, str]) -> Cause:
     # Masked first: a cut through a secret would leave a part that no longer matches.
     type, message, code = (
-        text and masked(text, secrets)[:_MOST_CHARACTERS] for text in (cause.type, cause.message, cause.code)
+        text and masked(text, secrets)[:_MAX_CHARACTERS] for text in (cause.type, cause.message, cause.code)
     )
     return Cause(type=type or "", message=message or "", code=code, kind=cause.kind)
 
@@ -103,20 +103,20 @@ def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
     return max(budget or 0, math.ceil(peak * _GPU_MARGIN / _GPU_STEP) * _GPU_STEP)
 
 
-def _bounded(cells: Mapping[str, CellHistory], rules: Mapping[str, RuleOutcome]) -> History:
+def _bounded(cells: Mapping[str, CellHistory], rules: Mapping[str, PastRuleResult]) -> History:
     """What has not run for longest goes first. The more cells, the fewer runs of each."""
     kept = sorted(cells.items(), key=lambda item: (item[1].outcomes[-1].time, item[1].outcomes[-1].red))
-    kept = kept[-MOST_CELLS:]
-    most = min(MOST_PER_CELL, MOST_OUTCOMES // max(len(kept), 1))
+    kept = kept[-MAX_CELLS:]
+    most = min(MAX_PER_CELL, MAX_OUTCOMES // max(len(kept), 1))
     return History(
         cells={key: _trimmed(cell, most) for key, cell in kept},
-        rules=dict(sorted(rules.items(), key=lambda item: item[1].time)[-MOST_RULES:]),
+        rules=dict(sorted(rules.items(), key=lambda item: item[1].time)[-MAX_RULES:]),
     )
 
 
 def _trimmed(cell: CellHistory, most: int) -> CellHistory:
     """A cell that stays red keeps the run in which it turned, and the one before."""
-    outcomes, turn = cell.outcomes, cell.red_from
+    outcomes, turn = cell.outcomes, cell.red_streak_start
     if len(outcomes) <= most:
         return cell
     pinned = outcomes[max(turn - 1, 0) : turn + 1] if turn <= len(outcomes) - most else ()

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
-from matrixrun.cluster.local_machine import device_of
+from matrixrun.cluster.local_machine import choose_device
 from matrixrun.core.cell import Cell
-from matrixrun.core.errors import Exit
+from matrixrun.core.errors import ExitCode
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Rule
 from matrixrun.matrix.filters import select
-from matrixrun.results.rule_status import CHANGES_NOTHING, standing
-from matrixrun.results.run import day_of
-from matrixrun.runner.planning import known_ahead
-from matrixrun.runner.request import Selection
+from matrixrun.results.rule_status import NO_EFFECT_MESSAGE, rule_status
+from matrixrun.results.run import date_from_timestamp
+from matrixrun.runner.planning import facts_before_run
+from matrixrun.runner.request import RunRequest
 from matrixrun.storage.run_folder import create_folder
 from matrixrun.triage.known_issues.audit_report import write_reports
 from matrixrun.triage.known_issues.findings import AuditFinding, RuleTrial, evaluate_rule
@@ -37,19 +37,19 @@ _TRIAL_SUFFIX = re.compile(r",lifted=[^\s,=]+(?:,try=\d+)?\Z")
 class AuditResult:
     findings: Sequence[AuditFinding]
     folder: Path
-    exit_code: Exit
+    exit_code: ExitCode
 
 
-def audit(selection: Selection, stream: TextIO) -> AuditResult:
+def audit(selection: RunRequest, stream: TextIO) -> AuditResult:
     """Run the audit, and write its reports to a new run folder."""
     selection = select_project_suites(selection)
     with open_cluster(selection) as cluster:
-        device = device_of(selection.settings, cluster.nodes)
+        device = choose_device(selection.settings, cluster.nodes)
         # A finding is about all of a rule's cells, so the cells that a filter excludes count as untested.
         matrix = replace(selection, only=(), cells=()).matrix(device)
         wanted = [_TRIAL_SUFFIX.sub("", id) for id in selection.cells]
         selected = {cell.key for cell in select(matrix, selection.only, wanted).cells}
-        get_facts = known_ahead(selection.settings)
+        get_facts = facts_before_run(selection.settings)
         covered = [
             (coverage.rule, list(_make_trials(coverage, selected, selection, get_facts)))
             for coverage in rule_coverage([matrix])
@@ -63,10 +63,10 @@ def audit(selection: Selection, stream: TextIO) -> AuditResult:
             findings = [evaluate_rule(rule, rule_trials, run) for rule, rule_trials in covered]
             write_reports(findings, run, folder)
     is_red = any(finding.should_change for finding in findings) or run.cut_short
-    return AuditResult(findings, folder, signal_exit_code(run) or (Exit.RED if is_red else Exit.OK))
+    return AuditResult(findings, folder, signal_exit_code(run) or (ExitCode.RED if is_red else ExitCode.OK))
 
 
-def _try_count(rule: Rule, selection: Selection) -> int:
+def _try_count(rule: Rule, selection: RunRequest) -> int:
     """Return how often to run each cell. A race gets more tries, unless the user set `repeat`."""
     repeat = selection.settings.repeat
     is_explicit = any(override.lstrip("+").startswith("repeat=") for override in selection.overrides)
@@ -75,18 +75,18 @@ def _try_count(rule: Rule, selection: Selection) -> int:
 
 
 def _make_trials(
-    coverage: RuleCoverage, selected: set[str], selection: Selection, get_facts: Callable[[Cell], Facts]
+    coverage: RuleCoverage, selected: set[str], selection: RunRequest, get_facts: Callable[[Cell], Facts]
 ) -> Iterator[RuleTrial]:
-    tries, today = _try_count(coverage.rule, selection), day_of(time.time())
+    tries, today = _try_count(coverage.rule, selection), date_from_timestamp(time.time())
     for cell in coverage.cells:
         rule = next(other for other in cell.rules if rule_key(other) == rule_key(coverage.rule))
         # The probe replaces the rule. It changes no config, and stops retries of the expected failure.
         probe = replace(rule, action="xfail", strict=False, expires=None, set={})
-        status = standing(probe, cell, get_facts(cell), today)
+        status = rule_status(probe, cell, get_facts(cell), today)
         if status.state == "dormant":
             yield RuleTrial(cell, probe, inactive_reason=f"it is dormant: {status.why}")
         elif rule.action == "workaround" and not cell.patches.get(rule.name):
-            yield RuleTrial(cell, probe, inactive_reason=f"it {CHANGES_NOTHING}")
+            yield RuleTrial(cell, probe, inactive_reason=f"it {NO_EFFECT_MESSAGE}")
         elif cell.key not in selected:
             yield RuleTrial(cell, probe)
         else:

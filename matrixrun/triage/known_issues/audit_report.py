@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matrixrun.report.junit.cases import Case, Outcome
+from matrixrun.report.junit.cases import CaseResult, JUnitCase
 from matrixrun.report.junit.render import junit_name, render_cases
-from matrixrun.report.terminal.lines import near
+from matrixrun.report.terminal.lines import relative_to_cwd
 from matrixrun.report.text import plural, printable, shorten
-from matrixrun.results.failures.rule_draft import when_text
-from matrixrun.results.rule_status import expectation
+from matrixrun.results.failures.rule_draft import format_when
+from matrixrun.results.rule_status import describe_expected_error
 from matrixrun.results.run import Run
 from matrixrun.storage.run_folder import write_file
 from matrixrun.triage.known_issues.findings import AuditFinding, WorkaroundCost
@@ -23,7 +23,7 @@ def write_reports(findings: Sequence[AuditFinding], run: Run, folder: Path) -> N
     cases = [_case(finding, folder) for finding in findings]
     if run.cut_short:
         reason = printable(run.cut_short)
-        cases.append(Case("audit", "aborted", outcome=Outcome("error", "error", reason, reason)))
+        cases.append(JUnitCase("audit", "aborted", outcome=CaseResult("error", "error", reason, reason)))
     for number, document in enumerate(render_cases(run, cases), 1):
         write_file(folder / junit_name(number), [document])
     write_file(folder / "audit.json", [json.dumps(to_json(findings)).encode(), b"\n"])
@@ -35,7 +35,7 @@ def to_text(findings: Sequence[AuditFinding], folder: Path) -> str:
     ]
     changes = sum(finding.should_change for finding in findings)
     total = f"Audited {plural(len(findings), 'rule')}: {changes or 'none'} should change."
-    return "\n\n".join([*blocks, f"{total}\nReports: {near(folder)}"])
+    return "\n\n".join([*blocks, f"{total}\nReports: {relative_to_cwd(folder)}"])
 
 
 def to_json(findings: Sequence[AuditFinding]) -> dict[str, Any]:
@@ -87,12 +87,14 @@ def _details(finding: AuditFinding, folder: Path) -> str:
     for reason, count in Counter(finding.untested).most_common(_MAX_REASONS):
         rows.append(("untested", f"{plural(count, 'cell')}: {reason}" if finding.tries else reason))
     if unexpected:
-        expected = "a pass with the workaround" if unexpected.with_workaround else expectation(rule)
+        expected = (
+            "a pass with the workaround" if unexpected.with_workaround else describe_expected_error(rule)
+        )
         rows.append(("expected", expected))
         rows.append(("found", f"{unexpected.cause} (kind {unexpected.cause.kind})"))
         rows.append(("cell", unexpected.cell.id))
         if unexpected.attempt.log:
-            rows.append(("log", str(near(folder) / "trials" / unexpected.attempt.log)))
+            rows.append(("log", str(relative_to_cwd(folder) / "trials" / unexpected.attempt.log)))
     if finding.cost:
         rows.append(("cost", _cost_text(finding.cost)))
     if finding.expired:
@@ -108,7 +110,7 @@ def _details(finding: AuditFinding, folder: Path) -> str:
 
 def _advice(finding: AuditFinding) -> str:
     if finding.when:
-        return f"write when: {when_text(finding.when)}"
+        return f"write when: {format_when(finding.when)}"
     if finding.state == "different":
         return "investigate the new failure, then change the rule or add another"
     if finding.state != "unneeded":
@@ -130,13 +132,13 @@ def _cost_json(cost: WorkaroundCost) -> dict[str, float | None]:
     return {"seconds": seconds, "with": round(cost.applied, 3), "without": round(cost.lifted, 3)}
 
 
-def _case(finding: AuditFinding, folder: Path) -> Case:
+def _case(finding: AuditFinding, folder: Path) -> JUnitCase:
     message = printable(shorten(_headline(finding), 400))
     # Jenkins and GitLab attach whatever file a line of this form names.
     body = f"{message}\n{_details(finding, folder)}".replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
     outcome = None
     if finding.should_change:
-        outcome = Outcome("failure", "fail", f"{message} ({printable(finding.rule.origin)})", body)
+        outcome = CaseResult("failure", "fail", f"{message} ({printable(finding.rule.origin)})", body)
     elif finding.state == "untested":
-        outcome = Outcome("skipped", "skipped", message, body)
-    return Case("audit", printable(finding.rule.name), finding.seconds, outcome, output=body)
+        outcome = CaseResult("skipped", "skipped", message, body)
+    return JUnitCase("audit", printable(finding.rule.name), finding.seconds, outcome, output=body)

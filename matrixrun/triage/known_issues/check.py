@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from matrixrun.config.search_path import PACKAGED
+from matrixrun.config.search_path import PACKAGED_DIR
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
-from matrixrun.diagnose.patterns import Patterns
-from matrixrun.results.rule_status import is_expired, is_regex, names
+from matrixrun.diagnose.patterns import ErrorPatterns
+from matrixrun.results.rule_status import is_expired, is_regex, matches_cause
 from matrixrun.triage.known_issues.inventory import Inventory, RuleCoverage, rule_key
 
 _Problem = tuple[str, str]  # what is wrong with a rule, and a hint
@@ -24,7 +24,7 @@ _UNRELATED_CAUSES = (
 )
 
 
-def check_rules(inventory: Inventory, patterns: Patterns, today: datetime.date) -> list[ConfigError]:
+def check_rules(inventory: Inventory, patterns: ErrorPatterns, today: datetime.date) -> list[ConfigError]:
     problems = [*inventory.errors, *inventory.typos]
     for draft in inventory.drafts:
         if (reason := draft.fields.get("reason")) and reason.comment:
@@ -39,7 +39,7 @@ def check_rules(inventory: Inventory, patterns: Patterns, today: datetime.date) 
     return problems
 
 
-def _check_fields(rule: Rule, patterns: Patterns, today: datetime.date) -> Iterator[_Problem]:
+def _check_fields(rule: Rule, patterns: ErrorPatterns, today: datetime.date) -> Iterator[_Problem]:
     if is_expired(rule, today):
         yield f"expired on {rule.expires}", "remove it, or audit it and set a new date"
     if rule.error is None:
@@ -48,7 +48,7 @@ def _check_fields(rule: Rule, patterns: Patterns, today: datetime.date) -> Itera
     # The exit status is a valid `error`: a program that prints nothing has no better cause.
     elif patterns.matches_only_wrappers(rule.error) and not _EXIT_STATUS.search(rule.error):
         yield f"has only a wrapper exception as its `error`: {rule.error}", _QUOTE_HINT
-    elif all(names(rule, cause) for cause in _UNRELATED_CAUSES):
+    elif all(matches_cause(rule, cause) for cause in _UNRELATED_CAUSES):
         yield f"has an `error` that matches any failure: {rule.error}", _QUOTE_HINT
 
 
@@ -112,8 +112,10 @@ def _matches_superset(other: Rule, rule: Rule) -> bool:
     is_anchored = re.search(r"^/.*(?:[$^]|\(\?|\\[AZbB])", other.error or "")
     if rule.error is None or is_regex(rule.error) or is_anchored:
         return False
-    return names(other, Cause(type="", message=rule.error, kind=rule.kind or "bug"))
+    return matches_cause(other, Cause(type="", message=rule.error, kind=rule.kind or "bug"))
 
 
 def _is_packaged(rule: Rule) -> bool:
-    return any(Path(rule.origin).absolute().is_relative_to(PACKAGED / name) for name in ("conf", "suites"))
+    return any(
+        Path(rule.origin).absolute().is_relative_to(PACKAGED_DIR / name) for name in ("conf", "suites")
+    )

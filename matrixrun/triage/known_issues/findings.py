@@ -9,9 +9,9 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.rule import Rule
-from matrixrun.core.when import comparisons, matches
-from matrixrun.results.failures.conditions import Table, When
-from matrixrun.results.rule_status import is_expired, names, standing
+from matrixrun.core.when import matches, parse_comparisons
+from matrixrun.results.failures.conditions import AxisIndex, When
+from matrixrun.results.rule_status import is_expired, matches_cause, rule_status
 from matrixrun.results.run import Run
 
 State = Literal["needed", "unneeded", "narrower", "different", "untested"]
@@ -140,11 +140,11 @@ def _cell_result(rule: Rule, trial: RuleTrial, run: Run) -> _CellResult:
         verdict, attempt, cause = judgement.verdict, judgement.attempt, judgement.cause
         if attempt is None or verdict in ("error", "skipped"):
             result.untested_reason = judgement.reason
-        elif (status := standing(trial.probe, cell, attempt.facts, run.today)).state != "active":
+        elif (status := rule_status(trial.probe, cell, attempt.facts, run.today)).state != "active":
             result.inactive_reason = f"it is dormant: {status.why}"
         elif cause is None or verdict == "flaky":
             result.passed.append(attempt)
-        elif matches_any or names(trial.probe, cause):
+        elif matches_any or matches_cause(trial.probe, cause):
             result.reproduced.append(attempt)
         elif verdict == "xfailed":
             result.untested_reason = f"it fails earlier, with the error of rule {judgement.rules[0].name}"
@@ -182,13 +182,13 @@ def _workaround_cost(tested: Sequence[_CellResult]) -> WorkaroundCost | None:
 
 def _narrow_when(when: When, kept: Sequence[Cell], fixed: Sequence[Cell]) -> tuple[str, When]:
     """Return a description of the `kept` cells, and the rule's `when` narrowed to match only them."""
-    table = Table([*kept, *fixed])
-    outside = table.set_of(fixed)
-    condition = table.separate(kept, outside)
+    table = AxisIndex([*kept, *fixed])
+    outside = table.to_bitset(fixed)
+    condition = table.find_condition(kept, outside)
     text, added = str(condition), condition.when
     if condition.cells & outside:
         text = f"{len(kept):,} of its {len(kept) + len(fixed):,} cells"
-        added = tuple(clause for cell in kept for clause in table.separate([cell], outside).when)
+        added = tuple(clause for cell in kept for clause in table.find_condition([cell], outside).when)
     clauses: list[Mapping[str, Any]] = []
     for old in when or ({},):
         on_config = {key: value for key, value in old.items() if not key.startswith("gpu.")}
@@ -202,7 +202,9 @@ def _narrow_when(when: When, kept: Sequence[Cell], fixed: Sequence[Cell]) -> tup
 
 def _intersect(old: Any, new: Any, key: str, cells: Sequence[Cell]) -> Any:
     """Combine two conditions on one key into one. `cells` are the cells that meet both."""
-    old_bounds, new_bounds = (comparisons(value) if isinstance(value, str) else () for value in (old, new))
+    old_bounds, new_bounds = (
+        parse_comparisons(value) if isinstance(value, str) else () for value in (old, new)
+    )
     if old_bounds and new_bounds:
         # A new bound lies within the old range, so it replaces the old bound in the same direction.
         directions = {operator[0] for operator, _ in new_bounds}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrixrun.config import search_path
-from matrixrun.config.repository import Library
-from matrixrun.config.rules import Draft, read_drafts, read_rule
+from matrixrun.config.repository import ConfigRepository
+from matrixrun.config.rules import RawRule, read_raw_rules, read_rule
 from matrixrun.config.suite import split_rules
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
@@ -15,7 +15,7 @@ from matrixrun.core.rule import Rule
 from matrixrun.core.settings import Device
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.ids import term
-from matrixrun.runner.request import Selection
+from matrixrun.runner.request import RunRequest
 from matrixrun.storage.history.store import history_path
 from matrixrun.triage.known_issues.typos import find_key_typos
 
@@ -37,7 +37,7 @@ class Inventory:
 
     suites: Sequence[str]
     rules: Sequence[RuleCoverage]  # a cell is listed once for each device
-    drafts: Sequence[Draft]
+    drafts: Sequence[RawRule]
     errors: Sequence[ConfigError]
     typos: Sequence[ConfigError]
     histories: Mapping[str, Path | None]  # by suite
@@ -63,13 +63,13 @@ def rule_key(rule: Rule) -> tuple[str, str]:
     return rule.origin, rule.name
 
 
-def load_inventory(selection: Selection) -> Inventory:
+def load_inventory(selection: RunRequest) -> Inventory:
     """Load the selected suites, or else all of them. An error in one does not stop the others."""
     project = _project_suites(selection)
-    library = Library(selection.config_dirs, selection.cwd)
+    library = ConfigRepository(selection.config_dirs, selection.cwd)
     is_selected = _selects_cells(selection)
     names = project or library.names("suite")
-    matrices, drafts, errors = list[Matrix](), list[Draft](), list[ConfigError]()
+    matrices, drafts, errors = list[Matrix](), list[RawRule](), list[ConfigError]()
     histories: dict[str, Path | None] = {}
     typos: list[ConfigError] = []
     selections = [selection] if is_selected else [_with_suites(selection, [name]) for name in names]
@@ -80,7 +80,7 @@ def load_inventory(selection: Selection) -> Inventory:
             matrices += expanded
             for source in current.request.sources:
                 typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
-                drafts += source.drafts
+                drafts += source.raw_rules
                 histories[source.name] = history_path(current.settings, current.cwd)
         except ConfigError as error:
             if is_selected and not _is_file_error(error, selection):
@@ -90,12 +90,14 @@ def load_inventory(selection: Selection) -> Inventory:
     files = [] if is_selected else library.project_rule_files()
     packaged = not (project or files or is_selected)
     if packaged:
-        files = list(search_path.options([search_path.PACKAGED / "conf" / "known_issues"]).values())
+        files = list(
+            search_path.find_yaml_files([search_path.PACKAGED_DIR / "conf" / "known_issues"]).values()
+        )
     known = {rule_key(coverage.rule) for coverage in rules}
     for file in files:
         try:
-            pieces = library.pieces(file, "known_issues", set())
-            in_file = [draft for piece in pieces for draft in read_drafts(split_rules(piece)[0])[0]]
+            pieces = library.fragments(file, "known_issues", set())
+            in_file = [draft for piece in pieces for draft in read_raw_rules(split_rules(piece)[0])[0]]
             unused = [draft for draft in in_file if (draft.where, draft.name) not in known]
             rules += [RuleCoverage(read_rule(draft, lambda name: True).rule) for draft in unused]
             drafts += unused
@@ -113,28 +115,30 @@ def load_inventory(selection: Selection) -> Inventory:
     )
 
 
-def select_project_suites(selection: Selection) -> Selection:
+def select_project_suites(selection: RunRequest) -> RunRequest:
     """Return the selection with all of the project's suites, unless it selects cells itself."""
     names = _project_suites(selection)
     return _with_suites(selection, names) if names and not _selects_cells(selection) else selection
 
 
-def _project_suites(selection: Selection) -> list[str]:
-    return list(search_path.options(search_path.suite_dirs(selection.config_dirs, selection.cwd)[:-1]))
+def _project_suites(selection: RunRequest) -> list[str]:
+    return list(
+        search_path.find_yaml_files(search_path.suite_dirs(selection.config_dirs, selection.cwd)[:-1])
+    )
 
 
-def _selects_cells(selection: Selection) -> bool:
+def _selects_cells(selection: RunRequest) -> bool:
     keys = {override.lstrip("+").partition("=")[0] for override in selection.overrides}
     return bool(keys & {"suite", "command", "function", "model", "model.id"})
 
 
-def _with_suites(selection: Selection, names: Sequence[str]) -> Selection:
+def _with_suites(selection: RunRequest, names: Sequence[str]) -> RunRequest:
     quoted = ",".join(term("", name)[1:] for name in names)
     overrides = [f"suite={quoted}", *selection.overrides]
     return dataclasses.replace(selection, overrides=overrides, multirun=selection.multirun or len(names) > 1)
 
 
-def _is_file_error(error: ConfigError, selection: Selection) -> bool:
+def _is_file_error(error: ConfigError, selection: RunRequest) -> bool:
     file, _, line = error.where.rpartition(":")
     path = file if line.isdigit() else error.where
     return path.lower().endswith(search_path.SUFFIXES) and error.where not in selection.overrides

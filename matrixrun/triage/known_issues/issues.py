@@ -11,8 +11,8 @@ from matrixrun.core.rule import Rule
 from matrixrun.report.commands import shell_line
 from matrixrun.report.text import plural
 from matrixrun.results.rule_status import is_expired
-from matrixrun.results.run import day_of
-from matrixrun.storage.history.records import History, RuleOutcome
+from matrixrun.results.run import date_from_timestamp
+from matrixrun.storage.history.records import History, PastRuleResult
 from matrixrun.storage.history.store import load_history
 from matrixrun.triage.known_issues.github import GitHub, IssueStatus
 from matrixrun.triage.known_issues.inventory import Inventory, RuleCoverage
@@ -25,7 +25,7 @@ class RuleEntry:
     rule: Rule
     suites: tuple[str, ...]
     cells: int  # a cell counts once, even if the rule covers it on several devices
-    last: RuleOutcome | None
+    last: PastRuleResult | None
     upstream: IssueStatus | None
 
 
@@ -64,9 +64,9 @@ def to_json(entries: Sequence[RuleEntry]) -> dict[str, Any]:
     return {"format": 1, "rules": rules}
 
 
-def _last_outcome(coverage: RuleCoverage, histories: Mapping[str, History]) -> RuleOutcome | None:
+def _last_outcome(coverage: RuleCoverage, histories: Mapping[str, History]) -> PastRuleResult | None:
     """Return the rule's outcome in its latest run, summed over the suites of that run."""
-    by_suite = (histories[suite].of_rule(suite, coverage.rule.name) for suite in coverage.suites)
+    by_suite = (histories[suite].rule_result(suite, coverage.rule.name) for suite in coverage.suites)
     if not (outcomes := [outcome for outcome in by_suite if outcome]):
         return None
     latest = max(outcomes, key=lambda outcome: outcome.time)
@@ -89,7 +89,7 @@ def _lines(entry: RuleEntry, today: datetime.date) -> list[str]:
     }
     if last:
         tally = ", ".join(f"{count:,} {verdict}" for verdict, count in last.verdicts.items())
-        rows["last"] = f"{tally} on {day_of(last.time)}, in {last.run}"
+        rows["last"] = f"{tally} on {date_from_timestamp(last.time)}, in {last.run}"
     if upstream:
         rows["github"] = upstream.detail
     if upstream and upstream.state == "closed":

@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from matrixrun.config import keys
-from matrixrun.config.conditions import dotted
-from matrixrun.config.suite import Source
+from matrixrun.config.conditions import dotted_items
+from matrixrun.config.suite import RawSuite
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 
 
-def find_key_typos(source: Source, cells: Sequence[Cell]) -> Iterator[ConfigError]:
+def find_key_typos(source: RawSuite, cells: Sequence[Cell]) -> Iterator[ConfigError]:
     """Yield an error for each key that nearly matches an axis. Others may be set by an override."""
     cells = [cell for cell in cells if cell.suite == source.name]
     blocks = (source.block, *source.cases.values())
@@ -18,7 +18,7 @@ def find_key_typos(source: Source, cells: Sequence[Cell]) -> Iterator[ConfigErro
     excludes = [node for block in blocks for node in block.exclude]
     adjusts = [node.entries("adjust").get("when") for block in blocks for node in block.adjust]
     for condition in (item for when in (*excludes, *adjusts) if when for item in when.items()):
-        for name, node in dotted(condition.entries("a condition")):
+        for name, node in dotted_items(condition.entries("a condition")):
             key = keys.find(name)
             if key and key.is_open and name not in axes and all(cell.value(name) is None for cell in cells):
                 for axis in difflib.get_close_matches(name, axes, n=1, cutoff=0.9):

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from matrixrun.cell.drivers.vllm.offline import Vllm
-from matrixrun.cell.sizing.memory import replicas_of
-from matrixrun.cell.workload.rows import POOLING, Batch, Row, batches_of
+from matrixrun.cell.sizing.memory import max_replicas
+from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
 from matrixrun.core.cell import Cell, Config
 from matrixrun.core.masking import Secrets
 from matrixrun.core.secrets import find_secrets
-from matrixrun.report.text import clean, plural, shorten
+from matrixrun.report.text import clean_text, plural, shorten
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.run_folder import write_file
 from matrixrun.triage.shrink.reductions import MEMORY_KEYS, changed_settings
@@ -85,7 +85,7 @@ def write_report(result: ShrinkResult, folder: Path) -> str:
 
 def repro_script(config: Config) -> str:
     """Return a Python script that sends the cell's requests to vLLM, without matrixrun."""
-    batches = batches_of(config["workload"])
+    batches = load_batches(config["workload"])
     env = {name: value for name, value in config["env"].items() if not find_secrets({name: value})}
     tp, pp = config["parallel"]["tp"], config["parallel"]["pp"]
     arguments = {
@@ -99,7 +99,7 @@ def repro_script(config: Config) -> str:
     imports = ["from vllm.lora.request import LoRARequest\n"] if adapters else []
     if any("structured_outputs" in batch.sampling for batch in batches):
         imports.append("from vllm.sampling_params import StructuredOutputsParams\n")
-    count = replicas_of(config)
+    count = max_replicas(config)
     return _SCRIPT_TEMPLATE.format(
         variables=_format_literal({**Vllm().variables(dict(config)), **env}, len("os.environ.update(")),
         parameters="PoolingParams" if batches[0].task in POOLING else "SamplingParams",
@@ -200,4 +200,4 @@ def _markdown(result: ShrinkResult, files: dict[str, str]) -> str:
 
 def _code_block(language: str, text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{clean(text).rstrip()}\n{fence}"
+    return f"{fence}{language}\n{clean_text(text).rstrip()}\n{fence}"

@@ -9,19 +9,19 @@ from typing import Any
 
 from matrixrun.cell.driver import driver_of
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.workload.rows import batches_of
+from matrixrun.cell.workload.rows import load_batches
 from matrixrun.config import keys
-from matrixrun.config.layer import Layer, deletion, read_layer
-from matrixrun.config.load import Request
-from matrixrun.config.source_value import Node
+from matrixrun.config.layer import Layer, read_deletion, read_layer
+from matrixrun.config.load import LoadedConfig
+from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Cell, Config, has_model, lookup
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.build import Builder
 from matrixrun.matrix.grid import Step, grids
 from matrixrun.matrix.ids import cell_id, term
 from matrixrun.matrix.pytest_collection import AXIS
-from matrixrun.matrix.suite_rules import Rulebook
-from matrixrun.results.checks.evaluate import validate
+from matrixrun.matrix.suite_rules import SuiteRules
+from matrixrun.results.checks.evaluate import validate_workload
 
 _ORIGIN = "shrink"
 _REDUCIBLE_PREFIXES = ("engine.", "ray_data.", "vars.", "env.", "parallel.", "workload.")
@@ -41,9 +41,9 @@ class Reduction:
 class CellReducer:
     """Rebuilds one cell of a suite with some reductions applied."""
 
-    def __init__(self, request: Request, cell: Cell, workarounds: Sequence[str]) -> None:
+    def __init__(self, request: LoadedConfig, cell: Cell, workarounds: Sequence[str]) -> None:
         source = next(source for source in request.sources if source.name == cell.suite)
-        self._request, self._rulebook = request, Rulebook(source, request)
+        self._request, self._rulebook = request, SuiteRules(source, request)
         self._device, self._workarounds = cell.config["device"], workarounds
         id_in_grid = cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS})
         # A pytest test is not an axis value of the grid. Pinning it avoids collecting the tests again.
@@ -87,7 +87,7 @@ class CellReducer:
         if key.startswith("parallel."):
             yield from (_set_to(key, size) for size in (1, 2) if isinstance(value, Mapping) or size < value)
         elif key != "workload.rows" and key not in MEMORY_KEYS:
-            yield Reduction(key, f"~{key}", deletion(key, _ORIGIN))
+            yield Reduction(key, f"~{key}", read_deletion(key, _ORIGIN))
         yield from self._along_axis(key, value)
 
     def _along_axis(self, key: str, value: Any) -> Iterator[Reduction]:
@@ -127,12 +127,12 @@ def _is_runnable(config: Config) -> bool:
         driver_of(dict(config)).validate(dict(config))
     except WorkloadError:
         return False
-    return validate(config) is None
+    return validate_workload(config) is None
 
 
 def _row_count(config: Config) -> int:
-    return config["workload"]["rows"] or max(len(batch.rows) for batch in batches_of(config["workload"]))
+    return config["workload"]["rows"] or max(len(batch.rows) for batch in load_batches(config["workload"]))
 
 
 def _set_to(key: str, value: Any) -> Reduction:
-    return Reduction(key, term(key, value), read_layer({key: Node.of(value, _ORIGIN)}))
+    return Reduction(key, term(key, value), read_layer({key: SourceValue.from_json(value, _ORIGIN)}))

@@ -5,15 +5,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from matrixrun.cluster.local_machine import device_of
-from matrixrun.core.errors import ConfigError, Exit
+from matrixrun.cluster.local_machine import choose_device
+from matrixrun.core.errors import ConfigError, ExitCode
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.filters import select
-from matrixrun.report.terminal.lines import near
+from matrixrun.report.terminal.lines import relative_to_cwd
 from matrixrun.report.text import shorten
 from matrixrun.results.failures.groups import failure_groups
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.runner.resume import selection_of
+from matrixrun.runner.resume import request_from_run
 from matrixrun.storage.journal import read_run
 from matrixrun.storage.run_folder import create_folder, open_folder
 from matrixrun.triage.shrink.bug_report import write_report
@@ -22,22 +22,22 @@ from matrixrun.triage.shrink.shrinker import Shrinker
 from matrixrun.triage.trials import TrialRunner, open_cluster, signal_exit_code
 
 
-def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callable[[str], None]) -> Exit:
+def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callable[[str], None]) -> ExitCode:
     """Shrink one failed cell of the run in the folder `path`."""
     with open_folder(path) as run_folder:
         earlier = read_run(run_folder)
     if (record := _pick_cell(earlier, cell_id)) is None:
         log(f"No cell of {path} failed with a cause, so there is nothing to shrink.")
-        return Exit.NOTHING_RAN
+        return ExitCode.NOTHING_RAN
     failure = earlier.judgement(record)
     cause, attempt = failure.cause, failure.attempt
     assert cause and attempt
-    selection = dataclasses.replace(selection_of(earlier, overrides, path), cells=[record.cell.key])
+    selection = dataclasses.replace(request_from_run(earlier, overrides, path), cells=[record.cell.key])
     with open_cluster(selection) as cluster:
         settings = dataclasses.replace(
-            selection.settings, device=device_of(selection.settings, cluster.nodes)
+            selection.settings, device=choose_device(selection.settings, cluster.nodes)
         )
-        matrix = selection.matrix(device_of(settings, cluster.nodes))
+        matrix = selection.matrix(choose_device(settings, cluster.nodes))
         cells = {cell.key: cell for cell in matrix.cells}
         cell = cells[record.cell.key]
         is_mismatch = record.comparison is not None and record.comparison.cause == cause
@@ -51,12 +51,15 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
             shrinker = Shrinker(reducers, cause, lambda cells: runner.run(cells, cluster, next(steps)), log)
             result = shrinker.shrink()
             if result:
-                log(f"\n{write_report(result, folder)}\nFiles: {near(folder)}")
+                log(f"\n{write_report(result, folder)}\nFiles: {relative_to_cwd(folder)}")
             elif not shrinker.stopped:
-                log(f"The failure did not reproduce; see {near(folder)}. If it is a race, add repeat=10.")
+                log(
+                    "The failure did not reproduce; "
+                    f"see {relative_to_cwd(folder)}. If it is a race, add repeat=10."
+                )
     if shrinker.stopped:
-        return signal_exit_code(shrinker.stopped) or Exit.RED
-    return Exit.OK if result else Exit.RED
+        return signal_exit_code(shrinker.stopped) or ExitCode.RED
+    return ExitCode.OK if result else ExitCode.RED
 
 
 def _pick_cell(run: Run, cell_id: str | None) -> CellRecord | None:

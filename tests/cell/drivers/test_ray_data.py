@@ -8,11 +8,11 @@ from project import Project
 
 from matrixrun.cell import private_ray
 from matrixrun.cell.drivers.ray_data import processor_config, row_conversion
-from matrixrun.cell.drivers.ray_data.driver import in_words_of
+from matrixrun.cell.drivers.ray_data.driver import adapt_to_ray_version
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.workload.rows import batches_of
+from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.errors import ConfigError
-from matrixrun.runner.request import Selection
+from matrixrun.runner.request import RunRequest
 
 # Runs in a cell, with logical GPUs. The actor leaves a process and shared memory, as a killed engine does.
 NESTED = """
@@ -68,13 +68,13 @@ set:
 
 def config_of(folder, device, overrides):
     arguments = ["driver=ray_data", "model=smollm", *overrides.split()]
-    (cell,) = Selection(overrides=arguments, cwd=folder).matrix(device).cells
+    (cell,) = RunRequest(overrides=arguments, cwd=folder).matrix(device).cells
     return cell.config
 
 
 def processors(folder, device, overrides):
     config = config_of(folder, device, overrides)
-    return processor_config.processors_of(config, batches_of(config["workload"]))
+    return processor_config.processor_arguments(config, load_batches(config["workload"]))
 
 
 @pytest.mark.parametrize(
@@ -136,9 +136,9 @@ def test_an_older_ray_gets_its_own_words_and_no_ray_gets_a_typo(tmp_path):
     )
     old = {"apply_chat_template": True, "chat_template": "T", "tokenize": False, "detokenize": True}
     old |= {"batch_size": 32, "concurrency": (1, 1), "task_type": "generate"}
-    assert in_words_of(old, new) == old
+    assert adapt_to_ray_version(old, new) == old
     with pytest.raises(WorkloadError, match=r"ray_data\.batchsize: .* takes batch_size, "):
-        in_words_of(new, {**new, "batchsize": 1})
+        adapt_to_ray_version(new, {**new, "batchsize": 1})
 
 
 def test_a_row_that_lost_its_ballast_or_its_first_answer_fails():

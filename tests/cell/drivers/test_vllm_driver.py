@@ -11,7 +11,7 @@ from cell_runner import COLD, cell_config, run_cell
 from matrixrun.cell import main
 from matrixrun.config.load import load
 from matrixrun.matrix.expand import expand
-from matrixrun.results.checks.evaluate import check
+from matrixrun.results.checks.evaluate import run_checks
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -57,7 +57,7 @@ def run(folder, scratch, script, model, **changes):
     }
     ran = run_cell(folder, config, script=script, env=env, timeout=600)
     assert ran.status == 0, ran.log
-    assert check(config, ran.out, ran.results[0]["metrics"]) is None
+    assert run_checks(config, ran.out, ran.results[0]["metrics"]) is None
     return ran
 
 

@@ -6,7 +6,7 @@ from project import Project
 from matrixrun.cell.drivers.vllm.serve import command_line
 from matrixrun.cell.outputs import read
 from matrixrun.core.errors import ConfigError
-from matrixrun.runner.request import Selection
+from matrixrun.runner.request import RunRequest
 
 COMMAND = """
 import json, os, signal, sys, threading
@@ -168,6 +168,6 @@ def test_the_engines_arguments_become_flags():
     ["engine.host=localhost", "engine.port=8000", "workload.sampling.stream=true workload.task=embed"],
 )
 def test_what_the_driver_cannot_do_is_refused_by_its_key(tmp_path, overrides):
-    selection = Selection(overrides=["driver=vllm_serve", "model=smollm", *overrides.split()], cwd=tmp_path)
+    selection = RunRequest(overrides=["driver=vllm_serve", "model=smollm", *overrides.split()], cwd=tmp_path)
     with pytest.raises(ConfigError, match=overrides.partition("=")[0]):
         selection.matrix("cpu")

@@ -4,11 +4,11 @@ import io
 import pytest
 from cell_runner import cell_config
 
-from matrixrun.cell.workload.rows import batches_of
+from matrixrun.cell.workload.rows import load_batches
 
 
 def batches(**workload):
-    return batches_of(cell_config(workload=workload)["workload"])
+    return load_batches(cell_config(workload=workload)["workload"])
 
 
 def rows(**workload):

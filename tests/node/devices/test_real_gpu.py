@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from matrixrun.node.devices.hardware import find_cards
+from matrixrun.node.devices.hardware import find_gpus
 
-pytestmark = [pytest.mark.engine, pytest.mark.skipif(not find_cards(None), reason="needs an NVIDIA GPU")]
+pytestmark = [pytest.mark.engine, pytest.mark.skipif(not find_gpus(None), reason="needs an NVIDIA GPU")]
 
 TESTS = """
     import subprocess, sys

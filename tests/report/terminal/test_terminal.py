@@ -13,7 +13,7 @@ from text_strategies import seeded, texts
 
 from matrixrun.core import events
 from matrixrun.core.attempt import Leak
-from matrixrun.report.terminal.reporter import Terminal
+from matrixrun.report.terminal.reporter import TerminalReporter
 from matrixrun.report.terminal.screen import plain_text
 from matrixrun.report.terminal.summary import closing_lines
 from matrixrun.results.run import Run
@@ -42,9 +42,9 @@ def summary_text(run, folder):
 def terminal_output(story, stream=None, *, at=0.0, close=True):
     """Return what the terminal prints for these events, with one tick `at` seconds into the run."""
     stream, run, now = stream or io.StringIO(), Run(story[0]), [b.START]
-    with Terminal(run, FOLDER, stream, clock=lambda: now[0]) as terminal:
+    with TerminalReporter(run, FOLDER, stream, clock=lambda: now[0]) as terminal:
         for event in story:
-            run.hear(event)
+            run.on_event(event)
             terminal(event)
         now[0] += at
         terminal.tick()
@@ -154,7 +154,7 @@ def test_an_ascii_stream_gets_escapes_and_a_command_that_still_works():
 def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code_and_rich_is_not_loaded():
     script = """if True:
         import pathlib, sys, builders as b
-        from matrixrun.report.terminal.reporter import Terminal
+        from matrixrun.report.terminal.reporter import TerminalReporter as Terminal
         with Terminal(b.run([b.cell()]), pathlib.Path(), sys.stdout) as terminal:
             terminal.show_summary()
         sys.exit("rich was loaded" if "rich" in sys.modules else 7)

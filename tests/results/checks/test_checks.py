@@ -3,7 +3,7 @@ from cell_runner import cell_config
 
 from matrixrun.cell import outputs
 from matrixrun.cell.outputs import Answer
-from matrixrun.results.checks.evaluate import check, validate
+from matrixrun.results.checks.evaluate import run_checks, validate_workload
 
 DATA = [{"prompt": "Sky?", "expected": "blue"}, {"prompt": "Blood?", "expected": ["red", "crimson"]}]
 
@@ -12,7 +12,7 @@ def check_texts(out, answers, **workload):
     """Run the checks on answers given as texts or (row, text) pairs. Return the failure's message."""
     pairs = answers if answers and isinstance(answers[0], tuple) else enumerate(answers, 1)
     outputs.append(out, [Answer(row=row, text=text) for row, text in pairs], phase=1, replica=0)
-    cause = check(cell_config(workload={"data": DATA, **workload}), out, {})
+    cause = run_checks(cell_config(workload={"data": DATA, **workload}), out, {})
     assert cause is None or cause.kind == "assertion"
     return cause and cause.message
 
@@ -86,7 +86,7 @@ def test_a_cell_with_no_answers_fails_even_with_checks_disabled(tmp_path):
 def test_missing_or_damaged_outputs_fail(tmp_path, content):
     if content is not None:
         (tmp_path / "outputs.jsonl").write_bytes(content)
-    cause = check(cell_config(workload={"data": ["p"]}), tmp_path, {})
+    cause = run_checks(cell_config(workload={"data": ["p"]}), tmp_path, {})
     assert (cause.kind, cause.message.partition(":")[0]) == ("assertion", "outputs")
 
 
@@ -132,22 +132,22 @@ def test_missing_or_damaged_outputs_fail(tmp_path, content):
     ],
 )
 def test_validate_reports_an_invalid_workload(workload, key, words):
-    found, problem, hint = validate(cell_config(workload=workload))
+    found, problem, hint = validate_workload(cell_config(workload=workload))
     assert found == f"workload.{key}"
     assert words in f"{problem} {hint}"
 
 
 def test_the_default_workload_is_valid_and_drivers_without_a_model_are_not_validated():
-    assert validate(cell_config()) is None
-    assert validate(cell_config(driver="command", workload={"task": "?"})) is None
+    assert validate_workload(cell_config()) is None
+    assert validate_workload(cell_config(driver="command", workload={"task": "?"})) is None
 
 
 def check_answers(out, answers, metrics=None, **workload):
     """Run the checks on answers given as fields, with one row each unless `data` is set."""
     outputs.append(out, [Answer(row=n, **fields) for n, fields in enumerate(answers, 1)], phase=1, replica=0)
     config = cell_config(workload={"data": ["p"] * len(answers), **workload})
-    assert validate(config) is None
-    cause = check(config, out, metrics or {})
+    assert validate_workload(config) is None
+    cause = run_checks(config, out, metrics or {})
     return cause and cause.message
 
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from matrixrun.config.rules import read_drafts, read_rule
-from matrixrun.config.yaml_reader import parse
+from matrixrun.config.rules import read_raw_rules, read_rule
+from matrixrun.config.yaml_reader import parse_yaml
 from matrixrun.core.when import matches
-from matrixrun.report.text import inert, printable
+from matrixrun.report.text import escape_ci_commands, printable
 from matrixrun.results.failures.groups import failure_groups
 from matrixrun.results.failures.rule_draft import draft_rule
-from matrixrun.results.rule_status import names
+from matrixrun.results.rule_status import matches_cause
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 AXES = {"parallel.tp": [1, 2, 4], "engine.enforce_eager": [True, False], "vars.m": ["a", "b", "c"]}
@@ -29,9 +29,9 @@ def groups_for(get_ending, axes=AXES):
 
 def paste_rule(draft):
     """Parse a draft as a user would copy it from the terminal, with the issue filled in."""
-    shown = "\n".join(inert(printable(line)) for line in draft.split("\n"))
-    root = parse(shown.replace("issue: ", "issue: vllm#1", 1), "pasted.yaml")
-    (found,), _ = read_drafts(root.value["known_issues"].value)
+    shown = "\n".join(escape_ci_commands(printable(line)) for line in draft.split("\n"))
+    root = parse_yaml(shown.replace("issue: ", "issue: vllm#1", 1), "pasted.yaml")
+    (found,), _ = read_raw_rules(root.value["known_issues"].value)
     return read_rule(found, lambda name: False).rule
 
 
@@ -81,15 +81,15 @@ def test_scattered_failures_get_a_rule_that_is_not_strict():
 
 def test_a_hang_is_drafted_by_its_kind_and_an_error_gets_no_rule():
     hang, lost = groups_for(lambda tp, eager, m: {1: "passed", 2: "timeout", 4: "error"}[tp])
-    assert names(paste_rule(hang.draft), hang.cause)
+    assert matches_cause(paste_rule(hang.draft), hang.cause)
     assert lost.draft is None
 
 
 def test_the_drafted_error_ignores_varying_text_but_not_other_failures():
     template = "worker {} lost /tmp/{}/a.sock at {} [Errno 98] (rank 0)"
     rule = paste_rule(draft_rule((), b.cause(template.format(4242, "tmpab12cd34", "0x7f3a00"))))
-    assert names(rule, b.cause(template.format(17, "pytest-3", "0x55aa10")))
-    assert not names(rule, b.cause("worker 17 lost its mind"))
+    assert matches_cause(rule, b.cause(template.format(17, "pytest-3", "0x55aa10")))
+    assert not matches_cause(rule, b.cause("worker 17 lost its mind"))
     assert not any(part in rule.error for part in ("4242", "tmpab", "0x7f"))
 
 
@@ -119,7 +119,7 @@ TEXT = st.lists(SPECIAL_TEXT, max_size=8).map("".join)
 @given(TEXT, st.none() | TEXT)
 def test_a_draft_parses_and_matches_its_cause_for_any_text(message, code):
     cause = b.cause(message, code=code)
-    assert names(paste_rule(draft_rule((), cause)), cause)
+    assert matches_cause(paste_rule(draft_rule((), cause)), cause)
 
 
 @SEEDED
@@ -137,4 +137,4 @@ def test_a_draft_matches_every_red_cell_and_if_strict_no_passed_cell(values, ran
 def test_a_rule_for_one_exit_status_excuses_no_other():
     one, other = (b.cause(f"the process exited with status {n}", type="ExitStatus") for n in (1, 127))
     rule = paste_rule(draft_rule((), one))
-    assert (names(rule, one), names(rule, other)) == (True, False)
+    assert (matches_cause(rule, one), matches_cause(rule, other)) == (True, False)

@@ -126,7 +126,7 @@ def test_a_rule_keeps_its_last_outcome():
         *single_cell_runs(known, "failed", "passed"), *single_cell_runs(cell({"vars.n": 2}), "passed")
     )
 
-    outcome = history.of_rule("demo", "known_bug")
+    outcome = history.rule_result("demo", "known_bug")
     assert (outcome.run, outcome.verdicts) == ("run-1", {"xpassed": 1})
 
 
@@ -149,7 +149,7 @@ def test_flaky_cells_have_their_rates(attempts, expected):
 
 
 def test_a_long_red_streak_keeps_the_version_change_that_began_it():
-    reds = [attempt_on_vllm("0.32", "failed")] * (update.MOST_PER_CELL + 5)
+    reds = [attempt_on_vllm("0.32", "failed")] * (update.MAX_PER_CELL + 5)
     history = history_after(
         *single_cell_runs(CELL, attempt_on_vllm("0.30", "passed"), attempt_on_vllm("0.31", "passed"), *reds)
     )
@@ -161,7 +161,7 @@ def test_a_long_red_streak_keeps_the_version_change_that_began_it():
         {"vllm": ("0.31", "0.32")},
     )
     assert (failure.config_changed, failure.cause.type) == (False, "IndexError")
-    assert len(failure.cell.outcomes) == update.MOST_PER_CELL
+    assert len(failure.cell.outcomes) == update.MAX_PER_CELL
 
 
 def test_a_persistent_failure_notes_a_config_change_and_ends_when_fixed():
@@ -178,7 +178,7 @@ def test_a_persistent_failure_notes_a_config_change_and_ends_when_fixed():
 
 
 def test_the_least_recently_run_cells_are_evicted(monkeypatch):
-    monkeypatch.setattr(update, "MOST_CELLS", 2)
+    monkeypatch.setattr(update, "MAX_CELLS", 2)
     history = history_after(*([(cell({"vars.n": n}), "passed")] for n in (1, 2, 1, 3)))
 
     assert sorted(recorded.id for recorded in history.cells.values()) == ["vars.n=1", "vars.n=3"]

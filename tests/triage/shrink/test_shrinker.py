@@ -8,7 +8,7 @@ import builders
 import pytest
 
 from matrixrun.core import events
-from matrixrun.runner.request import Selection
+from matrixrun.runner.request import RunRequest
 from matrixrun.triage.shrink.bug_report import repro_script, write_report
 from matrixrun.triage.shrink.reductions import CellReducer, changed_settings
 from matrixrun.triage.shrink.shrinker import Shrinker
@@ -21,7 +21,7 @@ def shrink(project):
     def search(suite, fails, *, workarounds=(), runs=100):
         """Shrinks the suite's last cell. With a baseline, `fails` stands for the comparison."""
         project.write("suites/s.yaml", suite)
-        selection = Selection(overrides=["suite=s"])
+        selection = RunRequest(overrides=["suite=s"])
         cells = {cell.key: cell for cell in selection.matrix("cpu").cells}
         *_, last = cells.values()
         pair = [last, cells[last.baseline]] if last.baseline else [last]
@@ -109,7 +109,7 @@ def test_a_mismatch_shrinks_with_its_baseline(shrink, project):
 
     write_report(shrink(suite, bool), project.path)
 
-    baseline, failing = Selection(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
+    baseline, failing = RunRequest(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
     assert [(c.config["parallel"]["tp"], c.config["engine"]) for c in (baseline, failing)] == [
         (1, {}),
         (2, {}),
@@ -129,7 +129,7 @@ def test_users_text_survives_the_suite_and_the_report(shrink, project):
     result = shrink(suite, lambda s: "vars.a" in s)
 
     assert "\n````yaml\n" in write_report(result, project.path)
-    (cell,) = Selection(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
+    (cell,) = RunRequest(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
     assert (cell.config["command"], cell.config["vars"]) == (["a", "${HOME} ``` no"], {"a": "2.10"})
 
 
@@ -150,7 +150,7 @@ def test_the_script_needs_only_vllm_and_sends_the_same_requests(project, monkeyp
         "workload.rows=2",
         "env.HF_TOKEN=hf_0123456789",
     ]
-    (cell,) = Selection(overrides=[*overrides, *base_overrides]).matrix("cpu").cells
+    (cell,) = RunRequest(overrides=[*overrides, *base_overrides]).matrix("cpu").cells
     calls = []
 
     class LLM:

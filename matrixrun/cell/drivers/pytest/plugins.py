@@ -14,7 +14,7 @@ from matrixrun.cell.drivers.python import with_attributes
 from matrixrun.core.cause import Cause
 from matrixrun.diagnose.signature import signature
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def name_of(node: pytest.Item | pytest.Collector) -> str:
@@ -118,7 +118,7 @@ class Runner(_Plugin):
         if self._passed:
             return
         if self._skips:
-            raise Skip("; ".join(list(dict.fromkeys(self._skips))[:_MOST_NAMED]))
+            raise Skip("; ".join(list(dict.fromkeys(self._skips))[:_MAX_NAMED]))
         hint = "; if its id differs from run to run, use pytest.per=file" * ("[" in self._test)
         _fail_with("NoTests", f"pytest ran no test for {self._test}{hint}", "config")
 
@@ -126,7 +126,7 @@ class Runner(_Plugin):
         first, *_ = failures = list(self._failures.values())
         # A rule for one test's error must not excuse another's, so this names none of the errors.
         if len(set(map(_fault, failures))) > 1:
-            names = ", ".join(name.partition("::")[2] or name for name in list(self._failures)[:_MOST_NAMED])
+            names = ", ".join(name.partition("::")[2] or name for name in list(self._failures)[:_MAX_NAMED])
             _fail_with("SeveralFailures", f"{len(failures)} tests failed in different ways: {names}", "bug")
         if isinstance(first, str):
             _fail_with("Failed", first.strip(), "assertion")

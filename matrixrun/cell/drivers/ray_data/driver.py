@@ -19,7 +19,7 @@ from matrixrun.cell.drivers.vllm.offline import Vllm
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import labelled, labels_of, tokens_of
 from matrixrun.cell.workload import adapters
-from matrixrun.cell.workload.rows import POOLING, Batch, batches_of
+from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 
 _MODULES = ("ray.data.llm", "ray.llm._internal.batch.stages.vllm_engine_stage")
 # Before Ray had a config for each stage, it had these switches.
@@ -37,7 +37,7 @@ _UNTIL_THE_CELL_TIMES_OUT = 10**6
 class RayData(Vllm):
     def validate(self, config: Config) -> None:
         super().validate(config)
-        processor_config.processors_of(config, batches_of(config["workload"]))
+        processor_config.processor_arguments(config, load_batches(config["workload"]))
 
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm", "ray", "pyarrow", "pandas")
@@ -60,7 +60,7 @@ class RayData(Vllm):
         with shutdown.Shutdown() as stopping, closing(_results(config, batches)) as results:
             for count, result in enumerate(results, 1):
                 batch = batch_of[result["id"]]
-                answer = row_conversion.answer_of(result, batch, config["engine"].get("max_model_len"))
+                answer = row_conversion.to_answer(result, batch, config["engine"].get("max_model_len"))
                 outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
                 began, ended = min(began, result["began"]), max(ended, result["ended"])
                 tokens += tokens_of(answer, batch)
@@ -81,7 +81,7 @@ class RayData(Vllm):
 def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, Any], None, None]:
     import ray
 
-    processors = processor_config.processors_of(config, batches)
+    processors = processor_config.processor_arguments(config, batches)
     engine = engine_arguments(config)
     if config["device"] == "cpu" and engine["tensor_parallel_size"] * engine["pipeline_parallel_size"] > 1:
         # Ray Data would choose the ray backend, which vLLM does not have on a CPU.
@@ -127,7 +127,7 @@ def _dataset(
     from vllm import PoolingParams, SamplingParams
 
     defaults = PoolingParams() if batches[0].task in POOLING else SamplingParams()
-    records = row_conversion.records_of(batches, defaults, engine["model"], adapters.folders_of(config))
+    records = row_conversion.to_records(batches, defaults, engine["model"], adapters.adapter_folders(config))
     ballast = config["ray_data"].get("ballast") or 0
     if any(each["concurrency"][0] > 1 for each in processors):
         # Otherwise the first replica to load may answer every row, and a fault in the others goes unseen.
@@ -150,7 +150,7 @@ def _dataset(
 
 
 def _processor_config(kind: Any, arguments: Mapping[str, Any], engine: Mapping[str, Any]) -> Any:
-    arguments = in_words_of(kind.model_fields, arguments)
+    arguments = adapt_to_ray_version(kind.model_fields, arguments)
     if stage := arguments.get("prepare_multimodal_stage"):
         # The stage reads the model's config for itself.
         shared = {name: engine[name] for name in _READ_BY_MULTIMODAL if name in engine}
@@ -159,7 +159,7 @@ def _processor_config(kind: Any, arguments: Mapping[str, Any], engine: Mapping[s
     return kind(model_source=engine["model"], engine_kwargs=keywords, **arguments)
 
 
-def in_words_of(fields: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def adapt_to_ray_version(fields: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for a version of Ray whose processor has these fields."""
     spelt = dict(arguments)
     for name, old in _OLD_SWITCHES.items():

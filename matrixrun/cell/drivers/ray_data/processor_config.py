@@ -17,7 +17,7 @@ _BATCH_SIZE = 32
 _BATCHES_IN_STORE = 32
 
 
-def processors_of(config: Config, batches: Sequence[Batch]) -> list[dict[str, Any]]:
+def processor_arguments(config: Config, batches: Sequence[Batch]) -> list[dict[str, Any]]:
     """The arguments of each processor, less the engine's. Raises WorkloadError."""
     given = {name: value for name, value in config["ray_data"].items() if value is not None}
     first = {name: value for name, value in given.items() if name not in _OURS}

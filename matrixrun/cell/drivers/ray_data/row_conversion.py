@@ -13,7 +13,7 @@ Record = dict[str, Any]
 _KEPT = ("id", "generated_text", "generated_tokens", "num_input_tokens", "logprobs", "embeddings")
 
 
-def records_of(
+def to_records(
     batches: Sequence[Batch], defaults: Any, model: str, adapters: Mapping[str, str]
 ) -> list[Record]:
     """In the order of the rows' numbers. `defaults` has vLLM's default for each sampling parameter."""
@@ -68,7 +68,7 @@ def _require_ballast(ballast: int, row: Record) -> None:
         raise AssertionError(f"row {row['id'] + 1}: expected {ballast} bytes of ballast, found {found}")
 
 
-def answer_of(result: Record, batch: Batch, longest: int | None) -> Answer:
+def to_answer(result: Record, batch: Batch, longest: int | None) -> Answer:
     """`longest` is the engine's `max_model_len`, if the cell sets it."""
     row, read = result["id"] + 1, result["num_input_tokens"]
     if batch.task == "embed":

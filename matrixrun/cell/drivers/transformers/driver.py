@@ -14,7 +14,7 @@ from matrixrun.cell.drivers.transformers import engines
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.sizing import gpu_budget, memory
-from matrixrun.cell.workload.rows import POOLING, batches_of
+from matrixrun.cell.workload.rows import POOLING, load_batches
 
 # transformers imports these only once they are used.
 _MODULES = (
@@ -49,7 +49,7 @@ class Transformers(ModelDriver):
         if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):
             raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
         known = () if task in POOLING else engines.SAMPLING
-        for batch in batches_of(config["workload"]):
+        for batch in load_batches(config["workload"]):
             for name in batch.sampling:
                 if name not in known:
                     problem = f"the driver transformers has no sampling parameter {name!r} for {task}"
@@ -85,7 +85,7 @@ class Transformers(ModelDriver):
 
         device = _take_device(config)
         torch.manual_seed(config["engine"].get("seed") or 0)
-        places = hub.places_of(config)
+        places = hub.local_paths(config)
         model = _model(config, places["model"], device).eval()
         tokenizer = _tokenizer(config, places.get("tokenizer", places["model"]), model)
         if device == "cuda":
@@ -105,7 +105,7 @@ def _take_device(config: Config) -> str:
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(math.ceil((config["resources"]["cpus"] or 1) / memory.replicas_of(config)))
+        torch.set_num_threads(math.ceil((config["resources"]["cpus"] or 1) / memory.max_replicas(config)))
     if config["device"] == "cpu":
         return "cpu"
     if budget := gpu_budget.rank_budget(config):

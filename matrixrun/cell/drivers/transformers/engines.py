@@ -23,7 +23,7 @@ class _Engine:
 
     def __init__(self, model: Any, tokenizer: Any, engine: Mapping[str, Any]) -> None:
         self._model, self._tokenizer, self._engine = model, tokenizer, engine
-        self._pulse = channel.Pulse()
+        self._pulse = channel.Heartbeat()
 
     def answer(self, batch: Batch) -> list[Answer]:
         size = self._engine.get("max_num_seqs") or _ROWS_AT_ONCE

@@ -11,13 +11,13 @@ from matrixrun.cell.sizing.gpu_budget import BatchLimits
 from matrixrun.cell.workload.rows import POOLING
 from matrixrun.core.cell import assign
 from matrixrun.core.machine import Gpu
-from matrixrun.core.units import size
+from matrixrun.core.units import format_size
 
 # vLLM's own default. It checks its share after making its CUDA context, so a whole card is never free.
-_MOST_SHARE = 0.92
+_MAX_SHARE = 0.92
 # The driver reserves part of every card, so a budget of the whole card cannot all be used.
-_MOST_USED = 0.97
-_LEAST_LIMITS = BatchLimits(max_num_batched_tokens=2048, max_num_seqs=32)
+_MAX_USED = 0.97
+_MIN_LIMITS = BatchLimits(max_num_batched_tokens=2048, max_num_seqs=32)
 
 
 def engine_arguments(config: Config) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "pipeline_parallel_size": config["parallel"]["pp"],
         **({"runner": "pooling"} if config["workload"]["task"] in POOLING else {}),
         **config["engine"],
-        **hub.places_of(config),
+        **hub.local_paths(config),
     }
     if gpu_budget.rank_budget(config):
         arguments |= memory_limits(config, _card(), hub.weights_in(Path(arguments["model"])))
@@ -43,12 +43,12 @@ def memory_limits(config: Config, card: Gpu, stored: int | None) -> dict[str, An
     engine, total = config["engine"], card.memory or 1
     # vLLM refuses to start unless this share is free, so a larger one would fail beside any neighbour.
     booked = (gpu_budget.rank_budget(config) or total) / total
-    share = min(booked, engine.get("gpu_memory_utilization") or _MOST_SHARE)
+    share = min(booked, engine.get("gpu_memory_utilization") or _MAX_SHARE)
     arguments: dict[str, Any] = {"gpu_memory_utilization": share}
     config = dict(assign(config, "model.weights", config["model"]["weights"] or stored))
     if config["model"]["weights"] is None:
         return arguments
-    budget = round(min(booked, engine.get("gpu_memory_utilization") or _MOST_USED) * total)
+    budget = round(min(booked, engine.get("gpu_memory_utilization") or _MAX_USED) * total)
     defaults = gpu_budget.batch_limits(config, [card])
     least_cache = memory.kv_cache_bytes(config, rows=1) or 1
     for limits in _falling_limits(config, defaults):
@@ -56,14 +56,18 @@ def memory_limits(config: Config, card: Gpu, stored: int | None) -> dict[str, An
         if room >= least_cache:
             break
     else:
-        needed = size(budget - room + least_cache)
+        needed = format_size(budget - room + least_cache)
         print(
-            f"The budget of {size(budget)} is less than the {needed} that this engine is estimated to need."
+            f"The budget of {format_size(budget)} is less than "
+            f"the {needed} that this engine is estimated to need."
         )
         return arguments
     if lowered := {name: n for name, n in limits._asdict().items() if n != getattr(defaults, name)}:
         settings = " and ".join(f"{name}={value}" for name, value in lowered.items())
-        print(f"vLLM's default batch limits do not fit the budget of {size(budget)}, so it gets {settings}.")
+        print(
+            "vLLM's default batch limits do not fit the budget "
+            f"of {format_size(budget)}, so it gets {settings}."
+        )
     # Without a size, vLLM measures free memory twice, and counts what neighbours did in between as its own.
     if not (engine.get("kv_cache_memory_bytes") or engine.get("num_gpu_blocks_override")):
         arguments["kv_cache_memory_bytes"] = room
@@ -75,7 +79,7 @@ def memory_limits(config: Config, card: Gpu, stored: int | None) -> dict[str, An
 def _falling_limits(config: Config, limits: BatchLimits) -> Iterator[BatchLimits]:
     """Yields these limits, and then halves those that the cell does not state, as far as vLLM allows."""
     engine = config["engine"]
-    least_tokens, least_sequences = _LEAST_LIMITS
+    least_tokens, least_sequences = _MIN_LIMITS
     if engine.get("max_num_seqs"):
         least_sequences = limits.max_num_seqs
     if engine.get("max_num_batched_tokens") or not gpu_budget.chunks_prefill(config):

@@ -50,7 +50,7 @@ class Vllm(ModelDriver):
             llm = _load(config)
             segments = _segments()
             try:
-                yield _Offline(llm, adapters.folders_of(config))
+                yield _Offline(llm, adapters.adapter_folders(config))
             finally:
                 skip_collection()
                 _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)
@@ -108,7 +108,7 @@ class _Offline:
 
         self._llm = llm
         self._adapters = {name: LoRARequest(name, n, folders[name]) for n, name in enumerate(folders, 1)}
-        self._pulse = channel.Pulse()
+        self._pulse = channel.Heartbeat()
         self._step, llm.llm_engine.step = llm.llm_engine.step, self._step_and_tell
 
     def answer(self, batch: Batch) -> list[Answer]:

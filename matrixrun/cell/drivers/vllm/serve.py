@@ -30,7 +30,7 @@ from matrixrun.cell.outputs import Answer
 from matrixrun.cell.subprocesses import describe_exit, ends_within
 from matrixrun.cell.temporary_package import add_package
 from matrixrun.cell.workload import adapters
-from matrixrun.cell.workload.rows import POOLING, Batch, batches_of
+from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 
 _CLI = "vllm.entrypoints.cli.main"
 # The command line and the server import these only once they run.
@@ -45,7 +45,7 @@ _MODULES = (
 _ADDRESS_FLAGS = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "grpc", "headless")
 # These have no `--no-` form.
 _ONLY_ON = ("disable_log_stats", "aggregate_engine_logging")
-_MOST_REQUESTS = 64
+_MAX_REQUESTS = 64
 _POLL_SECONDS = 0.1
 _DYING_SECONDS = 1.0
 _STOP_SECONDS = 30.0
@@ -63,7 +63,7 @@ class VllmServe(Vllm):
                 problem = "vllm_serve chooses how its server is reached: plain HTTP on loopback, with a key"
                 raise WorkloadError(f"engine.{name}", problem)
         if (task := config["workload"]["task"]) in POOLING and any(
-            batch.sampling.get("stream") for batch in batches_of(config["workload"])
+            batch.sampling.get("stream") for batch in load_batches(config["workload"])
         ):
             raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
 
@@ -76,7 +76,7 @@ class VllmServe(Vllm):
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
         port, key = _take_port(self.copies(config)), secrets.token_hex(16)
-        arguments = command_line(engine_arguments(config), adapters.folders_of(config), port)
+        arguments = command_line(engine_arguments(config), adapters.adapter_folders(config), port)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(config):
             skip_collection = fast_exit.prepare()
@@ -168,7 +168,7 @@ def _name_cpu_build() -> None:
 
 class _Server:
     def __init__(self, process: BaseProcess, port: int, key: str) -> None:
-        self._process, self._client = process, Client(port, key, channel.Pulse().beat)
+        self._process, self._client = process, Client(port, key, channel.Heartbeat().beat)
 
     def wait_for_health(self) -> None:
         while not self._client.is_healthy():
@@ -181,7 +181,7 @@ class _Server:
 
     def answer(self, batch: Batch) -> list[Answer]:
         self._client.require_known(batch)
-        pool = ThreadPoolExecutor(_MOST_REQUESTS)
+        pool = ThreadPoolExecutor(_MAX_REQUESTS)
         try:
             asked = [pool.submit(self._client.ask, batch, row) for row in batch.rows]
             waiting = set(asked)

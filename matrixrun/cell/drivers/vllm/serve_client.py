@@ -62,14 +62,14 @@ class Client:
             )
 
     def ask(self, batch: Batch, row: Row) -> Answer:
-        body = request_of(batch, row)
+        body = build_request(batch, row)
         with self._request(_PATHS[batch.task], body) as response:
             if response.status != 200:
                 text = response.read().decode(errors="replace")
                 kind = RequestRefused if response.status < 500 else InternalServerError
                 raise kind(f"row {row.number}: HTTP {response.status}: {_complaint(text)}")
             replies = self._events(row, response) if body.get("stream") else [json.load(response)]
-            answer = answer_of(batch.task, row.number, replies)
+            answer = parse_answer(batch.task, row.number, replies)
         self._alive()
         return answer
 
@@ -96,7 +96,7 @@ class Client:
         raise InternalServerError(f"row {row.number}: the stream ended without [DONE]")
 
 
-def request_of(batch: Batch, row: Row) -> dict[str, Any]:
+def build_request(batch: Batch, row: Row) -> dict[str, Any]:
     body = {**({"model": row.adapter} if row.adapter else {}), **batch.sampling}
     prompt = list(row.tokens) or row.prompt
     if batch.task in POOLING:
@@ -111,7 +111,7 @@ def request_of(batch: Batch, row: Row) -> dict[str, Any]:
     return {**body, "messages": row.conversation()}
 
 
-def answer_of(task: str, row: int, replies: Iterable[Mapping[str, Any]]) -> Answer:
+def parse_answer(task: str, row: int, replies: Iterable[Mapping[str, Any]]) -> Answer:
     """`replies` are the events of a stream, or the one reply of a plain request."""
     text, reason, read = "", None, None
     tokens: list[int] = []
