@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run lint test test-all bench
+.PHONY: setup run lint quick test test-all bench
 
 setup: $(READY)
 
@@ -22,6 +22,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist=loadfile -m 'not ray and not engine and not slow'
 
 test: lint
 	$(BIN)/pytest -n 3 --dist=loadfile -m 'not slow and not engine'

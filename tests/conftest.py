@@ -5,7 +5,7 @@ import pytest
 from no_hub import pytest_runtest_setup  # noqa: F401
 from project import Project
 
-pytest_plugins = ["run_fixtures"]
+pytest_plugins = ["ray_guard", "run_fixtures"]
 
 
 def _with_cells(path):

@@ -12,6 +12,8 @@ from project import Project, eventually
 import matrixrun
 from matrixrun import api
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
 set: {command: [sh, -c, 'echo "ValueError: bad $0"; exit $0', '${vars.code}']}
 matrix: {vars.code: [0, 1]}

@@ -5,6 +5,8 @@ import json
 import pytest
 import yaml
 
+pytestmark = pytest.mark.ray
+
 SUITE = "set: {command: [echo]}\nmatrix: {vars.v: [2.9, 2.10, 2.1, postgres]}\n"
 
 

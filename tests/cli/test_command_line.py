@@ -103,6 +103,7 @@ def test_a_report_folder_that_cannot_be_made_exits_3(cli, project):
     assert "Traceback" not in errors
 
 
+@pytest.mark.ray
 def test_a_cluster_that_does_not_answer_exits_3(project):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
@@ -204,6 +205,7 @@ def test_diagnose_finds_no_cause_in_a_healthy_log(cli, project):
     assert cli("diagnose", "good.log")[1].startswith("No cause")
 
 
+@pytest.mark.ray
 def test_a_rerun_command_picks_its_cell_when_pasted_into_sh(project):
     values = ["a b/../c", "x=1,y=2", 'it\'s "so"', "$(touch hit) `touch hit`; #", "-é\\*\n\t!", "##[error]"]
     suite = {"set": {"command": ["false"]}, "matrix": {"vars.v": values}}

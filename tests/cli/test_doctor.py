@@ -45,6 +45,7 @@ def without_ray(hub):
     return hub.project
 
 
+@pytest.mark.ray
 def test_doctor_covers_each_topic_asks_the_hub_once_and_leaves_nothing(hub):
     outcome = hub.project.run("doctor", env={"HF_TOKEN": "hf_secret_value"})
 

@@ -1,4 +1,7 @@
 import chaos
+import pytest
+
+pytestmark = pytest.mark.ray
 
 
 def test_a_short_storm_loses_nothing(tmp_path):

@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 CELL = """
     import os, subprocess, sys
     import psutil, ray

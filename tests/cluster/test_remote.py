@@ -12,6 +12,8 @@ from ray_cluster import RayCluster, can_unshare
 
 import matrixrun
 
+pytestmark = pytest.mark.ray
+
 # A cell that says where it is, and then waits as long as it is told to.
 WAITS = """
     set:

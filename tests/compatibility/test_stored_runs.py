@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 
 def resume(project, folder):
     outcome = project.run("resume", folder)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 VERDICTS = {"echo": "passed", "shout": "passed", "skips": "skipped", "fails": "failed", "variables": "passed"}
 
 

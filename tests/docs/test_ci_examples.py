@@ -47,6 +47,7 @@ def steps(name, shard):
     return [given + step for step in re.findall(r"(?:SHARD=\$.*\n *)?\.venv/bin/matrixrun .*", text)]
 
 
+@pytest.mark.ray
 def test_the_commands_of_the_github_workflow_run_merge_and_audit(tmp_path):
     project = Project(tmp_path)
     project.write("suites/example.yaml", SUITE)

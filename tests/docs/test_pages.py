@@ -162,6 +162,7 @@ def test_the_readme_links_every_page():
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name}" not in readme] == []
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(block.runs for block in blocks(page))], ids=lambda page: page.name
 )

@@ -105,6 +105,7 @@ def test_every_file_of_the_package_its_groups_and_its_suites_is_installed(script
     assert "smolvlm" in call(scripts / "matrixrun", "--help", cwd=home).stdout
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize("scripts", ["wheel", pytest.param("git", marks=pytest.mark.slow)], indirect=True)
 def test_smoke_passes_in_an_empty_folder(scripts, home):
     call(scripts / "matrixrun", "suite=smoke", cwd=home)

@@ -187,6 +187,7 @@ def plan_json(here, *overrides, **options):
     return json.loads(outcome.output)
 
 
+@pytest.mark.ray
 def test_the_hub_is_asked_once_for_a_model_and_its_answer_is_kept(here, hub):
     first = plan_json(here, "parallel.tp=1,8", "engine.seed=1,2")
     assert [bool(cell["skip"]) for cell in first["cells"]].count(True) == 2
@@ -196,6 +197,7 @@ def test_the_hub_is_asked_once_for_a_model_and_its_answer_is_kept(here, hub):
     assert not (here.path / "hf/hub").exists()
 
 
+@pytest.mark.ray
 def test_a_model_in_the_hubs_cache_needs_no_request(here, hub):
     here.write("hf/hub/models--org--name/refs/main", "a" * 40)
     config = here.write(f"hf/hub/models--org--name/snapshots/{'a' * 40}/config.json", json.dumps(CONFIG))
@@ -204,6 +206,7 @@ def test_a_model_in_the_hubs_cache_needs_no_request(here, hub):
     assert hub.paths == []
 
 
+@pytest.mark.ray
 def test_a_plan_says_what_it_does_not_know_of_a_model_that_the_hub_lacks(here, hub):
     hub.answers.clear()
     (remark,) = plan_json(here, "resources.gpu_memory=null")["remarks"]
@@ -214,6 +217,7 @@ def test_a_plan_says_what_it_does_not_know_of_a_model_that_the_hub_lacks(here, h
     assert hub.paths == []
 
 
+@pytest.mark.ray
 def test_a_plan_ends_when_the_hub_never_answers(here):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         here.env["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -222,6 +226,7 @@ def test_a_plan_ends_when_the_hub_never_answers(here):
     assert "takes whole GPUs for 1 cell of org/name" in planned["remarks"][0]
 
 
+@pytest.mark.ray
 def test_every_report_of_a_run_says_that_auto_took_a_whole_gpu(here):
     here.write("m/config.json", "{}")
     # The cell needs no engine to be planned, and it ends at once in an interpreter that does not exist.

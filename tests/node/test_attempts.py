@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from junitparser import JUnitXml
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set: {resources.cpus: 0.25, retry.backoff: 0.1, env.HF_TOKEN: hf_not_a_real_one}
     cases:

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from project import eventually
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set: {function: "misbehaving:run", resources.cpus: 0.1, retry.backoff: 0}
     matrix:

@@ -8,6 +8,8 @@ import pytest
 
 import matrixrun
 
+pytestmark = pytest.mark.ray
+
 FAKE_GPUS = Path(__file__).parents[1] / "helpers/fake_gpus"
 # Like Triton, it stores an absolute path. Like vLLM with a patched function, it never checks its source.
 COMPILER = """

@@ -5,6 +5,8 @@ import zipfile
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set: {function: "probe:run", resources.cpus: 0.5, env.UV_OFFLINE: "1"}
     matrix:

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set: {resources.cpus: 0.1, retry.attempts: 1, timeout: {total: 120, silence: 4, grace: 1},
           reports.log_cap: 1MiB}

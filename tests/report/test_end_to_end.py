@@ -11,6 +11,8 @@ import junitparser
 import pytest
 from project import MATRIXRUN, Project
 
+pytestmark = pytest.mark.ray
+
 # Each value contains "SECRET", so one search finds any of them, however it is escaped.
 IN_ENVIRONMENT, IN_SUITE, IN_ARGUMENTS, IN_URL = "env-SECRET", 'suite"SECRET\\é', "arg-SECRET", "url-SECRET"
 SPECIAL_CHARACTERS = "<b>]]>`$(touch made)`'\\\"\x1b[2J\n::error::x\n##[error]y"

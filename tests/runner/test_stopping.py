@@ -10,6 +10,8 @@ import pytest
 from junitparser import JUnitXml
 from project import eventually
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set:
       cluster.cpus: 1

@@ -3,6 +3,8 @@
 import pytest
 from project import Project
 
+pytestmark = pytest.mark.ray
+
 PACKAGE = """
 import atexit, os, signal
 from contextlib import contextmanager

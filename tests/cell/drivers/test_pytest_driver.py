@@ -5,6 +5,8 @@ from project import Project
 
 import matrixrun
 
+pytestmark = pytest.mark.ray
+
 TESTS = """
     import logging
     import os

@@ -155,6 +155,7 @@ def test_no_ray_starts_outside_a_cell(monkeypatch):
         pass
 
 
+@pytest.mark.ray
 def test_the_ray_of_the_ray_backend_has_the_cells_gpus_and_leaves_nothing(tmp_path):
     project = Project(tmp_path)
     project.write("nested.py", NESTED)
@@ -164,6 +165,7 @@ def test_the_ray_of_the_ray_backend_has_the_cells_gpus_and_leaves_nothing(tmp_pa
     assert project.processes() == []
 
 
+@pytest.mark.ray
 def test_all_of_batch_fits_four_gpus_and_each_case_is_on_its_page(tmp_path, request):
     outcome = Project(tmp_path).run("plan", "suite=batch", "device=cuda", "cluster=l4_x4", "--json")
     cells = json.loads(outcome.output)["cells"]

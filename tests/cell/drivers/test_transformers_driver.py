@@ -10,6 +10,8 @@ from project import Project
 from matrixrun.cell.drivers.transformers.driver import Transformers
 from matrixrun.cell.mistakes import WorkloadError
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
 set:
   driver: transformers

@@ -103,10 +103,12 @@ def outcome(tmp_path_factory):
     return outcome
 
 
+@pytest.mark.ray
 def test_all_rows_are_in_flight_at_once(outcome):
     assert outcome.verdicts["together"] == "passed", outcome.output
 
 
+@pytest.mark.ray
 def test_a_server_that_fails_while_it_shuts_down_is_a_leak(outcome):
     assert outcome.verdicts["at_shutdown"] == "passed", outcome.output
     assert outcome.cells["at_shutdown"]["attempts"][0]["leaks"] == [
@@ -115,12 +117,14 @@ def test_a_server_that_fails_while_it_shuts_down_is_a_leak(outcome):
     assert outcome.cells["together"]["attempts"][0]["leaks"] == []
 
 
+@pytest.mark.ray
 def test_each_replica_is_a_server_on_its_own_port(outcome):
     out = (outcome.folder / outcome.cells["replicas"]["attempts"][0]["log"]).with_suffix("")
     first, second, third, fourth = (answer.text for answer in read(out))
     assert first == third != second == fourth
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(
     ("case", "kind", "words"),
     [

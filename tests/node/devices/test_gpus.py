@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from project import eventually
 
+pytestmark = pytest.mark.ray
+
 FAKES = Path(__file__).parents[2] / "helpers/fake_gpus"
 
 

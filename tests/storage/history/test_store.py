@@ -87,6 +87,7 @@ def test_any_wrong_value_is_rejected_or_harmless(data, wrong):
     assert persistent_failures(history) == []
 
 
+@pytest.mark.ray
 def test_history_changes_the_next_plan_but_not_the_shards(tmp_path):
     project = Project(tmp_path)
     project.write(

@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set: {function: "faults:run", resources.cpus: 0.5}
     cases:

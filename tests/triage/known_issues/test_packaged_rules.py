@@ -41,6 +41,7 @@ def run(shared_project):
     return shared_project.run("suite=replay")
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(
     ("cell", "rule", "issue"),
     [
@@ -53,6 +54,7 @@ def test_a_rule_xfails_its_failure_under_its_versions(run, cell, rule, issue):
     assert f"https://github.com/vllm-project/vllm/issues/{issue}" in run.cells[cell]["reason"]
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(
     ("cell", "why"),
     [
@@ -65,11 +67,13 @@ def test_under_later_versions_the_same_failure_is_red(run, cell, why):
     assert why in run.output
 
 
+@pytest.mark.ray
 def test_the_race_rule_needs_two_replicas_and_allows_a_pass(run):
     assert run.verdicts["race_alone"] == "failed"
     assert (run.verdicts["race_escaped"], run.cells["race_escaped"]["red"]) == ("xpassed", False)
 
 
+@pytest.mark.ray
 def test_the_fault_behind_the_missing_workers_is_not_hidden(run):
     cell = run.cells["workers_after_oom"]
 

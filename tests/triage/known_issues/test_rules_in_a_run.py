@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.ray
+
 # A case for each rule, or for each pair where the order matters: its fault, its rules' fields, its verdict.
 CASES = {
     "named": ("overrun", ["error: buffer overrun"], "xfailed"),

@@ -3,6 +3,8 @@
 import pytest
 import yaml
 
+pytestmark = pytest.mark.ray
+
 SUITE = """
     set:
       function: faults:run
