@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
@@ -60,7 +61,7 @@ def plan_text(
 def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule) -> dict[str, Any]:
     key = cell.key
     skip, slot, job = skips.get(key), schedule.slots.get(key), schedule.jobs.get(key)
-    demand = job.demand if job else compute_demand(cell.config)
+    demand = job.demand if job else compute_demand(CellConfig(cell.config))
     return {
         "suite": cell.suite,
         "id": cell.id,

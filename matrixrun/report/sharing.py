@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.report.describe import total_seconds
@@ -18,18 +19,18 @@ from matrixrun.scheduler.sharing import KEY, VALUE, Saving, estimate_saving, tak
 def saving_of_plan(
     cells: Sequence[Cell], schedule: Schedule, nodes: Sequence[Node], cluster: ClusterSettings
 ) -> Saving | None:
-    jobs = [(job, cell.config) for cell in cells if (job := schedule.jobs.get(cell.key))]
+    jobs = [(job, CellConfig(cell.config)) for cell in cells if (job := schedule.jobs.get(cell.key))]
     return estimate_saving(jobs, nodes, cluster, schedule.makespan)
 
 
 def saving_of_run(run: Run) -> Saving | None:
     """The saving by the times that the cells really took."""
-    if not any(takes_whole_gpus(record.cell.config) for record in run.records.values()):
+    if not any(takes_whole_gpus(CellConfig(record.cell.config)) for record in run.records.values()):
         return None
     nodes, jobs = run.started.nodes, []
     for record in run.records.values():
         if seconds := total_seconds(record):
-            config = record.cell.config_with(record.attempts[-1].workarounds)
+            config = CellConfig(record.cell.config_with(record.attempts[-1].workarounds))
             demand = compute_demand(config, nodes)
             # A cell may have run on a node that joined after the start.
             if why_no_room(demand, nodes) is None:

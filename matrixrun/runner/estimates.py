@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from matrixrun.core.cell import Cell, Config
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.scheduler.demand import Demand, estimate_seconds, why_no_room
 from matrixrun.scheduler.job import Job
@@ -28,8 +29,8 @@ class Estimator:
         """`config` is the cell's under its workarounds, and `demand`, which fits, is what that asks for."""
         known = self._fingerprints.find(cell, self._cells) if self._cells else None
         if known is None:
-            return Job(cell.key, demand, estimate_seconds(config) * self._repeat)
-        seconds = _expected_seconds(known) or estimate_seconds(config)
+            return Job(cell.key, demand, estimate_seconds(CellConfig(config)) * self._repeat)
+        seconds = _expected_seconds(known) or estimate_seconds(CellConfig(config))
         learned = self._demand(known, config, demand)
         return Job(cell.key, learned, seconds * self._repeat, urgent=known.outcomes[-1].red)
 

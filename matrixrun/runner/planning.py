@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from matrixrun.cluster.local_machine import LocalMachine, choose_device
 from matrixrun.core.cell import Cell, Suite
+from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts, Node
 from matrixrun.core.settings import Settings
@@ -96,12 +97,12 @@ def make_plan(
                 skips[key] = skip
                 continue
             config = cell.config_with(active_workarounds(cell, rules, "unknown"))
-        demand = compute_demand(config, nodes)
-        if reason := why_unfit(config, demand, nodes, settings.cluster):
+        demand = compute_demand(CellConfig(config), nodes)
+        if reason := why_unfit(CellConfig(config), demand, nodes, settings.cluster):
             skips[key] = CellSkipped(cell=key, reason=reason)
         else:
             jobs.append(forecast.job(cell, config, demand))
-            unknowns.add(config, jobs[-1].demand)
+            unknowns.add(CellConfig(config), jobs[-1].demand)
     return RunPlan(
         settings=settings,
         suites=matrix.suites,

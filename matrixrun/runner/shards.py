@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.matrix.expand import Matrix
 from matrixrun.scheduler.demand import compute_demand, estimate_seconds
 
@@ -45,9 +46,9 @@ def _root_baseline(key: str, baselines: Mapping[str, str]) -> str:
 
 
 def _sort_key(group: Sequence[Cell]) -> tuple[float, int, list[str]]:
-    seconds = sum(sorted(estimate_seconds(cell.config) for cell in group))
+    seconds = sum(sorted(estimate_seconds(CellConfig(cell.config)) for cell in group))
     return (
         seconds,
-        sum(compute_demand(cell.config).gpus for cell in group),
+        sum(compute_demand(CellConfig(cell.config)).gpus for cell in group),
         sorted(cell.key for cell in group),
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.gpu_budget import gpu_budget
-from matrixrun.core.cell import Config, has_model
+from matrixrun.core.cell import has_model
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
 from matrixrun.core.settings import ClusterSettings
@@ -36,86 +37,88 @@ class Demand:
         return self.min_card if self.gpu_memory is None else self.gpu_memory
 
 
-def compute_demand(config: Config, nodes: Sequence[Node] = ()) -> Demand:
+def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     """`nodes` are where the cell may run. Without them, it is sized for the largest cards and hosts."""
-    resources, is_model = config["resources"], has_model(config)
-    gpus, budget, cpus, host = 0, resources["gpu_memory"], 1, 0
-    on_gpus = is_model and (config["device"] != "cpu" or config["model"]["needs_gpu"])
+    resources, is_model = config.resources, has_model(config.raw)
+    gpus, cpus, host = 0, 1, 0
+    on_gpus = is_model and (config.device != "cpu" or config.model.needs_gpu)
     if is_model:
-        replicas, ranks = memory.max_replicas(config), memory.ranks_of(config)
+        replicas, ranks = config.parallel.max_replicas, memory.ranks_of(config.raw)
         if on_gpus:
             # Each rank keeps a core busy. With several ranks, the scheduler is a busy process of its own.
             gpus, cpus = replicas * ranks, replicas * (ranks + (ranks > 1))
-            host = replicas * memory.gpu_replica_host_bytes(config)
+            host = replicas * memory.gpu_replica_host_bytes(config.raw)
         else:
-            cpus, host = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
-    if resources["gpus"] is not None:
-        gpus = resources["gpus"]
-    if budget == "auto":
+            cpus, host = replicas * ranks, replicas * memory.cpu_replica_bytes(config.raw)
+    if resources.gpus is not None:
+        gpus = resources.gpus
+    if isinstance(resources.gpu_memory, str):  # "auto"
         budget = _auto_budget(config, gpus, nodes) if gpus else None
+    else:
+        budget = resources.gpu_memory
     if is_model and needs_whole_gpus(config):
         budget = None
     demand = Demand(
         gpus=gpus,
         gpu_memory=budget if gpus else None,
-        cpus=cpus if resources["cpus"] is None else resources["cpus"],
-        memory=host if resources["memory"] is None else resources["memory"],
-        min_card=memory.min_gpu_memory(config, gpus) if is_model and gpus and budget is None else 0,
+        cpus=cpus if resources.cpus is None else resources.cpus,
+        memory=host if resources.memory is None else resources.memory,
+        min_card=memory.min_gpu_memory(config.raw, gpus) if is_model and gpus and budget is None else 0,
     )
     return _within_host(config, demand, nodes) if on_gpus else demand
 
 
-def needs_whole_gpus(config: Config) -> bool:
+def needs_whole_gpus(config: CellConfig) -> bool:
     """Whether the cell checks its throughput, which beside a neighbour would measure the schedule."""
-    return bool(config["workload"]["checks"].get("min_tokens_per_second"))
+    return bool(config.workload.checks.get("min_tokens_per_second"))
 
 
-def _auto_budget(config: Config, gpus: int, nodes: Sequence[Node]) -> int | None:
+def _auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | None:
     """An estimate that no card holds gives way to whole GPUs, on which the engine sizes its own cache."""
-    budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus[:1]])
+    budget = gpu_budget(config.raw, [gpu for node in nodes for gpu in node.gpus[:1]])
     able = [node for node in nodes if len(node.gpus) >= gpus]
     return None if budget and able and all(_card(node, gpus) < budget for node in able) else budget
 
 
-def _within_host(config: Config, demand: Demand, nodes: Sequence[Node]) -> Demand:
+def _within_host(config: CellConfig, demand: Demand, nodes: Sequence[Node]) -> Demand:
     """Lowers the cores and host memory that were not stated to what a node with the GPUs has.
 
     A GPU cell only runs slower on a small host, so it takes all of that host and is not skipped.
     """
     if any(_holds(node, demand) for node in nodes):
         return demand
-    resources = config["resources"]
+    resources = config.resources
     for node in sorted(nodes, key=lambda node: (node.cpus, node.memory), reverse=True):
         lowered = replace(
             demand,
-            cpus=min(demand.cpus, node.cpus) if resources["cpus"] is None else demand.cpus,
-            memory=min(demand.memory, node.memory) if resources["memory"] is None else demand.memory,
+            cpus=min(demand.cpus, node.cpus) if resources.cpus is None else demand.cpus,
+            memory=min(demand.memory, node.memory) if resources.memory is None else demand.memory,
         )
         if _holds(node, lowered):
             return lowered
     return demand
 
 
-def estimate_seconds(config: Config) -> float:
+def estimate_seconds(config: CellConfig) -> float:
     """Seconds. Without `estimate` it is a rough guess, which serves to put large models first."""
-    if config["estimate"] is not None:
-        return float(config["estimate"])
-    if not has_model(config):
-        return _SECONDS_WITHOUT_MODEL[config["driver"]]
-    return float(
-        round(_ENGINE_START_SECONDS + _SECONDS_PER_GIB * (config["model"]["weights"] or 0) / memory.GIB)
-    )
+    if config.estimate is not None:
+        return float(config.estimate)
+    if not has_model(config.raw):
+        return _SECONDS_WITHOUT_MODEL[config.driver]
+    return float(round(_ENGINE_START_SECONDS + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
 
 
-def why_unfit(config: Config, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings) -> str | None:
+def why_unfit(
+    config: CellConfig, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings
+) -> str | None:
     """Why the cell can never run on these nodes, with the numbers, or None if it can."""
-    if not has_model(config):
+    if not has_model(config.raw):
         return why_no_room(demand, nodes)
     reason = _why_indivisible(config) or why_no_room(demand, nodes)
     if reason is None and demand.gpu_memory is not None:
         # A budget that fits the card does not make weights fit that are larger than both.
         return why_no_room(
-            replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config, demand.gpus)), nodes
+            replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config.raw, demand.gpus)), nodes
         )
     return reason
 
@@ -146,10 +149,10 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
     return f"needs {need} of host memory, and {_largest(able, nodes)} has {have}"
 
 
-def _why_indivisible(config: Config) -> str | None:
-    model, tp, pp = config["model"], config["parallel"]["tp"], config["parallel"]["pp"]
-    heads, kv_heads, layers = model["heads"], model["kv_heads"], model["layers"]
-    if config["driver"] == "transformers" and tp * pp > 1:
+def _why_indivisible(config: CellConfig) -> str | None:
+    model, tp, pp = config.model, config.parallel.tp, config.parallel.pp
+    heads, kv_heads, layers = model.heads, model.kv_heads, model.layers
+    if config.driver == "transformers" and config.parallel.world_size > 1:
         return "the driver transformers runs a model on one device, so it has no tp or pp"
     if heads and heads % tp:
         return f"the model's {heads} attention heads are not divisible by tp={tp}"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from matrixrun.core.cell import Config, assign, has_model
+from matrixrun.core.cell import has_model
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.demand import compute_demand, why_no_room
@@ -25,13 +26,13 @@ class Saving:
     shared_makespan: float
 
 
-def takes_whole_gpus(config: Config) -> bool:
+def takes_whole_gpus(config: CellConfig) -> bool:
     """Whether this is a model on GPUs for which the suite sets no budget."""
-    return has_model(config) and config["device"] != "cpu" and config["resources"]["gpu_memory"] is None
+    return has_model(config.raw) and config.device != "cpu" and config.resources.gpu_memory is None
 
 
 def estimate_saving(
-    jobs: Sequence[tuple[Job, Config]],
+    jobs: Sequence[tuple[Job, CellConfig]],
     nodes: Sequence[Node],
     cluster: ClusterSettings,
     makespan: float | None = None,
@@ -52,10 +53,10 @@ def estimate_saving(
     return Saving(cells=cells, makespan=makespan, shared_makespan=shared_makespan)
 
 
-def _with_budget(job: Job, config: Config, nodes: Sequence[Node]) -> Job:
+def _with_budget(job: Job, config: CellConfig, nodes: Sequence[Node]) -> Job:
     """The job under `auto`, or the same object if that gives it no budget."""
     if not takes_whole_gpus(config):
         return job
-    budget = compute_demand(assign(config, KEY, VALUE), nodes).gpu_memory
+    budget = compute_demand(config.with_value(KEY, VALUE), nodes).gpu_memory
     demand = replace(job.demand, gpu_memory=budget, min_card=0)
     return job if budget is None or why_no_room(demand, nodes) else replace(job, demand=demand)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from matrixrun.cell.sizing import gpu_budget
-from matrixrun.core.cell import Config, has_model
+from matrixrun.core.cell import has_model
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
 from matrixrun.core.units import format_size
@@ -22,16 +23,16 @@ class Unknowns:
         self._unchecked: Counter[tuple[str, str]] = Counter()
         self._guessed: Counter[str] = Counter()
 
-    def add(self, config: Config, demand: Demand) -> None:
+    def add(self, config: CellConfig, demand: Demand) -> None:
         """Records a cell that is going to run with this demand."""
-        if not has_model(config) or not (name := config["model"]["id"]):
+        if not has_model(config.raw) or not (name := config.model.id):
             return
-        is_auto = demand.gpus and config["resources"]["gpu_memory"] == "auto"
+        is_auto = demand.gpus and config.resources.gpu_memory == "auto"
         if is_auto and demand.gpu_memory is None and not needs_whole_gpus(config):
             self._whole_gpus[name, self._why_no_budget(config)] += 1
-        elif missing := [f"model.{each}" for each in _CHECKED if config["model"][each] is None]:
+        elif missing := [f"model.{each}" for each in _CHECKED if getattr(config.model, each) is None]:
             self._unchecked[name, ", ".join(missing)] += 1
-        elif is_auto and demand.gpu_memory and not config["model"].get("shape"):
+        elif is_auto and demand.gpu_memory and not config.model.raw.get("shape"):
             self._guessed[name] += 1
 
     def warnings(self) -> list[str]:
@@ -55,12 +56,14 @@ class Unknowns:
         ]
         return [*unchecked, *guessed]
 
-    def _why_no_budget(self, config: Config) -> str:
-        if missing := gpu_budget.unknowns(config):
-            names = (config["model"]["id"], gpu_budget.draft_model(config))
+    def _why_no_budget(self, config: CellConfig) -> str:
+        if missing := gpu_budget.unknowns(config.raw):
+            names = (config.model.id, gpu_budget.draft_model(config.raw))
             unread = "".join(self._why_unread(name) for name in dict.fromkeys(names) if name)
             return f"it does not know {', '.join(missing)}.{unread} State what is missing, or a budget."
-        budget = gpu_budget.gpu_budget(config, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
+        budget = (
+            gpu_budget.gpu_budget(config.raw, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
+        )
         return (
             f"its estimate of {format_size(budget)} is more than a card has. "
             "A lower engine.max_model_len may help."

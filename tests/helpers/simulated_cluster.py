@@ -8,6 +8,7 @@ import builders
 
 from matrixrun.cluster.interface import GpusLeased, NodeJoined, NodeMessage
 from matrixrun.core import events
+from matrixrun.core.config import CellConfig
 from matrixrun.core.settings import Settings
 from matrixrun.node.messages import TaskResult
 from matrixrun.results.run import Run
@@ -71,7 +72,8 @@ def dispatch(
     for event in opening:
         emit(event)
     jobs = jobs or {
-        cell.key: Job(cell.key, compute_demand(cell.config), 1.0, n) for n, cell in enumerate(cells)
+        cell.key: Job(cell.key, compute_demand(CellConfig(cell.config)), 1.0, n)
+        for n, cell in enumerate(cells)
     }
     dispatcher = Dispatcher(run, settings, jobs, cluster, folder, emit, lambda: cluster.now)
     while not dispatcher.done:

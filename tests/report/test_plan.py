@@ -5,6 +5,7 @@ import json
 from scheduler_helpers import GIB, make_config, make_node
 
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import ClusterSettings
@@ -25,7 +26,9 @@ def cell(name, seconds=10, resources=None, **fields):
 def planned(cells, skipped=()):
     skips = {f"s:{name}": CellSkipped(cell=f"s:{name}", reason="needs 4 GPUs") for name in skipped}
     jobs = [
-        Job(c.key, compute_demand(c.config), estimate_seconds(c.config)) for c in cells if c.key not in skips
+        Job(c.key, compute_demand(CellConfig(c.config)), estimate_seconds(CellConfig(c.config)))
+        for c in cells
+        if c.key not in skips
     ]
     return cells, skips, schedule(jobs, NODES, ClusterSettings())
 

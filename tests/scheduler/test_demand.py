@@ -4,6 +4,7 @@ import pytest
 from scheduler_helpers import GIB, make_config, make_node
 
 from matrixrun.cell.sizing.memory import kv_cache_bytes
+from matrixrun.core.config import CellConfig
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import format_size
 from matrixrun.scheduler.demand import Demand, compute_demand, estimate_seconds, why_unfit
@@ -14,7 +15,7 @@ NODE = make_node("a", [24, 24], cpus=4, memory=32 * GIB)
 
 def unfit(nodes=(NODE,), **changes):
     config = make_config(**changes)
-    return why_unfit(config, compute_demand(config), nodes, ClusterSettings())
+    return why_unfit(CellConfig(config), compute_demand(CellConfig(config)), nodes, ClusterSettings())
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def unfit(nodes=(NODE,), **changes):
     ],
 )
 def test_demand(changes, demand):
-    assert compute_demand(make_config(**changes)) == demand
+    assert compute_demand(CellConfig(make_config(**changes))) == demand
 
 
 def test_the_cache_is_split_between_ranks_down_to_one_head():
@@ -60,12 +61,12 @@ def test_the_cache_is_split_between_ranks_down_to_one_head():
 @pytest.mark.parametrize("length", [None, "auto", -1])
 def test_auto_takes_whole_gpus_when_the_length_is_not_known(length):
     config = make_config(model=LLAMA, engine={"max_model_len": length}, resources={"gpu_memory": "auto"})
-    assert compute_demand(config).gpu_memory is None
+    assert compute_demand(CellConfig(config)).gpu_memory is None
 
 
 def test_auto_holds_weights_and_cache_and_little_more():
     config = make_config(model=LLAMA, engine={"max_model_len": 4096}, resources={"gpu_memory": "auto"})
-    assert GIB < compute_demand(config).gpu_memory - 16 * GIB - kv_cache_bytes(config) < 7 * GIB
+    assert GIB < compute_demand(CellConfig(config)).gpu_memory - 16 * GIB - kv_cache_bytes(config) < 7 * GIB
 
 
 @pytest.mark.parametrize(
@@ -117,11 +118,11 @@ def test_a_cell_needs_everything_on_one_node():
 
 
 def test_estimates():
-    assert estimate_seconds(make_config(estimate=0)) == 0
+    assert estimate_seconds(CellConfig(make_config(estimate=0))) == 0
     assert (
-        estimate_seconds(make_config(driver="python"))
-        < estimate_seconds(make_config())
-        < estimate_seconds(make_config(model=LLAMA))
+        estimate_seconds(CellConfig(make_config(driver="python")))
+        < estimate_seconds(CellConfig(make_config()))
+        < estimate_seconds(CellConfig(make_config(model=LLAMA)))
     )
 
 
