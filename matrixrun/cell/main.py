@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from matrixrun.cell import channel
-from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of
+from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
 
 
 def main() -> int:
@@ -36,7 +36,7 @@ def main() -> int:
 
 
 def _run(config: Config) -> Metrics:
-    if config["driver"] in ("python", "pytest") or not config["workload"]["checks"].get("function"):
+    if not driver_traits(config["driver"]).needs_model or not config["workload"]["checks"].get("function"):
         return driver_of(config).run(config)
     from matrixrun.cell.workload import check_function
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from matrixrun.cell.driver import implied_driver
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import ValueType
 from matrixrun.core.errors import ConfigError, spelling_hint
@@ -96,7 +97,7 @@ class Resolver:
             else:
                 return self.names.get(key, default)
         if found is None and key == "driver":
-            return _implied_driver(self.config)
+            return implied_driver(self.config)
         return self.resolve(found)
 
     def resolve(self, value: Any) -> Any:
@@ -196,14 +197,6 @@ class Resolver:
             return GrammarVisitor(lambda name, _: self._dereference(name, node, key), call, None).visit(tree)
         except (OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
             raise ConfigError(node.where, f"cannot resolve {node.display}: {error}", _ESCAPE_HINT) from None
-
-
-def _implied_driver(config: Mapping[str, Any]) -> str:
-    if config["command"]:
-        return "command"
-    if config["function"]:
-        return "python"
-    return "pytest" if config["pytest"]["tests"] or config["pytest"]["test"] else "vllm"
 
 
 def _read_environment(node: SourceValue, name: Any, default: Any = _ABSENT) -> str | None:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import difflib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from matrixrun.cell.driver import BUILT_IN, driver_names
 from matrixrun.config import value_types
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, ValueType, choice, list_of, optional
@@ -18,17 +18,6 @@ from matrixrun.core.settings import Settings
 
 CELL_GROUPS = ("model", "parallel", "engine", "workload")
 GROUPS = (*CELL_GROUPS, "cluster")
-
-# The key that each built-in driver requires. Drivers from other packages check their own.
-DRIVERS: dict[str, str | None] = {
-    "vllm": "model.id",
-    "ray_data": "model.id",
-    "vllm_serve": "model.id",
-    "transformers": "model.id",
-    "python": "function",
-    "pytest": None,
-    "command": "command",
-}
 
 
 @dataclass(frozen=True)
@@ -54,17 +43,10 @@ class Key:
         return self.name.endswith("**")
 
 
-@functools.cache
-def _installed_drivers() -> frozenset[str]:
-    from importlib.metadata import entry_points
-
-    return frozenset(entry_points(group="matrixrun.drivers").names)
-
-
 def _read_driver(node: SourceValue, key: str) -> str:
     name: str = TEXT.read(node, key)
-    if name not in DRIVERS and name not in _installed_drivers():
-        node.fail(f"there is no driver {name!r}", spelling_hint(name, {*DRIVERS, *_installed_drivers()}))
+    if name not in BUILT_IN and name not in driver_names():
+        node.fail(f"there is no driver {name!r}", spelling_hint(name, driver_names()))
     return name
 
 
@@ -82,7 +64,7 @@ _READERS = {
     "argument": value_types.ARGUMENT,
     "as_typed": value_types.AS_TYPED,
     # The driver may be left unset in a suite, though a resolved config always has one.
-    "driver": optional(ValueType(_read_driver, {"type": "string", "examples": list(DRIVERS)}, is_text=True)),
+    "driver": optional(ValueType(_read_driver, {"type": "string", "examples": list(BUILT_IN)}, is_text=True)),
     "command": value_types.COMMAND,
     "function": value_types.pattern("module:name", r"[\w./-]+:[\w.]+"),
     "retry_kind": choice(*KINDS, "any"),

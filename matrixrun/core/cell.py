@@ -74,10 +74,6 @@ class Cell:
         return config
 
 
-def has_model(config: Config) -> bool:
-    return config["driver"] not in ("command", "python", "pytest")
-
-
 def lookup(config: Config, key: str) -> Any:
     found: Any = config
     for part in key.split("."):

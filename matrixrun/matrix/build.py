@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, Resolver
 from matrixrun.config.layer import UNSET, Assignment, Layer, keys_overlap, with_path_set
@@ -85,7 +86,7 @@ class Builder:
         """One, or none if the point is excluded, or one for each test that pytest finds there."""
         stack = self._stack(steps)
         view, exclude = stack[-1], self.grid.exclude
-        if view.resolver.get("driver") == "pytest" and view.resolver.get(AXIS) is None:
+        if driver_traits(view.resolver.get("driver")).collects_tests and view.resolver.get(AXIS) is None:
             if exclude and not product.included and matches(exclude, view.value_before_collection):
                 return []
             tests = self.collection.steps(view.resolved(), self.place(steps, product, "pytest.tests"))
@@ -218,7 +219,7 @@ def _difference(before: Config, after: Config, prefix: str = "") -> dict[str, An
 
 def _mistake(config: Config) -> tuple[str, str, str] | None:
     """The key, the problem and a hint, if no driver could run or judge this config."""
-    need = keys.DRIVERS.get(config["driver"])
+    need = driver_traits(config["driver"]).required_key
     if need and not lookup(config, need):
         what = need.removesuffix(".id")
         hint = f"set `{what}`" + (", or a `command` or a `function`" if what == "model" else "")

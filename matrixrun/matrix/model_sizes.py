@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing.gpu_budget import draft_model
 from matrixrun.cell.sizing.model_config import overridden, sizes_of
 from matrixrun.cell.sizing.shape import SIZES
-from matrixrun.core.cell import Cell, Config, has_model
+from matrixrun.core.cell import Cell, Config
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_files import ModelFiles, Source, read_models
 
@@ -45,7 +46,7 @@ def _forms(cell: Cell) -> list[Config]:
 
 def _key(config: Config) -> _Key:
     """Equal for configs whose models have the same sizes, and None if nothing needs to be read."""
-    if not has_model(config):
+    if not driver_traits(config["driver"]).needs_model:
         return None
     model, engine = config["model"], config["engine"]
     has_budget = config["resources"]["gpu_memory"] and config["device"] != "cpu"

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 from matrixrun.cell import main as cell
 from matrixrun.cell import processes
+from matrixrun.cell.driver import SHARED_SERVER_DRIVER
 from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node.folders import identity
 from matrixrun.node.process_spec import ProcessSpec, line_of
@@ -129,7 +130,7 @@ def _supervise(
 def _preload(spec: dict[str, Any]) -> str | None:
     """Do the imports. Returns why forks of this process cannot be cells, if they cannot."""
     if spec["config"] is None:
-        cell.preload({"driver": "python"})
+        cell.preload({"driver": SHARED_SERVER_DRIVER})
         return None
     sys.path[:0] = spec["paths"]
     try:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matrixrun.cell import main as cell
-from matrixrun.core.cell import Config, digest, has_model
+from matrixrun.cell.driver import Driver, driver_traits
+from matrixrun.core.cell import Config, digest
 from matrixrun.core.secrets import find_secrets
 from matrixrun.node import env_vars
 from matrixrun.node.environments import find_tool
@@ -20,7 +21,7 @@ _PREPARATION_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
 
 
 def can_start_warm(config: Config) -> bool:
-    return config["start"] == "warm" and config["driver"] not in ("command", "pytest")
+    return config["start"] == "warm" and driver_traits(config["driver"]).supports_warm_start
 
 
 class Launcher:
@@ -36,7 +37,12 @@ class Launcher:
         if "PYTHONPATH" in env:
             env["PYTHONPATH"] = env_vars.python_path(self._setup, (), env)
         # With no imports to get wrong, one server can serve cells whose variables differ.
-        if not has_model(config) and not config["environment"]["preload"]:
+        traits = driver_traits(config["driver"])
+        if (
+            not traits.needs_model
+            and traits.preload is Driver.preload
+            and not config["environment"]["preload"]
+        ):
             return ServerSpec(python=python, variables=env_vars.read_at_start(env))
         needed = {key: config[key] for key in ("driver", "device", "env")}
         needed["environment"] = {"preload": config["environment"]["preload"]}
@@ -50,7 +56,7 @@ class Launcher:
         scratch, stem = f"{setup.work}/{order.id}", self.stem(order)
         paths = self._paths(config)
         attempt = order.task == "attempt"
-        if attempt and config["driver"] == "command":
+        if attempt and driver_traits(config["driver"]).runs_command:
             command = config["command"]
         return ProcessSpec(
             command=command or [python, "-m", "matrixrun.node.entry", order.task],

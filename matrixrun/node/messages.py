@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from matrixrun.cell.compile_ids import CompileIds
 from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
-from matrixrun.core.compile_ids import CompileIds
 
 
 @dataclass(frozen=True, kw_only=True)

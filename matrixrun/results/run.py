@@ -3,9 +3,11 @@
 import datetime
 from dataclasses import dataclass, field
 
+from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ExitCode
 from matrixrun.results.verdict import Judgement, judge, judge_skip
 
@@ -34,6 +36,11 @@ class CellRecord:
     last_number: int = 0  # The number of the latest attempt, which may still be running.
     finished: bool = False
     trend: str = ""  # What the history shows, such as "flaky in 3 of 20 runs".
+
+    @property
+    def traits(self) -> type[Driver]:
+        """The traits of the cell's driver."""
+        return driver_traits(CellConfig(self.cell.config).driver)
 
 
 class Run:

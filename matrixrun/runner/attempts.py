@@ -4,8 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt
-from matrixrun.core.cell import Cell, has_model
+from matrixrun.core.cell import Cell
 from matrixrun.core.machine import Facts
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import TaskRequest, TaskResult
@@ -31,7 +32,7 @@ def build_attempt(
     underway: RunningAttempt, ended: TaskResult, folder: Path, may_be_displaced: bool
 ) -> Attempt:
     order, ending, cause, notes = underway.order, ended.ending, ended.cause, ended.notes
-    if ending == "passed" and has_model(order.config):
+    if ending == "passed" and driver_traits(order.config["driver"]).needs_model:
         cause = run_checks(order.config, folder / order.stem, ended.metrics)
         ending = "failed" if cause else ending
     elif (

@@ -4,8 +4,9 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 
-from matrixrun.core.cell import Cell, has_model
-from matrixrun.core.compile_ids import CompileIds, compile_ids
+from matrixrun.cell.compile_ids import CompileIds, compile_ids
+from matrixrun.cell.driver import driver_traits
+from matrixrun.core.cell import Cell
 from matrixrun.scheduler.job import Job
 
 
@@ -18,7 +19,11 @@ def compile_each_config_early(jobs: Mapping[str, Job], cells: Mapping[str, Cell]
     groups: dict[CompileIds, list[Job]] = defaultdict(list)
     for job in jobs.values():
         cell = cells[job.key]
-        if job.demand.gpu_memory and has_model(cell.config) and cell.config.get("compile_cache") != "private":
+        if (
+            job.demand.gpu_memory
+            and driver_traits(cell.config["driver"]).needs_model
+            and cell.config.get("compile_cache") != "private"
+        ):
             groups[compile_ids(cell.suite, cell.config)].append(job)
     # A larger cell would take the room of many others, and the schedule has placed it with care.
     smallest = min((group[0].demand.gpu_bytes for group in groups.values()), default=0)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from matrixrun.cell.compile_ids import compile_ids
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cluster.interface import (
     Cluster,
     ClusterEvent,
@@ -19,8 +21,7 @@ from matrixrun.cluster.interface import (
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Cell, Config, assign, has_model
-from matrixrun.core.compile_ids import compile_ids
+from matrixrun.core.cell import Cell, Config, assign
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
 from matrixrun.node.launch import can_start_warm
@@ -305,6 +306,6 @@ class Dispatcher:
 def _with_budget(config: Config, budget: int | None) -> Config:
     """An engine limits itself to what was booked for it, which `auto` or a retry may have changed."""
     stated = config["resources"]["gpu_memory"]
-    if stated != budget and (has_model(config) or stated == "auto"):
+    if stated != budget and (driver_traits(config["driver"]).needs_model or stated == "auto"):
         return assign(config, "resources.gpu_memory", budget)
     return config

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from matrixrun.cell.driver import BadDriver, driver_of
+from matrixrun.cell.driver import BadDriver, driver_of, driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.config.load import LoadedConfig, load
 from matrixrun.config.search_path import conf_dirs
-from matrixrun.core.cell import digest, has_model
+from matrixrun.core.cell import digest
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
@@ -59,8 +59,7 @@ class RunRequest:
     def _ask_drivers(self, matrix: Matrix) -> None:
         for cell in matrix.cells:
             try:
-                if has_model(cell.config):
-                    driver_of(dict(cell.config)).validate(dict(cell.config))
+                driver_of(cell.config).validate(dict(cell.config))
             except BadDriver as error:
                 raise ConfigError(find_origin(self.request, cell, "driver"), str(error)) from error
             except WorkloadError as error:
@@ -69,7 +68,7 @@ class RunRequest:
 
     def _validate_workloads(self, matrix: Matrix) -> None:
         seen: set[object] = set()
-        for cell in (cell for cell in matrix.cells if has_model(cell.config)):
+        for cell in (cell for cell in matrix.cells if driver_traits(cell.config["driver"]).needs_model):
             driver, workload = cell.config["driver"], cell.config["workload"]
             # Cells mostly share one workload object, and hashing it for each would double a plan's time.
             if (driver, id(workload)) in seen:

@@ -8,9 +8,10 @@ from typing import Any
 
 import tenacity
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt, fast_paths_dropped
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config, has_model
+from matrixrun.core.cell import Config
 from matrixrun.diagnose.signature import signature
 from matrixrun.results.rule_status import RuleStatus, active_rules, matches_cause
 
@@ -57,17 +58,21 @@ def next_start(attempts: Sequence[Attempt], config: Config) -> Start:
 
 
 def _failed_to_start(attempt: Attempt, config: Config) -> bool:
-    # Ray Data loads its engines in new interpreters, however the cell was started.
-    phases = ("start",) if config["driver"] == "ray_data" else ("start", "load")
+    traits = driver_traits(config["driver"])
     own_fault = attempt.ending != "error" or _is(attempt, SUPERVISOR_LOST)
-    return has_model(config) and attempt.cause is not None and attempt.phase in phases and own_fault
+    return (
+        traits.needs_model
+        and attempt.cause is not None
+        and attempt.phase in traits.warm_start_phases
+        and own_fault
+    )
 
 
 def _may_be_due_to_cache(attempt: Attempt, config: Config) -> bool:
     cause, seeded = attempt.cause, attempt.seeded and config.get("compile_cache") == "seeded"
     if not seeded or cause is None or attempt.ending == "error" or cause.kind in _NOT_DUE_TO_CACHE:
         return False
-    if not has_model(config):
+    if not driver_traits(config["driver"]).needs_model:
         return attempt.ending == "failed"
     # An engine reads its cache while it loads. To retry its later failures would let races pass as flaky.
     return attempt.phase in ("start", "load") or cause.kind == "compile"

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.gpu_budget import gpu_budget
-from matrixrun.core.cell import has_model
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import format_size
 
-_SECONDS_WITHOUT_MODEL = {"command": 10.0, "python": 10.0, "pytest": 30.0}
-_ENGINE_START_SECONDS = 60.0
 _SECONDS_PER_GIB = 4.0
 
 
@@ -39,7 +37,7 @@ class Demand:
 
 def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     """`nodes` are where the cell may run. Without them, it is sized for the largest cards and hosts."""
-    resources, is_model = config.resources, has_model(config.raw)
+    resources, is_model = config.resources, driver_traits(config.driver).needs_model
     gpus, cpus, host = 0, 1, 0
     on_gpus = is_model and (config.device != "cpu" or config.model.needs_gpu)
     if is_model:
@@ -103,16 +101,17 @@ def estimate_seconds(config: CellConfig) -> float:
     """Seconds. Without `estimate` it is a rough guess, which serves to put large models first."""
     if config.estimate is not None:
         return float(config.estimate)
-    if not has_model(config.raw):
-        return _SECONDS_WITHOUT_MODEL[config.driver]
-    return float(round(_ENGINE_START_SECONDS + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
+    traits = driver_traits(config.driver)
+    if not traits.needs_model:
+        return traits.default_estimate
+    return float(round(traits.default_estimate + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
 
 
 def why_unfit(
     config: CellConfig, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings
 ) -> str | None:
     """Why the cell can never run on these nodes, with the numbers, or None if it can."""
-    if not has_model(config.raw):
+    if not driver_traits(config.driver).needs_model:
         return why_no_room(demand, nodes)
     reason = _why_indivisible(config) or why_no_room(demand, nodes)
     if reason is None and demand.gpu_memory is not None:
@@ -152,8 +151,8 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
 def _why_indivisible(config: CellConfig) -> str | None:
     model, tp, pp = config.model, config.parallel.tp, config.parallel.pp
     heads, kv_heads, layers = model.heads, model.kv_heads, model.layers
-    if config.driver == "transformers" and config.parallel.world_size > 1:
-        return "the driver transformers runs a model on one device, so it has no tp or pp"
+    if driver_traits(config.driver).single_device and config.parallel.world_size > 1:
+        return f"the driver {config.driver} runs a model on one device, so it has no tp or pp"
     if heads and heads % tp:
         return f"the model's {heads} attention heads are not divisible by tp={tp}"
     # vLLM splits KV heads between the ranks, or copies them when there are fewer than ranks.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from matrixrun.core.cell import has_model
+from matrixrun.cell.driver import driver_traits
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
@@ -28,7 +28,11 @@ class Saving:
 
 def takes_whole_gpus(config: CellConfig) -> bool:
     """Whether this is a model on GPUs for which the suite sets no budget."""
-    return has_model(config.raw) and config.device != "cpu" and config.resources.gpu_memory is None
+    return (
+        driver_traits(config.driver).needs_model
+        and config.device != "cpu"
+        and config.resources.gpu_memory is None
+    )
 
 
 def estimate_saving(

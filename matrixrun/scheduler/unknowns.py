@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing import gpu_budget
-from matrixrun.core.cell import has_model
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
@@ -25,7 +25,7 @@ class Unknowns:
 
     def add(self, config: CellConfig, demand: Demand) -> None:
         """Records a cell that is going to run with this demand."""
-        if not has_model(config.raw) or not (name := config.model.id):
+        if not driver_traits(config.driver).needs_model or not (name := config.model.id):
             return
         is_auto = demand.gpus and config.resources.gpu_memory == "auto"
         if is_auto and demand.gpu_memory is None and not needs_whole_gpus(config):

@@ -37,7 +37,7 @@ class Echo(ModelDriver):
         seen = [self.gpus, os.environ["VLLM_PORT"], up, batch.sampling.get("logprobs")]
         return [Answer(row=row.number, text=json.dumps(seen), token_ids=[1]) for row in batch.rows]
 """
-SCRIPT = f"from matrixrun.cell import driver; driver._BUILT_IN['echo'] = 'echo:Echo'; {COLD}"
+SCRIPT = f"from matrixrun.cell import driver; driver.BUILT_IN['echo'] = 'echo:Echo'; {COLD}"
 ENV = {"CUDA_VISIBLE_DEVICES": "a,b,c,d", "MATRIXRUN_PORT": "20000", "VLLM_PORT": "20020"}
 
 

@@ -25,6 +25,10 @@ class Attributes(dict[str, Any]):
 
 
 class Python(Driver):
+    needs_model = False
+    required_key = "function"
+    default_estimate = 10.0
+
     def run(self, config: Config) -> Metrics:
         try:
             _call(config["function"], with_attributes(config))

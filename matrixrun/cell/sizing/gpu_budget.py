@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.memory import GIB
 from matrixrun.cell.sizing.shape import Shape, count_of, shape_of
@@ -46,8 +47,8 @@ class BatchLimits(NamedTuple):
 
 def batch_limits(config: Config, gpus: Sequence[Gpu] = ()) -> BatchLimits:
     """Returns the stated limits, or else the highest of vLLM's defaults for these cards."""
-    engine, serves = config["engine"], config["driver"] == "vllm_serve"
-    if config["driver"] == "ray_data":
+    engine, serves = config["engine"], driver_traits(config["driver"]).memory_model == "vllm_api_server"
+    if driver_traits(config["driver"]).memory_model == "vllm_engine":
         # Ray does not tell vLLM how the engine is used, so it gets the same defaults on every card.
         tokens, sequences = 2048, 128
     elif gpus and all(map(_has_small_defaults, gpus)):
@@ -107,7 +108,7 @@ def terms(config: Config, limits: BatchLimits) -> dict[str, int]:
     """The bytes that one rank takes beside its KV cache, by what they are for."""
     shape = shape_of(config["model"])
     weights = memory.loaded_weights(config, config["model"]) / memory.shards_of(config)
-    if config["driver"] == "transformers":
+    if driver_traits(config["driver"]).memory_model == "torch":
         return {
             "weights": int(weights * _SPLIT_WEIGHT_MARGIN),
             "context": _CUDA_CONTEXT,

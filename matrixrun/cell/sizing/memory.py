@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing.shape import count_of, shape_of, width_of
 from matrixrun.core.cell import Config
 
@@ -39,7 +40,11 @@ def loaded_weights(config: Config, model: Mapping[str, Any]) -> int:
 
 def value_width(config: Config) -> int:
     """The bytes of one activation. Left to itself, vLLM loads float32 weights as 16 bits."""
-    default = width_of(config["model"]["dtype"]) if config["driver"] == "transformers" else None
+    default = (
+        width_of(config["model"]["dtype"])
+        if driver_traits(config["driver"]).memory_model == "torch"
+        else None
+    )
     return width_of(config["engine"].get("dtype")) or default or 2
 
 
@@ -71,7 +76,9 @@ def kv_cache_bytes(config: Config, rows: int | None = None) -> int | None:
     rows = min(rows or config["workload"]["rows"] or _MAX_ROWS_AT_ONCE, _MAX_ROWS_AT_ONCE)
     rows = min(rows, count_of(engine.get("max_num_seqs")) or rows)
     # transformers cannot make rows wait for room in the cache, so each gets the length that was stated.
-    in_full = config["driver"] == "transformers" and count_of(engine.get("max_model_len"))
+    in_full = driver_traits(config["driver"]).memory_model == "torch" and count_of(
+        engine.get("max_model_len")
+    )
     tokens = max(_USUAL_TOKENS, length, rows * (in_full or _known_row_length(config["workload"])))
     return token * (min(tokens, rows * length) + _SPARE_TOKENS)
 
@@ -89,7 +96,9 @@ def gpu_replica_host_bytes(config: Config) -> int:
     """The host memory of one replica that runs on GPUs. Its weights pass through the page cache only."""
     offloaded = config["engine"].get("cpu_offload_gb")
     rank = _GPU_RANK_ON_HOST + (int(offloaded * GIB) if isinstance(offloaded, int | float) else 0)
-    return ranks_of(config) * rank + (0 if config["driver"] == "transformers" else _FRONT_END)
+    return ranks_of(config) * rank + (
+        0 if driver_traits(config["driver"]).memory_model == "torch" else _FRONT_END
+    )
 
 
 def max_replicas(config: Config) -> int:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import outputs
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import TOP_N
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row, load_batches
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config, has_model
+from matrixrun.core.cell import Config
 from matrixrun.core.events import CellCompared
 from matrixrun.results.checks.answer_checks import Mismatch, quote
 from matrixrun.results.checks.evaluate import describe_mismatches
@@ -42,7 +43,7 @@ def compare_answers(config: Config, actual: Sequence[Answer], expected: Sequence
     """Describe how the cell's answers differ from the baseline's, or return None if they agree."""
     actual_rows = {answer.row: answer for answer in actual}
     expected_rows = {answer.row: answer for answer in expected}
-    settings = parse_checks(config["workload"]) if has_model(config) else {}
+    settings = parse_checks(config["workload"]) if driver_traits(config["driver"]).needs_model else {}
     numbers = sorted({*actual_rows, *expected_rows})
     mismatches = {n: _compare_answer(settings, actual_rows.get(n), expected_rows.get(n)) for n in numbers}
     rows = _load_rows(config) if any(mismatches.values()) else {}
@@ -75,7 +76,7 @@ def _load_answers(record: CellRecord | None, folder: Path, subject: str) -> list
 def _load_rows(config: Config) -> dict[int, Row]:
     """Load the rows, only to quote their prompts. If their file is gone, the mismatch is still reported."""
     try:
-        batches = load_batches(config["workload"]) if has_model(config) else []
+        batches = load_batches(config["workload"]) if driver_traits(config["driver"]).needs_model else []
     except WorkloadError:
         return {}
     return {row.number: row for batch in batches for row in batch.rows}

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import outputs
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Batch, Row, load_batches
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config, has_model
+from matrixrun.core.cell import Config
 from matrixrun.core.errors import spelling_hint
 from matrixrun.core.units import format_size
 from matrixrun.results.checks import answer_checks
@@ -36,7 +37,7 @@ def run_checks(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause
 
 def validate_workload(config: Config) -> tuple[str, str, str | None] | None:
     """Return (key, problem, hint) for the first error in `workload`, or None if it is valid."""
-    if not has_model(config):
+    if not driver_traits(config["driver"]).needs_model:
         return None
     try:
         batches = load_batches(config["workload"])

@@ -23,8 +23,6 @@ _GPU_STEP = 2**28
 _GPU_MARGIN = 1.2
 # An engine's CUDA context comes on top of the budget that it is given.
 _OVERSHOOT = 2**30
-# These turn any budget into KV cache, so their peak tells what they were given and not what they need.
-_FILL_THEIR_BUDGET = ("vllm", "vllm_serve", "ray_data")
 
 
 def with_run(history: History, run: Run, name: str) -> History:
@@ -92,7 +90,7 @@ def _brief(cause: Cause, secrets: Mapping[str, str]) -> Cause:
 def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
     """Once measured it stands until it proves too small, since a cell may take what it is told it has."""
     config = record.cell.config
-    if config["resources"]["gpu_memory"] != "auto" or config["driver"] in _FILL_THEIR_BUDGET:
+    if config["resources"]["gpu_memory"] != "auto" or record.traits.fills_gpu_budget:
         return None
     peak = _peak([each for each in record.attempts if each.ending == "passed"], "peak_gpu_memory")
     ran_out = any(each.counts and each.cause and each.cause.kind == "oom" for each in record.attempts)

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.drivers.vllm.offline import Vllm
 from matrixrun.cell.sizing.memory import max_replicas
 from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
@@ -74,7 +75,7 @@ def write_report(result: ShrinkResult, folder: Path) -> str:
     config = result.cell.config
     secrets = Secrets(cells=[result.cell])
     files = {"suite.yaml": yaml.safe_dump(secrets.mask(_minimal_suite(result)), sort_keys=False, width=1000)}
-    if config["driver"] == "vllm":
+    if driver_traits(config["driver"]).has_repro_script:
         files["repro.py"] = repro_script(config)
     files["report.md"] = _markdown(result, files)
     files = secrets.mask(files)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from matrixrun.cell.driver import driver_of
+from matrixrun.cell.driver import driver_of, driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.workload.rows import load_batches
 from matrixrun.config import keys
 from matrixrun.config.layer import Layer, read_deletion, read_layer
 from matrixrun.config.load import LoadedConfig
 from matrixrun.config.source_value import SourceValue
-from matrixrun.core.cell import Cell, Config, has_model, lookup
+from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.build import Builder
 from matrixrun.matrix.grid import Step, grids
@@ -25,7 +25,6 @@ from matrixrun.results.checks.evaluate import validate_workload
 
 _ORIGIN = "shrink"
 _REDUCIBLE_PREFIXES = ("engine.", "ray_data.", "vars.", "env.", "parallel.", "workload.")
-_VLLM_WRAPPERS = ("ray_data", "vllm_serve")
 # These are never removed: without them an engine takes nearly all memory, which on a CPU is the host's.
 MEMORY_KEYS = ("engine.kv_cache_memory_bytes", "engine.gpu_memory_utilization", "env.VLLM_CPU_KVCACHE_SPACE")
 
@@ -67,16 +66,16 @@ class CellReducer:
             (cell,) = Builder(grid, self._request, self._device, self._rulebook).cells(steps, self._product)
         except ConfigError:
             return None
-        if has_model(cell.config) and not _is_runnable(cell.config):
+        if driver_traits(cell.config["driver"]).needs_model and not _is_runnable(cell.config):
             return None
         return replace(cell, config=cell.config_with(self._workarounds), rules=(), patches={})
 
     def reductions_from(self, cell: Cell) -> dict[str, list[Reduction]]:
         """Return the possible reductions of each setting, the largest first."""
         by_key = {key: list(self._reduce_key(key, value)) for key, value in _reducible_settings(cell).items()}
-        if cell.config["driver"] in _VLLM_WRAPPERS:
-            by_key["driver"] = [_set_to("driver", "vllm")]
-        if has_model(cell.config) and (rows := _row_count(cell.config)) > 1:
+        if simpler := driver_traits(cell.config["driver"]).simpler_driver:
+            by_key["driver"] = [_set_to("driver", simpler)]
+        if driver_traits(cell.config["driver"]).needs_model and (rows := _row_count(cell.config)) > 1:
             fewer = [_set_to("workload.rows", count) for count in dict.fromkeys((1, (rows + 1) // 2))]
             by_key["workload.rows"] = [*fewer, *by_key.get("workload.rows", ())]
         if models := list(self._along_axis("model", cell.value("model"))):

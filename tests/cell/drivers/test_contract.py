@@ -87,7 +87,7 @@ def attempt_of(outcome, driver):
 
 
 def test_no_driver_is_left_out():
-    assert {*WITH_A_MODEL, *WITHOUT} == {"command", *drivers._BUILT_IN}
+    assert {*WITH_A_MODEL, *WITHOUT} == set(drivers.BUILT_IN)
 
 
 @pytest.mark.parametrize("driver", [*WITH_A_MODEL, *WITHOUT])

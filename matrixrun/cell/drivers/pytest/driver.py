@@ -7,6 +7,11 @@ from matrixrun.cell.driver import Config, Driver, Metrics
 
 
 class Pytest(Driver):
+    needs_model = False
+    default_estimate = 30.0
+    supports_warm_start = False
+    collects_tests = True
+
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("pytest",)
 

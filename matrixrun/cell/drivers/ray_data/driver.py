@@ -35,6 +35,12 @@ _UNTIL_THE_CELL_TIMES_OUT = 10**6
 
 
 class RayData(Vllm):
+    # Ray Data loads its engines in new interpreters, however the cell was started.
+    warm_start_phases = ("start",)
+    memory_model = "vllm_engine"
+    simpler_driver = "vllm"
+    has_repro_script = False
+
     def validate(self, config: Config) -> None:
         super().validate(config)
         processor_config.processor_arguments(config, load_batches(config["workload"]))

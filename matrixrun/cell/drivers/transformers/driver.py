@@ -44,6 +44,10 @@ _TASK_CLASSES = {"embed": "AutoModel", "classify": "AutoModelForSequenceClassifi
 
 
 class Transformers(ModelDriver):
+    required_key = "model.id"
+    single_device = True
+    memory_model = "torch"
+
     def validate(self, config: Config) -> None:
         stated, task = config["engine"].get("config"), config["workload"]["task"]
         if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):

@@ -24,6 +24,10 @@ _SEGMENT = re.compile(r"/dev/shm/(?:psm_\w+|\S+-cpushm_\d+)$", re.MULTILINE)
 
 
 class Vllm(ModelDriver):
+    required_key = "model.id"
+    fills_gpu_budget = True
+    has_repro_script = True
+
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm",)
 

@@ -56,6 +56,10 @@ class ServerDied(Exception):
 
 
 class VllmServe(Vllm):
+    memory_model = "vllm_api_server"
+    simpler_driver = "vllm"
+    has_repro_script = False
+
     def validate(self, config: Config) -> None:
         super().validate(config)
         for name in config["engine"]:

@@ -5,7 +5,8 @@ These digests only choose what an attempt is seeded with. A wrong guess costs ti
 
 from dataclasses import dataclass
 
-from matrixrun.core.cell import Config, digest, has_model
+from matrixrun.cell.driver import driver_traits
+from matrixrun.core.cell import Config, digest
 
 # These do not change what an engine compiles.
 _NOT_COMPILED = ("seed", "gpu_memory_utilization", "kv_cache_memory_bytes")
@@ -19,7 +20,7 @@ class CompileIds:
 
 
 def compile_ids(suite: str, config: Config) -> CompileIds:
-    if not has_model(config):
+    if not driver_traits(config["driver"]).needs_model:
         what = [config[key] for key in ("command", "function", "pytest", "vars", "env", "engine", "parallel")]
         return CompileIds(config["driver"], digest(suite)[:8], digest(what)[:12])
     engine = {name: value for name, value in config["engine"].items() if name not in _NOT_COMPILED}
