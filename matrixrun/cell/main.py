@@ -39,9 +39,10 @@ def _run(config: Config) -> Metrics:
     if not driver_traits(config["driver"]).needs_model or not config["workload"]["checks"].get("function"):
         return driver_of(config).run(config)
     from matrixrun.cell.workload import check_function
+    from matrixrun.core.config import CellConfig
 
     # Found first, so that a misspelt name costs no engine start.
-    check = check_function.prepare(config["workload"])
+    check = check_function.prepare(CellConfig(config).workload)
     metrics = driver_of(config).run(config)
     check()
     return metrics

@@ -12,6 +12,7 @@ from matrixrun.cell.outputs import Answer
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
+from matrixrun.core.config import CellConfig
 
 TOP_N = 5
 
@@ -56,7 +57,7 @@ class ModelDriver(Driver):
 
     def batches(self, config: Config) -> list[Batch]:
         """The workload, with the log-probabilities that `compare` needs."""
-        batches = load_batches(config["workload"])
+        batches = load_batches(CellConfig(config).workload)
         if config["compare"] and config["workload"]["task"] not in POOLING:
             top = config["workload"]["checks"].get("top_n") or TOP_N
             batches = [
@@ -94,7 +95,7 @@ class ModelDriver(Driver):
 
 
 def _downloads(config: Config) -> list[hub.Download]:
-    return [*hub.list_downloads(config).values(), *adapters.list_downloads(config)]
+    return [*hub.list_downloads(config).values(), *adapters.list_downloads(CellConfig(config))]
 
 
 def labels_of(config: Config) -> dict[str, str] | None:

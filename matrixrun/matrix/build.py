@@ -13,8 +13,7 @@ from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, Resolver
 from matrixrun.config.layer import UNSET, Assignment, Layer, keys_overlap, with_path_set
 from matrixrun.config.load import LoadedConfig
-from matrixrun.core.cell import Cell, Config, lookup
-from matrixrun.core.errors import ConfigError
+from matrixrun.core.cell import Cell, Config
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
 from matrixrun.matrix.grid import Grid, Product, Step
@@ -99,9 +98,6 @@ class Builder:
         plain, adjusts, pinned, view = stack
         names, config = view.resolver.names, view.resolved()
         identity = cell_id({step.name: step.term for step in steps})
-        if mistake := _mistake(config):
-            key, problem, hint = mistake
-            raise ConfigError(self.place(steps, product, key), f"cell {identity} {problem}", hint)
         changes = (*view.base.layer.rules, *[each for layer in (*adjusts, *pinned) for each in layer.rules])
         known = [
             each
@@ -215,21 +211,3 @@ def _difference(before: Config, after: Config, prefix: str = "") -> dict[str, An
         else:
             changed[prefix + name] = value
     return changed
-
-
-def _mistake(config: Config) -> tuple[str, str, str] | None:
-    """The key, the problem and a hint, if no driver could run or judge this config."""
-    need = driver_traits(config["driver"]).required_key
-    if need and not lookup(config, need):
-        what = need.removesuffix(".id")
-        hint = f"set `{what}`" + (", or a `command` or a `function`" if what == "model" else "")
-        return "driver", f"has no {what}, which the driver {config['driver']} needs", hint
-    if config["compare"]:
-        shared, phases = config["workload"]["sampling"], config["workload"]["phases"]
-        own = [phase.get("sampling") for phase in phases if isinstance(phase, dict)]
-        for sampling in (shared, *[shared | each for each in own if isinstance(each, dict)]):
-            if sampling.get("temperature") and sampling.get("top_k") != 1:
-                key = "workload.sampling.temperature" if sampling is shared else "workload.phases"
-                problem = f"has temperature {sampling['temperature']}, but compare needs greedy sampling"
-                return key, problem, "set the temperature to 0, or drop the comparison with ~compare"
-    return None

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,9 @@ class ModelFiles:
     problem: str = ""
 
 
-def read_models(sources: Iterable[Source], cwd: Path) -> dict[Source, ModelFiles]:
+def read_models(
+    sources: Iterable[Source], cwd: Path, may_ask_hub: Container[Source]
+) -> dict[Source, ModelFiles]:
     """Reads each model once. No weights are downloaded, and nothing is written to the hub's own cache."""
     found, threads = {}, []
     for source in sources:
@@ -55,7 +57,10 @@ def read_models(sources: Iterable[Source], cwd: Path) -> dict[Source, ModelFiles
             found[source] = _from_folder(folder)
             continue
         found[source], is_final = _from_caches(source)
-        if not is_final:
+        if source not in may_ask_hub:
+            if not is_final and not found[source].config:
+                found[source] = ModelFiles(problem="it is not cached, and only a run asks the hub for it")
+        elif not is_final:
             # The hub's client does not limit name lookups and retries, but a thread can be abandoned.
             threads.append(threading.Thread(target=_ask_hub, args=(source, found), daemon=True))
     deadline = time.monotonic() + _HUB_SECONDS

@@ -21,7 +21,7 @@ _DOTTED = [(name, f"model.{name}") for name in SIZES]
 _Key = tuple[Any, ...] | None
 
 
-def with_model_sizes(matrix: Matrix, cwd: Path) -> Matrix:
+def with_model_sizes(matrix: Matrix, cwd: Path, *, for_run: bool) -> Matrix:
     """Returns the matrix with the sizes filled in, and with the reason for each model that gave none."""
     keys = []
     examples: dict[_Key, Config] = {}
@@ -32,7 +32,13 @@ def with_model_sizes(matrix: Matrix, cwd: Path) -> Matrix:
     examples.pop(None, None)
     if not examples:
         return matrix
-    files = read_models({source for config in examples.values() for source in _sources(config)}, cwd)
+    sources: set[Source] = set()
+    may_ask_hub: set[Source] = set()
+    for config in examples.values():
+        sources.update(_sources(config))
+        if for_run or not all(map(config["model"].get, SIZES)):
+            may_ask_hub.update(_sources(config))
+    files = read_models(sources, cwd, may_ask_hub)
     models = {key: _model(config, files) for key, config in examples.items()}
     cells = [_filled(cell, own, models) for cell, own in zip(matrix.cells, keys, strict=True)]
     unread = {source.name: each.problem for source, each in files.items() if each.problem}

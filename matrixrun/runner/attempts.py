@@ -7,6 +7,7 @@ from pathlib import Path
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import TaskRequest, TaskResult
@@ -29,11 +30,11 @@ class RunningAttempt:
 
 
 def build_attempt(
-    underway: RunningAttempt, ended: TaskResult, folder: Path, may_be_displaced: bool
+    underway: RunningAttempt, ended: TaskResult, folder: Path, cwd: Path, may_be_displaced: bool
 ) -> Attempt:
     order, ending, cause, notes = underway.order, ended.ending, ended.cause, ended.notes
     if ending == "passed" and driver_traits(order.config["driver"]).needs_model:
-        cause = run_checks(order.config, folder / order.stem, ended.metrics)
+        cause = run_checks(CellConfig(order.config), folder / order.stem, ended.metrics, cwd)
         ending = "failed" if cause else ending
     elif (
         ending == "failed" and cause and cause.kind == "oom" and (others := _who_took_memory(underway, ended))

@@ -240,7 +240,9 @@ class Dispatcher:
         del self._running[key]
         self._packer.release(key)
         displaced = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
-        attempt = build_attempt(underway, ended, self._folder, displaced < MAX_DISPLACEMENTS)
+        attempt = build_attempt(
+            underway, ended, self._folder, Path(self._run.started.folder), displaced < MAX_DISPLACEMENTS
+        )
         self._progress.conclude(underway.cell, attempt)
 
     def _prepared(self, ended: TaskResult) -> None:
@@ -261,7 +263,10 @@ class Dispatcher:
                 underway = RunningAttempt(
                     record.cell, own, node, ended.start, self._progress.round(record.cell), Facts()
                 )
-                self._progress.conclude(record.cell, build_attempt(underway, ended, self._folder, False))
+                self._progress.conclude(
+                    record.cell,
+                    build_attempt(underway, ended, self._folder, Path(self._run.started.folder), False),
+                )
 
     def _skip_by_version(self, keys: list[str], facts: Facts) -> None:
         """Before the downloads start, so that no model is fetched only to be skipped."""

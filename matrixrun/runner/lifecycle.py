@@ -61,7 +61,7 @@ class CellLifecycle:
         if baseline and not baseline.finished:
             self._awaiting.setdefault(key, []).append(record)
         else:
-            self._emit(compare_cells(record, baseline, self._folder))
+            self._emit(compare_cells(record, baseline, self._folder, Path(self._run.started.folder)))
             self._finish(record)
 
     def _finish(self, record: CellRecord) -> None:

@@ -61,10 +61,12 @@ def plan_request(selection: RunRequest) -> RunPlan:
 
 def expand_locally(selection: RunRequest) -> tuple[Matrix, Settings, tuple[Node, ...]]:
     """For this machine, or the one that `cluster.*` describes. A cluster's address is not asked."""
-    return expand_for(selection, LocalMachine.detect().nodes(selection.settings, to_run=False))
+    return expand_for(selection, LocalMachine.detect().nodes(selection.settings, to_run=False), for_run=False)
 
 
-def expand_for(selection: RunRequest, nodes: tuple[Node, ...]) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+def expand_for(
+    selection: RunRequest, nodes: tuple[Node, ...], *, for_run: bool = True
+) -> tuple[Matrix, Settings, tuple[Node, ...]]:
     device = choose_device(selection.settings, nodes)
     matrix, settings = selection.matrix(device), dataclasses.replace(selection.settings, device=device)
     # A cell that is named always runs, or the rerun command of a shard's cell would run nothing.
@@ -75,7 +77,7 @@ def expand_for(selection: RunRequest, nodes: tuple[Node, ...]) -> tuple[Matrix, 
     if settings.shard:
         matrix = select_shard(matrix, settings.shard)
     # Sizes are read last, so that every machine makes the same shards, whether it reaches the hub or not.
-    return with_model_sizes(matrix, selection.cwd), settings, nodes
+    return with_model_sizes(matrix, selection.cwd, for_run=for_run), settings, nodes
 
 
 def make_plan(

@@ -123,7 +123,6 @@ def test_a_value_is_read_alike_in_a_file_and_on_the_command_line(project, key, t
         ("parallel.replicas: {min: 3, max: 2}", "above max"),
         ("engine.tensor_parallel_size: 2", "parallel.tp"),
         ("driver: vlm", "'vllm'"),
-        ("driver: python", "has no function"),
         ("model: smolvlmm", "'smolvlm'"),
         ("function: job.py", "module:name"),
         ("retry.kinds: [oomm]", "'oom'"),

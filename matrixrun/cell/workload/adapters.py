@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import hub
-from matrixrun.cell.driver import Config
 from matrixrun.cell.sizing.model_config import text_config, text_section
 from matrixrun.cell.workload.rows import load_batches
+from matrixrun.core.config import CellConfig
 
 _RANDOM = re.compile(r"random(?:-(\d+))?")
 _RANK = 8
@@ -19,13 +19,13 @@ _RANK = 8
 _STRENGTH = 1.0
 
 
-def adapter_folders(config: Config) -> dict[str, str]:
+def adapter_folders(config: CellConfig) -> dict[str, str]:
     """The folder of each adapter, by the name that rows give it, in the order in which they do."""
     folders = {}
     for name in _names(config):
         if match := _RANDOM.fullmatch(name):
             folders[name] = tempfile.mkdtemp(prefix=f"{name}-")
-            write_random(Path(folders[name]), hub.model_config(config), seed=int(match[1] or 0))
+            write_random(Path(folders[name]), hub.model_config(dict(config.raw)), seed=int(match[1] or 0))
         elif hub.is_repository(name):
             folders[name] = hub.locate(_download(config, name)) or name
         else:
@@ -33,9 +33,9 @@ def adapter_folders(config: Config) -> dict[str, str]:
     return folders
 
 
-def list_downloads(config: Config) -> list[hub.Download]:
+def list_downloads(config: CellConfig) -> list[hub.Download]:
     # Only then are the rows worth reading, which is slow for every cell of a large matrix.
-    names = _names(config) if config["engine"].get("enable_lora") else []
+    names = _names(config) if config.engine.get("enable_lora") else []
     return [
         _download(config, name) for name in names if hub.is_repository(name) and not _RANDOM.fullmatch(name)
     ]
@@ -73,10 +73,10 @@ def _language_model(model: dict[str, Any]) -> str:
     return "language_model.model" if text_section(model) is not model else "model"
 
 
-def _names(config: Config) -> list[str]:
-    rows = (row for batch in load_batches(config["workload"]) for row in batch.rows)
+def _names(config: CellConfig) -> list[str]:
+    rows = (row for batch in load_batches(config.workload) for row in batch.rows)
     return list(dict.fromkeys(row.adapter for row in rows if row.adapter))
 
 
-def _download(config: Config, name: str) -> hub.Download:
-    return hub.Download(name, None, ("*.safetensors", "*.bin"), config["engine"].get("download_dir"))
+def _download(config: CellConfig, name: str) -> hub.Download:
+    return hub.Download(name, None, ("*.safetensors", "*.bin"), config.engine.get("download_dir"))

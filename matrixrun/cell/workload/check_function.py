@@ -7,16 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from matrixrun.cell import outputs
-from matrixrun.cell.driver import Config, Failed, resolve
+from matrixrun.cell.driver import Failed, resolve
 from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.cause import Cause
+from matrixrun.core.config import WorkloadConfig
 
 _SHOWN_CHARACTERS = 300
 
 
-def prepare(workload: Config) -> Callable[[], None]:
+def prepare(workload: WorkloadConfig) -> Callable[[], None]:
     """Call what it gives once the answers are stored."""
-    reference = workload["checks"]["function"]
+    reference = workload.checks["function"]
     function = resolve(reference)
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"{reference} must be a plain function, or its body would not run")

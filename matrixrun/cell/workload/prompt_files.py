@@ -24,7 +24,7 @@ _MAX_LINES_ABOVE_HEADER = 20
 _FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 
 
-def read_entries(key: str, path: Path) -> Entries:
+def read_entries(key: str, path: Path, cwd: Path) -> Entries:
     """Each row as it was written, after its place as `file:line`."""
     suffix = path.suffix.lower()
     if suffix in _SPREADSHEETS:
@@ -32,7 +32,7 @@ def read_entries(key: str, path: Path) -> Entries:
     if suffix not in _SUFFIXES:
         problem = f"{str(path)!r} is no {', '.join(_SUFFIXES)} file; to give prompts here, write a list"
         raise WorkloadError(key, problem)
-    text = _text(key, path)
+    text = _text(key, path, cwd)
     # A spreadsheet's "Unicode text" is a table with tabs.
     if suffix == ".txt" and "prompt" not in _names(text.lstrip().partition("\n")[0], "\t"):
         return ((f"{path}:{number}", line) for number, line in _lines(text))
@@ -41,10 +41,10 @@ def read_entries(key: str, path: Path) -> Entries:
     return _records(key, path, text) if suffix.startswith(".json") else _table(key, path, text)
 
 
-def _text(key: str, path: Path) -> str:
+def _text(key: str, path: Path, cwd: Path) -> str:
     try:
-        raw = path.read_bytes()
-        text = raw.decode(_encoding(raw))
+        raw = (cwd / path).read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise WorkloadError(key, f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -54,12 +54,6 @@ def _text(key: str, path: Path) -> str:
         raise WorkloadError(key, f"{problem}, which a spreadsheet calls CSV UTF-8") from None
     # Files that were joined have a byte order mark where each began.
     return re.sub(r"(?m)^\ufeff", "", re.sub(r"\r\n?", "\n", text))
-
-
-def _encoding(raw: bytes) -> str:
-    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return "utf-32" if raw[2:4] == b"\0\0" else "utf-16"
-    return "utf-16-le" if raw[1:2] == b"\0" else "utf-16-be" if raw[:1] == b"\0" else "utf-8"
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

@@ -14,11 +14,13 @@ from typing import Any
 from matrixrun.cell.mistakes import WorkloadError, require_keys, texts_of, whole
 from matrixrun.cell.workload.generators import generate
 from matrixrun.cell.workload.prompt_files import ROW_KEYS, read_entries
+from matrixrun.core.config import CellConfig, WorkloadConfig
 
 POOLING = ("embed", "classify")
 TASKS = ("generate", "chat", *POOLING)
 SAMPLING = {"temperature": 0.0, "max_tokens": 32}
 _PHASE_KEYS = ("data", "rows", "sampling", "repeat")
+_CWD = "cwd"  # The entry that `with_cwd` adds to a workload.
 _URLS = ("data:", "http://", "https://")
 
 
@@ -78,24 +80,33 @@ class Batch:
     sampling: Mapping[str, Any]
 
 
-def load_batches(workload: Mapping[str, Any]) -> list[Batch]:
-    task = workload["task"]
+def with_cwd(config: CellConfig, cwd: Path) -> CellConfig:
+    """Return a copy of the config for which `load_batches` finds relative paths from `cwd`.
+
+    A cell's process runs in that folder, but the runner's may not. The folder is put into the config so that
+    it also reaches the drivers that load rows in `validate`. The copy must not be stored or sent to a node.
+    """
+    return CellConfig({**config.raw, "workload": {**config.workload.raw, _CWD: str(cwd)}})
+
+
+def load_batches(workload: WorkloadConfig) -> list[Batch]:
+    task, cwd = workload.task, Path(workload.raw.get(_CWD, ""))
     if task not in TASKS:
         raise WorkloadError("workload.task", f"there is no task named {task!r}", str(task), TASKS)
-    if not isinstance(workload["phases"], list):
+    if not isinstance(workload.phases, list):
         raise WorkloadError("workload.phases", "it must be a list")
-    phases: list[Any] = workload["phases"] or [{}]
+    phases: list[Any] = workload.phases or [{}]
     batches, done = [], 0
     for index, phase in enumerate(phases, 1):
         require_keys("workload.phases", f"phase {index}", phase, _PHASE_KEYS)
-        own = {**workload, **phase}
+        own = {**workload.raw, **phase}
         key = {name: "workload.phases" if name in phase else f"workload.{name}" for name in _PHASE_KEYS}
         count = None if own["rows"] is None else whole(key["rows"], "rows", own["rows"])
-        rows = _rows(key["data"], own["data"], count, task)
-        if workload["checks"].get("adapters", True):
+        rows = _rows(key["data"], own["data"], count, task, cwd)
+        if workload.checks.get("adapters", True):
             rows += _without_adapters(rows)
         defaults = {} if task in POOLING else SAMPLING
-        sampling = _sampling(key["sampling"], {**defaults, **workload["sampling"]}, own["sampling"])
+        sampling = _sampling(key["sampling"], {**defaults, **workload.sampling}, own["sampling"])
         for _ in range(whole("workload.phases", "repeat", phase.get("repeat", 1))):
             numbered = tuple(replace(row, number=number) for number, row in enumerate(rows, done + 1))
             batches.append(Batch(task=task, phase=index, rows=numbered, sampling=sampling))
@@ -119,17 +130,19 @@ def _sampling(key: str, shared: Mapping[str, Any], own: Any) -> dict[str, Any]:
     return sampling
 
 
-def _rows(key: str, data: Any, count: int | None, task: str) -> list[Row]:
-    rows = [_row(key, place, entry, task) for place, entry in islice(_entries(key, data, count), count)]
+def _rows(key: str, data: Any, count: int | None, task: str, cwd: Path) -> list[Row]:
+    rows = [
+        _row(key, place, entry, task, cwd) for place, entry in islice(_entries(key, data, count, cwd), count)
+    ]
     if not rows:
         raise WorkloadError(key, f"{data} has no rows" if isinstance(data, str) else "there are no rows")
     return list(islice(cycle(rows), count or len(rows)))
 
 
-def _entries(key: str, data: Any, count: int | None) -> Iterator[tuple[str, Any]]:
+def _entries(key: str, data: Any, count: int | None, cwd: Path) -> Iterator[tuple[str, Any]]:
     """Each row as it was written, after the words for where it stands."""
     if isinstance(data, str):
-        return read_entries(key, Path(data).expanduser())
+        return read_entries(key, Path(data).expanduser(), cwd)
     if data is None or isinstance(data, Mapping):
         data = generate(key, {"generator": "openings"} if data is None else data, count)
     if not isinstance(data, list):
@@ -137,7 +150,7 @@ def _entries(key: str, data: Any, count: int | None) -> Iterator[tuple[str, Any]
     return ((f"row {number}", entry) for number, entry in enumerate(data, 1))
 
 
-def _row(key: str, place: str, entry: Any, task: str) -> Row:
+def _row(key: str, place: str, entry: Any, task: str, cwd: Path) -> Row:
     entry = {"prompt": entry} if isinstance(entry, str) else entry
     require_keys(key, place, entry, ROW_KEYS)
     prompt, messages = entry.get("prompt"), entry.get("messages") or []
@@ -160,7 +173,7 @@ def _row(key: str, place: str, entry: Any, task: str) -> Row:
     if task != "chat" and (messages or images):
         raise WorkloadError(key, f"{place} has messages or images, which need workload.task=chat")
     for image in images:
-        if not image.startswith(_URLS) and not Path(image).expanduser().is_file():
+        if not image.startswith(_URLS) and not (cwd / Path(image).expanduser()).is_file():
             raise WorkloadError(key, f"{place}: there is no image file {image}")
     return Row(prompt=prompt, messages=messages, images=images, adapter=adapter, expected=expected)
 

@@ -3,11 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row
+from matrixrun.results.checks.settings import Structure
 
 Mismatch = tuple[str, str] | None
 
@@ -19,15 +20,15 @@ def quote(text: str) -> str:
     return repr(text[:_MAX_QUOTED]) + ("..." if len(text) > _MAX_QUOTED else "")
 
 
-def check_structure(constraints: Mapping[str, Any], row: Row, answer: Answer) -> Mismatch:
+def check_structure(structure: Structure, row: Row, answer: Answer) -> Mismatch:
     """Check an answer against the `structured_outputs` of its request."""
     mismatch = None
-    if schema := constraints.get("json") or constraints.get("json_object"):
-        mismatch = _json_schema(schema, row, answer)
-    elif "regex" in constraints and not constraints["regex"].fullmatch(answer.text):
-        mismatch = f"all of it to match {quote(constraints['regex'].pattern)}", quote(answer.text)
-    elif "choice" in constraints and answer.text not in constraints["choice"]:
-        mismatch = " or ".join(map(quote, constraints["choice"])), quote(answer.text)
+    if structure.schema:
+        mismatch = _json_schema(structure.schema, row, answer)
+    elif structure.regex and not structure.regex.fullmatch(answer.text):
+        mismatch = f"all of it to match {quote(structure.regex.pattern)}", quote(answer.text)
+    elif structure.choices and answer.text not in structure.choices:
+        mismatch = " or ".join(map(quote, structure.choices)), quote(answer.text)
     if mismatch and answer.finish_reason == "length":
         return mismatch[0], f"{mismatch[1]}, cut off at workload.sampling.max_tokens"
     return mismatch

@@ -1,29 +1,28 @@
 """Compares a cell's stored answers with those of its baseline cell."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from matrixrun.cell import outputs
 from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import TOP_N
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.workload.rows import Row, load_batches
+from matrixrun.cell.workload.rows import Row, load_batches, with_cwd
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config
+from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellCompared
 from matrixrun.results.checks.answer_checks import Mismatch, quote
 from matrixrun.results.checks.evaluate import describe_mismatches
-from matrixrun.results.checks.settings import MIN_COSINE, parse_checks
+from matrixrun.results.checks.settings import MIN_COSINE, Checks, parse_checks
 from matrixrun.results.run import CellRecord
 
 _CONTEXT_CHARACTERS = 60
 _SCORE_MARGIN = 0.03
 
 
-def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path) -> CellCompared:
+def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path, cwd: Path) -> CellCompared:
     """Compare a passed cell with its baseline cell, which must have finished if it is in the run."""
     key, baseline_key = record.cell.key, record.cell.baseline or ""
     name = baseline_key.removeprefix(f"{record.cell.suite}:")
@@ -33,19 +32,20 @@ def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path)
     except _NoAnswers as missing:
         cause = Cause(type="MissingBaseline", message=str(missing), kind="mismatch")
         return CellCompared(cell=key, baseline=baseline_key, cause=cause, judged=False)
-    if problem := compare_answers(record.cell.config_with(record.attempts[-1].workarounds), actual, expected):
+    config = CellConfig(record.cell.config_with(record.attempts[-1].workarounds))
+    if problem := compare_answers(with_cwd(config, cwd), actual, expected):
         cause = Cause(type="Mismatch", message=f"{problem}; the baseline is {name}", kind="mismatch")
         return CellCompared(cell=key, baseline=baseline_key, cause=cause)
     return CellCompared(cell=key, baseline=baseline_key)
 
 
-def compare_answers(config: Config, actual: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
+def compare_answers(config: CellConfig, actual: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
     """Describe how the cell's answers differ from the baseline's, or return None if they agree."""
     actual_rows = {answer.row: answer for answer in actual}
     expected_rows = {answer.row: answer for answer in expected}
-    settings = parse_checks(config["workload"]) if driver_traits(config["driver"]).needs_model else {}
+    checks = parse_checks(config.workload) if driver_traits(config.driver).needs_model else Checks()
     numbers = sorted({*actual_rows, *expected_rows})
-    mismatches = {n: _compare_answer(settings, actual_rows.get(n), expected_rows.get(n)) for n in numbers}
+    mismatches = {n: _compare_answer(checks, actual_rows.get(n), expected_rows.get(n)) for n in numbers}
     rows = _load_rows(config) if any(mismatches.values()) else {}
     failed = [(rows.get(n) or Row(number=n, prompt="?"), mismatches[n]) for n in numbers if mismatches[n]]
     return describe_mismatches(failed, len(numbers))
@@ -73,22 +73,22 @@ def _load_answers(record: CellRecord | None, folder: Path, subject: str) -> list
     raise _NoAnswers(f"{subject} stored no answers in {outputs.FILE}")
 
 
-def _load_rows(config: Config) -> dict[int, Row]:
+def _load_rows(config: CellConfig) -> dict[int, Row]:
     """Load the rows, only to quote their prompts. If their file is gone, the mismatch is still reported."""
     try:
-        batches = load_batches(config["workload"]) if driver_traits(config["driver"]).needs_model else []
+        batches = load_batches(config.workload) if driver_traits(config.driver).needs_model else []
     except WorkloadError:
         return {}
     return {row.number: row for batch in batches for row in batch.rows}
 
 
-def _compare_answer(settings: Mapping[str, Any], actual: Answer | None, expected: Answer | None) -> Mismatch:
+def _compare_answer(checks: Checks, actual: Answer | None, expected: Answer | None) -> Mismatch:
     if actual is None or expected is None:
         return ("an answer", "none") if expected else ("no answer", "one")
     if actual.vector or expected.vector:
-        return _compare_vectors(settings, actual, expected)
+        return _compare_vectors(checks, actual, expected)
     if actual.token_ids and expected.token_ids and actual.token_ids != expected.token_ids:
-        top_n = None if "exact" in settings else settings.get("top_n", TOP_N)
+        top_n = None if checks.exact else checks.top_n or TOP_N
         reason = _compare_tokens(actual, expected, top_n)
     else:
         # Equal tokens can still be decoded wrongly.
@@ -128,16 +128,16 @@ def _common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int
     return next(differing, min(len(one), len(other)))
 
 
-def _compare_vectors(settings: Mapping[str, Any], actual: Answer, expected: Answer) -> Mismatch:
+def _compare_vectors(checks: Checks, actual: Answer, expected: Answer) -> Mismatch:
     if len(actual.vector) != len(expected.vector):
         return f"{len(expected.vector)} numbers", str(len(actual.vector))
     if actual.text != expected.text:
         return quote(expected.text), quote(actual.text)
     if actual.vector == expected.vector:
         return None
-    min_cosine = settings.get("cosine", MIN_COSINE)
+    min_cosine = checks.cosine or MIN_COSINE
     cosine = actual.cosine(expected)
-    if "exact" in settings:
+    if checks.exact:
         return "the same numbers", f"others, with a cosine of {cosine:.6f}"
     if not cosine >= min_cosine:
         return f"a cosine of at least {min_cosine:g}", f"{cosine:.6f}"

@@ -1,62 +1,35 @@
-"""Runs the checks on a cell's stored answers and metrics, and validates a workload before the run."""
+"""Runs the checks on a cell's stored answers and metrics."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from matrixrun.cell import outputs
-from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.workload.rows import Batch, Row, load_batches
+from matrixrun.cell.workload.rows import Row, with_cwd
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config
-from matrixrun.core.errors import spelling_hint
+from matrixrun.core.config import CellConfig
 from matrixrun.core.units import format_size
 from matrixrun.results.checks import answer_checks
 from matrixrun.results.checks.answer_checks import Mismatch, quote
-from matrixrun.results.checks.settings import MIN_COSINE, parse_checks, parse_structured_outputs
+from matrixrun.results.checks.settings import MIN_COSINE
+from matrixrun.results.checks.workload import Workload, parse_workload
 
 _MAX_LISTED_ROWS = 8
 
 _AnsweredRows = Sequence[tuple[Row, Answer]]
 
 
-def run_checks(config: Config, out: Path, metrics: Mapping[str, float]) -> Cause | None:
+def run_checks(config: CellConfig, out: Path, metrics: Mapping[str, float], cwd: Path) -> Cause | None:
     """Return the first check that fails on the answers in `out`. A `function` check runs in the cell."""
     try:
-        batches = load_batches(config["workload"])
-        for name, problem in _run_checks(batches, parse_checks(config["workload"]), out, metrics):
+        workload = parse_workload(with_cwd(config, cwd).workload)
+        for name, problem in _run_checks(workload, out, metrics):
             if problem:
                 return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
     except WorkloadError as error:
         return Cause(type="WorkloadError", message=str(error), kind="config")
-    return None
-
-
-def validate_workload(config: Config) -> tuple[str, str, str | None] | None:
-    """Return (key, problem, hint) for the first error in `workload`, or None if it is valid."""
-    if not driver_traits(config["driver"]).needs_model:
-        return None
-    try:
-        batches = load_batches(config["workload"])
-        parse_checks(config["workload"])
-        constraints = [parse_structured_outputs(batch.sampling) for batch in batches]
-    except WorkloadError as error:
-        return error.key, error.problem, spelling_hint(error.name, error.known) if error.known else None
-    rows = [row for batch in batches for row in batch.rows]
-    requirements = {
-        "expected": (
-            any(row.expected for row in rows),
-            "give rows `expected`, or use workload.checks.contains",
-        ),
-        "adapters": (any(row.adapter for row in rows), "give rows an `adapter`"),
-        "structure": (any(constraints), "set workload.sampling.structured_outputs"),
-    }
-    for name, (met, hint) in requirements.items():
-        if config["workload"]["checks"].get(name) and not met:
-            return f"workload.checks.{name}", "it applies to no row, so this check could never fail", hint
     return None
 
 
@@ -73,10 +46,10 @@ def describe_mismatches(mismatches: Sequence[tuple[Row, Mismatch]], total: int) 
 
 
 def _run_checks(
-    batches: Sequence[Batch], settings: Mapping[str, Any], out: Path, metrics: Mapping[str, float]
+    workload: Workload, out: Path, metrics: Mapping[str, float]
 ) -> Iterator[tuple[str, str | None]]:
     """Yield each check's name and its problem, or None if it passes."""
-    rows = {row.number: row for batch in batches for row in batch.rows}
+    rows = {row.number: row for row in workload.rows}
     try:
         answers = outputs.read(out)
     except (OSError, ValueError) as error:
@@ -85,14 +58,14 @@ def _run_checks(
         return
     answered = [(rows[answer.row], answer) for answer in answers if answer.row in rows]
     # Always check the count if there are no answers, since every other check would then pass.
-    if "count" in settings or not answered:
+    if workload.checks.count or not answered:
         yield "count", _check_count(rows, answers)
-    for name, argument in settings.items():
+    for name, argument in workload.checks.enabled().items():
         if check_answer := answer_checks.CHECKS.get(name):
             mismatches = [(row, check_answer(argument, row, answer)) for row, answer in answered]
             yield name, describe_mismatches(mismatches, len(rows))
         elif name == "structure":
-            yield name, describe_mismatches(_check_structure(batches, answered), len(rows))
+            yield name, describe_mismatches(_check_structure(workload, answered), len(rows))
         elif name == "adapters":
             yield name, _check_adapters(argument, answered)
         elif name.startswith(("min_", "max_")):
@@ -114,10 +87,10 @@ def _check_count(rows: Mapping[int, Row], answers: Sequence[Answer]) -> str | No
     return f"expected one answer for each of {len(rows)} rows, found {len(answers)}: {found}"
 
 
-def _check_structure(batches: Sequence[Batch], answered: _AnsweredRows) -> list[tuple[Row, Mismatch]]:
-    samplings = {batch.phase: batch.sampling for batch in batches}
-    by_phase = {phase: parse_structured_outputs(sampling) for phase, sampling in samplings.items()}
-    by_row = {row.number: by_phase[batch.phase] for batch in batches for row in batch.rows}
+def _check_structure(workload: Workload, answered: _AnsweredRows) -> list[tuple[Row, Mismatch]]:
+    by_row = {
+        row.number: workload.structures[batch.phase] for batch in workload.batches for row in batch.rows
+    }
     return [(row, answer_checks.check_structure(by_row[row.number], row, answer)) for row, answer in answered]
 
 

@@ -1,53 +1,28 @@
 """Parses `workload.checks`: which checks exist, which are enabled, and with what argument."""
 
+# ruff: noqa: RUF009  (`_check` returns a dataclass field)
+
 import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from matrixrun.cell.mistakes import WorkloadError, texts_of, whole
 from matrixrun.cell.workload.rows import POOLING, TASKS
+from matrixrun.core.config import WorkloadConfig
 from matrixrun.core.quantity import parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
 
 _T = TypeVar("_T")
 _Parser = Callable[[str, Any], _T]  # Takes a config key and its value. Raises WorkloadError.
 _GENERATING_TASKS = tuple(task for task in TASKS if task not in POOLING)
 _TEXT_TASKS = (*_GENERATING_TASKS, "classify")
 _FINISH_REASONS = ("stop", "length")
-_ON_BY_DEFAULT = dict.fromkeys(("count", "non_empty", "expected", "structure", "finite", "adapters"), True)
-
-
-def parse_checks(workload: Mapping[str, Any]) -> dict[str, Any]:
-    """Return each enabled check's argument by name, in the order in which the checks run."""
-    configured, task = workload["checks"], workload["task"]
-    for name in configured:
-        if name not in _CHECKS:
-            raise WorkloadError(f"workload.checks.{name}", f"there is no check named {name!r}", name, _CHECKS)
-    settings = {}
-    for name, (parse, tasks) in _CHECKS.items():
-        key = f"workload.checks.{name}"
-        setting = configured.get(name, _ON_BY_DEFAULT.get(name) if task in tasks else None)
-        if setting is None or setting is False:
-            continue
-        if task not in tasks:
-            raise WorkloadError(key, f"it is for the task {' or '.join(tasks)}, not {task}")
-        settings[name] = parse(key, setting)
-    return settings
-
-
-def parse_structured_outputs(sampling: Mapping[str, Any]) -> dict[str, Any]:
-    """Parse `structured_outputs` into the constraints that the `structure` check enforces."""
-    key, structure = "workload.sampling.structured_outputs", sampling.get("structured_outputs") or {}
-    if not isinstance(structure, Mapping):
-        raise WorkloadError(key, f"it must be a mapping, such as {{choice: [a, b]}}, not {structure!r}")
-    parsers: dict[str, _Parser[Any]] = {
-        "json": _parse_schema,
-        "json_object": lambda key, _: _parse_schema(key, {"type": "object"}),
-        "regex": _parse_regex,
-        "choice": _parse_choices,
-    }
-    return {name: parse(key, structure[name]) for name, parse in parsers.items() if structure.get(name)}
+MIN_COSINE = 0.999
 
 
 def _parse_flag(key: str, setting: Any) -> bool:
@@ -79,7 +54,7 @@ def _parse_regex(key: str, setting: Any) -> re.Pattern[str]:
         raise WorkloadError(key, f"{setting!r} is not a regular expression: {error}") from None
 
 
-def _parse_schema(key: str, setting: Any) -> Any:
+def _parse_schema(key: str, setting: Any) -> "Validator":
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
 
@@ -92,7 +67,8 @@ def _parse_schema(key: str, setting: Any) -> Any:
     except (ValueError, SchemaError) as error:
         raise WorkloadError(key, f"this is not a JSON Schema: {getattr(error, 'message', error)}") from None
     # With an empty registry, a `$ref` to a URL is not fetched.
-    return validator_class(schema, registry=Registry())
+    validator: Validator = validator_class(schema, registry=Registry())
+    return validator
 
 
 def _parse_finish_reasons(key: str, setting: Any) -> tuple[str, ...]:
@@ -135,28 +111,84 @@ def _quantity_parser(
     return parse_setting
 
 
-MIN_COSINE = 0.999
 _parse_memory = _quantity_parser("a size such as 20GiB", parse_size, above=1024)
-# Each check's parser, and the tasks that it applies to.
-_CHECKS: dict[str, tuple[_Parser[Any], tuple[str, ...]]] = {
-    "count": (_parse_flag, TASKS),
-    "finite": (_parse_flag, POOLING),
-    "dimensions": (_integer_parser(1), POOLING),
-    "non_empty": (_parse_flag, _GENERATING_TASKS),
-    "structure": (_parse_flag, _GENERATING_TASKS),
-    "expected": (_parse_flag, _TEXT_TASKS),
-    "contains": (_parse_texts, _TEXT_TASKS),
-    "regex": (_parse_regex, _TEXT_TASKS),
-    "json_schema": (_parse_schema, _GENERATING_TASKS),
-    "finish_reason": (_parse_finish_reasons, _GENERATING_TASKS),
-    "no_repetition": (_integer_parser(2, default=4), _GENERATING_TASKS),
-    "adapters": (_fraction_parser(0.5), TASKS),
-    "function": (_parse_function, TASKS),
-    "min_tokens_per_second": (_quantity_parser("a number above 0", lambda text: None), TASKS),
-    "max_load_seconds": (_quantity_parser("a duration such as 90s", parse_duration), TASKS),
-    "max_peak_memory": (_parse_memory, TASKS),
-    "max_peak_gpu_memory": (_parse_memory, TASKS),
-    "exact": (_parse_flag, TASKS),
-    "top_n": (_integer_parser(1), _GENERATING_TASKS),
-    "cosine": (_fraction_parser(MIN_COSINE), POOLING),
-}
+
+
+def _check(parse: _Parser[Any], tasks: tuple[str, ...] = TASKS, *, on_by_default: bool = False) -> Any:
+    """Declare a check, with the parser of its argument and the tasks that it applies to."""
+    return field(default=None, metadata={"parse": parse, "tasks": tasks, "on_by_default": on_by_default})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checks:
+    """The argument of each check, or None if it is off. The checks run in the order of these fields."""
+
+    count: bool | None = _check(_parse_flag, on_by_default=True)
+    finite: bool | None = _check(_parse_flag, POOLING, on_by_default=True)
+    dimensions: int | None = _check(_integer_parser(1), POOLING)
+    non_empty: bool | None = _check(_parse_flag, _GENERATING_TASKS, on_by_default=True)
+    structure: bool | None = _check(_parse_flag, _GENERATING_TASKS, on_by_default=True)
+    expected: bool | None = _check(_parse_flag, _TEXT_TASKS, on_by_default=True)
+    contains: tuple[str, ...] | None = _check(_parse_texts, _TEXT_TASKS)
+    regex: re.Pattern[str] | None = _check(_parse_regex, _TEXT_TASKS)
+    json_schema: "Validator | None" = _check(_parse_schema, _GENERATING_TASKS)
+    finish_reason: tuple[str, ...] | None = _check(_parse_finish_reasons, _GENERATING_TASKS)
+    no_repetition: int | None = _check(_integer_parser(2, default=4), _GENERATING_TASKS)
+    adapters: float | None = _check(_fraction_parser(0.5), on_by_default=True)
+    function: str | None = _check(_parse_function)
+    min_tokens_per_second: float | None = _check(_quantity_parser("a number above 0", lambda text: None))
+    max_load_seconds: float | None = _check(_quantity_parser("a duration such as 90s", parse_duration))
+    max_peak_memory: float | None = _check(_parse_memory)
+    max_peak_gpu_memory: float | None = _check(_parse_memory)
+    # The last three say how the answers are compared with those of a baseline cell.
+    exact: bool | None = _check(_parse_flag)
+    top_n: int | None = _check(_integer_parser(1), _GENERATING_TASKS)
+    cosine: float | None = _check(_fraction_parser(MIN_COSINE), POOLING)
+
+    def enabled(self) -> dict[str, Any]:
+        """Return the argument of each check that is on, by the check's name."""
+        return {name: argument for name, argument in vars(self).items() if argument is not None}
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The parts of a request's `structured_outputs` that the check `structure` enforces."""
+
+    schema: "Validator | None"
+    regex: re.Pattern[str] | None
+    choices: tuple[str, ...] | None
+
+    def __bool__(self) -> bool:
+        return bool(self.schema or self.regex or self.choices)
+
+
+def parse_checks(workload: WorkloadConfig) -> Checks:
+    declared = {check.name: check.metadata for check in fields(Checks)}
+    for name in workload.checks:
+        if name not in declared:
+            raise WorkloadError(
+                f"workload.checks.{name}", f"there is no check named {name!r}", name, declared
+            )
+    arguments = {}
+    for name, check in declared.items():
+        key, applies = f"workload.checks.{name}", workload.task in check["tasks"]
+        setting = workload.checks.get(name, applies and check["on_by_default"])
+        if setting is None or setting is False:
+            continue
+        if not applies:
+            raise WorkloadError(key, f"it is for the task {' or '.join(check['tasks'])}, not {workload.task}")
+        arguments[name] = check["parse"](key, setting)
+    return Checks(**arguments)
+
+
+def parse_structure(sampling: Mapping[str, Any]) -> Structure:
+    key, structure = "workload.sampling.structured_outputs", sampling.get("structured_outputs") or {}
+    if not isinstance(structure, Mapping):
+        raise WorkloadError(key, f"it must be a mapping, such as {{choice: [a, b]}}, not {structure!r}")
+    schema = structure.get("json") or ({"type": "object"} if structure.get("json_object") else None)
+    regex, choices = structure.get("regex"), structure.get("choice")
+    return Structure(
+        schema=_parse_schema(key, schema) if schema else None,
+        regex=_parse_regex(key, regex) if regex else None,
+        choices=_parse_choices(key, choices) if choices else None,
+    )

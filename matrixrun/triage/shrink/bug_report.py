@@ -10,9 +10,9 @@ import yaml
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.drivers.vllm.offline import Vllm
-from matrixrun.cell.sizing.memory import max_replicas
-from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
-from matrixrun.core.cell import Cell, Config
+from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches, with_cwd
+from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
 from matrixrun.core.secrets import find_secrets
 from matrixrun.report.text import clean_text, plural, shorten
@@ -70,12 +70,12 @@ class ShrinkResult:
     finished: bool  # no single setting can be reduced further
 
 
-def write_report(result: ShrinkResult, folder: Path) -> str:
+def write_report(result: ShrinkResult, folder: Path, cwd: Path) -> str:
     """Write suite.yaml, report.md and, for vLLM's offline engine, repro.py. Return the report."""
-    config = result.cell.config
+    config = with_cwd(CellConfig(result.cell.config), cwd)
     secrets = Secrets(cells=[result.cell])
     files = {"suite.yaml": yaml.safe_dump(secrets.mask(_minimal_suite(result)), sort_keys=False, width=1000)}
-    if driver_traits(config["driver"]).has_repro_script:
+    if driver_traits(config.driver).has_repro_script:
         files["repro.py"] = repro_script(config)
     files["report.md"] = _markdown(result, files)
     files = secrets.mask(files)
@@ -84,30 +84,32 @@ def write_report(result: ShrinkResult, folder: Path) -> str:
     return files["report.md"]
 
 
-def repro_script(config: Config) -> str:
+def repro_script(config: CellConfig) -> str:
     """Return a Python script that sends the cell's requests to vLLM, without matrixrun."""
-    batches = load_batches(config["workload"])
-    env = {name: value for name, value in config["env"].items() if not find_secrets({name: value})}
-    tp, pp = config["parallel"]["tp"], config["parallel"]["pp"]
+    batches = load_batches(config.workload)
+    env = {name: value for name, value in config.env.items() if not find_secrets({name: value})}
+    tp, pp = config.parallel.tp, config.parallel.pp
     arguments = {
-        "model": config["model"]["id"],
-        **({"revision": config["model"]["revision"]} if config["model"]["revision"] else {}),
+        "model": config.model.id,
+        **({"revision": config.model.revision} if config.model.revision else {}),
         **({"tensor_parallel_size": tp} if tp > 1 else {}),
         **({"pipeline_parallel_size": pp} if pp > 1 else {}),
-        **config["engine"],
+        **config.engine,
     }
     adapters = list({row.adapter: None for batch in batches for row in batch.rows if row.adapter})
     imports = ["from vllm.lora.request import LoRARequest\n"] if adapters else []
     if any("structured_outputs" in batch.sampling for batch in batches):
         imports.append("from vllm.sampling_params import StructuredOutputsParams\n")
-    count = max_replicas(config)
+    count = config.parallel.max_replicas
     return _SCRIPT_TEMPLATE.format(
-        variables=_format_literal({**Vllm().variables(dict(config)), **env}, len("os.environ.update(")),
+        variables=_format_literal({**Vllm().variables(dict(config.raw)), **env}, len("os.environ.update(")),
         parameters="PoolingParams" if batches[0].task in POOLING else "SamplingParams",
         imports="".join(imports),
         arguments="\n".join(f"        {_format_kwarg(name, value)}," for name, value in arguments.items()),
         calls="\n".join(_format_call(batch, adapters) for batch in batches),
-        start="    main()" if count == 1 else _REPLICAS_TEMPLATE.format(count=count, ranks=tp * pp),
+        start="    main()"
+        if count == 1
+        else _REPLICAS_TEMPLATE.format(count=count, ranks=config.parallel.world_size),
     )
 
 

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from matrixrun.cell.driver import driver_of, driver_traits
-from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.workload.rows import load_batches
+from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.workload.rows import load_batches, with_cwd
 from matrixrun.config import keys
 from matrixrun.config.layer import Layer, read_deletion, read_layer
 from matrixrun.config.load import LoadedConfig
 from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Cell, Config, lookup
+from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.build import Builder
 from matrixrun.matrix.grid import Step, grids
 from matrixrun.matrix.ids import cell_id, term
 from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
-from matrixrun.results.checks.evaluate import validate_workload
+from matrixrun.runner.validation import CellValidator
 
 _ORIGIN = "shrink"
 _REDUCIBLE_PREFIXES = ("engine.", "ray_data.", "vars.", "env.", "parallel.", "workload.")
@@ -43,7 +43,9 @@ class CellReducer:
     def __init__(self, request: LoadedConfig, cell: Cell, workarounds: Sequence[str]) -> None:
         source = next(source for source in request.sources if source.name == cell.suite)
         self._request, self._rulebook = request, SuiteRules(source, request)
-        self._device, self._workarounds = cell.config["device"], workarounds
+        self._device, self._workarounds = CellConfig(cell.config).device, workarounds
+        self._cwd = request.library.cwd
+        self._validator = CellValidator(self._cwd, lambda cell, key: _ORIGIN)
         id_in_grid = cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS})
         # A pytest test is not an axis value of the grid. Pinning it avoids collecting the tests again.
         self._pins = [_set_to(AXIS, test)] if (test := cell.value(AXIS)) else []
@@ -64,23 +66,23 @@ class CellReducer:
         steps = [step for old in self._steps if (step := reduced.get(old.name, old))]
         try:
             (cell,) = Builder(grid, self._request, self._device, self._rulebook).cells(steps, self._product)
+            self._validator.validate_cell(cell)
         except ConfigError:
-            return None
-        if driver_traits(cell.config["driver"]).needs_model and not _is_runnable(cell.config):
             return None
         return replace(cell, config=cell.config_with(self._workarounds), rules=(), patches={})
 
     def reductions_from(self, cell: Cell) -> dict[str, list[Reduction]]:
         """Return the possible reductions of each setting, the largest first."""
         by_key = {key: list(self._reduce_key(key, value)) for key, value in _reducible_settings(cell).items()}
-        if simpler := driver_traits(cell.config["driver"]).simpler_driver:
+        config = with_cwd(CellConfig(cell.config), self._cwd)
+        if simpler := driver_traits(config.driver).simpler_driver:
             by_key["driver"] = [_set_to("driver", simpler)]
-        if driver_traits(cell.config["driver"]).needs_model and (rows := _row_count(cell.config)) > 1:
+        if driver_traits(config.driver).needs_model and (rows := _row_count(config.workload)) > 1:
             fewer = [_set_to("workload.rows", count) for count in dict.fromkeys((1, (rows + 1) // 2))]
             by_key["workload.rows"] = [*fewer, *by_key.get("workload.rows", ())]
         if models := list(self._along_axis("model", cell.value("model"))):
             by_key["model"] = models
-        return {key: reductions for key, reductions in by_key.items() if key not in cell.config["compare"]}
+        return {key: reductions for key, reductions in by_key.items() if key not in config.compare}
 
     def _reduce_key(self, key: str, value: Any) -> Iterator[Reduction]:
         if key.startswith("parallel."):
@@ -121,16 +123,8 @@ def _reducible_settings(cell: Cell) -> dict[str, Any]:
     }
 
 
-def _is_runnable(config: Config) -> bool:
-    try:
-        driver_of(dict(config)).validate(dict(config))
-    except WorkloadError:
-        return False
-    return validate_workload(config) is None
-
-
-def _row_count(config: Config) -> int:
-    return config["workload"]["rows"] or max(len(batch.rows) for batch in load_batches(config["workload"]))
+def _row_count(workload: WorkloadConfig) -> int:
+    return workload.rows or max(len(batch.rows) for batch in load_batches(workload))
 
 
 def _set_to(key: str, value: Any) -> Reduction:

@@ -51,7 +51,7 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
             shrinker = Shrinker(reducers, cause, lambda cells: runner.run(cells, cluster, next(steps)), log)
             result = shrinker.shrink()
             if result:
-                log(f"\n{write_report(result, folder)}\nFiles: {relative_to_cwd(folder)}")
+                log(f"\n{write_report(result, folder, selection.cwd)}\nFiles: {relative_to_cwd(folder)}")
             elif not shrinker.stopped:
                 log(
                     "The failure did not reproduce; "

@@ -11,6 +11,7 @@ from matrixrun.cell.drivers.ray_data import processor_config, row_conversion
 from matrixrun.cell.drivers.ray_data.driver import adapt_to_ray_version
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.workload.rows import load_batches
+from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.runner.request import RunRequest
 
@@ -74,7 +75,7 @@ def config_of(folder, device, overrides):
 
 def processors(folder, device, overrides):
     config = config_of(folder, device, overrides)
-    return processor_config.processor_arguments(config, load_batches(config["workload"]))
+    return processor_config.processor_arguments(config, load_batches(CellConfig(config).workload))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from cell_runner import COLD, cell_config, run_cell
 
 from matrixrun.cell import main
 from matrixrun.config.load import load
+from matrixrun.core.config import CellConfig
 from matrixrun.matrix.expand import expand
 from matrixrun.results.checks.evaluate import run_checks
 
@@ -57,7 +58,7 @@ def run(folder, scratch, script, model, **changes):
     }
     ran = run_cell(folder, config, script=script, env=env, timeout=600)
     assert ran.status == 0, ran.log
-    assert run_checks(config, ran.out, ran.results[0]["metrics"]) is None
+    assert run_checks(CellConfig(config), ran.out, ran.results[0]["metrics"], ran.out) is None
     return ran
 
 

@@ -3,6 +3,7 @@ from cell_runner import cell_config
 
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.workload.rows import load_batches
+from matrixrun.core.config import CellConfig
 
 MEANT = [("é, ${x}", ("1",)), ("b\u2028c ", ())]
 TABLE = 'prompt,expected\n"é, ${x}",1\nb\u2028c ,\n'
@@ -11,7 +12,7 @@ RECORDS = '{"prompt": "é, ${x}", "expected": 1}\n\n"b\u2028c "\n'
 
 def read(path, content):
     path.write_bytes(content)
-    (batch,) = load_batches(cell_config(workload={"data": str(path)})["workload"])
+    (batch,) = load_batches(CellConfig(cell_config(workload={"data": str(path)})).workload)
     return [(row.prompt, row.expected) for row in batch.rows]
 
 

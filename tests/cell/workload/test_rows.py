@@ -5,10 +5,11 @@ import pytest
 from cell_runner import cell_config
 
 from matrixrun.cell.workload.rows import load_batches
+from matrixrun.core.config import CellConfig
 
 
 def batches(**workload):
-    return load_batches(cell_config(workload=workload)["workload"])
+    return load_batches(CellConfig(cell_config(workload=workload)).workload)
 
 
 def rows(**workload):

@@ -1,9 +1,15 @@
+from pathlib import Path
+
 import pytest
 from cell_runner import cell_config
 
 from matrixrun.cell import outputs
 from matrixrun.cell.outputs import Answer
-from matrixrun.results.checks.evaluate import run_checks, validate_workload
+from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
+from matrixrun.core.errors import ConfigError
+from matrixrun.results.checks.evaluate import run_checks
+from matrixrun.runner.validation import CellValidator
 
 DATA = [{"prompt": "Sky?", "expected": "blue"}, {"prompt": "Blood?", "expected": ["red", "crimson"]}]
 
@@ -12,7 +18,7 @@ def check_texts(out, answers, **workload):
     """Run the checks on answers given as texts or (row, text) pairs. Return the failure's message."""
     pairs = answers if answers and isinstance(answers[0], tuple) else enumerate(answers, 1)
     outputs.append(out, [Answer(row=row, text=text) for row, text in pairs], phase=1, replica=0)
-    cause = run_checks(cell_config(workload={"data": DATA, **workload}), out, {})
+    cause = run_checks(CellConfig(cell_config(workload={"data": DATA, **workload})), out, {}, out)
     assert cause is None or cause.kind == "assertion"
     return cause and cause.message
 
@@ -86,7 +92,7 @@ def test_a_cell_with_no_answers_fails_even_with_checks_disabled(tmp_path):
 def test_missing_or_damaged_outputs_fail(tmp_path, content):
     if content is not None:
         (tmp_path / "outputs.jsonl").write_bytes(content)
-    cause = run_checks(cell_config(workload={"data": ["p"]}), tmp_path, {})
+    cause = run_checks(CellConfig(cell_config(workload={"data": ["p"]})), tmp_path, {}, tmp_path)
     assert (cause.kind, cause.message.partition(":")[0]) == ("assertion", "outputs")
 
 
@@ -132,22 +138,28 @@ def test_missing_or_damaged_outputs_fail(tmp_path, content):
     ],
 )
 def test_validate_reports_an_invalid_workload(workload, key, words):
-    found, problem, hint = validate_workload(cell_config(workload=workload))
-    assert found == f"workload.{key}"
-    assert words in f"{problem} {hint}"
+    with pytest.raises(ConfigError) as caught:
+        validate(cell_config(workload=workload))
+    assert caught.value.where == f"origin of workload.{key}"
+    assert words in f"{caught.value.problem} {caught.value.hint}"
 
 
 def test_the_default_workload_is_valid_and_drivers_without_a_model_are_not_validated():
-    assert validate_workload(cell_config()) is None
-    assert validate_workload(cell_config(driver="command", workload={"task": "?"})) is None
+    validate(cell_config())
+    validate(cell_config(driver="command", command=["true"], workload={"task": "?"}))
+
+
+def validate(config):
+    cell = Cell(suite="s", id="c", axes={}, config={**config, "model": {**config["model"], "id": "m"}})
+    CellValidator(Path(), lambda cell, key: f"origin of {key}").validate_cell(cell)
 
 
 def check_answers(out, answers, metrics=None, **workload):
     """Run the checks on answers given as fields, with one row each unless `data` is set."""
     outputs.append(out, [Answer(row=n, **fields) for n, fields in enumerate(answers, 1)], phase=1, replica=0)
     config = cell_config(workload={"data": ["p"] * len(answers), **workload})
-    assert validate_workload(config) is None
-    cause = run_checks(config, out, metrics or {})
+    validate(config)
+    cause = run_checks(CellConfig(config), out, metrics or {}, out)
     return cause and cause.message
 
 

@@ -2,6 +2,7 @@ import pytest
 from cell_runner import cell_config
 
 from matrixrun.cell.outputs import Answer
+from matrixrun.core.config import CellConfig
 from matrixrun.results.checks.comparison import compare_answers
 
 
@@ -16,7 +17,9 @@ def answer(tokens, runners_up=(), finish_reason="length", **changes):
 
 def compare(actual, baseline, task="generate", **checks):
     return compare_answers(
-        cell_config(workload={"task": task, "data": ["p"], "checks": checks}), [actual], [baseline]
+        CellConfig(cell_config(workload={"task": task, "data": ["p"], "checks": checks})),
+        [actual],
+        [baseline],
     )
 
 
@@ -74,8 +77,13 @@ def test_a_long_answer_is_shown_where_it_differs():
 def test_a_row_on_one_side_only_differs():
     one, two = Answer(row=1, text="a"), Answer(row=2, text="b")
     config = cell_config(workload={"data": ["p", "q"]})
-    assert compare_answers(config, [one], [one, two]) == "row 2 ('q'): expected an answer, found none"
-    assert compare_answers(config, [one, two], [one]) == "row 2 ('q'): expected no answer, found one"
+    assert (
+        compare_answers(CellConfig(config), [one], [one, two])
+        == "row 2 ('q'): expected an answer, found none"
+    )
+    assert (
+        compare_answers(CellConfig(config), [one, two], [one]) == "row 2 ('q'): expected no answer, found one"
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import builders
 import pytest
 
 from matrixrun.core import events
+from matrixrun.core.config import CellConfig
 from matrixrun.runner.request import RunRequest
 from matrixrun.triage.shrink.bug_report import repro_script, write_report
 from matrixrun.triage.shrink.reductions import CellReducer, changed_settings
@@ -89,7 +90,7 @@ def test_memory_limits_are_kept_and_the_report_says_so(shrink, tmp_path):
     result = shrink("set: {model: distilgpt2, engine.kv_cache_memory_bytes: 1024, engine.seed: 1}", bool)
 
     assert remaining_settings(result) == {"engine.kv_cache_memory_bytes": 1024}
-    assert "to limit memory use: engine.kv_cache_memory_bytes" in write_report(result, tmp_path)
+    assert "to limit memory use: engine.kv_cache_memory_bytes" in write_report(result, tmp_path, tmp_path)
 
 
 def test_a_workaround_is_reduced_like_any_other_setting(shrink):
@@ -107,7 +108,7 @@ def test_a_mismatch_shrinks_with_its_baseline(shrink, project):
         "set: {model: distilgpt2, engine.seed: 1, compare: {parallel.tp: 1}}\nmatrix: {parallel.tp: [1, 2]}"
     )
 
-    write_report(shrink(suite, bool), project.path)
+    write_report(shrink(suite, bool), project.path, project.path)
 
     baseline, failing = RunRequest(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
     assert [(c.config["parallel"]["tp"], c.config["engine"]) for c in (baseline, failing)] == [
@@ -121,14 +122,14 @@ def test_an_interrupted_search_keeps_its_progress(shrink, tmp_path):
     result = shrink("set: {command: [a], engine.a: 1}", bool, runs=1)
 
     assert remaining_settings(result) == {"engine.a": 1}
-    assert "it may shrink further" in write_report(result, tmp_path)
+    assert "it may shrink further" in write_report(result, tmp_path, tmp_path)
 
 
 def test_users_text_survives_the_suite_and_the_report(shrink, project):
     suite = r"""set: {command: [a, '\${HOME} ``` no'], vars.a: '2.10'}"""
     result = shrink(suite, lambda s: "vars.a" in s)
 
-    assert "\n````yaml\n" in write_report(result, project.path)
+    assert "\n````yaml\n" in write_report(result, project.path, project.path)
     (cell,) = RunRequest(overrides=["suite=./suite.yaml"]).matrix("cpu").cells
     assert (cell.config["command"], cell.config["vars"]) == (["a", "${HOME} ``` no"], {"a": "2.10"})
 
@@ -164,7 +165,7 @@ def test_the_script_needs_only_vllm_and_sends_the_same_requests(project, monkeyp
         sys.modules, "vllm", types.SimpleNamespace(LLM=LLM, SamplingParams=dict, PoolingParams=dict)
     )
     monkeypatch.setattr("os.environ", environ := {})
-    text = repro_script(cell.config)
+    text = repro_script(CellConfig(cell.config))
 
     exec(text, {"__name__": "__main__"})
 

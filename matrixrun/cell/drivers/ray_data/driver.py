@@ -20,6 +20,7 @@ from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import labelled, labels_of, tokens_of
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
+from matrixrun.core.config import CellConfig
 
 _MODULES = ("ray.data.llm", "ray.llm._internal.batch.stages.vllm_engine_stage")
 # Before Ray had a config for each stage, it had these switches.
@@ -43,7 +44,7 @@ class RayData(Vllm):
 
     def validate(self, config: Config) -> None:
         super().validate(config)
-        processor_config.processor_arguments(config, load_batches(config["workload"]))
+        processor_config.processor_arguments(config, load_batches(CellConfig(config).workload))
 
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm", "ray", "pyarrow", "pandas")
@@ -133,7 +134,9 @@ def _dataset(
     from vllm import PoolingParams, SamplingParams
 
     defaults = PoolingParams() if batches[0].task in POOLING else SamplingParams()
-    records = row_conversion.to_records(batches, defaults, engine["model"], adapters.adapter_folders(config))
+    records = row_conversion.to_records(
+        batches, defaults, engine["model"], adapters.adapter_folders(CellConfig(config))
+    )
     ballast = config["ray_data"].get("ballast") or 0
     if any(each["concurrency"][0] > 1 for each in processors):
         # Otherwise the first replica to load may answer every row, and a fault in the others goes unseen.

@@ -15,6 +15,7 @@ from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.sizing import gpu_budget, memory
 from matrixrun.cell.workload.rows import POOLING, load_batches
+from matrixrun.core.config import CellConfig
 
 # transformers imports these only once they are used.
 _MODULES = (
@@ -53,7 +54,7 @@ class Transformers(ModelDriver):
         if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):
             raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
         known = () if task in POOLING else engines.SAMPLING
-        for batch in load_batches(config["workload"]):
+        for batch in load_batches(CellConfig(config).workload):
             for name in batch.sampling:
                 if name not in known:
                     problem = f"the driver transformers has no sampling parameter {name!r} for {task}"

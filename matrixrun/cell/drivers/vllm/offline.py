@@ -18,6 +18,7 @@ from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, Row
+from matrixrun.core.config import CellConfig
 
 _SETTLE_SECONDS = 0.1
 _SEGMENT = re.compile(r"/dev/shm/(?:psm_\w+|\S+-cpushm_\d+)$", re.MULTILINE)
@@ -54,7 +55,7 @@ class Vllm(ModelDriver):
             llm = _load(config)
             segments = _segments()
             try:
-                yield _Offline(llm, adapters.adapter_folders(config))
+                yield _Offline(llm, adapters.adapter_folders(CellConfig(config)))
             finally:
                 skip_collection()
                 _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)

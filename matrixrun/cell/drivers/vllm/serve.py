@@ -31,6 +31,7 @@ from matrixrun.cell.subprocesses import describe_exit, ends_within
 from matrixrun.cell.temporary_package import add_package
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
+from matrixrun.core.config import CellConfig
 
 _CLI = "vllm.entrypoints.cli.main"
 # The command line and the server import these only once they run.
@@ -67,7 +68,7 @@ class VllmServe(Vllm):
                 problem = "vllm_serve chooses how its server is reached: plain HTTP on loopback, with a key"
                 raise WorkloadError(f"engine.{name}", problem)
         if (task := config["workload"]["task"]) in POOLING and any(
-            batch.sampling.get("stream") for batch in load_batches(config["workload"])
+            batch.sampling.get("stream") for batch in load_batches(CellConfig(config).workload)
         ):
             raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
 
@@ -80,7 +81,7 @@ class VllmServe(Vllm):
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
         port, key = _take_port(self.copies(config)), secrets.token_hex(16)
-        arguments = command_line(engine_arguments(config), adapters.adapter_folders(config), port)
+        arguments = command_line(engine_arguments(config), adapters.adapter_folders(CellConfig(config)), port)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(config):
             skip_collection = fast_exit.prepare()

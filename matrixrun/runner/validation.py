@@ -1,0 +1,89 @@
+"""Finds what is wrong with a finished cell before anything starts.
+
+Each value's type was checked when it was read. This module checks what depends on several values, on the
+workload's files or on the driver.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from matrixrun.cell.driver import BadDriver, driver_of, driver_traits
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.workload.rows import with_cwd
+from matrixrun.core.cell import Cell, digest, lookup
+from matrixrun.core.config import CellConfig, WorkloadConfig
+from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.identity_cache import IdentityCache
+from matrixrun.results.checks.workload import parse_workload
+
+
+class CellValidator:
+    """Validates the cells of one request, and reads each distinct workload only once."""
+
+    def __init__(self, cwd: Path, find_origin: Callable[[Cell, str], str]) -> None:
+        self._cwd = cwd
+        self._find_origin = find_origin  # Returns the `file:line` or argument that set a cell's key.
+        self._digest: IdentityCache[Mapping[str, Any], str] = IdentityCache(digest)
+        self._valid_workloads: set[str] = set()
+
+    def validate_cell(self, cell: Cell) -> None:
+        """Raise ConfigError, at the place that set the key at fault, if the cell cannot be run or judged."""
+        config = CellConfig(cell.config)
+        try:
+            self._require_driver_key(cell, config)
+            if config.compare:
+                self._require_greedy_sampling(cell, config.workload)
+            if driver_traits(config.driver).needs_model:
+                workload_digest = self._digest(config.workload.raw)
+                config = with_cwd(config, self._cwd)
+                if workload_digest not in self._valid_workloads:
+                    self._validate_workload(cell, config.workload)
+                    self._valid_workloads.add(workload_digest)
+            driver_of(config.raw).validate(dict(config.raw))
+        except BadDriver as error:
+            raise self._error(cell, "driver", str(error)) from error
+        except WorkloadError as error:
+            hint = spelling_hint(error.name, error.known) if error.known else None
+            raise self._error(cell, error.key, str(error), hint) from None
+
+    def _require_driver_key(self, cell: Cell, config: CellConfig) -> None:
+        required_key = driver_traits(config.driver).required_key
+        if required_key and not lookup(config.raw, required_key):
+            name = required_key.removesuffix(".id")
+            problem = f"cell {cell.id} has no {name}, which the driver {config.driver} needs"
+            hint = f"set `{name}`" + (", or a `command` or a `function`" if name == "model" else "")
+            raise self._error(cell, "driver", problem, hint)
+
+    def _require_greedy_sampling(self, cell: Cell, workload: WorkloadConfig) -> None:
+        samplings = [("workload.sampling.temperature", workload.sampling)]
+        for phase in workload.phases:
+            if isinstance(phase, dict) and isinstance(phase.get("sampling"), dict):
+                samplings.append(("workload.phases", {**workload.sampling, **phase["sampling"]}))
+        for key, sampling in samplings:
+            if (temperature := sampling.get("temperature")) and sampling.get("top_k") != 1:
+                problem = f"cell {cell.id} has temperature {temperature}, but compare needs greedy sampling"
+                hint = "set the temperature to 0, or drop the comparison with ~compare"
+                raise self._error(cell, key, problem, hint)
+
+    def _validate_workload(self, cell: Cell, config: WorkloadConfig) -> None:
+        """Parse the workload, and reject a check that was asked for but applies to no row."""
+        workload = parse_workload(config)
+        rows, structures = workload.rows, workload.structures.values()
+        for name, applies, hint in (
+            (
+                "expected",
+                any(row.expected for row in rows),
+                "give rows `expected`, or use workload.checks.contains",
+            ),
+            ("adapters", any(row.adapter for row in rows), "give rows an `adapter`"),
+            ("structure", any(structures), "set workload.sampling.structured_outputs"),
+        ):
+            if config.checks.get(name) and not applies:
+                key = f"workload.checks.{name}"
+                raise self._error(
+                    cell, key, f"{key}: it applies to no row, so this check could never fail", hint
+                )
+
+    def _error(self, cell: Cell, key: str, problem: str, hint: str | None = None) -> ConfigError:
+        return ConfigError(self._find_origin(cell, key), problem, hint)
