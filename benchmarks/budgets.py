@@ -21,7 +21,7 @@ from measuring import HEADER, MATRIXRUN, Row
 
 from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.sizing.memory import GIB
-from matrixrun.node.devices.hardware import find_gpus
+from matrixrun.node.devices.nvidia import find_gpus
 from matrixrun.runner.planning import plan_request
 from matrixrun.runner.request import RunRequest
 

@@ -19,7 +19,8 @@ from pathlib import Path
 
 from measuring import HEADER, MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
-from matrixrun.node.devices.hardware import cores, find_gpus
+from matrixrun.node.devices.host import cores
+from matrixrun.node.devices.nvidia import find_gpus
 
 _MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
 _SHARED = """

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from measuring import MATRIXRUN, Row, faster, pytest_command, wall, write_configs
 
-from matrixrun.node.devices.hardware import cores, find_gpus
+from matrixrun.node.devices.host import cores
+from matrixrun.node.devices.nvidia import find_gpus
 
 # As in real suites, small models are the most common. The largest takes half of an 80 GB card.
 _SUITE = """

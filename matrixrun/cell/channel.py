@@ -1,34 +1,80 @@
-"""What a cell tells its supervisor: phases, progress and its result."""
+"""The messages from a cell to its supervisor. They go through a file that MATRIXRUN_CHANNEL names."""
 
-import json
 import os
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
 
-_PULSE_SECONDS = 1.0
+from matrixrun.cell import json_lines
+from matrixrun.core.cause import Cause
+
+_HEARTBEAT_INTERVAL = 1.0
 
 
-def send(**message: Any) -> None:
-    """Append one line to the attempt's channel. Any process of the cell may call it."""
+@dataclass(frozen=True)
+class PhaseStarted:
+    name: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The cell has advanced. Like every other message, it resets the timer of `timeout.silence`."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class LeakFound:
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The last message. It reports a pass unless `skipped` or `cause` is set."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    skipped: str | None = None  # The reason.
+    cause: Cause | None = None
+    # Only the task `environment` sends these two.
+    versions: Mapping[str, str] = field(default_factory=dict)
+    import_path: Sequence[str] = ()
+
+
+CellMessage = PhaseStarted | Progress | LeakFound | Result
+
+
+def send(message: CellMessage) -> None:
+    """Append a message to the attempt's channel. Any process of the cell may call this."""
     path = os.environ.get("MATRIXRUN_CHANNEL")
     if not path:
         return
-    # One write to a file opened for appending, so that lines of several processes never mix.
+    # A single write to a file that is open for appending keeps the lines of several processes apart.
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     try:
-        os.write(descriptor, json.dumps(message).encode() + b"\n")
+        os.write(descriptor, json_lines.encode(message))
     finally:
         os.close(descriptor)
 
 
+def decode(line: bytes) -> CellMessage:
+    """Raises ValueError for a line that `send` did not write."""
+    message: CellMessage = json_lines.decode(line, (*get_args(CellMessage), Cause))
+    return message
+
+
 class Heartbeat:
-    """Counts an engine's steps. A batch is one silent call, so only they tell slow from hung."""
+    """Reports an engine's steps as progress, at most once a second.
+
+    A batch is one call that prints nothing, so only its steps distinguish a slow engine from a hung one.
+    """
 
     def __init__(self) -> None:
-        self._steps, self._told = 0, time.monotonic()
+        self._steps, self._last_sent = 0, time.monotonic()
 
     def beat(self) -> None:
         self._steps += 1
-        if time.monotonic() - self._told >= _PULSE_SECONDS:
-            self._told = time.monotonic()
-            send(progress=self._steps)
+        if time.monotonic() - self._last_sent >= _HEARTBEAT_INTERVAL:
+            self._last_sent = time.monotonic()
+            send(Progress(self._steps))

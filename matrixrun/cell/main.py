@@ -7,6 +7,7 @@ import traceback
 
 from matrixrun.cell import channel
 from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
+from matrixrun.core.cause import Cause
 
 
 def main() -> int:
@@ -22,7 +23,7 @@ def main() -> int:
     except Failed as failure:
         print(failure, file=sys.stderr, flush=True)
         if failure.cause:
-            channel.send(result={"metrics": {}, "skipped": None, "cause": failure.cause})
+            channel.send(channel.Result(cause=Cause(**failure.cause)))
         return 1
     except BaseException as error:
         traceback.print_exc()
@@ -31,7 +32,7 @@ def main() -> int:
         return status if isinstance(status, int) and 0 < status < 256 else 1
     # A child that the cell forked may return here too, and must not pass in its parent's name.
     if os.getpid() == pid:
-        channel.send(result={"metrics": metrics, "skipped": skipped, "cause": None})
+        channel.send(channel.Result(metrics=metrics, skipped=skipped))
     return 0
 
 

@@ -71,7 +71,7 @@ class ModelDriver(Driver):
         count = self.copies(config)
 
         @contextmanager
-        def serve(replica: int, meet: replicas.Meet) -> Iterator[_Tally]:
+        def serve(replica: int, meet: replicas.Barrier) -> Iterator[_Tally]:
             began = time.monotonic()
             with self.engine(config) as engine:
                 load_seconds = time.monotonic() - began
@@ -84,7 +84,7 @@ class ModelDriver(Driver):
                         tokens += sum(tokens_of(answer, batch) for answer in answers)
                 yield _Tally(load_seconds, time.monotonic() - began, tokens, self.measure())
 
-        channel.send(phase="load")
+        channel.send(channel.PhaseStarted("load"))
         tallies = replicas.run(serve, count, ranks=memory.ranks_of(config))
         seconds = max(tally.answer_seconds for tally in tallies)
         return {

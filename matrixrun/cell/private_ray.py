@@ -5,18 +5,14 @@ because a process that has connected to Ray cannot fork, and because Ray kills i
 they started: the keeper adopts all of that.
 """
 
-import ctypes
 import logging
 import multiprocessing
 import os
-import re
-import signal
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
 
+from matrixrun.cell import processes
 from matrixrun.cell.driver import Config, Failed
 
 VARIABLES = {
@@ -32,9 +28,8 @@ VARIABLES = {
 }
 SMALL_STORE = 256 * 2**20
 
-_PR_SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS = 0.5
-_SEGMENT = re.compile(rb" (\d+) +/dev/shm/(?:psm_|sem\.|\S+-cpushm_)")
+_SEGMENT = r"psm_|sem\.|\S+-cpushm_"
 
 
 def is_backend(config: Config) -> bool:
@@ -75,21 +70,22 @@ def running(*, cpus: int, store: int) -> Iterator[str]:
 
 def _keep(pipe: Connection, other_end: Connection, cpus: int, store: int) -> None:
     other_end.close()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    processes.become_subreaper()
     segments: set[int] = set()
     try:
         pipe.send(_start(cpus, store))
         while not pipe.poll(_LOOK_SECONDS):
             segments |= _segments()
-            _reap()
+            processes.reap_children()
     except BaseException:
         logging.exception("Cannot run Ray")
     finally:
         segments |= _segments()
-        _kill_descendants()
-        for entry in os.scandir("/dev/shm"):
-            if entry.inode() in segments:
-                Path(entry.path).unlink(missing_ok=True)
+        processes.kill_descendants()
+        processes.reap_children()
+        for name, inode in processes.shared_memory_files().items():
+            if inode in segments:
+                (processes.SHM_FOLDER / name).unlink(missing_ok=True)
         os._exit(0)
 
 
@@ -113,34 +109,7 @@ def _start(cpus: int, store: int) -> str:
     return str(context.address_info["gcs_address"])
 
 
-def _descendants() -> list[Any]:
-    import psutil  # vLLM depends on it.
-
-    return list(psutil.Process().children(recursive=True))
-
-
 def _segments() -> set[int]:
-    """Shared memory of the engines, by inode, because a semaphore is mapped under a temporary name."""
-    found: set[int] = set()
-    for child in _descendants():
-        with suppress(OSError):
-            lines = Path(f"/proc/{child.pid}/maps").read_bytes().splitlines()
-            matches = (_SEGMENT.search(line) for line in lines if b"/dev/shm/" in line)
-            found.update(int(match[1]) for match in matches if match)
-    return found
-
-
-def _reap() -> None:
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-
-
-def _kill_descendants() -> None:
-    while left := _descendants():
-        for child in left:
-            with suppress(OSError):
-                os.kill(child.pid, signal.SIGKILL)
-        with suppress(ChildProcessError):
-            os.waitpid(-1, 0)
-        _reap()
+    """Return the inodes of the engines' shared memory."""
+    pids = [process.pid for process in processes.live_descendants()]
+    return {inode for _, inode in processes.mapped_shared_memory(pids, _SEGMENT)}

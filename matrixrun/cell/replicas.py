@@ -14,26 +14,29 @@ from typing import Any, TypeVar
 
 from matrixrun.cell import channel, shutdown
 from matrixrun.cell.driver import Failed
-from matrixrun.cell.subprocesses import describe_exit, ends_within
+from matrixrun.cell.processes import describe_exit, wait_for_exit
 from matrixrun.core.cause import Cause
 
 T = TypeVar("T")
-Meet = Callable[[str], None]
+Barrier = Callable[[str], None]
 
 _PORTS = 100
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 8.0
 
 
-def run(serve: Callable[[int, Meet], AbstractContextManager[T]], count: int, *, ranks: int) -> list[T]:
+def run(serve: Callable[[int, Barrier], AbstractContextManager[T]], count: int, *, ranks: int) -> list[T]:
     """Enter `serve(replica, meet)` for each replica, and return what each gives.
 
     Entering starts an engine and gets its answers. Leaving stops the engine, and happens once all replicas
     have answered. `meet(phase)` returns once all have called it.
     """
     if count == 1:
-        with shutdown.Shutdown() as stopping, serve(0, lambda phase: channel.send(phase=phase)) as result:
-            channel.send(phase="shutdown")
+        with (
+            shutdown.Shutdown() as stopping,
+            serve(0, lambda phase: channel.send(channel.PhaseStarted(phase))) as result,
+        ):
+            channel.send(channel.PhaseStarted("shutdown"))
             stopping.begin()
         return [result]
     # Forking is safe: this process has started no engine and no thread.
@@ -70,7 +73,7 @@ def share_of(environ: Mapping[str, str], replica: int, count: int, ranks: int) -
 
 
 def _replica(
-    serve: Callable[[int, Meet], AbstractContextManager[Any]],
+    serve: Callable[[int, Barrier], AbstractContextManager[Any]],
     replica: int,
     variables: dict[str, str],
     pipe: Connection,
@@ -108,7 +111,7 @@ def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> l
                 if message == "raised":
                     raise Failed(f"replica {replica} failed; stopping the others")
                 if len(waiting) == len(pipes):
-                    channel.send(phase=message)
+                    channel.send(channel.PhaseStarted(message))
                     for each in pipes:
                         each.send(None)
                     if message == "shutdown":
@@ -125,7 +128,7 @@ def _wait_for_shutdown(processes: list[BaseProcess], pipes: list[Connection]) ->
         while process.is_alive() and not pipe.poll(_POLL_SECONDS):
             pass
         # A replica joins its children at exit, so one that the engine left running would hold it for ever.
-        if not ends_within(process, _STOP_SECONDS):
+        if not wait_for_exit(process, _STOP_SECONDS):
             shutdown.report(
                 f"replica {replica} did not exit within {_STOP_SECONDS:g} s of stopping its engine"
             )
@@ -140,6 +143,6 @@ def _stop(processes: list[BaseProcess]) -> None:
         process.terminate()
     deadline = time.monotonic() + _STOP_SECONDS
     for process in processes:
-        ends_within(process, deadline - time.monotonic())
+        wait_for_exit(process, deadline - time.monotonic())
         process.kill()
         process.join()

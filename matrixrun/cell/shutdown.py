@@ -41,4 +41,4 @@ class Shutdown:
 
 def report(detail: str) -> None:
     """Record a problem with the engine's shutdown on the attempt."""
-    channel.send(leak={"kind": "shutdown", "detail": detail[:_LONGEST_DETAIL]})
+    channel.send(channel.LeakFound("shutdown", detail[:_LONGEST_DETAIL]))

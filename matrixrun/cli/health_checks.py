@@ -23,7 +23,7 @@ from matrixrun.core.errors import RunError
 from matrixrun.core.settings import Settings
 from matrixrun.core.units import format_size
 from matrixrun.node.compile_cache import open_store
-from matrixrun.node.devices import hardware
+from matrixrun.node.devices import host
 from matrixrun.node.devices.gpu_monitor import describe_holders
 from matrixrun.node.entry import INSTALL_HINT
 from matrixrun.node.environments import find_tool
@@ -80,7 +80,7 @@ def run_health_checks() -> Iterator[tuple[str, HealthCheck]]:
 def _host() -> Iterator[HealthCheck]:
     python = f"Python {sys.version.split()[0]} at {sys.executable}"
     yield HealthCheck("ok", f"matrixrun {matrixrun.__version__} on {python}")
-    yield HealthCheck("ok", f"{hardware.cores():g} cores, {format_size(hardware.memory())} of memory")
+    yield HealthCheck("ok", f"{host.cores():g} cores, {format_size(host.memory())} of memory")
 
 
 def gpus(machine: LocalMachine) -> Iterator[HealthCheck]:
@@ -161,7 +161,7 @@ def _stacks() -> Iterator[HealthCheck]:
     with subprocess.Popen(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout
         child.stdout.readline()
-        _, problem = dump_stacks(list(filter(None, [processes.process(child.pid)])), py_spy)
+        _, problem = dump_stacks(list(filter(None, [processes.get_process(child.pid)])), py_spy)
     if problem is None:
         yield HealthCheck("ok", "py-spy can read the stacks of a cell that hangs")
     elif py_spy is None:

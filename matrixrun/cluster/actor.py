@@ -29,10 +29,10 @@ class NodeActor:
 
     def describe(self) -> Any:
         """The ids that this node's Ray may hand out, if they are limited, and its real GPUs."""
-        from matrixrun.node.devices import hardware
+        from matrixrun.node.devices import nvidia
 
-        ids = hardware.visible_ids(os.environ)
-        return ids, [card.gpu for card in (hardware.find_gpus(ids) or {}).values()]
+        ids = nvidia.visible_ids(os.environ)
+        return ids, [card.gpu for card in (nvidia.find_gpus(ids) or {}).values()]
 
     def open(self, setup: Any, project: bytes | None) -> Any:
         from matrixrun.node.agent import Agent

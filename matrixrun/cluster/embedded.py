@@ -13,9 +13,9 @@ from matrixrun.cluster.ray_session import private_ray
 from matrixrun.core.cell import Config
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
-from matrixrun.node.agent import prestart_servers
 from matrixrun.node.folders import make_work_folder
 from matrixrun.node.janitor import Janitor
+from matrixrun.node.launch import prestart_servers
 from matrixrun.node.locks import claim
 from matrixrun.node.messages import NodeSetup, TaskRequest
 from matrixrun.scheduler.demand import Demand

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import Device, Settings
-from matrixrun.node.devices import hardware
+from matrixrun.node.devices import host, nvidia
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class LocalMachine:
     """`cards` are its real GPUs, less those that CUDA_VISIBLE_DEVICES hides; None if it has none at all."""
 
     ids: list[str] | None
-    cards: dict[str, hardware.GpuDevice] | None
+    cards: dict[str, nvidia.GpuDevice] | None
 
     @classmethod
     def detect(cls) -> "LocalMachine":
-        ids = hardware.visible_ids(os.environ)
-        return cls(ids, hardware.find_gpus(ids))
+        ids = nvidia.visible_ids(os.environ)
+        return cls(ids, nvidia.find_gpus(ids))
 
     def nodes(self, settings: Settings, *, to_run: bool) -> tuple[Node, ...]:
         """A plan may be for any hardware. A run uses real GPUs where there are any, and only visible ones."""
@@ -37,7 +37,7 @@ class LocalMachine:
             gpus = [with_memory(gpu, cluster.gpu_memory, to_run) for gpu in gpus]
         count = 1 if to_run and real and gpus else cluster.nodes or 1
         names = [socket.gethostname()] if count == 1 else [f"node-{number}" for number in range(count)]
-        cpus, memory = cluster.cpus or hardware.cores(), cluster.memory or hardware.memory()
+        cpus, memory = cluster.cpus or host.cores(), cluster.memory or host.memory()
         return tuple(Node(name=name, cpus=cpus, memory=memory, gpus=tuple(gpus)) for name in names)
 
 

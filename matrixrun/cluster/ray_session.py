@@ -62,7 +62,7 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
         except Exception as error:
             raise RunError(f"Ray did not start: {error}") from error
         finally:
-            janitor.register(processes.live_descendants(spared=before))
+            janitor.register(processes.live_descendants(exclude=before))
         try:
             yield
         finally:

@@ -1,10 +1,8 @@
 """Asks pytest which tests a cell stands for. They become the axis `pytest.test`."""
 
-import contextlib
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -58,6 +56,7 @@ class Collection:
 
     def _run(self, config: Config, arguments: list[str], log: Path, where: str) -> int:
         """With a cell's variables, since importing a test file may already start Ray or an engine."""
+        from matrixrun.cell import processes
         from matrixrun.node import env_vars
         from matrixrun.node.messages import NodeSetup
 
@@ -90,9 +89,7 @@ class Collection:
                 where, f"pytest took more than {limit:g} s (timeout.total) to list the tests"
             ) from None
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            processes.kill_group(process)
 
 
 def _step(name: str, where: str) -> Step:

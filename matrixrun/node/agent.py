@@ -13,14 +13,14 @@ from typing import Any
 
 from matrixrun.core.attempt import Leak, Slowdown
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config, digest
+from matrixrun.core.cell import Config
 from matrixrun.node import env_vars
 from matrixrun.node.compile_cache import AttemptCache
-from matrixrun.node.devices import hardware
+from matrixrun.node.devices import host, nvidia
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
-from matrixrun.node.environments import interpreter
+from matrixrun.node.environments import environment_key, interpreter
 from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
-from matrixrun.node.launch import Launcher, can_start_warm
+from matrixrun.node.launch import Launcher
 from matrixrun.node.locks import claim_ports
 from matrixrun.node.messages import Message, NodeSetup, Phase, TaskRequest, TaskResult
 from matrixrun.node.outbox import Outbox
@@ -37,7 +37,7 @@ class Agent:
         env_vars.install_site(setup.work)
         self._setup = setup
         self._servers, self._launcher, self._outbox = ForkServerPool(setup), Launcher(setup), Outbox()
-        self._cards = hardware.find_gpus(hardware.visible_ids(setup.environ)) or {}
+        self._cards = nvidia.find_gpus(nvidia.visible_ids(setup.environ)) or {}
         self._watch = GpuMonitor(self._cards, self._outbox.put)
         self._watch.sample()
         self._threads = ThreadPoolExecutor(1024)
@@ -143,7 +143,7 @@ class Agent:
         """Describe the interpreter and the hardware that the attempt's code is compiled for."""
         cards = [self._cards[gpu].gpu for gpu in order.gpus if gpu in self._cards]
         gpus = sorted({f"{gpu.name} {gpu.capability}" for gpu in cards})
-        return " ".join([self._probes[python].versions["python"], hardware.processor(), *gpus])
+        return " ".join([self._probes[python].versions["python"], host.processor(), *gpus])
 
     def _python(self, config: Config) -> str:
         return self._pythons[environment_key(config)]
@@ -202,27 +202,6 @@ class Agent:
                 return "the fork server ended" + (f", saying: {said}" if said else "")
         self._servers.retire(folder)
         return "the fork server did not finish its imports"
-
-
-def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerPool:
-    """Start the servers that these cells will ask for, where no environment has to be built first."""
-    env_vars.install_site(setup.work)
-    servers, launcher = ForkServerPool(setup), Launcher(setup)
-    for config in configs:
-        python, build = interpreter(config["environment"], setup)
-        for warm in {False, not build and can_start_warm(config)}:
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # The node will meet the same fault, and report it.
-                servers.start(launcher.server(config, python, warm))
-    return servers
-
-
-def environment_key(config: Config) -> str:
-    environment = config["environment"]
-    if not environment["python"] and not environment["packages"]:
-        return "own"
-    return digest([environment["python"], environment["packages"]])
 
 
 def _ended(order: TaskRequest, told: dict[str, Any], slowdowns: list[Slowdown]) -> TaskResult:

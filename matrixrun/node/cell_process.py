@@ -54,7 +54,7 @@ def _execute(task: ProcessSpec) -> int:
             type=type(error).__name__, message=f"cannot run {task.command[0]!r}: {why}", kind="config"
         )
         print(cause, file=sys.stderr, flush=True)
-        channel.send(result={"cause": vars(cause)})
+        channel.send(channel.Result(cause=cause))
         return 127
 
 

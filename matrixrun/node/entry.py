@@ -24,16 +24,15 @@ def missing_modules(modules: tuple[str, ...]) -> list[str]:
 def main(task: str) -> int:
     config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
     if task == "environment":
-        channel.send(result={"versions": installed_versions(), "import_path": import_path()})
+        channel.send(channel.Result(versions=installed_versions(), import_path=import_path()))
     elif missing := missing_modules(cell.requires(config)):
         message = f"No module named {missing[0]!r} in {sys.executable}. {INSTALL_HINT}"
-        channel.send(
-            result={"cause": vars(Cause(type="ModuleNotFoundError", message=message, kind="dependency"))}
-        )
+        cause = Cause(type="ModuleNotFoundError", message=message, kind="dependency")
+        channel.send(channel.Result(cause=cause))
         return 1
     elif task == "download":
         cell.fetch(config)
-        channel.send(result={"metrics": {}})
+        channel.send(channel.Result())
     else:
         return cell.main()
     return 0

@@ -15,11 +15,18 @@ from typing import Any
 
 from matrixrun.cell import channel
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import digest
+from matrixrun.core.cell import Config, digest
 from matrixrun.node.folders import cache_folder, locked, remove_tree
 from matrixrun.node.messages import NodeSetup
 
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|reports|.*\.egg-info")
+
+
+def environment_key(config: Config) -> str:
+    environment = config["environment"]
+    if not environment["python"] and not environment["packages"]:
+        return "own"
+    return digest([environment["python"], environment["packages"]])
 
 
 def interpreter(environment: Mapping[str, Any], setup: NodeSetup) -> tuple[str, list[str] | None]:
@@ -96,7 +103,7 @@ def _build(folder: Path, uv: str, python: str, requirements: list[str]) -> int:
         for step in _steps(folder, uv, python, requirements):
             if failure := _failure_of(step):
                 remove_tree(folder)
-                channel.send(result={"cause": vars(failure)})
+                channel.send(channel.Result(cause=failure))
                 return 1
         whole.touch()
     return 0

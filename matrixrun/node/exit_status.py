@@ -2,9 +2,8 @@
 
 import os
 import signal
-from collections.abc import Mapping
-from typing import Any
 
+from matrixrun.cell.channel import Result
 from matrixrun.core.attempt import Ending
 from matrixrun.core.cause import Cause
 from matrixrun.node.watchdog import Alarm
@@ -13,13 +12,13 @@ _SHELL_SIGNAL_BASE = 128
 
 
 def after_exit(
-    status: int, result: Mapping[str, Any] | None, logged: Cause | None, reports: bool, troubled: bool
+    status: int, result: Result | None, logged: Cause | None, reports: bool, troubled: bool
 ) -> tuple[Ending, Cause | None]:
     """`troubled` says that nothing advanced after the logged cause, which may else be long survived."""
-    if result and result.get("cause"):
-        return "failed", Cause(**result["cause"])
+    if result and result.cause:
+        return "failed", result.cause
     if status == 0 and (result or not reports):
-        return "skipped" if result and result.get("skipped") else "passed", None
+        return "skipped" if result and result.skipped else "passed", None
     if status == 0:
         message = "the process exited with status 0 before the cell had finished"
         return "failed", logged or Cause(type="NoResult", message=message, kind="bug")

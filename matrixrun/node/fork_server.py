@@ -37,7 +37,7 @@ def main() -> None:
     """Arguments: its folder, the listening socket, and the work folder. The first input line is its spec."""
     folder, listener = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
-    processes.detach()
+    processes.daemonize()
     processes.become_subreaper()
     spec = json.loads(sys.stdin.buffer.readline())
     if server := os.fork():
@@ -52,17 +52,17 @@ def _guard(server: int, address: Path, inode: list[int], work: str) -> NoReturn:
     """Ends all below it when its starter is gone, or when someone removes its socket."""
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(work, os.O_RDONLY), fcntl.LOCK_SH)  # The janitor waits for this.
-    while identity(address) == inode and server not in processes.reap()[0]:
+    while identity(address) == inode and server not in processes.reap_children()[0]:
         if select.select([_LIFELINE], [], [], 0.25)[0]:
             break
     if identity(address) == inode:
         address.unlink(missing_ok=True)
     # Supervisors take SIGTERM as the order to stop, and clean up shared memory, which the guard cannot.
     tree = processes.live_descendants()
-    processes.send([each for each in tree if each.parent in (os.getpid(), server)], signal.SIGTERM)
-    processes.wait_until(lambda: not processes.reap()[1], _SUPERVISORS_END_WITHIN)
+    processes.send_signal([each for each in tree if each.parent in (os.getpid(), server)], signal.SIGTERM)
+    processes.wait_until(lambda: not processes.reap_children()[1], _SUPERVISORS_END_WITHIN)
     processes.kill_descendants()
-    processes.reap()
+    processes.reap_children()
     os._exit(0)
 
 
@@ -76,7 +76,7 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
     sys.stderr.flush()
     # Otherwise each fork's first collection would write to, and so copy, every page of the imports.
     gc.freeze()
-    signals = processes.Signals(signal.SIGCHLD)
+    signals = processes.SignalPipe(signal.SIGCHLD)
     supervisors: dict[int, socket.socket] = {}
     poll = select.poll()
     poll.register(listener, select.POLLIN)
@@ -84,7 +84,7 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
     while True:
         for descriptor, _ in poll.poll():
             if descriptor == signals.reader:
-                signals.take()
+                signals.read()
                 _reap_supervisors(supervisors)
                 continue
             connection = listener.accept()[0]
@@ -98,10 +98,10 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
 
 
 def _reap_supervisors(supervisors: dict[int, socket.socket]) -> None:
-    for pid, status in processes.reap()[0].items():
+    for pid, status in processes.reap_children()[0].items():
         if connection := supervisors.pop(pid, None):
             if status:
-                processes.kill_descendants(spared=supervisors)
+                processes.kill_descendants(exclude=supervisors)
             # Only now does the node learn of a supervisor's death, so it frees no GPU that orphans hold.
             connection.close()
 

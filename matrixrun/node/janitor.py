@@ -2,8 +2,8 @@
 
 import contextlib
 import fcntl
+import json
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ class Janitor:
 
     def register(self, tree: Iterable[processes.Process]) -> None:
         assert self._process.stdin is not None
-        self._process.stdin.write(b"".join(b"%d %d\n" % (each.pid, each.born) for each in tree))
+        self._process.stdin.write(json.dumps(list(tree)).encode() + b"\n")
         self._process.stdin.flush()
 
     def close(self) -> None:
@@ -35,16 +35,9 @@ class Janitor:
 
 
 def main(folders: list[str]) -> None:
-    processes.detach()
-    entrusted = [tuple(map(int, line.split())) for line in sys.stdin.buffer]
-
-    def left() -> list[processes.Process]:
-        # The time of birth tells a process from a later one with its number.
-        found = ((processes.process(pid), born) for pid, born in entrusted)
-        return [each for each, born in found if each and each.born == born and not each.dead]
-
-    processes.send(left(), signal.SIGKILL)
-    processes.wait_until(lambda: not left(), 5)
+    processes.daemonize()
+    registered = [processes.Process(*fields) for line in sys.stdin.buffer for fields in json.loads(line)]
+    processes.kill(registered, timeout=5)
     for folder in folders:
         _remove(folder)
 

@@ -1,9 +1,10 @@
 """Turns an order into the server that it needs and the task for its supervisor."""
 
+import contextlib
 import os
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from matrixrun.cell import main as cell
@@ -11,8 +12,8 @@ from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.secrets import find_secrets
 from matrixrun.node import env_vars
-from matrixrun.node.environments import find_tool
-from matrixrun.node.fork_server_pool import ServerSpec
+from matrixrun.node.environments import find_tool, interpreter
+from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
 from matrixrun.node.messages import NodeSetup, TaskRequest
 from matrixrun.node.process_spec import ProcessSpec
 
@@ -76,7 +77,7 @@ class Launcher:
             },
             cwd=setup.cwd,
             scratch=scratch,
-            stem=stem,
+            path_prefix=stem,
             timeout=config["timeout"] if attempt else _PREPARATION_TIMEOUT,
             log_cap=setup.log_cap,
             secrets={**find_secrets(config), **self._secrets},
@@ -89,7 +90,7 @@ class Launcher:
         )
 
     def stem(self, order: TaskRequest) -> str:
-        return f"{self._setup.folder or f'{self._setup.work}/files'}/{order.stem}"
+        return f"{self._setup.folder or f'{self._setup.work}/files'}/{order.path_prefix}"
 
     def shared(self, python: str) -> str:
         return f"{self._setup.work}/shared-{digest(python)[:8]}"
@@ -101,6 +102,21 @@ class Launcher:
     def _paths(self, config: Config) -> tuple[str, ...]:
         paths = config["environment"]["paths"]
         return tuple(
-            self._setup.moved.get(path) or os.path.normpath(Path(self._setup.cwd, os.path.expanduser(path)))  # noqa: PTH111
+            self._setup.path_map.get(path)
+            or os.path.normpath(Path(self._setup.cwd, os.path.expanduser(path)))  # noqa: PTH111
             for path in (["."] if paths is None else paths)
         )
+
+
+def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerPool:
+    """Start the servers that these cells will ask for, where no environment has to be built first."""
+    env_vars.install_site(setup.work)
+    servers, launcher = ForkServerPool(setup), Launcher(setup)
+    for config in configs:
+        python, build = interpreter(config["environment"], setup)
+        for warm in {False, not build and can_start_warm(config)}:
+            with contextlib.suppress(
+                OSError, ValueError
+            ):  # The node will meet the same fault, and report it.
+                servers.start(launcher.server(config, python, warm))
+    return servers

@@ -28,7 +28,7 @@ class NodeSetup:
         default_factory=time.time
     )  # By the node's clock, before any import of a cell's code.
     folder: str | None = None
-    moved: Mapping[str, str] = field(default_factory=dict)
+    path_map: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class TaskRequest:
     id: int
     task: Literal["environment", "download", "attempt"]
     config: Config
-    stem: str
+    path_prefix: str
     cell: str = ""  # The key of an attempt's cell.
     number: int = 1
     gpus: tuple[str, ...] = ()

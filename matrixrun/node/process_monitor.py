@@ -38,7 +38,7 @@ class ProcessMonitor:
         self._names.update({each.pid: each.command for each in tree if not each.dead})
         if now >= self._memory_due:
             self._memory_due = now + _MEMORY_EVERY
-            self.peak_memory = max(self.peak_memory, processes.memory_of(tree))
+            self.peak_memory = max(self.peak_memory, processes.memory_usage(tree))
         return [death for death in deaths if death]
 
     def sample_memory_soon(self) -> None:

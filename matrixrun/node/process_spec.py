@@ -18,7 +18,7 @@ class ProcessSpec:
     variables: Mapping[str, str]
     cwd: str
     scratch: str
-    stem: str
+    path_prefix: str
     timeout: Mapping[str, float | None]
     log_cap: int
     secrets: Mapping[str, str]

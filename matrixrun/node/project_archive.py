@@ -26,5 +26,5 @@ def unpack_project(setup: NodeSetup, project: bytes, work: str) -> NodeSetup:
         started=time.time(),
         cwd=f"{work}/{WORKING_FOLDER}",
         environ={name: value for name, value in os.environ.items() if _OF_A_WORKER.get(name) != value},
-        moved={path: os.path.normpath(f"{work}/{place}") for path, place in setup.moved.items()},
+        path_map={path: os.path.normpath(f"{work}/{place}") for path, place in setup.path_map.items()},
     )

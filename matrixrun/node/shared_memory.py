@@ -7,9 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from matrixrun.cell import processes
+from matrixrun.cell.processes import SHM_FOLDER
 from matrixrun.core.units import format_size
 
-_SHM = Path("/dev/shm")
 _CLONE_NEWNS = 0x20000
 _MS_NOSUID, _MS_NODEV, _MS_BIND, _MS_REC, _MS_SLAVE = 2, 4, 4096, 16384, 1 << 19
 _IPC_RMID = 0
@@ -25,23 +25,25 @@ class SharedMemory:
 
     def __init__(self) -> None:
         self._began = int(time.time())
-        self._before = set(_entries())
+        self._before = set(processes.shared_memory_files())
         self._private = _make_private(self._before)
         self._inodes_seen: set[int] = set()
         self._pids_seen: set[int] = set()
 
     def observe(self, pids: Collection[int]) -> None:
         self._pids_seen.update(pids)
-        if not self._private and set(_entries()) - self._before:
+        if not self._private and set(processes.shared_memory_files()) - self._before:
             self._inodes_seen |= _inodes_in_use(pids)
 
     def clean(self) -> tuple[list[str], list[str]]:
         """Call once the tree is gone. Describes what was removed, and what may be the attempt's but stays."""
         removed, doubtful = self._clean_system_v(), []
-        new = {name: inode for name, inode in _entries().items() if name not in self._before}
+        new = {
+            name: inode for name, inode in processes.shared_memory_files().items() if name not in self._before
+        }
         in_use = _inodes_in_use(processes.all_pids()) if new and not self._private else set()
         for name, inode in sorted(new.items()):
-            path = _SHM / name
+            path = SHM_FOLDER / name
             with contextlib.suppress(OSError):
                 found = path.lstat()
                 detail = f"{path} ({format_size(found.st_size)})"
@@ -66,29 +68,21 @@ class SharedMemory:
         return removed
 
 
-def _entries() -> dict[str, int]:
-    try:
-        with os.scandir(_SHM) as entries:
-            return {entry.name: entry.inode() for entry in entries}
-    except OSError:
-        return {}
-
-
 def _make_private(existing: Collection[str]) -> bool:
     mount = processes.libc.mount
-    if len(existing) > _MAX_BOUND or not _SHM.is_dir() or processes.libc.unshare(_CLONE_NEWNS):
+    if len(existing) > _MAX_BOUND or not SHM_FOLDER.is_dir() or processes.libc.unshare(_CLONE_NEWNS):
         return False
     if mount(None, b"/", None, _MS_REC | _MS_SLAVE, None):
         return False
-    shared = os.open(_SHM, os.O_RDONLY | os.O_DIRECTORY)
+    shared = os.open(SHM_FOLDER, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        room = os.statvfs(_SHM)
+        room = os.statvfs(SHM_FOLDER)
         options = f"mode=1777,size={room.f_blocks * room.f_frsize}".encode()
-        if mount(b"shm", bytes(_SHM), b"tmpfs", _MS_NOSUID | _MS_NODEV, options):
+        if mount(b"shm", bytes(SHM_FOLDER), b"tmpfs", _MS_NOSUID | _MS_NODEV, options):
             return False
         # People keep models and working folders in /dev/shm, so what was there stays in sight.
         for name in existing:
-            source, target = Path(f"/proc/self/fd/{shared}", name), _SHM / name
+            source, target = Path(f"/proc/self/fd/{shared}", name), SHM_FOLDER / name
             with contextlib.suppress(OSError):
                 target.mkdir() if source.is_dir() else target.touch()
                 mount(bytes(source), bytes(target), None, _MS_BIND | _MS_REC, None)
@@ -98,15 +92,12 @@ def _make_private(existing: Collection[str]) -> bool:
 
 
 def _inodes_in_use(pids: Collection[int]) -> set[int]:
-    """By inode, because a semaphore is mapped under a temporary name."""
-    inodes = set()
+    """Return the inodes of the files in /dev/shm that the processes have mapped or open."""
+    inodes = {inode for _, inode in processes.mapped_shared_memory(pids)}
     for pid in pids:
-        for line in processes.read(pid, "maps").splitlines():
-            if b" /dev/shm/" in line:
-                inodes.add(int(line.split()[4]))
         with contextlib.suppress(OSError):
             for link in Path(f"/proc/{pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if link.readlink().parent == _SHM:
+                    if link.readlink().parent == SHM_FOLDER:
                         inodes.add(link.stat().st_ino)
     return inodes

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from matrixrun.cell.processes import Process, read
+from matrixrun.cell.processes import Process, read_proc_file
 
 _MAX_PROCESSES = 64
 _SECONDS_EACH = 10
@@ -15,8 +15,8 @@ def dump_stacks(tree: Sequence[Process], py_spy: str | None) -> tuple[str, str |
     py_spy = py_spy or shutil.which("py-spy")
     sections, note = [], None
     for each in tree[:_MAX_PROCESSES]:
-        if b"python" not in read(each.pid, "maps"):
-            waiting = read(each.pid, "wchan").decode(errors="replace").strip("0")
+        if b"python" not in read_proc_file(each.pid, "maps"):
+            waiting = read_proc_file(each.pid, "wchan").decode(errors="replace").strip("0")
             text = "Not a Python process." + (f" It waits in {waiting}." if waiting else "")
         elif py_spy is None:
             text = note = "No Python stacks were saved: py-spy is not installed on the node."

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import processes
+from matrixrun.cell import channel, processes
 from matrixrun.core.attempt import Ending
 from matrixrun.core.cause import Cause
 from matrixrun.diagnose.patterns import ErrorPatterns
@@ -44,13 +44,13 @@ class Supervisor:
         self._connection, self._task, self._warm = connection, task, warm
         os.setsid()
         processes.become_subreaper()
-        self._signals = processes.Signals(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        self._signals = processes.SignalPipe(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._shm = SharedMemory()
         Path(task.scratch).mkdir()
         Path(task.temp).mkdir()
         Path(task.cell_file).write_text(json.dumps(task.config))
         self._channel = os.open(task.channel, os.O_RDONLY | os.O_CREAT, 0o600)
-        self._log = Log(f"{task.stem}.log", task.log_cap, task.secrets, patterns)
+        self._log = Log(f"{task.path_prefix}.log", task.log_cap, task.secrets, patterns)
         self._start = time.time()
         self._watchdog = Watchdog(task.timeout, time.monotonic())
         self._output, self._pid = self._fork()
@@ -58,7 +58,7 @@ class Supervisor:
         for descriptor in (self._output, self._signals.reader, connection.fileno()):
             self._poll.register(descriptor, select.POLLIN)
         self._phase, self._unread = task.phase, b""
-        self._result: dict[str, Any] | None = None
+        self._result: channel.Result | None = None
         self._status: int | None = None
         self._has_children, self._stopped = True, False
         self._census = ProcessMonitor(self._pid, time.monotonic() + _TICK)
@@ -79,10 +79,10 @@ class Supervisor:
         ending, cause = self._conclude(alarm)
         self._clear_away(blame=not self._stopped and (alarm is None or alarm.limit == "exit"))
         cause = self._log.close(cause)
-        self._notes += mask_files(self._task.stem, self._task.secrets)
+        self._notes += mask_files(self._task.path_prefix, self._task.secrets)
         if self._log.write_error:
             self._notes.append(f"The log is incomplete: {self._log.write_error}.")
-        result = self._result or {}
+        result = self._result or channel.Result()
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         metrics = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 3)}
         if self._census.peak_memory:
@@ -94,10 +94,10 @@ class Supervisor:
             "phase": self._phase,
             "warm": self._warm,
             "leaks": self._leaks,
-            "notes": [result["skipped"]] if ending == "skipped" else self._notes,
-            "metrics": {**metrics, **result.get("metrics", {})},
-            "versions": result.get("versions", {}),
-            "import_path": result.get("import_path", ()),
+            "notes": [result.skipped] if ending == "skipped" else self._notes,
+            "metrics": {**metrics, **result.metrics},
+            "versions": result.versions,
+            "import_path": result.import_path,
         }
         self._tell(ended=ended)
 
@@ -120,7 +120,7 @@ class Supervisor:
         chunk = b""
         for descriptor, _ in self._poll.poll(seconds * 1000):
             if descriptor == self._signals.reader:
-                self._stopped |= bool(self._signals.take() - {signal.SIGCHLD})
+                self._stopped |= bool(self._signals.read() - {signal.SIGCHLD})
             elif descriptor != self._output:
                 self._stopped = True
                 self._poll.unregister(descriptor)
@@ -129,7 +129,7 @@ class Supervisor:
                 self._watchdog.on_output(chunk, time.monotonic())
             else:
                 self._poll.unregister(descriptor)
-        ended, self._has_children = processes.reap()
+        ended, self._has_children = processes.reap_children()
         self._status = ended.pop(self._pid, self._status)
         for pid, status in ended.items():
             if os.WIFSIGNALED(status) and (death := self._census.exit_cause(pid, status)):
@@ -141,19 +141,21 @@ class Supervisor:
         *lines, self._unread = (self._unread + os.read(self._channel, 1 << 22)).split(b"\n")
         for line in lines:
             try:
-                message = dict(json.loads(line))
-            except (ValueError, TypeError):
+                message = channel.decode(line)
+            except ValueError:
                 continue
             self._watchdog.on_progress(time.monotonic())
-            if message.get("phase", self._phase) != self._phase:
-                self._phase = str(message["phase"])
-                self._tell(phase=self._phase)
-                self._census.sample_memory_soon()  # The end of loading is when a short cell holds most.
-            if leak := message.get("leak"):
-                self._leak(leak["kind"], [leak["detail"]])
-            if "result" in message:
-                self._result = message["result"]
-                self._watchdog.on_result(time.monotonic())
+            match message:
+                case channel.PhaseStarted(name):
+                    if name != self._phase:
+                        self._phase = name
+                        self._tell(phase=name)
+                        self._census.sample_memory_soon()
+                case channel.LeakFound(kind, detail):
+                    self._leak(kind, [detail])
+                case channel.Result():
+                    self._result = message
+                    self._watchdog.on_result(time.monotonic())
 
     def _watch(self) -> None:
         now, analyser = time.monotonic(), self._log.analyser
@@ -189,7 +191,7 @@ class Supervisor:
             self._watch()
             self._wait_for_children(0 if self._stopped else _SHUTDOWN_GRACE)
             # A model driver has sent its result by now, so this is an error of its engine's shutdown.
-            if self._status and self._phase == "shutdown" and self._result and not self._result["cause"]:
+            if self._status and self._phase == "shutdown" and self._result and not self._result.cause:
                 self._leak(
                     "shutdown", [exit_status.of_status(self._status, "the process").message + " at exit"]
                 )
@@ -215,7 +217,7 @@ class Supervisor:
         text, note = dump_stacks(processes.live_descendants(), self._task.py_spy)
         masker = Masker(self._task.secrets)
         with contextlib.suppress(OSError):
-            Path(f"{self._task.stem}.stacks.txt").write_bytes(masker.whole(text.encode()))
+            Path(f"{self._task.path_prefix}.stacks.txt").write_bytes(masker.whole(text.encode()))
         self._notes += [note] if note else []
 
     def _clear_away(self, blame: bool) -> None:
@@ -224,7 +226,7 @@ class Supervisor:
             self._shm.observe([each.pid for each in left])
             if blame:
                 self._leak("process", [f"pid {each.pid}: {each.command}" for each in left])
-            processes.send(left, signal.SIGTERM)
+            processes.send_signal(left, signal.SIGTERM)
             self._wait_for_children(_TERM_GRACE)
             unkillable = processes.kill_descendants() if self._has_children else []
             self._leak("process", [f"pid {each.pid} outlived SIGKILL: {each.command}" for each in unkillable])

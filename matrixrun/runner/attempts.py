@@ -34,7 +34,7 @@ def build_attempt(
 ) -> Attempt:
     order, ending, cause, notes = underway.order, ended.ending, ended.cause, ended.notes
     if ending == "passed" and driver_traits(order.config["driver"]).needs_model:
-        cause = run_checks(CellConfig(order.config), folder / order.stem, ended.metrics, cwd)
+        cause = run_checks(CellConfig(order.config), folder / order.path_prefix, ended.metrics, cwd)
         ending = "failed" if cause else ending
     elif (
         ending == "failed" and cause and cause.kind == "oom" and (others := _who_took_memory(underway, ended))
@@ -52,9 +52,9 @@ def build_attempt(
         gpus=order.gpus,
         round=underway.round,
         cause=cause,
-        log=f"{order.stem}.log" if ended.has_log else None,
-        out=order.stem if ended.has_out else None,
-        stacks=f"{order.stem}.stacks.txt" if ended.has_stacks else None,
+        log=f"{order.path_prefix}.log" if ended.has_log else None,
+        out=order.path_prefix if ended.has_out else None,
+        stacks=f"{order.path_prefix}.stacks.txt" if ended.has_stacks else None,
         leaks=ended.leaks,
         notes=notes,
         phase=ended.phase,

@@ -19,8 +19,8 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import Settings
-from matrixrun.node.agent import environment_key
 from matrixrun.node.entry import INSTALL_HINT, missing_modules
+from matrixrun.node.environments import environment_key
 from matrixrun.node.messages import NodeSetup
 from matrixrun.runner.planning import RunPlan
 
@@ -70,7 +70,7 @@ class ClusterSession:
         cells = _by_start(plan)
         if self._settings.cluster.address:
             self._project, places = pack_project(cells, self.cwd)
-            self._setup = dataclasses.replace(self._setup, moved=places)
+            self._setup = dataclasses.replace(self._setup, path_map=places)
             return
         own = (cell.config for cell in cells if environment_key(cell.config) == "own")
         for driver, config in {config["driver"]: config for config in own}.items():

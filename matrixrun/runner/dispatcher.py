@@ -158,7 +158,7 @@ class Dispatcher:
     def _prepare(self, node: str, need: PrefetchTask) -> TaskRequest:
         id = next(self._ids)
         stem = f"preparations/{need.tag}-{int(self._run.began)}-{id}"
-        order = TaskRequest(id=id, task=need.task, config=need.config, stem=stem)
+        order = TaskRequest(id=id, task=need.task, config=need.config, path_prefix=stem)
         # Two cells may fetch different files of one model.
         told = any((at, str(other)) == (node, str(need)) for at, other, _ in self._preparing.values())
         self._preparing[id] = (node, need, order)
@@ -192,7 +192,7 @@ class Dispatcher:
             id=next(self._ids),
             task="attempt",
             config=config,
-            stem=f"{cell.folder}/attempt-{number}",
+            path_prefix=f"{cell.folder}/attempt-{number}",
             cell=key,
             number=number,
             gpus=gpus,
@@ -284,7 +284,7 @@ class Dispatcher:
         self._preparing = {id: each for id, each in self._preparing.items() if each[0] != name}
         cause = None if halted else Cause(type=NODE_LOST, message=f"lost node {name}: {why}", kind="network")
         for id, underway in [(id, each) for id, each in self._underway.items() if each.node == name]:
-            has_log = (self._folder / f"{underway.order.stem}.log").exists()
+            has_log = (self._folder / f"{underway.order.path_prefix}.log").exists()
             lost = TaskResult(
                 id=id, start=underway.start, end=self._clock(), ending="error", cause=cause, has_log=has_log
             )

@@ -14,7 +14,7 @@ from matrixrun.core.settings import Settings
 from matrixrun.matrix.coverage import cover
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_sizes import with_model_sizes
-from matrixrun.node.agent import environment_key
+from matrixrun.node.environments import environment_key
 from matrixrun.node.versions import installed_versions
 from matrixrun.results.rule_status import (
     NO_EFFECT_MESSAGE,

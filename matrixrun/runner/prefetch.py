@@ -7,7 +7,7 @@ from typing import Literal
 from matrixrun.cell.main import fetch_key
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.machine import Node
-from matrixrun.node.agent import environment_key
+from matrixrun.node.environments import environment_key
 from matrixrun.scheduler.demand import Demand, why_no_room
 
 

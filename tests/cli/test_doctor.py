@@ -11,7 +11,7 @@ from project import Project
 from matrixrun.cli import health_checks
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.core.machine import Gpu
-from matrixrun.node.devices.hardware import MemoryReading
+from matrixrun.node.devices.nvidia import MemoryReading
 
 GIB = 2**30
 

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from matrixrun.cell.channel import LeakFound, PhaseStarted, Result, decode
+
 ROOT = Path(__file__).parents[2]
 COLD = "import sys; from matrixrun.cell.main import main; sys.exit(main())"
 
@@ -45,15 +47,19 @@ class Ran:
 
     @property
     def results(self):
-        return [message["result"] for message in self.messages if "result" in message]
+        return [
+            {"metrics": m.metrics, "skipped": m.skipped, "cause": m.cause and vars(m.cause)}
+            for m in self.messages
+            if isinstance(m, Result)
+        ]
 
     @property
     def phases(self):
-        return [message["phase"] for message in self.messages if "phase" in message]
+        return [message.name for message in self.messages if isinstance(message, PhaseStarted)]
 
     @property
     def leaks(self):
-        return [message["leak"] for message in self.messages if "leak" in message]
+        return [vars(message) for message in self.messages if isinstance(message, LeakFound)]
 
     @property
     def lines(self):
@@ -78,5 +84,5 @@ def run_cell(folder, config, *, script=COLD, env=None, timeout=60):
     with log.open("ab") as file:
         command = [sys.executable, "-c", script]
         done = subprocess.run(command, cwd=folder, env=variables, stdout=file, stderr=file, timeout=timeout)
-    messages = [json.loads(line) for line in channel.read_text().splitlines()]
+    messages = [decode(line) for line in channel.read_bytes().splitlines()]
     return Ran(done.returncode, log.read_text(errors="replace"), messages, out)

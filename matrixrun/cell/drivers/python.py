@@ -48,7 +48,7 @@ def with_attributes(value: Any) -> Any:
 def _call(reference: str, config: Attributes) -> None:
     # Outside the `try`: a script that exits 0 while it is imported has not run the function.
     function = resolve(reference)
-    channel.send(phase="run")
+    channel.send(channel.PhaseStarted("run"))
     try:
         returned = function(config)
         if isinstance(returned, Awaitable):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from matrixrun.cell import processes
 from matrixrun.core.attempt import Leak
 from matrixrun.core.units import format_size
-from matrixrun.node.devices.hardware import GpuDevice, MemoryReading
+from matrixrun.node.devices.nvidia import GpuDevice, MemoryReading
 from matrixrun.node.messages import GpuUsage, Overrun, TaskRequest, TaskResult
 
 # NVML's totals wander by about this much on their own.
@@ -130,7 +130,7 @@ class GpuMonitor:
             if reading := self._read(gpu):
                 own = sum(used for pid, used in reading.by_pid.items() if pid in tenant.held)
                 # Its own processes are dead, so one that lives and holds memory is a stranger.
-                others = sum(used for pid, used in reading.by_pid.items() if processes.process(pid))
+                others = sum(used for pid, used in reading.by_pid.items() if processes.get_process(pid))
                 by_total = reading.used - max(before, others) if tenant.alone else 0
                 if (most := max(own, by_total)) > _NOISE * (2 if others else 1):
                     missing[gpu] = most
@@ -145,7 +145,7 @@ class GpuMonitor:
 
 def describe_holders(by_pid: Mapping[int, int]) -> str:
     largest = sorted(by_pid.items(), key=lambda item: -item[1])[:3]
-    found = ((pid, used, processes.process(pid)) for pid, used in largest)
+    found = ((pid, used, processes.get_process(pid)) for pid, used in largest)
     return ", ".join(
         f"pid {pid}{f' ({each.command})' if each else ''}: {format_size(used)}" for pid, used, each in found
     )
@@ -153,7 +153,7 @@ def describe_holders(by_pid: Mapping[int, int]) -> str:
 
 def _unexplained(reading: MemoryReading, before: int) -> int:
     """The bytes in use that were not so `before`, and that NVML gives to no process visible from here."""
-    others = sum(used for pid, used in reading.by_pid.items() if processes.process(pid))
+    others = sum(used for pid, used in reading.by_pid.items() if processes.get_process(pid))
     return reading.used - max(before, others)
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from matrixrun.node.devices.hardware import find_gpus
+from matrixrun.node.devices.nvidia import find_gpus
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not find_gpus(None), reason="needs an NVIDIA GPU")]
 

@@ -93,7 +93,7 @@ class Runner(_Plugin):
         items[:] = [item for item in items if any(_holds(each, name_of(item)) for each in wanted)]
 
     def pytest_runtest_logstart(self) -> None:
-        channel.send(phase="run")
+        channel.send(channel.PhaseStarted("run"))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -73,7 +73,8 @@ class RayData(Vllm):
                 tokens += tokens_of(answer, batch)
                 replicas += result["first_of_replica"]
                 unanswered.discard(result["id"])
-                channel.send(phase="run" if unanswered else "shutdown", progress=count)
+                channel.send(channel.PhaseStarted("run" if unanswered else "shutdown"))
+                channel.send(channel.Progress(count))
                 if not unanswered:
                     stopping.begin()
         if not ended:
@@ -103,7 +104,7 @@ def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, An
         # An engine core is a child of an actor, and connects to Ray anew for vLLM's ray backend.
         own = {"env_vars": {"RAY_ADDRESS": address}}
         ray.init(address=address, logging_level=logging.WARNING, runtime_env=own)
-        channel.send(phase="load")
+        channel.send(channel.PhaseStarted("load"))
         try:
             for row in _dataset(config, batches, processors, engine).iter_rows():
                 yield json.loads(row["result"])

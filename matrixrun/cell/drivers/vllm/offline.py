@@ -2,15 +2,14 @@
 
 import math
 import multiprocessing
-import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import channel, private_ray
+from matrixrun.cell import channel, private_ray, processes
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers.vllm import fast_exit, patches
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
@@ -21,7 +20,7 @@ from matrixrun.cell.workload.rows import POOLING, Batch, Row
 from matrixrun.core.config import CellConfig
 
 _SETTLE_SECONDS = 0.1
-_SEGMENT = re.compile(r"/dev/shm/(?:psm_\w+|\S+-cpushm_\d+)$", re.MULTILINE)
+_SEGMENT = r"(?:psm_\w+|\S+-cpushm_\d+)$"
 
 
 class Vllm(ModelDriver):
@@ -75,21 +74,16 @@ def _load(config: Config) -> Any:
 
 def _shut_down(llm: Any, children: Sequence[BaseProcess], segments: set[Path]) -> None:
     """Stop the engine. If vLLM's own shutdown raises, its processes and shared memory are removed anyway."""
-    import psutil  # vLLM depends on it.
-
-    processes = []
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            processes += [(root := psutil.Process(child.pid)), *root.children(recursive=True)]
+    tree = processes.live_descendants()
+    roots = {child.pid for child in children}
+    engine = [process for process in tree if roots.intersection(processes.ancestors(process.pid))]
     try:
         # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
         # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
         time.sleep(_SETTLE_SECONDS)
         llm.llm_engine.engine_core.shutdown()
     except BaseException:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        processes.kill(engine)
         raise
     finally:
         for segment in segments:
@@ -98,13 +92,8 @@ def _shut_down(llm: Any, children: Sequence[BaseProcess], segments: set[Path]) -
 
 def _segments() -> set[Path]:
     """The shared memory that the engine talks through. A rank that was forked or killed leaves some."""
-    import psutil  # vLLM depends on it.
-
-    found = set()
-    for child in psutil.Process().children(recursive=True):
-        with suppress(OSError):
-            found.update(_SEGMENT.findall(Path(f"/proc/{child.pid}/maps").read_text(errors="replace")))
-    return set(map(Path, found))
+    pids = [process.pid for process in processes.live_descendants()]
+    return {processes.SHM_FOLDER / name for name, _ in processes.mapped_shared_memory(pids, _SEGMENT)}
 
 
 class _Offline:

@@ -27,7 +27,7 @@ from matrixrun.cell.drivers.vllm.serve_client import HOST, Client
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine
 from matrixrun.cell.outputs import Answer
-from matrixrun.cell.subprocesses import describe_exit, ends_within
+from matrixrun.cell.processes import describe_exit, wait_for_exit
 from matrixrun.cell.temporary_package import add_package
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
@@ -97,7 +97,7 @@ class VllmServe(Vllm):
             finally:
                 skip_collection()
                 process.terminate()
-                stopped = ends_within(process, _STOP_SECONDS)
+                stopped = wait_for_exit(process, _STOP_SECONDS)
                 process.kill()
                 process.join()
                 for segment in segments:
@@ -195,7 +195,7 @@ class _Server:
                 done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
                 for request in done:
                     # A connection that breaks is the first sign of a death, which is the better news.
-                    if request.exception() and ends_within(self._process, _DYING_SECONDS):
+                    if request.exception() and wait_for_exit(self._process, _DYING_SECONDS):
                         self.require_alive()
                     request.result()
             return [request.result() for request in asked]

@@ -1,0 +1,37 @@
+"""Encodes the dataclass messages that the processes of a node exchange, each as one line of JSON."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any
+
+_TYPE_KEY = "$matrixrun_type"
+
+
+def encode(message: object) -> bytes:
+    return json.dumps(message, default=_tagged_fields).encode() + b"\n"
+
+
+def decode(line: bytes, types: Iterable[type]) -> Any:
+    """Rebuild a message from its class and the classes of the dataclasses in it. Tuples come back as lists.
+
+    Raises ValueError for a line that is not such a message.
+    """
+    by_name = {cls.__name__: cls for cls in types}
+
+    def rebuild(fields: dict[str, Any]) -> Any:
+        return by_name[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
+
+    try:
+        message = json.loads(line, object_hook=rebuild)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"unknown message or field: {error}") from error
+    if not dataclasses.is_dataclass(message):
+        raise ValueError(f"not a message: {line[:80]!r}")
+    return message
+
+
+def _tagged_fields(value: object) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(value):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return {_TYPE_KEY: type(value).__name__, **vars(value)}
