@@ -6,6 +6,7 @@ from typing import Literal
 
 from matrixrun.core.cause import Cause
 from matrixrun.core.machine import Facts
+from matrixrun.core.rule import RuleResult
 
 # error:       matrixrun could not try or judge it (a lost node, an environment, a download)
 # skipped:     the cell's own code asked to be skipped
@@ -58,7 +59,9 @@ class Attempt:
     shared_gpu: bool = False
     facts: Facts = field(default_factory=Facts)
     workarounds: tuple[str, ...] = ()
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    # The journal's reader would turn every metric into a float if `int` and `bool` were not listed.
+    metrics: Mapping[str, float | int | bool] = field(default_factory=dict)
+    rule_results: tuple[RuleResult, ...] = ()
 
     @property
     def seconds(self) -> float:

@@ -8,6 +8,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.machine import Node
+from matrixrun.core.rule import RuleResult
 from matrixrun.core.settings import Settings
 
 Stop = Literal["interrupted", "terminated", "max_failures", "budget", "broken", "shard_missing"]
@@ -103,6 +104,7 @@ class CellCompared:
     baseline: str
     cause: Cause | None = None
     judged: bool = True
+    rule_results: tuple[RuleResult, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Action = Literal["xfail", "skip", "flaky", "workaround"]
+# unknown: the answer depends on the node. dormant: the rule is for other hardware or versions.
+State = Literal["active", "unknown", "dormant", "expired"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,3 +30,17 @@ class Rule:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.reason} ({self.link})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleResult:
+    """How a rule was evaluated for an attempt or a comparison.
+
+    The dispatcher records this from the real text. It cannot be computed again from the journal, where
+    secrets in the rule, the config and the cause are masked.
+    """
+
+    rule: str
+    state: State
+    why: str = ""  # Why the rule is not active.
+    matched: bool = False  # Whether the cause is the one that the rule describes.

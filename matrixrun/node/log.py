@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from matrixrun.core.cause import Cause
+from matrixrun.core.masking import Masker
 from matrixrun.diagnose.analyser import LogAnalyser
 from matrixrun.diagnose.patterns import ErrorPatterns
-from matrixrun.node.masking import Masker
 
 _CUT = b"\n[matrixrun: output was left out here, to keep this log under reports.log_cap]\n"
 
@@ -31,7 +31,7 @@ class Log:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         self._cap, self._head_size, self._excerpt_size = cap, cap // 4, min(cap // 8, 1 << 18)
         self._tail_size = cap - self._head_size - self._excerpt_size - 2 * len(_CUT)
-        self._masker = Masker(secrets)
+        self._masker = Masker(secrets).stream()
         self._size, self._line, self._head_lines = 0, 1, 1
         self._tail: deque[_Piece] = deque()
         self._tail_bytes = 0
@@ -49,7 +49,7 @@ class Log:
 
     def close(self, cause: Cause | None) -> Cause | None:
         """Returns the cause, with its line counted in the file as it is kept."""
-        self._take(self._masker.rest())
+        self._take(self._masker.flush())
         if self._size > self._cap:
             line = self._shorten(cause.line if cause else None)
             cause = dataclasses.replace(cause, line=line) if cause else None

@@ -15,12 +15,13 @@ from typing import Any
 from matrixrun.cell import channel, processes
 from matrixrun.core.attempt import Ending
 from matrixrun.core.cause import Cause
+from matrixrun.core.masking import Masker
 from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node import exit_status
 from matrixrun.node.cell_process import become_cell
 from matrixrun.node.folders import remove_tree
 from matrixrun.node.log import Log
-from matrixrun.node.masking import Masker, mask_files
+from matrixrun.node.masking import mask_files
 from matrixrun.node.process_monitor import ProcessMonitor
 from matrixrun.node.process_spec import ProcessSpec, line_of
 from matrixrun.node.shared_memory import SharedMemory
@@ -217,7 +218,7 @@ class Supervisor:
         text, note = dump_stacks(processes.live_descendants(), self._task.py_spy)
         masker = Masker(self._task.secrets)
         with contextlib.suppress(OSError):
-            Path(f"{self._task.path_prefix}.stacks.txt").write_bytes(masker.whole(text.encode()))
+            Path(f"{self._task.path_prefix}.stacks.txt").write_bytes(masker.mask_text(text).encode())
         self._notes += [note] if note else []
 
     def _clear_away(self, blame: bool) -> None:

@@ -3,21 +3,20 @@
 import datetime
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
-from matrixrun.core.events import CellSkipped
+from matrixrun.core.events import CellCompared, CellSkipped
 from matrixrun.core.machine import Facts
-from matrixrun.core.rule import Action, Rule
+from matrixrun.core.rule import Action, Rule, RuleResult, State
 from matrixrun.core.when import UNKNOWN, matches
 
-# unknown: the answer depends on the node. dormant: the rule is for other hardware or versions.
-State = Literal["active", "unknown", "dormant", "expired"]
 NO_EFFECT_MESSAGE = "changes nothing, since the cell has its own values for those keys"
 
 
@@ -32,6 +31,36 @@ class RuleStatus:
 
 def rule_statuses(cell: Cell, facts: Facts, today: datetime.date) -> list[RuleStatus]:
     return [rule_status(rule, cell, facts, today) for rule in cell.rules]
+
+
+def evaluate_rules(
+    cell: Cell, facts: Facts, cause: Cause | None, today: datetime.date
+) -> tuple[RuleResult, ...]:
+    """Evaluate the cell's rules for the record of an attempt or a comparison. Pass unmasked values."""
+    return tuple(
+        RuleResult(
+            rule=status.rule.name,
+            state=status.state,
+            why=status.why,
+            matched=cause is not None and matches_cause(status.rule, cause),
+        )
+        for status in rule_statuses(cell, facts, today)
+    )
+
+
+def recorded_statuses(cell: Cell, attempt: Attempt, today: datetime.date) -> list[RuleStatus]:
+    """Return the statuses that the attempt recorded. Older journals have none, so they are computed."""
+    if not attempt.rule_results:
+        return rule_statuses(cell, attempt.facts, today)
+    rules = {rule.name: rule for rule in cell.rules}
+    return [RuleStatus(rules[result.rule], result.state, result.why) for result in attempt.rule_results]
+
+
+def recorded_match(rule: Rule, failure: Attempt | CellCompared) -> bool:
+    """Whether the rule matched the failure's cause. Older journals have no record, so it is computed."""
+    if not failure.rule_results:
+        return failure.cause is not None and matches_cause(rule, failure.cause)
+    return any(result.matched for result in failure.rule_results if result.rule == rule.name)
 
 
 def active_rules(statuses: list[RuleStatus], action: Action) -> list[Rule]:

@@ -18,8 +18,8 @@ from matrixrun.results.rule_status import (
     RuleStatus,
     active_rules,
     describe_expected_error,
-    matches_cause,
-    rule_statuses,
+    recorded_match,
+    recorded_statuses,
 )
 
 Verdict = Literal["passed", "flaky", "xfailed", "xpassed", "failed", "timeout", "error", "skipped", "not_run"]
@@ -58,15 +58,13 @@ def judge(
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
     if failed:
         tally = f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 else ""
-        found = [
-            _judge_failure(a, a.ending, a.cause, rule_statuses(cell, a.facts, today), tally) for a in failed
-        ]
+        found = [_judge_failure(a, a.ending, a, recorded_statuses(cell, a, today), tally) for a in failed]
         # One round that fails in a new way outweighs any number that fail as expected.
         judgement = next((each for each in reversed(found) if each.red), found[-1])
         assert judgement.attempt is not None
         judgement = replace(judgement, notes=judgement.notes + _earlier_causes(counted, judgement.attempt))
     else:
-        judgement = _judge_pass(counted, comparison, rule_statuses(cell, counted[-1].facts, today))
+        judgement = _judge_pass(counted, comparison, recorded_statuses(cell, counted[-1], today))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
         cause = Cause(type=LEAK, message="; ".join(leak.detail for leak in leaks[:5]), kind="resources")
@@ -83,7 +81,7 @@ def _judge_pass(
     if last.ending == "skipped":
         return Judgement("skipped", reason="; ".join(last.notes), attempt=last)
     if comparison and comparison.cause:
-        return _judge_failure(last, "failed" if comparison.judged else "error", comparison.cause, found, "")
+        return _judge_failure(last, "failed" if comparison.judged else "error", comparison, found, "")
     workarounds = _workarounds(last, found)
     notes = tuple(f"Passed only in this form: {_form(rule)}. Workaround {rule}" for rule in workarounds)
     xfails = active_rules(found, "xfail")
@@ -92,7 +90,7 @@ def _judge_pass(
         known = [
             rule
             for rule in (*active_rules(found, "flaky"), *xfails)
-            if any(matches_cause(rule, c) for c in causes)
+            if any(recorded_match(rule, failure) for failure in failures)
         ]
         dropped = fast_paths_dropped(failures[-1], warm=last.warm, seeded=last.seeded)
         how = f", started {dropped}" if dropped else ""
@@ -112,21 +110,22 @@ def _judge_pass(
 
 
 def _judge_failure(
-    attempt: Attempt, ending: str, cause: Cause | None, found: list[RuleStatus], tally: str
+    attempt: Attempt, ending: str, failure: Attempt | CellCompared, found: list[RuleStatus], tally: str
 ) -> Judgement:
+    cause = failure.cause
     assert cause is not None, "every failure is given a cause"
     workarounds = _workarounds(attempt, found)
     notes = [f"Ran with {_form(rule)}. Workaround {rule}" for rule in workarounds]
     if ending == "error":
         return Judgement("error", True, f"{tally}{cause}", cause, workarounds, tuple(notes), attempt)
     xfails = active_rules(found, "xfail")
-    if rule := next((rule for rule in xfails if matches_cause(rule, cause)), None):
+    if rule := next((rule for rule in xfails if recorded_match(rule, failure)), None):
         return Judgement(
             "xfailed", False, f"{tally}{rule}", cause, (rule, *workarounds), tuple(notes), attempt
         )
     expecting = (*xfails, *active_rules(found, "flaky"))
     for rule in expecting:
-        if matches_cause(rule, cause):
+        if recorded_match(rule, failure):
             notes.append(f"Retried in vain under flaky rule {rule}")
         else:
             notes.append(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 
 from matrixrun.core.cell import Cell, Config
 from matrixrun.core.config import CellConfig
@@ -10,7 +11,7 @@ from matrixrun.core.machine import Node
 from matrixrun.scheduler.demand import Demand, estimate_seconds, why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.storage.history.fingerprints import Fingerprints
-from matrixrun.storage.history.records import CellHistory, History, median
+from matrixrun.storage.history.records import CellHistory, History
 
 _RECENT = 5
 _HOST_MARGIN = 1.2

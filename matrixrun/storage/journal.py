@@ -1,7 +1,6 @@
 """The journal, events.jsonl: one line for each event of a run. All other reports can be rebuilt from it."""
 
 import contextlib
-import dataclasses
 import mmap
 import os
 import typing
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from matrixrun.core import events
-from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Suite
 from matrixrun.core.errors import ConfigError, RunError
 from matrixrun.results.run import Run
@@ -141,8 +139,6 @@ class _Replayer:
             raise TypeError("it names no event")
         if (event_type := _EVENT_TYPES.get(data["event"])) is None:
             return
-        if event_type is events.AttemptEnded:
-            data = {**data, "attempt": _read_attempt(data.get("attempt"))}
         event = codec.convert(
             event_type, self._decode_planned(data) if event_type is events.CellPlanned else data
         )
@@ -171,13 +167,6 @@ class _Replayer:
             self._rules[cell["suite"], rule] if isinstance(rule, str) else rule for rule in cell["rules"]
         ]
         return {**data, "cell": cell}
-
-
-def _read_attempt(fields: Any) -> Attempt:
-    """Build an attempt whose metrics keep their types, where msgspec would turn each into a float."""
-    attempt: Attempt = codec.convert(Attempt, {**fields, "metrics": {}})
-    metrics = codec.convert(dict[str, int | float | bool], fields.get("metrics", {}))
-    return dataclasses.replace(attempt, metrics=metrics)
 
 
 def _parse_line(line: bytes) -> dict[str, Any] | None:

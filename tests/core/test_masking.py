@@ -11,11 +11,16 @@ from text_strategies import seeded
 
 from matrixrun.cell import outputs
 from matrixrun.core import events
-from matrixrun.core.masking import Secrets
+from matrixrun.core.masking import Masker, Secrets
 from matrixrun.core.secrets import find_secrets, secrets_in_words
-from matrixrun.node.masking import Masker, mask_files
+from matrixrun.node.masking import mask_files
 
 VALUE = "not-a-real-one"
+
+
+def mask_stream(secrets, chunks):
+    stream = Masker(secrets).stream()
+    return b"".join(map(stream.feed, chunks)) + stream.flush()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +55,7 @@ def test_a_secret_is_found_in_a_command(words):
 def test_a_secret_is_masked_however_a_program_spells_it(spell):
     secret = '\\first"é/last'
     cell = b.cell(set={"env.MY_TOKEN": secret})
-    in_log = Masker({"env.MY_TOKEN": secret}).whole(spell(secret).encode()).decode()
+    in_log = mask_stream({"env.MY_TOKEN": secret}, [spell(secret).encode()]).decode()
     in_event = Secrets(cells=[cell]).mask_event(events.Noticed(time=0, text=spell(secret))).text
     assert in_log.strip("'\"") == in_event.strip("'\"") == "***env.MY_TOKEN***"
 
@@ -58,16 +63,15 @@ def test_a_secret_is_masked_however_a_program_spells_it(spell):
 def test_a_key_of_several_lines_is_masked_behind_a_prefix_too():
     lines = ["a" * 40, "b" * 40]
     log = "".join(f"(worker) {line}\n" for line in lines).encode()
-    assert Masker({"KEY": "\n".join(lines)}).whole(log) == b"(worker) ***KEY***\n" * 2
+    assert mask_stream({"KEY": "\n".join(lines)}, [log]) == b"(worker) ***KEY***\n" * 2
 
 
 @seeded
 @given(st.lists(st.sampled_from([b"abc", b"ab", b"cab", b"password", b"pass", b"word", b"x"]), max_size=12))
 def test_a_stream_is_masked_alike_wherever_it_is_cut(chunks):
     secrets = {"password": "abcabc", "longer": "abcabcab", "other": "password"}
-    masker = Masker(secrets)
-    streamed = b"".join(map(masker.feed, chunks)) + masker.rest()
-    assert streamed == Masker(secrets).whole(b"".join(chunks)) and b"abcabc" not in streamed
+    streamed = mask_stream(secrets, chunks)
+    assert streamed == mask_stream(secrets, [b"".join(chunks)]) and b"abcabc" not in streamed
 
 
 def test_kept_files_are_masked_and_still_load_and_no_other_file_changes(tmp_path):

@@ -23,8 +23,8 @@ def chunks(data, size):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.sampled_from([b"s3cret-token", b"s3cret", b"s", b"\n", b"x"])), st.integers(1, 20))
 def test_a_secret_is_masked_wherever_the_stream_is_cut(parts, size):
-    data, masker = b"".join(parts), Masker({"TOKEN": "s3cret-token"})
-    masked = b"".join(map(masker.feed, chunks(data, size))) + masker.rest()
+    data, masker = b"".join(parts), Masker({"TOKEN": "s3cret-token"}).stream()
+    masked = b"".join(map(masker.feed, chunks(data, size))) + masker.flush()
     assert masked == data.replace(b"s3cret-token", b"***TOKEN***")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from statistics import median as median
 from typing import Any
 
 from matrixrun.core.cause import Cause

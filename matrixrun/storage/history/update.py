@@ -5,6 +5,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
@@ -12,7 +13,7 @@ from matrixrun.core.secrets import find_secrets
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.history.fingerprints import Fingerprints, masked
-from matrixrun.storage.history.records import CellHistory, History, PastResult, PastRuleResult, median
+from matrixrun.storage.history.records import CellHistory, History, PastResult, PastRuleResult
 
 MAX_CELLS = 10_000
 MAX_RULES = 2_000
