@@ -21,6 +21,7 @@ from measuring import HEADER, MATRIXRUN, Row
 
 from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.sizing.memory import GIB
+from matrixrun.core.config import CellConfig
 from matrixrun.node.devices.nvidia import find_gpus
 from matrixrun.runner.planning import plan_request
 from matrixrun.runner.request import RunRequest
@@ -134,7 +135,8 @@ def run(folder: Path, names: Sequence[str] = (), overrides: Sequence[str] = ()) 
         result, job = results[cell.id], plan.schedule.jobs.get(cell.key)
         attempt = result["attempts"][-1] if result["attempts"] else {}
         budget = job.demand.gpu_memory if job else None
-        terms = gpu_budget.terms(cell.config, gpu_budget.batch_limits(cell.config, plan.nodes[0].gpus))
+        config = CellConfig(cell.config)
+        terms = gpu_budget.terms(config, gpu_budget.batch_limits(config, plan.nodes[0].gpus))
         probed = folder / "run" / (attempt.get("out") or "") / "torch.json"
         found.append(
             {

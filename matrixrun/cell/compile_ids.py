@@ -6,7 +6,8 @@ These digests only choose what an attempt is seeded with. A wrong guess costs ti
 from dataclasses import dataclass
 
 from matrixrun.cell.driver import driver_traits
-from matrixrun.core.cell import Config, digest
+from matrixrun.core.cell import digest
+from matrixrun.core.config import CellConfig
 
 # These do not change what an engine compiles.
 _NOT_COMPILED = ("seed", "gpu_memory_utilization", "kv_cache_memory_bytes")
@@ -19,10 +20,12 @@ class CompileIds:
     config: str = ""
 
 
-def compile_ids(suite: str, config: Config) -> CompileIds:
-    if not driver_traits(config["driver"]).needs_model:
-        what = [config[key] for key in ("command", "function", "pytest", "vars", "env", "engine", "parallel")]
-        return CompileIds(config["driver"], digest(suite)[:8], digest(what)[:12])
-    engine = {name: value for name, value in config["engine"].items() if name not in _NOT_COMPILED}
-    what = [config["driver"], engine, config["parallel"], config["env"], config["workload"]["task"]]
-    return CompileIds("model", digest(config["model"]["id"])[:8], digest(what)[:12])
+def compile_ids(suite: str, config: CellConfig) -> CompileIds:
+    if not driver_traits(config.driver).needs_model:
+        what = [
+            config.raw[key] for key in ("command", "function", "pytest", "vars", "env", "engine", "parallel")
+        ]
+        return CompileIds(config.driver, digest(suite)[:8], digest(what)[:12])
+    engine = {name: value for name, value in config.engine.items() if name not in _NOT_COMPILED}
+    what = [config.driver, engine, config.parallel.raw, config.env, config.workload.task]
+    return CompileIds("model", digest(config.model.id)[:8], digest(what)[:12])

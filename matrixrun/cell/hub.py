@@ -10,8 +10,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell.driver import Config
-from matrixrun.cell.sizing.model_config import overridden
+from matrixrun.cell.sizing.model_config import apply_overrides
+from matrixrun.core.config import CellConfig
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LIST_SECONDS = 20
@@ -40,14 +40,14 @@ class Download:
     cache: str | None
 
 
-def list_downloads(config: Config) -> dict[str, Download]:
+def list_downloads(config: CellConfig) -> dict[str, Download]:
     """By the engine argument that names each. Folders and URLs are the engine's to read."""
-    engine = config["engine"]
-    revision = engine.get("revision") or config["model"]["revision"]
+    engine = config.engine
+    revision = engine.get("revision") or config.model.revision
     wanted = (
         (
             "model",
-            None if engine.get("config") else config["model"]["id"],
+            None if engine.get("config") else config.model.id,
             revision,
             _WEIGHTS.get(engine.get("load_format", "auto"), _HF_WEIGHTS),
         ),
@@ -64,23 +64,23 @@ def is_repository(name: object) -> bool:
     return isinstance(name, str) and bool(_REPOSITORY.fullmatch(name)) and not Path(name).exists()
 
 
-def local_paths(config: Config) -> dict[str, str]:
+def local_paths(config: CellConfig) -> dict[str, str]:
     """`model`, and `tokenizer` if it has its own: the cached folder, or else the name as it was given."""
-    given = {"model": config["model"]["id"], "tokenizer": config["engine"].get("tokenizer")}
+    given = {"model": config.model.id, "tokenizer": config.engine.get("tokenizer")}
     found = {argument: locate(download) for argument, download in list_downloads(config).items()}
     return {argument: found.get(argument) or name for argument, name in given.items() if name}
 
 
-def model_config(config: Config) -> dict[str, Any]:
+def model_config(config: CellConfig) -> dict[str, Any]:
     """The model's config.json under `engine.hf_overrides`, as far as it is at hand."""
-    engine = config["engine"]
+    engine = config.engine
     if not (stated := engine.get("config")):
         file = Path(local_paths(config)["model"], "config.json")
         stated = json.loads(file.read_bytes()) if file.is_file() else {}
-    return overridden(stated, engine.get("hf_overrides") or {})
+    return apply_overrides(stated, engine.get("hf_overrides") or {})
 
 
-def weights_in(folder: Path) -> int | None:
+def stored_weight_bytes(folder: Path) -> int | None:
     """The size of a model's weights. Its index gives the size of shards that are not all there."""
     names = [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
     present = weight_files(names)

@@ -44,22 +44,24 @@ class ModelDriver(Driver):
 
     def copies(self, config: Config) -> int:
         """How many times to call `engine`, each in its own process: 1 if it makes its own replicas."""
-        wanted = config["parallel"]["replicas"]
-        return int(wanted["max"] if isinstance(wanted, dict) else wanted)
+        return CellConfig(config).parallel.max_replicas
 
     def fetch_key(self, config: Config) -> str | None:
-        downloads = _downloads(config)
+        cell = CellConfig(config)
+        downloads = _downloads(cell)
         return repr(downloads) if downloads else None
 
     def fetch(self, config: Config) -> None:
-        for download in _downloads(config):
+        cell = CellConfig(config)
+        for download in _downloads(cell):
             hub.fetch(download)
 
     def batches(self, config: Config) -> list[Batch]:
         """The workload, with the log-probabilities that `compare` needs."""
-        batches = load_batches(CellConfig(config).workload)
-        if config["compare"] and config["workload"]["task"] not in POOLING:
-            top = config["workload"]["checks"].get("top_n") or TOP_N
+        cell = CellConfig(config)
+        batches = load_batches(cell.workload)
+        if cell.compare and cell.workload.task not in POOLING:
+            top = cell.workload.checks.get("top_n") or TOP_N
             batches = [
                 replace(b, sampling={**b.sampling, "logprobs": max(top, b.sampling.get("logprobs") or 0)})
                 for b in batches
@@ -67,6 +69,7 @@ class ModelDriver(Driver):
         return batches
 
     def run(self, config: Config) -> Metrics:
+        cell = CellConfig(config)
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
         count = self.copies(config)
 
@@ -85,7 +88,7 @@ class ModelDriver(Driver):
                 yield _Tally(load_seconds, time.monotonic() - began, tokens, self.measure())
 
         channel.send(channel.PhaseStarted("load"))
-        tallies = replicas.run(serve, count, ranks=memory.ranks_of(config))
+        tallies = replicas.run(serve, count, ranks=memory.ranks_per_replica(cell))
         seconds = max(tally.answer_seconds for tally in tallies)
         return {
             **{name: max(tally.measured[name] for tally in tallies) for name in tallies[0].measured},
@@ -94,12 +97,13 @@ class ModelDriver(Driver):
         }
 
 
-def _downloads(config: Config) -> list[hub.Download]:
-    return [*hub.list_downloads(config).values(), *adapters.list_downloads(CellConfig(config))]
+def _downloads(config: CellConfig) -> list[hub.Download]:
+    return [*hub.list_downloads(config).values(), *adapters.list_downloads(config)]
 
 
 def labels_of(config: Config) -> dict[str, str] | None:
-    return hub.model_config(config).get("id2label") if config["workload"]["task"] == "classify" else None
+    cell = CellConfig(config)
+    return hub.model_config(cell).get("id2label") if cell.workload.task == "classify" else None
 
 
 def labelled(answer: Answer, labels: dict[str, str] | None) -> Answer:

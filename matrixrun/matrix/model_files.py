@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import hub
-from matrixrun.cell.sizing.shape import count_of
+from matrixrun.cell.sizing.shape import positive_int
 from matrixrun.core.cell import digest, lookup
 from matrixrun.core.files import atomic_write
 from matrixrun.node.folders import cache_folder
@@ -73,7 +73,7 @@ def read_models(
 
 def _from_folder(folder: Path) -> ModelFiles:
     try:
-        weights = hub.weights_in(folder)
+        weights = hub.stored_weight_bytes(folder)
         for name in _CONFIGS:
             if (folder / name).is_file():
                 return ModelFiles(_parse(name, (folder / name).read_bytes()), weights, _stored_dtype(folder))
@@ -161,7 +161,7 @@ def _from_hub(source: Source) -> ModelFiles:
     weights = sum(sizes[name] for name in hub.weight_files(list(sizes))) or None
     # A mirror may list the files without their sizes.
     if not weights and _INDEX in sizes:
-        weights = count_of(lookup(_get(source, _INDEX), "metadata.total_size"))
+        weights = positive_int(lookup(_get(source, _INDEX), "metadata.total_size"))
     if not (name := next((name for name in _CONFIGS if name in sizes), None)):
         return ModelFiles(weights=weights, problem="it has no config.json or params.json")
     dtype = _commonest_dtype(info.safetensors.parameters) if info.safetensors else None

@@ -7,9 +7,10 @@ from typing import Any
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing.gpu_budget import draft_model
-from matrixrun.cell.sizing.model_config import overridden, sizes_of
+from matrixrun.cell.sizing.model_config import apply_overrides, read_sizes
 from matrixrun.cell.sizing.shape import SIZES
 from matrixrun.core.cell import Cell, Config
+from matrixrun.core.config import CellConfig
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_files import ModelFiles, Source, read_models
 
@@ -73,7 +74,7 @@ def _config_source(config: Config) -> Source:
 
 
 def _draft_source(config: Config) -> Source | None:
-    if not (name := draft_model(config)):
+    if not (name := draft_model(CellConfig(config))):
         return None
     revision = config["engine"]["speculative_config"].get("revision")
     return replace(_source(config), name=name, revision=revision and str(revision))
@@ -112,10 +113,10 @@ def _sizes(files: ModelFiles, overrides: Mapping[str, Any], is_dummy: bool) -> d
     if files.config is None:
         # Overrides alone say too little: what they leave out is in the config that could not be read.
         return {**dict.fromkeys(SIZES), "weights": None if is_dummy else files.weights}
-    sizes = sizes_of(overridden(files.config, overrides), None if is_dummy else files.dtype)
+    sizes = read_sizes(apply_overrides(files.config, overrides), None if is_dummy else files.dtype)
     if files.weights and not is_dummy:
         # An override such as fewer layers loads only that part of the files.
-        whole = sizes_of(files.config, sizes["dtype"])["weights"]
+        whole = read_sizes(files.config, sizes["dtype"])["weights"]
         sizes["weights"] = round(
             files.weights * (sizes["weights"] / whole if sizes["weights"] and whole else 1)
         )

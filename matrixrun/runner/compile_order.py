@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from matrixrun.cell.compile_ids import CompileIds, compile_ids
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.scheduler.job import Job
 
 
@@ -24,7 +25,7 @@ def compile_each_config_early(jobs: Mapping[str, Job], cells: Mapping[str, Cell]
             and driver_traits(cell.config["driver"]).needs_model
             and cell.config.get("compile_cache") != "private"
         ):
-            groups[compile_ids(cell.suite, cell.config)].append(job)
+            groups[compile_ids(cell.suite, CellConfig(cell.config))].append(job)
     # A larger cell would take the room of many others, and the schedule has placed it with care.
     smallest = min((group[0].demand.gpu_bytes for group in groups.values()), default=0)
     firsts = [

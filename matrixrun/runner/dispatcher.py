@@ -22,6 +22,7 @@ from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, Config, assign
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
 from matrixrun.node.launch import can_start_warm
@@ -199,7 +200,7 @@ class Dispatcher:
             gpu_budget=job.demand.gpu_memory,
             warm=can_start_warm(config) and not start.cold,
             compile_cache="rebuild" if start.empty_cache else compile_cache,
-            compile_ids=compile_ids(cell.suite, config),
+            compile_ids=compile_ids(cell.suite, CellConfig(config)),
         )
         underway = RunningAttempt(cell, order, node, now, self._progress.round(cell), facts, workarounds)
         self._underway[order.id] = self._running[key] = underway

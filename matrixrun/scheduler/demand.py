@@ -41,13 +41,13 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     gpus, cpus, host = 0, 1, 0
     on_gpus = is_model and (config.device != "cpu" or config.model.needs_gpu)
     if is_model:
-        replicas, ranks = config.parallel.max_replicas, memory.ranks_of(config.raw)
+        replicas, ranks = config.parallel.max_replicas, memory.ranks_per_replica(config)
         if on_gpus:
             # Each rank keeps a core busy. With several ranks, the scheduler is a busy process of its own.
             gpus, cpus = replicas * ranks, replicas * (ranks + (ranks > 1))
-            host = replicas * memory.gpu_replica_host_bytes(config.raw)
+            host = replicas * memory.gpu_replica_host_bytes(config)
         else:
-            cpus, host = replicas * ranks, replicas * memory.cpu_replica_bytes(config.raw)
+            cpus, host = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
     if resources.gpus is not None:
         gpus = resources.gpus
     if isinstance(resources.gpu_memory, str):  # "auto"
@@ -61,7 +61,7 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources.cpus is None else resources.cpus,
         memory=host if resources.memory is None else resources.memory,
-        min_card=memory.min_gpu_memory(config.raw, gpus) if is_model and gpus and budget is None else 0,
+        min_card=memory.min_gpu_memory(config, gpus) if is_model and gpus and budget is None else 0,
     )
     return _within_host(config, demand, nodes) if on_gpus else demand
 
@@ -73,7 +73,7 @@ def needs_whole_gpus(config: CellConfig) -> bool:
 
 def _auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | None:
     """An estimate that no card holds gives way to whole GPUs, on which the engine sizes its own cache."""
-    budget = gpu_budget(config.raw, [gpu for node in nodes for gpu in node.gpus[:1]])
+    budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus[:1]])
     able = [node for node in nodes if len(node.gpus) >= gpus]
     return None if budget and able and all(_card(node, gpus) < budget for node in able) else budget
 
@@ -117,7 +117,7 @@ def why_unfit(
     if reason is None and demand.gpu_memory is not None:
         # A budget that fits the card does not make weights fit that are larger than both.
         return why_no_room(
-            replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config.raw, demand.gpus)), nodes
+            replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config, demand.gpus)), nodes
         )
     return reason
 

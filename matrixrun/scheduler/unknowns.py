@@ -57,13 +57,11 @@ class Unknowns:
         return [*unchecked, *guessed]
 
     def _why_no_budget(self, config: CellConfig) -> str:
-        if missing := gpu_budget.unknowns(config.raw):
-            names = (config.model.id, gpu_budget.draft_model(config.raw))
+        if missing := gpu_budget.unknowns(config):
+            names = (config.model.id, gpu_budget.draft_model(config))
             unread = "".join(self._why_unread(name) for name in dict.fromkeys(names) if name)
             return f"it does not know {', '.join(missing)}.{unread} State what is missing, or a budget."
-        budget = (
-            gpu_budget.gpu_budget(config.raw, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
-        )
+        budget = gpu_budget.gpu_budget(config, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
         return (
             f"its estimate of {format_size(budget)} is more than a card has. "
             "A lower engine.max_model_len may help."

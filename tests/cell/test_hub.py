@@ -6,6 +6,7 @@ from cell_runner import cell_config, run_cell
 
 from matrixrun.cell import hub
 from matrixrun.cell.main import fetch_key
+from matrixrun.core.config import CellConfig
 
 SMALL = ["config.json", "tokenizer.model", "1_Pooling/config.json"]
 UNWANTED = ["onnx/config.json", "onnx/model.onnx", "tf_model.h5", "original/x.pth", "training_args.bin"]
@@ -13,7 +14,7 @@ FETCH = "import json; from matrixrun.cell import main; main.fetch(json.load(open
 
 
 def download(**engine):
-    return hub.list_downloads(cell_config(model={"id": "org/name"}, engine=engine))["model"]
+    return hub.list_downloads(CellConfig(cell_config(model={"id": "org/name"}, engine=engine)))["model"]
 
 
 @pytest.mark.parametrize(

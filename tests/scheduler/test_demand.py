@@ -50,7 +50,7 @@ def test_the_cache_is_split_between_ranks_down_to_one_head():
     def cache(**parallel):
         engine = {"max_model_len": 1920}
         return kv_cache_bytes(
-            make_config(model=LLAMA, engine=engine, workload={"rows": 2}, parallel=parallel)
+            CellConfig(make_config(model=LLAMA, engine=engine, workload={"rows": 2}, parallel=parallel))
         )
 
     assert cache() == 4096 * 128 * 1024  # 128 KiB a token; two rows and the spare blocks
@@ -66,7 +66,11 @@ def test_auto_takes_whole_gpus_when_the_length_is_not_known(length):
 
 def test_auto_holds_weights_and_cache_and_little_more():
     config = make_config(model=LLAMA, engine={"max_model_len": 4096}, resources={"gpu_memory": "auto"})
-    assert GIB < compute_demand(CellConfig(config)).gpu_memory - 16 * GIB - kv_cache_bytes(config) < 7 * GIB
+    assert (
+        GIB
+        < compute_demand(CellConfig(config)).gpu_memory - 16 * GIB - kv_cache_bytes(CellConfig(config))
+        < 7 * GIB
+    )
 
 
 @pytest.mark.parametrize(

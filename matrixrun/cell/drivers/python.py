@@ -7,6 +7,7 @@ from typing import Any
 
 from matrixrun.cell import channel
 from matrixrun.cell.driver import Config, Driver, Failed, Metrics, Skip, resolve
+from matrixrun.core.config import CellConfig
 
 # Looked up, never imported: whoever raises one has imported its module already.
 _SKIPS = (("unittest.case", "SkipTest"), ("_pytest.outcomes", "Skipped"))
@@ -31,7 +32,7 @@ class Python(Driver):
 
     def run(self, config: Config) -> Metrics:
         try:
-            _call(config["function"], with_attributes(config))
+            _call(str(CellConfig(config).function), with_attributes(config))
         except BaseException as error:
             if any(isinstance(error, getattr(sys.modules.get(module), name, ())) for module, name in _SKIPS):
                 raise Skip(str(error)) from None

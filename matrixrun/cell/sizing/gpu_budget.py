@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.memory import GIB
-from matrixrun.cell.sizing.shape import Shape, count_of, shape_of
-from matrixrun.core.cell import Config
+from matrixrun.cell.sizing.shape import Shape, model_shape, positive_int
+from matrixrun.core.config import CellConfig, ModelConfig
 from matrixrun.core.machine import Gpu
 
 _MIB = 2**20
@@ -45,10 +45,10 @@ class BatchLimits(NamedTuple):
     max_num_seqs: int
 
 
-def batch_limits(config: Config, gpus: Sequence[Gpu] = ()) -> BatchLimits:
+def batch_limits(config: CellConfig, gpus: Sequence[Gpu] = ()) -> BatchLimits:
     """Returns the stated limits, or else the highest of vLLM's defaults for these cards."""
-    engine, serves = config["engine"], driver_traits(config["driver"]).memory_model == "vllm_api_server"
-    if driver_traits(config["driver"]).memory_model == "vllm_engine":
+    engine, serves = config.engine, driver_traits(config.driver).memory_model == "vllm_api_server"
+    if driver_traits(config.driver).memory_model == "vllm_engine":
         # Ray does not tell vLLM how the engine is used, so it gets the same defaults on every card.
         tokens, sequences = 2048, 128
     elif gpus and all(map(_has_small_defaults, gpus)):
@@ -59,62 +59,62 @@ def batch_limits(config: Config, gpus: Sequence[Gpu] = ()) -> BatchLimits:
         tokens, sequences = 16384, 1024
     if engine.get("performance_mode") == "throughput":
         tokens, sequences = 2 * tokens, 2 * sequences
-    sequences = count_of(engine.get("max_num_seqs")) or sequences
+    sequences = positive_int(engine.get("max_num_seqs")) or sequences
     if length := memory.max_length(config):
         tokens = min(tokens if chunks_prefill(config) else max(tokens, length), sequences * length)
-    tokens = count_of(engine.get("max_num_batched_tokens")) or tokens
+    tokens = positive_int(engine.get("max_num_batched_tokens")) or tokens
     return BatchLimits(tokens, min(sequences, tokens))
 
 
-def chunks_prefill(config: Config) -> bool:
+def chunks_prefill(config: CellConfig) -> bool:
     """Whether a prompt may be longer than a step. vLLM turns this off for most pooling models."""
-    stated = config["engine"].get("enable_chunked_prefill")
+    stated = config.engine.get("enable_chunked_prefill")
     return not _pools(config) if stated is None else bool(stated)
 
 
-def gpu_budget(config: Config, gpus: Sequence[Gpu] = ()) -> int | None:
+def gpu_budget(config: CellConfig, gpus: Sequence[Gpu] = ()) -> int | None:
     """What `gpu_memory=auto` comes to on each GPU, in whole quarters of a GiB."""
-    cache, model = memory.kv_cache_bytes(config), config["model"]
-    if cache is None or model["weights"] is None or (draft_model(config) and not shape_of(model).draft):
+    cache, model = memory.kv_cache_bytes(config), config.model
+    if cache is None or model.weights is None or (draft_model(config) and not model_shape(model).draft):
         return None
     rank = cache + sum(terms(config, batch_limits(config, gpus)).values())
     return math.ceil(rank * _replicas_per_gpu(config) / _STEP) * _STEP
 
 
-def unknowns(config: Config) -> list[str]:
+def unknowns(config: CellConfig) -> list[str]:
     """Names what is missing when `gpu_budget` returns None."""
-    model, engine = config["model"], config["engine"]
-    shape = shape_of(model)
-    missing = [] if model["weights"] is not None else ["model.weights"]
-    if not count_of(engine.get("kv_cache_memory_bytes")):
+    model, engine = config.model, config.engine
+    shape = model_shape(model)
+    missing = [] if model.weights is not None else ["model.weights"]
+    if not positive_int(engine.get("kv_cache_memory_bytes")):
         if shape.recurrent:
             return [*missing, "the state of its recurrent layers (engine.kv_cache_memory_bytes)"]
-        missing += [] if model["heads"] or model["kv_heads"] else ["model.heads"]
-        missing += [f"model.{name}" for name in ("layers", "head_dim") if not model[name]]
+        missing += [] if model.heads or model.kv_heads else ["model.heads"]
+        missing += [f"model.{name}" for name in ("layers", "head_dim") if not getattr(model, name)]
         missing += [] if memory.max_length(config) else ["engine.max_model_len"]
     if draft_model(config) and not shape.draft:
         missing.append(f"the size of the draft model {draft_model(config)}")
     return missing
 
 
-def draft_model(config: Config) -> str | None:
+def draft_model(config: CellConfig) -> str | None:
     """The id or folder of the model that proposes tokens, if the cell has one."""
     speculation = _speculation(config)
     name = speculation.get("model")
     return name if isinstance(name, str) and name not in _LOOKUP_METHODS else None
 
 
-def terms(config: Config, limits: BatchLimits) -> dict[str, int]:
+def terms(config: CellConfig, limits: BatchLimits) -> dict[str, int]:
     """The bytes that one rank takes beside its KV cache, by what they are for."""
-    shape = shape_of(config["model"])
-    weights = memory.loaded_weights(config, config["model"]) / memory.shards_of(config)
-    if driver_traits(config["driver"]).memory_model == "torch":
+    shape = model_shape(config.model)
+    weights = memory.loaded_weights(config, config.model) / config.parallel.world_size
+    if driver_traits(config.driver).memory_model == "torch":
         return {
             "weights": int(weights * _SPLIT_WEIGHT_MARGIN),
             "context": _CUDA_CONTEXT,
             "activations": _TRANSFORMERS_ACTIVATIONS,
         }
-    several = memory.ranks_of(config) > 1
+    several = memory.ranks_per_replica(config) > 1
     activations = _activations(config, shape, limits.max_num_batched_tokens)
     return {
         "weights": int(weights * (_SPLIT_WEIGHT_MARGIN if several else _WEIGHT_MARGIN)),
@@ -130,16 +130,16 @@ def terms(config: Config, limits: BatchLimits) -> dict[str, int]:
     }
 
 
-def skips_encoder_profiling(config: Config, limits: BatchLimits) -> bool:
+def skips_encoder_profiling(config: CellConfig, limits: BatchLimits) -> bool:
     """Whether the budget counts only the workload's images, and not those that vLLM tries at its start."""
-    shape = shape_of(config["model"])
+    shape = model_shape(config.model)
     return bool(shape.encoders) and _encoded_tokens(config, shape, limits) < _profiled_tokens(config, limits)
 
 
-def rank_budget(config: Config) -> int | None:
+def rank_budget(config: CellConfig) -> int | None:
     """What one rank may take of its GPU. `resources.gpu_memory` must be in bytes by now."""
-    budget = config["resources"]["gpu_memory"]
-    return budget // _replicas_per_gpu(config) if budget and config["device"] != "cpu" else None
+    budget = config.resources.gpu_memory
+    return int(budget) // _replicas_per_gpu(config) if budget and config.device != "cpu" else None
 
 
 def torch_fraction(budget: int, card: int) -> float:
@@ -147,9 +147,9 @@ def torch_fraction(budget: int, card: int) -> float:
     return min(max(budget - _CUDA_CONTEXT, budget // 2) / card, 1.0)
 
 
-def _activations(config: Config, shape: Shape, tokens: int) -> int:
+def _activations(config: CellConfig, shape: Shape, tokens: int) -> int:
     """A layer is widest in its feed-forward block: the gate, the up projection and their product."""
-    tp = config["parallel"]["tp"]
+    tp = config.parallel.tp
     values = 3 * shape.intermediate / tp + 6 * shape.hidden
     if shape.experts:
         routed = shape.active_experts * (3 * shape.expert_intermediate / tp + 2 * shape.hidden)
@@ -157,12 +157,12 @@ def _activations(config: Config, shape: Shape, tokens: int) -> int:
     total = tokens * values
     if shape.latent:
         # Latent attention expands up to 64k cached tokens into keys and values at once.
-        model = config["model"]
-        total += 65536 * 2 * (model["heads"] or 0) * (model["head_dim"] or 0) / tp
-    return int(total * memory.value_width(config))
+        model = config.model
+        total += 65536 * 2 * (model.heads or 0) * (model.head_dim or 0) / tp
+    return int(total * memory.activation_bytes(config))
 
 
-def _logits(config: Config, shape: Shape, limits: BatchLimits) -> int:
+def _logits(config: CellConfig, shape: Shape, limits: BatchLimits) -> int:
     if _pools(config):
         return 0
     speculation = _speculation(config)
@@ -172,113 +172,113 @@ def _logits(config: Config, shape: Shape, limits: BatchLimits) -> int:
     return shape.vocabulary * (limits.max_num_seqs * _BYTES_PER_LOGIT + proposed * per_proposed)
 
 
-def _compiler(config: Config, shape: Shape) -> int:
+def _compiler(config: CellConfig, shape: Shape) -> int:
     """Inductor times each kernel on random inputs, of which the largest is a copy of the embedding table."""
-    if config["engine"].get("enforce_eager"):
+    if config.engine.get("enforce_eager"):
         return 0
-    return int(shape.vocabulary * shape.hidden * memory.value_width(config) / config["parallel"]["tp"])
+    return int(shape.vocabulary * shape.hidden * memory.activation_bytes(config) / config.parallel.tp)
 
 
-def _graphs(config: Config, shape: Shape, limits: BatchLimits) -> int:
-    engine = config["engine"]
+def _graphs(config: CellConfig, shape: Shape, limits: BatchLimits) -> int:
+    engine = config.engine
     compilation = _mapping(engine.get("compilation_config"))
     if engine.get("enforce_eager") or compilation.get("cudagraph_mode") in ("NONE", "none", 0):
         return 0
     sizes = compilation.get("cudagraph_capture_sizes") or engine.get("cudagraph_capture_sizes")
     if isinstance(sizes, list):
-        count, largest = len(sizes), max(count_of(each) or 1 for each in sizes)
+        count, largest = len(sizes), max(positive_int(each) or 1 for each in sizes)
     else:
         stated = compilation.get("max_cudagraph_capture_size") or engine.get("max_cudagraph_capture_size")
         default = min(2 * limits.max_num_seqs * (1 + _proposed(config)), _MAX_GRAPH_TOKENS)
-        largest = min(count_of(stated) or default, limits.max_num_batched_tokens)
+        largest = min(positive_int(stated) or default, limits.max_num_batched_tokens)
         # vLLM captures 1, 2 and 4 tokens, every 8th size up to 256, and every 16th from there.
         count = 3 + min(largest, 256) // 8 + max(largest - 256, 0) // 16
-    layers = (config["model"]["layers"] or 0) / config["parallel"]["pp"]
-    layers += (shape.draft["layers"] or 0) if shape.draft else 0
+    layers = (config.model.layers or 0) / config.parallel.pp
+    layers += (ModelConfig(shape.draft).layers or 0) if shape.draft else 0
     # Each size is captured whole and piecewise, and with LoRA both with and without adapters.
     graphs = 2 * count * (2 if engine.get("enable_lora") else 1)
     return int(graphs * layers * _GRAPH_BYTES_PER_LAYER) + 2 * _activations(config, shape, largest)
 
 
-def _profiled_tokens(config: Config, limits: BatchLimits) -> int:
+def _profiled_tokens(config: CellConfig, limits: BatchLimits) -> int:
     """The image tokens that vLLM may encode at its start: a full step, or one image that is larger."""
     largest = min(memory.max_length(config) or _MAX_IMAGE_TOKENS, _MAX_IMAGE_TOKENS)
     return max(limits.max_num_batched_tokens, largest)
 
 
-def _encoded_tokens(config: Config, shape: Shape, limits: BatchLimits) -> int:
+def _encoded_tokens(config: CellConfig, shape: Shape, limits: BatchLimits) -> int:
     """The most image tokens in one step, which a workload of few rows cannot fill."""
-    workload, most = config["workload"], _profiled_tokens(config, limits)
-    if not workload["rows"] or workload.get("phases") or config["engine"].get("skip_mm_profiling") is False:
+    workload, most = config.workload, _profiled_tokens(config, limits)
+    if not workload.rows or workload.phases or config.engine.get("skip_mm_profiling") is False:
         return most
     row = memory.max_length(config) or most
-    if "generator" in _mapping(workload.get("data")):
+    if "generator" in _mapping(workload.data):
         # A generated row has at most one image.
         row = min(row, max(each.get("tile", 0) * _MAX_TILES or row for each in shape.encoders))
-    return int(min(most, workload["rows"] * row))
+    return int(min(most, workload.rows * row))
 
 
-def _encoders(config: Config, shape: Shape, limits: BatchLimits) -> int:
-    if not shape.encoders or config["engine"].get("language_model_only"):
+def _encoders(config: CellConfig, shape: Shape, limits: BatchLimits) -> int:
+    if not shape.encoders or config.engine.get("language_model_only"):
         return 0
     tokens = _encoded_tokens(config, shape, limits)
     values = max(
         each["merge"] * (2 * each["intermediate"] + 5 * each["hidden"] + 2 * each["patch"])
         for each in shape.encoders
     )
-    return tokens * (values + 2 * shape.hidden) * memory.value_width(config)
+    return tokens * (values + 2 * shape.hidden) * memory.activation_bytes(config)
 
 
-def _draft(config: Config, shape: Shape, limits: BatchLimits) -> int:
+def _draft(config: CellConfig, shape: Shape, limits: BatchLimits) -> int:
     if shape.draft:
-        weights = memory.loaded_weights(config, shape.draft) * _WEIGHT_MARGIN
-        draft = shape_of(shape.draft)
-        split = count_of(_speculation(config).get("draft_tensor_parallel_size")) or config["parallel"]["tp"]
+        model = ModelConfig(shape.draft)
+        weights, draft = memory.loaded_weights(config, model) * _WEIGHT_MARGIN, model_shape(model)
+        split = positive_int(_speculation(config).get("draft_tensor_parallel_size")) or config.parallel.tp
         return int(weights / split) + _activations(config, draft, limits.max_num_batched_tokens)
     if "mtp" in str(_speculation(config).get("method")):
         # Multi-token prediction loads one more layer of the model, with an embedding and a head of its own.
-        layer = memory.loaded_weights(config, config["model"]) / (config["model"]["layers"] or 1)
-        embeddings = 2 * shape.vocabulary * shape.hidden * memory.value_width(config)
-        return int((layer + embeddings) / config["parallel"]["tp"])
+        layer = memory.loaded_weights(config, config.model) / (config.model.layers or 1)
+        embeddings = 2 * shape.vocabulary * shape.hidden * memory.activation_bytes(config)
+        return int((layer + embeddings) / config.parallel.tp)
     return 0
 
 
-def _lora(config: Config, shape: Shape) -> int:
+def _lora(config: CellConfig, shape: Shape) -> int:
     """vLLM allocates both matrices of every slot, at the highest rank, for every linear layer."""
-    engine, model = config["engine"], config["model"]
+    engine, model = config.engine, config.model
     if not engine.get("enable_lora"):
         return 0
-    slots, rank = count_of(engine.get("max_loras")) or 1, count_of(engine.get("max_lora_rank")) or 16
-    heads, kv_heads = model["heads"] or 0, model["kv_heads"] or model["heads"] or 0
-    attention = 4 * shape.hidden + 2 * (heads + kv_heads) * (model["head_dim"] or 0)
+    slots, rank = positive_int(engine.get("max_loras")) or 1, positive_int(engine.get("max_lora_rank")) or 16
+    heads, kv_heads = model.heads or 0, model.kv_heads or model.heads or 0
+    attention = 4 * shape.hidden + 2 * (heads + kv_heads) * (model.head_dim or 0)
     feed_forward = 3 * (shape.hidden + shape.intermediate)
     feed_forward += 3 * shape.experts * (shape.hidden + shape.expert_intermediate)
-    layers = math.ceil((model["layers"] or 0) / config["parallel"]["pp"])
+    layers = math.ceil((model.layers or 0) / config.parallel.pp)
     values = layers * (attention + feed_forward) + 2 * (shape.vocabulary + shape.hidden)
-    return int(slots * rank * values * memory.value_width(config))
+    return int(slots * rank * values * memory.activation_bytes(config))
 
 
 def _has_small_defaults(gpu: Gpu) -> bool:
     return (gpu.memory is not None and gpu.memory < 70 * GIB) or "a100" in (gpu.name or "").lower()
 
 
-def _pools(config: Config) -> bool:
-    return config["workload"].get("task") in _POOLING_TASKS
+def _pools(config: CellConfig) -> bool:
+    return config.workload.task in _POOLING_TASKS
 
 
-def _speculation(config: Config) -> Mapping[str, Any]:
-    return _mapping(config["engine"].get("speculative_config"))
+def _speculation(config: CellConfig) -> Mapping[str, Any]:
+    return _mapping(config.engine.get("speculative_config"))
 
 
-def _proposed(config: Config) -> int:
-    return count_of(_speculation(config).get("num_speculative_tokens")) or 0
+def _proposed(config: CellConfig) -> int:
+    return positive_int(_speculation(config).get("num_speculative_tokens")) or 0
 
 
 def _mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _replicas_per_gpu(config: Config) -> int:
+def _replicas_per_gpu(config: CellConfig) -> int:
     """More than one where `resources.gpus` is fewer than the ranks of all replicas."""
-    gpus, replicas = config["resources"]["gpus"], memory.max_replicas(config)
-    return min(replicas, math.ceil(replicas * memory.ranks_of(config) / gpus)) if gpus else 1
+    gpus, replicas = config.resources.gpus, config.parallel.max_replicas
+    return min(replicas, math.ceil(replicas * memory.ranks_per_replica(config) / gpus)) if gpus else 1

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from matrixrun.cell.sizing.shape import count_of, width_of
+from matrixrun.cell.sizing.shape import dtype_bytes, positive_int
 
 Json = Mapping[str, Any]
 
@@ -74,16 +74,16 @@ _DEFAULTS = {
 _ENCODER_DEFAULTS = {"hidden": 768, "intermediate": 3072, "layers": 12}
 
 
-def overridden(config: Json, overrides: Json) -> dict[str, Any]:
+def apply_overrides(config: Json, overrides: Json) -> dict[str, Any]:
     """Applies `hf_overrides` as vLLM does: a nested config is updated, and any other value is replaced."""
     merged = dict(config)
     if overrides and config.get("model_type") == "llama":
         # transformers has worked these two out by the time that the overrides are applied.
-        sizes = sizes_of(config)
+        sizes = read_sizes(config)
         merged |= {"head_dim": sizes["head_dim"], "num_key_value_heads": sizes["kv_heads"]}
     for name, value in overrides.items():
         nested = name.endswith("_config") and isinstance(value, dict) and isinstance(config.get(name), dict)
-        merged[name] = overridden(config[name], value) if nested else value
+        merged[name] = apply_overrides(config[name], value) if nested else value
     return merged
 
 
@@ -105,7 +105,7 @@ def text_config(config: Json) -> Json:
     return {**defaults, **text}
 
 
-def sizes_of(config: Json, dtype: str | None = None) -> dict[str, Any]:
+def read_sizes(config: Json, dtype: str | None = None) -> dict[str, Any]:
     """Returns the entries of `model` that a config gives. `weights` is worked out from the other sizes.
 
     `dtype` is the type that the weight files have, which wins over the one that the config names.
@@ -133,7 +133,7 @@ def _size(config: Json, size: str) -> int | None:
         inner = config.get(section) if section else config
         value = inner.get(key) if isinstance(inner, dict) else None
         # A family whose layers differ has a list with a value for each.
-        if found := max((count_of(each) or 0 for each in _as_list(value)), default=0):
+        if found := max((positive_int(each) or 0 for each in _as_list(value)), default=0):
             return found
     return None
 
@@ -149,28 +149,29 @@ def _kv_heads(text: Json, heads: int | None) -> int | None:
         return heads
     blocks = [each.get("attention") for each in _as_list(text.get("block_configs")) if isinstance(each, dict)]
     groups = [
-        n for each in blocks if isinstance(each, dict) and (n := count_of(each.get("n_heads_in_group")))
+        n for each in blocks if isinstance(each, dict) and (n := positive_int(each.get("n_heads_in_group")))
     ]
     return heads // min(groups) if heads and groups else _size(text, "kv_heads") or heads
 
 
 def _head_dim(text: Json) -> int | None:
     if _latent(text):
-        return sum(count_of(text.get(name)) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim")) or None
-    return max(_size(text, "head_dim") or 0, count_of(text.get("global_head_dim")) or 0) or None
+        parts = ("qk_nope_head_dim", "qk_rope_head_dim")
+        return sum(positive_int(text.get(name)) or 0 for name in parts) or None
+    return max(_size(text, "head_dim") or 0, positive_int(text.get("global_head_dim")) or 0) or None
 
 
 def _latent(text: Json) -> int:
-    rank = count_of(text.get("kv_lora_rank"))
-    return rank + (count_of(text.get("qk_rope_head_dim")) or 0) if rank else 0
+    rank = positive_int(text.get("kv_lora_rank"))
+    return rank + (positive_int(text.get("qk_rope_head_dim")) or 0) if rank else 0
 
 
 def _max_length(text: Json) -> int:
     """Follows vLLM, which also stretches the length by the factor of most kinds of RoPE scaling."""
-    lengths = [length for name in _LENGTHS if (length := count_of(text.get(name)))]
+    lengths = [length for name in _LENGTHS if (length := positive_int(text.get(name)))]
     # Mistral's params.json has no `model_type`.
     fallback = 2048 if "model_type" in text else 128000
-    length = count_of(text.get("model_max_length")) or min(lengths, default=fallback)
+    length = positive_int(text.get("model_max_length")) or min(lengths, default=fallback)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
     if not isinstance(rope, dict) or "gemma3" in str(text.get("model_type")):
         return length
@@ -178,7 +179,7 @@ def _max_length(text: Json) -> int:
     if kind in ("su", "longrope", "llama3") or not isinstance(factor, int | float):
         return length
     if kind == "yarn":
-        length = count_of(rope.get("original_max_position_embeddings")) or length
+        length = positive_int(rope.get("original_max_position_embeddings")) or length
     return int(length * factor)
 
 
@@ -212,19 +213,19 @@ def _encoder_sections(config: Json) -> list[Json]:
 
 def _encoder(config: Json, section: Json) -> dict[str, int]:
     # In Qwen2-VL's encoder, `hidden_size` is the language model's and `embed_dim` is its own.
-    hidden = count_of(section.get("embed_dim")) or _size(section, "hidden")
-    side, image = count_of(section.get("patch_size")) or 14, count_of(section.get("image_size"))
-    stride = count_of(config.get("scale_factor") or config.get("spatial_merge_size"))
-    merge = (stride or count_of(section.get("spatial_merge_size")) or 1) ** 2
+    hidden = positive_int(section.get("embed_dim")) or _size(section, "hidden")
+    side, image = positive_int(section.get("patch_size")) or 14, positive_int(section.get("image_size"))
+    stride = positive_int(config.get("scale_factor") or config.get("spatial_merge_size"))
+    merge = (stride or positive_int(section.get("spatial_merge_size")) or 1) ** 2
     if isinstance(ratio := config.get("downsample_ratio") or section.get("pixel_shuffle_ratio"), float):
         merge = max(round(ratio**-2), 1) if ratio > 0 else merge
-    elif image and (tokens := count_of(config.get("mm_tokens_per_image"))):
+    elif image and (tokens := positive_int(config.get("mm_tokens_per_image"))):
         merge = max((image // side) ** 2 // tokens, 1)
     return {
         "hidden": hidden or _ENCODER_DEFAULTS["hidden"],
         "intermediate": _size(section, "intermediate") or 4 * (hidden or _ENCODER_DEFAULTS["hidden"]),
         "layers": _size(section, "layers") or _ENCODER_DEFAULTS["layers"],
-        "patch": 3 * side * side * (count_of(section.get("temporal_patch_size")) or 1),
+        "patch": 3 * side * side * (positive_int(section.get("temporal_patch_size")) or 1),
         "merge": merge,
         "tile": ((image or 0) // side) ** 2 // merge,
     }
@@ -242,7 +243,7 @@ def _bits(quantization: Json) -> int:
     stated = [quantization.get("bits"), *(each.get("num_bits") for each in schemes if isinstance(each, dict))]
     method = f"{quantization.get('quant_method')} {quantization.get('quant_algo')}".lower()
     by_method = 4 if "fp4" in method or quantization.get("load_in_4bit") else 8
-    return max((count_of(each) or 0 for each in stated), default=0) or by_method
+    return max((positive_int(each) or 0 for each in stated), default=0) or by_method
 
 
 def _weights(config: Json, text: Json, sizes: Json) -> int:
@@ -261,7 +262,7 @@ def _weights(config: Json, text: Json, sizes: Json) -> int:
         others += (
             each["layers"] * each["hidden"] * (4 * each["hidden"] + 2 * each["intermediate"]) + projector
         )
-    width = width_of(sizes["dtype"]) or 2
+    width = dtype_bytes(sizes["dtype"]) or 2
     quantization = _quantization(config, text)
     # Scales and zero points add up to half a bit to each quantized weight.
     return int(blocks * ((_bits(quantization) + 0.5) / 8 if quantization else width) + others * width)
@@ -273,7 +274,7 @@ def _attention(text: Json, sizes: Json) -> int:
         return int(4 * hidden * hidden)
     if not (latent := _latent(text)):
         return int(2 * hidden * head_dim * (heads + sizes["kv_heads"]))
-    rank, values = count_of(text.get("q_lora_rank")), count_of(text.get("v_head_dim")) or head_dim
+    rank, values = positive_int(text.get("q_lora_rank")), positive_int(text.get("v_head_dim")) or head_dim
     queries = rank * (hidden + heads * head_dim) if rank else hidden * heads * head_dim
     return int(queries + latent * (hidden + 2 * heads * values) + heads * values * hidden)
 
@@ -283,9 +284,9 @@ def _feed_forward(text: Json, shape: Json, layers: int) -> int:
     if not shape.get("experts"):
         return int(layers * column * shape["intermediate"])
     steps = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
-    step = max(count_of(text.get(name)) or 1 for name in steps)
-    sparse = max(layers - (count_of(text.get("first_k_dense_replace")) or 0), 0) // step
-    experts = shape["experts"] + (count_of(text.get("n_shared_experts")) or 0)
-    shared = count_of(text.get("shared_expert_intermediate_size")) or 0
+    step = max(positive_int(text.get(name)) or 1 for name in steps)
+    sparse = max(layers - (positive_int(text.get("first_k_dense_replace")) or 0), 0) // step
+    experts = shape["experts"] + (positive_int(text.get("n_shared_experts")) or 0)
+    shared = positive_int(text.get("shared_expert_intermediate_size")) or 0
     columns = sparse * (experts * shape["expert_intermediate"] + shared)
     return int(column * (columns + (layers - sparse) * shape["intermediate"]))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from matrixrun.core.config import ModelConfig
+
 # The sizes that a user may state, as keys under `model`.
 SIZES = ("heads", "kv_heads", "layers", "head_dim", "weights", "dtype")
 
@@ -35,19 +37,19 @@ class Shape(NamedTuple):
     draft: Mapping[str, Any] | None = None
 
 
-def shape_of(model: Mapping[str, Any]) -> Shape:
+def model_shape(model: ModelConfig) -> Shape:
     """Returns the shape that was read from the model's files, or else a Llama's with the stated heads."""
-    if read := model.get("shape"):
+    if read := model.raw.get("shape"):
         return Shape(**read)
-    hidden = (model["heads"] or model["kv_heads"] or 0) * (model["head_dim"] or 0)
+    hidden = (model.heads or model.kv_heads or 0) * (model.head_dim or 0)
     return Shape(hidden=hidden, intermediate=4 * hidden, vocabulary=_USUAL_VOCABULARY)
 
 
-def width_of(dtype: object) -> int | None:
+def dtype_bytes(dtype: object) -> int | None:
     """Returns the bytes of one value, or None for "auto" and unknown types."""
     return _WIDTHS.get(str(dtype).removeprefix("torch."))
 
 
-def count_of(value: object) -> int | None:
+def positive_int(value: object) -> int | None:
     """Returns a positive integer, or None. `engine.*` and a model's config may hold anything."""
     return value if type(value) is int and value > 0 else None

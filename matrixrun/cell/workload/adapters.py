@@ -25,7 +25,7 @@ def adapter_folders(config: CellConfig) -> dict[str, str]:
     for name in _names(config):
         if match := _RANDOM.fullmatch(name):
             folders[name] = tempfile.mkdtemp(prefix=f"{name}-")
-            write_random(Path(folders[name]), hub.model_config(dict(config.raw)), seed=int(match[1] or 0))
+            write_random(Path(folders[name]), hub.model_config(config), seed=int(match[1] or 0))
         elif hub.is_repository(name):
             folders[name] = hub.locate(_download(config, name)) or name
         else:

@@ -16,7 +16,8 @@ TOKEN = 128 * 1024
 
 
 def config(budget=20 * GIB, gpus=None, **changes):
-    return make_config(**{"model": LLAMA, "resources": {"gpu_memory": budget, "gpus": gpus}, **changes})
+    defaults = {"model": LLAMA, "resources": {"gpu_memory": budget, "gpus": gpus}}
+    return CellConfig(make_config(**defaults | changes))
 
 
 def cache(config, stored=None):
@@ -90,7 +91,7 @@ def test_stated_batch_limits_stand_and_the_log_says_that_they_do_not_fit(capsys)
 def test_auto_leaves_the_engine_its_batch_limits_and_the_cache_that_the_workload_needs(tp, card):
     changes = {"engine": {"max_model_len": 4096}, "workload": {"rows": 4}, "parallel": {"tp": tp}}
     node = make_node("a", [card] * 8)
-    budget = compute_demand(CellConfig(config("auto", **changes)), [node]).gpu_memory
+    budget = compute_demand(config("auto", **changes), [node]).gpu_memory
     limits = memory_limits(config(budget, **changes), node.gpus[0], None)
     needed = 4 * 4096 * TOKEN / tp
     assert limits.keys() == {"gpu_memory_utilization", "kv_cache_memory_bytes"}
@@ -103,11 +104,5 @@ def test_torch_leaves_room_for_the_cuda_context():
 
 
 def test_a_cell_that_checks_throughput_has_its_gpu_to_itself():
-    assert (
-        compute_demand(CellConfig(config(workload={"checks": {"max_load_seconds": 9}}))).gpu_memory
-        == 20 * GIB
-    )
-    assert (
-        compute_demand(CellConfig(config(workload={"checks": {"min_tokens_per_second": 9}}))).gpu_memory
-        is None
-    )
+    assert compute_demand(config(workload={"checks": {"max_load_seconds": 9}})).gpu_memory == 20 * GIB
+    assert compute_demand(config(workload={"checks": {"min_tokens_per_second": 9}})).gpu_memory is None

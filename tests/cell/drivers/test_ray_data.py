@@ -75,7 +75,7 @@ def config_of(folder, device, overrides):
 
 def processors(folder, device, overrides):
     config = config_of(folder, device, overrides)
-    return processor_config.processor_arguments(config, load_batches(CellConfig(config).workload))
+    return processor_config.processor_arguments(CellConfig(config), load_batches(CellConfig(config).workload))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ FAILS_AFTER = """
 from matrixrun.cell.drivers.ray_data import driver as ray_data
 
 def results(config, batches):
-    for id in config["vars"]["ids"]:
+    for id in config.vars["ids"]:
         answer = {"generated_text": "a", "generated_tokens": [1], "logprobs": None, "num_input_tokens": 1}
         yield {"id": id, "began": 1.0, "ended": 2.0, "first_of_replica": False, **answer}
     raise OSError("an actor did not stop")

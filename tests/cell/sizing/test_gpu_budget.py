@@ -9,7 +9,7 @@ from scheduler_helpers import GIB, make_config, make_node
 from matrixrun.cell.drivers.vllm.arguments import memory_limits
 from matrixrun.cell.sizing.gpu_budget import batch_limits, gpu_budget, terms
 from matrixrun.cell.sizing.memory import kv_cache_bytes
-from matrixrun.cell.sizing.model_config import sizes_of
+from matrixrun.cell.sizing.model_config import read_sizes
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Gpu
 from matrixrun.core.settings import ClusterSettings
@@ -36,7 +36,7 @@ MEASURED = [json.loads(line) for line in Path(__file__).with_name("gpu_peaks.jso
 
 
 def config(shape=None, **changes):
-    return make_config(model=sizes_of(LLAMA_1B | (shape or {})), **changes)
+    return CellConfig(make_config(model=read_sizes(LLAMA_1B | (shape or {})), **changes))
 
 
 def term(name, shape=None, **engine):
@@ -65,9 +65,9 @@ def test_the_batch_limits_are_vllms(gpus, changes, limits):
 
 @pytest.mark.parametrize("measured", MEASURED, ids=[each["case"] for each in MEASURED])
 def test_a_budget_is_never_under_the_measured_peak_and_not_far_over(measured):
-    cell = make_config(**measured["config"])
-    budget, demand = gpu_budget(cell, [H100]), compute_demand(CellConfig(cell))
-    limits = memory_limits(cell | {"resources": {"gpu_memory": budget, "gpus": None}}, H100, None)
+    cell = CellConfig(make_config(**measured["config"]))
+    budget, demand = gpu_budget(cell, [H100]), compute_demand(cell)
+    limits = memory_limits(cell.with_value("resources", {"gpu_memory": budget}), H100, None)
     # The engine fills whatever cache it is given, so its peak moves with that size.
     peak = measured["peak_gpu_memory"] - measured["kv_cache"] + limits["kv_cache_memory_bytes"]
     assert peak < budget <= peak + max(peak / 2, 2 * GIB)
@@ -124,18 +124,13 @@ def test_vllm_loads_float32_weights_as_16_bits_and_leaves_quantized_ones_as_they
 
 
 def test_context_parallel_ranks_have_gpus_of_their_own():
-    assert (
-        compute_demand(
-            CellConfig(config(parallel={"tp": 2}, engine={"prefill_context_parallel_size": 2}))
-        ).gpus
-        == 4
-    )
+    assert compute_demand(config(parallel={"tp": 2}, engine={"prefill_context_parallel_size": 2})).gpus == 4
 
 
 def test_a_gpu_cell_takes_all_of_a_small_host_and_is_not_skipped():
     cell, small = config(parallel={"tp": 8}), [make_node("a", [80] * 8, cpus=2, memory=8 * GIB)]
-    roomy = compute_demand(CellConfig(cell), [make_node("a", [80] * 8, cpus=64, memory=512 * GIB)])
+    roomy = compute_demand(cell, [make_node("a", [80] * 8, cpus=64, memory=512 * GIB)])
     assert (roomy.cpus, roomy.memory) == (9, 12.5 * GIB)
-    demand = compute_demand(CellConfig(cell), small)
+    demand = compute_demand(cell, small)
     assert (demand.cpus, demand.memory) == (2, 8 * GIB)
-    assert why_unfit(CellConfig(cell), demand, small, ClusterSettings()) is None
+    assert why_unfit(cell, demand, small, ClusterSettings()) is None

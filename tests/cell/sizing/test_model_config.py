@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from matrixrun.cell.sizing.model_config import overridden, sizes_of
+from matrixrun.cell.sizing.model_config import apply_overrides, read_sizes
 
 GPT2 = {"model_type": "gpt2", "n_head": 12, "n_layer": 6, "n_embd": 768, "n_positions": 1024}
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 32, "num_hidden_layers": 16}
@@ -72,7 +72,7 @@ for kind, family, settings in json.loads(sys.argv[1]):
     ],
 )
 def test_heads_kv_heads_layers_and_head_dim(config, expected):
-    sizes = sizes_of(config)
+    sizes = read_sizes(config)
     assert (sizes["heads"], sizes["kv_heads"], sizes["layers"], sizes["head_dim"]) == expected
 
 
@@ -87,16 +87,16 @@ def test_heads_kv_heads_layers_and_head_dim(config, expected):
     ],
 )
 def test_the_longest_sequence_is_the_one_that_vllm_derives(changes, length):
-    assert sizes_of(LLAMA | changes)["shape"]["max_length"] == length
+    assert read_sizes(LLAMA | changes)["shape"]["max_length"] == length
 
 
 def test_an_override_updates_a_nested_config_and_leaves_a_llama_its_head_dim():
-    config = overridden({"text_config": LLAMA}, {"text_config": {"num_attention_heads": 4}})
-    assert [sizes_of(config)[name] for name in ("heads", "layers", "head_dim")] == [4, 16, 64]
+    config = apply_overrides({"text_config": LLAMA}, {"text_config": {"num_attention_heads": 4}})
+    assert [read_sizes(config)[name] for name in ("heads", "layers", "head_dim")] == [4, 16, 64]
 
 
 def test_deepseek_v3_has_a_latent_cache_experts_and_its_published_size():
-    sizes = sizes_of(DEEPSEEK)
+    sizes = read_sizes(DEEPSEEK)
     assert [sizes["shape"][name] for name in ("latent", "experts", "active_experts")] == [576, 256, 8]
     assert 671e9 < sizes["weights"] < 1.1 * 671e9
 
@@ -110,6 +110,8 @@ def test_the_weights_follow_from_the_config_as_transformers_counts_them():
     models += [("AutoModel", "bert", {}), ("AutoModelForImageTextToText", "llava", {"text_config": few})]
     command = [sys.executable, "-c", BUILD, json.dumps(models)]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    ratios = {c["model_type"]: sizes_of(c, "bfloat16")["weights"] / 2 / n for c, n in map(json.loads, lines)}
+    ratios = {
+        c["model_type"]: read_sizes(c, "bfloat16")["weights"] / 2 / n for c, n in map(json.loads, lines)
+    }
     assert len(ratios) == len(models)
     assert {family: ratio for family, ratio in ratios.items() if not 0.98 < ratio < 1.03} == {}

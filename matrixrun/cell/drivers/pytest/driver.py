@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from matrixrun.cell.driver import Config, Driver, Metrics
+from matrixrun.core.config import CellConfig
 
 
 class Pytest(Driver):
@@ -18,10 +19,11 @@ class Pytest(Driver):
     def run(self, config: Config) -> Metrics:
         from matrixrun.cell.drivers.pytest.plugins import Runner
 
+        cell = CellConfig(config)
         runner = Runner(config)
         # What pytest held back would be silence to the watchdog, and lost if the test hangs.
         live = ["--capture=no", "-o", "log_cli=true"]
-        runner.conclude(runner.main([runner.target, *live, *config["pytest"]["args"]]))
+        runner.conclude(runner.main([runner.target, *live, *cell.pytest.args]))
         return {}
 
 

@@ -12,6 +12,7 @@ from matrixrun.cell import channel
 from matrixrun.cell.driver import Config, Failed, Skip
 from matrixrun.cell.drivers.python import with_attributes
 from matrixrun.core.cause import Cause
+from matrixrun.core.config import CellConfig
 from matrixrun.diagnose.signature import signature
 
 _MAX_NAMED = 5
@@ -56,11 +57,12 @@ class Collector(_Plugin):
 
 class Runner(_Plugin):
     def __init__(self, config: Config) -> None:
+        cell = CellConfig(config)
         self._config = config
-        self._test = _normal(config["pytest"]["test"])
+        self._test = _normal(cell.pytest.test or "")
         self.target = self._test.partition("::")[0]
         # Of a file, `pytest.tests` may have asked for a class or a test only.
-        asked = [_normal(each) for each in config["pytest"]["tests"]]
+        asked = [_normal(each) for each in cell.pytest.tests]
         around = [each for each in asked if _holds(each, self._test)]
         self._wanted = [] if around else [each for each in asked if _holds(self._test, each)]
         self._passed = 0

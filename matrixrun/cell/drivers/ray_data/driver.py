@@ -43,8 +43,9 @@ class RayData(Vllm):
     has_repro_script = False
 
     def validate(self, config: Config) -> None:
+        cell = CellConfig(config)
         super().validate(config)
-        processor_config.processor_arguments(config, load_batches(CellConfig(config).workload))
+        processor_config.processor_arguments(cell, load_batches(cell.workload))
 
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm", "ray", "pyarrow", "pandas")
@@ -60,14 +61,15 @@ class RayData(Vllm):
 
     def run(self, config: Config) -> Metrics:
         """All batches are one dataset, because Ray Data starts new engines for each."""
+        cell = CellConfig(config)
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
         batch_of = [batch for batch in batches for _ in batch.rows]
         start, began, ended, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
         unanswered = set(range(len(batch_of)))
-        with shutdown.Shutdown() as stopping, closing(_results(config, batches)) as results:
+        with shutdown.Shutdown() as stopping, closing(_results(cell, batches)) as results:
             for count, result in enumerate(results, 1):
                 batch = batch_of[result["id"]]
-                answer = row_conversion.to_answer(result, batch, config["engine"].get("max_model_len"))
+                answer = row_conversion.to_answer(result, batch, cell.engine.get("max_model_len"))
                 outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
                 began, ended = min(began, result["began"]), max(ended, result["ended"])
                 tokens += tokens_of(answer, batch)
@@ -86,12 +88,12 @@ class RayData(Vllm):
         }
 
 
-def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, Any], None, None]:
+def _results(config: CellConfig, batches: Sequence[Batch]) -> Generator[dict[str, Any], None, None]:
     import ray
 
     processors = processor_config.processor_arguments(config, batches)
     engine = engine_arguments(config)
-    if config["device"] == "cpu" and engine["tensor_parallel_size"] * engine["pipeline_parallel_size"] > 1:
+    if config.device == "cpu" and config.parallel.world_size > 1:
         # Ray Data would choose the ray backend, which vLLM does not have on a CPU.
         engine.setdefault("distributed_executor_backend", "mp")
     patches.use_attempt_temp_folder()
@@ -115,9 +117,9 @@ def _results(config: Config, batches: Sequence[Batch]) -> Generator[dict[str, An
             ray.shutdown()
 
 
-def _inspect_ahead(config: Config, engine: Mapping[str, Any]) -> None:
+def _inspect_ahead(config: CellConfig, engine: Mapping[str, Any]) -> None:
     """Fill vLLM's cache of model classes while that takes a fork, and not a new interpreter in each actor."""
-    if config["start"] == "warm":
+    if config.start == "warm":
         from vllm import EngineArgs
 
         # Whatever is wrong with the arguments, the engine reports it.
@@ -126,7 +128,7 @@ def _inspect_ahead(config: Config, engine: Mapping[str, Any]) -> None:
 
 
 def _dataset(
-    config: Config,
+    config: CellConfig,
     batches: Sequence[Batch],
     processors: Sequence[Mapping[str, Any]],
     engine: Mapping[str, Any],
@@ -135,10 +137,8 @@ def _dataset(
     from vllm import PoolingParams, SamplingParams
 
     defaults = PoolingParams() if batches[0].task in POOLING else SamplingParams()
-    records = row_conversion.to_records(
-        batches, defaults, engine["model"], adapters.adapter_folders(CellConfig(config))
-    )
-    ballast = config["ray_data"].get("ballast") or 0
+    records = row_conversion.to_records(batches, defaults, engine["model"], adapters.adapter_folders(config))
+    ballast = config.ray_data.get("ballast") or 0
     if any(each["concurrency"][0] > 1 for each in processors):
         # Otherwise the first replica to load may answer every row, and a fault in the others goes unseen.
         ray.data.DataContext.get_current().wait_for_min_actors_s = _UNTIL_THE_CELL_TIMES_OUT

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matrixrun.cell.driver import Config
 from matrixrun.cell.mistakes import WorkloadError, whole
 from matrixrun.cell.private_ray import SMALL_STORE
 from matrixrun.cell.workload.rows import POOLING, Batch, Row
+from matrixrun.core.config import CellConfig
 
 STAGES = ("prepare_multimodal_stage", "chat_template_stage", "tokenize_stage", "detokenize_stage")
 _OURS = ("ballast", "second_processor")
@@ -17,11 +17,11 @@ _BATCH_SIZE = 32
 _BATCHES_IN_STORE = 32
 
 
-def processor_arguments(config: Config, batches: Sequence[Batch]) -> list[dict[str, Any]]:
+def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[dict[str, Any]]:
     """The arguments of each processor, less the engine's. Raises WorkloadError."""
-    given = {name: value for name, value in config["ray_data"].items() if value is not None}
+    given = {name: value for name, value in config.ray_data.items() if value is not None}
     first = {name: value for name, value in given.items() if name not in _OURS}
-    wanted = [{**first, "concurrency": config["parallel"]["replicas"]}]
+    wanted = [{**first, "concurrency": config.parallel.replicas}]
     whole("ray_data.ballast", "the number of bytes", given.get("ballast", 0), 0)
     if (second := given.get("second_processor")) is not None:
         if not isinstance(second, Mapping):
@@ -43,7 +43,7 @@ def processor_arguments(config: Config, batches: Sequence[Batch]) -> list[dict[s
     return processors
 
 
-def cpus_for(config: Config, processors: Sequence[Mapping[str, Any]]) -> int:
+def cpus_for(config: CellConfig, processors: Sequence[Mapping[str, Any]]) -> int:
     """Logical cores, so that no actor waits for one. They are Ray's bookkeeping, and reserve nothing."""
     total = 2.0  # For the tasks before and after a processor.
     for each in processors:
@@ -54,12 +54,12 @@ def cpus_for(config: Config, processors: Sequence[Mapping[str, Any]]) -> int:
     return math.ceil(total)
 
 
-def store_for(config: Config, processors: Sequence[Mapping[str, Any]]) -> int:
+def store_for(config: CellConfig, processors: Sequence[Mapping[str, Any]]) -> int:
     rows: int = sum(_BATCHES_IN_STORE * each["batch_size"] * each["concurrency"][1] for each in processors)
-    return SMALL_STORE + rows * int(config["ray_data"].get("ballast") or 0)
+    return SMALL_STORE + rows * int(config.ray_data.get("ballast") or 0)
 
 
-def _processor(config: Config, batches: Sequence[Batch], given: Mapping[str, Any]) -> dict[str, Any]:
+def _processor(config: CellConfig, batches: Sequence[Batch], given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given.keys() & _ELSEWHERE.keys():
         raise WorkloadError(f"ray_data.{name}", f"matrixrun sets it from {_ELSEWHERE[name]}")
     task, rows = batches[0].task, [row for batch in batches for row in batch.rows]
@@ -114,21 +114,17 @@ def _has_media(row: Row) -> bool:
     return bool(row.images) or any(isinstance(p, dict) and p.get("type", "text") != "text" for p in parts)
 
 
-def _ranks(config: Config) -> int:
-    return int(config["parallel"]["tp"] * config["parallel"]["pp"])
-
-
-def _gpus(config: Config) -> int:
-    if config["device"] == "cpu" and not config["model"]["needs_gpu"]:
+def _gpus(config: CellConfig) -> int:
+    if config.device == "cpu" and not config.model.needs_gpu:
         return 0
-    stated = config["resources"]["gpus"]
-    return _ranks(config) * _range(config["parallel"]["replicas"])[1] if stated is None else int(stated)
+    stated = config.resources.gpus
+    return config.parallel.world_size * config.parallel.max_replicas if stated is None else int(stated)
 
 
-def _bundles(config: Config, placement: Any) -> list[Mapping[str, float]]:
+def _bundles(config: CellConfig, placement: Any) -> list[Mapping[str, float]]:
     if isinstance(placement, Mapping):
         each = placement.get("bundle_per_worker") or {"CPU": 1, "GPU": 1}
-        bundles = placement.get("bundles") or [each] * _ranks(config)
+        bundles = placement.get("bundles") or [each] * config.parallel.world_size
         if isinstance(bundles, list) and all(
             isinstance(bundle, Mapping) and all(isinstance(n, int | float) for n in bundle.values())
             for bundle in bundles
@@ -137,11 +133,11 @@ def _bundles(config: Config, placement: Any) -> list[Mapping[str, float]]:
     raise WorkloadError("ray_data.placement_group_config", "it needs bundles, as in [{CPU: 1, GPU: 1}]")
 
 
-def _per_replica(config: Config, processor: Mapping[str, Any], resource: str) -> float:
+def _per_replica(config: CellConfig, processor: Mapping[str, Any], resource: str) -> float:
     bundles = _bundles(config, processor.get("placement_group_config") or {})
     return sum(bundle.get(resource, 0) for bundle in bundles)
 
 
-def _on_cores(config: Config, placement: Any) -> dict[str, Any]:
+def _on_cores(config: CellConfig, placement: Any) -> dict[str, Any]:
     bundles = [{**each, "CPU": each.get("CPU") or 1, "GPU": 0} for each in _bundles(config, placement)]
     return {**{k: v for k, v in placement.items() if k != "bundle_per_worker"}, "bundles": bundles}

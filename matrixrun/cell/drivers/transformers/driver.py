@@ -13,7 +13,7 @@ from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers.transformers import engines
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
-from matrixrun.cell.sizing import gpu_budget, memory
+from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.workload.rows import POOLING, load_batches
 from matrixrun.core.config import CellConfig
 
@@ -50,18 +50,19 @@ class Transformers(ModelDriver):
     memory_model = "torch"
 
     def validate(self, config: Config) -> None:
-        stated, task = config["engine"].get("config"), config["workload"]["task"]
+        cell = CellConfig(config)
+        stated, task = cell.engine.get("config"), cell.workload.task
         if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):
             raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
         known = () if task in POOLING else engines.SAMPLING
-        for batch in load_batches(CellConfig(config).workload):
+        for batch in load_batches(cell.workload):
             for name in batch.sampling:
                 if name not in known:
                     problem = f"the driver transformers has no sampling parameter {name!r} for {task}"
                     raise WorkloadError("workload.sampling", problem, name, known)
             if any(row.adapter for row in batch.rows):
                 raise WorkloadError("workload.data", "the driver transformers applies no adapters")
-            if not _has_tokenizer(config) and not all(row.tokens for row in batch.rows):
+            if not _has_tokenizer(cell) and not all(row.tokens for row in batch.rows):
                 problem = "a model from engine.config reads no text: use {generator: tokens}, or set"
                 raise WorkloadError("workload.data", f"{problem} engine.tokenizer")
 
@@ -88,16 +89,17 @@ class Transformers(ModelDriver):
     def engine(self, config: Config) -> Iterator[Engine]:
         import torch
 
-        device = _take_device(config)
-        torch.manual_seed(config["engine"].get("seed") or 0)
-        places = hub.local_paths(config)
-        model = _model(config, places["model"], device).eval()
-        tokenizer = _tokenizer(config, places.get("tokenizer", places["model"]), model)
+        cell = CellConfig(config)
+        device = _take_device(cell)
+        torch.manual_seed(cell.engine.get("seed") or 0)
+        places = hub.local_paths(cell)
+        model = _model(cell, places["model"], device).eval()
+        tokenizer = _tokenizer(cell, places.get("tokenizer", places["model"]), model)
         if device == "cuda":
             torch.cuda.synchronize()
-        kind = engines.Pooler if config["workload"]["task"] in POOLING else engines.Generator
+        kind = engines.Pooler if cell.workload.task in POOLING else engines.Generator
         with torch.inference_mode():
-            yield kind(model, tokenizer, config["engine"])
+            yield kind(model, tokenizer, cell.engine)
 
     def measure(self) -> Metrics:
         import torch
@@ -105,13 +107,13 @@ class Transformers(ModelDriver):
         return {"peak_gpu_memory": torch.cuda.max_memory_reserved()} if torch.cuda.is_initialized() else {}
 
 
-def _take_device(config: Config) -> str:
+def _take_device(config: CellConfig) -> str:
     """Holds torch to the cores and the GPU memory that were booked for the cell."""
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(math.ceil((config["resources"]["cpus"] or 1) / memory.max_replicas(config)))
-    if config["device"] == "cpu":
+        torch.set_num_threads(math.ceil((config.resources.cpus or 1) / config.parallel.max_replicas))
+    if config.device == "cpu":
         return "cpu"
     if budget := gpu_budget.rank_budget(config):
         card = torch.cuda.get_device_properties(0).total_memory
@@ -121,11 +123,11 @@ def _take_device(config: Config) -> str:
     return "cuda"
 
 
-def _model(config: Config, place: str, device: str) -> Any:
+def _model(config: CellConfig, place: str, device: str) -> Any:
     import torch
     import transformers
 
-    engine = config["engine"]
+    engine = config.engine
     arguments = {k: v for k, v in engine.items() if k not in _READ_HERE and not k.startswith(_OF_VLLM)}
     if ignored := sorted(engine.keys() - arguments.keys() - {*_READ_HERE, "tokenizer", "max_num_seqs"}):
         print(f"The driver transformers ignores vLLM's {', '.join(ignored)}.")
@@ -135,7 +137,7 @@ def _model(config: Config, place: str, device: str) -> Any:
         shape = transformers.AutoConfig.from_pretrained(place, **_trust(config))
     _override(shape, engine.get("hf_overrides") or {})
     generating = "AutoModelForImageTextToText" if _sees(shape) else "AutoModelForCausalLM"
-    kind = getattr(transformers, _TASK_CLASSES.get(config["workload"]["task"], generating))
+    kind = getattr(transformers, _TASK_CLASSES.get(config.workload.task, generating))
     dtype = engine.get("dtype") or "auto"
     if not stated and engine.get("load_format") != "dummy":
         return kind.from_pretrained(place, config=shape, dtype=dtype, **arguments).to(device)
@@ -151,7 +153,7 @@ def _override(shape: Any, values: dict[str, Any]) -> None:
             setattr(shape, name, value)
 
 
-def _tokenizer(config: Config, place: str, model: Any) -> Any:
+def _tokenizer(config: CellConfig, place: str, model: Any) -> Any:
     import transformers
 
     if not _has_tokenizer(config):
@@ -160,14 +162,14 @@ def _tokenizer(config: Config, place: str, model: Any) -> Any:
     return kind.from_pretrained(place, **_trust(config))
 
 
-def _has_tokenizer(config: Config) -> bool:
-    return not config["engine"].get("config") or bool(config["engine"].get("tokenizer"))
+def _has_tokenizer(config: CellConfig) -> bool:
+    return not config.engine.get("config") or bool(config.engine.get("tokenizer"))
 
 
 def _sees(shape: Any) -> bool:
     return "vision_config" in shape.sub_configs
 
 
-def _trust(config: Config) -> dict[str, bool]:
+def _trust(config: CellConfig) -> dict[str, bool]:
     """Left unsaid, transformers would ask on standard input."""
-    return {"trust_remote_code": bool(config["engine"].get("trust_remote_code"))}
+    return {"trust_remote_code": bool(config.engine.get("trust_remote_code"))}

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import hub
-from matrixrun.cell.driver import Config
 from matrixrun.cell.sizing import gpu_budget, memory
 from matrixrun.cell.sizing.gpu_budget import BatchLimits
 from matrixrun.cell.workload.rows import POOLING
-from matrixrun.core.cell import assign
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Gpu
 from matrixrun.core.units import format_size
 
@@ -20,33 +19,33 @@ _MAX_USED = 0.97
 _MIN_LIMITS = BatchLimits(max_num_batched_tokens=2048, max_num_seqs=32)
 
 
-def engine_arguments(config: Config) -> dict[str, Any]:
+def engine_arguments(config: CellConfig) -> dict[str, Any]:
     """Keyword arguments of `vllm.LLM` for one replica, as JSON. CUDA is left untouched."""
     arguments = {
-        "revision": config["model"]["revision"],
-        "tensor_parallel_size": config["parallel"]["tp"],
-        "pipeline_parallel_size": config["parallel"]["pp"],
-        **({"runner": "pooling"} if config["workload"]["task"] in POOLING else {}),
-        **config["engine"],
+        "revision": config.model.revision,
+        "tensor_parallel_size": config.parallel.tp,
+        "pipeline_parallel_size": config.parallel.pp,
+        **({"runner": "pooling"} if config.workload.task in POOLING else {}),
+        **config.engine,
         **hub.local_paths(config),
     }
     if gpu_budget.rank_budget(config):
-        arguments |= memory_limits(config, _card(), hub.weights_in(Path(arguments["model"])))
-        if "skip_mm_profiling" in arguments.keys() - config["engine"].keys() and not _can_skip_profiling():
+        arguments |= memory_limits(config, _card(), hub.stored_weight_bytes(Path(arguments["model"])))
+        if "skip_mm_profiling" in arguments.keys() - config.engine.keys() and not _can_skip_profiling():
             print("This vLLM cannot skip profiling its encoder, so it may exceed its budget at its start.")
             del arguments["skip_mm_profiling"]
     return arguments
 
 
-def memory_limits(config: Config, card: Gpu, stored: int | None) -> dict[str, Any]:
+def memory_limits(config: CellConfig, card: Gpu, stored: int | None) -> dict[str, Any]:
     """The arguments that hold an engine to its budget. `stored` stands in for `model.weights`."""
-    engine, total = config["engine"], card.memory or 1
+    engine, total = config.engine, card.memory or 1
     # vLLM refuses to start unless this share is free, so a larger one would fail beside any neighbour.
     booked = (gpu_budget.rank_budget(config) or total) / total
     share = min(booked, engine.get("gpu_memory_utilization") or _MAX_SHARE)
     arguments: dict[str, Any] = {"gpu_memory_utilization": share}
-    config = dict(assign(config, "model.weights", config["model"]["weights"] or stored))
-    if config["model"]["weights"] is None:
+    config = config.with_value("model.weights", config.model.weights or stored)
+    if config.model.weights is None:
         return arguments
     budget = round(min(booked, engine.get("gpu_memory_utilization") or _MAX_USED) * total)
     defaults = gpu_budget.batch_limits(config, [card])
@@ -76,9 +75,9 @@ def memory_limits(config: Config, card: Gpu, stored: int | None) -> dict[str, An
     return arguments | lowered
 
 
-def _falling_limits(config: Config, limits: BatchLimits) -> Iterator[BatchLimits]:
+def _falling_limits(config: CellConfig, limits: BatchLimits) -> Iterator[BatchLimits]:
     """Yields these limits, and then halves those that the cell does not state, as far as vLLM allows."""
-    engine = config["engine"]
+    engine = config.engine
     least_tokens, least_sequences = _MIN_LIMITS
     if engine.get("max_num_seqs"):
         least_sequences = limits.max_num_seqs

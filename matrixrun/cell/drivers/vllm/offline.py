@@ -47,20 +47,21 @@ class Vllm(ModelDriver):
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
+        cell = CellConfig(config)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(config):
             skip_collection = fast_exit.prepare()
             others = multiprocessing.active_children()
-            llm = _load(config)
+            llm = _load(cell)
             segments = _segments()
             try:
-                yield _Offline(llm, adapters.adapter_folders(CellConfig(config)))
+                yield _Offline(llm, adapters.adapter_folders(cell))
             finally:
                 skip_collection()
                 _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)
 
 
-def _load(config: Config) -> Any:
+def _load(config: CellConfig) -> Any:
     from vllm import LLM
 
     try:

@@ -62,13 +62,14 @@ class VllmServe(Vllm):
     has_repro_script = False
 
     def validate(self, config: Config) -> None:
+        cell = CellConfig(config)
         super().validate(config)
-        for name in config["engine"]:
+        for name in cell.engine:
             if name.replace("-", "_") in _ADDRESS_FLAGS:
                 problem = "vllm_serve chooses how its server is reached: plain HTTP on loopback, with a key"
                 raise WorkloadError(f"engine.{name}", problem)
-        if (task := config["workload"]["task"]) in POOLING and any(
-            batch.sampling.get("stream") for batch in load_batches(CellConfig(config).workload)
+        if (task := cell.workload.task) in POOLING and any(
+            batch.sampling.get("stream") for batch in load_batches(cell.workload)
         ):
             raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
 
@@ -80,8 +81,9 @@ class VllmServe(Vllm):
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
+        cell = CellConfig(config)
         port, key = _take_port(self.copies(config)), secrets.token_hex(16)
-        arguments = command_line(engine_arguments(config), adapters.adapter_folders(CellConfig(config)), port)
+        arguments = command_line(engine_arguments(cell), adapters.adapter_folders(cell), port)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(config):
             skip_collection = fast_exit.prepare()
