@@ -3,23 +3,21 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, is_deferred, is_mandatory
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import AS_TYPED, TEXT, ValueType, optional
 from matrixrun.config.yaml_reader import MAX_DEPTH
-
-UNSET: Final = object()
-"""Assigning this removes an entry from an open mapping such as `env`."""
+from matrixrun.core.cell import UNSET
 
 _OPTION = optional(TEXT)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Assignment:
-    """One value for one dotted key."""
+    """One value for one dotted key. It is compared and hashed by identity, since the value may be a dict."""
 
     key: str
     path: tuple[str, ...]  # The key's parts. A part may contain a dot, as in `compare.parallel.tp`.
@@ -184,20 +182,6 @@ def read_deletion(name: str, where: str) -> Layer:
     key = keys.require(name, where)
     value = key.default if name == key.stem else UNSET
     return Layer.from_assignments([Assignment(name, _split_key(name, key), value, node)])
-
-
-def with_path_set(config: Mapping[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:
-    """Return a copy with one value set. Unchanged parts are shared with the original."""
-    copy = dict(config)
-    if len(path) > 1:
-        inner = copy.get(path[0])
-        if type(inner) is dict or value is not UNSET:
-            copy[path[0]] = with_path_set(inner if type(inner) is dict else {}, path[1:], value)
-    elif value is UNSET:
-        copy.pop(path[0], None)
-    else:
-        copy[path[0]] = value
-    return copy
 
 
 def keys_overlap(one: str, other: str) -> bool:

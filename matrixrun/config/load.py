@@ -8,12 +8,13 @@ from pathlib import Path
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
 from matrixrun.config.interpolation import Resolver
-from matrixrun.config.layer import Assignment, Layer, is_key, read_deletion, read_layer, with_path_set
+from matrixrun.config.layer import Assignment, Layer, is_key, read_deletion, read_layer
 from matrixrun.config.overrides import Override, override_key, parse_override
 from matrixrun.config.repository import ConfigRepository
 from matrixrun.config.search_path import SUFFIXES
 from matrixrun.config.suite import RawSuite, read_suite
 from matrixrun.config.value_types import TEXT
+from matrixrun.core.cell import assign_path
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
 
@@ -152,7 +153,7 @@ def change_settings(settings: Settings, overrides: Sequence[str], allowed: Seque
 def _apply_to_settings(settings: Settings, layer: Layer) -> Settings:
     config = dataclasses.asdict(settings)
     for assignment in layer.run:
-        config = with_path_set(config, assignment.path, assignment.value)
+        config = assign_path(config, assignment.path, assignment.value)
     values = Resolver(config, {}).resolve(config)
     for name, value in values.items():
         if isinstance(value, dict):

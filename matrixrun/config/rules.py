@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from matrixrun.config.conditions import dotted_items, read_when
-from matrixrun.config.layer import UNSET, Assignment, Layer, read_layer
+from matrixrun.config.layer import Assignment, Layer, read_layer
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.cause import KINDS
+from matrixrun.core.cell import UNSET
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.rule import Action, Rule
 

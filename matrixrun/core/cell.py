@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from matrixrun.core.rule import Rule
 
 Config = Mapping[str, Any]
+UNSET: Final = object()  # Assigning this removes an entry from an open mapping such as `env`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +85,22 @@ def lookup(config: Config, key: str) -> Any:
 
 
 def assign(config: Config, key: str, value: Any) -> Config:
-    """A copy with one dotted key set, sharing all that is unchanged."""
-    head, dot, rest = key.partition(".")
-    if not dot:
-        return {**config, head: value}
-    inner = config.get(head)
-    return {**config, head: assign(inner if isinstance(inner, Mapping) else {}, rest, value)}
+    """Return a copy with one dotted key set."""
+    return assign_path(config, key.split("."), value)
+
+
+def assign_path(config: Config, path: Sequence[str], value: Any) -> dict[str, Any]:
+    """Return a copy with one value set, or removed if it is UNSET. Unchanged parts are shared."""
+    copy = dict(config)
+    if len(path) > 1:
+        inner = copy.get(path[0])
+        if type(inner) is dict or value is not UNSET:
+            copy[path[0]] = assign_path(inner if type(inner) is dict else {}, path[1:], value)
+    elif value is UNSET:
+        copy.pop(path[0], None)
+    else:
+        copy[path[0]] = value
+    return copy
 
 
 def digest(value: Any) -> str:

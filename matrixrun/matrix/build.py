@@ -11,9 +11,9 @@ from typing import Any
 from matrixrun.cell.driver import driver_traits
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, Resolver
-from matrixrun.config.layer import UNSET, Assignment, Layer, keys_overlap, with_path_set
+from matrixrun.config.layer import Assignment, Layer, keys_overlap
 from matrixrun.config.load import LoadedConfig
-from matrixrun.core.cell import Cell, Config
+from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
 from matrixrun.matrix.grid import Grid, Product, Step
@@ -43,7 +43,7 @@ class _View:
         config, deferred = base.config, base.deferred
         for layer in layers:
             for each in layer.values:
-                config = with_path_set(config, each.path, each.value)
+                config = assign_path(config, each.path, each.value)
                 if type(each.value) is Deferred:
                     deferred += (each,)
         self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names)
@@ -62,7 +62,7 @@ class _View:
             if _at(written, each.path) is each.value:
                 value = self.resolver.resolve(each.value)
                 is_entry = value is None and each.key.startswith(("env.", "environment.packages."))
-                config = with_path_set(config, each.path, UNSET if is_entry else value)
+                config = assign_path(config, each.path, UNSET if is_entry else value)
         return config if config["driver"] else {**config, "driver": self.resolver.get("driver")}
 
 
@@ -77,7 +77,7 @@ class Builder:
         self.collection = Collection(request.library.cwd)
         self.defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
-            self.defaults = with_path_set(self.defaults, tuple(key.stem.split(".")), key.default)
+            self.defaults = assign_path(self.defaults, tuple(key.stem.split(".")), key.default)
         self.choices = {**request.base.choices, **grid.set.choices}
         self.bases: dict[tuple[Any, ...], _Base] = {}
 
@@ -154,7 +154,11 @@ class Builder:
         return _View(self._base(chosen, choices), layers, names)
 
     def _base(self, chosen: Mapping[str, str | None], choices: Mapping[str, Assignment]) -> _Base:
-        signature = (*chosen.items(), *[id(each) for each in choices.values() if each.value is None])
+        defaults = self.request.base.choices
+        cleared = [
+            group for group, each in choices.items() if each.value is None and each is not defaults.get(group)
+        ]
+        signature = (*chosen.items(), *cleared)
         if signature not in self.bases:
             layers = self._options(chosen, choices)
             ordered = [layers[group][1] for group in keys.CELL_GROUPS if group in layers]

@@ -15,15 +15,13 @@ class SuiteRules:
     def __init__(self, source: RawSuite, request: LoadedConfig) -> None:
         self._source = source
         self._request = request
-        self._read: dict[tuple[int, ...], tuple[Sequence[Assignment], tuple[ParsedRule, ...]]] = {}
+        self._read: dict[tuple[Assignment, ...], tuple[ParsedRule, ...]] = {}
 
-    def under(self, changes: Sequence[Assignment]) -> tuple[ParsedRule, ...]:
+    def under(self, changes: tuple[Assignment, ...]) -> tuple[ParsedRule, ...]:
         """The rules with these changes to their fields, in order of precedence."""
-        signature = tuple(map(id, changes))
-        if signature not in self._read:
-            # The changes are kept, or their ids could be given to others.
-            self._read[signature] = (changes, self._rules(changes))
-        return self._read[signature][1]
+        if changes not in self._read:
+            self._read[changes] = self._rules(changes)
+        return self._read[changes]
 
     def all(self) -> tuple[Rule, ...]:
         """The rules as the whole suite has them, and then any that only some cells were given."""
@@ -32,7 +30,7 @@ class SuiteRules:
             if override.key.startswith("known_issues") and not override.sweep:
                 changes += read_override(override).rules
         found = {each.rule.name: each.rule for each in self.under(changes)}
-        for each in (each for _, known in self._read.values() for each in known):
+        for each in (each for known in self._read.values() for each in known):
             found.setdefault(each.rule.name, each.rule)
         return tuple(found.values())
 

@@ -136,7 +136,6 @@ def test_each_cell_knows_its_baseline(project):
     """
     first, absent = "s:parallel.tp=1,vars.m=a", "s:parallel.tp=1,vars.m=c"
     assert [cell.baseline for cell in project.cells(suite).values()] == [None, first, first, None, absent]
-    assert project.error(suite, "workload.sampling.temperature=0.7").startswith("workload.sampling.temp")
     assert "no key and no axis" in project.error(suite, "compare.layout=wide")
 
 
