@@ -31,20 +31,22 @@ class LoadedConfig:
     sources: tuple[RawSuite, ...]
     overrides: tuple[Override, ...]  # Those that change cells, one for each key.
     base: Layer  # The primary config, matrixrun.yaml.
-    library: ConfigRepository
+    repository: ConfigRepository
 
 
 def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path], cwd: Path) -> LoadedConfig:
     """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
-    library = ConfigRepository(config_dirs, cwd)
+    repository = ConfigRepository(config_dirs, cwd)
     # As in Hydra, the last override of a key wins.
     arguments = {override_key(argument): argument for argument in overrides}
-    suite_override = parse_override(arguments.pop("suite"), library.names) if "suite" in arguments else None
-    sources = _read_suites(suite_override, library)
+    suite_override = (
+        parse_override(arguments.pop("suite"), repository.names) if "suite" in arguments else None
+    )
+    sources = _read_suites(suite_override, repository)
 
     def list_options(key: str) -> list[str]:
         named = {name for source in sources for name in source.paired.get(key, ())}
-        return library.names(key) if key in keys.GROUPS else sorted(named)
+        return repository.names(key) if key in keys.GROUPS else sorted(named)
 
     parsed: list[Override] = []
     for argument in arguments.values():
@@ -55,31 +57,31 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     cell_overrides = [override for override in parsed if override.root not in keys.RUN_ROOTS]
     for override in cell_overrides:
         _require_known_key(override, sources)
-    base = library.primary()
-    settings = _merge_settings(base, sources, sum(map(_run_layer, run_overrides), Layer()), library)
+    base = repository.primary()
+    settings = _merge_settings(base, sources, sum(map(_run_layer, run_overrides), Layer()), repository)
     sweeps = [override for override in (suite_override, *cell_overrides) if override and override.sweep]
     if sweeps and not multirun:
         hint = f"add -m (--multirun) to run every value, or quote a text: \"{sweeps[0].key}='a,b'\""
         raise ConfigError(sweeps[0].where, "this is a sweep over several values, and needs -m", hint)
     if suite_override is None and _ADHOC_KEYS.isdisjoint(override.key for override in cell_overrides):
-        suites = ", ".join(library.names("suite"))
+        suites = ", ".join(repository.names("suite"))
         hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)
     _require_known_rules(cell_overrides, sources)
-    return LoadedConfig(settings, sources, tuple(cell_overrides), base, library)
+    return LoadedConfig(settings, sources, tuple(cell_overrides), base, repository)
 
 
-def _read_suites(override: Override | None, library: ConfigRepository) -> tuple[RawSuite, ...]:
+def _read_suites(override: Override | None, repository: ConfigRepository) -> tuple[RawSuite, ...]:
     if override is None or not override.values:
-        return (read_suite(_ADHOC_SUITE, None, library),)
+        return (read_suite(_ADHOC_SUITE, None, repository),)
     paths: dict[str, Path] = {}
     for node in override.values:
         text = TEXT.read(node, "suite")
-        path = library.require("suite", node, text)
+        path = repository.require("suite", node, text)
         name = path.stem if text.lower().endswith(SUFFIXES) or text.startswith(("/", ".")) else text
         if paths.setdefault(name, path) != path:
             node.fail(f"two suites are named {name}: {paths[name]} and {path}", "rename one")
-    return tuple(read_suite(name, path, library) for name, path in paths.items())
+    return tuple(read_suite(name, path, repository) for name, path in paths.items())
 
 
 def _require_known_key(override: Override, sources: Sequence[RawSuite]) -> None:
@@ -116,7 +118,7 @@ def _run_layer(override: Override) -> Layer:
 
 
 def _merge_settings(
-    base: Layer, sources: Sequence[RawSuite], cli_layer: Layer, library: ConfigRepository
+    base: Layer, sources: Sequence[RawSuite], cli_layer: Layer, repository: ConfigRepository
 ) -> Settings:
     """Merge the run's keys. Later wins: the primary config, the cluster file, suites, the command line."""
     overridden = {assignment.key for assignment in cli_layer}
@@ -133,7 +135,7 @@ def _merge_settings(
     cluster = Layer()
     choice = (base + above_cluster).choices.get("cluster")
     if choice and (name := Resolver({}, {}).resolve(choice.value)):
-        cluster = library.option("cluster", name, choice.node)
+        cluster = repository.option("cluster", name, choice.node)
         for assignment in (*cluster.values, *cluster.rules):
             assignment.node.fail(f"{assignment.key} is not a key of the run, so a cluster file cannot set it")
     return _apply_to_settings(Settings(), base + cluster + above_cluster)

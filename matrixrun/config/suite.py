@@ -51,17 +51,17 @@ class RawSuite:
     raw_rules: list[RawRule] = field(default_factory=list)  # Its rules, in order of precedence.
 
 
-def read_suite(name: str, path: Path | None, library: ConfigRepository) -> RawSuite:
+def read_suite(name: str, path: Path | None, repository: ConfigRepository) -> RawSuite:
     """Read a suite. With no path, return the ad hoc suite, which overrides alone describe."""
-    source = RawSuite(name, library.display_name(path) if path else "")
+    source = RawSuite(name, repository.display_name(path) if path else "")
     seen: set[Path] = set()
     project_rules: list[RawRule] = []
     suite_rules: list[RawRule] = []
     included_rules: list[RawRule] = []
-    for file in library.project_rule_files():
-        for fragment in library.fragments(file, "known_issues", seen):
+    for file in repository.project_rule_files():
+        for fragment in repository.fragments(file, "known_issues", seen):
             project_rules += _merge_fragment(source, fragment)
-    fragments = list(library.fragments(path, "suite", seen)) if path else []
+    fragments = list(repository.fragments(path, "suite", seen)) if path else []
     for fragment in fragments:
         rules = suite_rules if fragment.group == "suite" else included_rules
         rules += _merge_fragment(source, fragment)

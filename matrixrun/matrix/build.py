@@ -16,7 +16,7 @@ from matrixrun.config.load import LoadedConfig
 from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
-from matrixrun.matrix.grid import Grid, Product, Step
+from matrixrun.matrix.grid import AxisValue, Grid, Product
 from matrixrun.matrix.ids import cell_id
 from matrixrun.matrix.pytest_collection import AXIS, Collection
 from matrixrun.matrix.suite_rules import SuiteRules
@@ -74,14 +74,14 @@ class Builder:
         self.grid = grid
         self.request = request
         self.rulebook = rulebook
-        self.collection = Collection(request.library.cwd)
+        self.collection = Collection(request.repository.cwd)
         self.defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
             self.defaults = assign_path(self.defaults, tuple(key.stem.split(".")), key.default)
         self.choices = {**request.base.choices, **grid.set.choices}
         self.bases: dict[tuple[Any, ...], _Base] = {}
 
-    def cells(self, steps: Sequence[Step], product: Product) -> list[Cell]:
+    def cells(self, steps: Sequence[AxisValue], product: Product) -> list[Cell]:
         """One, or none if the point is excluded, or one for each test that pytest finds there."""
         stack = self._stack(steps)
         view, exclude = stack[-1], self.grid.exclude
@@ -94,7 +94,7 @@ class Builder:
             return []
         return [self._cell(steps, product, stack)]
 
-    def _cell(self, steps: Sequence[Step], product: Product, stack: _Stack) -> Cell:
+    def _cell(self, steps: Sequence[AxisValue], product: Product, stack: _Stack) -> Cell:
         plain, adjusts, pinned, view = stack
         names, config = view.resolver.names, view.resolved()
         identity = cell_id({step.name: step.term for step in steps})
@@ -127,7 +127,7 @@ class Builder:
             included=product.included,
         )
 
-    def place(self, steps: Sequence[Step], product: Product, key: str) -> str:
+    def place(self, steps: Sequence[AxisValue], product: Product, key: str) -> str:
         """Where the key got the value that it has at this point."""
         _, adjusts, pinned, view = self._stack(steps)
         written = [each for layer in (view.base.layer, *adjusts, *pinned) for each in layer.values]
@@ -135,7 +135,7 @@ class Builder:
             (each.node.where for each in reversed(written) if keys_overlap(each.key, key)), product.where
         )
 
-    def _stack(self, steps: Sequence[Step]) -> _Stack:
+    def _stack(self, steps: Sequence[AxisValue]) -> _Stack:
         """The view that `adjust` is judged on, what it adds, what wins over it, and the view with all."""
         names = {step.name: step.label for step in steps} | {"suite": self.grid.source.name}
         pinned = [*[step.layer for step in steps], self.grid.fixed]
@@ -177,7 +177,7 @@ class Builder:
         waiting = [(group, name, choices[group].node) for group, name in chosen.items() if name is not None]
         found = {}
         for group, name, node in waiting:
-            layer = self.request.library.option(group, name, node)
+            layer = self.request.repository.option(group, name, node)
             found[group] = (name, layer)
             for other, choice in layer.choices.items():
                 if other not in settled and (option := Resolver({}, {}).resolve(choice.value)):

@@ -40,7 +40,7 @@ def cover(matrix: Matrix, strength: int) -> Matrix:
         f"coverage={name} keeps {len(kept):,} of {whole:,} cells and leaves out {whole - len(kept):,}."
         f" Every {what} is still in some cell."
     )
-    return matrix.keeping(kept, remark)
+    return matrix.subset(kept, remark)
 
 
 def _pick(cells: list[Cell], strength: int, where: str) -> list[Cell]:

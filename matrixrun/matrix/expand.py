@@ -15,7 +15,7 @@ from matrixrun.core.settings import Device
 from matrixrun.core.when import value_matches
 from matrixrun.matrix.build import Builder
 from matrixrun.matrix.grid import grids
-from matrixrun.matrix.ids import cell_id, term
+from matrixrun.matrix.ids import cell_id, format_term
 from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
 
@@ -34,7 +34,7 @@ class Matrix:
     left_out: int = 0
     unread: Mapping[str, str] = field(default_factory=dict)
 
-    def keeping(self, keys: Container[str], *remarks: str) -> "Matrix":
+    def subset(self, keys: Container[str], *remarks: str) -> "Matrix":
         cells = tuple(cell for cell in self.cells if cell.key in keys)
         left_out = self.left_out + len(self.cells) - len(cells)
         return replace(self, cells=cells, remarks=(*self.remarks, *remarks), left_out=left_out)
@@ -60,7 +60,10 @@ def expand(request: LoadedConfig, device: Device) -> Matrix:
 def find_origin(request: LoadedConfig, cell: Cell, key: str) -> str:
     """The `file:line` or the argument that gave a cell's key its value, for an error found later."""
     source = next(source for source in request.sources if source.name == cell.suite)
-    ids = (cell.id, cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS}))
+    ids = (
+        cell.id,
+        cell_id({name: format_term(name, value) for name, value in cell.axes.items() if name != AXIS}),
+    )
     return next(
         Builder(grid, request, cell.config["device"], SuiteRules(source, request)).place(steps, product, key)
         for grid in grids(source, request)
@@ -120,7 +123,7 @@ def _with_baselines(cells: dict[str, Cell], source: RawSuite) -> list[Cell]:
         moved = [name for name in compare if name in cell.axes and not _is_at(cell, name, compare[name])]
         if moved:
             axes = {**cell.axes, **{name: compare[name] for name in moved}}
-            sibling = cell_id({name: term(name, value) for name, value in axes.items()})
+            sibling = cell_id({name: format_term(name, value) for name, value in axes.items()})
             if sibling not in cells:
                 sibling = at_baseline.get(_others(cell), sibling)
             if sibling != cell.id:

@@ -13,7 +13,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.when import value_matches
 from matrixrun.matrix.expand import Matrix
-from matrixrun.matrix.ids import term
+from matrixrun.matrix.ids import format_term
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _TOKEN = re.compile(rf"(?<![^=,\[{{: ])(?:{_QUOTED})|.", re.DOTALL)
@@ -33,8 +33,8 @@ def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
         picked = [cell for cell in picked if any(all(test(cell) for test in tests) for tests in filters)]
         if not picked:
             given = " ".join(f"--only {shlex.quote(text)}" for text in only)
-            return matrix.keeping((), f"{given} leaves no cell. Without it, `matrixrun plan` lists them.")
-    return matrix.keeping(with_baselines(picked, matrix))
+            return matrix.subset((), f"{given} leaves no cell. Without it, `matrixrun plan` lists them.")
+    return matrix.subset(with_baselines(picked, matrix))
 
 
 def with_baselines(cells: Sequence[Cell], matrix: Matrix) -> set[str]:
@@ -118,7 +118,7 @@ def _test(name: str, sign: str, values: list[str], matrix: Matrix, where: str) -
     spelt = {f"{name}={value}" for value in values if value.startswith(("[", "{", "'", '"'))}
 
     def test(cell: Cell) -> bool:
-        as_in_id = bool(spelt) and name in cell.axes and term(name, cell.axes[name]) in spelt
+        as_in_id = bool(spelt) and name in cell.axes and format_term(name, cell.axes[name]) in spelt
         return (as_in_id or value_matches(name, expected, cell.value(name))) != (sign == "!=")
 
     return test

@@ -25,10 +25,10 @@ from matrixrun.config.value_types import TEXT, check_fields
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.masking import masked_label
 from matrixrun.core.when import is_glob, parse_comparisons
-from matrixrun.matrix.ids import term
+from matrixrun.matrix.ids import format_term
 
 
-class Step(NamedTuple):
+class AxisValue(NamedTuple):
     """One axis at one value. `term` is its part of an id."""
 
     name: str
@@ -47,7 +47,7 @@ class Adjustment:
 class Product:
     """Every combination of one step from each axis. `where` is the row's place, or else the suite's."""
 
-    axes: Sequence[Sequence[Step]]
+    axes: Sequence[Sequence[AxisValue]]
     included: bool
     where: str
 
@@ -55,7 +55,7 @@ class Product:
     def lengths(self) -> dict[str, int]:
         return {axis[0].name if axis else "": len(axis) for axis in self.axes}
 
-    def __iter__(self) -> Iterator[tuple[Step, ...]]:
+    def __iter__(self) -> Iterator[tuple[AxisValue, ...]]:
         return itertools.product(*self.axes)
 
 
@@ -75,7 +75,7 @@ def grids(source: RawSuite, request: LoadedConfig) -> list[Grid]:
     overrides = {override.key: override for override in request.overrides}
     chosen = overrides.pop("case", None)
     if not source.cases:
-        return [_grid(source, None, source.block, overrides, request.library)]
+        return [_grid(source, None, source.block, overrides, request.repository)]
     names = list(source.cases)
     if chosen:
         known = {name for each in request.sources for name in each.cases}
@@ -84,7 +84,8 @@ def grids(source: RawSuite, request: LoadedConfig) -> list[Grid]:
             raise ConfigError(chosen.where, "the axis case cannot be deleted", "choose cases with case=NAME")
         names = [name for name in dict.fromkeys(wanted) if name in source.cases]
     return [
-        _grid(source, name, source.block + source.cases[name], overrides, request.library) for name in names
+        _grid(source, name, source.block + source.cases[name], overrides, request.repository)
+        for name in names
     ]
 
 
@@ -100,7 +101,7 @@ def _grid(
     case: str | None,
     block: Block,
     overrides: Mapping[str, Override],
-    library: ConfigRepository,
+    repository: ConfigRepository,
 ) -> Grid:
     lengths = {name: len(axis.options) for name, axis in block.axes.items()}
     lengths |= {
@@ -119,8 +120,8 @@ def _grid(
             free = [_left_for(row, name, steps[name]) for name in given]
             own = [[step] for step in row if step.name not in given]
             products.append(Product([*first, *own, *free], True, node.where))
-    exclude = _when(SourceValue(list(block.exclude), ""), source, library)
-    adjust = tuple(_adjustment(node, source, library) for node in block.adjust)
+    exclude = _when(SourceValue(list(block.exclude), ""), source, repository)
+    adjust = tuple(_adjustment(node, source, repository) for node in block.adjust)
     return Grid(source, block.set, adjust, exclude, fixed, tuple(products))
 
 
@@ -164,12 +165,12 @@ def _by_axis(overrides: Mapping[str, Override], block: Block) -> dict[str, Overr
     return found
 
 
-def _step(name: str, option: Option) -> Step:
+def _step(name: str, option: Option) -> AxisValue:
     label = masked_label(name, option.label)
-    return Step(name, label, term(name, label), option.layer)
+    return AxisValue(name, label, format_term(name, label), option.layer)
 
 
-def _row(node: SourceValue, source: RawSuite, case: str | None, block: Block) -> list[Step] | None:
+def _row(node: SourceValue, source: RawSuite, case: str | None, block: Block) -> list[AxisValue] | None:
     """None if the row is for another case."""
     steps = []
     for name, value in flatten(node.entries("a row of include"), whole=block.axes).items():
@@ -187,7 +188,7 @@ def _row(node: SourceValue, source: RawSuite, case: str | None, block: Block) ->
     return steps
 
 
-def _clash(row: Sequence[Step], layer: Layer) -> bool:
+def _clash(row: Sequence[AxisValue], layer: Layer) -> bool:
     """Whether the row sets one of the layer's keys to another value."""
     return any(
         own.written != other.written if own.key == other.key else keys_overlap(own.key, other.key)
@@ -198,23 +199,23 @@ def _clash(row: Sequence[Step], layer: Layer) -> bool:
     )
 
 
-def _left_for(row: Sequence[Step], name: str, steps: Sequence[Step]) -> list[Step]:
+def _left_for(row: Sequence[AxisValue], name: str, steps: Sequence[AxisValue]) -> list[AxisValue]:
     """The values of a command-line axis that a row can take."""
     if own := next((step for step in row if step.name == name), None):
         return [step for step in steps if step.term == own.term]
     return [step for step in steps if not _clash(row, step.layer)]
 
 
-def _adjustment(node: SourceValue, source: RawSuite, library: ConfigRepository) -> Adjustment:
+def _adjustment(node: SourceValue, source: RawSuite, repository: ConfigRepository) -> Adjustment:
     entries = node.entries("an item of adjust")
     check_fields(entries, ("when", "set"), "an item of adjust")
     if "set" not in entries:
         node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
-    when = _when(entries.get("when", SourceValue(None, node.where)), source, library)
+    when = _when(entries.get("when", SourceValue(None, node.where)), source, repository)
     return Adjustment(when, read_layer(entries["set"].entries("set")).require_cell_keys("adjusted"))
 
 
-def _when(node: SourceValue, source: RawSuite, library: ConfigRepository) -> When:
+def _when(node: SourceValue, source: RawSuite, repository: ConfigRepository) -> When:
     """A suite's own conditions must name options and values that exist."""
     when = read_when(node, source.paired.__contains__)
     for name, value in (pair for item in node.items() for pair in dotted_items(item.entries("a condition"))):
@@ -222,7 +223,7 @@ def _when(node: SourceValue, source: RawSuite, library: ConfigRepository) -> Whe
             if not isinstance(each.value, str) or is_glob(each.value) or parse_comparisons(each.value):
                 continue
             if name in keys.CELL_GROUPS:
-                library.option(name, str(each.value), each)
+                repository.option(name, str(each.value), each)
             elif name in source.paired:
                 _named(name, each, source.paired[name])
     return when

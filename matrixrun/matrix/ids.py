@@ -19,11 +19,11 @@ _NOT_TEXT = re.compile(
 
 
 def cell_id(terms: Mapping[str, str]) -> str:
-    """`terms` holds `term(name, value)` by name."""
+    """`terms` holds `format_term(name, value)` by name."""
     return ",".join([terms[name] for name in sorted(terms)]) or NO_AXES
 
 
-def term(name: str, value: Any) -> str:
+def format_term(name: str, value: Any) -> str:
     text = _spell(value, is_text_axis(name) if isinstance(value, str) else False)
     if len(text) > MAX_VALUE:
         text = _spell(f"{str(value)[:60]}...{digest(value)}", True)

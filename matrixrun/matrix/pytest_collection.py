@@ -12,8 +12,8 @@ from matrixrun.config.layer import Assignment, Layer
 from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.errors import ConfigError
-from matrixrun.matrix.grid import Step
-from matrixrun.matrix.ids import term
+from matrixrun.matrix.grid import AxisValue
+from matrixrun.matrix.ids import format_term
 
 AXIS = "pytest.test"
 _COLLECT = (
@@ -31,7 +31,7 @@ class Collection:
         self._cwd = cwd
         self._found: dict[str, list[str]] = {}
 
-    def steps(self, config: Config, where: str) -> list[Step]:
+    def steps(self, config: Config, where: str) -> list[AxisValue]:
         own, environment = config["pytest"], config["environment"]
         key = digest([own["tests"], own["args"], config["env"], environment["python"], environment["paths"]])
         if key not in self._found:
@@ -92,7 +92,7 @@ class Collection:
             processes.kill_group(process)
 
 
-def _step(name: str, where: str) -> Step:
+def _step(name: str, where: str) -> AxisValue:
     """Not read as a suite's value is, since a test's parameters may hold `${`."""
     assignment = Assignment(AXIS, tuple(AXIS.split(".")), name, SourceValue(name, where))
-    return Step(AXIS, name, term(AXIS, name), Layer(values=(assignment,)))
+    return AxisValue(AXIS, name, format_term(AXIS, name), Layer(values=(assignment,)))

@@ -55,11 +55,11 @@ class SuiteRules:
 
     @functools.cached_property
     def _paired_anywhere(self) -> set[str]:
-        library = self._request.library
+        repository = self._request.repository
         found = {name for source in self._request.sources for name in source.paired}
-        for name in library.names("suite"):
+        for name in repository.names("suite"):
             try:
-                found.update(read_suite(name, library.find("suite", name), library).paired)
+                found.update(read_suite(name, repository.find("suite", name), repository).paired)
             except ConfigError:
                 continue  # A broken suite is reported when it is run or checked, and stops no other.
         return found

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from matrixrun.config.overrides import override_key
 from matrixrun.core import events
 from matrixrun.core.errors import ConfigError, RunError
 from matrixrun.core.settings import Settings
 from matrixrun.report.writer import write_reports
 from matrixrun.results.run import Run
-from matrixrun.runner.request import override_key
 from matrixrun.storage.journal import Journal, read_run
 from matrixrun.storage.run_folder import create_folder, open_folder
 

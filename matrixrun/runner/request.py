@@ -25,12 +25,12 @@ class RunRequest:
     cwd: Path = field(default_factory=Path.cwd)
 
     @cached_property
-    def request(self) -> LoadedConfig:
+    def loaded(self) -> LoadedConfig:
         return load(self.overrides, multirun=self.multirun, config_dirs=self.config_dirs, cwd=self.cwd)
 
     @property
     def settings(self) -> Settings:
-        return self.request.settings
+        return self.loaded.settings
 
     @cached_property
     def history(self) -> History:
@@ -48,12 +48,8 @@ class RunRequest:
         return (*overrides, *(["-m"] if self.multirun else []), *folders)
 
     def matrix(self, device: Device) -> Matrix:
-        matrix = select(expand(self.request, device), self.only, self.cells)
-        validator = CellValidator(self.cwd, partial(find_origin, self.request))
+        matrix = select(expand(self.loaded, device), self.only, self.cells)
+        validator = CellValidator(self.cwd, partial(find_origin, self.loaded))
         for cell in matrix.cells:
             validator.validate_cell(cell)
         return matrix
-
-
-def override_key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from matrixrun.config.load import change_settings
+from matrixrun.config.overrides import override_key
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import RunResumed
 from matrixrun.matrix.expand import Matrix, expand
@@ -17,7 +18,7 @@ from matrixrun.results.run import Run
 from matrixrun.runner.cluster_session import ClusterSession
 from matrixrun.runner.execution import FinishedRun, execute_plan
 from matrixrun.runner.planning import make_plan
-from matrixrun.runner.request import RunRequest, override_key
+from matrixrun.runner.request import RunRequest
 from matrixrun.runner.restore_secrets import SecretRestorer
 from matrixrun.storage.history.store import history_path, load_history
 from matrixrun.storage.journal import read_run
@@ -41,7 +42,7 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         settings = change_settings(unlimited, restorer.take(overrides), ("budget", "max_failures", "cluster"))
         selection = _selection_of(run, (), restorer)
         stored = [record.cell for record in run.records.values() if not record.finished]
-        left = restorer.cells(stored, lambda: expand(selection.request, settings.device or "cpu"))
+        left = restorer.cells(stored, lambda: expand(selection.loaded, settings.device or "cpu"))
         restorer.require_all(str(path))
         for cell in left:
             run.records[cell.key].cell = cell

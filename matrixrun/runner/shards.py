@@ -25,7 +25,7 @@ def select_shard(matrix: Matrix, which: str) -> Matrix:
         heapq.heapreplace(loads, (load + seconds, cell_count + len(keys), shard_number))
         if shard_number == number:
             selected.update(keys)
-    return matrix.keeping(selected, f"Shard {which} has {len(selected):,} of {len(matrix.cells):,} cells.")
+    return matrix.subset(selected, f"Shard {which} has {len(selected):,} of {len(matrix.cells):,} cells.")
 
 
 def _baseline_groups(cells: Sequence[Cell]) -> list[list[Cell]]:

@@ -8,7 +8,7 @@ from suite_project import COMMAND, Project
 
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.filters import select
-from matrixrun.matrix.ids import term
+from matrixrun.matrix.ids import format_term
 
 SUITE = "matrix: {model: [Org/llava, Org/smol], parallel.tp: [1, 2, 4]}"
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
@@ -75,4 +75,4 @@ def test_any_values_give_distinct_ids_that_pick_their_cells(tmp_path_factory, va
 @seeded
 @given(_texts)
 def test_hydra_reads_text_in_an_id_back(text):
-    assert OverridesParser.create().parse_override(term("vars.x", text)).value() == text
+    assert OverridesParser.create().parse_override(format_term("vars.x", text)).value() == text

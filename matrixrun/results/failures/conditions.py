@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from matrixrun.core.cell import Cell
-from matrixrun.matrix.ids import term
+from matrixrun.matrix.ids import format_term
 
 When = tuple[Mapping[str, Any], ...]
 
@@ -199,8 +199,8 @@ class _Column:
             return None
         cells = sum(self._cells[label] for label in labels)
         if len(values) == 1:
-            return Predicate(self.key, _escape_pattern(values[0]), term(self.key, values[0]), cells)
-        choices = " or ".join(term(self.key, value).removeprefix(f"{self.key}=") for value in values)
+            return Predicate(self.key, _escape_pattern(values[0]), format_term(self.key, values[0]), cells)
+        choices = " or ".join(format_term(self.key, value).removeprefix(f"{self.key}=") for value in values)
         return Predicate(self.key, list(map(_escape_pattern, values)), f"{self.key} is {choices}", cells)
 
 

@@ -14,7 +14,7 @@ from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import Device
 from matrixrun.matrix.expand import Matrix
-from matrixrun.matrix.ids import term
+from matrixrun.matrix.ids import format_term
 from matrixrun.runner.request import RunRequest
 from matrixrun.storage.history.store import history_path
 from matrixrun.triage.known_issues.typos import find_key_typos
@@ -66,9 +66,9 @@ def rule_key(rule: Rule) -> tuple[str, str]:
 def load_inventory(selection: RunRequest) -> Inventory:
     """Load the selected suites, or else all of them. An error in one does not stop the others."""
     project = _project_suites(selection)
-    library = ConfigRepository(selection.config_dirs, selection.cwd)
+    repository = ConfigRepository(selection.config_dirs, selection.cwd)
     is_selected = _selects_cells(selection)
-    names = project or library.names("suite")
+    names = project or repository.names("suite")
     matrices, drafts, errors = list[Matrix](), list[RawRule](), list[ConfigError]()
     histories: dict[str, Path | None] = {}
     typos: list[ConfigError] = []
@@ -78,7 +78,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
             devices = [current.settings.device] if current.settings.device else _DEVICES
             expanded = [current.matrix(device) for device in devices]
             matrices += expanded
-            for source in current.request.sources:
+            for source in current.loaded.sources:
                 typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
                 drafts += source.raw_rules
                 histories[source.name] = history_path(current.settings, current.cwd)
@@ -87,7 +87,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
                 raise
             errors.append(error)
     rules = rule_coverage(matrices)
-    files = [] if is_selected else library.project_rule_files()
+    files = [] if is_selected else repository.project_rule_files()
     packaged = not (project or files or is_selected)
     if packaged:
         files = list(
@@ -96,7 +96,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
     known = {rule_key(coverage.rule) for coverage in rules}
     for file in files:
         try:
-            pieces = library.fragments(file, "known_issues", set())
+            pieces = repository.fragments(file, "known_issues", set())
             in_file = [draft for piece in pieces for draft in read_raw_rules(split_rules(piece)[0])[0]]
             unused = [draft for draft in in_file if (draft.where, draft.name) not in known]
             rules += [RuleCoverage(read_rule(draft, lambda name: True).rule) for draft in unused]
@@ -133,7 +133,7 @@ def _selects_cells(selection: RunRequest) -> bool:
 
 
 def _with_suites(selection: RunRequest, names: Sequence[str]) -> RunRequest:
-    quoted = ",".join(term("", name)[1:] for name in names)
+    quoted = ",".join(format_term("", name)[1:] for name in names)
     overrides = [f"suite={quoted}", *selection.overrides]
     return dataclasses.replace(selection, overrides=overrides, multirun=selection.multirun or len(names) > 1)
 

@@ -17,8 +17,8 @@ from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.build import Builder
-from matrixrun.matrix.grid import Step, grids
-from matrixrun.matrix.ids import cell_id, term
+from matrixrun.matrix.grid import AxisValue, grids
+from matrixrun.matrix.ids import cell_id, format_term
 from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
 from matrixrun.runner.validation import CellValidator
@@ -34,7 +34,7 @@ class Reduction:
     key: str
     text: str  # the change, written as an override
     layer: Layer
-    step: Step | None = None  # the new axis value, if the change moves along an axis
+    step: AxisValue | None = None  # the new axis value, if the change moves along an axis
 
 
 class CellReducer:
@@ -44,9 +44,11 @@ class CellReducer:
         source = next(source for source in request.sources if source.name == cell.suite)
         self._request, self._rulebook = request, SuiteRules(source, request)
         self._device, self._workarounds = CellConfig(cell.config).device, workarounds
-        self._cwd = request.library.cwd
+        self._cwd = request.repository.cwd
         self._validator = CellValidator(self._cwd, lambda cell, key: _ORIGIN)
-        id_in_grid = cell_id({name: term(name, value) for name, value in cell.axes.items() if name != AXIS})
+        id_in_grid = cell_id(
+            {name: format_term(name, value) for name, value in cell.axes.items() if name != AXIS}
+        )
         # A pytest test is not an axis value of the grid. Pinning it avoids collecting the tests again.
         self._pins = [_set_to(AXIS, test)] if (test := cell.value(AXIS)) else []
         self._grid, self._product, self._steps = next(
@@ -93,7 +95,7 @@ class CellReducer:
 
     def _along_axis(self, key: str, value: Any) -> Iterator[Reduction]:
         """Yield reductions to the axis's first value or to smaller ones, for a key that cannot be unset."""
-        steps: list[Step] = [step for axis in self._product.axes for step in axis if step.name == key]
+        steps: list[AxisValue] = [step for axis in self._product.axes for step in axis if step.name == key]
         if steps and all(type(label) in (int, float) for label in (value, *(step.label for step in steps))):
             smaller = sorted((step for step in steps if step.label < value), key=lambda step: step.label)
             steps = [smaller[index] for index in (0, len(smaller) // 2, -1)] if smaller else []
@@ -128,4 +130,4 @@ def _row_count(workload: WorkloadConfig) -> int:
 
 
 def _set_to(key: str, value: Any) -> Reduction:
-    return Reduction(key, term(key, value), read_layer({key: SourceValue.from_json(value, _ORIGIN)}))
+    return Reduction(key, format_term(key, value), read_layer({key: SourceValue.from_json(value, _ORIGIN)}))

@@ -42,7 +42,7 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
         cell = cells[record.cell.key]
         is_mismatch = record.comparison is not None and record.comparison.cause == cause
         pair = [cell, cells[cell.baseline]] if is_mismatch and cell.baseline in cells else [cell]
-        reducers = [CellReducer(selection.request, side, attempt.workarounds) for side in pair]
+        reducers = [CellReducer(selection.loaded, side, attempt.workarounds) for side in pair]
         runner = TrialRunner(selection, settings, matrix.suites, selection.arguments)
         reports_dir = settings.reports.dir if any("reports.dir=" in word for word in overrides) else None
         with create_folder(reports_dir or str(_next_shrink_folder(run_folder)), selection.cwd) as folder:

@@ -41,7 +41,7 @@ def shrink(project):
                     )
             return builders.run(trials, *run_events)
 
-        reducers = [CellReducer(selection.request, cell, workarounds) for cell in pair]
+        reducers = [CellReducer(selection.loaded, cell, workarounds) for cell in pair]
         return Shrinker(reducers, MISMATCH if last.baseline else builders.cause(), run, print).shrink()
 
     return search
