@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measuring import MATRIXRUN, Row, faster, in_turn, install_apart, pytest_command, wall
 
-from matrixrun.cell import loopback
+from matrixrun.cell import import_hook, ray_patches
 
 _FILES = {
     "trivial.py": "def run(config):\n    assert config['vars']['n'] >= 0\n",
@@ -46,9 +46,9 @@ def _launcher(folder: Path) -> tuple[list[str], dict[str, str]]:
     site = folder / "site"
     # Its requirements are for launching on AWS, and would replace the Ray that both sides are to use.
     install_apart(site, "--no-deps", _LAUNCHER)
-    (site / "sitecustomize.py").symlink_to(loopback.__file__)
+    (site / "sitecustomize.py").symlink_to(import_hook.__file__)
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    env = {**os.environ, **loopback.VARIABLES, "PYTHONPATH": str(site), "HOME": str(folder)}
+    env = {**os.environ, **ray_patches.LOOPBACK_ENV, "PYTHONPATH": str(site), "HOME": str(folder)}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": str(folder)}
     init = {"address": "local", "num_cpus": 2, "include_dashboard": "false", "_node_ip_address": "127.0.0.1"}
     overrides = [f"++hydra.launcher.ray.init.{key}={value}" for key, value in init.items()]

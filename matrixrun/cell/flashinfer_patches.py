@@ -4,6 +4,8 @@ FlashInfer leaves it to ninja to decide what is up to date. ninja compares hashe
 absolute paths, so it would build every kernel again, for minutes.
 """
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import Any

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 
-from matrixrun.cell import processes
+from matrixrun.cell import processes, ray_patches
 from matrixrun.cell.driver import Config, Failed
 
 VARIABLES = {
@@ -91,11 +91,11 @@ def _keep(pipe: Connection, other_end: Connection, cpus: int, store: int) -> Non
 
 def _start(cpus: int, store: int) -> str:
     os.environ.update({**VARIABLES, **os.environ})
-    import ray._private.node
+    import ray
 
     # Neither an autoscaler nor the full dashboard agent has a use here, and each takes seconds to start.
-    ray._private.node.Node.start_monitor = lambda node: None
-    ray._private.utils.get_dashboard_dependency_error = ImportError
+    ray_patches.apply(ray_patches.NO_AUTOSCALER)
+    ray_patches.apply(ray_patches.MINIMAL_AGENT)
     context = ray.init(
         address="local",
         num_cpus=cpus,

@@ -32,6 +32,9 @@ def parser_of(name: str) -> Parser:
     parser = Parser(prog=f"matrixrun {name}", description=COMMANDS[name], allow_abbrev=False)
     parser.set_defaults(execute=command.execute)
     command.declare(parser)
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="log what the runner and the nodes do, on stderr"
+    )
     return parser
 
 

@@ -21,6 +21,7 @@ _OPTIONS = {
     "--cell ID": "Pick one cell.",
     "--cfg job": "Print each cell's config in place of running it.",
     "--config-dir DIR": "Also look here for suites and groups.",
+    "-v, --verbose": "Log what the runner and the nodes do, on stderr.",
     "--version": "Print the version.",
 }
 

@@ -1,5 +1,6 @@
 """Finds the command in the arguments, runs it, and turns errors into text and exit codes."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -52,9 +53,11 @@ def _dispatch(words: list[str]) -> int:
         print(overview(words), file=sys.stdout if words else sys.stderr)
         return ExitCode.OK if words else ExitCode.USAGE
     from matrixrun.cli.arguments import parser_of
+    from matrixrun.cli.verbose import log_to_stderr
 
     arguments = parser_of(name or "run").parse_intermixed_args(words)
-    return int(arguments.execute(arguments))
+    with log_to_stderr() if arguments.verbose else contextlib.nullcontext():
+        return int(arguments.execute(arguments))
 
 
 def take_command(words: list[str]) -> str | None:

@@ -8,15 +8,18 @@ from typing import Any, TextIO
 from matrixrun.report.text import escape_ci_commands, printable
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
-    """Users' text stays text: it can neither drive the terminal nor give a CI agent a command."""
+def sanitize(text: str) -> str:
+    """Mask secrets, and escape whatever a terminal or a CI agent would take as a command."""
     from matrixrun.core.masking import Secrets
 
-    stream = stream or sys.stdout
     masked = Secrets(sys.argv[1:]).mask(text)
-    safe = "\n".join(escape_ci_commands(printable(line)) for line in masked.split("\n"))
+    return "\n".join(escape_ci_commands(printable(line)) for line in masked.split("\n"))
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(sanitize(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def complain(text: str) -> None:

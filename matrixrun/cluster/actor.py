@@ -12,7 +12,7 @@ from typing import Any
 
 
 class NodeActor:
-    def __init__(self, code: bytes | None) -> None:
+    def __init__(self, code: bytes | None, log_level: int) -> None:
         self._agent: Any = None
         self._work = ""
         if code is not None:
@@ -26,6 +26,9 @@ class NodeActor:
 
             self._work = make_work_folder()
             self._janitor = Janitor(self._work, folder)
+        from matrixrun.node.log_forwarding import LogForwarder
+
+        self._logs = LogForwarder(log_level)
 
     def describe(self) -> Any:
         """The ids that this node's Ray may hand out, if they are limited, and its real GPUs."""
@@ -46,7 +49,8 @@ class NodeActor:
 
     def collect(self, seconds: float, orders: Any) -> Any:
         self._agent.accept(orders)
-        return self._agent.collect(seconds)
+        messages = self._agent.collect(seconds)
+        return [*self._logs.drain(), *messages]
 
     def stop(self) -> None:
         if self._agent:

@@ -1,5 +1,6 @@
 """The run's actors, one per node: starting them, speaking to them, and noticing their loss."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +14,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from matrixrun.cluster import actor
 from matrixrun.cluster.interface import ClusterEvent, NodeJoined, NodeLost, NodeMessage
 from matrixrun.core.errors import RunError
+from matrixrun.core.logs import PACKAGE_LOGGER
 from matrixrun.core.machine import Node
+from matrixrun.node.log_forwarding import LogMessage
 from matrixrun.node.messages import FilePart, TaskRequest
 
 _POLL_SECONDS = 0.5
@@ -26,7 +29,7 @@ def start_actor(ray_node: str | None, code: bytes | None) -> Any:
     ray.cloudpickle.register_pickle_by_value(actor)
     where = NodeAffinitySchedulingStrategy(ray_node, soft=False) if ray_node else "DEFAULT"
     options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": where, "enable_task_events": False}
-    return ray.remote(**options)(actor.NodeActor).remote(code)
+    return ray.remote(**options)(actor.NodeActor).remote(code, PACKAGE_LOGGER.getEffectiveLevel())
 
 
 @dataclass
@@ -106,10 +109,16 @@ class ActorPool:
         if describe := link.describe:
             link.describe = None
             return [NodeJoined(describe(answer))]
-        for part in answer:
-            if isinstance(part, FilePart):
-                self._store(part)
-        return [NodeMessage(link.name, message) for message in answer if not isinstance(message, FilePart)]
+        events: list[ClusterEvent] = []
+        for message in answer:
+            match message:
+                case FilePart():
+                    self._store(message)
+                case LogMessage():
+                    logging.getLogger(message.logger).log(message.level, "[%s] %s", link.name, message.text)
+                case _:
+                    events.append(NodeMessage(link.name, message))
+        return events
 
     def _store(self, part: FilePart) -> None:
         path = self._folder / part.path

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from matrixrun.cell import loopback
+from matrixrun.cell import import_hook, ray_patches
 from matrixrun.node.messages import NodeSetup
 
 # What Ray gives its workers and jobs. A Ray inside the cell would take these for its own.
@@ -28,7 +28,7 @@ def install_site(work: str) -> None:
     if not site.exists():
         site.mkdir()
         (site / "matrixrun").symlink_to(Path(__file__).parent.parent)
-        (site / "sitecustomize.py").symlink_to(loopback.__file__)
+        (site / "sitecustomize.py").symlink_to(import_hook.__file__)
 
 
 def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
@@ -37,7 +37,7 @@ def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         **inherited,
-        **loopback.VARIABLES,
+        **ray_patches.LOOPBACK_ENV,
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -10,6 +10,7 @@ from typing import TextIO
 import matrixrun
 from matrixrun.core import events
 from matrixrun.core.errors import RunError
+from matrixrun.core.logs import masked_logs
 from matrixrun.core.masking import Secrets
 from matrixrun.report.terminal.reporter import TerminalReporter
 from matrixrun.report.trends import trend_events
@@ -80,6 +81,7 @@ def execute_plan(
     # The cells need their secrets. All that is written comes from `shown`, the same run without them.
     shown = read_run(folder) if run.records else Run(secrets.mask_start(run.started))
     with (
+        masked_logs(secrets.mask),
         caught_signals() as signals,
         Journal(folder) as journal,
         TerminalReporter(shown, folder, stream) as terminal,

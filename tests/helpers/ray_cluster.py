@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from matrixrun.cell import loopback
+from matrixrun.cell import import_hook, ray_patches
 
 
 def can_unshare(flags):
@@ -29,7 +29,7 @@ class RayCluster:
         # With this file in its HOME, Ray's dashboard asks no cloud metadata address.
         (self._temp / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {
-            **loopback.VARIABLES,
+            **ray_patches.LOOPBACK_ENV,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(self._temp),
@@ -81,7 +81,7 @@ def _command(process):
 
 class _Orders:
     def start(self, hidden, dashboard):
-        loopback.isolate_ray()
+        import_hook.install()
         import ray
         import ray.cluster_utils
 

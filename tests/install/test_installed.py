@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from junitparser import JUnitXml
 
-from matrixrun.cell import loopback
+from matrixrun.cell import ray_patches
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
@@ -164,7 +164,7 @@ def test_the_ray_job_example_runs_on_a_cluster_and_passes_its_failure_on(tmp_pat
     (home / "suites/s.yaml").write_text("set: {function: 'job:odd'}\nmatrix: {vars.n: [1, 2, 3]}\n")
     (home / "job.py").write_text("def odd(config):\n    assert config['vars']['n'] % 2\n")
     variables = [f"HOME={tmp_path}", f"PATH={scripts}:{ENV['PATH']}"]
-    variables += [f"{name}={value}" for name, value in loopback.VARIABLES.items()]
+    variables += [f"{name}={value}" for name, value in ray_patches.LOOPBACK_ENV.items()]
 
     with tempfile.TemporaryDirectory() as short:
         script = ("sh", "-euc", RAY_JOBS, "sh", ROOT / "examples/ci/ray-job.sh", tmp_path / "runs")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO, cast
 
+from matrixrun.core.logs import PACKAGE_LOGGER
 from matrixrun.report.text import escape_ci_commands, printable
 
 if TYPE_CHECKING:
@@ -44,13 +45,13 @@ class Screen:
 class LiveScreen(Screen):
     """Writes to a terminal, in colour unless NO_COLOR is set, and redraws progress below the lines."""
 
-    live = True
-
     def __init__(self, stream: TextIO) -> None:
         from rich.console import Console
         from rich.live import Live
 
         super().__init__(stream)
+        # Log lines on stderr would land in the middle of the progress display, so `-v` turns it off.
+        self.live = not PACKAGE_LOGGER.handlers
         self._console = Console(
             file=cast(TextIO, self._stream),
             force_terminal=True,

@@ -1,0 +1,136 @@
+"""Every patch of Ray's private code.
+
+A safety patch keeps Ray on loopback or keeps the runner alive, so a missing target is an error. A speed
+patch only shortens Ray's start or stop, so a missing target is logged. `import_hook` loads this file in any
+Python that imports Ray, so its top level imports only the standard library and uses no recent syntax.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Older releases either have the function under the name that is patched, or request no metadata at all.
+_METADATA_PATCH_REQUIRED_SINCE = (2, 50)
+_NODE_START_TIMEOUT = 10.0
+
+
+class Patch(NamedTuple):
+    target: str  # MODULE:ATTRIBUTE, where the attribute may be dotted.
+    replace: Callable[[Any], Any]  # Takes the original and returns its replacement.
+    required: bool = False  # True for a safety patch.
+
+
+def _no_op(original: Any) -> Callable[..., None]:
+    return lambda *args, **kwargs: None
+
+
+def _only_with_dashboard(start_api_server: Any) -> Callable[..., None]:
+    def start(node: Any, **options: Any) -> None:
+        if options.get("include_dashboard"):
+            start_api_server(node, **options)
+
+    return start
+
+
+def _without_grace(kill_all_processes: Any) -> Callable[..., None]:
+    return lambda node, **_: kill_all_processes(node, check_alive=False, allow_graceful=False, wait=True)
+
+
+def _after_node_registers(get_node: Any) -> Callable[..., Any]:
+    """Poll for the node often before calling `get_node`, which polls only once a second."""
+
+    def wait_and_get_node(address: str, *args: Any, **kwargs: Any) -> Any:
+        import ray
+
+        from matrixrun.cell.processes import wait_until
+
+        try:
+            state = ray._private.state.GlobalState()
+            state._initialize_global_state(ray._private.services._get_gcs_client_options(address))
+            wait_until(lambda: bool(state.node_table()), _NODE_START_TIMEOUT)
+        except Exception as error:
+            logger.info("Cannot poll for Ray's node, so Ray may start more slowly: %r", error)
+        return get_node(address, *args, **kwargs)
+
+    return wait_and_get_node
+
+
+# Ray's SIGTERM handler exits at once, before any report is written.
+KEEP_SIGTERM_HANDLER = Patch("ray._private.utils:set_sigterm_handler", _no_op, required=True)
+
+NO_AUTOSCALER = Patch("ray._private.node:Node.start_monitor", _no_op)
+# Ray starts its dashboard agent in the minimal form if this function returns an error.
+MINIMAL_AGENT = Patch("ray._private.utils:get_dashboard_dependency_error", lambda original: ImportError)
+
+# For the runner's private Ray, which only carries messages. Each speed patch saves up to a second.
+EMBEDDED = (
+    # Ray reads LOOPBACK_ENV on import, which the calling program may have done earlier.
+    Patch("ray._private.ray_constants:ENABLE_RAY_CLUSTER", lambda original: False, required=True),
+    # CI systems signal the runner's whole process group, and Ray aborts a runner whose Ray has died.
+    Patch(
+        "ray._private.services:ConsolePopen",
+        lambda popen: functools.partial(popen, process_group=0),
+        required=True,
+    ),
+    NO_AUTOSCALER,
+    MINIMAL_AGENT,
+    Patch("ray._private.node:Node.start_log_monitor", _no_op),
+    Patch("ray._private.node:Node.kill_all_processes", _without_grace),
+    Patch("ray._private.services:get_node", _after_node_registers),
+    # The add-ons import pydantic, Starlette and Arrow, whose types no message holds.
+    Patch("ray.util.serialization_addons:apply", _no_op),
+)
+
+
+def block_metadata_requests(ray: Any) -> None:
+    """Stop Ray from requesting cloud metadata addresses, for the life of this process.
+
+    Ray has no setting for this. Its dashboard process makes the requests even when the dashboard and usage
+    statistics are turned off.
+    """
+    if not hasattr(ray, "init"):
+        return  # The module is a user's own `ray.py`.
+    version = tuple(map(int, re.findall(r"\d+", getattr(ray, "__version__", ""))[:2]))
+    is_old = bool(version) and version < _METADATA_PATCH_REQUIRED_SINCE
+    apply(Patch("ray._private.node:Node.start_api_server", _only_with_dashboard, required=True))
+    for package in ("ray._common", "ray._private") if is_old else ("ray._common",):
+        target = f"{package}.usage.usage_lib:get_cloud_from_metadata_requests"
+        apply(Patch(target, lambda original: lambda: "unknown", required=not is_old))
+
+
+def apply(patch: Patch) -> Callable[[], None]:
+    """Apply a patch, and return a function that undoes it. Raise RuntimeError if a safety patch fails."""
+    module, _, path = patch.target.partition(":")
+    *parents, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, parents, importlib.import_module(module))
+        original = getattr(owner, name)
+    except (ImportError, AttributeError) as error:
+        if patch.required:
+            raise RuntimeError(
+                f"matrixrun cannot run this version of Ray safely, because it cannot patch {patch.target}"
+                f" ({error}). Install a version of Ray that matrixrun supports."
+            ) from error
+        logger.info("Skipped the patch of %s: %s", patch.target, error)
+        return lambda: None
+    setattr(owner, name, patch.replace(original))
+    logger.debug("Patched %s", patch.target)
+    return lambda: setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def applied(*patches: Patch) -> Iterator[None]:
+    """Apply patches for the length of a `with` block."""
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.callback(apply(patch))
+        yield
