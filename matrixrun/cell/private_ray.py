@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from multiprocessing.connection import Connection
 
 from matrixrun.cell import processes, ray_patches
-from matrixrun.cell.driver import Config, Failed
+from matrixrun.cell.driver import Failed
+from matrixrun.core.config import CellConfig
 
 VARIABLES = {
     # The cause of a failure is read from the log, so every line of every actor must reach it.
@@ -32,15 +33,15 @@ _LOOK_SECONDS = 0.5
 _SEGMENT = r"psm_|sem\.|\S+-cpushm_"
 
 
-def is_backend(config: Config) -> bool:
-    return bool(config["engine"].get("distributed_executor_backend") == "ray")
+def is_backend(config: CellConfig) -> bool:
+    return bool(config.engine.get("distributed_executor_backend") == "ray")
 
 
-def for_backend(config: Config) -> AbstractContextManager[object]:
+def for_backend(config: CellConfig) -> AbstractContextManager[object]:
     """The Ray that vLLM's `ray` backend will find, if the cell asks for that backend."""
     if not is_backend(config):
         return nullcontext()
-    return running(cpus=config["parallel"]["tp"] * config["parallel"]["pp"] + 1, store=SMALL_STORE)
+    return running(cpus=config.parallel.world_size + 1, store=SMALL_STORE)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(self.prog.removeprefix("matrixrun "), message, hint)
 
 
-def parser_of(name: str) -> Parser:
+def build_parser(name: str) -> Parser:
     """The arguments that it parses hold the command's `execute`."""
     command = importlib.import_module(f"matrixrun.cli.{name}")
     parser = Parser(prog=f"matrixrun {name}", description=COMMANDS[name], allow_abbrev=False)

@@ -20,7 +20,7 @@ COMMANDS = {
     "completion": "Print a completion script for bash, zsh or fish.",
 }
 
-TAKE_A_VALUE = {"--only", "--cell", "--cfg", "-c", "--config-dir", "-cd", "--into", "--compare"}
+FLAGS_WITH_VALUE = {"--only", "--cell", "--cfg", "-c", "--config-dir", "-cd", "--into", "--compare"}
 
 
 def config_dirs_in(words: list[str]) -> list[Path]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cli.arguments import Arguments, Parser, parser_of
-from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
+from matrixrun.cli.arguments import Arguments, Parser, build_parser
+from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, config_dirs_in
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import ConfigError, ExitCode
@@ -75,9 +75,9 @@ def complete(line: str, tail: str | None = None) -> list[str]:
 
 
 def _candidates(before: list[str], word: str) -> Iterator[str]:
-    bare = (each for flag, each in zip(["", *before], before, strict=False) if flag not in TAKE_A_VALUE)
+    bare = (each for flag, each in zip(["", *before], before, strict=False) if flag not in FLAGS_WITH_VALUE)
     command = next((each for each in bare if each in COMMANDS), None)
-    actions = parser_of(command or "run")._actions
+    actions = build_parser(command or "run")._actions
     flags = {flag: action for action in actions for flag in action.option_strings}
     if before and before[-1] in flags and flags[before[-1]].nargs != 0:
         if before[-1] == "--only":

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE, config_dirs_in
+from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, config_dirs_in
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import spelling_hint
@@ -19,7 +19,9 @@ def for_bare_word(words: list[str], at: int) -> str:
         if word in (key, value) and (override := _as_override(key.removesuffix("="), value)):
             return f"write {override}"
     if at and words[at - 1].startswith("--") and "=" not in (flag := words[at - 1]):
-        return f"it follows {flag}, which is no flag that takes a value; {spelling_hint(flag, TAKE_A_VALUE)}"
+        return (
+            f"it follows {flag}, which is no flag that takes a value; {spelling_hint(flag, FLAGS_WITH_VALUE)}"
+        )
     for group, names in list_options(config_dirs_in(words), Path.cwd()).items():
         if word in names:
             return f"write {group}={word}"

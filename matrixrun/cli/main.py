@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import matrixrun
-from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
+from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE
 from matrixrun.cli.output import complain, say
 from matrixrun.core.errors import ConfigError, ExitCode, RunError
 
@@ -46,24 +46,24 @@ def _dispatch(words: list[str]) -> int:
     if "--version" in words:
         print(f"matrixrun {matrixrun.__version__}")
         return ExitCode.OK
-    name = take_command(words)
+    name = pop_command(words)
     if name is None and (not words or {"-h", "--help"} & set(words)):
         from matrixrun.cli.help import overview
 
         print(overview(words), file=sys.stdout if words else sys.stderr)
         return ExitCode.OK if words else ExitCode.USAGE
-    from matrixrun.cli.arguments import parser_of
+    from matrixrun.cli.arguments import build_parser
     from matrixrun.cli.verbose import log_to_stderr
 
-    arguments = parser_of(name or "run").parse_intermixed_args(words)
+    arguments = build_parser(name or "run").parse_intermixed_args(words)
     with log_to_stderr() if arguments.verbose else contextlib.nullcontext():
         return int(arguments.execute(arguments))
 
 
-def take_command(words: list[str]) -> str | None:
+def pop_command(words: list[str]) -> str | None:
     """Takes out the first bare word, wherever it stands. An override has `=` or starts with `~`."""
     for at, word in enumerate(words):
-        if word.isidentifier() and not (at and words[at - 1] in TAKE_A_VALUE):
+        if word.isidentifier() and not (at and words[at - 1] in FLAGS_WITH_VALUE):
             if word not in COMMANDS:
                 from matrixrun.cli.hints import for_bare_word
 

@@ -40,7 +40,7 @@ class RemoteCluster:
         self._opening: tuple[NodeSetup, Any] | None = None
         self._looked = 0.0
 
-    def survey(self) -> tuple[Node, ...]:
+    def discover_nodes(self) -> tuple[Node, ...]:
         """The nodes that are there now."""
         found = _living_nodes()
         self._handles = {name: start_actor(entry["NodeID"], self._code) for name, entry in found.items()}
@@ -56,7 +56,7 @@ class RemoteCluster:
             raise RunError(f"no node of the cluster could start matrixrun's actor. {problem}")
         return tuple(nodes)
 
-    def begin(self, setup: NodeSetup, project: bytes, folder: Path) -> None:
+    def configure(self, setup: NodeSetup, project: bytes, folder: Path) -> None:
         self._actors = ActorPool(folder)
         self._opening = (setup, ray.put(project))
 

@@ -56,7 +56,7 @@ class ClusterSession:
             from matrixrun.cluster.remote import RemoteCluster
 
             self._remote = stack.enter_context(contextlib.closing(RemoteCluster(self._settings)))
-            self.nodes = self._remote.survey()
+            self.nodes = self._remote.discover_nodes()
             # With `cluster.gpus`, the user vouches for nodes that the autoscaler has yet to add.
             if (cluster.gpus or 0) > max((len(node.gpus) for node in self.nodes), default=0):
                 self.nodes += LocalMachine(None, None).nodes(self._settings, to_run=False)
@@ -81,7 +81,7 @@ class ClusterSession:
     @contextlib.contextmanager
     def open(self, plan: RunPlan, folder: Path) -> Iterator[Cluster]:
         if self._settings.cluster.address:
-            self._remote.begin(self._setup, self._project, folder)
+            self._remote.configure(self._setup, self._project, folder)
             yield self._remote
         else:
             setup = dataclasses.replace(

@@ -12,8 +12,8 @@ import yaml
 from project import MATRIXRUN, Project
 
 import matrixrun
-from matrixrun.cli.arguments import parser_of
-from matrixrun.cli.commands import COMMANDS, TAKE_A_VALUE
+from matrixrun.cli.arguments import build_parser
+from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE
 
 SUITE = "set: {command: [echo, '${vars.n}']}\nmatrix: {vars.n: [1, 2]}\n"
 LOG = """loading
@@ -46,10 +46,10 @@ def test_arguments_come_in_any_order(cli, project):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_no_flags_value_is_taken_for_a_command(name):
     valued = {
-        flag for action in parser_of(name)._actions if action.nargs != 0 for flag in action.option_strings
+        flag for action in build_parser(name)._actions if action.nargs != 0 for flag in action.option_strings
     }
 
-    assert valued <= TAKE_A_VALUE
+    assert valued <= FLAGS_WITH_VALUE
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from doc_pages import PAGES, ROOT, arguments, blocks, exit_code, prose
 from project import MATRIXRUN, Project
 
 import matrixrun
-from matrixrun.cli.arguments import parser_of
+from matrixrun.cli.arguments import build_parser
 from matrixrun.cli.commands import COMMANDS
-from matrixrun.cli.main import main, take_command
+from matrixrun.cli.main import main, pop_command
 from matrixrun.config import keys
 from matrixrun.config.causes import load_causes
 from matrixrun.config.schema import rules_schema, suite_schema
@@ -107,10 +107,10 @@ def json_values(text):
 
 
 def try_command(words, *, is_whole):
-    name = take_command(words) or "run"
+    name = pop_command(words) or "run"
     if not words and not is_whole:
         return
-    given = parser_of(name).parse_intermixed_args(words)
+    given = build_parser(name).parse_intermixed_args(words)
     overrides = given.overrides if "multirun" in given else []
     chosen = {each.partition("=")[0] for each in overrides} & {"suite", "model", "command", "function"}
     if (chosen or (is_whole and name in ("run", "plan"))) and not any(map(PLACEHOLDER.search, words)):
@@ -188,7 +188,7 @@ def test_its_marked_examples_run_from_top_to_bottom(page, tmp_path):
 def test_every_public_name_command_and_flag_is_documented():
     api, commands = ((ROOT / "docs" / name).read_text() for name in ("python-api.md", "commands.md"))
     flags = {
-        max(a.option_strings, key=len) for n in COMMANDS for a in parser_of(n)._actions if a.option_strings
+        max(a.option_strings, key=len) for n in COMMANDS for a in build_parser(n)._actions if a.option_strings
     }
 
     assert [name for name in matrixrun.__all__ if f"`{name}`" not in api] == []

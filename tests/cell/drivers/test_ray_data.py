@@ -20,10 +20,11 @@ NESTED = """
 import os, subprocess, sys
 
 from matrixrun.cell import private_ray
+from matrixrun.core.config import CellConfig
 
 
 def probe(config):
-    with private_ray.for_backend(config):
+    with private_ray.for_backend(CellConfig(config)):
         import ray
 
         ray.init()

@@ -39,7 +39,7 @@ class Vllm(ModelDriver):
             "NCCL_SOCKET_IFNAME": "lo",
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
-            **(private_ray.VARIABLES if private_ray.is_backend(config) else {}),
+            **(private_ray.VARIABLES if private_ray.is_backend(CellConfig(config)) else {}),
         }
 
     def preload(self, config: Config) -> None:
@@ -49,7 +49,7 @@ class Vllm(ModelDriver):
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
         patches.use_attempt_temp_folder()
-        with private_ray.for_backend(config):
+        with private_ray.for_backend(CellConfig(config)):
             skip_collection = fast_exit.prepare()
             others = multiprocessing.active_children()
             llm = _load(cell)

@@ -85,7 +85,7 @@ class VllmServe(Vllm):
         port, key = _take_port(self.copies(config)), secrets.token_hex(16)
         arguments = command_line(engine_arguments(cell), adapters.adapter_folders(cell), port)
         patches.use_attempt_temp_folder()
-        with private_ray.for_backend(config):
+        with private_ray.for_backend(CellConfig(config)):
             skip_collection = fast_exit.prepare()
             process = multiprocessing.get_context("fork").Process(target=_serve, args=(arguments, key))
             process.start()
