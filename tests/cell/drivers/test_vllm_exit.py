@@ -11,7 +11,7 @@ pytestmark = pytest.mark.engine
 # The spawned process loads plugins as vLLM's engine core and workers do.
 SCRIPT = """
 import gc, multiprocessing, sys
-from matrixrun.cell.drivers.vllm import fast_exit as vllm_exit
+from matrixrun.cell.drivers.vllm import patches
 
 def worker(pipe, method):
     if method == "spawn":
@@ -23,15 +23,15 @@ def worker(pipe, method):
         pipe.send(gc.get_freeze_count() > 0)
 
 if __name__ == "__main__":
-    skip_collection = vllm_exit.prepare()
+    skip_garbage_collection = patches.install_fast_exit()
     context = multiprocessing.get_context(sys.argv[1])
-    ours, theirs = context.Pipe()
-    context.Process(target=worker, args=(theirs, sys.argv[1])).start()
-    theirs.close()
-    for step in (lambda: None, skip_collection):
+    parent_end, child_end = context.Pipe()
+    context.Process(target=worker, args=(child_end, sys.argv[1])).start()
+    child_end.close()
+    for step in (lambda: None, skip_garbage_collection):
         step()
-        ours.send(None)
-        print("frozen:", ours.recv())
+        parent_end.send(None)
+        print("frozen:", parent_end.recv())
 """
 
 
@@ -42,5 +42,5 @@ def test_unfreezing_works_until_the_engine_is_stopped(tmp_path, method):
     done = subprocess.run(
         [sys.executable, tmp_path / "engine.py", method], env=env, capture_output=True, text=True
     )
-    found = [line for line in done.stdout.splitlines() if line.startswith("frozen:")]
-    assert found == ["frozen: False", "frozen: True"], done.stderr
+    lines = [line for line in done.stdout.splitlines() if line.startswith("frozen:")]
+    assert lines == ["frozen: False", "frozen: True"], done.stderr

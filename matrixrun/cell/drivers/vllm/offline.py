@@ -11,7 +11,7 @@ from typing import Any
 
 from matrixrun.cell import channel, private_ray, processes
 from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers.vllm import fast_exit, patches
+from matrixrun.cell.drivers.vllm import patches, preloading
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
@@ -43,21 +43,21 @@ class Vllm(ModelDriver):
         }
 
     def preload(self, config: Config) -> None:
-        patches.preload()
+        preloading.preload_vllm()
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(CellConfig(config)):
-            skip_collection = fast_exit.prepare()
+            skip_garbage_collection = patches.install_fast_exit()
             others = multiprocessing.active_children()
             llm = _load(cell)
             segments = _segments()
             try:
                 yield _Offline(llm, adapters.adapter_folders(cell))
             finally:
-                skip_collection()
+                skip_garbage_collection()
                 _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)
 
 
@@ -103,8 +103,7 @@ class _Offline:
 
         self._llm = llm
         self._adapters = {name: LoRARequest(name, n, folders[name]) for n, name in enumerate(folders, 1)}
-        self._pulse = channel.Heartbeat()
-        self._step, llm.llm_engine.step = llm.llm_engine.step, self._step_and_tell
+        patches.call_after_each_step(llm, channel.Heartbeat().beat)
 
     def answer(self, batch: Batch) -> list[Answer]:
         from vllm import PoolingParams
@@ -121,11 +120,6 @@ class _Offline:
             results = ask(prompts, _sampling(batch), **options)
         answer = _pooled if batch.task in POOLING else _answer
         return [answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
-
-    def _step_and_tell(self) -> Any:
-        results = self._step()
-        self._pulse.beat()
-        return results
 
 
 def _prompt(row: Row, task: str) -> Any:

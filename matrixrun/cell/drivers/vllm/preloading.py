@@ -1,0 +1,98 @@
+"""Imports vLLM in a fork server, so that attempts start quickly. A cold start uses none of this."""
+
+import gc
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NoReturn
+
+from matrixrun.cell.drivers.vllm import patches
+
+logger = logging.getLogger(__name__)
+
+# The driver, the engine core and the workers would otherwise each import these in every attempt.
+_MODULES = (
+    "vllm.v1.engine.llm_engine",
+    "vllm.v1.engine.core",
+    "vllm.v1.core.sched.scheduler",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.gpu_model_runner",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.entrypoints.launchers.cli_args",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.models.llama",
+    "transformers.tokenization_mistral_common",
+)
+_CUDA_MODULES = (
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.attention.backends.flash_attn",
+    "vllm.compilation.backends",
+    "vllm.compilation.caching",
+    "vllm.compilation.compiler_interface",
+    "vllm.compilation.piecewise_backend",
+    "torch._inductor.compile_fx",
+    "torch._inductor.fx_passes.joint_graph",
+    "torch._inductor.runtime.triton_heuristics",
+    "torch._dynamo.aot_compile",
+)
+_CPU_MODULES = (
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.attention.backends.cpu_attn",
+    "vllm.distributed.device_communicators.cpu_communicator",
+)
+# Importing FlashInfer queries CUDA for the GPUs, and fixes the path of its compile cache.
+_NEVER_PRELOADED = ("flashinfer",)
+
+
+class _ImportDeferred(BaseException):
+    """Aborts an import. A module could catch an Exception, and record it as a missing feature."""
+
+
+def preload_vllm() -> None:
+    """Import vLLM, and patch it to run in forks of this process."""
+    from vllm import LLM  # noqa: F401
+    from vllm.platforms import current_platform
+
+    import_without_cuda(*_MODULES, *(_CPU_MODULES if current_platform.is_cpu() else _CUDA_MODULES))
+    if current_platform.is_cpu():
+        patches.keep_start_method(type(current_platform))
+    else:
+        patches.precompute_compiler_hashes()
+    patches.inspect_models_in_forks()
+    patches.clear_device_caches(type(current_platform))
+    # Otherwise every fork's first collection walks all of these objects, and so copies their pages.
+    gc.freeze()
+    patches.record_server_temp_folder()
+
+
+def import_without_cuda(*names: str) -> None:
+    """Import each module that does not need CUDA. An attempt imports the others, and reports their errors."""
+    finder = _DeferringFinder()
+    with patches.block_cuda_init(_ImportDeferred):
+        sys.meta_path.insert(0, finder)
+        try:
+            for name in names:
+                try:
+                    importlib.import_module(name)
+                except (Exception, _ImportDeferred) as error:
+                    logger.debug("Did not preload %s: %r", name, error)
+        finally:
+            sys.meta_path.remove(finder)
+
+
+class _DeferringFinder:
+    """Lets a module see that one of `_NEVER_PRELOADED` is installed, but aborts its import."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _NEVER_PRELOADED else None
+        if spec and spec.loader:
+            spec.loader.exec_module = _defer_import  # type: ignore[method-assign]
+        return spec
+
+
+def _defer_import(module: ModuleType) -> NoReturn:
+    raise _ImportDeferred
