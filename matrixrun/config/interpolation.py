@@ -76,7 +76,10 @@ def _parse_tree(text: str, rule: str, mode: str) -> Any:
 class Resolver:
     """Reads a config that contains Deferred values, resolving only those that are asked for."""
 
-    def __init__(self, config: Mapping[str, Any], names: Mapping[str, Any]) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], names: Mapping[str, Any], environ: Mapping[str, str] = os.environ
+    ) -> None:
+        self._environ = environ
         self.config = config
         self.names = names  # What `${...}` can refer to besides the config: suite, case, paired axes.
         self._resolved: dict[str, Any] = {}
@@ -181,7 +184,7 @@ class Resolver:
             return self._visit(_parse_tree(str(text), "singleElement", "VALUE_MODE"), node, key)
 
         resolvers: dict[str, Callable[..., Any]] = {
-            "oc.env": functools.partial(_read_environment, node),
+            "oc.env": functools.partial(_read_environment, self._environ, node),
             "oc.select": lambda name, default=None: self._dereference(str(name), node, key, default),
             "oc.decode": decode,
         }
@@ -199,8 +202,10 @@ class Resolver:
             raise ConfigError(node.where, f"cannot resolve {node.display}: {error}", _ESCAPE_HINT) from None
 
 
-def _read_environment(node: SourceValue, name: Any, default: Any = _ABSENT) -> str | None:
-    value = os.environ.get(str(name), default)
+def _read_environment(
+    environ: Mapping[str, str], node: SourceValue, name: Any, default: Any = _ABSENT
+) -> str | None:
+    value = environ.get(str(name), default)
     if value is _ABSENT:
         hint = f"set it, or write ${{oc.env:{name},DEFAULT}}"
         node.fail(f"the environment variable {name} is not set", hint)

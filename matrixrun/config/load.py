@@ -1,7 +1,8 @@
 """The entry point of this package: turns command-line overrides into suites and the run's settings."""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,8 @@ class LoadedConfig:
     overrides: tuple[Override, ...]  # Those that change cells, one for each key.
     base: Layer  # The primary config, matrixrun.yaml.
     repository: ConfigRepository
+    # The variables that `oc.env` reads in a cell.
+    environ: Mapping[str, str] = dataclasses.field(default_factory=lambda: os.environ, repr=False)
 
 
 def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path], cwd: Path) -> LoadedConfig:

@@ -32,6 +32,7 @@ class _Base:
     config: Config
     deferred: tuple[Assignment, ...]
     layer: Layer
+    environ: Mapping[str, str]
 
 
 class _View:
@@ -46,7 +47,7 @@ class _View:
                 config = assign_path(config, each.path, each.value)
                 if type(each.value) is Deferred:
                     deferred += (each,)
-        self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names)
+        self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names, base.environ)
 
     def value(self, key: str) -> Any:
         if key in keys.CELL_GROUPS:
@@ -163,9 +164,11 @@ class Builder:
             layers = self._options(chosen, choices)
             ordered = [layers[group][1] for group in keys.CELL_GROUPS if group in layers]
             whole = sum([*ordered, self.grid.set], self.request.base)
-            view = _View(_Base({}, self.defaults, (), Layer()), [whole], {})
+            view = _View(_Base({}, self.defaults, (), Layer(), self.request.environ), [whole], {})
             groups = {group: layers[group][0] for group in keys.CELL_GROUPS if group in layers}
-            self.bases[signature] = _Base(groups, view.resolver.config, view.deferred, whole)
+            self.bases[signature] = _Base(
+                groups, view.resolver.config, view.deferred, whole, self.request.environ
+            )
         return self.bases[signature]
 
     def _options(

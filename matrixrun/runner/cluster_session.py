@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matrixrun.cell.main import requires
@@ -31,8 +31,14 @@ _STARTED_AHEAD = 2
 class ClusterSession:
     """Enter it for its `nodes`, have it `prepare` a plan, which may refuse, and then `open` its cluster."""
 
-    def __init__(self, settings: Settings, cwd: Path, conf_dirs: Sequence[Path]) -> None:
-        self._settings, self.cwd = settings, cwd
+    def __init__(
+        self,
+        settings: Settings,
+        cwd: Path,
+        conf_dirs: Sequence[Path],
+        environ: Mapping[str, str] = os.environ,
+    ) -> None:
+        self._settings, self.cwd, self.environ = settings, cwd, environ
         self._setup = NodeSetup(
             work="",
             cwd=str(cwd),
@@ -85,7 +91,7 @@ class ClusterSession:
             yield self._remote
         else:
             setup = dataclasses.replace(
-                self._setup, environ=dict(os.environ), folder=str(folder), started=time.time()
+                self._setup, environ=dict(self.environ), folder=str(folder), started=time.time()
             )
             first = [cell.config for cell in _by_start(plan)[:_STARTED_AHEAD]]
             with embedded_cluster(self._machine, self.nodes, setup, first) as cluster:

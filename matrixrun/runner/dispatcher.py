@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -48,20 +49,23 @@ class Dispatcher:
     def __init__(
         self,
         run: Run,
+        cells: Mapping[str, Cell],
         settings: Settings,
         jobs: Mapping[str, Job],
         cluster: Cluster,
         folder: Path,
         emit: events.Listener,
         clock: Callable[[], float] = time.time,
+        environ: Mapping[str, str] = os.environ,
     ) -> None:
-        jobs = compile_each_config_early(jobs, {key: run.records[key].cell for key in jobs})
+        jobs = compile_each_config_early(jobs, cells)
+        self._cells = cells
         self._run, self._jobs, self._cluster, self._folder = run, jobs, cluster, folder
         self._emit, self._clock, self._settings = emit, clock, settings
         self._packer = Packer(self._settings.cluster)
         self._fleet = ClusterState(self._packer, self._notice)
         self._preparations = Prefetcher()
-        self._progress = CellLifecycle(run, folder, emit, self._queue_later)
+        self._progress = CellLifecycle(run, cells, environ, folder, emit, self._queue_later)
         self._ids = itertools.count(1)
         self._waiting: dict[str, Job] = {}
         self._timers: list[tuple[float, str]] = []
@@ -143,7 +147,7 @@ class Dispatcher:
         demand = job.demand
         if demand.gpu_memory and needs_gpu_alone(record.attempts):
             demand = dataclasses.replace(demand, gpu_memory=None, min_card=demand.gpu_memory)
-        cell = record.cell
+        cell = self._cells[key]
         config = cell.config_with(
             active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
         )
@@ -176,7 +180,7 @@ class Dispatcher:
     def _start(self, placement: Placement, now: float) -> TaskRequest | None:
         key, node, gpus = placement
         job, record = self._unqueue(key), self._run.records[key]
-        cell, number = record.cell, record.last_number + 1
+        cell, number = self._cells[key], record.last_number + 1
         gpu = self._fleet.gpu(node, gpus[0]) if gpus else None
         facts = Facts(versions=self._preparations.versions(key, node), placed=True, gpu=gpu)
         rules = rule_statuses(cell, facts, self._run.today)
@@ -262,16 +266,16 @@ class Dispatcher:
                 record = self._run.records[key]
                 own = dataclasses.replace(order, number=record.last_number + 1)
                 underway = RunningAttempt(
-                    record.cell, own, node, ended.start, self._progress.round(record.cell), Facts()
+                    self._cells[key], own, node, ended.start, self._progress.round(self._cells[key]), Facts()
                 )
                 self._progress.conclude(
-                    record.cell,
+                    self._cells[key],
                     build_attempt(underway, ended, self._folder, Path(self._run.started.folder), False),
                 )
 
     def _skip_by_version(self, keys: list[str], facts: Facts) -> None:
         """Before the downloads start, so that no model is fetched only to be skipped."""
-        for cell in (self._run.records[key].cell for key in keys):
+        for cell in (self._cells[key] for key in keys):
             if cell.rules and (skip := find_skip(cell, rule_statuses(cell, facts, self._run.today))):
                 self._unqueue(cell.key)
                 self._progress.skip(skip)
@@ -303,7 +307,7 @@ class Dispatcher:
             self._progress.conclude(cell, attempt, may_retry=False)
 
     def _cell(self, key: str) -> Cell:
-        return self._run.records[key].cell
+        return self._cells[key]
 
     def _notice(self, text: str) -> None:
         self._emit(events.Noticed(time=self._clock(), text=text))

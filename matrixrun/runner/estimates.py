@@ -1,7 +1,7 @@
 """What a cell's history says of its next run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -22,9 +22,11 @@ _MIN_SECONDS = 0.01
 
 
 class Estimator:
-    def __init__(self, history: History, nodes: Sequence[Node], repeat: int) -> None:
+    def __init__(
+        self, history: History, nodes: Sequence[Node], repeat: int, environ: Mapping[str, str]
+    ) -> None:
         self._cells, self._nodes, self._repeat = history.cells, nodes, repeat
-        self._fingerprints = Fingerprints()
+        self._fingerprints = Fingerprints(environ)
 
     def job(self, cell: Cell, config: Config, demand: Demand) -> Job:
         """`config` is the cell's under its workarounds, and `demand`, which fits, is what that asks for."""

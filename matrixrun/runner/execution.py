@@ -21,8 +21,9 @@ from matrixrun.runner.dispatcher import Dispatcher
 from matrixrun.runner.planning import RunPlan, expand_for, make_plan
 from matrixrun.runner.request import RunRequest
 from matrixrun.runner.signals import caught_signals
+from matrixrun.storage.history.fingerprints import Fingerprints
 from matrixrun.storage.history.store import history_path, record_run
-from matrixrun.storage.journal import Journal, read_run
+from matrixrun.storage.journal import Journal
 from matrixrun.storage.run_folder import create_folder
 
 _STOPS_WITHIN = 60.0
@@ -63,13 +64,16 @@ def run_plan(
         planned = (events.CellPlanned(cell=cell, slot=slots.get(cell.key)) for cell in plan.cells)
         remarks = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.remarks)
         warnings = (events.Noticed(time=started.time, text=text) for text in plan.warnings)
+        secrets = Secrets(arguments, plan.cells, venue.environ)
+        run = Run(secrets.mask_start(started))
         return execute_plan(
-            Run(started), [started, *planned, *remarks, *warnings], plan, venue, folder, stream
+            run, secrets, [started, *planned, *remarks, *warnings], plan, venue, folder, stream
         )
 
 
 def execute_plan(
     run: Run,
+    secrets: Secrets,
     opening: Iterable[events.Event],
     plan: RunPlan,
     venue: ClusterSession,
@@ -77,16 +81,14 @@ def execute_plan(
     stream: TextIO,
 ) -> FinishedRun:
     """However it ends, the run gets its last event and its reports."""
-    secrets = Secrets(run.started.arguments, plan.cells)
-    # The cells need their secrets. All that is written comes from `shown`, the same run without them.
-    shown = read_run(folder) if run.records else Run(secrets.mask_start(run.started))
+    cells = {cell.key: cell for cell in plan.cells}
     with (
         masked_logs(secrets.mask),
         caught_signals() as signals,
         Journal(folder) as journal,
-        TerminalReporter(shown, folder, stream) as terminal,
+        TerminalReporter(run, folder, stream) as terminal,
     ):
-        audience = EventBus(run, shown, secrets, journal, PeriodicWriter(shown, folder), terminal)
+        audience = EventBus(run, secrets, journal, PeriodicWriter(run, folder), terminal)
         stop = None
         try:
             for event in (*opening, *plan.skips.values()):
@@ -94,26 +96,36 @@ def execute_plan(
             if plan.schedule.jobs and not audience.fault:
                 with venue.open(plan, folder) as cluster:
                     dispatcher = Dispatcher(
-                        run, plan.settings, plan.schedule.jobs, cluster, folder, audience.emit
+                        run,
+                        cells,
+                        plan.settings,
+                        plan.schedule.jobs,
+                        cluster,
+                        folder,
+                        audience.emit,
+                        environ=venue.environ,
                     )
                     stop = _dispatch(dispatcher, audience, signals)
         except RunError as error:
             audience.fault = audience.fault or error
         stop = signals[0] if signals else "broken" if audience.fault else stop
-        if (path := history_path(plan.settings, venue.cwd)) and (why := record_run(path, run, folder.name)):
+        keys = Fingerprints(venue.environ, cells)
+        if (path := history_path(plan.settings, venue.cwd)) and (
+            why := record_run(path, run, secrets.mask(folder.name), keys)
+        ):
             audience.emit(events.Noticed(time=time.time(), text=why))
         elif path:
             for trend in trend_events(run, path):
                 audience.emit(trend)
         audience.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(audience.fault or "")))
         with audience.deferring_errors():
-            write_reports(shown, folder, secrets)
+            write_reports(run, folder, secrets)
         # A run whose reports could not be written must not close on "OK".
-        if not audience.fault or shown.exit_code:
+        if not audience.fault or run.exit_code:
             terminal.show_summary()
     if audience.fault and not signals:
         raise audience.fault
-    return FinishedRun(shown, folder)
+    return FinishedRun(run, folder)
 
 
 class EventBus:
@@ -122,18 +134,16 @@ class EventBus:
     def __init__(
         self,
         run: Run,
-        shown: Run,
         secrets: Secrets,
         journal: Journal,
         refresher: PeriodicWriter,
         terminal: TerminalReporter,
     ) -> None:
-        self._run, self._secrets, self._refresher, self._terminal = run, secrets, refresher, terminal
-        self._listeners: list[events.Listener] = [shown.on_event, journal, refresher, terminal]
+        self._secrets, self._refresher, self._terminal = secrets, refresher, terminal
+        self._listeners: list[events.Listener] = [run.on_event, journal, refresher, terminal]
         self.fault: RunError | None = None
 
     def emit(self, event: events.Event) -> None:
-        self._run.on_event(event)
         event = self._secrets.mask_event(event)
         for listener in self._listeners:
             try:

@@ -1,13 +1,18 @@
 """Takes each cell from one attempt to the next, and at last to its end."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
+from matrixrun.core.masking import Masker
+from matrixrun.core.rule import RuleResult
+from matrixrun.core.secrets import find_secrets
 from matrixrun.results.checks.comparison import compare_cells
-from matrixrun.results.rule_status import rule_statuses
+from matrixrun.results.rule_status import evaluate_rules, recorded_statuses
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.runner.retries import RetryPolicy
 
@@ -16,9 +21,16 @@ class CellLifecycle:
     """`queue` takes a cell's key and the seconds that it has to wait."""
 
     def __init__(
-        self, run: Run, folder: Path, emit: events.Listener, queue: Callable[[str, float], None]
+        self,
+        run: Run,
+        cells: Mapping[str, Cell],
+        environ: Mapping[str, str],
+        folder: Path,
+        emit: events.Listener,
+        queue: Callable[[str, float], None],
     ) -> None:
         self._run, self._folder, self._emit, self._queue = run, folder, emit, queue
+        self._cells, self._environment_secrets = cells, find_secrets(environ)
         self._retries = RetryPolicy()
         self._rounds = {key: each.attempts[-1].round for key, each in run.records.items() if each.attempts}
         self._awaiting: dict[str, list[CellRecord]] = {}
@@ -34,6 +46,10 @@ class CellLifecycle:
 
     def conclude(self, cell: Cell, attempt: Attempt, *, may_retry: bool = True) -> None:
         key, record = cell.key, self._run.records[cell.key]
+        if cell.rules:
+            attempt = dataclasses.replace(
+                attempt, rule_results=self._evaluate_rules(cell, attempt, attempt.cause)
+            )
         self._emit(events.AttemptEnded(cell=key, attempt=attempt))
         if attempt.ending == "interrupted":
             self._queue(key, 0)
@@ -42,7 +58,7 @@ class CellLifecycle:
             self._retries.note(key, attempt)
         if attempt.cause and may_retry:
             of_round = [each for each in record.attempts if each.round == attempt.round]
-            rules = rule_statuses(cell, attempt.facts, self._run.today)
+            rules = recorded_statuses(cell, attempt, self._run.today)
             decision = self._retries.decide(of_round, cell.config_with(attempt.workarounds), rules)
             self._emit(events.RetryDecided(cell=key, **vars(decision)))
             if decision.again:
@@ -61,8 +77,31 @@ class CellLifecycle:
         if baseline and not baseline.finished:
             self._awaiting.setdefault(key, []).append(record)
         else:
-            self._emit(compare_cells(record, baseline, self._folder, Path(self._run.started.folder)))
+            cell = self._cells[record.cell.key]
+            comparison = compare_cells(
+                dataclasses.replace(record, cell=cell), baseline, self._folder, Path(self._run.started.folder)
+            )
+            results = self._evaluate_rules(cell, record.attempts[-1], comparison.cause)
+            self._emit(dataclasses.replace(comparison, rule_results=results))
             self._finish(record)
+
+    def _evaluate_rules(self, cell: Cell, attempt: Attempt, cause: Cause | None) -> tuple[RuleResult, ...]:
+        """Evaluate the cell's rules on the real text of a cause, which the node found in a masked log."""
+        if cause:
+            secrets = {**find_secrets(cell.config_with(attempt.workarounds)), **self._environment_secrets}
+            unmask = Masker(secrets).unmask_text
+            cause = dataclasses.replace(
+                cause,
+                type=unmask(cause.type),
+                message=unmask(cause.message),
+                code=cause.code and unmask(cause.code),
+            )
+            # A rule whose `error` was copied from a report has the placeholders too.
+            rules = (
+                dataclasses.replace(rule, error=rule.error and unmask(rule.error)) for rule in cell.rules
+            )
+            cell = dataclasses.replace(cell, rules=tuple(rules))
+        return evaluate_rules(cell, attempt.facts, cause, self._run.today)
 
     def _finish(self, record: CellRecord) -> None:
         self._emit(events.CellFinished(cell=record.cell.key))

@@ -1,6 +1,7 @@
 """Decides what runs where, without starting anything."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,11 +82,15 @@ def expand_for(
 
 
 def make_plan(
-    matrix: Matrix, settings: Settings, nodes: tuple[Node, ...], history: History | None = None
+    matrix: Matrix,
+    settings: Settings,
+    nodes: tuple[Node, ...],
+    history: History | None = None,
+    environ: Mapping[str, str] = os.environ,
 ) -> RunPlan:
     today, forecast = (
         date_from_timestamp(time.time()),
-        Estimator(history or History(), nodes, settings.repeat),
+        Estimator(history or History(), nodes, settings.repeat, environ),
     )
     facts_of = facts_before_run(settings)
     skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)

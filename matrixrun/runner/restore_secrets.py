@@ -5,19 +5,23 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.rule import Rule
 from matrixrun.core.secrets import env_var_name, find_secrets, placeholder_pattern
 from matrixrun.matrix.expand import Matrix
 from matrixrun.results.run import Run
+
+_T = TypeVar("_T", Cell, Rule)
 
 
 class SecretRestorer:
     """An override gives a secret first, then the suite as it is now, then the environment."""
 
     def __init__(self, run: Run) -> None:
+        self.environ = dict(os.environ)
         self._names = run.started.secrets
         self._masks = placeholder_pattern(self._names)
         self._given: set[str] = set()
@@ -33,7 +37,7 @@ class SecretRestorer:
                 rest.append(override)
             elif "${" not in value:
                 quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-                os.environ[env_var_name(names[0])] = value[1:-1] if quoted else value
+                self.environ[env_var_name(names[0])] = value[1:-1] if quoted else value
                 self._given.add(names[0])
         return rest
 
@@ -44,20 +48,13 @@ class SecretRestorer:
     def cells(self, stored: Sequence[Cell], read_suites: Callable[[], Matrix]) -> tuple[Cell, ...]:
         # What the arguments lacked matters only if a cell lacks it too.
         self._missing.clear()
-        if not (self._names and any(self._masks.search(repr((c.config, c.patches))) for c in stored)):
+        if not (self._names and any(self._masks.search(repr(c)) for c in stored)):
             return tuple(stored)
         fresh: dict[str, Cell] = {}
         # The suite may be gone or broken by now, and the environment may do without it.
         with contextlib.suppress(ConfigError):
             fresh = {cell.key: cell for cell in read_suites().cells}
-        return tuple(
-            dataclasses.replace(
-                cell,
-                config=self._restored(cell.config, fresh.get(cell.key, cell).config),
-                patches=self._restored(cell.patches, fresh.get(cell.key, cell).patches),
-            )
-            for cell in stored
-        )
+        return tuple(self._restore_cell(cell, fresh.get(cell.key, cell)) for cell in stored)
 
     def require_all(self, where: str) -> None:
         if self._missing:
@@ -68,13 +65,26 @@ class SecretRestorer:
                 f"set {', '.join(variables)} in the environment",
             )
 
+    def _restore_cell(self, stored: Cell, fresh: Cell) -> Cell:
+        fresh_rules = {rule.name: rule for rule in fresh.rules}
+        rules = (
+            self._restore_fields(rule, fresh_rules.get(rule.name, rule), "when", "versions", "error")
+            for rule in stored.rules
+        )
+        cell = dataclasses.replace(stored, rules=tuple(rules))
+        return self._restore_fields(cell, fresh, "config", "patches", "axes", "groups")
+
+    def _restore_fields(self, stored: _T, fresh: _T, *names: str) -> _T:
+        fields = {name: self._restored(getattr(stored, name), getattr(fresh, name)) for name in names}
+        return dataclasses.replace(stored, **fields)
+
     def _restored(self, stored: Any, fresh: Any) -> Any:
         if isinstance(stored, Mapping):
             others = fresh if isinstance(fresh, Mapping) else {}
             return {key: self._restored(part, others.get(key)) for key, part in stored.items()}
-        if isinstance(stored, list):
-            items = dict(enumerate(fresh)) if isinstance(fresh, list) else {}
-            return [self._restored(part, items.get(index)) for index, part in enumerate(stored)]
+        if isinstance(stored, list | tuple):
+            items = dict(enumerate(fresh)) if isinstance(fresh, list | tuple) else {}
+            return type(stored)(self._restored(part, items.get(index)) for index, part in enumerate(stored))
         if not (isinstance(stored, str) and self._masks.search(stored)):
             return stored
         parts = self._masks.split(stored)
@@ -87,7 +97,7 @@ class SecretRestorer:
     def _value(self, mask: re.Match[str]) -> str:
         name = mask[1]
         # A password in a URL has no variable of its own.
-        value = os.environ.get(env_var_name(name)) or (":" in name and find_secrets(os.environ).get(name))
+        value = self.environ.get(env_var_name(name)) or (":" in name and find_secrets(self.environ).get(name))
         if not value:
             self._missing[name] = None
         return value or mask[0]

@@ -1,7 +1,6 @@
 """Going on from an earlier run."""
 
 import dataclasses
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from matrixrun.config.load import change_settings
 from matrixrun.config.overrides import override_key
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import RunResumed
+from matrixrun.core.masking import Secrets
 from matrixrun.matrix.expand import Matrix, expand
 from matrixrun.report.text import printable
 from matrixrun.results.run import Run
@@ -42,13 +42,18 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         settings = change_settings(unlimited, restorer.take(overrides), ("budget", "max_failures", "cluster"))
         selection = _selection_of(run, (), restorer)
         stored = [record.cell for record in run.records.values() if not record.finished]
-        left = restorer.cells(stored, lambda: expand(selection.loaded, settings.device or "cpu"))
+        left = restorer.cells(
+            stored,
+            lambda: expand(
+                dataclasses.replace(selection.loaded, environ=restorer.environ), settings.device or "cpu"
+            ),
+        )
         restorer.require_all(str(path))
-        for cell in left:
-            run.records[cell.key].cell = cell
-        with ClusterSession(settings, selection.cwd, selection.conf_dirs) as venue:
+        with ClusterSession(settings, selection.cwd, selection.conf_dirs, restorer.environ) as venue:
             history = load_history(history_path(settings, selection.cwd))
-            plan = make_plan(Matrix(run.started.suites, left), settings, venue.nodes, history)
+            plan = make_plan(
+                Matrix(run.started.suites, left), settings, venue.nodes, history, restorer.environ
+            )
             # Skipping them here would turn a run that was cut short green.
             if unfit := next((skip for skip in plan.skips.values() if skip.rule is None), None):
                 raise ConfigError(
@@ -56,7 +61,13 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
                 )
             venue.prepare(plan)
             return execute_plan(
-                run, [RunResumed(time=time.time(), nodes=venue.nodes)], plan, venue, folder, stream
+                run,
+                Secrets((), left, restorer.environ),
+                [RunResumed(time=time.time(), nodes=venue.nodes)],
+                plan,
+                venue,
+                folder,
+                stream,
             )
 
 
@@ -79,17 +90,18 @@ def request_from_run(run: Run, overrides: Sequence[str], where: str) -> RunReque
 
 
 def _selection_of(run: Run, overrides: Sequence[str], restorer: SecretRestorer) -> RunRequest:
-    """What was asked for in this run, with these overrides on top. Changes into the run's working folder."""
+    """What was asked for in this run, with these overrides on top."""
     arguments = run.started.arguments
     own = [each for each in arguments if not each.startswith("-")]
     replaced = {override_key(each) for each in overrides}
     later = [_from_here(each) for each in overrides]
     # A run's folder may have been moved to another machine, with its project.
-    if (home := Path(run.started.folder)).is_dir() and not home.samefile("."):
+    home = Path(run.started.folder) if Path(run.started.folder).is_dir() else Path.cwd()
+    if not home.samefile("."):
         print(f"Working in {printable(str(home))}, as that run did.", file=sys.stderr)
-        os.chdir(home)
     return RunRequest(
         overrides=[*(restorer.fill(each) for each in own if override_key(each) not in replaced), *later],
+        cwd=home,
         multirun="-m" in arguments,
         config_dirs=[
             Path(each.removeprefix(_CONFIG_DIR)) for each in arguments if each.startswith(_CONFIG_DIR)

@@ -13,7 +13,7 @@ from matrixrun.core.attempt import Attempt, fast_paths_dropped
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.diagnose.signature import signature
-from matrixrun.results.rule_status import RuleStatus, active_rules, matches_cause
+from matrixrun.results.rule_status import RuleStatus, active_rules, recorded_match
 
 NODE_LOST, SUPERVISOR_LOST = "NodeLost", "SupervisorLost"
 MAX_DISPLACEMENTS = 3
@@ -110,10 +110,10 @@ class RetryPolicy:
         if last.ending == "displaced":
             return Decision(True, "its GPU was filled by someone else; this spends no retry")
         if last.ending != "error" and (
-            rule := next((r for r in active_rules(rules, "xfail") if matches_cause(r, last.cause)), None)
+            rule := next((r for r in active_rules(rules, "xfail") if recorded_match(r, last)), None)
         ):
             return Decision(False, f"rule {rule.name} expects this failure")
-        flaky = next((rule for rule in active_rules(rules, "flaky") if matches_cause(rule, last.cause)), None)
+        flaky = next((rule for rule in active_rules(rules, "flaky") if recorded_match(rule, last)), None)
         if not flaky and self._circuit_breaker_open(signature(last.cause)):
             return Decision(False, "most of the run fails this way, and no retry has mended it")
         again, why = (

@@ -152,3 +152,10 @@ except KeyboardInterrupt:
 
     outcome = project.finish(process)
     assert (outcome.code, outcome.verdicts) == (42, {"default": "not_run"})
+
+
+def test_a_relative_prompt_file_is_found_in_the_given_folder(project):
+    project.write("work/p.csv", "prompt\nHello\n")
+    selection = matrixrun.load("model=distilgpt2", "workload.data=p.csv", cwd=project.path / "work")
+    assert [cell.config["workload"]["data"] for cell in selection.cells] == ["p.csv"]
+    assert len(selection.plan().cells) == 1

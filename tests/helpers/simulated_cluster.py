@@ -75,7 +75,9 @@ def dispatch(
         cell.key: Job(cell.key, compute_demand(CellConfig(cell.config)), 1.0, n)
         for n, cell in enumerate(cells)
     }
-    dispatcher = Dispatcher(run, settings, jobs, cluster, folder, emit, lambda: cluster.now)
+    dispatcher = Dispatcher(
+        run, {cell.key: cell for cell in cells}, settings, jobs, cluster, folder, emit, lambda: cluster.now
+    )
     while not dispatcher.done:
         dispatcher.step()
     emit(events.RunEnded(time=cluster.now, stop=None))

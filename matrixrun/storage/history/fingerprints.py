@@ -18,14 +18,16 @@ _spell = json.JSONEncoder(sort_keys=True).encode
 class _Section(NamedTuple):
     value: Any  # Kept, or its id could be given to another.
     text: str
-    secrets: Mapping[str, str]
 
 
 class Fingerprints:
     """Cells share most sections of their configs, so each section is read once."""
 
-    def __init__(self) -> None:
-        self._surroundings = find_secrets(os.environ)
+    def __init__(
+        self, environ: Mapping[str, str] = os.environ, unmasked: Mapping[str, Cell] | None = None
+    ) -> None:
+        self._surroundings = find_secrets(environ)
+        self._unmasked = unmasked or {}
         self._read: dict[tuple[str, int], _Section] = {}
         self._stated_models: dict[tuple[int, tuple[str, ...]], tuple[Any, Any]] = {}
 
@@ -46,6 +48,7 @@ class Fingerprints:
         return found
 
     def _stated(self, cell: Cell) -> Config:
+        cell = self._unmasked.get(cell.key, cell)
         config, model = dict(cell.config), cell.config["model"]
         if "compile_cache" not in cell.axes:
             config.pop("compile_cache", None)
@@ -61,29 +64,24 @@ class Fingerprints:
         texts = sorted([section.text for section in self._sections(config)])
         return hashlib.sha256("".join(texts).encode()).hexdigest()[:20]
 
-    def secrets_of(self, config: Config) -> dict[str, str]:
-        """With those of the environment."""
-        own = {name: value for section in self._sections(config) for name, value in section.secrets.items()}
-        return self._surroundings | own
-
     def _sections(self, config: Config) -> list[_Section]:
         read = self._read
         return [read.get((name, id(value))) or self._add(name, value) for name, value in config.items()]
 
     def _add(self, name: str, value: Any) -> _Section:
         secrets = find_secrets(part := {name: value})
-        text = "" if name in _IGNORED else _spell(masked(part, self._surroundings | secrets))
-        return self._read.setdefault((name, id(value)), _Section(value, text, secrets))
+        text = "" if name in _IGNORED else _spell(_without_secrets(part, self._surroundings | secrets))
+        return self._read.setdefault((name, id(value)), _Section(value, text))
 
 
-def masked(value: Any, secrets: Mapping[str, str]) -> Any:
+def _without_secrets(value: Any, secrets: Mapping[str, str]) -> Any:
     """Any JSON value, with the names of these secrets in place of their values."""
     if not secrets:
         return value
     if isinstance(value, dict):
-        return {key: masked(inner, secrets) for key, inner in value.items()}
+        return {key: _without_secrets(inner, secrets) for key, inner in value.items()}
     if isinstance(value, list):
-        return [masked(inner, secrets) for inner in value]
+        return [_without_secrets(inner, secrets) for inner in value]
     if isinstance(value, str):
         found = [(name, secret) for name, secret in secrets.items() if secret in value]
         for name, secret in sorted(found, key=lambda pair: (-len(pair[1]), pair[0])):

@@ -13,6 +13,7 @@ from matrixrun.core.files import atomic_write, try_lock
 from matrixrun.core.settings import Settings
 from matrixrun.results.run import Run
 from matrixrun.storage.history.encoding import FILE_HEADER, FORMAT, NewerFormatError, decode, encode
+from matrixrun.storage.history.fingerprints import Fingerprints
 from matrixrun.storage.history.records import History
 from matrixrun.storage.history.update import with_run
 
@@ -40,7 +41,7 @@ def load_history(path: Path | None) -> History:
         return _unusable(path, f"cannot be read ({error.strerror})", "Name another file with history=PATH.")
 
 
-def record_run(path: Path, run: Run, name: str) -> str | None:
+def record_run(path: Path, run: Run, name: str, fingerprints: Fingerprints | None = None) -> str | None:
     """Add the run's finished cells to the file, under its lock. Return a warning if anything went wrong."""
     target = Path(os.path.realpath(path))
     try:
@@ -49,7 +50,7 @@ def record_run(path: Path, run: Run, name: str) -> str | None:
             history = _read(file, path)
             if not history.read_only:
                 with atomic_write(target) as new_file:
-                    new_file.write(encode(with_run(history, run, name)))
+                    new_file.write(encode(with_run(history, run, name, fingerprints)))
                     new_file.flush()
                     os.fsync(new_file.fileno())
                     with contextlib.suppress(OSError):

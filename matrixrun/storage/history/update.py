@@ -2,17 +2,15 @@
 
 import dataclasses
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
-from matrixrun.core.secrets import find_secrets
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
-from matrixrun.storage.history.fingerprints import Fingerprints, masked
+from matrixrun.storage.history.fingerprints import Fingerprints
 from matrixrun.storage.history.records import CellHistory, History, PastResult, PastRuleResult
 
 MAX_CELLS = 10_000
@@ -26,23 +24,22 @@ _GPU_MARGIN = 1.2
 _OVERSHOOT = 2**30
 
 
-def with_run(history: History, run: Run, name: str) -> History:
+def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints | None = None) -> History:
     """What the history holds of this run already is replaced, so a resumed run counts once."""
-    cells, fingerprints, time = dict(history.cells), Fingerprints(), run.started.time
-    surroundings = find_secrets(os.environ)
+    cells, fingerprints, time = dict(history.cells), fingerprints or Fingerprints(), run.started.time
     judged = [(record, run.judgement(record)) for record in run.records.values() if record.finished]
     # Of cells with one config, a red one has the last word.
     for record, judgement in sorted(judged, key=lambda pair: pair[1].red):
         if judgement.verdict == "skipped" or not record.attempts:
             continue
-        cell, secrets = record.cell, fingerprints.secrets_of(record.cell.config)
+        cell = record.cell
         key, known = fingerprints.of(cell), fingerprints.find(cell, cells)
         others = [each for each in known.outcomes if each.time != time] if known else []
-        outcome = _outcome(time, masked(name, secrets), record, judgement, secrets)
+        outcome = _outcome(time, name, record, judgement)
         cells[key] = CellHistory(
             suite=cell.suite,
-            id=masked(cell.id, secrets),
-            axes=masked(dict(cell.axes), secrets),
+            id=cell.id,
+            axes=dict(cell.axes),
             outcomes=tuple(sorted([*others, outcome], key=lambda each: each.time)),
             gpu_budget=_gpu_budget(known.gpu_budget if known else None, record),
         )
@@ -53,13 +50,11 @@ def with_run(history: History, run: Run, name: str) -> History:
     rules = dict(history.rules)
     for key, counts in verdicts.items():
         if key not in rules or rules[key].time <= time:
-            rules[key] = PastRuleResult(time=time, run=masked(name, surroundings), verdicts=dict(counts))
+            rules[key] = PastRuleResult(time=time, run=name, verdicts=dict(counts))
     return _bounded(cells, rules)
 
 
-def _outcome(
-    time: float, name: str, record: CellRecord, judgement: Judgement, secrets: Mapping[str, str]
-) -> PastResult:
+def _outcome(time: float, name: str, record: CellRecord, judgement: Judgement) -> PastResult:
     tried = [each for each in record.attempts if each.ending in ("passed", "failed", "timeout")]
     passed = [each for each in tried if each.ending == "passed"]
     return PastResult(
@@ -71,8 +66,8 @@ def _outcome(
         seconds=round(median(each.seconds for each in passed or tried), 3) if tried else None,
         peak_memory=_peak(passed, "peak_memory"),
         peak_gpu_memory=_peak(passed, "peak_gpu_memory"),
-        cause=judgement.cause and _brief(judgement.cause, secrets),
-        versions=masked(dict((judgement.attempt or record.attempts[-1]).facts.versions or {}), secrets),
+        cause=judgement.cause and _brief(judgement.cause),
+        versions=dict((judgement.attempt or record.attempts[-1]).facts.versions or {}),
     )
 
 
@@ -80,10 +75,9 @@ def _peak(attempts: Sequence[Attempt], metric: str) -> int | None:
     return int(max((each.metrics.get(metric, 0) for each in attempts), default=0)) or None
 
 
-def _brief(cause: Cause, secrets: Mapping[str, str]) -> Cause:
-    # Masked first: a cut through a secret would leave a part that no longer matches.
+def _brief(cause: Cause) -> Cause:
     type, message, code = (
-        text and masked(text, secrets)[:_MAX_CHARACTERS] for text in (cause.type, cause.message, cause.code)
+        text and text[:_MAX_CHARACTERS] for text in (cause.type, cause.message, cause.code)
     )
     return Cause(type=type or "", message=message or "", code=code, kind=cause.kind)
 

@@ -1,0 +1,70 @@
+"""Masking changes what is shown and never a verdict: in a run, in a rebuilt report and after a resume."""
+
+import io
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from matrixrun.runner.resume import resume, select_red_cells
+
+pytestmark = pytest.mark.ray
+
+# DB_PASSWORD makes "postgres" a secret. With a placeholder in its place, neither pattern would compile.
+PASSWORD = {"DB_PASSWORD": "postgres"}
+RULE_SUITE = """
+    set:
+      cluster.cpus: 1
+      vars.db: postgres-16
+      command: [sh, -c, 'echo "RuntimeError: $1 driver is too old"; exit 1', sh, '${vars.driver}']
+    matrix: {vars.driver: [postgres, sqlite, the postgres]}
+    known_issues:
+      old_driver:
+        issue: example/project#1
+        reason: The image has an old driver.
+        when: {vars.db: postgres-*}
+        error: /postgres.* driver is too old/
+    """
+TOKEN_SUITE = """
+    set:
+      cluster.cpus: 1
+      env: {HUB_TOKEN: "${oc.env:HUB_TOKEN}", SUITE_TOKEN: second-secret}
+      command: [sh, -c, 'echo $HUB_TOKEN $SUITE_TOKEN > seen; exit 1']
+    matrix: {vars.n: [1, 2, 3]}
+    """
+
+
+def test_a_rule_that_holds_a_secret_gives_the_same_verdicts_everywhere(workplace):
+    workplace.write("suites/s.yaml", RULE_SUITE)
+    first = workplace.run("suite=s", "max_failures=1", env=PASSWORD)
+    assert list(first.verdicts.values()) == ["xfailed", "failed", "not_run"], first.output
+
+    expected = ["xfailed", "failed", "xfailed"]
+    resumed = workplace.run("resume", "reports/latest", env=PASSWORD)
+    assert list(resumed.verdicts.values()) == expected, resumed.output
+    (resumed.folder / "results.json").unlink()
+    assert list(workplace.run("report", "reports/latest").verdicts.values()) == expected
+
+    history = (workplace.path / "reports/history.json").read_text()
+    assert (history.count('"xfailed"'), history.count('"failed"')) == (3, 2), json.loads(history)
+    for stored in (history, (resumed.folder / "events.jsonl").read_text()):
+        assert "postgres driver" not in stored and "***DB_PASSWORD*** driver" in stored
+
+
+def test_resume_and_rerun_leave_the_callers_folder_and_environment_alone(
+    workplace, tmp_path_factory, monkeypatch
+):
+    workplace.write("suites/s.yaml", TOKEN_SUITE)
+    folder = workplace.run("suite=s", "max_failures=1", env={"HUB_TOKEN": "first-secret"}).folder
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    monkeypatch.setenv("MATRIXRUN_CACHE", workplace.env["MATRIXRUN_CACHE"])
+    before = Path.cwd(), dict(os.environ)
+
+    resume(folder, ["HUB_TOKEN=given-again"], io.StringIO())
+    rerun = select_red_cells(folder, [])
+
+    assert (Path.cwd(), dict(os.environ)) == before
+    assert (workplace.path / "seen").read_text() == "given-again second-secret\n"
+    assert (rerun.cwd, len(rerun.cells)) == (workplace.path, 3)
+    assert "given-again" not in (folder / "events.jsonl").read_text()
