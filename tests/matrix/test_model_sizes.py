@@ -3,17 +3,23 @@
 import json
 import socket
 import struct
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from project import Project
 
+from matrixrun.cell.sizing.model_config import apply_overrides, read_sizes
+from matrixrun.matrix.model_sizes import PACKAGED_CONFIGS
 from matrixrun.runner.planning import plan_request
 from matrixrun.runner.request import RunRequest
 from matrixrun.storage.history.fingerprints import Fingerprints
 
 GIB = 2**30
+PACKAGED_MODELS = Path(__file__).parents[2] / "conf" / "model"
 NODE = ("device=cuda", "cluster.gpus=8", "cluster.gpu_memory=80GiB", "cluster.cpus=64", "cluster.memory=1TiB")
 AUTO = "resources.gpu_memory=auto"
 CONFIG = {
@@ -236,3 +242,53 @@ def test_every_report_of_a_run_says_that_auto_took_a_whole_gpu(here):
     assert warning in " ".join(outcome.output.split())
     for name in ("summary.md", "report.html"):
         assert warning in (outcome.folder / name).read_text()
+
+
+STATED = [f"model.{size}" for size in ("heads=28", "kv_heads=4", "layers=8", "head_dim=64", "weights=1GB")]
+STATED += ["model.dtype=bfloat16", "engine.max_model_len=512"]
+COMPLETE_THE_MATRIX = """
+import sys
+from pathlib import Path
+from matrixrun.matrix.model_sizes import with_model_sizes
+from matrixrun.runner.request import RunRequest
+with_model_sizes(RunRequest(overrides=sys.argv[1:]).matrix("cuda"), Path.cwd(), for_run=True)
+"""
+
+
+def test_only_a_run_with_a_budget_asks_the_hub_for_a_model_whose_sizes_are_stated(here, hub):
+    def complete_for_run(*overrides):
+        command = [sys.executable, "-c", COMPLETE_THE_MATRIX, "model=org/name", *STATED, *overrides]
+        subprocess.run(command, cwd=here.path, env=here.env, check=True)
+
+    (remark,) = plan_json(here, *STATED)["remarks"]
+    assert "only a run asks the hub" in remark
+    complete_for_run()
+    assert hub.paths == []
+    complete_for_run(AUTO)
+    assert "/org/name/resolve/main/config.json" in hub.paths
+    assert plan_json(here, *STATED)["remarks"] == []
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(PACKAGED_MODELS.glob("[!_]*.yaml"))])
+def test_a_packaged_model_gets_a_budget_from_its_shape_with_nothing_cached(here, monkeypatch, name):
+    monkeypatch.setenv("MATRIXRUN_CACHE", str(here.path / "cache"))
+    overrides = [f"model={name}", AUTO, f"engine.download_dir={here.path}", "engine.max_model_len=512"]
+    planned = plan_request(RunRequest(overrides=[*overrides, *NODE], cwd=here.path))
+    model = planned.cells[0].config["model"]
+    assert budget(planned) > model["weights"]
+    assert planned.unknowns == planned.warnings == ()
+    assert ("encoders" in model["shape"]) == any(
+        part in name for part in ("vl", "llava", "vision", "pixtral")
+    )
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(PACKAGED_MODELS.glob("[!_]*.yaml"))])
+def test_a_packaged_config_agrees_with_the_sizes_that_the_model_states(here, name):
+    config = RunRequest(overrides=[f"model={name}"], cwd=here.path).matrix("cuda").cells[0].config
+    model, engine = config["model"], config["engine"]
+    packaged = engine.get("config") or json.loads(PACKAGED_CONFIGS.read_text())[model["id"]]
+    sizes = read_sizes(apply_overrides(packaged, engine.get("hf_overrides", {})), model["dtype"])
+    for size in ("heads", "kv_heads", "layers", "head_dim"):
+        assert sizes[size] == model[size]
+    # A stated GB counts as a GiB, which is 7% more, and the files also hold buffers and biases.
+    assert sizes["weights"] == pytest.approx(model["weights"], rel=0.12)
