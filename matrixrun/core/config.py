@@ -54,7 +54,11 @@ class _Entry:
         if section is None:
             return self
         value = section.raw.get(self.name, self.default)
-        return value if self.section_type is None else self.section_type(value)
+        if self.section_type is not None:
+            value = self.section_type(value)
+        # As with `cached_property`, later reads skip this method. A GPU budget reads over 100 values.
+        section.__dict__[self.name] = value
+        return value
 
 
 def _key(default: Any, help: str, wildcard: Literal["", "*", "**"] = "") -> Any:
