@@ -1,4 +1,4 @@
-# What every suite starts from. A project's own conf/matrixrun.yaml goes on top of this file, and takes
+# The defaults of every suite. A project's own conf/matrixrun.yaml is merged over this file, and may set
 # any key of a cell or of a run. docs/suites.md lists them all, with their defaults.
 defaults:
   - model: null

@@ -27,7 +27,7 @@ cases:
     set:
       <<: *stages
       workload.task: chat
-      workload.data:  # The base model is asked each adapter's prompt too.
+      workload.data:  # Each adapter's prompt is also sent to the base model.
         - {prompt: Tell me a story., adapter: random}
         - {prompt: Describe a cat., adapter: random}
         - {prompt: "What is the capital of France?", expected: Paris}
@@ -117,7 +117,7 @@ adjust:
     set:
       workload.rows: 4
       workload.sampling.max_tokens: 12
-      # The one rank then lives in the engine's core, which saves an import of vLLM.
+      # The one rank then runs in the engine's core, which saves an import of vLLM.
       env.VLLM_ENABLE_V1_MULTIPROCESSING: "0"
 
 known_issues:

@@ -2,7 +2,7 @@ defaults: [_cpu, _gpu, /known_issues/vllm, _self_]
 description: A fault that needs a full batch, planted in an example worker
 set:
   workload.sampling: {max_tokens: 4, ignore_eos: true}
-  # Random tokens may be answered with blanks, so the length is checked in place of the text.
+  # Random tokens may be answered with blanks, so the length is checked instead of the text.
   workload.checks: {non_empty: false, finish_reason: length}
   engine: {enable_chunked_prefill: true, max_model_len: 512, max_num_batched_tokens: 256, max_num_seqs: 16}
 

@@ -7,7 +7,7 @@ set:
   compare: {engine.max_loras: 3, parallel.tp: 1}
 matrix:
   model: [smollm, llama_1b]
-  engine.max_loras: [3, 1]  # A slot to spare, and one slot in which the adapters take turns.
+  engine.max_loras: [3, 1]  # More slots than adapters, and one slot that forces swapping.
   parallel.tp: [1, 2]
 exclude:
   - {model: smollm, parallel.tp: 2}

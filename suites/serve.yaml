@@ -5,7 +5,7 @@ set:
   workload.rows: 60
 
 cases:
-  chat:  # A stream must add up to the plain answer.
+  chat:  # The streamed answer must equal the unstreamed one.
     set: {workload: chat, engine.max_model_len: 4096, compare: {workload.sampling.stream: false}}
     matrix:
       model: [smollm, llama_1b]

@@ -24,7 +24,7 @@ cases:
 exclude:
   - {device: cpu, model: llama_1b}
   - {device: cuda, model: [smollm, distilgpt2]}
-  # A CPU takes one kind of parallelism at a time, which needs two cores.
+  # On a CPU, a cell uses one kind of parallelism at a time, so that two cores are enough.
   - {device: cpu, parallel.tp: 2, parallel.pp: 2}
   - {device: cpu, parallel.tp: 2, parallel.replicas: 2}
   - {device: cpu, parallel.pp: 2, parallel.replicas: 2}

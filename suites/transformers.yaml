@@ -5,7 +5,7 @@ set:
   workload.data: {generator: tokens, length: 64, vocabulary: 1000}
   workload.rows: 16
   workload.sampling: {max_tokens: 50, ignore_eos: true}
-  # Random weights find many tokens almost equally likely, so rounding can reorder more than a few.
+  # With random weights many tokens are almost equally likely, so rounding can reorder many of them.
   workload.checks: {finish_reason: length, top_n: 20}
   compare: {engine.attn_implementation: eager}
   estimate: 10s

@@ -19,7 +19,7 @@ adjust:
     set: {compile_cache: private}
   - when: {device: cpu}
     set: {workload.rows: 3}
-  # Random weights name no colour, and might pick only blanks or end at once. Held to these tokens
+  # Random weights name no colour, and might pick only blanks or end at once. Limited to these tokens
   # ("and", "of", "in" and "to"), the model gives empty text only if the engine is at fault.
   - when: {model: smolvlm_shrunk}
     set:

@@ -1,9 +1,9 @@
-# How much each error tells. A pattern is text, or /regex/, that is looked for in `Type: message`.
+# Which errors can be a root cause. A pattern is text, or /regex/, that is looked for in `Type: message`.
 # Files in your own conf/causes/ add to these lists. See docs/causes.md.
 
-# They only say that something else failed. One is the cause only if the log holds nothing better.
+# These only report that something else failed. One is the cause only if the log has no better error.
 wrappers:
-  # Pointers
+  # Messages that point to another error
   - /(?i)\b(see|check|look at|refer to)\b.{0,40}\b(root cause|stack ?trace|logs? (above|for)|(error|exception)s? above)/
   - /(?i)look up to see its traceback|see above for|because of the following error/
   - Traceback (most recent call last)
@@ -31,7 +31,7 @@ wrappers:
   - /^CalledProcessError. Command .* (returned non-zero exit status|died with)/
   - /^AssertionError\b.*(\b(returncode|exit_?code)\b|failed when called with args)/
 
-# What a process sees when another one fails. One is the cause unless another error explains it.
+# Errors that a process gets when another one fails. One is the cause unless another error explains it.
 symptoms:
   - /^(EOFError|BrokenPipeError|Connection(Reset|Refused|Aborted)Error|RemoteDisconnected|Empty)\b/
   - /^(TimeoutError|GetTimeoutError|RayChannelError|RayChannelTimeoutError|DistStoreError)\b/
@@ -52,7 +52,7 @@ noise:
   # vLLM 0.10 and 0.11 print this at the end of healthy runs too.
   - /Engine core proc \S+ died unexpectedly, shutting down client/
 
-# The line before a traceback that says that an engine will not recover from it.
+# Lines that come before a traceback and show that the engine will not recover.
 fatal:
   - /(EngineCore|WorkerProc) (failed|hit an exception|encountered a fatal error)/
   - /(Scheduler|TpModelWorkerClient|DataParallelController|DetokenizerManager) hit an exception/

@@ -4,7 +4,7 @@ kinds:
   - kind: compile
     error: failed to get the hash of the compiled graph
 
-  # A test's own assertion, whatever its message mentions. A library's is sorted further down.
+  # A test's own assertion, whatever its message mentions. A library's assertion is classified further down.
   - kind: assertion
     error: /^AssertionError\b/
     raised_in:
@@ -122,7 +122,7 @@ kinds:
     raised_in: /(vllm|srt)/(config|engine/arg_utils|server_args|platforms|transformers_utils/config|sampling_params)/
   - kind: config
     error: /Cannot find any model weights|were not initialized from checkpoint|size mismatch for/
-  # An engine raises ValueError to refuse what it was given. These few come from Python itself.
+  # An engine raises ValueError to reject its arguments. These few come from Python itself.
   - kind: config
     error: /^ValueError. (?!.*(to unpack|invalid literal|not in list|could not (broadcast|convert)|empty|truth value))/
     raised_in: /(^|/)(vllm|sglang)//

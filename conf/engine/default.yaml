@@ -1,1 +1,1 @@
-# The engine's own defaults, as a value to put beside the others on an axis.
+# The engine's own defaults, for use as one value of an axis.

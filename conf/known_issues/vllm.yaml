@@ -1,4 +1,4 @@
-# Faults of vLLM itself. A suite asks for them with `defaults: [/known_issues/vllm, _self_]`.
+# Known bugs in vLLM. A suite includes them with `defaults: [/known_issues/vllm, _self_]`.
 
 # Seen with vLLM 0.9 on vision models, in ray-project/ray#53824. The replicas belong to one cell, so a
 # compile cache per cell does not prevent it.
@@ -9,9 +9,10 @@ compile_cache_race:
   versions: {torch: "<2.8"}
   error: failed to get the hash of the compiled graph
   kind: compile  # With this kind, its cells start with an empty compile cache.
-  strict: false  # A race does not strike every time.
+  strict: false  # A race does not fail every time.
 
-# It follows another fault at start-up. Where the log shows that one, it is the cause, and the cell stays red.
+# This error follows another failure at start-up. If the log shows that failure, it is the cause, and the cell
+# stays red.
 executor_without_workers:
   issue: vllm-project/vllm#17811
   reason: An executor that fails before it has workers hides why behind an AttributeError.

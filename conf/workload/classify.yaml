@@ -1,3 +1,3 @@
-# One label for each sentence, with the chances of all labels.
+# One label for each sentence, with the probabilities of all labels.
 task: classify
 data: {generator: openings}

@@ -1,3 +1,3 @@
-# Carries on unfinished sentences. Any language model can.
+# Completes unfinished sentences, which any language model can do.
 task: generate
 data: {generator: openings}

@@ -1,4 +1,4 @@
-# Two generated adapters in one batch. Each row is also put to the base model, whose answer must differ.
+# Two generated adapters in one batch. Each row is also sent to the base model, whose answer must differ.
 task: chat
 sampling: {max_tokens: 16}
 data:

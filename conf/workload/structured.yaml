@@ -1,4 +1,4 @@
-# A phase for each kind of constraint. The check `structure` holds each answer to its own.
+# A phase for each kind of constraint. The check `structure` validates each answer against its constraint.
 task: chat
 sampling: {max_tokens: 48}
 phases:

@@ -1,6 +1,6 @@
 # .buildkite/pipeline.yml
 # Set MATRIXRUN_URL to git+https://HOST/OWNER/matrixrun@TAG in the pipeline's settings, and name your suite.
-# `$$` leaves a variable to the step's shell.
+# `$$` escapes a variable, so that the step's shell expands it.
 env:
   SUITE: example
 
@@ -10,7 +10,7 @@ steps:
     parallelism: 2
     agents: {queue: gpu}
     # Buildkite counts jobs from 0. It also cleans the checkout, so the history is kept outside.
-    # The compile cache is in the agent's home folder, and so stays too.
+    # The compile cache is in the agent's home folder, so it is kept too.
     command: |
       python3 -m venv .venv && .venv/bin/pip install "matrixrun[vllm] @ $$MATRIXRUN_URL"
       SHARD=$$((BUILDKITE_PARALLEL_JOB + 1))
