@@ -29,7 +29,7 @@ SUITE = """
 
 
 def variables(shard):
-    """What each system tells the job of this shard."""
+    """Return the variables that each CI system sets for this shard's job."""
     return {
         "github.yml": {"SHARD": shard},
         "gitlab.yml": {"CI_NODE_INDEX": shard, "CI_NODE_TOTAL": 2},
@@ -79,8 +79,9 @@ def test_the_other_systems_give_the_same_commands(tmp_path, name):
 
     def commands(name):
         scripts = (script for shard in (1, 2) for script in steps(name, shard))
-        lines = (subprocess.check_output(["sh", "-euc", each], cwd=tmp_path, text=True) for each in scripts)
-        return [re.sub(r" history=.*", "", line) for line in lines]
+        lines = (subprocess.check_output(["sh", "-euc", text], cwd=tmp_path, text=True) for text in scripts)
+        # Where the history is kept, and how much of the compile cache, depends on the system.
+        return [re.sub(r" history=.*| compile_cache_size=\S+", "", line) for line in lines]
 
     assert len(commands(name)) == 6
     assert commands(name) == commands("github.yml")
@@ -94,7 +95,7 @@ def test_a_pipeline_meets_its_systems_schema(name, schema):
 
 
 @pytest.mark.parametrize(("checker", "name"), [("actionlint", "github.yml"), ("shellcheck", "ray-job.sh")])
-def test_its_own_checker_finds_nothing(checker, name):
+def test_an_example_passes_its_linter(checker, name):
     if not shutil.which(checker):
         pytest.skip(f"{checker} is not installed; conda-forge has it")
 

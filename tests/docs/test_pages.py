@@ -1,4 +1,4 @@
-"""What the manual shows must work. tests/helpers/doc_pages.py says how a page marks its examples."""
+"""Tests the manual's examples. tests/helpers/doc_pages.py says how a page marks its examples."""
 
 import ast
 import contextlib
@@ -25,7 +25,7 @@ from matrixrun.config.causes import load_causes
 from matrixrun.config.schema import rules_schema, suite_schema
 from matrixrun.config.suite import SUITE_FIELDS
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+for_all_pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 DATA = {
     "png": b"\x89PNG\r\n\x1a\n",
     "jpg": b"\xff\xd8\xff",
@@ -39,7 +39,7 @@ FILE_NAME = re.compile(r".*\.(py|ya?ml|jsonl?|html|xml|md|log|txt)")
 
 @pytest.fixture
 def project(page, tmp_path, monkeypatch, capsys):
-    """The files that the page shows, each in its first form, and stand-ins for the data that they name."""
+    """The files that the page shows, text in its first form, and stand-ins for the data that they name."""
     monkeypatch.chdir(tmp_path)
     project = Project(tmp_path)
     for block in reversed(blocks(page)):
@@ -68,8 +68,8 @@ def meets(schema, text):
     jsonschema.Draft7Validator(schema).validate(json.loads(json.dumps(yaml.safe_load(text), default=str)))
 
 
-@each_page
-def test_its_suites_expand_and_meet_the_schema(page, project):
+@for_all_pages
+def test_a_pages_suites_expand_and_meet_the_schema(page, project):
     for block in blocks(page):
         if text := as_suite(block):
             path = project.write(block.file or "suites/excerpt.yaml", text)
@@ -82,8 +82,8 @@ def test_its_suites_expand_and_meet_the_schema(page, project):
             meets(suite_schema(), text)
 
 
-@each_page
-def test_its_other_files_load(page, project):
+@for_all_pages
+def test_a_pages_other_files_load(page, project):
     parsers = {"python": ast.parse, "yaml": lambda text: list(yaml.compose_all(text)), "json": json_values}
     for block in blocks(page):
         parsers.get(block.language, str)(block.text)
@@ -101,7 +101,7 @@ def test_its_other_files_load(page, project):
 
 
 def json_values(text):
-    """One document, or one a line."""
+    """One document, or one per line."""
     while text := text.strip():
         text = text[json.JSONDecoder().raw_decode(text)[1] :]
 
@@ -112,16 +112,16 @@ def try_command(words, *, is_whole):
         return
     given = build_parser(name).parse_intermixed_args(words)
     overrides = given.overrides if "multirun" in given else []
-    chosen = {each.partition("=")[0] for each in overrides} & {"suite", "model", "command", "function"}
+    chosen = {text.partition("=")[0] for text in overrides} & {"suite", "model", "command", "function"}
     if (chosen or (is_whole and name in ("run", "plan"))) and not any(map(PLACEHOLDER.search, words)):
         options = {"multirun": given.multirun, "only": given.only, "cells": given.cell}
         assert matrixrun.load(*overrides, **options).plan().cells
 
 
-@each_page
-def test_its_commands_parse_and_plan(page, project):
+@for_all_pages
+def test_a_pages_commands_parse_and_plan(page, project):
     shown = [command for block in blocks(page) for command in block.commands]
-    mentioned = [each.replace("\\|", "|") for each in re.findall(r"`(matrixrun [^`]+)`", prose(page))]
+    mentioned = [text.replace("\\|", "|") for text in re.findall(r"`(matrixrun [^`]+)`", prose(page))]
 
     for command in dict.fromkeys([*shown, *mentioned]):
         words = arguments(command.replace("\n", " "))
@@ -132,8 +132,8 @@ def test_its_commands_parse_and_plan(page, project):
             try_command(words, is_whole=command in shown)
 
 
-@each_page
-def test_the_keys_that_it_names_exist(page):
+@for_all_pages
+def test_the_keys_that_a_page_names_exist(page):
     sections = "|".join(keys.SECTIONS)
     named = re.findall(rf"`((?:{sections})(?:\.[a-z_]+)+)[`=:]", prose(page))
     others = {"parallel.replicas.min", "parallel.replicas.max", *(f"pytest.{name}" for name in dir(pytest))}
@@ -146,8 +146,8 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_page
-def test_its_relative_links_lead_somewhere(page):
+@for_all_pages
+def test_a_pages_relative_links_resolve(page):
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
@@ -166,7 +166,7 @@ def test_the_readme_links_every_page():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(block.runs for block in blocks(page))], ids=lambda page: page.name
 )
-def test_its_marked_examples_run_from_top_to_bottom(page, tmp_path):
+def test_a_pages_marked_examples_run_from_top_to_bottom(page, tmp_path):
     project = Project(tmp_path)
     path = f"{Path(MATRIXRUN).parent}{os.pathsep}{os.environ['PATH']}"
     env = {**project.env, "PATH": path, "HF_HUB_OFFLINE": "1"}
