@@ -1,14 +1,16 @@
-"""A run's answer, as the terminal, summary.md and report.html give it: outcome, failures and rules."""
+"""Summarizes a run for the terminal, summary.md and report.html: its outcome, failures and rules."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Rule
 from matrixrun.diagnose.signature import signature
 from matrixrun.report import describe
 from matrixrun.report.describe import JudgedCells
+from matrixrun.report.html.statuses import VERDICT_ORDER
 from matrixrun.report.slowdowns import slowdown_warnings
 from matrixrun.report.text import plural
 from matrixrun.results.failures.groups import failure_groups
@@ -16,52 +18,51 @@ from matrixrun.results.rule_status import is_expired, rule_status
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
-# The worst first.
-_ORDER: tuple[Verdict, ...] = (
-    "failed",
-    "timeout",
-    "error",
-    "xpassed",
-    "not_run",
-    "flaky",
-    "xfailed",
-    "passed",
-    "skipped",
-)
-
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
-    """Cells of which the same is to be said. `judgement` is the first one's."""
+class CellGroup:
+    """Cells that are reported together, because they have the same cause, skip reason or kind of leak."""
 
-    word: str
+    label: str  # A verdict, or "leak".
     text: str
     records: tuple[CellRecord, ...]
+    judgement: Judgement  # That of the first cell.
+    explanation: str = ""  # Which axes separate these cells from those that passed.
+    draft: str | None = None  # The YAML of a rule that would match these cells.
+
+
+class _GroupMember(NamedTuple):
+    """One cell's entry in a group. Members with the same label and key are grouped."""
+
+    label: str
+    key: str
+    text: str
+    record: CellRecord
     judgement: Judgement
-    explanation: str = ""
-    draft: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class RuleState:
+class RuleUsage:
+    """How a rule was used in a run."""
+
     rule: Rule
-    state: str
-    why: str
+    state: str  # applied, stale, unused, dormant, expired or disabled.
+    detail: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """`counts` has only the verdicts that occur, the worst first. `remarks` are what is not red."""
+    """The content that all summaries of a run share."""
 
     outcome: str
-    counts: dict[Verdict, int]
-    failures: list[Group]
-    remarks: list[Group]
+    counts: dict[Verdict, int]  # Only the verdicts that occur, the worst first.
+    failures: list[CellGroup]
+    remarks: list[CellGroup]  # Flaky cells, skipped cells and leaks.
     warnings: list[str]
-    rules: list[RuleState]
+    rules: list[RuleUsage]
 
 
-def findings_of(run: Run, judged: JudgedCells) -> Findings:
+def collect_findings(run: Run, judged: JudgedCells) -> Findings:
     counts = describe.count_verdicts(run, judged)
     failures = _failures(run, judged)
     if run.cut_short or counts["not_run"]:
@@ -72,102 +73,109 @@ def findings_of(run: Run, judged: JudgedCells) -> Findings:
         outcome = "Passed" if any(record.attempts for record, _ in judged) else "Nothing ran"
     return Findings(
         outcome=outcome,
-        counts={verdict: counts[verdict] for verdict in _ORDER if counts[verdict]},
+        counts={verdict: counts[verdict] for verdict in VERDICT_ORDER if counts[verdict]},
         failures=failures,
         remarks=_remarks(judged),
         warnings=[
             *slowdown_warnings(run),
             *dict.fromkeys(notice.text for notice in run.notices if notice.warning),
         ],
-        rules=_rules(run, judged),
+        rules=_rule_usages(run, judged),
     )
 
 
 def failure_rate(record: CellRecord) -> str:
-    """Under `repeat`. A round's last attempt speaks for it, as in the verdict."""
+    """Describe how many rounds of `repeat` failed. As in the verdict, a round's last attempt decides."""
     rounds = {attempt.round: attempt for attempt in record.attempts if attempt.counts}.values()
+    if len(rounds) <= 1:
+        return ""
     failed = sum(attempt.ending not in ("passed", "skipped") for attempt in rounds)
-    return (
-        f"failed in {failed} of {len(rounds)} rounds ({failed / len(rounds):.0%})" if len(rounds) > 1 else ""
-    )
+    return f"failed in {failed} of {len(rounds)} rounds ({failed / len(rounds):.0%})"
 
 
-def _failures(run: Run, judged: JudgedCells) -> list[Group]:
+def _failures(run: Run, judged: JudgedCells) -> list[CellGroup]:
     red = {record.cell.key: judgement for record, judgement in judged if judgement.red}
     groups = []
-    for found in failure_groups(run, judged) if red else ():
-        first = red[found.records[0].cell.key]
+    for failure in failure_groups(run, judged) if red else ():
+        first = red[failure.records[0].cell.key]
         groups.append(
-            Group(
-                word=first.verdict,
-                text=str(found.cause),
-                records=found.records,
+            CellGroup(
+                label=first.verdict,
+                text=str(failure.cause),
+                records=failure.records,
                 judgement=first,
-                explanation=found.explanation,
-                draft=found.draft,
+                explanation=failure.explanation,
+                draft=failure.draft,
             )
         )
-    causeless = [(j.verdict, j.reason, j.reason, record, j) for record, j in judged if j.red and not j.cause]
-    return groups + _grouped(causeless)
+    without_cause = (
+        _GroupMember(judgement.verdict, judgement.reason, judgement.reason, record, judgement)
+        for record, judgement in judged
+        if judgement.red and not judgement.cause
+    )
+    return groups + _group(without_cause)
 
 
-def _remarks(judged: JudgedCells) -> list[Group]:
-    found = []
-    for record, j in judged:
-        if j.verdict == "flaky" and j.cause:
-            found.append(("flaky", signature(j.cause), str(j.cause), record, j))
-        elif not j.red and not j.rules and j.verdict == "skipped":
-            found.append(("skipped", j.reason, j.reason, record, j))
-        for leak in [leak for attempt in record.attempts for leak in attempt.leaks][:1]:
+def _remarks(judged: JudgedCells) -> list[CellGroup]:
+    members = []
+    for record, judgement in judged:
+        cause, reason = judgement.cause, judgement.reason
+        if judgement.verdict == "flaky" and cause:
+            members.append(_GroupMember("flaky", signature(cause), str(cause), record, judgement))
+        elif judgement.verdict == "skipped" and not judgement.red and not judgement.rules:
+            members.append(_GroupMember("skipped", reason, reason, record, judgement))
+        if leak := next((leak for attempt in record.attempts for leak in attempt.leaks), None):
             # Each overrun has its own budget and peak, which a group would hide behind the first cell's.
-            group = leak.detail if leak.kind == "gpu_budget" else leak.kind
-            found.append(("leak", group, f"{leak.kind}: {leak.detail}", record, j))
-    return sorted(_grouped(found), key=lambda group: group.word)
+            key = leak.detail if leak.kind == "gpu_budget" else leak.kind
+            members.append(_GroupMember("leak", key, f"{leak.kind}: {leak.detail}", record, judgement))
+    return sorted(_group(members), key=lambda group: group.label)
 
 
-def _grouped(found: Iterable[tuple[str, str, str, CellRecord, Judgement]]) -> list[Group]:
-    """From each cell's word, what makes cells alike, and text. The largest group is first."""
-    groups: dict[tuple[str, str], tuple[str, Judgement, list[CellRecord]]] = {}
-    for word, key, text, record, judgement in found:
-        groups.setdefault((word, key), (text, judgement, []))[2].append(record)
-    made = [
-        Group(word=word, text=text, records=tuple(records), judgement=judgement)
-        for (word, _), (text, judgement, records) in groups.items()
-    ]
-    return sorted(made, key=lambda group: -len(group.records))
+def _group(members: Iterable[_GroupMember]) -> list[CellGroup]:
+    """CellGroup the members, the largest group first. A group shows the text of its first member."""
+    by_key: dict[tuple[str, str], list[_GroupMember]] = {}
+    for member in members:
+        by_key.setdefault((member.label, member.key), []).append(member)
+    groups = []
+    for first, *others in by_key.values():
+        records = (first.record, *(member.record for member in others))
+        groups.append(
+            CellGroup(label=first.label, text=first.text, records=records, judgement=first.judgement)
+        )
+    return sorted(groups, key=lambda group: -len(group.records))
 
 
-def _rules(run: Run, judged: JudgedCells) -> list[RuleState]:
-    """A rule that several suites share is listed once."""
+def _rule_usages(run: Run, judged: JudgedCells) -> list[RuleUsage]:
+    """Return the usage of every rule. A rule that several suites share is listed once."""
     rules = {(rule.name, rule.origin): rule for suite in run.started.suites for rule in suite.rules}
     matched: dict[tuple[str, str], JudgedCells] = {key: [] for key in rules}
     for record, judgement in judged:
         for rule in record.cell.rules:
             matched.setdefault((rule.name, rule.origin), []).append((record, judgement))
-    return [_state(run, rule, matched[key]) for key, rule in rules.items()]
+    return [_rule_usage(run, rule, matched[key]) for key, rule in rules.items()]
 
 
-def _state(run: Run, rule: Rule, matched: JudgedCells) -> RuleState:
-    counts = Counter(j.verdict for _, j in matched if rule in j.rules)
+def _rule_usage(run: Run, rule: Rule, matched: JudgedCells) -> RuleUsage:
+    counts = Counter(judgement.verdict for _, judgement in matched if rule in judgement.rules)
     if not rule.enabled:
-        state, why = "disabled", "enabled is false"
+        state, detail = "disabled", "enabled is false"
     elif is_expired(rule, run.today):
-        state, why = "expired", f"it expired on {rule.expires}"
+        state, detail = "expired", f"it expired on {rule.expires}"
     elif counts:
         stale = rule.action == "xfail" and rule.strict and counts["xpassed"]
         state = "stale" if stale else "applied"
-        why = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in _ORDER if counts[verdict])
+        detail = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICT_ORDER if counts[verdict])
     elif not matched:
-        state, why = "unused", "it matches no cell of this run"
-    elif dormant := next(_why_dormant(run, rule, matched), None):
-        state, why = "dormant", dormant
+        state, detail = "unused", "it matches no cell of this run"
+    elif dormant := next(_dormant_reasons(run, rule, matched), None):
+        state, detail = "dormant", dormant
     else:
-        state, why = "unused", f"it matches {plural(len(matched), 'cell')}, and bore on no verdict"
-    return RuleState(rule=rule, state=state, why=why)
+        state, detail = "unused", f"it matches {plural(len(matched), 'cell')}, and affected no verdict"
+    return RuleUsage(rule=rule, state=state, detail=detail)
 
 
-def _why_dormant(run: Run, rule: Rule, matched: JudgedCells) -> Iterator[str]:
+def _dormant_reasons(run: Run, rule: Rule, matched: JudgedCells) -> Iterator[str]:
     for record, _ in matched:
         facts = record.attempts[-1].facts if record.attempts else Facts()
-        if (found := rule_status(rule, record.cell, facts, run.today)).state == "dormant":
-            yield found.why
+        if (status := rule_status(rule, record.cell, facts, run.today)).state == "dormant":
+            yield status.why

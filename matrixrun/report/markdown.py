@@ -13,7 +13,7 @@ from pathlib import Path
 from matrixrun.core.rule import Rule
 from matrixrun.report import describe
 from matrixrun.report.commands import rerun_command
-from matrixrun.report.findings import Findings, Group, failure_rate
+from matrixrun.report.findings import CellGroup, Findings, failure_rate
 from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import clean_text, escape_ci_commands, format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
@@ -79,10 +79,10 @@ def _headline(run: Run, findings: Findings) -> str:
     return text + (f"\nCut short: {_code_span(run.cut_short)}\n" if run.cut_short else "")
 
 
-def _failure_block(run: Run, group: Group) -> str:
+def _failure_block(run: Run, group: CellGroup) -> str:
     first = group.records[0]
     head, *rest = clean_text(group.text).strip().split("\n")
-    lines = [f"#### {len(group.records):,} {group.word}: {_code_span(head, 200)}", ""]
+    lines = [f"#### {len(group.records):,} {group.label}: {_code_span(head, 200)}", ""]
     if rest or len(head) > 200:
         lines += [_code_block(shorten(group.text, 1500), "text"), ""]
     lines += [f"- **Explanation:** {_code_span(group.explanation, 1000)}"] if group.explanation else []
@@ -106,11 +106,11 @@ def _remark_lines(run: Run, findings: Findings) -> Iterator[str]:
     for group in findings.remarks:
         more = f" and {len(group.records) - 3:,} more" if len(group.records) > 3 else ""
         cells = ", ".join(_cell_label(run, record) for record in group.records[:3])
-        yield f"- **{group.word}:** {_code_span(group.text)} in {cells}{more}\n"
+        yield f"- **{group.label}:** {_code_span(group.text)} in {cells}{more}\n"
     for usage in findings.rules:
         if usage.state in ("applied", "stale", "expired"):
             rule = f"**{usage.rule.action} rule** {_code_span(usage.rule.name)} ({_issue_link(usage.rule)})"
-            yield f"- {rule} is {usage.state}: {_code_span(usage.why)}\n"
+            yield f"- {rule} is {usage.state}: {_code_span(usage.detail)}\n"
 
 
 def _cell_label(run: Run, record: CellRecord) -> str:

@@ -1,4 +1,4 @@
-"""What `matrixrun plan` prints."""
+"""Renders the output of `matrixrun plan`, as text and as JSON."""
 
 import json
 from collections import Counter, defaultdict
@@ -19,6 +19,7 @@ from matrixrun.scheduler.schedule import Schedule
 FORMAT = 1
 _MAX_CELLS = 200
 _MAX_GROUPS = 20
+_MAX_RANGES = 8
 _MAX_ID_COLUMN = 72
 
 
@@ -39,16 +40,16 @@ def plan_text(
     notes: Mapping[str, Sequence[str]],
     width: int,
 ) -> str:
-    """`notes` are further lines for a cell, by its key. Only the timeline is cut to `width`."""
+    """Render the plan. `notes` are extra lines by cell key. Only the timeline is limited to `width`."""
     numbered = dict(enumerate(cells, 1))
     slots = {n: slot for n, cell in numbered.items() if (slot := schedule.slots.get(cell.key))}
     heading = f"{plural(len(cells), 'cell')}: {len(slots):,} to run, {len(cells) - len(slots):,} skipped"
     sections = [
-        [f"{heading}, on {_hardware(nodes)}"],
-        list(_listing(cells[:_MAX_CELLS], len(cells), skips, schedule, notes)),
-        _folded("Skipped among those", _unlisted_skips(cells, skips)),
-        _folded("Adjusted", _adjustments(numbered)),
-        _folded("Rules", _rules(numbered)),
+        [f"{heading}, on {_format_hardware(nodes)}"],
+        list(_cell_lines(cells[:_MAX_CELLS], len(cells), skips, schedule, notes)),
+        _group_section("Skipped among those", _unlisted_skips(cells, skips)),
+        _group_section("Adjusted", _adjustments(numbered)),
+        _group_section("Rules", _cells_by_rule(numbered)),
         render_timeline(slots, nodes, schedule.makespan, width),
         [
             f"Predicted time {format_duration(schedule.makespan)}, "
@@ -82,7 +83,7 @@ def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule)
     }
 
 
-def _listing(
+def _cell_lines(
     cells: Sequence[Cell],
     total: int,
     skips: Mapping[str, CellSkipped],
@@ -96,10 +97,12 @@ def _listing(
     indent = " " * (digits + 6)
     for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
         job, skip = schedule.jobs.get(cell.key), skips.get(cell.key)
-        what = (
-            f"{format_duration(job.estimate)} on {_resources(job.demand)}" if job and not skip else "skipped"
+        summary = (
+            f"{format_duration(job.estimate)} on {_format_resources(job.demand)}"
+            if job and not skip
+            else "skipped"
         )
-        yield f"  {number:>{digits}}  {name:<{column}}  {what}"
+        yield f"  {number:>{digits}}  {name:<{column}}  {summary}"
         if skip:
             yield indent + printable(skip.reason)
         for rule in cell.rules:
@@ -119,21 +122,21 @@ def _unlisted_skips(cells: Sequence[Cell], skips: Mapping[str, CellSkipped]) -> 
 
 
 def _adjustments(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
-    """Each change once, beside the others that the same cells got."""
+    """Map the changes that `adjust` made to cell numbers. Changes to the same cells share one entry."""
     changes: dict[tuple[str, str], list[int]] = defaultdict(list)
     values = {}
     for number, cell in cells.items():
         for key, value in cell.adjusted.items():
             changes[key, text := repr(value)].append(number)
             values[text] = value
-    together = defaultdict(list)
+    by_cells = defaultdict(list)
     for (key, text), numbers in changes.items():
         value = values[text]
-        together[tuple(numbers)].append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
-    return {" ".join(texts): list(numbers) for numbers, texts in together.items()}
+        by_cells[tuple(numbers)].append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+    return {" ".join(texts): list(numbers) for numbers, texts in by_cells.items()}
 
 
-def _rules(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
+def _cells_by_rule(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
     groups = defaultdict(list)
     for number, cell in cells.items():
         for rule in cell.rules:
@@ -141,47 +144,48 @@ def _rules(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
     return groups
 
 
-def _folded(title: str, groups: Mapping[str, list[int]]) -> list[str]:
+def _group_section(title: str, groups: Mapping[str, list[int]]) -> list[str]:
+    """Render one line for each group of cell numbers, the largest groups first."""
     largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:_MAX_GROUPS]
-    lines = [f"  {_numbers(numbers)}: {printable(text)}" for text, numbers in largest]
+    lines = [f"  {_format_numbers(numbers)}: {printable(text)}" for text, numbers in largest]
     if len(groups) > len(largest):
         lines.append(f"  ... and {len(groups) - len(largest):,} more")
     return [title, *lines] if lines else []
 
 
-def _numbers(numbers: list[int]) -> str:
-    """Such as "cells 1-4, 7", or only how many when that would be long."""
-    runs: list[list[int]] = []
+def _format_numbers(numbers: list[int]) -> str:
+    """Format sorted numbers as "cells 1-4, 7", or as a count if there are too many ranges."""
+    ranges: list[list[int]] = []
     for number in numbers:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        elif len(runs) < 8:
-            runs.append([number, number])
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
+        elif len(ranges) < _MAX_RANGES:
+            ranges.append([number, number])
         else:
             return plural(len(numbers), "cell")
-    spelt = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"cell {spelt}" if len(numbers) == 1 else f"cells {spelt}"
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
+    return f"cell {text}" if len(numbers) == 1 else f"cells {text}"
 
 
-def _resources(demand: Demand) -> str:
+def _format_resources(demand: Demand) -> str:
     parts = [plural(demand.cpus, "core")]
     if demand.gpus:
         gpus = plural(demand.gpus, "GPU")
-        each = "each of " if demand.gpus > 1 else ""
+        prefix = "each of " if demand.gpus > 1 else ""
         parts.insert(
-            0, gpus if demand.gpu_memory is None else f"{format_size(demand.gpu_memory)} of {each}{gpus}"
+            0, gpus if demand.gpu_memory is None else f"{format_size(demand.gpu_memory)} of {prefix}{gpus}"
         )
     if demand.memory:
         parts.append(f"{format_size(demand.memory)} of memory")
     return ", ".join(parts)
 
 
-def _hardware(nodes: Sequence[Node]) -> str:
-    kinds = Counter(map(_node_kind, nodes))
+def _format_hardware(nodes: Sequence[Node]) -> str:
+    kinds = Counter(map(_format_node_kind, nodes))
     return "; ".join(f"{plural(count, 'node')} with {kind}" for kind, count in kinds.items()) or "no node"
 
 
-def _node_kind(node: Node) -> str:
+def _format_node_kind(node: Node) -> str:
     cards = Counter(gpu.memory for gpu in node.gpus)
     gpus = [
         plural(count, "GPU") + (f" of {format_size(card)}" if card else "") for card, count in cards.items()

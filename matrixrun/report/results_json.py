@@ -1,4 +1,4 @@
-"""results.json: a run's verdicts and attempts, for programs."""
+"""Renders results.json, which holds a run's verdicts and attempts for programs to read."""
 
 import dataclasses
 import json
@@ -16,14 +16,14 @@ FORMAT = 1
 
 
 def render_results(run: Run, judged: JudgedCells) -> Iterator[bytes]:
-    """One cell a line, so that the file can be searched with grep and is never whole in memory."""
-    yield _dumps(_run(run, judged)).removesuffix(b"}") + b', "cells": ['
+    """Yield the file with one cell per line, so that grep works on it and it is never all in memory."""
+    yield _dumps(_run_json(run, judged)).removesuffix(b"}") + b', "cells": ['
     for index, (record, judgement) in enumerate(judged):
-        yield (b",\n" if index else b"\n") + _dumps(_cell(run, record, judgement))
+        yield (b",\n" if index else b"\n") + _dumps(_cell_json(run, record, judgement))
     yield b"\n]}\n"
 
 
-def _run(run: Run, judged: JudgedCells) -> dict[str, Any]:
+def _run_json(run: Run, judged: JudgedCells) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": run.started.version,
@@ -38,7 +38,7 @@ def _run(run: Run, judged: JudgedCells) -> dict[str, Any]:
     }
 
 
-def _cell(run: Run, record: CellRecord, judgement: Judgement) -> dict[str, Any]:
+def _cell_json(run: Run, record: CellRecord, judgement: Judgement) -> dict[str, Any]:
     cell = record.cell
     return {
         "suite": cell.suite,
@@ -54,11 +54,11 @@ def _cell(run: Run, record: CellRecord, judgement: Judgement) -> dict[str, Any]:
         "trend": record.trend or None,
         "rerun": rerun_command(run, cell),
         "folder": cell.folder if record.attempts else None,
-        "attempts": [_attempt(record, attempt) for attempt in record.attempts],
+        "attempts": [_attempt_json(record, attempt) for attempt in record.attempts],
     }
 
 
-def _attempt(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
+def _attempt_json(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
     retry = record.retries.get(attempt.number)
     return {
         "number": attempt.number,
@@ -96,13 +96,13 @@ def _dumps(value: Any) -> bytes:
     try:
         return _encode(value).encode()
     except ValueError:
-        return _encode(_finite(value)).encode()
+        return _encode(_replace_non_finite(value)).encode()
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and most readers refuse Python's spelling, so they become text."""
+def _replace_non_finite(value: Any) -> Any:
+    """Replace NaN and infinity with strings. JSON has neither, and most parsers reject Python's spelling."""
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_replace_non_finite(item) for item in value]
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""The advice to share GPUs, for a plan and for a finished run."""
+"""Reports how much time sharing GPUs would save, for a plan and for a finished run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def saving_of_plan(
 
 
 def saving_of_run(run: Run) -> Saving | None:
-    """The saving by the times that the cells really took."""
+    """Estimate the saving from the cells' measured durations."""
     if not any(takes_whole_gpus(CellConfig(record.cell.config)) for record in run.records.values()):
         return None
     nodes, jobs = run.started.nodes, []

@@ -1,4 +1,4 @@
-"""Warns of the fast paths that a run could not take: once for each reason, with what it cost."""
+"""Warns when attempts could not use a warm start or the compile cache, with the reason and the time lost."""
 
 from collections import defaultdict
 
@@ -12,18 +12,18 @@ def slowdown_warnings(run: Run) -> list[str]:
     for record in run.records.values():
         for attempt in record.attempts:
             for slowdown in attempt.slowdowns:
-                costs[slowdown.path, slowdown.reason].append(_cost(slowdown, attempt))
-    return [_warning(path, reason, seconds) for (path, reason), seconds in costs.items()]
+                costs[slowdown.path, slowdown.reason].append(_seconds_lost(slowdown, attempt))
+    return [_format_warning(path, reason, seconds) for (path, reason), seconds in costs.items()]
 
 
-def _cost(slowdown: Slowdown, attempt: Attempt) -> float:
-    """An engine does not report its time spent compiling, so its whole time to load stands in for that."""
+def _seconds_lost(slowdown: Slowdown, attempt: Attempt) -> float:
+    """Return the seconds lost. An engine does not report its compile time, so its load time is used."""
     if slowdown.seconds is not None:
         return slowdown.seconds
     return attempt.metrics.get("load_seconds", attempt.seconds)
 
 
-def _warning(path: str, reason: str, seconds: list[float]) -> str:
+def _format_warning(path: str, reason: str, seconds: list[float]) -> str:
     attempts, total = plural(len(seconds), "attempt"), format_duration(sum(seconds))
     if path == "warm_start":
         return f"{attempts} started cold, which cost at least {total} of imports: {reason}"

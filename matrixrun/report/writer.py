@@ -10,7 +10,7 @@ from matrixrun.core.errors import RunError
 from matrixrun.core.masking import Secrets
 from matrixrun.report import markdown
 from matrixrun.report.describe import JudgedCells, judge_all
-from matrixrun.report.findings import findings_of
+from matrixrun.report.findings import collect_findings
 from matrixrun.report.html import render as page
 from matrixrun.report.junit.render import junit_name, render_junit
 from matrixrun.report.results_json import render_results
@@ -25,7 +25,7 @@ def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> Non
     """Write all reports, each atomically. Raises RunError if one cannot be written."""
     judged = judge_all(run)
     _write_junit_and_results(run, judged, folder)
-    findings = findings_of(run, judged)
+    findings = collect_findings(run, judged)
     write_file(folder / markdown.FILE, [markdown.render_summary(run, findings)])
     write_file(folder / page.FILE, [page.render_page(run, judged, findings, folder, secrets or Secrets())])
 

@@ -1,4 +1,4 @@
-"""Who holds what on one node, and what that leaves."""
+"""Tracks the resources that jobs hold on one node, and those that are still free."""
 
 import copy
 from collections.abc import Iterable
@@ -8,32 +8,31 @@ from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.job import QueuedJob, to_microcores
 
-UNLIMITED = 1 << 80
-CLOSED = -1
-# vLLM's default `gpu_memory_utilization`.
-_VLLM_SHARE = 0.92
-_LARGEST_CONTEXT = 3 * 2**30 // 4
+UNLIMITED = 1 << 80  # The size of a logical GPU, and the bytes that a job books when it takes a GPU whole.
+UNAVAILABLE = -1  # The free bytes of a GPU that cannot take a job, even one that needs 0 bytes.
+_VLLM_MEMORY_UTILIZATION = 0.92  # vLLM's default `gpu_memory_utilization`.
+_MAX_CONTEXT_BYTES = 3 * 2**30 // 4
 
 
 @dataclass(slots=True)
-class Room:
-    """What a job could get. Per GPU, the bytes on offer to a job that takes it `whole` or `shared`."""
+class FreeResources:
+    """The resources of one node that a further job could get."""
 
-    cores: int
+    cores: int  # In millionths of a core.
     memory: int
-    whole: list[int]
-    shared: list[int]
+    whole: list[int]  # For each GPU, the bytes available to a job that takes it whole.
+    shared: list[int]  # For each GPU, the bytes available to a job with a budget.
 
-    def fits(self, claim: QueuedJob) -> bool:
-        if claim.cores > self.cores or claim.memory > self.memory:
+    def fits(self, queued: QueuedJob) -> bool:
+        if queued.cores > self.cores or queued.memory > self.memory:
             return False
-        offers = self.shared if claim.shares else self.whole
-        return not claim.gpus or (
-            claim.gpus <= len(offers) and sorted(offers)[-claim.gpus] >= claim.gpu_bytes
+        free_bytes = self.shared if queued.shares else self.whole
+        return not queued.gpus or (
+            queued.gpus <= len(free_bytes) and sorted(free_bytes)[-queued.gpus] >= queued.gpu_bytes
         )
 
-    def within(self, other: "Room") -> "Room":
-        return Room(
+    def intersection(self, other: "FreeResources") -> "FreeResources":
+        return FreeResources(
             min(self.cores, other.cores),
             min(self.memory, other.memory),
             list(map(min, self.whole, other.whole)),
@@ -42,126 +41,135 @@ class Room:
 
 
 def shareable(card: int, cluster: ClusterSettings) -> int:
-    """The bytes of a card that the cells on it may have between them."""
+    """Return how many bytes the budgets on a card of this size may add up to."""
     return card - round(card * cluster.headroom)
 
 
 def is_filled(card: float, foreign: float) -> bool:
-    """Whether a card is of no use to a cell that takes it whole.
+    """Whether other processes use so many bytes (`foreign`) of a card that no cell can take it whole.
 
-    vLLM makes its CUDA context, and then refuses to start unless its share of the card is still free.
+    vLLM creates its CUDA context, and then refuses to start unless its share of the card is still free.
     """
-    return card - foreign - _context(card) < card * _VLLM_SHARE
+    return card - foreign - _context_bytes(card) < card * _VLLM_MEMORY_UTILIZATION
 
 
-def _context(card: float) -> int:
-    """An allowance for one CUDA context, which is smaller on a smaller GPU."""
-    return min(int(card / 50), _LARGEST_CONTEXT)
+def _context_bytes(card: float) -> int:
+    """Return an allowance for one CUDA context, which is smaller on a smaller GPU."""
+    return min(int(card / 50), _MAX_CONTEXT_BYTES)
 
 
-class Ledger:
-    """GPUs go by their place in `ids`. One that the node loses keeps its place, and offers nothing."""
+class NodeAllocations:
+    """The jobs that run on one node, and the resources that they leave free.
+
+    A GPU is identified by its index in `ids`. A GPU that the node loses keeps its index, and is unavailable.
+    """
 
     def __init__(self, node: Node, cluster: ClusterSettings) -> None:
         self.name = node.name
         self.tags: set[str] = set()
         self.ids: list[str] = []
-        self.held: dict[QueuedJob, list[int]] = {}
+        self.held: dict[QueuedJob, list[int]] = {}  # The GPUs of each running job.
         self._cluster = cluster
         self._node = node
         self._cards: list[int] = []
-        self._foreign: dict[str, int] = {}
-        self._holders: list[int] = []
-        self._booked: list[int] = []
-        self.describe(node)
+        self._foreign: dict[str, int] = {}  # The bytes that other processes use, by GPU id.
+        self._job_counts: list[int] = []
+        self._booked_bytes: list[int] = []
+        self.set_node(node)
 
-    def describe(self, node: Node) -> None:
+    def set_node(self, node: Node) -> None:
+        """Recompute the free resources for this state of the node, keeping the running jobs."""
         self._node = node
-        cards = {gpu.id: _card(gpu) for gpu in node.gpus}
+        cards = {gpu.id: _card_bytes(gpu) for gpu in node.gpus}
         known = set(self.ids)
         new = [gpu for gpu in cards if gpu not in known]
         self.ids += new
-        self._holders += [0] * len(new)
-        self._booked += [0] * len(new)
-        self._cards = [cards.get(gpu, CLOSED) for gpu in self.ids]
+        self._job_counts += [0] * len(new)
+        self._booked_bytes += [0] * len(new)
+        self._cards = [cards.get(gpu, UNAVAILABLE) for gpu in self.ids]
         foreign = [self._foreign.get(gpu, 0) for gpu in self.ids]
-        offers = [self._offers(card, taken) for card, taken in zip(self._cards, foreign, strict=True)]
-        alone = [each for each, _ in offers]
-        self._together = [each for _, each in offers]
-        self._cards = [
-            CLOSED if is_filled(*pair) else pair[0] for pair in zip(self._cards, foreign, strict=True)
-        ]
-        self._cleanest_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
-        self.empty = Room(to_microcores(node.cpus), node.memory, self._cards, alone)
-        self.room = Room(
-            self.empty.cores - sum(claim.cores for claim in self.held),
-            node.memory - sum(claim.memory for claim in self.held),
+        sizes = list(zip(self._cards, foreign, strict=True))
+        limits = [self._budget_limits(card, used) for card, used in sizes]
+        alone = [limit for limit, _ in limits]
+        self._combined_limits = [limit for _, limit in limits]
+        self._cards = [UNAVAILABLE if is_filled(card, used) else card for card, used in sizes]
+        self._least_used_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
+        self.empty = FreeResources(to_microcores(node.cpus), node.memory, self._cards, alone)
+        self.free = FreeResources(
+            self.empty.cores - sum(queued.cores for queued in self.held),
+            node.memory - sum(queued.memory for queued in self.held),
             list(self._cards),
             list(alone),
         )
-        self._count(range(len(self.ids)), 0, 0)
+        self._update_gpus(range(len(self.ids)), 0, 0)
 
-    def limit(self, gpu: str, foreign: int) -> bool:
-        """Whether that changed anything."""
+    def set_foreign_memory(self, gpu: str, foreign: int) -> bool:
+        """Record the bytes that other processes use on a GPU, and return whether that is a change."""
         if self._foreign.get(gpu, 0) == foreign:
             return False
         self._foreign[gpu] = foreign
-        self.describe(self._node)
+        self.set_node(self._node)
         return True
 
-    def choose(self, claim: QueuedJob, room: Room) -> list[int]:
-        """The GPUs with the least to spare, which keeps roomy and idle ones for those who need them."""
-        if not claim.gpus:
+    def choose(self, queued: QueuedJob, free: FreeResources) -> list[int]:
+        """Choose the job's GPUs by best fit, which keeps large and idle GPUs for the jobs that need them."""
+        if not queued.gpus:
             return []
-        offers, least = room.shared if claim.shares else room.whole, claim.gpu_bytes
-        fitting = [gpu for gpu in self._cleanest_first if offers[gpu] >= least]
-        if len(fitting) > claim.gpus:
-            fitting.sort(key=offers.__getitem__)
-            del fitting[claim.gpus :]
+        free_bytes, needed = free.shared if queued.shares else free.whole, queued.gpu_bytes
+        fitting = [gpu for gpu in self._least_used_first if free_bytes[gpu] >= needed]
+        if len(fitting) > queued.gpus:
+            fitting.sort(key=free_bytes.__getitem__)
+            del fitting[queued.gpus :]
         fitting.sort()
         return fitting
 
-    def book(self, claim: QueuedJob, gpus: list[int]) -> None:
-        self.held[claim] = gpus
-        self.room.cores -= claim.cores
-        self.room.memory -= claim.memory
-        self._count(gpus, 1, claim.gpu_bytes if claim.shares else UNLIMITED)
+    def book(self, queued: QueuedJob, gpus: list[int]) -> None:
+        self.held[queued] = gpus
+        self.free.cores -= queued.cores
+        self.free.memory -= queued.memory
+        self._update_gpus(gpus, 1, queued.gpu_bytes if queued.shares else UNLIMITED)
 
-    def release(self, claim: QueuedJob) -> None:
-        self.room.cores += claim.cores
-        self.room.memory += claim.memory
-        self._count(self.held.pop(claim), -1, -claim.gpu_bytes if claim.shares else -UNLIMITED)
+    def release(self, queued: QueuedJob) -> None:
+        self.free.cores += queued.cores
+        self.free.memory += queued.memory
+        self._update_gpus(self.held.pop(queued), -1, -queued.gpu_bytes if queued.shares else -UNLIMITED)
 
-    def fork(self) -> "Ledger":
-        """A copy to try bookings on."""
+    def copy(self) -> "NodeAllocations":
+        """Return a copy on which bookings can be tried."""
         other = copy.copy(self)
         other.held = dict(self.held)
-        other._holders, other._booked = list(self._holders), list(self._booked)
-        other.room = replace(self.room, whole=list(self.room.whole), shared=list(self.room.shared))
+        other._job_counts, other._booked_bytes = list(self._job_counts), list(self._booked_bytes)
+        other.free = replace(self.free, whole=list(self.free.whole), shared=list(self.free.shared))
         return other
 
-    def _offers(self, card: int, foreign: int) -> tuple[int, int]:
-        """The bytes for one budget alone on the card, and for several together."""
-        if card in (CLOSED, UNLIMITED):
-            return card, CLOSED
+    def _budget_limits(self, card: int, foreign: int) -> tuple[int, int]:
+        """Return the limit for a budget that is alone on the card, and for the sum of several budgets."""
+        if card in (UNAVAILABLE, UNLIMITED):
+            return card, UNAVAILABLE
         together = shareable(card, self._cluster)
-        # A driver always holds a little, and that must not bar a whole card's budget.
+        # The GPU driver always holds a little memory, which must not rule out a budget of the whole card.
         if foreign <= card - together and not is_filled(card, foreign):
             return card, together - foreign
-        return card - foreign - _context(card), together - foreign
+        return card - foreign - _context_bytes(card), together - foreign
 
-    def _count(self, gpus: Iterable[int], more_holders: int, more_bytes: int) -> None:
-        holders, booked, whole, shared = self._holders, self._booked, self.room.whole, self.room.shared
+    def _update_gpus(self, gpus: Iterable[int], more_jobs: int, more_bytes: int) -> None:
+        """Add to the job count and the booked bytes of these GPUs, and update their free bytes."""
+        job_counts, booked, whole, shared = (
+            self._job_counts,
+            self._booked_bytes,
+            self.free.whole,
+            self.free.shared,
+        )
         for gpu in gpus:
-            holders[gpu] = count = holders[gpu] + more_holders
+            job_counts[gpu] = count = job_counts[gpu] + more_jobs
             booked[gpu] = taken = booked[gpu] + more_bytes
             if count:
-                whole[gpu] = CLOSED
-                is_open = taken < UNLIMITED and count < self._cluster.max_per_gpu
-                shared[gpu] = self._together[gpu] - taken if is_open else CLOSED
+                whole[gpu] = UNAVAILABLE
+                can_share = taken < UNLIMITED and count < self._cluster.max_per_gpu
+                shared[gpu] = self._combined_limits[gpu] - taken if can_share else UNAVAILABLE
             else:
                 whole[gpu], shared[gpu] = self._cards[gpu], self.empty.shared[gpu]
 
 
-def _card(gpu: Gpu) -> int:
+def _card_bytes(gpu: Gpu) -> int:
     return UNLIMITED if gpu.memory is None else gpu.memory

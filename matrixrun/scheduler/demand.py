@@ -1,4 +1,4 @@
-"""What a cell takes, for how long, and why it may never fit."""
+"""Computes the resources and the time that a cell needs, and explains why it does not fit a cluster."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,37 +17,34 @@ _SECONDS_PER_GIB = 4.0
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """`gpu_memory` is a budget on each GPU; None takes them whole, on cards of at least `min_card` bytes.
-
-    `needs` are tags that a node must provide first, such as a built environment.
-    """
+    """The resources that a cell needs on one node."""
 
     gpus: int
-    gpu_memory: int | None
+    gpu_memory: int | None  # The budget on each GPU. None takes the GPUs whole.
     cpus: float
     memory: int
-    needs: frozenset[str] = frozenset()
-    min_card: int = 0
+    needs: frozenset[str] = frozenset()  # Tags that the node must have, such as a built environment.
+    min_card: int = 0  # The minimum size of a GPU that is taken whole.
 
     @property
     def gpu_bytes(self) -> int:
-        """The smallest card that holds it."""
+        """The size of the smallest GPU that the cell fits."""
         return self.min_card if self.gpu_memory is None else self.gpu_memory
 
 
 def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
-    """`nodes` are where the cell may run. Without them, it is sized for the largest cards and hosts."""
+    """Return the cell's demand on these nodes. Without nodes, assume the largest cards and hosts."""
     resources, is_model = config.resources, driver_traits(config.driver).needs_model
-    gpus, cpus, host = 0, 1, 0
+    gpus, cpus, host_memory = 0, 1, 0
     on_gpus = is_model and (config.device != "cpu" or config.model.needs_gpu)
     if is_model:
         replicas, ranks = config.parallel.max_replicas, memory.ranks_per_replica(config)
         if on_gpus:
             # Each rank keeps a core busy. With several ranks, the scheduler is a busy process of its own.
             gpus, cpus = replicas * ranks, replicas * (ranks + (ranks > 1))
-            host = replicas * memory.gpu_replica_host_bytes(config)
+            host_memory = replicas * memory.gpu_replica_host_bytes(config)
         else:
-            cpus, host = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
+            cpus, host_memory = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
     if resources.gpus is not None:
         gpus = resources.gpus
     if isinstance(resources.gpu_memory, str):  # "auto"
@@ -60,30 +57,37 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
         gpus=gpus,
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources.cpus is None else resources.cpus,
-        memory=host if resources.memory is None else resources.memory,
+        memory=host_memory if resources.memory is None else resources.memory,
         min_card=memory.min_gpu_memory(config, gpus) if is_model and gpus and budget is None else 0,
     )
-    return _within_host(config, demand, nodes) if on_gpus else demand
+    return _clamp_to_host(config, demand, nodes) if on_gpus else demand
 
 
 def needs_whole_gpus(config: CellConfig) -> bool:
-    """Whether the cell checks its throughput, which beside a neighbour would measure the schedule."""
+    """Whether the cell checks its throughput, which another cell on the same GPU would distort."""
     return bool(config.workload.checks.get("min_tokens_per_second"))
 
 
 def _auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | None:
-    """An estimate that no card holds gives way to whole GPUs, on which the engine sizes its own cache."""
+    """Return the estimated budget, or None if no card is large enough.
+
+    The cell then takes whole GPUs, on which the engine sizes its KV cache itself.
+    """
     budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus[:1]])
-    able = [node for node in nodes if len(node.gpus) >= gpus]
-    return None if budget and able and all(_card(node, gpus) < budget for node in able) else budget
+    candidates = [node for node in nodes if len(node.gpus) >= gpus]
+    return (
+        None
+        if budget and candidates and all(_smallest_card(node, gpus) < budget for node in candidates)
+        else budget
+    )
 
 
-def _within_host(config: CellConfig, demand: Demand, nodes: Sequence[Node]) -> Demand:
-    """Lowers the cores and host memory that were not stated to what a node with the GPUs has.
+def _clamp_to_host(config: CellConfig, demand: Demand, nodes: Sequence[Node]) -> Demand:
+    """Lower the default cores and host memory to those of a node that has the GPUs.
 
     A GPU cell only runs slower on a small host, so it takes all of that host and is not skipped.
     """
-    if any(_holds(node, demand) for node in nodes):
+    if any(_fits_node(node, demand) for node in nodes):
         return demand
     resources = config.resources
     for node in sorted(nodes, key=lambda node: (node.cpus, node.memory), reverse=True):
@@ -92,13 +96,13 @@ def _within_host(config: CellConfig, demand: Demand, nodes: Sequence[Node]) -> D
             cpus=min(demand.cpus, node.cpus) if resources.cpus is None else demand.cpus,
             memory=min(demand.memory, node.memory) if resources.memory is None else demand.memory,
         )
-        if _holds(node, lowered):
+        if _fits_node(node, lowered):
             return lowered
     return demand
 
 
 def estimate_seconds(config: CellConfig) -> float:
-    """Seconds. Without `estimate` it is a rough guess, which serves to put large models first."""
+    """Return the key `estimate`, or else a rough guess that is enough to put large models first."""
     if config.estimate is not None:
         return float(config.estimate)
     traits = driver_traits(config.driver)
@@ -110,12 +114,12 @@ def estimate_seconds(config: CellConfig) -> float:
 def why_unfit(
     config: CellConfig, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings
 ) -> str | None:
-    """Why the cell can never run on these nodes, with the numbers, or None if it can."""
+    """Return why the cell can never run on these nodes, with the numbers, or None if it can."""
     if not driver_traits(config.driver).needs_model:
         return why_no_room(demand, nodes)
     reason = _why_indivisible(config) or why_no_room(demand, nodes)
     if reason is None and demand.gpu_memory is not None:
-        # A budget that fits the card does not make weights fit that are larger than both.
+        # The budget may fit the card while the weights do not, so the weights are checked separately.
         return why_no_room(
             replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config, demand.gpus)), nodes
         )
@@ -123,29 +127,30 @@ def why_unfit(
 
 
 def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
-    if any(_holds(node, demand) for node in nodes):
+    """Return why no node can meet this demand even when idle, or None if one can."""
+    if any(_fits_node(node, demand) for node in nodes):
         return None
     if not nodes:
         return "there is no node to run on"
-    # Each need is held against the nodes that meet those before it, so the numbers name a real obstacle.
-    able = [node for node in nodes if len(node.gpus) >= demand.gpus]
-    if not able:
-        most = max(len(node.gpus) for node in nodes)
-        one_node = " on one node" if len(nodes) > 1 else ""
-        return f"needs {plural(demand.gpus, 'GPU')}{one_node}, and {_largest(nodes, nodes)} has {most}"
-    cards = max(_card(node, demand.gpus) for node in able)
+    # Each resource is checked only on the nodes that have the earlier ones, so the message names a real limit.
+    candidates = [node for node in nodes if len(node.gpus) >= demand.gpus]
+    if not candidates:
+        max_gpus = max(len(node.gpus) for node in nodes)
+        gpus = plural(demand.gpus, "GPU") + (" on one node" if len(nodes) > 1 else "")
+        return f"needs {gpus}, and {_node_label(nodes, nodes)} has {max_gpus}"
+    cards = max(_smallest_card(node, demand.gpus) for node in candidates)
     if cards < demand.gpu_bytes:
         what = "for its weights alone" if demand.gpu_memory is None else "(resources.gpu_memory)"
         where = "its GPU" if demand.gpus == 1 else f"each of {demand.gpus} GPUs"
-        need, have = _sizes(demand.gpu_bytes, int(cards))
+        need, have = _format_sizes(demand.gpu_bytes, int(cards))
         return f"needs {need} of GPU memory on {where} {what}, and the most on offer is {have}"
-    able = [node for node in able if _card(node, demand.gpus) >= demand.gpu_bytes]
-    cpus = max(node.cpus for node in able)
+    candidates = [node for node in candidates if _smallest_card(node, demand.gpus) >= demand.gpu_bytes]
+    cpus = max(node.cpus for node in candidates)
     if cpus < demand.cpus:
-        return f"needs {plural(demand.cpus, 'core')}, and {_largest(able, nodes)} has {cpus:g}"
-    able = [node for node in able if node.cpus >= demand.cpus]
-    need, have = _sizes(demand.memory, max(node.memory for node in able))
-    return f"needs {need} of host memory, and {_largest(able, nodes)} has {have}"
+        return f"needs {plural(demand.cpus, 'core')}, and {_node_label(candidates, nodes)} has {cpus:g}"
+    candidates = [node for node in candidates if node.cpus >= demand.cpus]
+    need, have = _format_sizes(demand.memory, max(node.memory for node in candidates))
+    return f"needs {need} of host memory, and {_node_label(candidates, nodes)} has {have}"
 
 
 def _why_indivisible(config: CellConfig) -> str | None:
@@ -163,28 +168,28 @@ def _why_indivisible(config: CellConfig) -> str | None:
     return None
 
 
-def _holds(node: Node, demand: Demand) -> bool:
+def _fits_node(node: Node, demand: Demand) -> bool:
     if node.cpus < demand.cpus or node.memory < demand.memory or len(node.gpus) < demand.gpus:
         return False
-    return not demand.gpu_bytes or _card(node, demand.gpus) >= demand.gpu_bytes
+    return not demand.gpu_bytes or _smallest_card(node, demand.gpus) >= demand.gpu_bytes
 
 
-def _card(node: Node, gpus: int) -> float:
-    """The smallest of the node's `gpus` largest cards."""
+def _smallest_card(node: Node, gpus: int) -> float:
+    """Return the size of the smallest of the node's `gpus` largest cards."""
     cards = sorted(float("inf") if gpu.memory is None else gpu.memory for gpu in node.gpus)
     return cards[-gpus] if gpus else float("inf")
 
 
-def _largest(able: Sequence[Node], nodes: Sequence[Node]) -> str:
+def _node_label(candidates: Sequence[Node], nodes: Sequence[Node]) -> str:
     if len(nodes) == 1:
         return "the node"
-    return "the largest node" if len(able) == len(nodes) else "the largest node that meets its other needs"
-
-
-def _sizes(need: int, have: int) -> tuple[str, str]:
-    """Never two equal texts for sizes that differ."""
     return (
-        (format_size(need), format_size(have))
-        if format_size(need) != format_size(have)
-        else (f"{need:,} bytes", f"{have:,} bytes")
+        "the largest node" if len(candidates) == len(nodes) else "the largest node that meets its other needs"
     )
+
+
+def _format_sizes(need: int, have: int) -> tuple[str, str]:
+    """Format two different sizes, in bytes if rounding would make them look equal."""
+    if format_size(need) == format_size(have):
+        return f"{need:,} bytes", f"{have:,} bytes"
+    return format_size(need), format_size(have)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Set
 from itertools import chain
 from operator import attrgetter
 
-from matrixrun.scheduler.allocations import Room
+from matrixrun.scheduler.allocations import FreeResources
 from matrixrun.scheduler.job import QueuedJob
 
 # GPU bytes, cores, memory and seconds: what one job needs, or the minimum of each over several jobs.
@@ -81,7 +81,7 @@ class Backlog:
         return self._buckets[0].priority is queued.priority
 
     def find(
-        self, free: Room, tags: Set[str], seconds: float = math.inf, exhaustive: bool = False
+        self, free: FreeResources, tags: Set[str], seconds: float = math.inf, exhaustive: bool = False
     ) -> QueuedJob | None:
         """Return the job of highest priority that fits the free resources and takes at most `seconds`."""
         cores, memory, gpu_count = free.cores, free.memory, len(free.whole)

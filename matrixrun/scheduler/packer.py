@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.allocations import Ledger, Room
+from matrixrun.scheduler.allocations import FreeResources, NodeAllocations
 from matrixrun.scheduler.demand import Demand
 from matrixrun.scheduler.job import Job, Placement, QueuedJob
 from matrixrun.scheduler.job_queue import Backlog
@@ -25,7 +25,7 @@ class _Reservation:
     queued: QueuedJob
     # When the job should start. It is never postponed, so wrong estimates delay the job by one round at most.
     deadline: float
-    future: Ledger  # The node as it will be at the deadline, with the job started.
+    future: NodeAllocations  # The node as it will be at the deadline, with the job started.
 
 
 class Packer:
@@ -36,11 +36,11 @@ class Packer:
         self._backlog = Backlog()
         # Counting begins at the first call of `waiting`: a schedule never calls it, and hashing is slow.
         self._waiting: Counter[Demand] | None = None
-        self._allocations: dict[str, Ledger] = {}
-        self._running: dict[str, tuple[Ledger, QueuedJob]] = {}
-        self._reservations: dict[Ledger, _Reservation] = {}
-        self._reserved_for: dict[QueuedJob, Ledger] = {}
-        self._dirty: set[Ledger] = set()  # The nodes on which a job may have become able to start.
+        self._allocations: dict[str, NodeAllocations] = {}
+        self._running: dict[str, tuple[NodeAllocations, QueuedJob]] = {}
+        self._reservations: dict[NodeAllocations, _Reservation] = {}
+        self._reserved_for: dict[QueuedJob, NodeAllocations] = {}
+        self._dirty: set[NodeAllocations] = set()  # The nodes on which a job may have become able to start.
 
     def add(self, job: Job) -> None:
         if job.key in self._backlog or job.key in self._running:
@@ -78,9 +78,9 @@ class Packer:
     def set_node(self, node: Node) -> None:
         """Add or update a node. Its running jobs are kept, even on GPUs that it has lost."""
         if allocations := self._allocations.get(node.name):
-            allocations.describe(node)
+            allocations.set_node(node)
         else:
-            allocations = self._allocations[node.name] = Ledger(node, self._cluster)
+            allocations = self._allocations[node.name] = NodeAllocations(node, self._cluster)
         self._cancel_reservation(allocations)
 
     def drop_node(self, name: str) -> None:
@@ -99,7 +99,9 @@ class Packer:
 
     def set_foreign_memory(self, node: str, gpu: str, foreign: int) -> None:
         """Record how many bytes of a GPU are in use beyond the budgets of the jobs on it."""
-        if (allocations := self._allocations.get(node)) and allocations.limit(gpu, max(foreign, 0)):
+        if (allocations := self._allocations.get(node)) and allocations.set_foreign_memory(
+            gpu, max(foreign, 0)
+        ):
             self._cancel_reservation(allocations)
 
     def neighbours(self, key: str) -> set[str]:
@@ -122,9 +124,9 @@ class Packer:
             return {allocations.ids[gpu] for gpus in allocations.held.values() for gpu in gpus}
         return set()
 
-    def _next_job(self, allocations: Ledger, now: float) -> tuple[QueuedJob, Room] | None:
+    def _next_job(self, allocations: NodeAllocations, now: float) -> tuple[QueuedJob, FreeResources] | None:
         """Return the job to start on this node, and the resources to choose its GPUs from."""
-        free = allocations.room
+        free = allocations.free
         if allocations in self._reservations:
             return self._backfill(allocations, now)
         queued = self._backlog.find(free, allocations.tags, exhaustive=not allocations.held)
@@ -141,15 +143,15 @@ class Packer:
                         return self._backfill(allocations, now)
         return queued, free
 
-    def _backfill(self, allocations: Ledger, now: float) -> tuple[QueuedJob, Room] | None:
+    def _backfill(self, allocations: NodeAllocations, now: float) -> tuple[QueuedJob, FreeResources] | None:
         """Like `_next_job`, on a reserved node: the job that it is held for, or one that cannot delay it."""
         reservation = self._reservations[allocations]
-        free, future = allocations.room, reservation.future
+        free, future = allocations.free, reservation.future
         if free.fits(reservation.queued):
             return reservation.queued, free
         blocking_ends = (queued.end for queued in allocations.held if queued not in future.held)
         reservation.deadline = min(reservation.deadline, max(blocking_ends, default=now))
-        spare = free.within(future.room)
+        spare = free.intersection(future.free)
         short_job = self._backlog.find(free, allocations.tags, reservation.deadline - now)
         side_job = self._backlog.find(spare, allocations.tags)
         if side_job and (short_job is None or side_job.priority < short_job.priority):
@@ -171,7 +173,9 @@ class Packer:
         self._reserved_for[queued] = allocations
         self._dirty.add(allocations)
 
-    def _start(self, queued: QueuedJob, free: Room, allocations: Ledger, now: float) -> Placement:
+    def _start(
+        self, queued: QueuedJob, free: FreeResources, allocations: NodeAllocations, now: float
+    ) -> Placement:
         key, gpus, ids = queued.job.key, allocations.choose(queued, free), allocations.ids
         self._dequeue(key)
         queued.end = now + queued.estimate
@@ -186,25 +190,25 @@ class Packer:
         if queued in self._reserved_for:
             self._cancel_reservation(self._reserved_for[queued])
 
-    def _cancel_reservation(self, allocations: Ledger) -> None:
+    def _cancel_reservation(self, allocations: NodeAllocations) -> None:
         """Cancel the node's reservation. A job that still needs one gets it before it is next overtaken."""
         if reservation := self._reservations.pop(allocations, None):
             del self._reserved_for[reservation.queued]
         self._dirty.add(allocations)
 
 
-def _plan_reservation(queued: QueuedJob, allocations: Ledger, now: float) -> _Reservation:
+def _plan_reservation(queued: QueuedJob, allocations: NodeAllocations, now: float) -> _Reservation:
     """Work out when the job would fit on this node, if the running jobs end as estimated."""
-    future, deadline = allocations.fork(), now
+    future, deadline = allocations.copy(), now
     for running in sorted(allocations.held, key=attrgetter("end", "priority")):
-        if future.room.fits(queued):
+        if future.free.fits(queued):
             break
         future.release(running)
         deadline = max(deadline, running.end)
-    future.book(queued, future.choose(queued, future.room))
+    future.book(queued, future.choose(queued, future.free))
     return _Reservation(queued, deadline, future)
 
 
-def _smallest_first(allocations: Ledger) -> tuple[int, int, int, str]:
+def _smallest_first(allocations: NodeAllocations) -> tuple[int, int, int, str]:
     """Sort key that fills small nodes first, which leaves large ones for the jobs that need them."""
     return (sum(allocations.empty.whole), allocations.empty.cores, allocations.empty.memory, allocations.name)

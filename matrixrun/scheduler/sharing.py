@@ -19,9 +19,9 @@ _MIN_SAVED_SECONDS = 30.0
 
 @dataclass(frozen=True, kw_only=True)
 class Saving:
-    """The run's time in seconds as it is, and with budgets for the `cells` that could have one."""
+    """A run's makespan in seconds, without and with GPU sharing."""
 
-    cells: int
+    cells: int  # How many cells would get a budget.
     makespan: float
     shared_makespan: float
 
@@ -43,7 +43,7 @@ def estimate_saving(
 ) -> Saving | None:
     """Schedule the jobs with `auto` budgets, and return the saving if it is large.
 
-    Every job must fit some node. `makespan` is their time as they are, if they have been scheduled already.
+    Every job must fit some node. Pass `makespan` if the jobs have already been scheduled without budgets.
     """
     shared = [_with_budget(job, config, nodes) for job, config in jobs]
     cells = sum(after is not before for after, (before, _) in zip(shared, jobs, strict=True))
@@ -58,7 +58,7 @@ def estimate_saving(
 
 
 def _with_budget(job: Job, config: CellConfig, nodes: Sequence[Node]) -> Job:
-    """The job under `auto`, or the same object if that gives it no budget."""
+    """Return the job with an `auto` budget, or the same object if it gets none."""
     if not takes_whole_gpus(config):
         return job
     budget = compute_demand(config.with_value(KEY, VALUE), nodes).gpu_memory

@@ -1,4 +1,4 @@
-"""Describes what a plan does not know about its models, and what that costs."""
+"""Reports the model sizes that a plan could not determine, and the effect on the plan."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,39 +11,40 @@ from matrixrun.core.plural import plural
 from matrixrun.core.units import format_size
 from matrixrun.scheduler.demand import Demand, needs_whole_gpus
 
-_CHECKED = ("heads", "layers", "weights")
+_CHECKED_SIZES = ("heads", "layers", "weights")
 
 
 class Unknowns:
-    """Counts the cells that each gap affects, so that it is reported once for each model."""
+    """Counts the cells that a missing size affects, so that it is reported once for each model."""
 
     def __init__(self, unread: Mapping[str, str], nodes: Sequence[Node]) -> None:
-        self._unread, self._nodes = unread, nodes
+        self._unread = unread  # Why a model's config could not be read, by model id.
+        self._nodes = nodes
         self._whole_gpus: Counter[tuple[str, str]] = Counter()
         self._unchecked: Counter[tuple[str, str]] = Counter()
         self._guessed: Counter[str] = Counter()
 
     def add(self, config: CellConfig, demand: Demand) -> None:
-        """Records a cell that is going to run with this demand."""
+        """Record a cell that is going to run with this demand."""
         if not driver_traits(config.driver).needs_model or not (name := config.model.id):
             return
         is_auto = demand.gpus and config.resources.gpu_memory == "auto"
         if is_auto and demand.gpu_memory is None and not needs_whole_gpus(config):
             self._whole_gpus[name, self._why_no_budget(config)] += 1
-        elif missing := [f"model.{each}" for each in _CHECKED if getattr(config.model, each) is None]:
+        elif missing := [f"model.{size}" for size in _CHECKED_SIZES if getattr(config.model, size) is None]:
             self._unchecked[name, ", ".join(missing)] += 1
         elif is_auto and demand.gpu_memory and not config.model.raw.get("shape"):
             self._guessed[name] += 1
 
     def warnings(self) -> list[str]:
-        """The gaps that make a run slower than its suite asked for."""
+        """Return a message for each model whose cells cannot share GPUs, although the suite asks for it."""
         return [
             f"resources.gpu_memory=auto takes whole GPUs for {plural(count, 'cell')} of {name}: {why}"
             for (name, why), count in self._whole_gpus.items()
         ]
 
     def remarks(self) -> list[str]:
-        """The gaps that only make the plan less certain."""
+        """Return a message for each model whose missing sizes only make the plan less certain."""
         unchecked = [
             f"The fit of {plural(count, 'cell')} of {name} was not fully checked. Not known: {missing}."
             + self._why_unread(name)

@@ -47,7 +47,7 @@ CONFIG = {
 
 
 def cell(axes=None, *, set=None, **fields):
-    """`axes` and `set` are dotted keys that go into a whole config. Only `axes` make the id."""
+    """Build a cell. `axes` and `set` map dotted keys to values in its config. Only `axes` form the id."""
     axes = {"vars.n": 1} if axes is None else axes
     config = CONFIG
     for key, value in {**(set or {}), **axes}.items():
@@ -57,13 +57,13 @@ def cell(axes=None, *, set=None, **fields):
 
 
 def rule(name="known_bug", **fields):
-    known = {
+    defaults = {
         "issue": "owner/repo#1",
         "link": "https://github.com/owner/repo/issues/1",
         "reason": "It is known.",
         "origin": "suites/demo.yaml:7",
     }
-    return Rule(name=name, **{**known, **fields})
+    return Rule(name=name, **{**defaults, **fields})
 
 
 def cause(message="list index out of range", **fields):
@@ -71,15 +71,15 @@ def cause(message="list index out of range", **fields):
 
 
 def attempt(ending="passed", number=1, *, seconds=2.0, **fields):
-    """An ending that needs a cause gets one."""
+    """Build an attempt, with a default cause if its ending needs one."""
     causes = {
         "failed": cause(),
         "timeout": cause("no output for 600s", type="Timeout", kind="hang"),
         "error": cause("lost contact with node-1", type="NodeLost", kind="distributed"),
     }
     start = START + 10 * number
-    usual = {"start": start, "end": start + seconds, "node": "node-1", "cause": causes.get(ending)}
-    return Attempt(number=number, ending=ending, **{**usual, **fields})
+    defaults = {"start": start, "end": start + seconds, "node": "node-1", "cause": causes.get(ending)}
+    return Attempt(number=number, ending=ending, **{**defaults, **fields})
 
 
 def node(name="node-1", gpus=0, **fields):
@@ -88,52 +88,52 @@ def node(name="node-1", gpus=0, **fields):
 
 
 def started(planned, /, **fields):
-    """The RunStarted of these cells, with a suite for each that they name, holding their rules."""
+    """Build the RunStarted event for these cells, with their suites and rules."""
     rules = {}
-    for each in planned:
-        rules.setdefault(each.suite, {}).update({r.name: r for r in each.rules})
-    usual = {
+    for cell in planned:
+        rules.setdefault(cell.suite, {}).update({r.name: r for r in cell.rules})
+    defaults = {
         "time": START,
         "version": "0.1.0",
         "arguments": (f"suite={','.join(rules)}", "-m"),
         "folder": "/project",
         "settings": Settings(device="cpu"),
         "suites": tuple(
-            Suite(name=name, file=f"/project/suites/{name}.yaml", rules=tuple(found.values()))
-            for name, found in rules.items()
+            Suite(name=name, file=f"/project/suites/{name}.yaml", rules=tuple(result.values()))
+            for name, result in rules.items()
         ),
         "nodes": (node(),),
         "cells": len(planned),
     }
-    return events.RunStarted(**{**usual, **fields})
+    return events.RunStarted(**{**defaults, **fields})
 
 
 def tried(cell, *attempts, finished=True):
-    """The events of these attempts at a cell, each an Attempt or just its ending. They are numbered here."""
-    found = []
-    for number, each in enumerate(attempts, 1):
-        each = attempt(each, number) if isinstance(each, str) else dataclasses.replace(each, number=number)
-        found += [
+    """Build the events of a cell's attempts, and number them. Give each as an Attempt or as its ending."""
+    result = []
+    for number, item in enumerate(attempts, 1):
+        item = attempt(item, number) if isinstance(item, str) else dataclasses.replace(item, number=number)
+        result += [
             events.AttemptStarted(
-                time=each.start, cell=cell.key, number=number, node=each.node, gpus=each.gpus
+                time=item.start, cell=cell.key, number=number, node=item.node, gpus=item.gpus
             ),
-            events.AttemptEnded(cell=cell.key, attempt=each),
+            events.AttemptEnded(cell=cell.key, attempt=item),
         ]
-        if each.cause and number < len(attempts):
-            found.append(events.RetryDecided(cell=cell.key, again=True, reason="a second try may mend it"))
-    return [*found, events.CellFinished(cell=cell.key)] if finished else found
+        if item.cause and number < len(attempts):
+            result.append(events.RetryDecided(cell=cell.key, again=True, reason="a second try may mend it"))
+    return [*result, events.CellFinished(cell=cell.key)] if finished else result
 
 
 def story(planned, /, *happened, ended=True, stop=None, **fields):
-    """All events of a run. `happened` are events or lists of them, and `fields` are RunStarted's."""
-    found = [started(planned, **fields), *(events.CellPlanned(cell=each) for each in planned)]
-    for each in happened:
-        found += each if isinstance(each, list) else [each]
-    return [*found, events.RunEnded(time=START + 60, stop=stop)] if ended else found
+    """Build all events of a run. `happened` are events or lists of them, and `fields` go to RunStarted."""
+    result = [started(planned, **fields), *(events.CellPlanned(cell=cell) for cell in planned)]
+    for item in happened:
+        result += item if isinstance(item, list) else [item]
+    return [*result, events.RunEnded(time=START + 60, stop=stop)] if ended else result
 
 
 def replay(story, *listeners):
-    """The run of these events. As in the dispatcher, it hears each before the listeners do."""
+    """Build a Run from these events. As in the dispatcher, it gets each event before the listeners do."""
     run = Run(story[0])
     for event in story:
         run.on_event(event)

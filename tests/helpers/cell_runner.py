@@ -1,4 +1,4 @@
-"""Runs a cell as the node does, without the node: a config file, a channel and a new interpreter."""
+"""Runs a cell without a node, but as a node does: with a config file, a channel and a new interpreter."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def cell_config(**changes):
 
 
 @dataclass
-class Ran:
+class CellRun:
     status: int
     log: str
     messages: list
@@ -85,4 +85,4 @@ def run_cell(folder, config, *, script=COLD, env=None, timeout=60):
         command = [sys.executable, "-c", script]
         done = subprocess.run(command, cwd=folder, env=variables, stdout=file, stderr=file, timeout=timeout)
     messages = [decode(line) for line in channel.read_bytes().splitlines()]
-    return Ran(done.returncode, log.read_text(errors="replace"), messages, out)
+    return CellRun(done.returncode, log.read_text(errors="replace"), messages, out)

@@ -1,6 +1,6 @@
-"""The manual's pages, taken apart into their examples.
+"""The manual's pages, split into their examples.
 
-A page marks them so:
+A page marks them like this:
 - `# suites/x.yaml` as a block's first line: the block is that file.
 - `<!-- run -->` above a block: it is run. Others are loaded, parsed or planned.
 - `<!-- not tested: WHY -->` above a block: it is left out.
@@ -33,26 +33,26 @@ class Block:
     @property
     def file(self):
         """The project's file that its first line names, as in `# suites/example.yaml`."""
-        named = re.match(r"# ([\w./-]+\.(?:ya?ml|py))\b", self.text)
-        return named and named[1]
+        match = re.match(r"# ([\w./-]+\.(?:ya?ml|py))\b", self.text)
+        return match and match[1]
 
     @property
     def commands(self):
         lines = self.text.replace("\\\n", " ").splitlines()
-        return [found[1] for line in lines if (found := _COMMAND.match(line.strip()))]
+        return [match[1] for line in lines if (match := _COMMAND.match(line.strip()))]
 
 
 def blocks(page):
     return [
-        Block(found["language"], textwrap.dedent(found["text"]), runs=found["mark"] == "run")
-        for found in _FENCED.finditer(page.read_text())
-        if found["mark"] != "not tested"
+        Block(match["language"], textwrap.dedent(match["text"]), runs=match["mark"] == "run")
+        for match in _FENCED.finditer(page.read_text())
+        if match["mark"] != "not tested"
     ]
 
 
 def exit_code(command):
-    said = re.search(r"# exits (\d+)$", command)
-    return int(said[1]) if said else 0
+    match = re.search(r"# exits (\d+)$", command)
+    return int(match[1]) if match else 0
 
 
 def prose(page):
@@ -60,7 +60,7 @@ def prose(page):
 
 
 def arguments(command):
-    """What a shell would give matrixrun."""
+    """Return the arguments that a shell would pass to matrixrun."""
     lexer = shlex.shlex(re.sub(r"\s#.*", "", command), posix=True, punctuation_chars="|&;<>")
     lexer.whitespace_split, lexer.commenters = True, ""
     words = list(lexer)[1:]

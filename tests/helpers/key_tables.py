@@ -1,5 +1,4 @@
-"""Writes the tables of keys in docs/suites.md from their declarations: `python
-tests/helpers/key_tables.py`."""
+"""Writes the tables of keys in docs/suites.md from their declarations. Run this file as a script."""
 
 import json
 import re

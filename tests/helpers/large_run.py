@@ -1,4 +1,4 @@
-"""A night on eight GPUs, for the tests of the page. The plan is real, and the attempts are made up.
+"""A nightly run on eight GPUs, for the tests of report.html. The plan is real, and the attempts are made up.
 
 `python tests/helpers/large_run.py FOLDER` stores it, and `matrixrun report FOLDER` then writes its reports.
 """
@@ -50,28 +50,30 @@ ANSWERS = ("The square is red.", "It is a green circle.", "The shape is a blue t
 
 
 def story(folder):
-    """The events. The files that they name are written into the folder."""
+    """Return the run's events, and write the files that they refer to into the folder."""
     (suite := folder / "nightly.yaml").write_text(SUITE)
     plan = plan_request(RunRequest(overrides=[f"suite={suite}", "cluster=h100_x8", "history=null"]))
     suite.unlink()
-    slots, chance = plan.schedule.slots, random.Random(1)
-    pace = 1500 / plan.schedule.makespan
-    free, happened = {}, list(plan.skips.values())
+    slots, rng = plan.schedule.slots, random.Random(1)
+    scale = 1500 / plan.schedule.makespan
+    free, later_events = {}, list(plan.skips.values())
     for cell in sorted((c for c in plan.cells if c.key in slots), key=lambda cell: slots[cell.key].start):
         slot, attempts = slots[cell.key], []
         now = max(free.get(gpu, b.START + 5) for gpu in slot.gpus)
         for number, cause in enumerate(_causes(cell), 1):
-            seconds = (slot.end - slot.start) * pace * chance.uniform(0.8, 1.2) * (0.6 if cause else 1)
+            seconds = (slot.end - slot.start) * scale * rng.uniform(0.8, 1.2) * (0.6 if cause else 1)
             place = {"start": now, "end": now + seconds, "node": slot.node, "gpus": slot.gpus}
             attempts.append(_attempt(folder, cell, number, cause, place))
             now += seconds + 2
         free.update(dict.fromkeys(slot.gpus, now))
         *tried, finished = b.tried(cell, *attempts)
         differs = [events.CellCompared(cell=cell.key, baseline=cell.baseline, cause=DIFFERS)]
-        happened += [*tried, *(differs if _differs(cell) else ()), finished]
+        later_events += [*tried, *(differs if _differs(cell) else ()), finished]
         if trend := TRENDS.get(_causes(cell)[0]):
-            happened.append(events.TrendFound(cell=cell.key, text=trend))
-    paced = {k: dataclasses.replace(s, start=s.start * pace, end=s.end * pace) for k, s in slots.items()}
+            later_events.append(events.TrendFound(cell=cell.key, text=trend))
+    scaled_slots = {
+        k: dataclasses.replace(s, start=s.start * scale, end=s.end * scale) for k, s in slots.items()
+    }
     return [
         b.started(
             plan.cells,
@@ -80,8 +82,8 @@ def story(folder):
             nodes=plan.nodes,
             makespan=1500.0,
         ),
-        *(events.CellPlanned(cell=cell, slot=paced.get(cell.key)) for cell in plan.cells),
-        *happened,
+        *(events.CellPlanned(cell=cell, slot=scaled_slots.get(cell.key)) for cell in plan.cells),
+        *later_events,
         events.RunEnded(time=max(free.values())),
     ]
 

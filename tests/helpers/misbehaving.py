@@ -21,11 +21,11 @@ def run(config):
 
 
 def follow_script(config):
-    """`vars.script` names what each attempt does, and its last step repeats. Each signs the ledger first."""
-    own = config["vars"]
-    with Path(own["ledger"]).open("a") as ledger:
-        ledger.write(f"{own['n']} {attempt()}\n")
-    steps = own["script"].split("+")
+    """`vars.script` names each attempt's function, and the last repeats. Attempts are logged in a file."""
+    values = config["vars"]
+    with Path(values["ledger"]).open("a") as ledger:
+        ledger.write(f"{values['n']} {attempt()}\n")
+    steps = values["script"].split("+")
     globals()[steps[min(attempt(), len(steps)) - 1]]()
 
 

@@ -1,4 +1,4 @@
-"""Runs real engines in a network namespace that has only loopback, and notes every address they use."""
+"""Runs real engines in a network namespace that has only loopback, and records every address they use."""
 
 import functools
 import ipaddress
@@ -19,7 +19,7 @@ def is_possible():
 
 
 def run(project, model, *arguments):
-    """Unconfined where that is not possible. The model is fetched first, while there is a network."""
+    """Fetch the model, and then run matrixrun, in the namespace if this machine permits one."""
     hub.fetch(hub.Download(model, None, ("*.safetensors",), None))
     prefix = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && exec {_TRACE} "$@"', "sh"]
     return project.run(
@@ -28,7 +28,7 @@ def run(project, model, *arguments):
 
 
 def beyond_loopback(project):
-    """Each call with its address, name look-ups included."""
+    """Return each traced call to an address other than loopback, including DNS look-ups."""
     calls = _CALL.findall((project.path / "trace").read_text())
     assert {call for call, _, _ in calls} >= {"bind", "connect"}
     return {

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-_OWN_ENDPOINT = os.environ.get("HF_ENDPOINT")
+_ORIGINAL_ENDPOINT = os.environ.get("HF_ENDPOINT")
 # A port that is bound and does not listen refuses each connection at once.
 _CLOSED = socket.socket()
 _CLOSED.bind(("127.0.0.1", 0))
@@ -13,10 +13,10 @@ _CLOSED.bind(("127.0.0.1", 0))
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """A hook and not a fixture, because fixtures of a wider scope copy the environment too."""
+    """Set HF_ENDPOINT. A fixture would run too late for wider-scoped fixtures that copy the environment."""
     if not item.get_closest_marker("engine"):
         os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{_CLOSED.getsockname()[1]}"
-    elif _OWN_ENDPOINT:
-        os.environ["HF_ENDPOINT"] = _OWN_ENDPOINT
+    elif _ORIGINAL_ENDPOINT:
+        os.environ["HF_ENDPOINT"] = _ORIGINAL_ENDPOINT
     else:
         os.environ.pop("HF_ENDPOINT", None)

@@ -1,4 +1,4 @@
-"""A user's folder, and matrixrun run in it as a user would run it."""
+"""Runs the matrixrun command in a project folder, as a user would."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Outcome:
 
     @property
     def cells(self):
-        """By id, or by the name of the case where that is the only axis."""
+        """The cells by id, or by case name where that is the only axis."""
         return {cell["id"].removeprefix("case="): cell for cell in self.results["cells"]}
 
     @property
@@ -54,7 +54,7 @@ class Project:
         return path
 
     def start(self, *arguments, env=None, prefix=()):
-        """In a session of its own, so that a test can signal its whole group as a terminal does."""
+        """Start matrixrun in a new session, so that a test can signal its whole group as a terminal does."""
         return subprocess.Popen(
             [*prefix, MATRIXRUN, *map(str, arguments)],
             cwd=self.path,
@@ -77,7 +77,7 @@ class Project:
         return self.finish(self.start(*arguments, **options), timeout)
 
     def processes(self):
-        """Whatever still lives of the runs that were started here, Ray's own processes included."""
+        """Return the command lines of the live processes of this project's runs, including Ray's."""
         found = []
         for process in psutil.process_iter():
             try:

@@ -1,4 +1,4 @@
-"""A real Ray cluster of several nodes, on loopback, in a process of its own that takes orders."""
+"""A real Ray cluster of several nodes, on loopback, in a subprocess that is controlled through a pipe."""
 
 import json
 import os
@@ -20,7 +20,7 @@ def can_unshare(flags):
 
 
 class RayCluster:
-    """Its head has no CPUs, so it takes no cells. Its nodes find `hidden` folders empty, if permitted."""
+    """A cluster whose head runs no cells. Where mounting is permitted, nodes see `hidden` folders empty."""
 
     def __init__(self, hidden=(), dashboard=False):
         self._temp = Path(tempfile.mkdtemp(prefix="rc-", dir="/tmp"))  # Socket paths must be short.
@@ -34,7 +34,11 @@ class RayCluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(self._temp),
         }
-        own = {"HOME": str(self._temp), "TMPDIR": str(self._temp / "t"), "RAY_memory_monitor_refresh_ms": "0"}
+        overrides = {
+            "HOME": str(self._temp),
+            "TMPDIR": str(self._temp / "t"),
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_VISIBLE", "PYTEST_"))}
         self.hides = bool(hidden and can_unshare("-rm"))
         self._process = subprocess.Popen(
@@ -42,24 +46,24 @@ class RayCluster:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=self._temp,
-            env={**inherited, **self.env, **own},
+            env={**inherited, **self.env, **overrides},
             text=True,
             start_new_session=True,
         )
         self.address, self.dashboard = self.ask("start", list(map(str, hidden)) * self.hides, dashboard)
 
-    def ask(self, *order):
-        self._process.stdin.write(json.dumps(order) + "\n")
+    def ask(self, *command):
+        self._process.stdin.write(json.dumps(command) + "\n")
         self._process.stdin.flush()
         return json.loads(self._process.stdout.readline())
 
     def processes(self):
-        """All that descends from the cluster. It adopts orphans, so nothing can leave."""
+        """Return the cluster's processes. Its root is a subreaper, so orphans are included."""
         tree = psutil.Process(self._process.pid).children(recursive=True)
-        return [each for each in tree if _command(each)]
+        return [process for process in tree if _command_line(process)]
 
     def commands(self):
-        return [_command(each) for each in self.processes()]
+        return [_command_line(process) for process in self.processes()]
 
     def work_folders(self):
         return list((self._temp / "t").glob("mr-*"))
@@ -72,14 +76,14 @@ class RayCluster:
         shutil.rmtree(self._temp, ignore_errors=True)
 
 
-def _command(process):
+def _command_line(process):
     try:
         return " ".join(process.cmdline())
     except psutil.Error:
         return ""
 
 
-class _Orders:
+class _Commands:
     def start(self, hidden, dashboard):
         import_hook.install()
         import ray
@@ -103,7 +107,7 @@ class _Orders:
         self._cluster.remove_node(self._nodes.pop(node), allow_graceful=False)
 
     def hold(self, gpus):
-        """As another tenant."""
+        """Reserve GPUs, as another job on the cluster would."""
         self._connect()
         self._tenants.append(self._ray.util.placement_group([{"GPU": 1}] * gpus))
         assert self._tenants[-1].wait(60)
@@ -131,11 +135,11 @@ def _serve():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     processes.become_subreaper()
-    orders = _Orders()
+    commands = _Commands()
     try:
         for line in sys.stdin:
             name, *arguments = json.loads(line)
-            print(json.dumps(getattr(orders, name)(*arguments)), file=answers, flush=True)
+            print(json.dumps(getattr(commands, name)(*arguments)), file=answers, flush=True)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     processes.kill_descendants()

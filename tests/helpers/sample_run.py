@@ -1,8 +1,7 @@
 """A run with every verdict and every kind of event.
 
 `python tests/helpers/sample_run.py FOLDER` stores it. tests/storage/stored/ holds one such folder for
-each format
-that was released: add one when the format changes, and never rewrite one.
+each released format: add one when the format changes, and never rewrite one.
 """
 
 import sys
@@ -44,7 +43,7 @@ LOG = "loading\nTraceback (most recent call last):\n    return rows[3]\nIndexErr
 
 
 def story(folder):
-    """The events. The logs that they name are written into the folder."""
+    """Return the run's events, and write the logs that they refer to into the folder."""
     rules = {"known": (XFAIL,), "fixed": (XFAIL,), "barred": (SKIP,), "patched": (PATCH,)}
     names = [id.removeprefix("vars.n=") for id in VERDICTS]
     patches = {"patched": {PATCH.name: PATCH.set}}

@@ -1,4 +1,4 @@
-"""The real dispatcher on a cluster that only pretends, with a clock that jumps to whatever happens next."""
+"""Runs the real dispatcher on a simulated cluster, whose clock jumps to the next event."""
 
 import heapq
 import itertools
@@ -18,37 +18,39 @@ from matrixrun.scheduler.job import Job
 
 
 class SimulatedCluster:
-    """`outcome(order, node)` gives an order's seconds and the fields of its `TaskResult`."""
+    """`outcome(request, node)` gives a request's seconds and the fields of its `TaskResult`."""
 
     def __init__(self, nodes, outcome, has_cache=False):
         self.has_cache = has_cache
         self.now, self.orders = builders.START, []
-        self._outcome, self._due, self._turn = outcome, [], itertools.count()
+        self._outcome, self._due, self._sequence = outcome, [], itertools.count()
         for node in nodes:
             self.later(0, NodeJoined(node))
             self.later(0, GpusLeased(node))
 
-    def later(self, seconds, news):
-        heapq.heappush(self._due, (self.now + seconds, next(self._turn), news))
+    def later(self, seconds, event):
+        heapq.heappush(self._due, (self.now + seconds, next(self._sequence), event))
 
-    def send(self, node, orders):
-        for order in orders:
-            self.orders.append(order)
-            seconds, fields = self._outcome(order, node)
-            usual = {
+    def send(self, node, requests):
+        for request in requests:
+            self.orders.append(request)
+            seconds, fields = self._outcome(request, node)
+            defaults = {
                 "ending": "passed",
-                "warm": order.warm,
-                "seeded": self.has_cache and order.compile_cache == "seeded",
+                "warm": request.warm,
+                "seeded": self.has_cache and request.compile_cache == "seeded",
             }
-            ended = TaskResult(id=order.id, start=self.now, end=self.now + seconds, **{**usual, **fields})
+            ended = TaskResult(
+                id=request.id, start=self.now, end=self.now + seconds, **{**defaults, **fields}
+            )
             self.later(seconds, NodeMessage(node, ended))
 
     def receive(self, seconds):
         self.now = min(self.now + seconds, self._due[0][0]) if self._due else self.now + seconds
-        news = []
+        due_events = []
         while self._due and self._due[0][0] <= self.now:
-            news.append(heapq.heappop(self._due)[2])
-        return news
+            due_events.append(heapq.heappop(self._due)[2])
+        return due_events
 
     def lease(self, waiting, taken):
         return []

@@ -12,13 +12,13 @@ from matrixrun.core import events
 from matrixrun.core.attempt import Leak
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.describe import judge_all
-from matrixrun.report.findings import findings_of
+from matrixrun.report.findings import collect_findings
 from matrixrun.report.markdown import MAX_BYTES, STEP_SUMMARY_BYTES, append_step_summary, render_summary
 from matrixrun.report.text import escape_ci_commands
 
 
 def render_markdown(run):
-    return render_summary(run, findings_of(run, judge_all(run))).decode()
+    return render_summary(run, collect_findings(run, judge_all(run))).decode()
 
 
 def render_html(run):
