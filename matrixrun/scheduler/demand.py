@@ -132,7 +132,7 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
         return None
     if not nodes:
         return "there is no node to run on"
-    # Each resource is checked only on the nodes that have the earlier ones, so the message names a real limit.
+    # Each resource is checked only on the nodes that have the earlier ones, so that the limit is real.
     candidates = [node for node in nodes if len(node.gpus) >= demand.gpus]
     if not candidates:
         max_gpus = max(len(node.gpus) for node in nodes)
