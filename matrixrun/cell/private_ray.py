@@ -1,8 +1,8 @@
-"""A Ray of the cell's own, for an engine that needs one.
+"""Runs a private Ray inside a cell, for an engine that needs one.
 
-The node's variables keep it on loopback and give it a token and a temp folder. A keeper process starts it,
-because a process that has connected to Ray cannot fork, and because Ray kills its actors and leaves what
-they started: the keeper adopts all of that.
+The cell's environment keeps it on loopback, and gives it a token and a temp folder. A helper process starts
+it, because a process that has connected to Ray cannot fork. The helper is also a subreaper, because Ray
+kills its actors but not the processes that they started.
 """
 
 import logging
@@ -20,17 +20,17 @@ VARIABLES = {
     # The cause of a failure is read from the log, so every line of every actor must reach it.
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
-    # Ray would judge by the whole machine's memory, and kill actors for what other cells use.
+    # Ray's monitor looks at the whole machine's memory, so it would kill actors for what other cells use.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",
-    # Otherwise it starts an idle Python for each logical core.
+    # Otherwise Ray starts an idle Python for each logical core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
 SMALL_STORE = 256 * 2**20
 
-_LOOK_SECONDS = 0.5
-_SEGMENT = r"psm_|sem\.|\S+-cpushm_"
+_POLL_SECONDS = 0.5
+_SEGMENT_PATTERN = r"psm_|sem\.|\S+-cpushm_"
 
 
 def is_backend(config: CellConfig) -> bool:
@@ -38,7 +38,7 @@ def is_backend(config: CellConfig) -> bool:
 
 
 def for_backend(config: CellConfig) -> AbstractContextManager[object]:
-    """The Ray that vLLM's `ray` backend will find, if the cell asks for that backend."""
+    """Run a Ray for vLLM's `ray` executor backend, if the cell uses that backend."""
     if not is_backend(config):
         return nullcontext()
     return running(cpus=config.parallel.world_size + 1, store=SMALL_STORE)
@@ -46,42 +46,43 @@ def for_backend(config: CellConfig) -> AbstractContextManager[object]:
 
 @contextmanager
 def running(*, cpus: int, store: int) -> Iterator[str]:
-    """Gives its address, which is also RAY_ADDRESS meanwhile. It has the visible GPUs and no others."""
+    """Run a Ray on the visible GPUs. Yield its address, which is also set as RAY_ADDRESS."""
     if "MATRIXRUN_CELL" not in os.environ or os.environ.get("RAY_ADDRESS", "local") != "local":
         raise RuntimeError("this driver starts a Ray of its own, in a cell: do not set env.RAY_ADDRESS")
     context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
-    keeper = context.Process(target=_keep, args=(theirs, ours, cpus, store))
-    keeper.start()
-    theirs.close()
+    pipe, child_pipe = context.Pipe()
+    helper = context.Process(target=_supervise_ray, args=(child_pipe, pipe, cpus, store))
+    helper.start()
+    child_pipe.close()
     try:
         try:
-            os.environ["RAY_ADDRESS"] = address = ours.recv()
+            os.environ["RAY_ADDRESS"] = address = pipe.recv()
         except EOFError:
             raise Failed("the cell's Ray did not start") from None
         yield address
     finally:
         os.environ["RAY_ADDRESS"] = "local"
-        # Said, not left to the closing of the pipe, which forks of this process hold too.
+        # Send a stop message. Forked children hold the pipe open, so closing it would not signal EOF.
         with suppress(OSError):
-            ours.send(None)
-        keeper.join()
-        ours.close()
+            pipe.send(None)
+        helper.join()
+        pipe.close()
 
 
-def _keep(pipe: Connection, other_end: Connection, cpus: int, store: int) -> None:
-    other_end.close()
+def _supervise_ray(pipe: Connection, parent_pipe: Connection, cpus: int, store: int) -> None:
+    """The helper process: start Ray, wait for the stop message, and remove what Ray leaves behind."""
+    parent_pipe.close()
     processes.become_subreaper()
     segments: set[int] = set()
     try:
-        pipe.send(_start(cpus, store))
-        while not pipe.poll(_LOOK_SECONDS):
-            segments |= _segments()
+        pipe.send(_start_ray(cpus, store))
+        while not pipe.poll(_POLL_SECONDS):
+            segments |= _engine_segments()
             processes.reap_children()
     except BaseException:
         logging.exception("Cannot run Ray")
     finally:
-        segments |= _segments()
+        segments |= _engine_segments()
         processes.kill_descendants()
         processes.reap_children()
         for name, inode in processes.shared_memory_files().items():
@@ -90,7 +91,7 @@ def _keep(pipe: Connection, other_end: Connection, cpus: int, store: int) -> Non
         os._exit(0)
 
 
-def _start(cpus: int, store: int) -> str:
+def _start_ray(cpus: int, store: int) -> str:
     os.environ.update({**VARIABLES, **os.environ})
     import ray
 
@@ -110,7 +111,7 @@ def _start(cpus: int, store: int) -> str:
     return str(context.address_info["gcs_address"])
 
 
-def _segments() -> set[int]:
+def _engine_segments() -> set[int]:
     """Return the inodes of the engines' shared memory."""
     pids = [process.pid for process in processes.live_descendants()]
-    return {inode for _, inode in processes.mapped_shared_memory(pids, _SEGMENT)}
+    return {inode for _, inode in processes.mapped_shared_memory(pids, _SEGMENT_PATTERN)}

@@ -15,30 +15,32 @@ Arguments = argparse.Namespace
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises ConfigError, with a hint, where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         hint = f"see {self.prog} --help"
         if (unknown := message.removeprefix("unrecognized arguments: ")) != message and unknown[0] == "-":
-            from matrixrun.cli.hints import for_flag
+            from matrixrun.cli.hints import unknown_flag_hint
 
-            hint = for_flag(unknown.split()[0], self._option_string_actions)
+            hint = unknown_flag_hint(unknown.split()[0], self._option_string_actions)
         # Before Python 3.12, argparse lists an optional positional among the required ones.
         message = message.removesuffix(", OVERRIDE")
         raise ConfigError(self.prog.removeprefix("matrixrun "), message, hint)
 
 
 def build_parser(name: str) -> Parser:
-    """The arguments that it parses hold the command's `execute`."""
+    """Return a command's parser. The parsed arguments include the command's `execute` function."""
     command = importlib.import_module(f"matrixrun.cli.{name}")
     parser = Parser(prog=f"matrixrun {name}", description=COMMANDS[name], allow_abbrev=False)
     parser.set_defaults(execute=command.execute)
-    command.declare(parser)
+    command.add_arguments(parser)
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="log what the runner and the nodes do, on stderr"
     )
     return parser
 
 
-def declare_config_dir(parser: Parser) -> None:
+def add_config_dir(parser: Parser) -> None:
     parser.add_argument(
         "--config-dir",
         "-cd",
@@ -50,7 +52,7 @@ def declare_config_dir(parser: Parser) -> None:
     )
 
 
-def declare_selection(parser: Parser) -> None:
+def add_selection(parser: Parser) -> None:
     add = parser.add_argument
     add(
         "overrides",
@@ -67,18 +69,18 @@ def declare_selection(parser: Parser) -> None:
         help="pick cells: 'parallel.tp>=2,model=llava*'",
     )
     add("--cell", action="append", default=[], metavar="ID", help="pick the cell with this id")
-    declare_config_dir(parser)
+    add_config_dir(parser)
 
 
-def declare_json(parser: Parser) -> None:
+def add_json_flag(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def declare_run_folder(parser: Parser) -> None:
+def add_run_folder(parser: Parser) -> None:
     parser.add_argument("folder", metavar="RUN_DIR", help="a run's folder, such as reports/latest")
 
 
-def selection_of(arguments: Arguments) -> "RunRequest":
+def make_request(arguments: Arguments) -> "RunRequest":
     from matrixrun.runner.request import RunRequest
 
     return RunRequest(

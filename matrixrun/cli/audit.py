@@ -2,23 +2,23 @@
 
 import sys
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_json, declare_selection, selection_of
-from matrixrun.cli.output import print_json, say
+from matrixrun.cli.arguments import Arguments, Parser, add_json_flag, add_selection, make_request
+from matrixrun.cli.output import print_json, print_text
 from matrixrun.core.errors import ExitCode
 
 
-def declare(parser: Parser) -> None:
-    declare_selection(parser)
-    declare_json(parser)
+def add_arguments(parser: Parser) -> None:
+    add_selection(parser)
+    add_json_flag(parser)
 
 
 def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.triage.known_issues.audit import audit
     from matrixrun.triage.known_issues.audit_report import to_json, to_text
 
-    result = audit(selection_of(arguments), sys.stderr)
+    result = audit(make_request(arguments), sys.stderr)
     if arguments.json:
         print_json(to_json(result.findings))
     else:
-        say(f"\n{to_text(result.findings, result.folder)}")
+        print_text(f"\n{to_text(result.findings, result.folder)}")
     return result.exit_code

@@ -1,4 +1,4 @@
-"""The commands. Each is the module of its name here, with `declare(parser)` and `execute(arguments)`."""
+"""The list of commands. Each is a module in this folder, with `add_arguments` and `execute`."""
 
 import itertools
 from pathlib import Path
@@ -15,7 +15,7 @@ COMMANDS = {
     "audit": "Test whether each rule is still needed.",
     "shrink": "Reduce a red cell to the smallest config that fails the same way.",
     "init": "Write a small suite to start from.",
-    "doctor": "Say what this machine has, and what to do about what it lacks.",
+    "doctor": "Check this machine, and advise on what it lacks.",
     "schema": "Print the JSON Schema of suites or of rule files, for editors.",
     "completion": "Print a completion script for bash, zsh or fish.",
 }
@@ -23,8 +23,8 @@ COMMANDS = {
 FLAGS_WITH_VALUE = {"--only", "--cell", "--cfg", "-c", "--config-dir", "-cd", "--into", "--compare"}
 
 
-def config_dirs_in(words: list[str]) -> list[Path]:
-    """For help and completion, whose words need not parse."""
-    given = [after for flag, after in itertools.pairwise(words) if flag in ("--config-dir", "-cd")]
-    given += [word.partition("=")[2] for word in words if word.startswith("--config-dir=")]
-    return [Path(each) for each in given]
+def find_config_dirs(words: list[str]) -> list[Path]:
+    """Return the values of --config-dir. Help and completion need them from lines that may not parse."""
+    folders = [value for flag, value in itertools.pairwise(words) if flag in ("--config-dir", "-cd")]
+    folders += [word.partition("=")[2] for word in words if word.startswith("--config-dir=")]
+    return [Path(folder) for folder in folders]

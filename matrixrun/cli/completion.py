@@ -1,5 +1,6 @@
-"""`matrixrun completion`. Its scripts ask `matrixrun --complete` each time, so they never go stale."""
+"""`matrixrun completion`: prints a script that calls `matrixrun --complete` for its candidates."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cli.arguments import Arguments, Parser, build_parser
-from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, config_dirs_in
+from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, find_config_dirs
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import ConfigError, ExitCode
@@ -44,11 +45,11 @@ function __matrixrun
 end
 complete -c matrixrun -f -a '(__matrixrun)'""",
 }
-# A shell puts a candidate on the line as it is, so a file's name must not be able to add to the command.
-_PLAIN = re.compile(r"[\w./@+=,~-]+")
+# A shell inserts a candidate unquoted, so one made from a file's name must have no special characters.
+_SHELL_SAFE = re.compile(r"[\w./@+=,~-]+")
 
 
-def declare(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("shell", choices=list(_SCRIPTS))
     parser.epilog = (
         'In ~/.bashrc: eval "$(matrixrun completion bash)", and likewise in ~/.zshrc.'
@@ -62,61 +63,60 @@ def execute(arguments: Arguments) -> ExitCode:
 
 
 def complete(line: str, tail: str | None = None) -> list[str]:
-    """The ways to finish the line's last word. Bash replaces only a `tail` of it: what follows `=`."""
+    """Return the completions of the line's last word. Bash replaces only `tail`, the part after `=`."""
     try:
-        # The mark keeps an empty last word, and an unclosed quote means that there is nothing to offer.
-        *before, marked = shlex.split(f"{line}\0")[1:]
+        # The NUL preserves an empty last word. An unclosed quote raises ValueError.
+        *previous, marked = shlex.split(f"{line}\0")[1:]
         word = marked[:-1]
-        found = {each for each in _candidates(before, word) if each.startswith(word)}
+        matches = {candidate for candidate in _candidates(previous, word) if candidate.startswith(word)}
     except (ValueError, ConfigError):
         return []
-    kept = 0 if tail is None else len(word.removesuffix(tail))
-    return sorted(each[kept:] for each in found if _PLAIN.fullmatch(each))
+    start = 0 if tail is None else len(word.removesuffix(tail))
+    return sorted(match[start:] for match in matches if _SHELL_SAFE.fullmatch(match))
 
 
-def _candidates(before: list[str], word: str) -> Iterator[str]:
-    bare = (each for flag, each in zip(["", *before], before, strict=False) if flag not in FLAGS_WITH_VALUE)
-    command = next((each for each in bare if each in COMMANDS), None)
+def _candidates(previous: list[str], word: str) -> Iterator[str]:
+    pairs = itertools.pairwise(["", *previous])
+    command = next((name for flag, name in pairs if name in COMMANDS and flag not in FLAGS_WITH_VALUE), None)
     actions = build_parser(command or "run")._actions
     flags = {flag: action for action in actions for flag in action.option_strings}
-    if before and before[-1] in flags and flags[before[-1]].nargs != 0:
-        if before[-1] == "--only":
-            yield from _overrides(before, word)
-        yield from flags[before[-1]].choices or ()
+    if previous and previous[-1] in flags and flags[previous[-1]].nargs != 0:
+        if previous[-1] == "--only":
+            yield from _override_candidates(previous, word)
+        yield from flags[previous[-1]].choices or ()
         return
     if word.startswith("-"):
-        yield from [*flags, *([] if before else ["--version"])]
+        yield from [*flags, *([] if previous else ["--version"])]
         return
     if command is None:
         yield from COMMANDS
     positionals = [action for action in actions if not action.option_strings]
-    if positionals and command and command == before[-1] and positionals[0].dest != "overrides":
+    if positionals and command and command == previous[-1] and positionals[0].dest != "overrides":
         yield from positionals[0].choices or ()
     elif any(action.dest == "overrides" for action in positionals):
-        yield from _overrides(before, word)
+        yield from _override_candidates(previous, word)
 
 
-def _overrides(before: list[str], word: str) -> Iterator[str]:
-    options = list_options([folder.expanduser() for folder in config_dirs_in(before)], Path.cwd())
+def _override_candidates(previous: list[str], word: str) -> Iterator[str]:
+    options = list_options([folder.expanduser() for folder in find_config_dirs(previous)], Path.cwd())
     written, equals, values = word.partition("=")
     name = written.lstrip("+~")
     if equals:
         done = values[: values.rfind(",") + 1]
         known = options.get(name) or (_choices(keys.KEYS[name].type.schema) if name in keys.KEYS else ())
-        yield from (f"{written}={done}{each}" for each in known if each not in done.split(","))
+        yield from (f"{written}={done}{value}" for value in known if value not in done.split(","))
         return
     names = [f"{group}=" for group in ("suite", *keys.GROUPS)]
     names += [f"{key.stem}{'.' if key.is_open else '='}" for key in keys.KEYS.values()]
-    for each in names:
+    for full_name in names:
         # One level at a time keeps the list short.
-        dot = each.find(".", len(name))
-        yield written.removesuffix(name) + (each if dot < 0 else each[: dot + 1])
+        dot = full_name.find(".", len(name))
+        yield written.removesuffix(name) + (full_name if dot < 0 else full_name[: dot + 1])
 
 
 def _choices(schema: Mapping[str, Any]) -> list[str]:
-    own = (
-        ["true", "false"]
-        if schema.get("type") == "boolean"
-        else schema.get("enum", schema.get("examples", []))
-    )
-    return [*own, *(each for inner in schema.get("anyOf", ()) for each in _choices(inner))]
+    """Return the values that a JSON Schema lists or suggests."""
+    if schema.get("type") == "boolean":
+        return ["true", "false"]
+    nested = [value for alternative in schema.get("anyOf", ()) for value in _choices(alternative)]
+    return [*schema.get("enum", schema.get("examples", [])), *nested]

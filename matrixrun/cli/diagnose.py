@@ -5,19 +5,19 @@ from io import BufferedReader
 from pathlib import Path
 from typing import cast
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_config_dir, declare_json
+from matrixrun.cli.arguments import Arguments, Parser, add_config_dir, add_json_flag
 from matrixrun.cli.log_file import diagnose_log
-from matrixrun.cli.output import print_json, say
+from matrixrun.cli.output import print_json, print_text
 from matrixrun.config.causes import load_causes
 from matrixrun.config.search_path import conf_dirs
 from matrixrun.core.errors import ConfigError, ExitCode
 from matrixrun.diagnose.patterns import ErrorPatterns
 
 
-def declare(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("log", metavar="LOG", help="a file, which may be gzipped; - is standard input")
-    declare_json(parser)
-    declare_config_dir(parser)
+    add_json_flag(parser)
+    add_config_dir(parser)
 
 
 def execute(arguments: Arguments) -> ExitCode:
@@ -30,10 +30,10 @@ def execute(arguments: Arguments) -> ExitCode:
     if arguments.json:
         print_json({"cause": cause and vars(cause)})
     elif cause is None:
-        say("No cause: the log shows no failure.")
+        print_text("No cause: the log shows no failure.")
     else:
         fields = {"kind": cause.kind, "line": cause.line, "code": cause.code}
         heading = f"{cause.type}: {cause.message}" if cause.message else cause.type
         rows = [f"  {name}  {value}" for name, value in fields.items() if value]
-        say("\n".join([heading.replace("\n", "\n  | "), *rows]))
+        print_text("\n".join([heading.replace("\n", "\n  | "), *rows]))
     return ExitCode.OK

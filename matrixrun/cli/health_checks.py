@@ -1,4 +1,4 @@
-"""What this machine has for matrixrun, found by trying it, and what to do about what it lacks."""
+"""The checks of `matrixrun doctor`. Each tries something that a run needs, and gives advice if it fails."""
 
 import concurrent.futures
 import contextlib
@@ -32,12 +32,12 @@ from matrixrun.node.janitor import Janitor
 from matrixrun.node.stacks import dump_stacks
 from matrixrun.node.versions import installed_versions
 
-_IDLE_GPU_HOLDS = 512 * 2**20
+_MAX_IDLE_GPU_BYTES = 512 * 2**20
 _MIN_SHARED_MEMORY = 2**30
 _MIN_DISK = 10 * 2**30
-_HUB_SECONDS = 5
+_HUB_TIMEOUT = 5
 _PUBLIC_FILE = "/HuggingFaceTB/SmolVLM-256M-Instruct/resolve/main/config.json"
-# In a process of its own, since a private /dev/shm cannot be given back.
+# This runs in a subprocess, because a process cannot undo the switch to a private /dev/shm.
 _TRY_PRIVATE_SHM = """
 import os
 from matrixrun.node.shared_memory import SharedMemory
@@ -49,63 +49,63 @@ raise SystemExit(os.stat("/dev/shm").st_dev == shared)
 
 @dataclass(frozen=True)
 class HealthCheck:
-    """`warn`: some suites or features will not work. `broken`: no suite will."""
+    """The result of one check."""
 
-    state: Literal["ok", "warn", "broken"]
+    state: Literal["ok", "warn", "broken"]  # With `warn` some suites cannot run, and with `broken` none can.
     text: str
     advice: str | None = None
 
 
 def run_health_checks() -> Iterator[tuple[str, HealthCheck]]:
-    """Each finding with its topic, as soon as it is known."""
+    """Yield each result with its topic, as soon as it is known."""
     machine = LocalMachine.detect()
     topics = {
-        "machine": _host(),
-        "GPUs": gpus(machine),
-        "engines": engines(installed_versions(), has_gpus=bool(machine.cards)),
-        "shared memory": _shared_memory(),
-        "stacks": _stacks(),
-        "disk": _disk(),
-        "compile cache": _compile_cache(),
-        "model hub": _hub(),
-        "Ray": _ray(),
+        "machine": _check_host(),
+        "GPUs": check_gpus(machine),
+        "engines": check_engines(installed_versions(), has_gpus=bool(machine.devices)),
+        "shared memory": _check_shared_memory(),
+        "stacks": _check_stacks(),
+        "disk": _check_disk(),
+        "compile cache": _check_compile_cache(),
+        "model hub": _check_hub(),
+        "Ray": _check_ray(),
     }
-    for topic, findings in topics.items():
+    for topic, checks in topics.items():
         try:
-            yield from ((topic, finding) for finding in findings)
+            yield from ((topic, check) for check in checks)
         except OSError as error:
             yield topic, HealthCheck("warn", f"could not be examined: {error}")
 
 
-def _host() -> Iterator[HealthCheck]:
+def _check_host() -> Iterator[HealthCheck]:
     python = f"Python {sys.version.split()[0]} at {sys.executable}"
     yield HealthCheck("ok", f"matrixrun {matrixrun.__version__} on {python}")
     yield HealthCheck("ok", f"{host.cores():g} cores, {format_size(host.memory())} of memory")
 
 
-def gpus(machine: LocalMachine) -> Iterator[HealthCheck]:
-    if machine.cards is None:
+def check_gpus(machine: LocalMachine) -> Iterator[HealthCheck]:
+    if machine.devices is None:
         advice = (
             "Cells run on the CPU, and those that need a GPU are skipped. If this machine has one,"
             " see that `nvidia-smi` works, and start a container with `--gpus all`."
         )
         yield HealthCheck("warn", "no NVIDIA GPU found", advice)
         return
-    if missing := [id for id in machine.ids or () if id not in machine.cards]:
+    if missing := [id for id in machine.visible_ids or () if id not in machine.devices]:
         text = f"CUDA_VISIBLE_DEVICES names GPUs that are not here: {', '.join(missing)}"
         yield HealthCheck("warn", text, "Correct it: `nvidia-smi -L` lists the ids.")
-    elif not machine.cards:
+    elif not machine.devices:
         yield HealthCheck(
             "warn", "CUDA_VISIBLE_DEVICES hides every GPU", "Unset it, or list the GPUs to use."
         )
-    for id, card in machine.cards.items():
+    for id, card in machine.devices.items():
         gpu, reading = card.gpu, card.read()
         text = f"GPU {id}: {gpu.name}" + (f", {format_size(gpu.memory)}" if gpu.memory else "")
         if reading is None:
             yield HealthCheck(
                 "warn", f"{text}, whose memory is unknown", "To share it, set cluster.gpu_memory."
             )
-        elif reading.used > _IDLE_GPU_HOLDS:
+        elif reading.used > _MAX_IDLE_GPU_BYTES:
             holders = describe_holders(reading.by_pid) or "processes that cannot be seen from here"
             advice = "Cells may have to wait for it. End those, or leave it out of CUDA_VISIBLE_DEVICES."
             yield HealthCheck("warn", f"{text}, {format_size(reading.used)} held by {holders}", advice)
@@ -113,7 +113,7 @@ def gpus(machine: LocalMachine) -> Iterator[HealthCheck]:
             yield HealthCheck("ok", f"{text}, free")
 
 
-def engines(versions: dict[str, str], *, has_gpus: bool) -> Iterator[HealthCheck]:
+def check_engines(versions: dict[str, str], *, has_gpus: bool) -> Iterator[HealthCheck]:
     if found := [
         f"{name} {versions[name]}" for name in ("vllm", "torch", "transformers") if name in versions
     ]:
@@ -137,11 +137,13 @@ def engines(versions: dict[str, str], *, has_gpus: bool) -> Iterator[HealthCheck
         )
 
 
-def _shared_memory() -> Iterator[HealthCheck]:
+def _check_shared_memory() -> Iterator[HealthCheck]:
     usage = shutil.disk_usage("/dev/shm")
     text = f"{format_size(usage.free)} of {format_size(usage.total)} free in /dev/shm"
     if usage.free < _MIN_SHARED_MEMORY:
-        advice = "Ranks talk through it, and may die of SIGBUS. Start a container with `--shm-size=8g`."
+        advice = (
+            "Ranks communicate through it, and may crash with SIGBUS. Start a container with `--shm-size=8g`."
+        )
         yield HealthCheck("warn", text, advice)
     else:
         yield HealthCheck("ok", text)
@@ -155,10 +157,10 @@ def _shared_memory() -> Iterator[HealthCheck]:
         yield HealthCheck("ok", "each attempt gets a private /dev/shm")
 
 
-def _stacks() -> Iterator[HealthCheck]:
+def _check_stacks() -> Iterator[HealthCheck]:
     py_spy = find_tool("py-spy")
-    waiting = [sys.executable, "-c", "import sys; print(flush=True); sys.stdin.read()"]
-    with subprocess.Popen(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+    command = [sys.executable, "-c", "import sys; print(flush=True); sys.stdin.read()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout
         child.stdout.readline()
         _, problem = dump_stacks(list(filter(None, [processes.get_process(child.pid)])), py_spy)
@@ -173,7 +175,7 @@ def _stacks() -> Iterator[HealthCheck]:
         yield HealthCheck("warn", problem, advice)
 
 
-def _disk() -> Iterator[HealthCheck]:
+def _check_disk() -> Iterator[HealthCheck]:
     from huggingface_hub import constants
 
     places = (
@@ -181,7 +183,7 @@ def _disk() -> Iterator[HealthCheck]:
         ("environments and compile caches", cache_folder(os.environ), "MATRIXRUN_CACHE"),
     )
     for what, folder, variable in places:
-        existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         free, advice = shutil.disk_usage(existing).free, f"Point {variable} at another folder."
         if not os.access(existing, os.W_OK):
             yield HealthCheck("warn", f"{folder}, for {what}, is not writable", advice)
@@ -190,22 +192,22 @@ def _disk() -> Iterator[HealthCheck]:
             yield HealthCheck("warn", text, advice) if free < _MIN_DISK else HealthCheck("ok", text)
 
 
-def _compile_cache() -> Iterator[HealthCheck]:
+def _check_compile_cache() -> Iterator[HealthCheck]:
     store = open_store(os.environ, Settings().compile_cache_size)
     entries = store.entries()
     count = "1 entry" if len(entries) == 1 else f"{len(entries):,} entries"
     text = f"{count}, {format_size(sum(entry.size for entry in entries))}, in {store.folder}"
     yield HealthCheck(
-        "ok", text, f"It is held to compile_cache_size, {format_size(store.max_bytes)} by default."
+        "ok", text, f"It is limited to compile_cache_size, {format_size(store.max_bytes)} by default."
     )
 
 
-def _hub() -> Iterator[HealthCheck]:
+def _check_hub() -> Iterator[HealthCheck]:
     from huggingface_hub import constants, get_token
 
     if constants.HF_HUB_OFFLINE:
         yield HealthCheck(
-            "ok", "not asked, since offline mode is on: only downloaded models and folders will load"
+            "ok", "not contacted, since offline mode is on: only downloaded models and folders will load"
         )
         return
     hub = re.sub(r"(?<=://)[^/]*@", "", constants.ENDPOINT)
@@ -214,9 +216,9 @@ def _hub() -> Iterator[HealthCheck]:
     # A socket's timeout does not cover the look-up of a name.
     threading.Thread(target=_ask, args=(hub + _PUBLIC_FILE, answer), daemon=True).start()
     try:
-        status = answer.result(_HUB_SECONDS)
+        status = answer.result(_HUB_TIMEOUT)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        why = getattr(error, "reason", None) or str(error) or f"no answer in {_HUB_SECONDS} s"
+        why = getattr(error, "reason", None) or str(error) or f"no answer in {_HUB_TIMEOUT} s"
         yield HealthCheck("warn", f"{hub} cannot be reached: {why}", advice)
         return
     if status >= http.client.BAD_REQUEST:
@@ -239,7 +241,7 @@ def _ask(url: str, answer: "concurrent.futures.Future[int]") -> None:
         answer.set_exception(error)
 
 
-def _ray() -> Iterator[HealthCheck]:
+def _check_ray() -> Iterator[HealthCheck]:
     name = f"Ray {installed_versions().get('ray', '')}".strip()
     try:
         work = make_work_folder()

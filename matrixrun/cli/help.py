@@ -1,9 +1,9 @@
-"""What `matrixrun --help` prints."""
+"""Builds the text of `matrixrun --help`."""
 
 import textwrap
 from pathlib import Path
 
-from matrixrun.cli.commands import COMMANDS, config_dirs_in
+from matrixrun.cli.commands import COMMANDS, find_config_dirs
 from matrixrun.config.search_path import list_options
 from matrixrun.report.text import escape_ci_commands, printable
 
@@ -26,8 +26,8 @@ _OPTIONS = {
 }
 
 
-def overview(words: list[str]) -> str:
-    options = list_options(config_dirs_in(words), Path.cwd())
+def help_text(words: list[str]) -> str:
+    options = list_options(find_config_dirs(words), Path.cwd())
     # No override chooses a file of rules. `matrixrun issues` lists them.
     del options["known_issues"]
     groups = {

@@ -1,34 +1,34 @@
-"""What was probably meant by a word that the command line does not take."""
+"""Suggests corrections for words and flags that the command line does not accept."""
 
 import itertools
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, config_dirs_in
+from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, find_config_dirs
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import spelling_hint
 
 
-def for_bare_word(words: list[str], at: int) -> str:
-    word = words[at]
+def bare_word_hint(words: list[str], index: int) -> str:
+    """Return a hint for a word that is neither a command nor an override."""
+    word = words[index]
     # The word may be either half of `suite example`, `suite = example` or `--suite example`.
-    around = [each for each in words[max(at - 1, 0) : at + 3] if each != "="]
-    for key, value in itertools.pairwise([*around, "VALUE"]):
+    nearby = [other for other in words[max(index - 1, 0) : index + 3] if other != "="]
+    for key, value in itertools.pairwise([*nearby, "VALUE"]):
         if word in (key, value) and (override := _as_override(key.removesuffix("="), value)):
             return f"write {override}"
-    if at and words[at - 1].startswith("--") and "=" not in (flag := words[at - 1]):
-        return (
-            f"it follows {flag}, which is no flag that takes a value; {spelling_hint(flag, FLAGS_WITH_VALUE)}"
-        )
-    for group, names in list_options(config_dirs_in(words), Path.cwd()).items():
+    if index and words[index - 1].startswith("--") and "=" not in (flag := words[index - 1]):
+        suggestion = spelling_hint(flag, FLAGS_WITH_VALUE)
+        return f"it follows {flag}, which is not a flag that takes a value; {suggestion}"
+    for group, names in list_options(find_config_dirs(words), Path.cwd()).items():
         if word in names:
             return f"write {group}={word}"
     return f"{spelling_hint(word, COMMANDS)}\n  matrixrun --help lists the commands and the suites"
 
 
-def for_flag(word: str, flags: Iterable[str]) -> str:
+def unknown_flag_hint(word: str, flags: Iterable[str]) -> str:
     flag, _, value = word.partition("=")
     if override := _as_override(flag, value or "VALUE"):
         return f"a key takes no dashes: write {override}"
@@ -36,6 +36,7 @@ def for_flag(word: str, flags: Iterable[str]) -> str:
 
 
 def _as_override(key: str, value: str) -> str | None:
+    """Return KEY=VALUE, quoted for a shell, if `key` is a config key once its dashes are removed."""
     key = key.lstrip("-").replace("-", "_")
     if "=" not in key and (key in ("suite", *keys.GROUPS) or keys.find(key)):
         return shlex.quote(f"{key}={value.removeprefix('=')}")

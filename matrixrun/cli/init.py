@@ -1,10 +1,10 @@
-"""`matrixrun init`."""
+"""`matrixrun init`: writes an example suite, a file of rules and their schemas."""
 
 import os
 from pathlib import Path
 
 from matrixrun.cli.arguments import Arguments, Parser
-from matrixrun.cli.output import say
+from matrixrun.cli.output import print_text
 from matrixrun.cli.schema import KINDS, schema_text
 from matrixrun.config.search_path import SUFFIXES
 from matrixrun.core.errors import ExitCode, RunError
@@ -54,11 +54,11 @@ _RULES = """\
 #   versions: {torch: "<2.8"}
 #   error: failed to get the hash of the compiled graph
 #   kind: compile
-#   strict: false  # A race does not strike every time.
+#   strict: false  # A race does not happen every time.
 """
 
 
-def declare(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.epilog = "It writes into the working folder, and leaves every file that exists as it is."
 
 
@@ -66,13 +66,14 @@ def execute(arguments: Arguments) -> ExitCode:
     files = {"suites/example.yaml": _SUITE, "conf/known_issues/project.yaml": _RULES}
     files |= {f"conf/schema/{kind}.json": schema_text(kind) for kind in KINDS}
     for name, text in files.items():
-        say(_create(Path(name), text))
-    say("\nNext: matrixrun suite=example\nRuns are written to reports/, which git should ignore.")
+        print_text(_create(Path(name), text))
+    print_text("\nNext: matrixrun suite=example\nRuns are written to reports/, which git should ignore.")
     return ExitCode.OK
 
 
 def _create(path: Path, text: str) -> str:
-    # A new example.yaml would hide the user's example.yml as surely as overwriting it.
+    """Write the file unless it exists, and return the line to print."""
+    # A new example.yaml would shadow the user's example.yml.
     spellings = [path.with_suffix(suffix) for suffix in SUFFIXES] if path.suffix in SUFFIXES else [path]
     if existing := next(filter(os.path.lexists, spellings), None):
         return f"kept   {existing}, which exists"

@@ -3,14 +3,14 @@
 import os
 import time
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_json, declare_selection, selection_of
-from matrixrun.cli.output import complain, print_json, say
+from matrixrun.cli.arguments import Arguments, Parser, add_json_flag, add_selection, make_request
+from matrixrun.cli.output import print_error, print_json, print_text
 from matrixrun.core.errors import ExitCode
 
 
-def declare(parser: Parser) -> None:
-    declare_selection(parser)
-    declare_json(parser)
+def add_arguments(parser: Parser) -> None:
+    add_selection(parser)
+    add_json_flag(parser)
     parser.add_argument("--online", action="store_true", help="read each issue's state from GitHub")
 
 
@@ -21,14 +21,14 @@ def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.triage.known_issues.issues import list_rules, to_json, to_text
 
     github = GitHub(os.environ) if arguments.online else None
-    inventory = load_inventory(selection_of(arguments))
+    inventory = load_inventory(make_request(arguments))
     entries = list_rules(inventory, github)
     if github:
         github.save_cache()
     if arguments.json:
         print_json(to_json(entries))
     else:
-        say(to_text(entries, date_from_timestamp(time.time())))
+        print_text(to_text(entries, date_from_timestamp(time.time())))
     for error in inventory.errors:
-        complain(str(error))
+        print_error(str(error))
     return ExitCode.USAGE if inventory.errors else ExitCode.OK

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import matrixrun
 from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE
-from matrixrun.cli.output import complain, say
+from matrixrun.cli.output import print_error, print_text
 from matrixrun.core.errors import ConfigError, ExitCode, RunError
 
 
@@ -16,10 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except ConfigError as error:
-        complain(str(error))
+        print_error(str(error))
         return ExitCode.USAGE
     except RunError as error:
-        complain(str(error))
+        print_error(str(error))
         return ExitCode.BROKEN
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
@@ -30,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         import traceback
 
-        say(traceback.format_exc().rstrip(), sys.stderr)
-        complain("this is a fault in matrixrun itself")
+        print_text(traceback.format_exc().rstrip(), sys.stderr)
+        print_error("this is a fault in matrixrun itself")
         return ExitCode.BROKEN
 
 
@@ -39,7 +39,7 @@ def _dispatch(words: list[str]) -> int:
     if words[:1] == ["--complete"] and words[1:]:
         from matrixrun.cli.completion import complete
 
-        sys.stdout.writelines(f"{each}\n" for each in complete(*words[1:3]))
+        sys.stdout.writelines(f"{candidate}\n" for candidate in complete(*words[1:3]))
         return ExitCode.OK
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
@@ -48,9 +48,9 @@ def _dispatch(words: list[str]) -> int:
         return ExitCode.OK
     name = pop_command(words)
     if name is None and (not words or {"-h", "--help"} & set(words)):
-        from matrixrun.cli.help import overview
+        from matrixrun.cli.help import help_text
 
-        print(overview(words), file=sys.stdout if words else sys.stderr)
+        print(help_text(words), file=sys.stdout if words else sys.stderr)
         return ExitCode.OK if words else ExitCode.USAGE
     from matrixrun.cli.arguments import build_parser
     from matrixrun.cli.verbose import log_to_stderr
@@ -61,12 +61,14 @@ def _dispatch(words: list[str]) -> int:
 
 
 def pop_command(words: list[str]) -> str | None:
-    """Takes out the first bare word, wherever it stands. An override has `=` or starts with `~`."""
-    for at, word in enumerate(words):
-        if word.isidentifier() and not (at and words[at - 1] in FLAGS_WITH_VALUE):
+    """Remove and return the first word that is not a flag, a flag's value or an override."""
+    for index, word in enumerate(words):
+        if word.isidentifier() and not (index and words[index - 1] in FLAGS_WITH_VALUE):
             if word not in COMMANDS:
-                from matrixrun.cli.hints import for_bare_word
+                from matrixrun.cli.hints import bare_word_hint
 
-                raise ConfigError(word, "this is neither a command nor KEY=VALUE", for_bare_word(words, at))
-            return words.pop(at)
+                raise ConfigError(
+                    word, "this is neither a command nor KEY=VALUE", bare_word_hint(words, index)
+                )
+            return words.pop(index)
     return None

@@ -1,4 +1,4 @@
-"""Prints text that may hold anything."""
+"""Prints text and JSON that may contain secrets or control characters."""
 
 import json
 import sys
@@ -16,22 +16,22 @@ def sanitize(text: str) -> str:
     return "\n".join(escape_ci_commands(printable(line)) for line in masked.split("\n"))
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
+def print_text(text: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     print(sanitize(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-def complain(text: str) -> None:
-    say(f"matrixrun: {text}", sys.stderr)
+def print_error(text: str) -> None:
+    print_text(f"matrixrun: {text}", sys.stderr)
 
 
 def publish_summary(folder: Path) -> None:
-    """A summary that CI cannot take is no reason to fail a run."""
+    """Append the run's summary to the CI job's page. A failure is printed, and does not fail the run."""
     from matrixrun.report.markdown import append_step_summary
 
     if problem := append_step_summary(folder):
-        complain(problem)
+        print_error(problem)
 
 
 def print_json(document: Any) -> None:
@@ -40,5 +40,5 @@ def print_json(document: Any) -> None:
     secrets, text = Secrets(sys.argv[1:]), json.dumps(document)
     if any(json.dumps(secret)[1:-1] in text for secret in secrets):
         text = json.dumps(secrets.mask(document))
-    # `##[` is a command to a CI agent anywhere in a line. JSON has another way to write it.
+    # `##[` is a command to a CI agent anywhere in a line. The JSON escape hides it and reads the same.
     print(text.replace("##", "#\\u0023"), flush=True)

@@ -1,16 +1,16 @@
-"""`matrixrun plan`."""
+"""`matrixrun plan`: prints the cells and their schedule, and starts nothing."""
 
 import shutil
 import sys
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_json, declare_selection, selection_of
-from matrixrun.cli.output import print_json, say
+from matrixrun.cli.arguments import Arguments, Parser, add_json_flag, add_selection, make_request
+from matrixrun.cli.output import print_json, print_text
 from matrixrun.core.errors import ExitCode
 
 
-def declare(parser: Parser) -> None:
-    declare_selection(parser)
-    declare_json(parser)
+def add_arguments(parser: Parser) -> None:
+    add_selection(parser)
+    add_json_flag(parser)
 
 
 def execute(arguments: Arguments) -> ExitCode:
@@ -19,10 +19,10 @@ def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.report.text import printable
     from matrixrun.runner.planning import plan_request
 
-    selection = selection_of(arguments)
-    plan = plan_request(selection)
-    if selection.history.problem:
-        say(printable(selection.history.problem), sys.stderr)
+    request = make_request(arguments)
+    plan = plan_request(request)
+    if request.history.problem:
+        print_text(printable(request.history.problem), sys.stderr)
     remarks = [*plan.remarks, *plan.unknowns, *plan.warnings]
     if saving := saving_of_plan(plan.cells, plan.schedule, plan.nodes, plan.settings.cluster):
         remarks.append(saving_text(saving))
@@ -30,13 +30,15 @@ def execute(arguments: Arguments) -> ExitCode:
         advice = {"remarks": remarks, "sharing": saving and saving_json(saving)}
         print_json({**plan_json(plan.cells, plan.skips, plan.schedule), **advice})
         return ExitCode.OK
-    say(
+    print_text(
         plan_text(
             plan.cells, plan.skips, plan.schedule, plan.nodes, plan.notes, shutil.get_terminal_size().columns
         )
     )
     for remark in remarks:
-        say(printable(remark))
+        print_text(printable(remark))
     if plan.settings.cluster.address:
-        say("A plan does not ask cluster.address. Describe it with cluster.nodes, .gpus and .cpus.")
+        print_text(
+            "A plan ignores cluster.address. Describe that cluster with cluster.nodes, .gpus and .cpus."
+        )
     return ExitCode.OK

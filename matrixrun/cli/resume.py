@@ -1,14 +1,14 @@
-"""`matrixrun resume`."""
+"""`matrixrun resume`: runs the cells that a run did not finish."""
 
 import sys
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_run_folder
+from matrixrun.cli.arguments import Arguments, Parser, add_run_folder
 from matrixrun.cli.output import publish_summary
 from matrixrun.core.errors import ExitCode
 
 
-def declare(parser: Parser) -> None:
-    declare_run_folder(parser)
+def add_arguments(parser: Parser) -> None:
+    add_run_folder(parser)
     parser.add_argument(
         "overrides", nargs="*", metavar="OVERRIDE", help="budget, max_failures, cluster.* or a secret"
     )

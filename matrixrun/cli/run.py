@@ -1,14 +1,14 @@
-"""`matrixrun run`."""
+"""`matrixrun run`: runs the selected cells, or prints their configs."""
 
 import sys
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_selection, selection_of
-from matrixrun.cli.output import publish_summary, say
+from matrixrun.cli.arguments import Arguments, Parser, add_selection, make_request
+from matrixrun.cli.output import print_text, publish_summary
 from matrixrun.core.errors import ExitCode
 
 
-def declare(parser: Parser) -> None:
-    declare_selection(parser)
+def add_arguments(parser: Parser) -> None:
+    add_selection(parser)
     parser.add_argument(
         "--cfg", "-c", choices=["job"], help="print each cell's config in place of running it"
     )
@@ -16,15 +16,15 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> ExitCode:
-    selection = selection_of(arguments)
+    request = make_request(arguments)
     if arguments.cfg:
         from matrixrun.report.resolved_config import as_yaml
         from matrixrun.runner.planning import expand_locally, with_workarounds
 
-        say(as_yaml(with_workarounds(*expand_locally(selection)[:2])).rstrip("\n"))
+        print_text(as_yaml(with_workarounds(*expand_locally(request)[:2])).rstrip("\n"))
         return ExitCode.OK
     from matrixrun.runner.execution import run_request
 
-    finished = run_request(selection, sys.stdout)
+    finished = run_request(request, sys.stdout)
     publish_summary(finished.folder)
     return finished.run.exit_code

@@ -1,4 +1,4 @@
-"""`matrixrun schema`."""
+"""`matrixrun schema`: prints the JSON Schema of suites or of rule files."""
 
 import json
 
@@ -8,7 +8,7 @@ from matrixrun.core.errors import ExitCode
 KINDS = ("suite", "rules")
 
 
-def declare(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "kind", nargs="?", default="suite", choices=KINDS, help="a suite (the default), or a file of rules"
     )

@@ -4,14 +4,14 @@ import dataclasses
 import os
 import sys
 
-from matrixrun.cli.arguments import Arguments, Parser, declare_selection, selection_of
-from matrixrun.cli.output import say
+from matrixrun.cli.arguments import Arguments, Parser, add_selection, make_request
+from matrixrun.cli.output import print_text
 from matrixrun.core.errors import ConfigError, ExitCode
 
 
-def declare(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN_DIR [OVERRIDE ...] [--cell ID]\n       %(prog)s OVERRIDE ... [options]"
-    declare_selection(parser)
+    add_selection(parser)
 
 
 def execute(arguments: Arguments) -> ExitCode:
@@ -28,10 +28,10 @@ def execute(arguments: Arguments) -> ExitCode:
             raise ConfigError(
                 "shrink", "--only and --config-dir cannot be used with RUN_DIR", "use --cell ID"
             )
-        return shrink(folder, [word for word in words if word != folder], cell_id, say)
-    selection = dataclasses.replace(selection_of(arguments), overrides=[*words, "history=null"])
-    first = run_request(selection, sys.stderr)
-    return signal_exit_code(first.run) or shrink(str(first.folder), (), cell_id, say)
+        return shrink(folder, [word for word in words if word != folder], cell_id, print_text)
+    request = dataclasses.replace(make_request(arguments), overrides=[*words, "history=null"])
+    first = run_request(request, sys.stderr)
+    return signal_exit_code(first.run) or shrink(str(first.folder), (), cell_id, print_text)
 
 
 def _is_folder(word: str) -> bool:

@@ -1,6 +1,7 @@
-"""The one Ray actor on each node. It travels by value, to nodes that may not have matrixrun.
+"""The Ray actor that runs matrixrun's agent on a node.
 
-So this file imports matrixrun only inside methods, once the code is there, and only matrixrun.node.
+This module is pickled by value, because a node may not have matrixrun installed. It therefore imports
+matrixrun only inside methods, after the code has been unpacked, and only from `matrixrun.node`.
 """
 
 import io
@@ -12,6 +13,8 @@ from typing import Any
 
 
 class NodeActor:
+    """Forwards calls to the agent. A remote node gets `code` and `project` as zip archives."""
+
     def __init__(self, code: bytes | None, log_level: int) -> None:
         self._agent: Any = None
         self._work = ""
@@ -31,24 +34,25 @@ class NodeActor:
         self._logs = LogForwarder(log_level)
 
     def describe(self) -> Any:
-        """The ids that this node's Ray may hand out, if they are limited, and its real GPUs."""
+        """Return the ids in CUDA_VISIBLE_DEVICES, or None if it is unset, and the node's real GPUs."""
         from matrixrun.node.devices import nvidia
 
         ids = nvidia.visible_ids(os.environ)
         return ids, [card.gpu for card in (nvidia.find_gpus(ids) or {}).values()]
 
-    def open(self, setup: Any, project: bytes | None) -> Any:
+    def start_agent(self, setup: Any, project: bytes | None) -> Any:
         from matrixrun.node.agent import Agent
         from matrixrun.node.project_archive import unpack_project
 
         self._agent = Agent(setup if project is None else unpack_project(setup, project, self._work))
         return None if project is None else self.describe()
 
-    def accept(self, orders: Any) -> None:
-        self._agent.accept(orders)
+    def accept(self, requests: Any) -> None:
+        self._agent.accept(requests)
 
-    def collect(self, seconds: float, orders: Any) -> Any:
-        self._agent.accept(orders)
+    def collect(self, seconds: float, requests: Any) -> Any:
+        """Start the given tasks, and return pending messages, waiting up to `seconds`."""
+        self._agent.accept(requests)
         messages = self._agent.collect(seconds)
         return [*self._logs.drain(), *messages]
 
@@ -58,7 +62,7 @@ class NodeActor:
 
 
 def gpu_ids() -> list[str]:
-    """Run as a task inside a lease, this tells which GPUs the lease holds."""
+    """Return the ids of a placement group's GPUs. Run it as a Ray task inside that group."""
     import ray
 
-    return [str(each) for each in ray.get_gpu_ids()]
+    return [str(gpu_id) for gpu_id in ray.get_gpu_ids()]

@@ -1,4 +1,4 @@
-"""The run's actors, one per node: starting them, speaking to them, and noticing their loss."""
+"""Starts one actor on each node, polls it for messages, and detects its loss."""
 
 import logging
 import time
@@ -19,108 +19,125 @@ from matrixrun.core.machine import Node
 from matrixrun.node.log_forwarding import LogMessage
 from matrixrun.node.messages import FilePart, TaskRequest
 
+logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.5
-# Longer than a node waits for the runner, so that its attempts have ended before they run elsewhere.
-_SILENT_FOR = 90.0
+# This exceeds a node's own heartbeat timeout, so its attempts have ended before they are retried elsewhere.
+_RESPONSE_TIMEOUT = 90.0
 MAX_FAILED_STARTS = 3
 
 
 def start_actor(ray_node: str | None, code: bytes | None) -> Any:
     ray.cloudpickle.register_pickle_by_value(actor)
-    where = NodeAffinitySchedulingStrategy(ray_node, soft=False) if ray_node else "DEFAULT"
-    options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": where, "enable_task_events": False}
+    strategy = NodeAffinitySchedulingStrategy(ray_node, soft=False) if ray_node else "DEFAULT"
+    options = {
+        "num_cpus": 0,
+        "max_concurrency": 4,
+        "scheduling_strategy": strategy,
+        "enable_task_events": False,
+    }
     return ray.remote(**options)(actor.NodeActor).remote(code, PACKAGE_LOGGER.getEffectiveLevel())
 
 
 @dataclass
-class _Link:
-    """`describe` makes the node from the answer to `open`. It is None once the node has joined."""
-
+class _Connection:
     name: str
     handle: Any
-    describe: Callable[[Any], Node] | None
-    asked: float
+    make_node: Callable[[Any], Node] | None  # Takes the result of `start_agent`. None once the node joins.
+    last_response: float
 
 
 class ActorPool:
+    """The run's actors by node name. Files that they send are written under `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._links: dict[str, _Link] = {}
-        self._awaited: dict[Any, _Link] = {}
-        # Their next poll is held back a moment, so that it can carry the orders that their news leads to.
-        self._unpolled: dict[str, _Link] = {}
+        self._connections: dict[str, _Connection] = {}
+        self._pending_calls: dict[Any, _Connection] = {}
+        # After a response, the next poll is delayed so that it can carry the dispatcher's new requests.
+        self._unpolled: dict[str, _Connection] = {}
         self.failed_starts: Counter[str] = Counter()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._links
+        return name in self._connections
 
-    def open(self, name: str, handle: Any, opened: Any, describe: Callable[[Any], Node]) -> None:
-        self._awaited[opened] = self._links[name] = _Link(name, handle, describe, time.monotonic())
+    def add(self, name: str, handle: Any, started: Any, make_node: Callable[[Any], Node]) -> None:
+        """Track an actor. Its node joins when `started`, the pending call of `start_agent`, returns."""
+        connection = _Connection(name, handle, make_node, time.monotonic())
+        self._pending_calls[started] = self._connections[name] = connection
 
-    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
-        # An order that cannot be delivered means a dead actor, which the next poll reports.
+    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+        # A request that cannot be delivered means a dead actor, which the next poll reports.
         if node in self._unpolled:
-            self._poll(node, orders)
-        elif link := self._links.get(node):
-            link.handle.accept.remote(orders)
+            self._poll(node, requests)
+        elif connection := self._connections.get(node):
+            connection.handle.accept.remote(requests)
 
     def stop(self) -> None:
-        for link in self._links.values():
-            link.handle.stop.remote()
+        for connection in self._connections.values():
+            connection.handle.stop.remote()
 
     def receive(self, seconds: float) -> list[ClusterEvent]:
         for node in list(self._unpolled):
             self._poll(node, ())
-        if not self._awaited:
+        if not self._pending_calls:
             time.sleep(seconds)
             return []
-        ready, rest = ray.wait(list(self._awaited), timeout=seconds)
+        ready, rest = ray.wait(list(self._pending_calls), timeout=seconds)
         if ready and rest:
             ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-        news = [each for reference in ready for each in self._read(reference)]
-        for link in [link for link in self._links.values() if time.monotonic() - link.asked > _SILENT_FOR]:
-            news.append(self.lose(link.name, f"it has not answered for {_SILENT_FOR:g} s"))
-        return news
-
-    def lose(self, name: str, why: str) -> NodeLost:
-        link = self._links.pop(name)
-        self._unpolled.pop(name, None)
-        self._awaited = {reference: other for reference, other in self._awaited.items() if other is not link}
-        self.failed_starts[name] += link.describe is not None
-        ray.kill(link.handle)
-        return NodeLost(name, why)
-
-    def close(self) -> None:
-        for name in list(self._links):
-            self.lose(name, "the run is over")
-
-    def _poll(self, node: str, orders: Sequence[TaskRequest]) -> None:
-        link = self._unpolled.pop(node)
-        self._awaited[link.handle.collect.remote(_POLL_SECONDS, orders)] = link
-
-    def _read(self, reference: Any) -> list[ClusterEvent]:
-        link = self._awaited.pop(reference)
-        try:
-            answer = ray.get(reference)
-        except ray.exceptions.RayError as error:
-            return [self.lose(link.name, explain(error))]
-        self._unpolled[link.name] = link
-        link.asked = time.monotonic()
-        if describe := link.describe:
-            link.describe = None
-            return [NodeJoined(describe(answer))]
-        events: list[ClusterEvent] = []
-        for message in answer:
-            match message:
-                case FilePart():
-                    self._store(message)
-                case LogMessage():
-                    logging.getLogger(message.logger).log(message.level, "[%s] %s", link.name, message.text)
-                case _:
-                    events.append(NodeMessage(link.name, message))
+        events = [event for ref in ready for event in self._handle_response(ref)]
+        for name, connection in list(self._connections.items()):
+            if time.monotonic() - connection.last_response > _RESPONSE_TIMEOUT:
+                events.append(self.drop(name, f"it has not answered for {_RESPONSE_TIMEOUT:g} s"))
         return events
 
-    def _store(self, part: FilePart) -> None:
+    def drop(self, name: str, reason: str) -> NodeLost:
+        logger.info("Dropped node %s: %s", name, reason)
+        connection = self._connections.pop(name)
+        self._unpolled.pop(name, None)
+        self._pending_calls = {
+            ref: other for ref, other in self._pending_calls.items() if other is not connection
+        }
+        if connection.make_node:
+            self.failed_starts[name] += 1
+        ray.kill(connection.handle)
+        return NodeLost(name, reason)
+
+    def close(self) -> None:
+        for name in list(self._connections):
+            self.drop(name, "the run is over")
+
+    def _poll(self, node: str, requests: Sequence[TaskRequest]) -> None:
+        connection = self._unpolled.pop(node)
+        self._pending_calls[connection.handle.collect.remote(_POLL_SECONDS, requests)] = connection
+
+    def _handle_response(self, ref: Any) -> list[ClusterEvent]:
+        connection = self._pending_calls.pop(ref)
+        try:
+            response = ray.get(ref)
+        except ray.exceptions.RayError as error:
+            return [self.drop(connection.name, summarize_error(error))]
+        self._unpolled[connection.name] = connection
+        connection.last_response = time.monotonic()
+        if make_node := connection.make_node:
+            connection.make_node = None
+            logger.info("Node %s joined", connection.name)
+            return [NodeJoined(make_node(response))]
+        events: list[ClusterEvent] = []
+        for message in response:
+            match message:
+                case FilePart():
+                    self._write_file_part(message)
+                case LogMessage():
+                    logging.getLogger(message.logger).log(
+                        message.level, "[%s] %s", connection.name, message.text
+                    )
+                case _:
+                    events.append(NodeMessage(connection.name, message))
+        return events
+
+    def _write_file_part(self, part: FilePart) -> None:
         path = self._folder / part.path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +147,7 @@ class ActorPool:
             raise RunError(f"cannot write {path}: {error.strerror}") from error
 
 
-def explain(error: Exception) -> str:
-    """Ray's texts run over many lines, of which the last says the most."""
+def summarize_error(error: Exception) -> str:
+    """Return the last line of a Ray error, which holds the cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[-1][:300] if lines else type(error).__name__

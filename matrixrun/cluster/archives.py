@@ -9,12 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.units import format_size
 from matrixrun.node.project_archive import WORKING_FOLDER
 
 MAX_BYTES = 512 * 2**20
-_NEVER_SENT = {".git", "__pycache__", "node_modules"}
+_EXCLUDED_FOLDERS = {".git", "__pycache__", "node_modules"}
 
 
 def pack_code() -> bytes:
@@ -26,21 +27,23 @@ def pack_code() -> bytes:
 
 
 def pack_project(cells: Iterable[Cell], cwd: Path) -> tuple[bytes, dict[str, str]]:
-    """The archive, and where each of the cells' `environment.paths` is in it."""
-    written: set[str] = set()
-    data: set[str] = set()
+    """Return an archive of the user's files, and the path inside it of each of `environment.paths`."""
+    folders: set[str] = set()
+    prompt_files: set[str] = set()
     for cell in cells:
-        paths, rows = cell.config["environment"]["paths"], cell.config["workload"]["data"]
-        written.update(["."] if paths is None else paths)
-        data.update([rows] if isinstance(rows, str) else [])
-    files, places = {}, {}
-    for number, text in enumerate(sorted(written)):
+        config = CellConfig(cell.config)
+        paths, data = config.environment.paths, config.workload.data
+        folders.update(["."] if paths is None else paths)
+        if isinstance(data, str):
+            prompt_files.add(data)
+    files, path_map = {}, {}
+    for number, text in enumerate(sorted(folders)):
         folder = Path(os.path.normpath(cwd / os.path.expanduser(text)))  # noqa: PTH111
         inside = folder.is_relative_to(cwd)
-        places[text] = str(WORKING_FOLDER / folder.relative_to(cwd)) if inside else f"path-{number}"
-        files.update({f"{places[text]}/{path.relative_to(folder)}": path for path in _files_of(folder)})
-    # Rows are sent even if git ignores them: the cell cannot run without.
-    for path in (Path(os.path.normpath(cwd / text)) for text in data):
+        path_map[text] = str(WORKING_FOLDER / folder.relative_to(cwd)) if inside else f"path-{number}"
+        files.update({f"{path_map[text]}/{path.relative_to(folder)}": path for path in _list_files(folder)})
+    # A prompt file is sent even if git ignores it, since the cell cannot run without it.
+    for path in (Path(os.path.normpath(cwd / text)) for text in prompt_files):
         if path.is_file() and path.is_relative_to(cwd):
             files[f"{WORKING_FOLDER}/{path.relative_to(cwd)}"] = path
     sizes = {path: path.stat().st_size for path in files.values()}
@@ -52,18 +55,22 @@ def pack_project(cells: Iterable[Cell], cwd: Path) -> tuple[bytes, dict[str, str
         )
         hint = f"name fewer folders, or have git ignore some; the largest file is {largest}"
         raise ConfigError("environment.paths", problem, hint)
-    return _zip(files), places
+    return _zip(files), path_map
 
 
-def _files_of(folder: Path) -> Iterator[Path]:
+def _list_files(folder: Path) -> Iterator[Path]:
+    """Yield the files to send, without virtual environments, run folders and what git ignores."""
     ignored = _ignored_by_git(folder)
-    for parent, names, entries in os.walk(folder):
-        here = Path(parent)
-        if here != folder and ("pyvenv.cfg" in entries or ("events.jsonl" in entries and "cells" in names)):
-            names.clear()
+    for parent, subfolders, file_names in os.walk(folder):
+        current = Path(parent)
+        is_run_folder = "events.jsonl" in file_names and "cells" in subfolders
+        if current != folder and ("pyvenv.cfg" in file_names or is_run_folder):
+            subfolders.clear()
             continue
-        names[:] = [name for name in names if name not in _NEVER_SENT and here / name not in ignored]
-        yield from (path for name in entries if (path := here / name) not in ignored and path.is_file())
+        subfolders[:] = [
+            name for name in subfolders if name not in _EXCLUDED_FOLDERS and current / name not in ignored
+        ]
+        yield from (path for name in file_names if (path := current / name) not in ignored and path.is_file())
 
 
 def _ignored_by_git(folder: Path) -> set[Path]:

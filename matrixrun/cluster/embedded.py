@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from matrixrun.cluster.interface import Cluster, ClusterEvent, GpusLeased, NodeJoined, NodeLost
+from matrixrun.cluster.interface import BusyGpus, Cluster, ClusterEvent, GpusLeased, NodeJoined, NodeLost
 from matrixrun.cluster.leases import Leases
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.ray_session import private_ray
@@ -23,9 +23,9 @@ from matrixrun.scheduler.demand import Demand
 
 @contextlib.contextmanager
 def embedded_cluster(
-    machine: LocalMachine, nodes: Sequence[Node], setup: NodeSetup, first: Sequence[Config]
+    machine: LocalMachine, nodes: Sequence[Node], setup: NodeSetup, first_configs: Sequence[Config]
 ) -> Iterator[Cluster]:
-    """`first` are the configs that will start first. Their fork servers start now, while Ray does."""
+    """Start a private Ray. The fork servers for `first_configs` start at the same time, to save time."""
     with contextlib.ExitStack() as stack:
         try:
             work = make_work_folder()
@@ -33,27 +33,31 @@ def embedded_cluster(
             raise RunError(f"cannot make a temp folder: {error}") from error
         janitor = stack.enter_context(contextlib.closing(Janitor(work)))
         setups = {node: dataclasses.replace(setup, work=f"{work}/n{i}") for i, node in enumerate(nodes)}
-        for each in setups.values():
-            Path(each.work).mkdir()
-        stack.enter_context(contextlib.closing(prestart_servers(setups[nodes[0]], first)))
+        for node_setup in setups.values():
+            Path(node_setup.work).mkdir()
+        stack.enter_context(contextlib.closing(prestart_servers(setups[nodes[0]], first_configs)))
         stack.enter_context(private_ray(work, janitor))
-        yield stack.enter_context(contextlib.closing(_Embedded(machine, setups)))
+        yield stack.enter_context(contextlib.closing(_EmbeddedCluster(machine, setups)))
 
 
-class _Embedded:
+class _EmbeddedCluster:
+    """Implements `Cluster`. It imports `actor_pool` late, since Ray reads its settings on import."""
+
     def __init__(self, machine: LocalMachine, setups: Mapping[Node, NodeSetup]) -> None:
         from matrixrun.cluster.actor_pool import ActorPool
 
         self._setups = setups
         node, setup = next(iter(setups.items()))
         self._actors = ActorPool(Path(setup.folder or ""))
-        # Nobody else uses this Ray, so the only rivals are other runs on the machine, and only for real GPUs.
-        cards = {gpu: machine.cards[gpu.id].uuid for gpu in node.gpus} if machine.cards else {}
-        rival = "another matrixrun on this machine holds them"
-        self._leases = Leases(lambda width: _Claims(node.name, cards, width), rival) if cards else None
+        # This Ray has no other tenant. Leases are needed only for real GPUs, which other runs may want.
+        uuids = {gpu: machine.devices[gpu.id].uuid for gpu in node.gpus} if machine.devices else {}
+        wait_reason = "another matrixrun on this machine holds them"
+        self._leases = (
+            Leases(lambda width: _GpuLocks(node.name, uuids, width), wait_reason) if uuids else None
+        )
 
-    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
-        self._actors.send(node, orders)
+    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+        self._actors.send(node, requests)
 
     def receive(self, seconds: float) -> list[ClusterEvent]:
         from matrixrun.cluster.actor_pool import MAX_FAILED_STARTS, start_actor
@@ -61,20 +65,23 @@ class _Embedded:
         for node, setup in self._setups.items():
             if node.name not in self._actors:
                 handle = start_actor(None, None)
-                self._actors.open(node.name, handle, handle.open.remote(setup, None), _always(node))
-        news = self._actors.receive(seconds)
-        for each in list(news):
-            if isinstance(each, NodeJoined):
-                self._leases.add_node(each.node) if self._leases else news.append(GpusLeased(each.node))
-            elif isinstance(each, NodeLost):
-                if self._actors.failed_starts[each.name] >= MAX_FAILED_STARTS:
-                    raise RunError(f"the embedded Ray cannot start an actor: {each.why}")
+                self._actors.add(node.name, handle, handle.start_agent.remote(setup, None), _constant(node))
+        events = self._actors.receive(seconds)
+        for event in list(events):
+            if isinstance(event, NodeJoined):
                 if self._leases:
-                    self._leases.drop_node(each.name)
-        return news
+                    self._leases.add_node(event.node)
+                else:
+                    events.append(GpusLeased(event.node))
+            elif isinstance(event, NodeLost):
+                if self._actors.failed_starts[event.name] >= MAX_FAILED_STARTS:
+                    raise RunError(f"the embedded Ray cannot start an actor: {event.reason}")
+                if self._leases:
+                    self._leases.drop_node(event.name)
+        return events
 
-    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
-        return self._leases.adjust(waiting, taken) if self._leases else []
+    def lease(self, waiting: Mapping[Demand, int], busy_gpus: BusyGpus) -> list[ClusterEvent]:
+        return self._leases.adjust(waiting, busy_gpus) if self._leases else []
 
     def stop(self) -> None:
         self._actors.stop()
@@ -84,24 +91,26 @@ class _Embedded:
             self._leases.close()
 
 
-def _always(node: Node) -> Callable[[object], Node]:
-    return lambda answer: node
+def _constant(node: Node) -> Callable[[object], Node]:
+    return lambda response: node
 
 
-class _Claims:
-    def __init__(self, node: str, cards: Mapping[Gpu, str], width: int) -> None:
-        self._node, self._cards, self._width = node, cards, width
+class _GpuLocks:
+    """A lease request that takes a machine-wide lock on each GPU's UUID."""
+
+    def __init__(self, node: str, uuids: Mapping[Gpu, str], width: int) -> None:
+        self._node, self._uuids, self._width = node, uuids, width
         self._held: dict[Gpu, socket.socket] = {}
 
-    def granted(self) -> tuple[str, tuple[Gpu, ...]] | None:
-        for gpu, uuid in self._cards.items():
-            if len(self._held) < self._width and (holder := claim(uuid)):
-                self._held[gpu] = holder
+    def poll(self) -> tuple[str, tuple[Gpu, ...]] | None:
+        for gpu, uuid in self._uuids.items():
+            if len(self._held) < self._width and (lock := claim(uuid)):
+                self._held[gpu] = lock
         if len(self._held) == self._width:
             return self._node, tuple(self._held)
-        self.give_back()
+        self.release()
         return None
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         while self._held:
             self._held.popitem()[1].close()

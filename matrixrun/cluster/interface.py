@@ -1,4 +1,4 @@
-"""What the dispatcher needs of a cluster, and what it hears from one."""
+"""The interface between the dispatcher and a cluster: its methods, and the events that it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,27 +8,30 @@ from matrixrun.core.machine import Node
 from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
 from matrixrun.scheduler.demand import Demand
 
+# Takes a node's name, and returns the ids of its GPUs that are in use or reserved.
+BusyGpus = Callable[[str], set[str]]
+
 
 @dataclass(frozen=True)
 class NodeJoined:
-    """`node` has all that the machine has. Only the GPUs of `GpusLeased` may be used."""
+    """A node is ready for tasks. Its GPUs may be used only after `GpusLeased` lists them."""
 
     node: Node
 
 
 @dataclass(frozen=True)
 class GpusLeased:
-    """`node` has the GPUs that are this run's now."""
+    """The run's leases on a node have changed."""
 
-    node: Node
+    node: Node  # Lists only the GPUs that the run holds now.
 
 
 @dataclass(frozen=True)
 class NodeLost:
-    """Nothing more is heard of its orders, even if they do end."""
+    """A node is gone. No result will arrive for its tasks, even if they finish."""
 
     name: str
-    why: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,16 @@ ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeMessage | ClusterWarning
 
 
 class Cluster(Protocol):
-    def send(self, node: str, orders: Sequence[TaskRequest]) -> None:
-        """Each order is answered by one `TaskResult`, after its processes are gone, or else by `NodeLost`."""
+    """Runs tasks on nodes, and leases their GPUs."""
+
+    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+        """Start tasks. Each gets one `TaskResult` after its processes are gone, unless its node is lost."""
 
     def receive(self, seconds: float) -> list[ClusterEvent]:
-        """Waits at most this long."""
+        """Return new events, waiting up to `seconds` for the first."""
 
-    def lease(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
-        """Get GPUs for what waits, and give back idle ones. `taken` names a node's GPUs that are not idle."""
+    def lease(self, waiting: Mapping[Demand, int], busy_gpus: BusyGpus) -> list[ClusterEvent]:
+        """Request GPUs for the waiting cells, which are counted by demand, and release idle GPUs."""
 
     def stop(self) -> None:
-        """End all orders. Each is still answered."""
+        """Interrupt all tasks. Each still gets its result."""

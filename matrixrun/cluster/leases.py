@@ -1,47 +1,52 @@
-"""Takes whole GPUs when cells wait for them, and gives back those that idle."""
+"""Leases whole GPUs while cells wait for them, and releases those that are idle."""
 
 import dataclasses
+import logging
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from matrixrun.cluster.interface import ClusterEvent, ClusterWarning, GpusLeased
+from matrixrun.cluster.interface import BusyGpus, ClusterEvent, ClusterWarning, GpusLeased
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.scheduler.demand import Demand, why_no_room
 
-_IDLE_FOR = 2.0
-_REMARK_AFTER = 3.0
-_MAX_REQUESTS = 16
+logger = logging.getLogger(__name__)
+
+_IDLE_TIMEOUT = 2.0
+_WARN_AFTER = 3.0
+_MAX_PENDING_PER_WIDTH = 16
 
 
 class LeaseRequest(Protocol):
-    """For several GPUs of one node, all at once, so that two runs cannot each hold half of what they need."""
+    """A request for several GPUs of one node. It gets all or none, so that two runs cannot deadlock."""
 
-    def granted(self) -> tuple[str, tuple[Gpu, ...]] | None:
-        """The node's name and the GPUs, once they are had. Never waits."""
+    def poll(self) -> tuple[str, tuple[Gpu, ...]] | None:
+        """Return the node's name and the GPUs if the request has been granted. Does not block."""
 
-    def give_back(self) -> None:
-        """Whether or not it was granted."""
+    def release(self) -> None:
+        """Release the GPUs, or cancel the request if it is still pending."""
 
 
 @dataclass
 class _Lease:
     request: LeaseRequest
     gpus: tuple[Gpu, ...]
-    used: float
+    last_used: float
 
 
 class Leases:
-    """`rival` says who may have the GPUs that do not come."""
+    """The run's leases by node, and its pending requests by width, which is their number of GPUs."""
 
-    def __init__(self, request: Callable[[int], LeaseRequest], rival: str) -> None:
-        self._request, self._rival = request, rival
+    def __init__(self, make_request: Callable[[int], LeaseRequest], wait_reason: str) -> None:
+        self._make_request = make_request
+        self._wait_reason = wait_reason  # The likely cause of a long wait, for the warning.
         self._nodes: dict[str, Node] = {}
         self._held: dict[str, list[_Lease]] = {}
-        self._open: dict[int, list[LeaseRequest]] = {}
-        self._wanting_since: dict[int, float] = {}
+        self._pending: dict[int, list[LeaseRequest]] = {}
+        self._warn_at: dict[int, float] = {}
 
     def add_node(self, node: Node) -> None:
         self._nodes[node.name], self._held[node.name] = node, []
@@ -49,74 +54,82 @@ class Leases:
     def drop_node(self, name: str) -> None:
         self._nodes.pop(name, None)
         for lease in self._held.pop(name, []):
-            lease.request.give_back()
+            lease.request.release()
 
     def close(self) -> None:
-        self._ask(Counter())
+        self._update_requests(Counter())
         for name in list(self._nodes):
             self.drop_node(name)
 
-    def adjust(self, waiting: Mapping[Demand, int], taken: Callable[[str], set[str]]) -> list[ClusterEvent]:
+    def adjust(self, waiting: Mapping[Demand, int], busy_gpus: BusyGpus) -> list[ClusterEvent]:
+        """Release idle leases, and request new ones for the demands that the free GPUs cannot meet."""
         now = time.monotonic()
         demands = {demand: count for demand, count in waiting.items() if demand.gpus}
-        changed = {name for name in self._held if self._give_back_idle(name, demands, taken(name), now)}
-        idle = [self._leased(name, taken(name)) for name in self._held]
+        changed = {name for name in self._held if self._release_idle(name, demands, busy_gpus(name), now)}
+        free = [self._leased_node(name, exclude=busy_gpus(name)) for name in self._held]
         wanted: Counter[int] = Counter()
         for demand, count in demands.items():
-            if why_no_room(demand, idle):
+            if why_no_room(demand, free):
                 wanted[demand.gpus] += count
-        self._ask(wanted)
-        changed |= self._collect(now)
-        return [*(GpusLeased(self._leased(name, set())) for name in changed), *self._remarks(now)]
+        self._update_requests(wanted)
+        changed |= self._collect_granted(now)
+        return [*(GpusLeased(self._leased_node(name)) for name in changed), *self._wait_warnings(now)]
 
-    def _give_back_idle(self, name: str, demands: Mapping[Demand, int], taken: set[str], now: float) -> bool:
-        leases, node = self._held[name], self._leased(name, set())
+    def _release_idle(self, name: str, demands: Iterable[Demand], busy: set[str], now: float) -> bool:
+        leases, node = self._held[name], self._leased_node(name)
         # A GPU is not idle while the packer keeps it free for a wide cell.
-        awaited = any(why_no_room(demand, [node]) is None for demand in demands)
+        needed = any(why_no_room(demand, [node]) is None for demand in demands)
         for lease in leases:
-            if awaited or any(gpu.id in taken for gpu in lease.gpus):
-                lease.used = now
-        idle = [lease for lease in leases if now - lease.used > _IDLE_FOR]
+            if needed or any(gpu.id in busy for gpu in lease.gpus):
+                lease.last_used = now
+        idle = [lease for lease in leases if now - lease.last_used > _IDLE_TIMEOUT]
         for lease in idle:
-            lease.request.give_back()
+            logger.info("Released idle GPUs %s on %s", [gpu.id for gpu in lease.gpus], name)
+            lease.request.release()
             leases.remove(lease)
         return bool(idle)
 
-    def _ask(self, wanted: Counter[int]) -> None:
-        for width in sorted(wanted.keys() | self._open.keys(), reverse=True):
-            requests, count = self._open.pop(width, []), min(wanted[width], _MAX_REQUESTS)
+    def _update_requests(self, wanted: Counter[int]) -> None:
+        """Cancel or add requests, the widest first, until each width has the wanted number."""
+        for width in sorted(wanted.keys() | self._pending.keys(), reverse=True):
+            requests, count = self._pending.pop(width, []), min(wanted[width], _MAX_PENDING_PER_WIDTH)
             for request in requests[count:]:
-                request.give_back()
+                request.release()
+            added = [self._make_request(width) for _ in range(count - len(requests))]
+            if added:
+                logger.debug("Requested %d more leases of width %d", len(added), width)
             if count:
-                self._open[width] = requests[:count] + [
-                    self._request(width) for _ in range(count - len(requests))
-                ]
+                self._pending[width] = requests[:count] + added
 
-    def _collect(self, now: float) -> set[str]:
+    def _collect_granted(self, now: float) -> set[str]:
+        """Turn granted requests into leases, and return the names of their nodes."""
         changed = set()
-        for requests in self._open.values():
+        for requests in self._pending.values():
             for request in list(requests):
-                if (granted := request.granted()) and granted[0] in self._held:
+                if (granted := request.poll()) and granted[0] in self._held:
+                    name, gpus = granted
+                    logger.info("Leased GPUs %s on %s", [gpu.id for gpu in gpus], name)
                     requests.remove(request)
-                    self._held[granted[0]].append(_Lease(request, granted[1], now))
-                    changed.add(granted[0])
+                    self._held[name].append(_Lease(request, gpus, now))
+                    changed.add(name)
         return changed
 
-    def _remarks(self, now: float) -> list[ClusterWarning]:
-        """Speaks once of each wait that this run's own cells do not explain."""
-        most = max((len(self._leased(name, set()).gpus) for name in self._held), default=0)
-        since = self._wanting_since = {w: self._wanting_since.get(w, now) for w in self._open if w > most}
-        late = [width for width, start in since.items() if now - start > _REMARK_AFTER]
-        since.update(dict.fromkeys(late, float("inf")))
-        return [
-            ClusterWarning(
-                f"Waiting for a lease on {width} GPU{'s of one node' * (width > 1)}: {self._rival}."
-            )
-            for width in late
-        ]
+    def _wait_warnings(self, now: float) -> list[ClusterWarning]:
+        """Warn once about each long wait for more GPUs than the run holds on any one node."""
+        max_held = max((len(self._leased_node(name).gpus) for name in self._held), default=0)
+        self._warn_at = {
+            width: self._warn_at.get(width, now + _WARN_AFTER) for width in self._pending if width > max_held
+        }
+        warnings = []
+        for width, deadline in self._warn_at.items():
+            if now > deadline:
+                self._warn_at[width] = math.inf
+                gpus = "1 GPU" if width == 1 else f"{width} GPUs of one node"
+                warnings.append(ClusterWarning(f"Waiting for a lease on {gpus}: {self._wait_reason}."))
+        return warnings
 
-    def _leased(self, name: str, less: set[str]) -> Node:
-        gpus = (gpu for lease in self._held[name] for gpu in lease.gpus if gpu.id not in less)
-        return dataclasses.replace(
-            self._nodes[name], gpus=tuple(sorted(gpus, key=lambda gpu: (len(gpu.id), gpu.id)))
-        )
+    def _leased_node(self, name: str, exclude: Container[str] = ()) -> Node:
+        """Return the node with only the GPUs that the run holds, in numeric order."""
+        gpus = [gpu for lease in self._held[name] for gpu in lease.gpus if gpu.id not in exclude]
+        gpus.sort(key=lambda gpu: (len(gpu.id), gpu.id))
+        return dataclasses.replace(self._nodes[name], gpus=tuple(gpus))

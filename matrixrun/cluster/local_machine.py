@@ -1,4 +1,4 @@
-"""This machine as nodes: what it has, or what `cluster.*` says that it has."""
+"""Describes this machine as nodes, from its hardware and the `cluster.*` settings."""
 
 import os
 import socket
@@ -11,10 +11,10 @@ from matrixrun.node.devices import host, nvidia
 
 @dataclass(frozen=True)
 class LocalMachine:
-    """`cards` are its real GPUs, less those that CUDA_VISIBLE_DEVICES hides; None if it has none at all."""
+    """The GPUs of the machine that the runner is on."""
 
-    ids: list[str] | None
-    cards: dict[str, nvidia.GpuDevice] | None
+    visible_ids: list[str] | None  # From CUDA_VISIBLE_DEVICES. None if that is unset.
+    devices: dict[str, nvidia.GpuDevice] | None  # The visible GPUs by id. None if the machine has no GPU.
 
     @classmethod
     def detect(cls) -> "LocalMachine":
@@ -22,28 +22,30 @@ class LocalMachine:
         return cls(ids, nvidia.find_gpus(ids))
 
     def nodes(self, settings: Settings, *, to_run: bool) -> tuple[Node, ...]:
-        """A plan may be for any hardware. A run uses real GPUs where there are any, and only visible ones."""
+        """Return the nodes to plan for. With `to_run`, the settings cannot add to the real GPUs."""
         cluster = settings.cluster
-        real = [card.gpu for card in (self.cards or {}).values()]
-        # Without hardware, the inherited ids are logical slots, if anything says that GPUs are meant.
-        slots = [Gpu(id=id) for id in self.ids or ()] if self.cards is None else []
+        real = [device.gpu for device in (self.devices or {}).values()]
+        # With no hardware, the visible ids are logical GPUs, which `device=cuda` or `cluster.gpus` uses.
+        logical = [Gpu(id=id) for id in self.visible_ids or ()] if self.devices is None else []
         count = cluster.gpus
         if count is None:
-            count = {"cpu": 0, "cuda": len(real or slots), None: len(real)}[settings.device]
-        gpus = (real or slots)[:count]
-        if not (to_run and (self.cards is not None or slots)) and len(gpus) < count:
+            count = {"cpu": 0, "cuda": len(real or logical), None: len(real)}[settings.device]
+        gpus = (real or logical)[:count]
+        can_simulate = not to_run or (self.devices is None and not logical)
+        if can_simulate and len(gpus) < count:
             gpus = [Gpu(id=str(number), memory=real[0].memory if real else None) for number in range(count)]
         if cluster.gpu_memory:
             gpus = [with_memory(gpu, cluster.gpu_memory, to_run) for gpu in gpus]
-        count = 1 if to_run and real and gpus else cluster.nodes or 1
-        names = [socket.gethostname()] if count == 1 else [f"node-{number}" for number in range(count)]
+        node_count = 1 if to_run and real and gpus else cluster.nodes or 1
+        names = [socket.gethostname()] if node_count == 1 else [f"node-{n}" for n in range(node_count)]
         cpus, memory = cluster.cpus or host.cores(), cluster.memory or host.memory()
         return tuple(Node(name=name, cpus=cpus, memory=memory, gpus=tuple(gpus)) for name in names)
 
 
 def with_memory(gpu: Gpu, memory: int, to_run: bool) -> Gpu:
-    most = min(memory, gpu.memory) if to_run and gpu.memory else memory
-    return Gpu(id=gpu.id, memory=most, name=gpu.name, capability=gpu.capability)
+    """Apply `cluster.gpu_memory`. In a run, it cannot exceed the GPU's real memory."""
+    size = min(memory, gpu.memory) if to_run and gpu.memory else memory
+    return Gpu(id=gpu.id, memory=size, name=gpu.name, capability=gpu.capability)
 
 
 def choose_device(settings: Settings, nodes: tuple[Node, ...]) -> Device:

@@ -103,7 +103,7 @@ def test_gpus_are_listed_with_who_holds_them():
         for id in readings
     }
 
-    absent, free, held, hidden = health_checks.gpus(LocalMachine(["0", "1", "2", "7"], cards))
+    absent, free, held, hidden = health_checks.check_gpus(LocalMachine(["0", "1", "2", "7"], cards))
 
     assert absent.text.endswith("not here: 7")
     assert (free.state, free.text) == ("ok", "GPU 0: L4, 24 GiB, free")
@@ -121,7 +121,7 @@ def test_gpus_are_listed_with_who_holds_them():
     ],
 )
 def test_an_engine_that_does_not_suit_the_machine_gets_advice(versions, has_gpus, advice):
-    findings = health_checks.engines({**versions, "pandas": "2", "pyarrow": "20"}, has_gpus=has_gpus)
+    findings = health_checks.check_engines({**versions, "pandas": "2", "pyarrow": "20"}, has_gpus=has_gpus)
 
     given = [finding.advice for finding in findings if finding.advice]
     assert all(expected in each for expected, each in zip(advice, given, strict=True))
