@@ -1,1 +1,1 @@
-"""Expands suites into cells, and picks among them."""
+"""Expands suites into cells, and selects among them."""

@@ -1,12 +1,13 @@
-"""Builds the cell at one point of a grid.
+"""Builds the cell at one point of a grid, by applying layers of config in order of precedence.
 
-Configs are plain dicts that share all that they have in common, and what the groups and `set` give is
-built once for each choice of groups. That keeps a cell at tens of microseconds and a few kilobytes.
+The order is: defaults, groups, the suite's `set`, `adjust`, the axis values, and the other overrides.
+The first three are merged once for each choice of groups, and configs share every part that they have in
+common. That keeps a cell at tens of microseconds and a few kilobytes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.config import keys
@@ -16,205 +17,236 @@ from matrixrun.config.load import LoadedConfig
 from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
-from matrixrun.matrix.grid import AxisValue, Grid, Product
-from matrixrun.matrix.ids import cell_id
+from matrixrun.matrix.grid import AxisValue, Grid, Product, point_id
 from matrixrun.matrix.pytest_collection import AXIS, Collection
 from matrixrun.matrix.suite_rules import SuiteRules
 
-_NOTHING: Mapping[str, Any] = {}
+_EMPTY: Mapping[str, Any] = {}  # Shared by all cells that have no patches or adjustments.
 
 
 @dataclass(frozen=True, slots=True)
-class _Base:
-    """A config up to and including `set`, for one choice of groups."""
+class _BaseConfig:
+    """The defaults, the groups and the suite's `set`, merged for one choice of groups."""
 
-    groups: Mapping[str, str]
+    groups: Mapping[str, str]  # The chosen option of each group.
     config: Config
-    deferred: tuple[Assignment, ...]
+    deferred: tuple[Assignment, ...]  # The assignments that hold an interpolation.
     layer: Layer
     environ: Mapping[str, str]
 
 
-class _View:
-    """A base with further layers on top, resolved only as far as it is read."""
+class _LayeredConfig:
+    """A base config with further layers on top. An interpolation is resolved only when it is read."""
 
     __slots__ = ("base", "deferred", "resolver")
 
-    def __init__(self, base: _Base, layers: Iterable[Layer], names: Mapping[str, Any]) -> None:
+    def __init__(self, base: _BaseConfig, layers: Iterable[Layer], names: Mapping[str, Any]) -> None:
         config, deferred = base.config, base.deferred
         for layer in layers:
-            for each in layer.values:
-                config = assign_path(config, each.path, each.value)
-                if type(each.value) is Deferred:
-                    deferred += (each,)
+            for assignment in layer.values:
+                config = assign_path(config, assignment.path, assignment.value)
+                if type(assignment.value) is Deferred:
+                    deferred += (assignment,)
         self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names, base.environ)
 
     def value(self, key: str) -> Any:
+        """Return the value that a condition sees for a dotted key."""
         if key in keys.CELL_GROUPS:
             return self.base.groups.get(key)
         return UNKNOWN if key.startswith("gpu.") else self.resolver.get(key)
 
     def value_before_collection(self, key: str) -> Any:
+        """Like `value`, for a pytest cell whose tests have not been listed yet."""
         return UNKNOWN if key == AXIS else self.value(key)
 
-    def resolved(self) -> Config:
-        config = written = self.resolver.config
-        for each in self.deferred:
-            if _at(written, each.path) is each.value:
-                value = self.resolver.resolve(each.value)
-                is_entry = value is None and each.key.startswith(("env.", "environment.packages."))
-                config = assign_path(config, each.path, UNSET if is_entry else value)
-        return config if config["driver"] else {**config, "driver": self.resolver.get("driver")}
+    def resolve(self) -> Config:
+        """Return the finished config, with its interpolations resolved and its driver named."""
+        config = unresolved = self.resolver.config
+        for assignment in self.deferred:
+            # A later layer may have replaced the interpolation.
+            if _get_path(unresolved, assignment.path) is assignment.value:
+                value = self.resolver.resolve(assignment.value)
+                removes_entry = value is None and assignment.key.startswith(("env.", "environment.packages."))
+                config = assign_path(config, assignment.path, UNSET if removes_entry else value)
+        return config if config.get("driver") else {**config, "driver": self.resolver.get("driver")}
 
 
-_Stack = tuple[_View, list[Layer], list[Layer], _View]
+class _PointLayers(NamedTuple):
+    """The layers of one point of the grid, and the configs that they give."""
+
+    adjustments: list[Layer]  # The items of `adjust` whose condition matches.
+    pinned: list[Layer]  # The axis values and the other overrides, which take precedence over `adjust`.
+    unadjusted: _LayeredConfig  # The config that the conditions of `adjust` are tested on.
+    final: _LayeredConfig
+
+    def assignments(self) -> list[Assignment]:
+        """Return all assignments to the cell's keys, with the lowest precedence first."""
+        layers = (self.final.base.layer, *self.adjustments, *self.pinned)
+        return [assignment for layer in layers for assignment in layer.values]
 
 
-class Builder:
-    def __init__(self, grid: Grid, request: LoadedConfig, device: Device, rulebook: SuiteRules) -> None:
+class CellBuilder:
+    """Builds the cells of one grid."""
+
+    def __init__(self, grid: Grid, loaded: LoadedConfig, device: Device, rules: SuiteRules) -> None:
         self.grid = grid
-        self.request = request
-        self.rulebook = rulebook
-        self.collection = Collection(request.repository.cwd)
-        self.defaults: Config = {"device": device}
+        self.base_configs: dict[tuple[Any, ...], _BaseConfig] = {}  # By the choice of groups.
+        self._loaded = loaded
+        self._rules = rules
+        self._collection = Collection(loaded.repository.cwd)
+        self._choices = {**loaded.base.choices, **grid.set.choices}
+        self._defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
-            self.defaults = assign_path(self.defaults, tuple(key.stem.split(".")), key.default)
-        self.choices = {**request.base.choices, **grid.set.choices}
-        self.bases: dict[tuple[Any, ...], _Base] = {}
+            self._defaults = assign_path(self._defaults, key.stem.split("."), key.default)
 
-    def cells(self, steps: Sequence[AxisValue], product: Product) -> list[Cell]:
-        """One, or none if the point is excluded, or one for each test that pytest finds there."""
-        stack = self._stack(steps)
-        view, exclude = stack[-1], self.grid.exclude
-        if driver_traits(view.resolver.get("driver")).collects_tests and view.resolver.get(AXIS) is None:
-            if exclude and not product.included and matches(exclude, view.value_before_collection):
+    def build(self, point: Sequence[AxisValue], product: Product) -> list[Cell]:
+        """Return the point's cell, no cell if it is excluded, or one for each test that pytest collects."""
+        layers = self._layers(point)
+        config = layers.final
+        exclude = () if product.included else self.grid.exclude
+        if driver_traits(config.resolver.get("driver")).collects_tests and config.resolver.get(AXIS) is None:
+            if exclude and matches(exclude, config.value_before_collection):
                 return []
-            tests = self.collection.steps(view.resolved(), self.place(steps, product, "pytest.tests"))
-            return [cell for test in tests for cell in self.cells((*steps, test), product)]
-        if exclude and not product.included and matches(exclude, view.value):
+            tests = self._collection.steps(config.resolve(), self.find_origin(point, product, "pytest.tests"))
+            return [cell for test in tests for cell in self.build((*point, test), product)]
+        if exclude and matches(exclude, config.value):
             return []
-        return [self._cell(steps, product, stack)]
+        return [self._build_cell(point, product, layers)]
 
-    def _cell(self, steps: Sequence[AxisValue], product: Product, stack: _Stack) -> Cell:
-        plain, adjusts, pinned, view = stack
-        names, config = view.resolver.names, view.resolved()
-        identity = cell_id({step.name: step.term for step in steps})
-        changes = (*view.base.layer.rules, *[each for layer in (*adjusts, *pinned) for each in layer.rules])
-        known = [
-            each
-            for each in self.rulebook.under(changes)
-            if each.rule.enabled and matches(each.rule.when, view.value) is not False
+    def find_origin(self, point: Sequence[AxisValue], product: Product, key: str) -> str:
+        """Return the `file:line` or the argument that gave a key its value at this point."""
+        for assignment in reversed(self._layers(point).assignments()):
+            if keys_overlap(assignment.key, key):
+                return assignment.node.where
+        return product.where
+
+    def _build_cell(self, point: Sequence[AxisValue], product: Product, layers: _PointLayers) -> Cell:
+        adjustments, pinned, _, final = layers
+        config = final.resolve()
+        rule_changes = [
+            change for layer in (final.base.layer, *adjustments, *pinned) for change in layer.rules
         ]
-        patches = {
-            each.rule.name: _difference(
-                config, _View(view.base, [*adjusts, each.layer, *pinned], names).resolved()
-            )
-            for each in known
-            if each.rule.action == "workaround"
-        }
-        # A filled cache would hide the fault of compiling that such a rule is about.
-        if any(parsed.rule.kind == "compile" for parsed in known):
-            stated = {value.key for layer in (view.base.layer, *adjusts, *pinned) for value in layer.values}
-            config = config if "compile_cache" in stated else {**config, "compile_cache": "private"}
+        matching = [
+            parsed
+            for parsed in self._rules.with_changes(tuple(rule_changes))
+            if parsed.rule.enabled and matches(parsed.rule.when, final.value) is not False
+        ]
+        patches = {}
+        for parsed in matching:
+            if parsed.rule.action == "workaround":
+                patched = _LayeredConfig(
+                    final.base, [*adjustments, parsed.layer, *pinned], final.resolver.names
+                )
+                patches[parsed.rule.name] = _diff(config, patched.resolve())
+        # A filled cache would hide the compiler fault that such a rule is about.
+        has_compile_rule = any(parsed.rule.kind == "compile" for parsed in matching)
+        if has_compile_rule and all(assignment.key != "compile_cache" for assignment in layers.assignments()):
+            config = {**config, "compile_cache": "private"}
         return Cell(
-            suite=self.grid.source.name,
-            id=identity,
-            axes={step.name: step.label for step in steps},
+            suite=self.grid.suite.name,
+            id=point_id(point),
+            axes={value.name: value.label for value in point},
             config=config,
-            groups=view.base.groups,
-            rules=tuple([each.rule for each in known]),
-            patches=patches or _NOTHING,
-            adjusted=_adjusted(adjusts, plain, view) if adjusts else _NOTHING,
+            groups=final.base.groups,
+            rules=tuple([parsed.rule for parsed in matching]),
+            patches=patches or _EMPTY,
+            adjusted=_adjusted_values(layers) if adjustments else _EMPTY,
             included=product.included,
         )
 
-    def place(self, steps: Sequence[AxisValue], product: Product, key: str) -> str:
-        """Where the key got the value that it has at this point."""
-        _, adjusts, pinned, view = self._stack(steps)
-        written = [each for layer in (view.base.layer, *adjusts, *pinned) for each in layer.values]
-        return next(
-            (each.node.where for each in reversed(written) if keys_overlap(each.key, key)), product.where
-        )
+    def _layers(self, point: Sequence[AxisValue]) -> _PointLayers:
+        names = {value.name: value.label for value in point} | {"suite": self.grid.suite.name}
+        pinned = [*[value.layer for value in point], self.grid.fixed]
+        unadjusted = self._apply(pinned, names)
+        adjustments = [item.layer for item in self.grid.adjust if matches(item.when, unadjusted.value)]
+        final = self._apply([*adjustments, *pinned], names) if adjustments else unadjusted
+        return _PointLayers(adjustments, pinned, unadjusted, final)
 
-    def _stack(self, steps: Sequence[AxisValue]) -> _Stack:
-        """The view that `adjust` is judged on, what it adds, what wins over it, and the view with all."""
-        names = {step.name: step.label for step in steps} | {"suite": self.grid.source.name}
-        pinned = [*[step.layer for step in steps], self.grid.fixed]
-        plain = self._view(pinned, names)
-        adjusts = [each.layer for each in self.grid.adjust if matches(each.when, plain.value)]
-        return plain, adjusts, pinned, self._view([*adjusts, *pinned], names) if adjusts else plain
-
-    def _view(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> _View:
-        choices = self.choices
+    def _apply(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> _LayeredConfig:
+        """Apply the layers to the base config of the groups that they choose."""
+        choices = self._choices
         for layer in layers:
             if layer.choices:
                 choices = {**choices, **layer.choices}
-        chosen = {group: each.value for group, each in choices.items() if group != "cluster"}
-        if Deferred in map(type, chosen.values()):
-            chosen = _View(self._base({}, choices), layers, names).resolver.resolve(chosen)
-        return _View(self._base(chosen, choices), layers, names)
+        options = {group: choice.value for group, choice in choices.items() if group != "cluster"}
+        if Deferred in map(type, options.values()):
+            # An option that is named by an interpolation is resolved in a config that has no groups yet.
+            options = _LayeredConfig(self._base_config({}, choices), layers, names).resolver.resolve(options)
+        return _LayeredConfig(self._base_config(options, choices), layers, names)
 
-    def _base(self, chosen: Mapping[str, str | None], choices: Mapping[str, Assignment]) -> _Base:
-        defaults = self.request.base.choices
-        cleared = [
-            group for group, each in choices.items() if each.value is None and each is not defaults.get(group)
+    def _base_config(
+        self, options: Mapping[str, str | None], choices: Mapping[str, Assignment]
+    ) -> _BaseConfig:
+        defaults, environ = self._loaded.base.choices, self._loaded.environ
+        # A group is open if it is null only by default. Another group's option may then choose for it.
+        open_groups = [
+            group for group, name in options.items() if not name and choices[group] is defaults.get(group)
         ]
-        signature = (*chosen.items(), *cleared)
-        if signature not in self.bases:
-            layers = self._options(chosen, choices)
-            ordered = [layers[group][1] for group in keys.CELL_GROUPS if group in layers]
-            whole = sum([*ordered, self.grid.set], self.request.base)
-            view = _View(_Base({}, self.defaults, (), Layer(), self.request.environ), [whole], {})
-            groups = {group: layers[group][0] for group in keys.CELL_GROUPS if group in layers}
-            self.bases[signature] = _Base(
-                groups, view.resolver.config, view.deferred, whole, self.request.environ
+        cache_key = (*options.items(), *open_groups)
+        if cache_key not in self.base_configs:
+            loaded_options = self._load_options(options, choices, open_groups)
+            groups, layer = {}, self._loaded.base
+            for group in keys.CELL_GROUPS:
+                if group in loaded_options:
+                    groups[group], option_layer = loaded_options[group]
+                    layer += option_layer
+            layer += self.grid.set
+            merged = _LayeredConfig(_BaseConfig({}, self._defaults, (), Layer(), environ), [layer], {})
+            self.base_configs[cache_key] = _BaseConfig(
+                groups, merged.resolver.config, merged.deferred, layer, environ
             )
-        return self.bases[signature]
+        return self.base_configs[cache_key]
 
-    def _options(
-        self, chosen: Mapping[str, str | None], choices: Mapping[str, Assignment]
+    def _load_options(
+        self, options: Mapping[str, str | None], choices: Mapping[str, Assignment], open_groups: Sequence[str]
     ) -> dict[str, tuple[str, Layer]]:
-        """Each group's option, with what it sets. An option may choose for a group that was left open."""
-        base = self.request.base.choices
-        settled = {group for group in chosen if choices[group] is not base.get(group) or chosen[group]}
-        waiting = [(group, name, choices[group].node) for group, name in chosen.items() if name is not None]
-        found = {}
-        for group, name, node in waiting:
-            layer = self.request.repository.option(group, name, node)
-            found[group] = (name, layer)
-            for other, choice in layer.choices.items():
-                if other not in settled and (option := Resolver({}, {}).resolve(choice.value)):
-                    settled.add(other)
-                    waiting.append((other, option, choice.node))
-        return found
+        """Return the name and the layer of each group's option, and of the options that those choose."""
+        decided = set(options).difference(open_groups)
+        queue = [(group, name, choices[group].node) for group, name in options.items() if name is not None]
+        loaded_options = {}
+        for group, name, node in queue:
+            layer = self._loaded.repository.option(group, name, node)
+            loaded_options[group] = (name, layer)
+            for other_group, choice in layer.choices.items():
+                if other_group not in decided and (
+                    option := Resolver({}, {}, self._loaded.environ).resolve(choice.value)
+                ):
+                    decided.add(other_group)
+                    queue.append((other_group, option, choice.node))
+        return loaded_options
 
 
-def _at(config: Any, path: Sequence[str]) -> Any:
+def _get_path(config: Any, path: Sequence[str]) -> Any:
     for part in path:
         config = config.get(part) if type(config) is dict else None
     return config
 
 
-def _adjusted(layers: Sequence[Layer], before: _View, after: _View) -> dict[str, Any]:
+def _adjusted_values(layers: _PointLayers) -> dict[str, Any]:
+    """Return the values that `adjust` changed, by dotted key."""
+    before, after = layers.unadjusted, layers.final
     changed = {}
-    for layer in layers:
+    for layer in layers.adjustments:
         for group in layer.choices:
             if before.value(group) != after.value(group):
                 changed[group] = after.value(group)
-        for each in layer.values:
-            if _at(before.resolver.config, each.path) != (value := _at(after.resolver.config, each.path)):
-                changed[each.key] = after.resolver.resolve(value)
+        for assignment in layer.values:
+            value = _get_path(after.resolver.config, assignment.path)
+            if value != _get_path(before.resolver.config, assignment.path):
+                changed[assignment.key] = after.resolver.resolve(value)
     return changed
 
 
-def _difference(before: Config, after: Config, prefix: str = "") -> dict[str, Any]:
+def _diff(before: Config, after: Config, prefix: str = "") -> dict[str, Any]:
+    """Return the values, by dotted key, that turn `before` into `after`."""
     changed: dict[str, Any] = {}
-    for name, value in after.items():
+    for name, new in after.items():
         old = before.get(name, UNSET)
-        if value is old or (value == old and type(value) is type(old)):
+        if new is old or (new == old and type(new) is type(old)):
             continue
-        if type(value) is type(old) is dict and old.keys() <= value.keys() and "." not in "".join(value):
-            changed |= _difference(old, value, f"{prefix}{name}.")
+        # A dotted key can neither remove an entry nor name one with a dot, so such a mapping is set whole.
+        if type(new) is type(old) is dict and old.keys() <= new.keys() and "." not in "".join(new):
+            changed |= _diff(old, new, f"{prefix}{name}.")
         else:
-            changed[prefix + name] = value
+            changed[prefix + name] = new
     return changed

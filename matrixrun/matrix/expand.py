@@ -1,5 +1,6 @@
-"""From suites and overrides to cells."""
+"""Expands the loaded suites and overrides into cells."""
 
+import logging
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,95 +11,109 @@ from matrixrun.config.layer import is_key, keys_overlap
 from matrixrun.config.load import LoadedConfig
 from matrixrun.config.suite import RawSuite
 from matrixrun.core.cell import Cell, Suite
+from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Device
 from matrixrun.core.when import value_matches
-from matrixrun.matrix.build import Builder
-from matrixrun.matrix.grid import grids
-from matrixrun.matrix.ids import cell_id, format_term
+from matrixrun.matrix.build import CellBuilder
+from matrixrun.matrix.grid import AxisValue, Grid, Product, build_grids, point_id
+from matrixrun.matrix.ids import format_id
 from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Cells come suite by suite and case by case: the product with its last axis fastest, then the rows.
-
-    `left_out` counts the cells that filters, coverage or a shard took away, and `remarks` tell of them.
-    `unread` has the reason for each model whose config could not be read, by the model's id.
-    """
+    """The cells of a run, ordered by suite and case: the product, last axis fastest, then `include` rows."""
 
     suites: tuple[Suite, ...]
     cells: tuple[Cell, ...]
-    remarks: tuple[str, ...] = ()
-    left_out: int = 0
-    unread: Mapping[str, str] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()  # Sentences for the user about the cells that were left out.
+    left_out: int = 0  # The number of cells that filters, coverage or sharding removed.
+    unread: Mapping[str, str] = field(default_factory=dict)  # Why a model's config was not read, by its id.
 
     def subset(self, keys: Container[str], *remarks: str) -> "Matrix":
+        """Return a matrix of only the cells with these keys."""
         cells = tuple(cell for cell in self.cells if cell.key in keys)
         left_out = self.left_out + len(self.cells) - len(cells)
         return replace(self, cells=cells, remarks=(*self.remarks, *remarks), left_out=left_out)
 
 
-def expand(request: LoadedConfig, device: Device) -> Matrix:
-    planned = [(source, grids(source, request)) for source in request.sources]
+def expand(loaded: LoadedConfig, device: Device) -> Matrix:
+    """Build every cell of every loaded suite, for a run on this device."""
+    suite_grids = [(suite, build_grids(suite, loaded)) for suite in loaded.sources]
+    # The size is checked before any cell is built, so that a huge matrix fails at once.
     total = 0
-    for product in (product for _, found in planned for grid in found for product in grid.products):
+    for product in (product for _, grids in suite_grids for grid in grids for product in grid.products):
         total = require_within_limit(product.lengths, product.where, total)
-    suites, cells, builders = [], [], []
-    for source, found in planned:
-        rulebook = SuiteRules(source, request)
-        own = [Builder(grid, request, device, rulebook) for grid in found]
-        cells += _with_baselines(_distinct(own), source)
-        rules = rulebook.all()
-        suites.append(Suite(name=source.name, file=source.file, description=source.description, rules=rules))
-        builders += own
-    _require_deleted(request, builders)
+    suites, cells, all_builders = [], [], []
+    for suite, grids in suite_grids:
+        rules = SuiteRules(suite, loaded)
+        builders = [CellBuilder(grid, loaded, device, rules) for grid in grids]
+        cells += _assign_baselines(_build_distinct_cells(builders), suite)
+        suites.append(
+            Suite(name=suite.name, file=suite.file, description=suite.description, rules=rules.all())
+        )
+        all_builders += builders
+    _require_deleted_keys_exist(loaded, all_builders)
+    logger.debug("expanded %d suites into %d cells for %s", len(suites), len(cells), device)
     return Matrix(tuple(suites), tuple(cells))
 
 
-def find_origin(request: LoadedConfig, cell: Cell, key: str) -> str:
-    """The `file:line` or the argument that gave a cell's key its value, for an error found later."""
-    source = next(source for source in request.sources if source.name == cell.suite)
-    ids = (
-        cell.id,
-        cell_id({name: format_term(name, value) for name, value in cell.axes.items() if name != AXIS}),
-    )
+def find_point(loaded: LoadedConfig, cell: Cell) -> tuple[Grid, Product, tuple[AxisValue, ...]]:
+    """Return the grid, the product and the point that a cell was built from."""
+    suite = next(suite for suite in loaded.sources if suite.name == cell.suite)
+    # A collected pytest test is part of the cell's id, but not of the point's.
+    ids = (cell.id, format_id({name: value for name, value in cell.axes.items() if name != AXIS}))
     return next(
-        Builder(grid, request, cell.config["device"], SuiteRules(source, request)).place(steps, product, key)
-        for grid in grids(source, request)
+        (grid, product, point)
+        for grid in build_grids(suite, loaded)
         for product in grid.products
-        for steps in product
-        if cell_id({step.name: step.term for step in steps}) in ids
+        for point in product
+        if point_id(point) in ids
     )
 
 
-def _require_deleted(request: LoadedConfig, builders: Sequence[Builder]) -> None:
-    """As in Hydra, deleting what nothing sets is a mistake: the name is most likely misspelt."""
-    for override in request.overrides:
+def find_origin(loaded: LoadedConfig, cell: Cell, key: str) -> str:
+    """Return the `file:line` or the argument that gave a cell's key its value. It is slow, and for errors."""
+    grid, product, point = find_point(loaded, cell)
+    builder = CellBuilder(grid, loaded, CellConfig(cell.config).device, SuiteRules(grid.suite, loaded))
+    return builder.find_origin(point, product, key)
+
+
+def _require_deleted_keys_exist(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> None:
+    """Reject `~key` for an entry that nothing sets, as Hydra does, since the name is most likely misspelt."""
+    for override in loaded.overrides:
         key = keys.find(override.key)
         if override.values or key is None or key.stem == override.key:
             continue
-        layers = [base.layer for builder in builders for base in builder.bases.values()]
-        layers += [each.layer for builder in builders for each in builder.grid.adjust]
-        written = {each.key for layer in layers for each in layer.values}
-        for block in (
-            block for source in request.sources for block in (source.block, *source.cases.values())
-        ):
-            written.update(
-                block.axes, (name for row in block.include for name, _ in dotted_items(row.entries("a row")))
-            )
-        if not any(keys_overlap(name, override.key) for name in written):
+        assigned = _assigned_keys(loaded, builders)
+        if not any(keys_overlap(name, override.key) for name in assigned):
             raise ConfigError(
-                override.where, f"nothing sets {override.key}", spelling_hint(override.key, written)
+                override.where, f"nothing sets {override.key}", spelling_hint(override.key, assigned)
             )
 
 
-def _distinct(builders: Iterable[Builder]) -> dict[str, Cell]:
+def _assigned_keys(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> set[str]:
+    """Return the keys that a group, `set`, `adjust`, an axis or a row of `include` assigns."""
+    layers = [base.layer for builder in builders for base in builder.base_configs.values()]
+    layers += [adjustment.layer for builder in builders for adjustment in builder.grid.adjust]
+    assigned = {assignment.key for layer in layers for assignment in layer.values}
+    for suite in loaded.sources:
+        for block in (suite.block, *suite.cases.values()):
+            assigned.update(block.axes)
+            assigned.update(name for row in block.include for name, _ in dotted_items(row.entries("a row")))
+    return assigned
+
+
+def _build_distinct_cells(builders: Iterable[CellBuilder]) -> dict[str, Cell]:
+    """Return a suite's cells by id. A row of `include` that repeats a cell is merged with it."""
     cells: dict[str, Cell] = {}
     for builder in builders:
         for product in builder.grid.products:
-            for cell in (cell for steps in product for cell in builder.cells(steps, product)):
+            for cell in (cell for point in product for cell in builder.build(point, product)):
                 if (first := cells.setdefault(cell.id, cell)) is cell:
                     continue
                 if first.config != cell.config:
@@ -108,41 +123,42 @@ def _distinct(builders: Iterable[Builder]) -> dict[str, Cell]:
     return cells
 
 
-def _with_baselines(cells: dict[str, Cell], source: RawSuite) -> list[Cell]:
-    compared = [cell for cell in cells.values() if cell.config["compare"]]
-    for name in {name for cell in compared for name in cell.config["compare"]}:
-        _require_axis(name, source)
-    # A row may spell out an axis that its sibling leaves at the default, and then their ids differ.
-    at_baseline = {
-        _others(cell): cell.id
-        for cell in reversed(compared)
-        if all(value_matches(name, value, cell.value(name)) for name, value in cell.config["compare"].items())
+def _assign_baselines(cells: dict[str, Cell], suite: RawSuite) -> list[Cell]:
+    """Give each cell that has `compare` the key of its baseline cell, unless it is that cell itself."""
+    compared = [(cell, compare) for cell in cells.values() if (compare := CellConfig(cell.config).compare)]
+    for name in {name for _, compare in compared for name in compare}:
+        _require_comparable(name, suite)
+    # A baseline cell may leave a compared key at its default. Its id then lacks that axis, and so it is
+    # found by its other axes.
+    ids_by_other_axes = {
+        _other_axes(cell, compare): cell.id
+        for cell, compare in reversed(compared)
+        if all(value_matches(name, value, cell.value(name)) for name, value in compare.items())
     }
-    for cell in compared:
-        compare = cell.config["compare"]
-        moved = [name for name in compare if name in cell.axes and not _is_at(cell, name, compare[name])]
-        if moved:
-            axes = {**cell.axes, **{name: compare[name] for name in moved}}
-            sibling = cell_id({name: format_term(name, value) for name, value in axes.items()})
-            if sibling not in cells:
-                sibling = at_baseline.get(_others(cell), sibling)
-            if sibling != cell.id:
-                cells[cell.id] = replace(cell, baseline=f"{cell.suite}:{sibling}")
+    for cell, compare in compared:
+        differing = {
+            name: value
+            for name, value in compare.items()
+            if name in cell.axes and value not in (cell.axes[name], cell.value(name))
+        }
+        if differing:
+            baseline_id = format_id({**cell.axes, **differing})
+            if baseline_id not in cells:
+                baseline_id = ids_by_other_axes.get(_other_axes(cell, compare), baseline_id)
+            if baseline_id != cell.id:
+                cells[cell.id] = replace(cell, baseline=f"{cell.suite}:{baseline_id}")
     return list(cells.values())
 
 
-def _is_at(cell: Cell, name: str, baseline: object) -> bool:
-    return bool(cell.axes[name] == baseline or cell.value(name) == baseline)
+def _other_axes(cell: Cell, compared: Container[str]) -> str:
+    """Return the axes that are not compared, as text, because their values may be unhashable."""
+    return repr(sorted((name, value) for name, value in cell.axes.items() if name not in compared))
 
 
-def _others(cell: Cell) -> str:
-    return repr(sorted(pair for pair in cell.axes.items() if pair[0] not in cell.config["compare"]))
-
-
-def _require_axis(name: str, source: RawSuite) -> None:
-    if is_key(name) or name in source.paired:
+def _require_comparable(name: str, suite: RawSuite) -> None:
+    if is_key(name) or name in suite.paired:
         return
-    layers = [block.set for block in (source.block, *source.cases.values())]
-    places = (each.node.where for layer in layers for each in layer if each.key == f"compare.{name}")
+    assignments = (assignment for block in (suite.block, *suite.cases.values()) for assignment in block.set)
+    places = (assignment.node.where for assignment in assignments if assignment.key == f"compare.{name}")
     problem = f"compare names {name!r}, which is no key and no axis"
-    raise ConfigError(next(places, source.file), problem, spelling_hint(name, [*keys.KEYS, *source.paired]))
+    raise ConfigError(next(places, suite.file), problem, spelling_hint(name, [*keys.KEYS, *suite.paired]))

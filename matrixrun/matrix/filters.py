@@ -1,4 +1,4 @@
-"""Filters, which pick cells and change none."""
+"""Selects cells with `--only` and `--cell`. A filter never changes a cell."""
 
 import difflib
 import json
@@ -16,67 +16,72 @@ from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.ids import format_term
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# A token is one character, or a quoted string that begins where a value may begin.
 _TOKEN = re.compile(rf"(?<![^=,\[{{: ])(?:{_QUOTED})|.", re.DOTALL)
-_TERM = re.compile(r"\s*([\w.-]+)\s*(>=|<=|!=|==|>|<|=)\s*(.*?)\s*", re.DOTALL)
+_CONDITION = re.compile(r"\s*([\w.-]+)\s*(>=|<=|!=|==|>|<|=)\s*(.*?)\s*", re.DOTALL)
+_EQUALITY_OPERATORS = ("=", "==", "!=")
+# difflib would take minutes over 100,000 ids, so a hint compares only the starts of the likeliest ones.
+_MAX_HINT_CANDIDATES, _MAX_HINT_LENGTH = 200, 300
+
+_Predicate = Callable[[Cell], bool]
 
 
 def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
-    """The cells that match any of `only` and are any of `cells`, with their baselines."""
+    """Keep the cells that match any of `only` and are named in `cells`, and their baseline cells."""
     if not only and not cells:
         return matrix
-    picked = list(matrix.cells)
+    selected = list(matrix.cells)
     if cells:
-        named = _named(matrix, cells)
-        picked = [cell for cell in picked if cell.key in named]
+        named = _find_keys(matrix, cells)
+        selected = [cell for cell in selected if cell.key in named]
     if only:
-        filters = [_filter(text, matrix) for text in only]
-        picked = [cell for cell in picked if any(all(test(cell) for test in tests) for tests in filters)]
-        if not picked:
-            given = " ".join(f"--only {shlex.quote(text)}" for text in only)
-            return matrix.subset((), f"{given} leaves no cell. Without it, `matrixrun plan` lists them.")
-    return matrix.subset(with_baselines(picked, matrix))
+        filters = [_parse_filter(text, matrix) for text in only]
+        selected = [cell for cell in selected if any(matches(cell) for matches in filters)]
+        if not selected:
+            flags = " ".join(f"--only {shlex.quote(text)}" for text in only)
+            return matrix.subset((), f"{flags} leaves no cell. Without it, `matrixrun plan` lists them.")
+    return matrix.subset(with_baselines(selected, matrix))
 
 
 def with_baselines(cells: Sequence[Cell], matrix: Matrix) -> set[str]:
-    """The keys of these cells, of their baselines, and of theirs."""
-    picked, by_key = list(cells), {cell.key: cell for cell in matrix.cells}
-    kept = {cell.key for cell in picked}
-    for cell in picked:
+    """Return the keys of these cells and, transitively, of their baseline cells."""
+    queue, by_key = list(cells), {cell.key: cell for cell in matrix.cells}
+    kept = {cell.key for cell in queue}
+    for cell in queue:
         if cell.baseline in by_key and cell.baseline not in kept:
             kept.add(cell.baseline)
-            picked.append(by_key[cell.baseline])
+            queue.append(by_key[cell.baseline])
     return kept
 
 
-def _named(matrix: Matrix, names: Sequence[str]) -> set[str]:
-    known: dict[str, list[str]] = {}
+def _find_keys(matrix: Matrix, names: Sequence[str]) -> set[str]:
+    """Return the keys of the named cells. A name is a key, or an id with its terms in any order."""
+    keys_by_name: dict[str, list[str]] = {}
     for cell in matrix.cells:
         for name in (cell.id, cell.key):
-            known.setdefault(name, []).append(cell.key)
-    found = set()
+            keys_by_name.setdefault(name, []).append(cell.key)
+    cell_keys = set()
     for name in names:
-        terms = [each.strip() for each in _split(name)]
-        spelling = name if name in known else ",".join(sorted(terms, key=lambda each: each.partition("=")[0]))
-        if spelling not in known:
-            raise ConfigError(
-                f"--cell {shlex.quote(name)}", "no cell has this id", _nearest_id(terms, matrix)
-            )
-        found.update(known[spelling])
-    return found
+        terms = [term.strip() for term in _split_at_commas(name)]
+        sorted_name = ",".join(sorted(terms, key=lambda term: term.partition("=")[0]))
+        if not (found := keys_by_name.get(name) or keys_by_name.get(sorted_name)):
+            raise ConfigError(f"--cell {shlex.quote(name)}", "no cell has this id", _id_hint(terms, matrix))
+        cell_keys.update(found)
+    return cell_keys
 
 
-def _nearest_id(terms: Sequence[str], matrix: Matrix) -> str:
+def _id_hint(terms: Sequence[str], matrix: Matrix) -> str:
     if not matrix.cells:
         return "the matrix has no cells"
-    # difflib over 100,000 ids would take minutes, so it only sees those with most terms in common.
-    likely = sorted(matrix.cells, key=lambda cell: -sum(each in cell.key for each in terms))[:200]
-    near = difflib.get_close_matches(",".join(terms)[:300], [cell.id[:300] for cell in likely], n=1, cutoff=0)
-    whole = next(cell.id for cell in likely if cell.id[:300] == near[0])
-    return f"did you mean {shlex.quote(whole)}? To pick by some axes only, use --only"
+    ranked = sorted(matrix.cells, key=lambda cell: -sum(term in cell.key for term in terms))
+    ids = [cell.id for cell in ranked[:_MAX_HINT_CANDIDATES]]
+    starts = [cell_id[:_MAX_HINT_LENGTH] for cell_id in ids]
+    (closest,) = difflib.get_close_matches(",".join(terms)[:_MAX_HINT_LENGTH], starts, n=1, cutoff=0)
+    return f"did you mean {shlex.quote(ids[starts.index(closest)])}? To pick by some axes only, use --only"
 
 
-def _split(text: str) -> list[str]:
-    """At the commas outside quotes and brackets."""
+def _split_at_commas(text: str) -> list[str]:
+    """Split at the commas that are outside quotes and brackets."""
     parts, depth = [""], 0
     for token in _TOKEN.findall(text):
         depth += (token in ("[", "{")) - (token in ("]", "}"))
@@ -87,55 +92,62 @@ def _split(text: str) -> list[str]:
     return parts
 
 
-def _filter(text: str, matrix: Matrix) -> list[Callable[[Cell], bool]]:
+def _parse_filter(text: str, matrix: Matrix) -> _Predicate:
+    """Parse one `--only`, such as `parallel.tp=1,2,model=llava*`. All of its conditions must hold."""
     where = f"--only {shlex.quote(text)}"
-    terms: list[tuple[str, str, list[str]]] = []
-    for part in _split(text):
-        if found := _TERM.fullmatch(part):
-            terms.append((found[1], found[2], [found[3]]))
-        elif terms and terms[-1][1] in ("=", "==", "!="):
-            terms[-1][2].append(part.strip())
+    conditions: list[tuple[str, str, list[str]]] = []  # The key, the operator and the values.
+    for part in _split_at_commas(text):
+        if match := _CONDITION.fullmatch(part):
+            conditions.append((match[1], match[2], [match[3]]))
+        elif conditions and conditions[-1][1] in _EQUALITY_OPERATORS:
+            conditions[-1][2].append(part.strip())
         else:
             hint = "write conditions such as 'parallel.tp>=2,model=llava*', in quotes for the shell"
             raise ConfigError(where, f"{part.strip()!r} is not a condition", hint)
-    return [_test(name, sign, values, matrix, where) for name, sign, values in terms]
+    predicates = [_build_predicate(*condition, matrix, where) for condition in conditions]
+    return lambda cell: all(predicate(cell) for predicate in predicates)
 
 
-def _test(name: str, sign: str, values: list[str], matrix: Matrix, where: str) -> Callable[[Cell], bool]:
+def _build_predicate(name: str, operator: str, values: list[str], matrix: Matrix, where: str) -> _Predicate:
     axes = {axis for cell in matrix.cells for axis in cell.axes}
     if name in HARDWARE_KEYS:
         raise ConfigError(where, f"{name} is not known until a cell is placed")
-    if sign == "=" and re.match(r"[<>]\s*\d", values[0]):
+    if operator == "=" and re.match(r"[<>]\s*\d", values[0]):
         raise ConfigError(where, f"={values[0][0]} is not a comparison", "write >=, <=, > or <")
-    items = [each for value in values if not value.startswith("{") for each in _alternatives(value)]
-    ordered = sign not in ("=", "==", "!=")
-    nodes = [SourceValue(sign + _unquoted(each), where) if ordered else _value(each, where) for each in items]
+    items = [item for value in values if not value.startswith("{") for item in _list_items(value)]
+    if operator in _EQUALITY_OPERATORS:
+        nodes = [_parse_value(item, where) for item in items]
+    else:
+        nodes = [SourceValue(operator + _unquote(item), where) for item in items]
     expected = [read_condition(name, node, axes.__contains__, axes) for node in nodes]
+    # `read_condition` accepts any entry of an open key such as `engine`, and is not called for a mapping.
     key = keys.find(name)
     may_be_misspelt = name not in axes and (not nodes or (key and key.is_open and None not in expected))
     if may_be_misspelt and matrix.cells and all(cell.value(name) is None for cell in matrix.cells):
         raise ConfigError(where, f"no cell has the key {name!r}", spelling_hint(name, axes))
-    spelt = {f"{name}={value}" for value in values if value.startswith(("[", "{", "'", '"'))}
+    # A list, a mapping or a quoted string also matches as it is written in an id.
+    terms = {f"{name}={value}" for value in values if value.startswith(("[", "{", "'", '"'))}
 
-    def test(cell: Cell) -> bool:
-        as_in_id = bool(spelt) and name in cell.axes and format_term(name, cell.axes[name]) in spelt
-        return (as_in_id or value_matches(name, expected, cell.value(name))) != (sign == "!=")
+    def predicate(cell: Cell) -> bool:
+        is_in_id = bool(terms) and name in cell.axes and format_term(name, cell.axes[name]) in terms
+        is_match = is_in_id or value_matches(name, expected, cell.value(name))
+        return not is_match if operator == "!=" else is_match
 
-    return test
+    return predicate
 
 
-def _alternatives(value: str) -> list[str]:
+def _list_items(value: str) -> list[str]:
     is_list = value.startswith("[") and value.endswith("]")
-    return [each.strip() for each in _split(value[1:-1])] if is_list else [value]
+    return [item.strip() for item in _split_at_commas(value[1:-1])] if is_list else [value]
 
 
-def _value(text: str, where: str) -> SourceValue:
+def _parse_value(text: str, where: str) -> SourceValue:
     if re.fullmatch(_QUOTED, text, re.DOTALL):
-        return SourceValue(_unquoted(text), where)
+        return SourceValue(_unquote(text), where)
     return SourceValue(None if text == "null" else Unquoted(text), where, blank=not text)
 
 
-def _unquoted(text: str) -> str:
+def _unquote(text: str) -> str:
     if not re.fullmatch(_QUOTED, text, re.DOTALL):
         return text
     try:

@@ -1,4 +1,4 @@
-"""The points of one case under the command line: the product of its axes, and its rows."""
+"""Lists the points of a suite's case: the product of its axes and its `include` rows, after overrides."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,31 +25,33 @@ from matrixrun.config.value_types import TEXT, check_fields
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.masking import masked_label
 from matrixrun.core.when import is_glob, parse_comparisons
-from matrixrun.matrix.ids import format_term
+from matrixrun.matrix.ids import cell_id, format_term
 
 
 class AxisValue(NamedTuple):
-    """One axis at one value. `term` is its part of an id."""
+    """One value of one axis. A point of the grid is a sequence of these."""
 
-    name: str
-    label: Any
-    term: str
-    layer: Layer
+    name: str  # The name of the axis.
+    label: Any  # The value as `Cell.axes` shows it, with secrets masked.
+    term: str  # The `name=value` part of a cell id.
+    layer: Layer  # What the value sets.
 
 
 @dataclass(frozen=True)
 class Adjustment:
+    """An item of `adjust`: a layer that applies to the cells that match a condition."""
+
     when: When
     layer: Layer
 
 
 @dataclass(frozen=True)
 class Product:
-    """Every combination of one step from each axis. `where` is the row's place, or else the suite's."""
+    """Every combination of one value from each axis. Iterating over it gives the points."""
 
     axes: Sequence[Sequence[AxisValue]]
-    included: bool
-    where: str
+    included: bool  # Whether it comes from a row of `include`, to which `exclude` does not apply.
+    where: str  # The place of that row, or else of the suite.
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -61,169 +63,181 @@ class Product:
 
 @dataclass(frozen=True)
 class Grid:
-    """`fixed` is what the command line sets in every cell without being an axis."""
+    """The points of one case, or of a suite that has no cases, and the settings that they share."""
 
-    source: RawSuite
+    suite: RawSuite
     set: Layer
     adjust: tuple[Adjustment, ...]
     exclude: When
-    fixed: Layer
+    fixed: Layer  # The overrides that are not axes, and so apply to every cell.
     products: tuple[Product, ...]
 
 
-def grids(source: RawSuite, request: LoadedConfig) -> list[Grid]:
-    overrides = {override.key: override for override in request.overrides}
-    chosen = overrides.pop("case", None)
-    if not source.cases:
-        return [_grid(source, None, source.block, overrides, request.repository)]
-    names = list(source.cases)
-    if chosen:
-        known = {name for each in request.sources for name in each.cases}
-        wanted = [_named("case", node, known) for node in chosen.values]
-        if not wanted:
-            raise ConfigError(chosen.where, "the axis case cannot be deleted", "choose cases with case=NAME")
-        names = [name for name in dict.fromkeys(wanted) if name in source.cases]
+def point_id(point: Sequence[AxisValue]) -> str:
+    return cell_id({value.name: value.term for value in point})
+
+
+def build_grids(suite: RawSuite, loaded: LoadedConfig) -> list[Grid]:
+    """Return a grid for each selected case of the suite, or one grid if it has no cases."""
+    overrides = {override.key: override for override in loaded.overrides}
+    case_override = overrides.pop("case", None)
+    if not suite.cases:
+        return [_build_grid(suite, None, suite.block, overrides, loaded.repository)]
+    cases = list(suite.cases)
+    if case_override:
+        known = {case for other in loaded.sources for case in other.cases}
+        selected = [_read_label("case", node, known) for node in case_override.values]
+        if not selected:
+            hint = "choose cases with case=NAME"
+            raise ConfigError(case_override.where, "the axis case cannot be deleted", hint)
+        cases = [case for case in dict.fromkeys(selected) if case in suite.cases]
     return [
-        _grid(source, name, source.block + source.cases[name], overrides, request.repository)
-        for name in names
+        _build_grid(suite, case, suite.block + suite.cases[case], overrides, loaded.repository)
+        for case in cases
     ]
 
 
-def _named(axis: str, node: SourceValue, known: set[str]) -> str:
-    name: str = TEXT.read(node, axis)
-    if name not in known:
-        node.fail(f"the axis {axis} has no value {name!r}", spelling_hint(name, known))
-    return name
+def _read_label(axis: str, node: SourceValue, known: set[str]) -> str:
+    """Read the name of one value of `case` or of a paired axis."""
+    label: str = TEXT.read(node, axis)
+    if label not in known:
+        node.fail(f"the axis {axis} has no value {label!r}", spelling_hint(label, known))
+    return label
 
 
-def _grid(
-    source: RawSuite,
+def _build_grid(
+    suite: RawSuite,
     case: str | None,
     block: Block,
     overrides: Mapping[str, Override],
     repository: ConfigRepository,
 ) -> Grid:
+    where = suite.file or "command line"
     lengths = {name: len(axis.options) for name, axis in block.axes.items()}
-    lengths |= {
-        name: len(each.values) or 1 for name, each in overrides.items() if is_key(name) or name in lengths
-    }
-    require_within_limit(lengths, source.file or "command line")
-    axes, given, fixed = _overridden(source, block, overrides)
-    first = [] if case is None else [[_step("case", Option(case, Layer()))]]
-    steps = {name: [_step(name, option) for option in axis.options] for name, axis in axes.items()}
+    for name, override in overrides.items():
+        if is_key(name) or name in block.axes:
+            lengths[name] = len(override.values) or 1
+    require_within_limit(lengths, where)
+    axes, overridden, fixed = _apply_overrides(suite, block, overrides)
+    case_axis = [] if case is None else [[_axis_value("case", Option(case, Layer()))]]
+    values = {name: [_axis_value(name, option) for option in axis.options] for name, axis in axes.items()}
     products = []
     if block.axes or not block.include:
-        products.append(Product([*first, *steps.values()], False, source.file or "command line"))
+        products.append(Product([*case_axis, *values.values()], included=False, where=where))
     for node in block.include:
-        row = _row(node, source, case, block)
-        if row is not None and not _clash(row, fixed):
-            free = [_left_for(row, name, steps[name]) for name in given]
-            own = [[step] for step in row if step.name not in given]
-            products.append(Product([*first, *own, *free], True, node.where))
-    exclude = _when(SourceValue(list(block.exclude), ""), source, repository)
-    adjust = tuple(_adjustment(node, source, repository) for node in block.adjust)
-    return Grid(source, block.set, adjust, exclude, fixed, tuple(products))
+        row = _read_row(node, suite, case, block)
+        if row is not None and not _conflicts(row, fixed):
+            row_axes = [[value] for value in row if value.name not in overridden]
+            row_axes += [_values_for_row(row, name, values[name]) for name in overridden]
+            products.append(Product([*case_axis, *row_axes], included=True, where=node.where))
+    exclude = _read_suite_condition(SourceValue(list(block.exclude), ""), suite, repository)
+    adjust = tuple(_read_adjustment(node, suite, repository) for node in block.adjust)
+    return Grid(suite, block.set, adjust, exclude, fixed, tuple(products))
 
 
-def _overridden(
-    source: RawSuite, block: Block, overrides: Mapping[str, Override]
+def _apply_overrides(
+    suite: RawSuite, block: Block, overrides: Mapping[str, Override]
 ) -> tuple[dict[str, Axis], list[str], Layer]:
-    """The axes under the overrides, the names of those that the command line gave, and what else it sets."""
-    axes, given, fixed = dict(block.axes), {}, Layer()
-    for name, override in _by_axis(overrides, block).items():
-        if not override.values:
-            inner = [] if name in keys.GROUPS else [key for key in axes if key.startswith(f"{name}.")]
-            axes = {key: axis for key, axis in axes.items() if key not in (name, *inner)}
+    """Return the axes after the overrides, the names of the overridden ones, and the other overrides."""
+    axes, overridden, fixed = dict(block.axes), {}, Layer()
+    for name, override in _flatten_overrides(overrides, block).items():
+        if not override.values:  # `~name` deletes the axis, and any axes inside it.
+            nested = [] if name in keys.GROUPS else [key for key in axes if key.startswith(f"{name}.")]
+            axes = {key: axis for key, axis in axes.items() if key not in (name, *nested)}
             fixed += read_override(override) if is_key(name) else Layer()
-        elif not is_key(name):
+        elif not is_key(name):  # It selects values of a paired axis, which this case may not have.
             if name in axes:
-                labels = [_named(name, node, source.paired[name]) for node in override.values]
+                labels = [_read_label(name, node, suite.paired[name]) for node in override.values]
                 options = tuple(option for option in axes[name].options if option.label in labels)
-                given[name] = replace(axes[name], options=options)
+                overridden[name] = replace(axes[name], options=options)
         elif override.sweep or name in axes:
-            given[name] = Axis(name, read_options(name, override.values), override.where)
+            overridden[name] = Axis(name, read_options(name, override.values), override.where)
         else:
             fixed += read_override(override)
-    axes |= given
-    single = {
-        each.key: Axis(each.key, (Option(None, Layer.from_assignments([each])),), each.node.where)
-        for each in fixed
-    }
-    require_disjoint_axes([*sorted(axes.values(), key=lambda axis: not axis.paired), *single.values()])
-    return axes, list(given), fixed
+    axes |= overridden
+    # Each fixed value is checked as an axis of one value, since it must not overlap an axis either.
+    fixed_axes = {}
+    for assignment in fixed:
+        option = Option(None, Layer.from_assignments([assignment]))
+        fixed_axes[assignment.key] = Axis(assignment.key, (option,), assignment.node.where)
+    require_disjoint_axes([*sorted(axes.values(), key=lambda axis: not axis.paired), *fixed_axes.values()])
+    return axes, list(overridden), fixed
 
 
-def _by_axis(overrides: Mapping[str, Override], block: Block) -> dict[str, Override]:
-    """`parallel={tp:2}` overrides the axis `parallel.tp`."""
-    found = {}
+def _flatten_overrides(overrides: Mapping[str, Override], block: Block) -> dict[str, Override]:
+    """Split mappings into dotted keys, so that `parallel={tp:2}` overrides the axis `parallel.tp`."""
+    flat = {}
     for name, override in overrides.items():
         if override.sweep or not override.values or not is_key(name):
-            found[name] = override
+            flat[name] = override
             continue
         for key, node in flatten({name: override.values[0]}, whole=block.axes).items():
-            found[key] = Override(key, (node,), False, override.where)
-    return found
+            flat[key] = Override(key, (node,), False, override.where)
+    return flat
 
 
-def _step(name: str, option: Option) -> AxisValue:
+def _axis_value(name: str, option: Option) -> AxisValue:
     label = masked_label(name, option.label)
     return AxisValue(name, label, format_term(name, label), option.layer)
 
 
-def _row(node: SourceValue, source: RawSuite, case: str | None, block: Block) -> list[AxisValue] | None:
-    """None if the row is for another case."""
-    steps = []
-    for name, value in flatten(node.entries("a row of include"), whole=block.axes).items():
-        if name == "case" and source.cases:
-            if _named(name, value, set(source.cases)) != case:
+def _read_row(node: SourceValue, suite: RawSuite, case: str | None, block: Block) -> list[AxisValue] | None:
+    """Read a row of `include`. Return None if it is for another case."""
+    row = []
+    for name, entry in flatten(node.entries("a row of include"), whole=block.axes).items():
+        if name == "case" and suite.cases:
+            if _read_label(name, entry, set(suite.cases)) != case:
                 return None
         elif name in block.axes and not is_key(name):
-            steps.append(_step(name, block.axes[name].find_option(value)))
+            row.append(_axis_value(name, block.axes[name].find_option(entry)))
         else:
             if not is_key(name):
-                keys.require(name, value.where, tuple(block.axes))
-            steps.append(_step(name, read_option(name, value)))
-            steps[-1].layer.require_cell_keys("in a row")
-    require_disjoint_axes(Axis(step.name, (Option(step.label, step.layer),), node.where) for step in steps)
-    return steps
+                keys.require(name, entry.where, tuple(block.axes))
+            row.append(_axis_value(name, read_option(name, entry)))
+            row[-1].layer.require_cell_keys("in a row")
+    require_disjoint_axes(Axis(value.name, (Option(value.label, value.layer),), node.where) for value in row)
+    return row
 
 
-def _clash(row: Sequence[AxisValue], layer: Layer) -> bool:
-    """Whether the row sets one of the layer's keys to another value."""
+def _conflicts(row: Sequence[AxisValue], layer: Layer) -> bool:
+    """Return whether the row sets one of the layer's keys to another value."""
     return any(
-        own.written != other.written if own.key == other.key else keys_overlap(own.key, other.key)
-        for other in layer
-        for step in row
-        for own in step.layer
-        if (own.key in keys.GROUPS) == (other.key in keys.GROUPS)
+        in_row.written != in_layer.written
+        if in_row.key == in_layer.key
+        else keys_overlap(in_row.key, in_layer.key)
+        for in_layer in layer
+        for value in row
+        for in_row in value.layer
+        if (in_row.key in keys.GROUPS) == (in_layer.key in keys.GROUPS)
     )
 
 
-def _left_for(row: Sequence[AxisValue], name: str, steps: Sequence[AxisValue]) -> list[AxisValue]:
-    """The values of a command-line axis that a row can take."""
-    if own := next((step for step in row if step.name == name), None):
-        return [step for step in steps if step.term == own.term]
-    return [step for step in steps if not _clash(row, step.layer)]
+def _values_for_row(row: Sequence[AxisValue], name: str, values: Sequence[AxisValue]) -> list[AxisValue]:
+    """Return the values of an overridden axis that agree with the row."""
+    if in_row := next((value for value in row if value.name == name), None):
+        return [value for value in values if value.term == in_row.term]
+    return [value for value in values if not _conflicts(row, value.layer)]
 
 
-def _adjustment(node: SourceValue, source: RawSuite, repository: ConfigRepository) -> Adjustment:
+def _read_adjustment(node: SourceValue, suite: RawSuite, repository: ConfigRepository) -> Adjustment:
     entries = node.entries("an item of adjust")
     check_fields(entries, ("when", "set"), "an item of adjust")
     if "set" not in entries:
         node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
-    when = _when(entries.get("when", SourceValue(None, node.where)), source, repository)
+    when = _read_suite_condition(entries.get("when", SourceValue(None, node.where)), suite, repository)
     return Adjustment(when, read_layer(entries["set"].entries("set")).require_cell_keys("adjusted"))
 
 
-def _when(node: SourceValue, source: RawSuite, repository: ConfigRepository) -> When:
-    """A suite's own conditions must name options and values that exist."""
-    when = read_when(node, source.paired.__contains__)
-    for name, value in (pair for item in node.items() for pair in dotted_items(item.entries("a condition"))):
-        for each in value.items():
-            if not isinstance(each.value, str) or is_glob(each.value) or parse_comparisons(each.value):
-                continue
-            if name in keys.CELL_GROUPS:
-                repository.option(name, str(each.value), each)
-            elif name in source.paired:
-                _named(name, each, source.paired[name])
+def _read_suite_condition(node: SourceValue, suite: RawSuite, repository: ConfigRepository) -> When:
+    """Read a condition of `exclude` or `adjust`. Unlike a rule's, it may name only options that exist."""
+    when = read_when(node, suite.paired.__contains__)
+    for condition in node.items():
+        for name, expected in dotted_items(condition.entries("a condition")):
+            for item in expected.items():
+                if not isinstance(item.value, str) or is_glob(item.value) or parse_comparisons(item.value):
+                    continue
+                if name in keys.CELL_GROUPS:
+                    repository.option(name, str(item.value), item)
+                elif name in suite.paired:
+                    _read_label(name, item, suite.paired[name])
     return when

@@ -1,4 +1,4 @@
-"""A cell's id: its axes as `key=value`, sorted by key, each value as Hydra would take it."""
+"""Formats cell ids. An id is the cell's axes as `key=value` terms in Hydra's grammar, sorted by key."""
 
 import json
 import re
@@ -8,46 +8,55 @@ from typing import Any
 from matrixrun.config.axis import is_text_axis
 from matrixrun.core.cell import digest
 
-NO_AXES = "default"
-# Linux takes 128 KiB in one argument, and `--cell` must take any id.
-MAX_VALUE = 8192
+_ID_WITHOUT_AXES = "default"
+# Linux allows 128 KiB in one argument, and `--cell` must accept any id.
+_MAX_VALUE_LENGTH = 8192
 
 _UNQUOTED = re.compile(r"[\w/:.+$%*@?|-]+", re.ASCII)
+# Hydra reads these as booleans or numbers unless they are quoted.
 _NOT_TEXT = re.compile(
     r"true|false|[-+]?(?:inf|nan|(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:e[-+]?\d+)?)", re.IGNORECASE
 )
 
 
 def cell_id(terms: Mapping[str, str]) -> str:
-    """`terms` holds `format_term(name, value)` by name."""
-    return ",".join([terms[name] for name in sorted(terms)]) or NO_AXES
+    """Join the terms, which are given by the name of their axis."""
+    return ",".join([terms[name] for name in sorted(terms)]) or _ID_WITHOUT_AXES
+
+
+def format_id(axes: Mapping[str, Any]) -> str:
+    """Return the id of a cell with these axis values."""
+    return cell_id({name: format_term(name, value) for name, value in axes.items()})
 
 
 def format_term(name: str, value: Any) -> str:
-    text = _spell(value, is_text_axis(name) if isinstance(value, str) else False)
-    if len(text) > MAX_VALUE:
-        text = _spell(f"{str(value)[:60]}...{digest(value)}", True)
+    """Return `name=value`. A very long value is shortened to its start and a hash."""
+    text = _format_value(value, always_text=isinstance(value, str) and is_text_axis(name))
+    if len(text) > _MAX_VALUE_LENGTH:
+        text = _format_value(f"{str(value)[:60]}...{digest(value)}", always_text=True)
     return f"{name}={text}"
 
 
-def _spell(value: Any, always_text: bool = False) -> str:
+def _format_value(value: Any, always_text: bool = False) -> str:
+    """Format a value as Hydra reads it. With `always_text`, a string such as "1.0" needs no quotes."""
     if isinstance(value, list):
-        return f"[{','.join(map(_spell, value))}]"
+        return "[" + ",".join(map(_format_value, value)) + "]"
     if isinstance(value, dict):
-        return f"{{{','.join(f'{_spell_key(name)}:{_spell(value[name])}' for name in sorted(value))}}}"
+        return (
+            "{" + ",".join(f"{_format_key(key)}:{_format_value(value[key])}" for key in sorted(value)) + "}"
+        )
     if not isinstance(value, str):
         return json.dumps(value)
-    if (
-        _UNQUOTED.fullmatch(value)
-        and value.lower() != "null"
-        and (always_text or not _NOT_TEXT.fullmatch(value))
-    ):
+    reads_as_text = value.lower() != "null" and (always_text or not _NOT_TEXT.fullmatch(value))
+    if reads_as_text and _UNQUOTED.fullmatch(value):
         return value
-    # An id stays on one line, and can be copied from a terminal or an XML file.
+    # JSON's escapes keep an id on one line, so that it can be copied from a terminal or an XML file.
     if not value.isprintable():
         return json.dumps(value)
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), value) + "'"
+    # Hydra escapes a quote, and doubles only the backslashes that come before a quote or at the end.
+    escaped = re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
+    return f"'{escaped}'"
 
 
-def _spell_key(name: str) -> str:
-    return json.dumps(name) if ":" in name else _spell(name, True)
+def _format_key(key: str) -> str:
+    return json.dumps(key) if ":" in key else _format_value(key, always_text=True)

@@ -1,4 +1,4 @@
-"""A suite's rules, as overrides and axes change them."""
+"""Parses a suite's rules, with the changes that overrides and axes make to their fields."""
 
 import functools
 from collections.abc import Sequence
@@ -12,54 +12,59 @@ from matrixrun.core.rule import Rule
 
 
 class SuiteRules:
-    def __init__(self, source: RawSuite, request: LoadedConfig) -> None:
-        self._source = source
-        self._request = request
-        self._read: dict[tuple[Assignment, ...], tuple[ParsedRule, ...]] = {}
+    """The rules of one suite. They are parsed once for each distinct set of changes."""
 
-    def under(self, changes: tuple[Assignment, ...]) -> tuple[ParsedRule, ...]:
-        """The rules with these changes to their fields, in order of precedence."""
-        if changes not in self._read:
-            self._read[changes] = self._rules(changes)
-        return self._read[changes]
+    def __init__(self, suite: RawSuite, loaded: LoadedConfig) -> None:
+        self._suite = suite
+        self._loaded = loaded
+        self._cache: dict[tuple[Assignment, ...], tuple[ParsedRule, ...]] = {}
+
+    def with_changes(self, changes: tuple[Assignment, ...]) -> tuple[ParsedRule, ...]:
+        """Return the rules with these changes to their fields, in order of precedence."""
+        if changes not in self._cache:
+            self._cache[changes] = self._parse(changes)
+        return self._cache[changes]
 
     def all(self) -> tuple[Rule, ...]:
-        """The rules as the whole suite has them, and then any that only some cells were given."""
-        changes = self._request.base.rules + self._source.block.set.rules
-        for override in self._request.overrides:
+        """Return the rules of the whole suite, and then those that only some of the built cells have."""
+        changes = self._loaded.base.rules + self._suite.block.set.rules
+        for override in self._loaded.overrides:
             if override.key.startswith("known_issues") and not override.sweep:
                 changes += read_override(override).rules
-        found = {each.rule.name: each.rule for each in self.under(changes)}
-        for each in (each for known in self._read.values() for each in known):
-            found.setdefault(each.rule.name, each.rule)
-        return tuple(found.values())
+        rules = {parsed.rule.name: parsed.rule for parsed in self.with_changes(changes)}
+        for variant in self._cache.values():
+            for parsed in variant:
+                rules.setdefault(parsed.rule.name, parsed.rule)
+        return tuple(rules.values())
 
-    def _rules(self, changes: Sequence[Assignment]) -> tuple[ParsedRule, ...]:
-        own = {draft.name for draft in self._source.raw_rules}
-        elsewhere = {draft.name for source in self._request.sources for draft in source.raw_rules} - own
+    def _parse(self, changes: Sequence[Assignment]) -> tuple[ParsedRule, ...]:
+        names = {raw.name for raw in self._suite.raw_rules}
+        other_suites_names = {raw.name for suite in self._loaded.sources for raw in suite.raw_rules} - names
         rules = []
-        for draft in apply_rule_changes(self._source.raw_rules, changes):
-            if "issue" not in draft.fields and draft.name in elsewhere:
-                continue
-            if not draft.fields.keys() & {"issue", "reason"} and (
-                hint := spelling_hint(draft.name, own)
-            ).endswith("?"):
-                raise ConfigError(draft.where, f"there is no rule {draft.name!r} to change", hint)
-            is_own = draft.where.rpartition(":")[0] == self._source.file
-            rules.append(read_rule(draft, self._source.paired.__contains__ if is_own else self._is_axis))
+        for raw in apply_rule_changes(self._suite.raw_rules, changes):
+            if "issue" not in raw.fields and raw.name in other_suites_names:
+                continue  # The change is for a rule of another suite in this run.
+            if not raw.fields.keys() & {"issue", "reason"}:
+                hint = spelling_hint(raw.name, names)
+                if hint.startswith("did you mean"):
+                    raise ConfigError(raw.where, f"there is no rule {raw.name!r} to change", hint)
+            in_suite_file = raw.where.rpartition(":")[0] == self._suite.file
+            rules.append(
+                read_rule(raw, self._suite.paired.__contains__ if in_suite_file else self._is_paired_axis)
+            )
         return tuple(rules)
 
-    def _is_axis(self, name: str) -> bool:
-        """A rule that suites share may name a paired axis that only some of them have."""
-        return name in self._source.paired or name in self._paired_anywhere
+    def _is_paired_axis(self, name: str) -> bool:
+        """Look in all suites, since a shared rule may name a paired axis that only some of them have."""
+        return name in self._suite.paired or name in self._all_paired_axes
 
     @functools.cached_property
-    def _paired_anywhere(self) -> set[str]:
-        repository = self._request.repository
-        found = {name for source in self._request.sources for name in source.paired}
+    def _all_paired_axes(self) -> set[str]:
+        repository = self._loaded.repository
+        axes = {name for suite in self._loaded.sources for name in suite.paired}
         for name in repository.names("suite"):
             try:
-                found.update(read_suite(name, repository.find("suite", name), repository).paired)
+                axes.update(read_suite(name, repository.find("suite", name), repository).paired)
             except ConfigError:
-                continue  # A broken suite is reported when it is run or checked, and stops no other.
-        return found
+                continue  # A broken suite is reported when it is run or checked, and must not stop this one.
+        return axes

@@ -16,9 +16,10 @@ from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError
-from matrixrun.matrix.build import Builder
-from matrixrun.matrix.grid import AxisValue, grids
-from matrixrun.matrix.ids import cell_id, format_term
+from matrixrun.matrix.build import CellBuilder
+from matrixrun.matrix.expand import find_point
+from matrixrun.matrix.grid import AxisValue
+from matrixrun.matrix.ids import format_term
 from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
 from matrixrun.runner.validation import CellValidator
@@ -34,40 +35,30 @@ class Reduction:
     key: str
     text: str  # the change, written as an override
     layer: Layer
-    step: AxisValue | None = None  # the new axis value, if the change moves along an axis
+    axis_value: AxisValue | None = None  # the new axis value, if the change moves along an axis
 
 
 class CellReducer:
     """Rebuilds one cell of a suite with some reductions applied."""
 
-    def __init__(self, request: LoadedConfig, cell: Cell, workarounds: Sequence[str]) -> None:
-        source = next(source for source in request.sources if source.name == cell.suite)
-        self._request, self._rulebook = request, SuiteRules(source, request)
+    def __init__(self, loaded: LoadedConfig, cell: Cell, workarounds: Sequence[str]) -> None:
+        self._grid, self._product, self._point = find_point(loaded, cell)
+        self._loaded, self._rules = loaded, SuiteRules(self._grid.suite, loaded)
         self._device, self._workarounds = CellConfig(cell.config).device, workarounds
-        self._cwd = request.repository.cwd
+        self._cwd = loaded.repository.cwd
         self._validator = CellValidator(self._cwd, lambda cell, key: _ORIGIN)
-        id_in_grid = cell_id(
-            {name: format_term(name, value) for name, value in cell.axes.items() if name != AXIS}
-        )
         # A pytest test is not an axis value of the grid. Pinning it avoids collecting the tests again.
         self._pins = [_set_to(AXIS, test)] if (test := cell.value(AXIS)) else []
-        self._grid, self._product, self._steps = next(
-            (grid, product, steps)
-            for grid in grids(source, request)
-            for product in grid.products
-            for steps in product
-            if cell_id({step.name: step.term for step in steps}) in (cell.id, id_in_grid)
-        )
 
     def apply(self, reductions: Sequence[Reduction]) -> Cell | None:
         """Return the reduced cell with its workarounds applied and no rules, or None if it is invalid."""
         fixed = sum((reduction.layer for reduction in (*self._pins, *reductions)), self._grid.fixed)
         grid = replace(self._grid, exclude=(), fixed=fixed)
         # `${key}` falls back on the axis of that name, so a reduced axis must not keep its old value.
-        reduced = {reduction.key: reduction.step for reduction in reductions}
-        steps = [step for old in self._steps if (step := reduced.get(old.name, old))]
+        reduced = {reduction.key: reduction.axis_value for reduction in reductions}
+        point = [new for old in self._point if (new := reduced.get(old.name, old))]
         try:
-            (cell,) = Builder(grid, self._request, self._device, self._rulebook).cells(steps, self._product)
+            (cell,) = CellBuilder(grid, self._loaded, self._device, self._rules).build(point, self._product)
             self._validator.validate_cell(cell)
         except ConfigError:
             return None
@@ -95,13 +86,20 @@ class CellReducer:
 
     def _along_axis(self, key: str, value: Any) -> Iterator[Reduction]:
         """Yield reductions to the axis's first value or to smaller ones, for a key that cannot be unset."""
-        steps: list[AxisValue] = [step for axis in self._product.axes for step in axis if step.name == key]
-        if steps and all(type(label) in (int, float) for label in (value, *(step.label for step in steps))):
-            smaller = sorted((step for step in steps if step.label < value), key=lambda step: step.label)
-            steps = [smaller[index] for index in (0, len(smaller) // 2, -1)] if smaller else []
+        candidates: list[AxisValue] = [
+            candidate for axis in self._product.axes for candidate in axis if candidate.name == key
+        ]
+        if candidates and all(
+            type(label) in (int, float) for label in (value, *(candidate.label for candidate in candidates))
+        ):
+            smaller = sorted(
+                (candidate for candidate in candidates if candidate.label < value),
+                key=lambda candidate: candidate.label,
+            )
+            candidates = [smaller[index] for index in (0, len(smaller) // 2, -1)] if smaller else []
         else:
-            steps = [step for step in steps[:1] if step.label != value]
-        yield from (Reduction(key, step.term, step.layer, step) for step in steps)
+            candidates = [candidate for candidate in candidates[:1] if candidate.label != value]
+        yield from (Reduction(key, candidate.term, candidate.layer, candidate) for candidate in candidates)
 
 
 def changed_settings(config: Config) -> dict[str, Any]:
