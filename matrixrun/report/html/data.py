@@ -8,6 +8,7 @@ from typing import Any
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
 from matrixrun.core.units import format_size
 from matrixrun.report import describe
@@ -109,7 +110,7 @@ class _DataBuilder:
                 "seconds": round(slot.end - slot.start, 3),
                 "tracks": self._track_indexes(slot.node, slot.gpus),
             }
-        if evidence and driver_traits(config["driver"]).needs_model:
+        if evidence and driver_traits(CellConfig(config).driver).needs_model:
             data["answers"] = evidence.read_answers(record, self._run.records.get(cell.baseline or ""))
         return data
 

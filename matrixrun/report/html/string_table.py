@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from matrixrun.core.cell import Config
+from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.report.text import clean_text, printable, shorten
 
 _MAX_VALUE_LENGTH, _MAX_SECTION_LENGTH = 1000, 20_000
@@ -19,7 +21,7 @@ class StringTable:
         self.strings = ["", _OMITTED]
         self._budget = budget
         self._indexes = {"": 0}
-        self._sections: dict[tuple[str, int], tuple[Any, int]] = {}
+        self._section_indexes: dict[str, IdentityCache[Any, int]] = {}  # By the section's key.
 
     def add(self, text: str, limit: int = 4000) -> int:
         """Store the text if it is new, and return its index in `strings`."""
@@ -36,12 +38,13 @@ class StringTable:
         """Store each top-level section as `dotted.key: value` lines. Return the index of each section."""
         indexes = {}
         for key, section in config.items():
-            # Cells share most sections. The cache keeps a reference, so that the id cannot be reused.
-            if (cached := self._sections.get((key, id(section)))) is None:
-                text = "\n".join(_dotted_lines(key, section))
-                cached = self._sections[key, id(section)] = section, self.add(text, _MAX_SECTION_LENGTH)
-            indexes[key] = cached[1]
+            if key not in self._section_indexes:
+                self._section_indexes[key] = IdentityCache(partial(self._add_section, key))
+            indexes[key] = self._section_indexes[key](section)
         return indexes
+
+    def _add_section(self, key: str, section: Any) -> int:
+        return self.add("\n".join(_dotted_lines(key, section)), _MAX_SECTION_LENGTH)
 
 
 def format_value(value: Any, limit: int = _MAX_VALUE_LENGTH) -> str:
