@@ -17,6 +17,7 @@ from doc_pages import PAGES, ROOT, arguments, blocks, exit_code, prose
 from project import MATRIXRUN, Project
 
 import matrixrun
+from matrixrun.cell.driver import Driver
 from matrixrun.cli.arguments import build_parser
 from matrixrun.cli.commands import COMMANDS
 from matrixrun.cli.main import main, pop_command
@@ -194,3 +195,11 @@ def test_every_public_name_command_and_flag_is_documented():
     assert [name for name in matrixrun.__all__ if f"`{name}`" not in api] == []
     assert [name for name in COMMANDS if f"`matrixrun {name}" not in commands] == []
     assert [flag for flag in flags if flag not in commands] == []
+
+
+def test_every_trait_is_documented_with_its_default():
+    table = (ROOT / "docs/own-drivers.md").read_text().partition("## Traits")[2]
+    rows = re.findall(r"(?m)^\| `(\w+)` \| `([^`]+)` \|", table)
+
+    documented = {name: ast.literal_eval(default) for name, default in rows}
+    assert documented == {name: getattr(Driver, name) for name in Driver.__annotations__}

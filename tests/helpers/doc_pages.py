@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _FENCED = re.compile(
     r"^(?: *<!-- (?P<mark>run|not tested)\b[^\n]*-->\n+)?"
     r"(?P<fence> *`{3,})(?P<language>\w*)[^\n`]*\n(?P<text>.*?)^(?P=fence)$",
