@@ -11,14 +11,21 @@ from matrixrun.runner.resume import resume, select_red_cells
 
 pytestmark = pytest.mark.ray
 
-# DB_PASSWORD makes "postgres" a secret. With a placeholder in its place, neither pattern would compile.
+# DB_PASSWORD makes "postgres" a secret, and the rule holds it in `when` and in `error`.
 PASSWORD = {"DB_PASSWORD": "postgres"}
+# The second cell to run fails with an error that the rule does not expect.
 RULE_SUITE = """
     set:
       cluster.cpus: 1
       vars.db: postgres-16
-      command: [sh, -c, 'echo "RuntimeError: $1 driver is too old"; exit 1', sh, '${vars.driver}']
-    matrix: {vars.driver: [postgres, sqlite, the postgres]}
+      command:
+        - sh
+        - -c
+        - |
+          echo >> ran
+          test $(wc -l < ran) = 2 && name=sqlite || name=postgres
+          echo "RuntimeError: $name driver is too old"; exit 1
+    matrix: {vars.n: [1, 2, 3]}
     known_issues:
       old_driver:
         issue: example/project#1
@@ -38,13 +45,13 @@ TOKEN_SUITE = """
 def test_a_rule_that_holds_a_secret_gives_the_same_verdicts_everywhere(workplace):
     workplace.write("suites/s.yaml", RULE_SUITE)
     first = workplace.run("suite=s", "max_failures=1", env=PASSWORD)
-    assert list(first.verdicts.values()) == ["xfailed", "failed", "not_run"], first.output
+    assert sorted(first.verdicts.values()) == ["failed", "not_run", "xfailed"], first.output
 
-    expected = ["xfailed", "failed", "xfailed"]
+    expected = ["failed", "xfailed", "xfailed"]
     resumed = workplace.run("resume", "reports/latest", env=PASSWORD)
-    assert list(resumed.verdicts.values()) == expected, resumed.output
+    assert sorted(resumed.verdicts.values()) == expected, resumed.output
     (resumed.folder / "results.json").unlink()
-    assert list(workplace.run("report", "reports/latest").verdicts.values()) == expected
+    assert sorted(workplace.run("report", "reports/latest").verdicts.values()) == expected
 
     history = (workplace.path / "reports/history.json").read_text()
     assert (history.count('"xfailed"'), history.count('"failed"')) == (3, 2), json.loads(history)
