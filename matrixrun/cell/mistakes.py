@@ -1,11 +1,15 @@
-"""Mistakes in a workload, and the readers of values that find them."""
+"""The error for an invalid config value, and validators that raise it. Drivers may use all of them.
+
+Each validator takes the dotted config key, from which the runner finds the file and line, and a
+description of the value for the message.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 
 class WorkloadError(ValueError):
-    """A mistake at a config key. If a name is at fault, `name` is it and `known` are the valid ones."""
+    """An invalid value at a config key. For an unknown `name`, give the `known` ones to get a hint."""
 
     def __init__(self, key: str, problem: str, name: str = "", known: Iterable[str] = ()) -> None:
         super().__init__(f"{key}: {problem}")
@@ -13,15 +17,21 @@ class WorkloadError(ValueError):
 
 
 def texts_of(key: str, what: str, value: Any) -> tuple[str, ...]:
-    """One text or several. A whole number counts; other YAML scalars have lost their spelling."""
-    values = [] if value is None else value if isinstance(value, list) else [value]
-    for each in values:
-        if type(each) not in (str, int) or not str(each).strip():
-            raise WorkloadError(key, f"{what} must be text, in quotes if need be, not {each!r}")
+    """Return a string, or a list of them, as a tuple.
+
+    An integer is accepted too. A float or a boolean is not, because YAML has lost how it was written.
+    """
+    if value is None:
+        return ()
+    values = value if isinstance(value, list) else [value]
+    for item in values:
+        if type(item) not in (str, int) or not str(item).strip():
+            raise WorkloadError(key, f"{what} must be text, in quotes if need be, not {item!r}")
     return tuple(map(str, values))
 
 
 def require_keys(key: str, what: str, value: Any, known: tuple[str, ...]) -> None:
+    """Raise unless the value is a mapping whose keys are all among `known`."""
     if not isinstance(value, Mapping):
         raise WorkloadError(
             key, f"{what} must be a mapping with keys among {', '.join(known)}, not {value!r}"
@@ -32,6 +42,7 @@ def require_keys(key: str, what: str, value: Any, known: tuple[str, ...]) -> Non
 
 
 def whole(key: str, name: str, value: Any, least: int = 1) -> int:
+    """Return the value if it is an integer of at least `least`."""
     if type(value) is not int or value < least:
         raise WorkloadError(key, f"{name} must be a whole number from {least}, not {value!r}")
     return value

@@ -1,4 +1,4 @@
-"""What a cell's attempts, rules and comparison add up to."""
+"""Computes a cell's verdict from its attempts, its rules and the comparison with its baseline cell."""
 
 import datetime
 import itertools
@@ -23,26 +23,30 @@ from matrixrun.results.rule_status import (
 )
 
 Verdict = Literal["passed", "flaky", "xfailed", "xpassed", "failed", "timeout", "error", "skipped", "not_run"]
-LEAK = "Leak"
+LEAK = "Leak"  # The type of the cause that `leaks=fail` gives.
+_MAX_LISTED_LEAKS = 5
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """`rules` are those that bore on it. `attempt` is the one that decided. `notes` are whole sentences."""
+    """A verdict, with what the reports need to explain it."""
 
     verdict: Verdict
-    red: bool = False
+    red: bool = False  # Whether the cell fails the run.
     reason: str = ""
     cause: Cause | None = None
-    rules: tuple[Rule, ...] = ()
-    notes: tuple[str, ...] = ()
-    attempt: Attempt | None = None
+    rules: tuple[Rule, ...] = ()  # The rules that affected the verdict.
+    notes: tuple[str, ...] = ()  # Whole sentences.
+    attempt: Attempt | None = None  # The attempt that decided the verdict.
 
 
 def judge_skip(cell: Cell, skip: CellSkipped, settings: Settings) -> Judgement:
+    """Judge a cell that a rule skipped, or that fits no node."""
     if skip.rule is None and settings.unfit == "fail":
         return Judgement("error", True, f"does not fit, and unfit=fail: {skip.reason}")
-    return Judgement("skipped", reason=skip.reason, rules=tuple(r for r in cell.rules if r.name == skip.rule))
+    return Judgement(
+        "skipped", reason=skip.reason, rules=tuple(rule for rule in cell.rules if rule.name == skip.rule)
+    )
 
 
 def judge(
@@ -54,20 +58,27 @@ def judge(
 ) -> Judgement:
     """Judge a finished cell, which has at least one attempt that counts."""
     counted = [attempt for attempt in attempts if attempt.counts]
+    # Each round is decided by its last attempt.
     rounds = list({attempt.round: attempt for attempt in counted}.values())
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
     if failed:
-        tally = f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 else ""
-        found = [_judge_failure(a, a.ending, a, recorded_statuses(cell, a, today), tally) for a in failed]
+        prefix = f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 else ""
+        judgements = [
+            _judge_failure(attempt, attempt.ending, attempt, recorded_statuses(cell, attempt, today), prefix)
+            for attempt in failed
+        ]
         # One round that fails in a new way outweighs any number that fail as expected.
-        judgement = next((each for each in reversed(found) if each.red), found[-1])
+        red = [judgement for judgement in judgements if judgement.red]
+        judgement = (red or judgements)[-1]
         assert judgement.attempt is not None
         judgement = replace(judgement, notes=judgement.notes + _earlier_causes(counted, judgement.attempt))
     else:
         judgement = _judge_pass(counted, comparison, recorded_statuses(cell, counted[-1], today))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
-        cause = Cause(type=LEAK, message="; ".join(leak.detail for leak in leaks[:5]), kind="resources")
+        cause = Cause(
+            type=LEAK, message="; ".join(leak.detail for leak in leaks[:_MAX_LISTED_LEAKS]), kind="resources"
+        )
         return Judgement(
             "failed", True, str(cause), cause, judgement.rules, judgement.notes, judgement.attempt
         )
@@ -75,21 +86,24 @@ def judge(
 
 
 def _judge_pass(
-    counted: list[Attempt], comparison: CellCompared | None, found: list[RuleStatus]
+    counted: list[Attempt], comparison: CellCompared | None, statuses: list[RuleStatus]
 ) -> Judgement:
+    """Judge a cell in which no round failed. It may still be flaky, xpassed or unlike its baseline cell."""
     last = counted[-1]
     if last.ending == "skipped":
         return Judgement("skipped", reason="; ".join(last.notes), attempt=last)
     if comparison and comparison.cause:
-        return _judge_failure(last, "failed" if comparison.judged else "error", comparison, found, "")
-    workarounds = _workarounds(last, found)
-    notes = tuple(f"Passed only in this form: {_form(rule)}. Workaround {rule}" for rule in workarounds)
-    xfails = active_rules(found, "xfail")
+        return _judge_failure(last, "failed" if comparison.judged else "error", comparison, statuses, "")
+    workarounds = _applied_workarounds(last, statuses)
+    notes = tuple(
+        f"Passed only in this form: {_describe_changes(rule)}. Workaround {rule}" for rule in workarounds
+    )
+    xfails = active_rules(statuses, "xfail")
     if failures := [attempt for attempt in counted if attempt.cause]:
         causes = [attempt.cause for attempt in failures if attempt.cause]
         known = [
             rule
-            for rule in (*active_rules(found, "flaky"), *xfails)
+            for rule in (*active_rules(statuses, "flaky"), *xfails)
             if any(recorded_match(rule, failure) for failure in failures)
         ]
         dropped = fast_paths_dropped(failures[-1], warm=last.warm, seeded=last.seeded)
@@ -110,21 +124,22 @@ def _judge_pass(
 
 
 def _judge_failure(
-    attempt: Attempt, ending: str, failure: Attempt | CellCompared, found: list[RuleStatus], tally: str
+    attempt: Attempt, ending: str, failure: Attempt | CellCompared, statuses: list[RuleStatus], prefix: str
 ) -> Judgement:
+    """Judge a failure of the attempt itself or of its comparison. `prefix` counts the rounds."""
     cause = failure.cause
     assert cause is not None, "every failure is given a cause"
-    workarounds = _workarounds(attempt, found)
-    notes = [f"Ran with {_form(rule)}. Workaround {rule}" for rule in workarounds]
+    workarounds = _applied_workarounds(attempt, statuses)
+    notes = [f"Ran with {_describe_changes(rule)}. Workaround {rule}" for rule in workarounds]
     if ending == "error":
-        return Judgement("error", True, f"{tally}{cause}", cause, workarounds, tuple(notes), attempt)
-    xfails = active_rules(found, "xfail")
+        return Judgement("error", True, f"{prefix}{cause}", cause, workarounds, tuple(notes), attempt)
+    xfails = active_rules(statuses, "xfail")
     if rule := next((rule for rule in xfails if recorded_match(rule, failure)), None):
         return Judgement(
-            "xfailed", False, f"{tally}{rule}", cause, (rule, *workarounds), tuple(notes), attempt
+            "xfailed", False, f"{prefix}{rule}", cause, (rule, *workarounds), tuple(notes), attempt
         )
-    expecting = (*xfails, *active_rules(found, "flaky"))
-    for rule in expecting:
+    expecting_rules = (*xfails, *active_rules(statuses, "flaky"))
+    for rule in expecting_rules:
         if recorded_match(rule, failure):
             notes.append(f"Retried in vain under flaky rule {rule}")
         else:
@@ -133,23 +148,23 @@ def _judge_failure(
                 f"  expected: {describe_expected_error(rule)}\n  found:    {cause} (kind {cause.kind})"
             )
     notes += [
-        f"Rule {each.rule.name} ({each.rule.link}) is {each.state}: {each.why}."
-        for each in found
-        if each.state in ("dormant", "expired")
+        f"Rule {status.rule.name} ({status.rule.link}) is {status.state}: {status.why}."
+        for status in statuses
+        if status.state in ("dormant", "expired")
     ]
-    idle = [rule for rule in active_rules(found, "workaround") if rule not in workarounds]
-    notes += [f"Rule {rule.name} ({rule.link}) {NO_EFFECT_MESSAGE}." for rule in idle]
+    unapplied = [rule for rule in active_rules(statuses, "workaround") if rule not in workarounds]
+    notes += [f"Rule {rule.name} ({rule.link}) {NO_EFFECT_MESSAGE}." for rule in unapplied]
     verdict: Verdict = "timeout" if ending == "timeout" else "failed"
     return Judgement(
-        verdict, True, f"{tally}{cause}", cause, (*expecting, *workarounds), tuple(notes), attempt
+        verdict, True, f"{prefix}{cause}", cause, (*expecting_rules, *workarounds), tuple(notes), attempt
     )
 
 
-def _earlier_causes(attempts: Sequence[Attempt], shown: Attempt) -> tuple[str, ...]:
+def _earlier_causes(attempts: Sequence[Attempt], last: Attempt) -> tuple[str, ...]:
     """Return a note for each other cause that went away when a fast path was dropped."""
     notes = []
     for before, after in itertools.pairwise(
-        a for a in attempts if a.round == shown.round and a.number <= shown.number
+        attempt for attempt in attempts if attempt.round == last.round and attempt.number <= last.number
     ):
         dropped = fast_paths_dropped(before, warm=after.warm, seeded=after.seeded)
         if dropped and before.cause and after.cause and signature(before.cause) != signature(after.cause):
@@ -158,9 +173,11 @@ def _earlier_causes(attempts: Sequence[Attempt], shown: Attempt) -> tuple[str, .
     return tuple(notes)
 
 
-def _workarounds(attempt: Attempt, found: list[RuleStatus]) -> tuple[Rule, ...]:
-    return tuple(each.rule for each in found if each.rule.name in attempt.workarounds)
+def _applied_workarounds(attempt: Attempt, statuses: list[RuleStatus]) -> tuple[Rule, ...]:
+    return tuple(status.rule for status in statuses if status.rule.name in attempt.workarounds)
 
 
-def _form(rule: Rule) -> str:
-    return ", ".join(f"{key}={str(v).lower() if isinstance(v, bool) else v}" for key, v in rule.set.items())
+def _describe_changes(rule: Rule) -> str:
+    return ", ".join(
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in rule.set.items()
+    )

@@ -1,4 +1,4 @@
-"""From a user's words to the cells that they mean."""
+"""Turns the overrides and filters of a command into validated cells."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from matrixrun.config.load import LoadedConfig, load
+from matrixrun.config.overrides import override_key
 from matrixrun.config.search_path import conf_dirs
 from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
@@ -17,11 +18,13 @@ from matrixrun.storage.history.store import history_path, load_history
 
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
+    """What the user asked for, on the command line or through `matrixrun.load`."""
+
     overrides: Sequence[str] = ()
     multirun: bool = False
     config_dirs: Sequence[Path] = ()
-    only: Sequence[str] = ()
-    cells: Sequence[str] = ()
+    only: Sequence[str] = ()  # The values of `--only`.
+    cells: Sequence[str] = ()  # The values of `--cell`.
     cwd: Path = field(default_factory=Path.cwd)
 
     @cached_property
@@ -42,12 +45,13 @@ class RunRequest:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """What makes these cells again. A folder holds one run, so `reports.dir` is left out."""
-        overrides = [each for each in self.overrides if not each.lstrip("+").startswith("reports.dir=")]
+        """The arguments that expand to the same matrix, without `reports.dir`: a folder holds one run."""
+        overrides = [override for override in self.overrides if override_key(override) != "reports.dir"]
         folders = [f"--config-dir={folder}" for folder in self.config_dirs]
         return (*overrides, *(["-m"] if self.multirun else []), *folders)
 
     def matrix(self, device: Device) -> Matrix:
+        """Expand the suites for a device, apply the filters, and validate the cells that remain."""
         matrix = select(expand(self.loaded, device), self.only, self.cells)
         validator = CellValidator(self.cwd, partial(find_origin, self.loaded))
         for cell in matrix.cells:

@@ -21,7 +21,9 @@ def suite(*sizes, order=list, **more):
 
 
 def combinations(cells, strength):
-    return {each for cell in cells for each in itertools.combinations(sorted(cell.axes.items()), strength)}
+    return {
+        values for cell in cells for values in itertools.combinations(sorted(cell.axes.items()), strength)
+    }
 
 
 _excluded = st.dictionaries(st.sampled_from(["vars.0", "vars.1", "vars.2"]), st.integers(0, 2), min_size=2)
@@ -31,7 +33,7 @@ _excluded = st.dictionaries(st.sampled_from(["vars.0", "vars.1", "vars.2"]), st.
 @given(
     st.lists(st.integers(1, 3), min_size=3, max_size=5), st.lists(_excluded, max_size=3), st.integers(1, 3)
 )
-def test_every_combination_that_exists_is_kept_and_no_cell_is_needless(
+def test_every_combination_that_exists_is_kept_and_no_cell_is_redundant(
     tmp_path_factory, sizes, exclude, strength
 ):
     whole = Project(tmp_path_factory.getbasetemp() / "cover").matrix(suite(*sizes, exclude=exclude))
@@ -52,7 +54,7 @@ def test_pairwise_needs_few_cells(project, sizes, most):
 def test_the_choice_does_not_depend_on_the_order_of_the_file(project):
     forwards, backwards = (
         {cell.id for cell in cover(project.matrix(suite(3, 3, 2, 2, order=order)), 2).cells}
-        for order in (list, lambda each: list(reversed(each)))
+        for order in (list, lambda axes: list(reversed(axes)))
     )
     assert forwards == backwards
 
@@ -67,11 +69,11 @@ def test_rows_and_baselines_stay_and_the_rest_is_counted(project):
     assert f"keeps {len(keys)} of 28 cells and leaves out {28 - len(keys)}" in matrix.remarks[0]
 
 
-def test_a_cell_that_a_rule_skips_stands_in_for_none_that_runs(project):
+def test_a_cell_that_a_rule_skips_does_not_replace_one_that_runs(project):
     rules = {"r": {"issue": "a/b#1", "reason": "Known.", "action": "skip", "when": {"vars.0": 0}}}
     whole = project.matrix(suite(2, 3, 3, known_issues=rules))
 
-    running, kept = ([cell for cell in each.cells if not cell.rules] for each in (whole, cover(whole, 2)))
+    running, kept = ([cell for cell in matrix.cells if not cell.rules] for matrix in (whole, cover(whole, 2)))
     assert combinations(kept, 2) == combinations(running, 2)
 
 

@@ -61,18 +61,18 @@ def short(cells):
         (CASES, "vars.n=5", "case=one case=two,n=5 case=rows,r=1"),
     ],
 )
-def test_the_cells_are_these(project, suite, overrides, ids):
+def test_a_suite_and_overrides_expand_to_the_expected_ids(project, suite, overrides, ids):
     assert short(project.cells(suite, *overrides.split())) == ids
 
 
-def test_a_paired_axis_moves_its_keys_and_owns_them(project):
+def test_a_paired_axis_sets_its_keys_together_and_exclusively(project):
     assert project.cells(PAIRED)["layout=deep"].config["parallel"] == {"tp": 2, "pp": 2, "replicas": 1}
     for override in ("parallel.pp=2", "parallel.tp=1,2"):
         assert project.error(PAIRED, override).startswith(f"{override}: ")
     assert "'wide'" in project.error(PAIRED, "layout=wid")
 
 
-def test_later_wins(project):
+def test_a_later_layer_takes_precedence(project):
     order = ["primary", "model", "parallel", "engine", "workload", "set", "case", "adjust", "axis", "given"]
 
     def sets(source):
@@ -117,7 +117,7 @@ def test_a_group_can_be_chosen_by_interpolation(project):
     assert [cell.value("parallel.tp") for cell in cells.values()] == [2, 4]
 
 
-def test_deleting_takes_a_name_out_or_restores_a_default(project):
+def test_deleting_removes_an_entry_or_restores_a_default(project):
     suite = "set: {command: [a], env: {A: 1, B: 2, c.d: 3}, estimate: 4, compare.parallel.tp: 1}"
     config = project.cell(suite, "~env.A", "env.B=null", "~estimate", "~compare.parallel.tp").config
     assert (config["env"], config["estimate"], config["compare"]) == ({"c.d": "3"}, None, {})
@@ -128,7 +128,7 @@ def test_a_row_that_repeats_a_cell_marks_it(project):
     assert [cell.included for cell in cells.values()] == [False, True]
 
 
-def test_each_cell_knows_its_baseline(project):
+def test_each_cell_is_assigned_its_baseline(project):
     suite = """
         set: {command: [a], compare: {parallel: {tp: 1, pp: 1}}}
         matrix: {vars.m: [a], parallel.tp: [1, 2]}
@@ -146,7 +146,7 @@ def test_several_suites_are_one_matrix(project):
     assert [cell.key for cell in matrix.cells] == ["a:layout=wide", "b:default"]
 
 
-def test_a_value_can_be_traced_to_its_place(project):
+def test_a_value_can_be_traced_to_its_origin(project):
     project.write("suites/s.yaml", COMMAND + "adjust:\n  when: {vars.n: 2}\n  set: {workload.checks.a: 1}")
     request = project.request("suite=s", "vars.n=1,2")
     places = [find_origin(request, cell, "workload.checks.a") for cell in expand(request, "cpu").cells]

@@ -41,7 +41,7 @@ def picked(matrix, only=(), cells=()):
         (["parallel.tp=8"], ""),
     ],
 )
-def test_only_picks_these(project, only, cells):
+def test_only_selects_the_matching_cells(project, only, cells):
     assert picked(project.matrix(SUITE), only) == cells
 
 

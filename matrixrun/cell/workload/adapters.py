@@ -1,4 +1,4 @@
-"""The LoRA adapters that rows name: a folder, a repository, or `random`, which is made for the model."""
+"""Provides the LoRA adapters that rows name: a folder, a repository, or `random`, which is generated."""
 
 import json
 import random
@@ -13,19 +13,19 @@ from matrixrun.cell.sizing.model_config import text_config, text_section
 from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.config import CellConfig
 
-_RANDOM = re.compile(r"random(?:-(\d+))?")
+_RANDOM_NAME = re.compile(r"random(?:-(\d+))?")
 _RANK = 8
-# An update about half the size of the projection's own output: it changes answers and leaves them text.
+# This makes the update about half as large as the projection's output, so answers change but remain text.
 _STRENGTH = 1.0
 
 
 def adapter_folders(config: CellConfig) -> dict[str, str]:
-    """The folder of each adapter, by the name that rows give it, in the order in which they do."""
+    """Return each adapter's folder by its name, in order of first use. Random adapters are written here."""
     folders = {}
-    for name in _names(config):
-        if match := _RANDOM.fullmatch(name):
+    for name in _adapter_names(config):
+        if match := _RANDOM_NAME.fullmatch(name):
             folders[name] = tempfile.mkdtemp(prefix=f"{name}-")
-            write_random(Path(folders[name]), hub.model_config(config), seed=int(match[1] or 0))
+            write_random_adapter(Path(folders[name]), hub.model_config(config), seed=int(match[1] or 0))
         elif hub.is_repository(name):
             folders[name] = hub.locate(_download(config, name)) or name
         else:
@@ -34,46 +34,54 @@ def adapter_folders(config: CellConfig) -> dict[str, str]:
 
 
 def list_downloads(config: CellConfig) -> list[hub.Download]:
-    # Only then are the rows worth reading, which is slow for every cell of a large matrix.
-    names = _names(config) if config.engine.get("enable_lora") else []
+    """Return the adapters that must be downloaded from the hub."""
+    # Reading the rows of every cell of a large matrix is slow, so it is done only when LoRA is enabled.
+    names = _adapter_names(config) if config.engine.get("enable_lora") else []
     return [
-        _download(config, name) for name in names if hub.is_repository(name) and not _RANDOM.fullmatch(name)
+        _download(config, name)
+        for name in names
+        if hub.is_repository(name) and not _RANDOM_NAME.fullmatch(name)
     ]
 
 
-def write_random(folder: Path, model: dict[str, Any], *, seed: int) -> None:
-    """An adapter in PEFT's format on each layer's `v_proj`, as Llama, Mistral and Qwen name it."""
+def write_random_adapter(folder: Path, model: dict[str, Any], *, seed: int) -> None:
+    """Write a random adapter in PEFT's format for `v_proj`, as Llama, Mistral and Qwen name it."""
     text = text_config(model)
     try:
-        hidden, heads, layers = (text[k] for k in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
+        hidden, heads, layers = (
+            text[name] for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
+        )
     except KeyError as missing:
         raise ValueError(f"a random adapter needs a model like Llama, whose config has {missing}") from None
-    width = (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or hidden // heads)
-    draw, module = random.Random(seed).random, _language_model(model)
+    output_size = (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or hidden // heads)
+    draw, module = random.Random(seed).random, _language_model_module(model)
     header, data = {}, bytearray()
     for layer in range(layers):
-        for part, (rows, columns) in {"A": (_RANK, hidden), "B": (width, _RANK)}.items():
+        for part, (rows, columns) in {"A": (_RANK, hidden), "B": (output_size, _RANK)}.items():
             start, bound = len(data), (3 * _STRENGTH / columns) ** 0.5
             data += struct.pack(
                 f"<{rows * columns}f", *((2 * draw() - 1) * bound for _ in range(rows * columns))
             )
             name = f"base_model.model.{module}.layers.{layer}.self_attn.v_proj.lora_{part}.weight"
             header[name] = {"dtype": "F32", "shape": [rows, columns], "data_offsets": [start, len(data)]}
-    index = json.dumps(header).encode()
-    index += b" " * (-len(index) % 8)
-    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(index)) + index + data)
+    # A safetensors file is the header's length, the header padded to 8 bytes, and the data.
+    encoded_header = json.dumps(header).encode()
+    encoded_header += b" " * (-len(encoded_header) % 8)
+    (folder / "adapter_model.safetensors").write_bytes(
+        struct.pack("<Q", len(encoded_header)) + encoded_header + data
+    )
     settings = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": ["v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
-def _language_model(model: dict[str, Any]) -> str:
-    """The name of the module that holds the language model's layers, as vLLM has it."""
+def _language_model_module(model: dict[str, Any]) -> str:
+    """Return vLLM's name for the module that holds the language model's layers."""
     if model.get("model_type") in ("idefics3", "smolvlm"):
         return "model.text_model"
     return "language_model.model" if text_section(model) is not model else "model"
 
 
-def _names(config: CellConfig) -> list[str]:
+def _adapter_names(config: CellConfig) -> list[str]:
     rows = (row for batch in load_batches(config.workload) for row in batch.rows)
     return list(dict.fromkeys(row.adapter for row in rows if row.adapter))
 

@@ -1,4 +1,4 @@
-"""`workload.checks.function`. It runs in the cell, where the user's modules and a time limit are."""
+"""Runs `workload.checks.function` in the cell, which can import the user's modules and has a timeout."""
 
 import inspect
 import os
@@ -12,11 +12,11 @@ from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import WorkloadConfig
 
-_SHOWN_CHARACTERS = 300
+_MAX_QUOTED = 300
 
 
 def prepare(workload: WorkloadConfig) -> Callable[[], None]:
-    """Call what it gives once the answers are stored."""
+    """Import the user's function, and return a check to call once the answers are stored."""
     reference = workload.checks["function"]
     function = resolve(reference)
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
@@ -33,10 +33,8 @@ def prepare(workload: WorkloadConfig) -> Callable[[], None]:
                 traceback.print_exc()
                 problem = f"raised {traceback.format_exception_only(error)[-1].strip()}"
             if problem:
-                asked, found = (
-                    repr(t[:_SHOWN_CHARACTERS]) for t in (rows[answer.row].question(), answer.text)
-                )
-                message = f"function: row {answer.row} ({asked}): {reference} {problem}, found {found}"
+                prompt, text = rows[answer.row].question()[:_MAX_QUOTED], answer.text[:_MAX_QUOTED]
+                message = f"function: row {answer.row} ({prompt!r}): {reference} {problem}, found {text!r}"
                 raise Failed(message, vars(Cause(type="CheckFailed", message=message, kind="assertion")))
 
     return check

@@ -1,4 +1,4 @@
-"""Rows that need no file. A generator gives the same rows on every machine."""
+"""Generates rows that need no file. A generator gives the same rows on every machine."""
 
 import base64
 import random
@@ -20,21 +20,25 @@ _OPENINGS = (
 
 
 def generate(key: str, source: Mapping[str, Any], count: int | None) -> list[Any]:
-    """The rows of `{generator: NAME, ...}`, which stands at the config key `key`."""
+    """Return the rows for `{generator: NAME, ...}`, which is the value of the config key `key`."""
     name = str(source.get("generator"))
-    make, defaults = _GENERATORS.get(name, (None, {}))
-    if make is None and "generator" in source:
+    generator, defaults = _GENERATORS.get(name, (None, {}))
+    if generator is None and "generator" in source:
         raise WorkloadError(key, f"there is no generator named {name!r}", name, _GENERATORS)
     require_keys(key, "generated data", source, ("generator", *defaults))
-    if make is None:
+    if generator is None:
         raise WorkloadError(key, "generated data needs a generator", "", _GENERATORS)
-    options = {option: whole(key, option, source.get(option, d), min(d, 1)) for option, d in defaults.items()}
-    return make(count, **options)
+    # Only an option whose default is 0, which is the seed, may be 0.
+    options = {
+        option: whole(key, option, source.get(option, default), least=min(default, 1))
+        for option, default in defaults.items()
+    }
+    return generator(count, **options)
 
 
 def tokens(count: int | None, *, length: int, vocabulary: int, seed: int) -> list[Any]:
-    """Random token ids, which need no tokenizer and have exactly the length that is asked for."""
-    # Only random() is promised to give the same numbers in every version of Python.
+    """Return prompts of random token ids, which need no tokenizer and have an exact length."""
+    # Python guarantees the same numbers in every version only for `random()`.
     draw = random.Random(seed).random
     # The lowest ids are often special tokens.
     first = vocabulary // 10
@@ -45,18 +49,18 @@ def tokens(count: int | None, *, length: int, vocabulary: int, seed: int) -> lis
 
 
 def openings(count: int | None) -> list[Any]:
-    """Unfinished sentences, which any language model carries on."""
+    """Return unfinished sentences, which any language model can continue."""
     return list(_OPENINGS)
 
 
 def colours(count: int | None) -> list[Any]:
-    """Images of one colour each, with its name as the expected text."""
+    """Return images of one colour each, with the colour's name as the expected text."""
     rows = []
     for index in range(count or len(_COLOURS)):
-        turn, which = divmod(index, len(_COLOURS))
-        name, rgb = _COLOURS[which]
+        repeat, position = divmod(index, len(_COLOURS))
+        name, rgb = _COLOURS[position]
         # Sizes differ so that the engine encodes each image and does not find it in its cache.
-        image = _plain_png(rgb, 224 + turn % 100)
+        image = _solid_png_url(rgb, 224 + repeat % 100)
         rows.append(
             {"prompt": "What colour is this image? Answer in one word.", "images": [image], "expected": name}
         )
@@ -64,16 +68,19 @@ def colours(count: int | None) -> list[Any]:
 
 
 @cache
-def _plain_png(rgb: tuple[int, int, int], side: int) -> str:
+def _solid_png_url(rgb: tuple[int, int, int], side: int) -> str:
     chunks = (
         b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0),
         b"IDAT" + zlib.compress((b"\0" + bytes(rgb) * side) * side),
         b"IEND",
     )
-    body = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    body = b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
     return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
 
 
+# Each generator's function, and the defaults of its options.
 _GENERATORS: dict[str, tuple[Callable[..., list[Any]], dict[str, int]]] = {
     "colours": (colours, {}),
     "openings": (openings, {}),

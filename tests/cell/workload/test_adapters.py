@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from matrixrun.cell.workload.adapters import write_random
+from matrixrun.cell.workload.adapters import write_random_adapter
 
 TEXT = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 1}
 
@@ -19,7 +19,7 @@ TEXT = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "
     ],
 )
 def test_an_adapter_fits_the_language_model_wherever_that_is_nested(tmp_path, model, module):
-    write_random(tmp_path, model, seed=0)
+    write_random_adapter(tmp_path, model, seed=0)
     raw = (tmp_path / "adapter_model.safetensors").read_bytes()
     header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
     layer = f"base_model.model.{module}.layers.0.self_attn.v_proj"
@@ -29,4 +29,4 @@ def test_an_adapter_fits_the_language_model_wherever_that_is_nested(tmp_path, mo
 
 def test_a_model_of_another_kind_is_refused(tmp_path):
     with pytest.raises(ValueError, match="needs a model like Llama"):
-        write_random(tmp_path, {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1}, seed=0)
+        write_random_adapter(tmp_path, {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1}, seed=0)

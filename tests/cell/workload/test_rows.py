@@ -33,7 +33,7 @@ def test_token_rows_have_their_length_and_depend_only_on_the_seed():
     assert rows(data={**data, "seed": 1}, rows=2) != rows(data=data, rows=2)
 
 
-def test_a_row_with_an_adapter_is_also_put_to_the_base_model_once():
+def test_a_row_with_an_adapter_is_also_sent_to_the_base_model_once():
     data = [
         {"prompt": "a", "adapter": "x"},
         {"prompt": "a", "adapter": "y"},
