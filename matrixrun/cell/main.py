@@ -1,13 +1,15 @@
-"""The node's way into a cell. Everything here runs in the cell's own interpreter."""
+"""Runs a cell's driver and sends its result. The node calls drivers only through this module."""
 
 import json
 import os
 import sys
 import traceback
+from pathlib import Path
 
 from matrixrun.cell import channel
 from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
 from matrixrun.core.cause import Cause
+from matrixrun.core.config import CellConfig
 
 
 def main() -> int:
@@ -15,8 +17,7 @@ def main() -> int:
     pid = os.getpid()
     metrics, skipped = {}, None
     try:
-        with open(os.environ["MATRIXRUN_CELL"], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
-            config = json.load(file)
+        config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
         metrics = _run(config)
     except Skip as skip:
         skipped = str(skip) or "the cell skipped itself"
@@ -30,20 +31,20 @@ def main() -> int:
         sys.stderr.flush()
         status = error.code if isinstance(error, SystemExit) else None
         return status if isinstance(status, int) and 0 < status < 256 else 1
-    # A child that the cell forked may return here too, and must not pass in its parent's name.
+    # A child that the cell forked may return here too, and must not send its parent's result.
     if os.getpid() == pid:
         channel.send(channel.Result(metrics=metrics, skipped=skipped))
     return 0
 
 
 def _run(config: Config) -> Metrics:
-    if not driver_traits(config["driver"]).needs_model or not config["workload"]["checks"].get("function"):
+    view = CellConfig(config)
+    if not driver_traits(view.driver).needs_model or not view.workload.checks.get("function"):
         return driver_of(config).run(config)
     from matrixrun.cell.workload import check_function
-    from matrixrun.core.config import CellConfig
 
-    # Found first, so that a misspelt name costs no engine start.
-    check = check_function.prepare(CellConfig(config).workload)
+    # The function is imported first, so that a misspelt name fails before the engine starts.
+    check = check_function.prepare(view.workload)
     metrics = driver_of(config).run(config)
     check()
     return metrics

@@ -6,11 +6,12 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any, TypeVar, assert_never
 
 from matrixrun.cell import channel, shutdown
 from matrixrun.cell.driver import Failed
@@ -20,106 +21,130 @@ from matrixrun.core.cause import Cause
 T = TypeVar("T")
 Barrier = Callable[[str], None]
 
-_PORTS = 100
+_PORTS_PER_ATTEMPT = 100
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 8.0
 
 
-def run(serve: Callable[[int, Barrier], AbstractContextManager[T]], count: int, *, ranks: int) -> list[T]:
-    """Enter `serve(replica, meet)` for each replica, and return what each gives.
+@dataclass(frozen=True)
+class _AtBarrier:
+    """The replica is ready for the next phase, and waits for a reply."""
 
-    Entering starts an engine and gets its answers. Leaving stops the engine, and happens once all replicas
-    have answered. `meet(phase)` returns once all have called it.
+    phase: str
+    result: Any  # It is set only for the phase "shutdown".
+
+
+@dataclass(frozen=True)
+class _Exiting:
+    """The replica has finished. Before the last barrier, this means that it has raised an error.
+
+    The exit status cannot show this, since processes that the engine left may keep the replica from exiting.
+    """
+
+
+def run(serve: Callable[[int, Barrier], AbstractContextManager[T]], count: int, *, ranks: int) -> list[T]:
+    """Enter the context manager `serve(replica, barrier)` for each replica, and return their values.
+
+    Entering it starts an engine and collects its answers. Leaving it stops the engine, which happens once all
+    replicas have answered. `barrier(phase)` returns once all replicas have called it.
     """
     if count == 1:
-        with (
-            shutdown.Shutdown() as stopping,
-            serve(0, lambda phase: channel.send(channel.PhaseStarted(phase))) as result,
-        ):
+        with shutdown.Shutdown() as stopping, serve(0, _release_barrier) as result:
             channel.send(channel.PhaseStarted("shutdown"))
             stopping.begin()
         return [result]
     # Forking is safe: this process has started no engine and no thread.
     context = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
-    pipes = []
+    pipes = []  # Both ends stay open here, so that a replica's death does not raise EOFError.
     try:
         for replica in range(count):
-            ours, theirs = context.Pipe()
-            variables = share_of(os.environ, replica, count, ranks)
-            process = context.Process(target=_replica, args=(serve, replica, variables, theirs))
+            parent_end, child_end = context.Pipe()
+            variables = replica_variables(os.environ, replica, count, ranks)
+            process = context.Process(target=_run_replica, args=(serve, replica, variables, child_end))
             process.start()
             processes.append(process)
-            pipes.append((ours, theirs))
-        results = _collect_results(processes, [ours for ours, _ in pipes])
-        _wait_for_shutdown(processes, [ours for ours, _ in pipes])
+            pipes.append((parent_end, child_end))
+        parent_ends = [parent_end for parent_end, _ in pipes]
+        results = _collect_results(processes, parent_ends)
+        _wait_for_shutdown(processes, parent_ends)
         return results
     finally:
         _stop(processes)
 
 
-def share_of(environ: Mapping[str, str], replica: int, count: int, ranks: int) -> dict[str, str]:
-    """The variables that give a replica its part of the attempt's GPUs and ports."""
-    share = {}
+def replica_variables(environ: Mapping[str, str], replica: int, count: int, ranks: int) -> dict[str, str]:
+    """Return the variables that give a replica its part of the attempt's GPUs and ports."""
+    variables = {}
     if gpus := [gpu for gpu in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]:
         # With fewer GPUs than ranks in all, which `resources.gpus` can ask for, replicas share them.
         size = min(ranks, len(gpus))
-        share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(replica * size + i) % len(gpus)] for i in range(size))
-    if first := environ.get("VLLM_PORT") or environ.get("MATRIXRUN_PORT"):
-        room = int(environ.get("MATRIXRUN_PORT", first)) + _PORTS - int(first)
-        step = max(1, (room if 0 < room <= _PORTS else _PORTS) // count)
-        share["VLLM_PORT"] = str(int(first) + replica * step)
-    return share
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(
+            gpus[(replica * size + i) % len(gpus)] for i in range(size)
+        )
+    if first_port := environ.get("VLLM_PORT") or environ.get("MATRIXRUN_PORT"):
+        available = int(environ.get("MATRIXRUN_PORT", first_port)) + _PORTS_PER_ATTEMPT - int(first_port)
+        step = max(1, (available if 0 < available <= _PORTS_PER_ATTEMPT else _PORTS_PER_ATTEMPT) // count)
+        variables["VLLM_PORT"] = str(int(first_port) + replica * step)
+    return variables
 
 
-def _replica(
+def _run_replica(
     serve: Callable[[int, Barrier], AbstractContextManager[Any]],
     replica: int,
     variables: dict[str, str],
     pipe: Connection,
 ) -> None:
-    def meet(phase: str, result: Any = None) -> None:
-        pipe.send((phase, result))
+    def barrier(phase: str, result: Any = None) -> None:
+        pipe.send(_AtBarrier(phase, result))
         pipe.recv()
 
     os.environ.update(variables)
-    # Unwind when asked to stop, so that the engine takes its processes and shared memory with it.
+    # SIGTERM unwinds the stack, so that the engine removes its processes and shared memory.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        with shutdown.Shutdown() as stopping, serve(replica, meet) as result:
-            meet("shutdown", result)
+        with shutdown.Shutdown() as stopping, serve(replica, barrier) as result:
+            barrier("shutdown", result)
             stopping.begin()
-        pipe.send(("stopped", None))
+        pipe.send(_Exiting())
     except Exception:
         traceback.print_exc()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # Said, not left to the exit status: what the engine left running may keep this process from ending.
-        pipe.send(("raised", None))
+        pipe.send(_Exiting())
 
 
 def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
     """Move the replicas through their phases together, up to "shutdown". Raises `Failed` if one fails."""
-    waiting: dict[int, Any] = {}
+    waiting: dict[int, Any] = {}  # The results of the replicas that are at the barrier.
     while True:
-        # Polled, since the engine's own children inherit the pipes and hold them open past a replica's death.
-        statuses = [process.exitcode for process in processes]
+        # Exit codes are polled, since the engine's children hold the pipes open after a replica's death.
+        exit_codes = [process.exitcode for process in processes]
         ready = wait(pipes, _POLL_SECONDS)
-        for replica, (pipe, status) in enumerate(zip(pipes, statuses, strict=True)):
+        for replica, (pipe, exit_code) in enumerate(zip(pipes, exit_codes, strict=True)):
             if pipe in ready:
-                message, waiting[replica] = pipe.recv()
-                if message == "raised":
-                    raise Failed(f"replica {replica} failed; stopping the others")
+                message: _AtBarrier | _Exiting = pipe.recv()
+                match message:
+                    case _Exiting():
+                        raise Failed(f"replica {replica} failed; stopping the others")
+                    case _AtBarrier(phase, result):
+                        waiting[replica] = result
+                    case _:
+                        assert_never(message)
                 if len(waiting) == len(pipes):
-                    channel.send(channel.PhaseStarted(message))
-                    for each in pipes:
-                        each.send(None)
-                    if message == "shutdown":
+                    _release_barrier(phase, pipes)
+                    if phase == "shutdown":
                         return [result for _, result in sorted(waiting.items())]
                     waiting.clear()
-            elif status is not None:
-                death = f"replica {replica} {describe_exit(status)}"
+            elif exit_code is not None:
+                death = f"replica {replica} {describe_exit(exit_code)}"
                 raise Failed(death, vars(Cause(type="ReplicaDied", message=death, kind="crash")))
+
+
+def _release_barrier(phase: str, pipes: Iterable[Connection] = ()) -> None:
+    channel.send(channel.PhaseStarted(phase))
+    for pipe in pipes:
+        pipe.send(None)
 
 
 def _wait_for_shutdown(processes: list[BaseProcess], pipes: list[Connection]) -> None:
@@ -127,7 +152,7 @@ def _wait_for_shutdown(processes: list[BaseProcess], pipes: list[Connection]) ->
     for replica, (process, pipe) in enumerate(zip(processes, pipes, strict=True)):
         while process.is_alive() and not pipe.poll(_POLL_SECONDS):
             pass
-        # A replica joins its children at exit, so one that the engine left running would hold it for ever.
+        # A replica joins its children at exit, so one that the engine left running would block it for ever.
         if not wait_for_exit(process, _STOP_SECONDS):
             shutdown.report(
                 f"replica {replica} did not exit within {_STOP_SECONDS:g} s of stopping its engine"

@@ -1,4 +1,4 @@
-"""A digest of all the code that a cell can import, so that an edit never meets what was compiled before it.
+"""Hashes all the code that a cell can import, so that no kernel compiled before an edit is used after it.
 
 Compilers check some of their inputs and not others. vLLM, for one, does not notice an edit to a custom
 operator or to a function that a plugin has patched.
@@ -25,7 +25,7 @@ _MAX_ENTRIES = 300_000
 
 
 class UnknownCode(Exception):
-    """The code has no one version. The message says why."""
+    """The code's version cannot be determined. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def code_version(import_path: Sequence[str], since: float) -> str:
     parts, walker = [], _Walker()
     for folder in map(Path, dict.fromkeys(import_path)):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            layout = _layout(folder, _distributions(folder))
+            layout = _read_layout(folder, _list_distributions(folder))
             roots = [(folder / name, _SOURCE) for name in sorted(layout.editable_in_place)]
             roots += [(folder / name, _CODE) for name in sorted(set(os.listdir(folder)) - layout.installed)]  # noqa: PTH208
             roots += [(path, _CODE) for checkout in layout.checkouts for path in sorted(checkout.glob("*"))]
@@ -60,17 +60,17 @@ def code_version(import_path: Sequence[str], since: float) -> str:
     return digest(parts)
 
 
-def _distributions(folder: Path) -> tuple[tuple[str, int], ...]:
+def _list_distributions(folder: Path) -> tuple[tuple[str, int], ...]:
     return tuple(sorted((path.name, path.stat().st_mtime_ns) for path in folder.glob("*.dist-info")))
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(folder: Path, distributions: tuple[tuple[str, int], ...]) -> _Layout:
+def _read_layout(folder: Path, distributions: tuple[tuple[str, int], ...]) -> _Layout:
     records, checkouts = hashlib.sha256(), []
     installed: set[str] = set()
     editable_in_place: set[str] = set()
     for name, _ in distributions:
-        lines = _text(folder / name / "RECORD").splitlines()
+        lines = _read_if_exists(folder / name / "RECORD").splitlines()
         # The other lines differ between two installs of one wheel.
         lines = sorted(line for line in lines if not re.match(r"\.\./|[^/]*\.dist-info/|.*\.pyc,", line))
         top_level = {re.split("[/,]", line, maxsplit=1)[0] for line in lines}
@@ -79,15 +79,15 @@ def _layout(folder: Path, distributions: tuple[tuple[str, int], ...]) -> _Layout
         if name.startswith("matrixrun-"):
             continue
         records.update("\n".join([name, *lines]).encode())
-        if _EDITED_IN_PLACE.match(name) or "[vllm." in _text(folder / name / "entry_points.txt"):
+        if _EDITED_IN_PLACE.match(name) or "[vllm." in _read_if_exists(folder / name / "entry_points.txt"):
             editable_in_place |= top_level
-        origin = json.loads(_text(folder / name / "direct_url.json") or "{}")
+        origin = json.loads(_read_if_exists(folder / name / "direct_url.json") or "{}")
         if origin.get("dir_info", {}).get("editable"):
             checkouts.append(Path(urllib.parse.unquote(urllib.parse.urlsplit(origin["url"]).path)))
     return _Layout(records.hexdigest(), frozenset(installed), frozenset(editable_in_place), tuple(checkouts))
 
 
-def _text(path: Path) -> str:
+def _read_if_exists(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import re
 import shutil
@@ -20,10 +21,12 @@ from matrixrun.node.compile_store import FORMAT, CompileStore, Entry, EntryId
 from matrixrun.node.folders import cache_folder, remove_tree
 from matrixrun.node.messages import NodeSetup, TaskRequest, TaskResult
 
+logger = logging.getLogger(__name__)
+
 _TRITON_KERNEL = re.compile(r"triton/[^/]+/__grp__[^/]*\.json")
 _NOT_STORED = (".lock", ".tmp", ".log")
 # Attempts that start together would otherwise each read all of the code.
-_hashing = threading.Lock()
+_hashing_lock = threading.Lock()
 
 
 def open_store(environ: Mapping[str, str], max_bytes: int) -> CompileStore:
@@ -34,48 +37,52 @@ class AttemptCache:
     """The cache folder of one attempt. Call `seed` before the attempt starts, and `finish` after it."""
 
     def __init__(
-        self, setup: NodeSetup, order: TaskRequest, import_path: Sequence[str], platform: str
+        self, setup: NodeSetup, request: TaskRequest, import_path: Sequence[str], platform: str
     ) -> None:
-        self._setup, self._order, self._import_path, self._platform = setup, order, import_path, platform
+        self._setup, self._request, self._import_path, self._platform = setup, request, import_path, platform
         self._store = open_store(setup.environ, setup.compile_cache_size)
-        self.folder = interchangeable_path(f"{os.path.realpath(setup.work)}/{order.id}-cache")
+        self.folder = interchangeable_path(f"{os.path.realpath(setup.work)}/{request.id}-cache")
         self._lock = threading.Lock()
         self._entries: list[Entry] = []  # What the store had for this attempt when it began.
         self._copied: dict[str, tuple[int, int]] = {}  # The files that the attempt did not compile itself.
-        self._is_open = False  # Whether it takes kernels from attempts that pass meanwhile.
+        self._accepts_kernels = False  # From attempts that pass meanwhile.
         self._problems: list[str] = []
 
     def seed(self) -> None:
         self.folder.mkdir()
-        mode = self._order.compile_cache
+        mode = self._request.compile_cache
         try:
             if mode != "private" and self._store.entries(self._kind):
                 self._entries = self._store.select(self._find_entry_id())
             for entry in self._entries if mode != "rebuild" else ():
                 self._extract(entry)
         except (OSError, ValueError, UnknownCode) as error:
-            self._problems.append(f"nothing could be read from it: {_describe(error)}")
+            self._problems.append(f"nothing could be read from it: {_describe_error(error)}")
             remove_tree(self.folder)
             self.folder.mkdir()
-        self._copied = _files_in(self.folder)
-        self._is_open = mode in ("seeded", "shared") and not self._problems
+        self._copied = _list_files(self.folder)
+        if self._copied:
+            logger.debug("Seeded task %d with %d compiled files", self._request.id, len(self._copied))
+        self._accepts_kernels = mode in ("seeded", "shared") and not self._problems
 
-    def finish(self, ended: TaskResult, running: Sequence["AttemptCache"]) -> TaskResult:
-        """Save what a passing attempt compiled, and return `ended` with what the cache did for it."""
+    def finish(self, result: TaskResult, running: Sequence["AttemptCache"]) -> TaskResult:
+        """Save what a passing attempt compiled, and return `result` with what the cache did for it."""
         with self._lock:
-            self._is_open = False
-        mode = self._order.compile_cache
+            self._accepts_kernels = False
+        mode = self._request.compile_cache
         try:
-            if ended.ending == "passed" and mode != "private":
+            if result.ending == "passed" and mode != "private":
                 self._save(running)
-            elif ended.ending in ("failed", "timeout") and mode == "shared":
+            elif result.ending in ("failed", "timeout") and mode == "shared":
                 self._store.delete(self._entries)
         except (OSError, ValueError, UnknownCode) as error:
-            self._problems.append(f"nothing could be saved to it: {_describe(error)}")
+            self._problems.append(f"nothing could be saved to it: {_describe_error(error)}")
         finally:
             remove_tree(self.folder)
         slowdowns = [Slowdown(path="compile_cache", reason=problem) for problem in self._problems[:1]]
-        return dataclasses.replace(ended, seeded=bool(self._copied), slowdowns=(*ended.slowdowns, *slowdowns))
+        return dataclasses.replace(
+            result, seeded=bool(self._copied), slowdowns=(*result.slowdowns, *slowdowns)
+        )
 
     def _extract(self, entry: Entry) -> None:
         try:
@@ -86,60 +93,62 @@ class AttemptCache:
             raise
 
     def _save(self, running: Sequence["AttemptCache"]) -> None:
-        if self._order.compile_cache == "rebuild":
+        if self._request.compile_cache == "rebuild":
             # The cell failed with these entries and passed without them, so they would fail the next run too.
             self._store.delete(self._entries)
-        files = _files_in(self.folder)
+        files = _list_files(self.folder)
         new = [name for name in files if files[name] != self._copied.get(name)]
         if not new:
             return
         # A CI keeps the store between jobs, so it must hold no secret.
-        secrets = {**find_secrets(self._setup.environ), **find_secrets(self._order.config)}
+        secrets = {**find_secrets(self._setup.environ), **find_secrets(self._request.config)}
         for name in new if secrets else ():
             content = (self.folder / name).read_bytes()
-            if found := next((key for key, value in secrets.items() if _occurs(value, content)), None):
+            if found := next(
+                (key for key, value in secrets.items() if _contains_secret(value, content)), None
+            ):
                 raise ValueError(f"a compiled file holds the secret {found}")
         if self._store.add(self._find_entry_id(), self.folder, new, self._entries):
+            logger.debug("Saved %d compiled files of task %d", len(new), self._request.id)
             kernels = [str(Path(name).parent) for name in new if _TRITON_KERNEL.fullmatch(name)]
             for other in running if kernels else ():
                 if (other._kind, other._import_path) == (self._kind, self._import_path):
-                    other._take_kernels(self.folder, kernels)
+                    other._receive_kernels(self.folder, kernels)
 
-    def _take_kernels(self, source: Path, kernels: Sequence[str]) -> None:
+    def _receive_kernels(self, source: Path, kernels: Sequence[str]) -> None:
         """Copy the folders of Triton kernels from an attempt that has just passed into this running one.
 
         An engine that compiles its graph needs the same kernels as an eager one, and needs them later. Only
         Triton's cache can take files while it is in use, since each kernel is a folder that appears at once.
         """
-        draft = self.folder / "incoming.tmp"
+        staging = self.folder / "incoming.tmp"
         with self._lock:
-            for kernel in kernels if self._is_open else ():
+            for kernel in kernels if self._accepts_kernels else ():
                 # The rename fails if the attempt has begun to compile this kernel itself.
                 with contextlib.suppress(OSError):
-                    shutil.copytree(source / kernel, draft)
-                    for index in draft.glob("__grp__*.json"):
+                    shutil.copytree(source / kernel, staging)
+                    for index in staging.glob("__grp__*.json"):
                         index.write_bytes(index.read_bytes().replace(bytes(source), bytes(self.folder)))
-                    files = {f"{kernel}/{name}": status for name, status in _files_in(draft).items()}
+                    files = {f"{kernel}/{name}": status for name, status in _list_files(staging).items()}
                     (self.folder / kernel).parent.mkdir(exist_ok=True)
-                    draft.rename(self.folder / kernel)
+                    staging.rename(self.folder / kernel)
                     self._copied |= files
-                remove_tree(draft)
+                remove_tree(staging)
 
     @functools.cached_property
     def _kind(self) -> str:
         """The part of the platform that is cheap to compute, so that an empty store costs no walk."""
-        return digest([FORMAT, len(os.fsencode(self.folder)), self._platform, self._order.compile_ids.kind])[
-            :8
-        ]
+        parts = [FORMAT, len(os.fsencode(self.folder)), self._platform, self._request.compile_ids.kind]
+        return digest(parts)[:8]
 
     def _find_entry_id(self) -> EntryId:
-        with _hashing:
+        with _hashing_lock:
             code = code_version(self._import_path, self._setup.started)
-        ids = self._order.compile_ids
+        ids = self._request.compile_ids
         return EntryId(self._kind + code, ids.family, ids.config)
 
 
-def _files_in(folder: Path) -> dict[str, tuple[int, int]]:
+def _list_files(folder: Path) -> dict[str, tuple[int, int]]:
     """Return the size and time of modification of each file worth storing, by its relative name."""
     files = {}
     for parent, _, names in os.walk(folder):
@@ -149,11 +158,11 @@ def _files_in(folder: Path) -> dict[str, tuple[int, int]]:
     return files
 
 
-def _occurs(secret: str, content: bytes) -> bool:
+def _contains_secret(secret: str, content: bytes) -> bool:
     # A plain word such as "password" is in compiled code by chance.
     return not is_plain_word(secret) and os.fsencode(secret) in content
 
 
-def _describe(error: Exception) -> str:
-    """Leaves out the file's name, which differs between attempts that fail for one reason."""
+def _describe_error(error: Exception) -> str:
+    """Describe the error without the file's name, which differs between attempts that fail for one reason."""
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -40,10 +40,12 @@ class Entry:
     path: Path
     size: int
     last_used: float = field(compare=False)
-    inode: int  # Tells an entry from a later one of the same name.
+    inode: int  # It distinguishes an entry from a later one of the same name.
 
 
 class CompileStore:
+    """A folder of entries with a size limit. Several runs may use it at once."""
+
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.folder, self.max_bytes = folder, max_bytes
 
@@ -59,14 +61,16 @@ class CompileStore:
     def select(self, wanted: EntryId) -> list[Entry]:
         """Return the entries to seed an attempt with: its own, then its family's, then any others."""
         family = f"{wanted.platform}-{wanted.family}-"
-        own, related, room = [], [], _MAX_RELATED_BYTES
-        for entry in sorted(self.entries(wanted.platform), key=lambda e: not e.path.name.startswith(family)):
+        exact, related, bytes_left = [], [], _MAX_RELATED_BYTES
+        for entry in sorted(
+            self.entries(wanted.platform), key=lambda entry: not entry.path.name.startswith(family)
+        ):
             if entry.path.name == wanted.file_name:
-                own.append(entry)
-            elif entry.size <= room:
+                exact.append(entry)
+            elif entry.size <= bytes_left:
                 related.append(entry)
-                room -= entry.size
-        return own + related
+                bytes_left -= entry.size
+        return exact + related
 
     def extract(self, entry: Entry, target: Path) -> None:
         """Copy the entry's files into the folder, except those that it has already.
@@ -74,7 +78,7 @@ class CompileStore:
         Raises ValueError for a damaged entry, and FileNotFoundError for one that has been evicted.
         """
         with entry.path.open("rb") as file:
-            for member, content in _read(file, target):
+            for member, content in _read_archive(file, target):
                 if not (target / member.filename).exists():
                     _write_file(target / member.filename, member, content)
         with contextlib.suppress(OSError):  # A store that cannot be written can still be read.
@@ -86,17 +90,17 @@ class CompileStore:
         `known` are the entries from when the attempt began. If this entry has changed since, an attempt with
         the same config has compiled the same code meanwhile. Then nothing is added, and the result is false.
         """
-        path, draft = self.folder / entry_id.file_name, self.folder / "draft"
-        with locked(self.folder / "lock", wait=True):
+        path, temporary = self.folder / entry_id.file_name, self.folder / "draft"
+        with locked(self.folder / "lock"):
             if any(entry not in known for entry in self.entries(path.stem)):
                 return False
             try:
-                _write(draft, source, set(names), earlier=path)
-                if draft.stat().st_size > self.max_bytes:
+                _write_archive(temporary, source, set(names), earlier=path)
+                if temporary.stat().st_size > self.max_bytes:
                     raise ValueError("what it compiled is larger than compile_cache_size")
-                draft.replace(path)
+                temporary.replace(path)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
             self.evict()
         return True
 
@@ -123,7 +127,7 @@ def _write_file(path: Path, member: zipfile.ZipInfo, content: bytes) -> None:
     os.utime(path, ns=(int(member.comment), int(member.comment)))
 
 
-def _write(path: Path, source: Path, names: set[str], earlier: Path) -> None:
+def _write_archive(path: Path, source: Path, names: set[str], earlier: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         archive.comment = json.dumps({"format": FORMAT, "root": str(source)}).encode()
         for name in sorted(names):
@@ -131,12 +135,12 @@ def _write(path: Path, source: Path, names: set[str], earlier: Path) -> None:
             member.comment = b"%d" % (source / name).stat().st_mtime_ns
             archive.writestr(member, (source / name).read_bytes())
         with contextlib.suppress(FileNotFoundError), earlier.open("rb") as file:
-            for member, content in _read(file, source):
+            for member, content in _read_archive(file, source):
                 if member.filename not in names:
                     archive.writestr(member, content)
 
 
-def _read(file: IO[bytes], root: Path) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
+def _read_archive(file: IO[bytes], root: Path) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
     """Yield each file of an entry, with the absolute paths in it changed to lie under `root`."""
     try:
         with zipfile.ZipFile(file) as archive:

@@ -1,4 +1,4 @@
-"""What a new interpreter is started on: `python -m matrixrun.node.entry TASK`."""
+"""The entry point of a task that starts in a new interpreter: `python -m matrixrun.node.entry TASK`."""
 
 import json
 import os

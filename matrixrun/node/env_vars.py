@@ -7,8 +7,8 @@ from pathlib import Path
 from matrixrun.cell import import_hook, ray_patches
 from matrixrun.node.messages import NodeSetup
 
-# What Ray gives its workers and jobs. A Ray inside the cell would take these for its own.
-_OF_OUTER_RAY = (
+# Ray sets these for its workers and jobs. They would misconfigure a second Ray inside the cell.
+_OUTER_RAY_PREFIXES = (
     "RAY_ADDRESS",
     "RAY_API_SERVER_ADDRESS",
     "RAY_AUTH_",
@@ -19,11 +19,11 @@ _OF_OUTER_RAY = (
     "SPT_NOENV",
     "PYTHONBREAKPOINT",
 )
-_READ_AT_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ", "HOME")
+_STARTUP_PREFIXES = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ", "HOME")
 
 
 def install_site(work: str) -> None:
-    """A folder that makes this package importable in any interpreter, and nothing else that is beside it."""
+    """Create a folder that makes matrixrun, but no package installed beside it, importable anywhere."""
     site = Path(work, "site")
     if not site.exists():
         site.mkdir()
@@ -32,7 +32,10 @@ def install_site(work: str) -> None:
 
 
 def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
-    inherited = {name: value for name, value in setup.environ.items() if not name.startswith(_OF_OUTER_RAY)}
+    """Return the variables that every fork server starts with, and so every task."""
+    inherited = {
+        name: value for name, value in setup.environ.items() if not name.startswith(_OUTER_RAY_PREFIXES)
+    }
     return {
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
@@ -49,19 +52,20 @@ def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
 
 
 def search_path(setup: NodeSetup, python: str) -> str:
-    """`python` in a command means the cell's interpreter."""
+    """Return a PATH on which `python` is the cell's interpreter."""
     return f"{python.rpartition('/')[0]}{os.pathsep}{setup.environ.get('PATH', os.defpath)}"
 
 
 def python_path(setup: NodeSetup, paths: Iterable[str], env: Mapping[str, str]) -> str:
+    """Return a PYTHONPATH of the site folder, then `paths`, then the inherited entries."""
     inherited = env.get("PYTHONPATH", setup.environ.get("PYTHONPATH", "")).split(os.pathsep)
-    # A server runs in a folder of its own, where a relative entry would mean something else.
+    # A fork server runs in another folder, where a relative entry would mean something else.
     absolute = [str(Path(setup.cwd, entry)) for entry in inherited if entry]
     return os.pathsep.join(dict.fromkeys([f"{setup.work}/site", *paths, *absolute]))
 
 
 def cache_variables(folder: str) -> dict[str, str]:
-    """The compile caches. The model cache is left where it is, and so is shared."""
+    """Point the compile caches into the folder. The model cache is not moved, so cells share it."""
     return {
         "VLLM_CACHE_ROOT": f"{folder}/vllm",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
@@ -74,6 +78,6 @@ def port_variables(first: int) -> dict[str, str]:
     return {"MATRIXRUN_PORT": str(first), "MASTER_PORT": str(first + 9), "VLLM_PORT": str(first + 10)}
 
 
-def read_at_start(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that take effect only in a new interpreter."""
-    return {name: value for name, value in env.items() if name.startswith(_READ_AT_START)}
+def startup_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that take effect only in a new interpreter."""
+    return {name: value for name, value in env.items() if name.startswith(_STARTUP_PREFIXES)}

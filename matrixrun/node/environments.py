@@ -9,13 +9,13 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from matrixrun.cell import channel
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config, digest
+from matrixrun.core.config import CellConfig, EnvironmentConfig
 from matrixrun.node.folders import cache_folder, locked, remove_tree
 from matrixrun.node.messages import NodeSetup
 
@@ -23,39 +23,43 @@ _NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|reports|.*\.egg-info")
 
 
 def environment_key(config: Config) -> str:
-    environment = config["environment"]
-    if not environment["python"] and not environment["packages"]:
+    """Return a key that is equal for cells that run in the same environment."""
+    environment = CellConfig(config).environment
+    if not environment.python and not environment.packages:
         return "own"
-    return digest([environment["python"], environment["packages"]])
+    return digest([environment.python, environment.packages])
 
 
-def interpreter(environment: Mapping[str, Any], setup: NodeSetup) -> tuple[str, list[str] | None]:
-    """The cell's Python, and the command that builds it if it has to be built."""
-    python, packages = environment["python"], environment["packages"]
+def resolve_interpreter(environment: EnvironmentConfig, setup: NodeSetup) -> tuple[str, list[str] | None]:
+    """Return the path of the cell's Python, and the command that builds its environment if one is needed."""
+    python, packages = environment.python, environment.packages
     is_version = bool(python and re.fullmatch(r"\d+(\.\d+)*", python))
     if not python:
         python = sys.executable
     elif "/" in python:
-        python = os.path.abspath(Path(setup.cwd, python).expanduser())  # noqa: PTH100 (a venv's is a link)
+        python = os.path.abspath(Path(setup.cwd, python).expanduser())  # noqa: PTH100 (keeps a venv's link)
         python = f"{python}/bin/python" if Path(python).is_dir() else python
     elif not is_version:
         python = shutil.which(python, path=setup.environ.get("PATH")) or python
     if not packages and not is_version:
         return python, None
     requirements = [_requirement(name, text, setup) for name, text in sorted(packages.items())]
-    contents = [_content(source) for text in packages.values() if (source := _local_source(text, setup))]
+    contents = [
+        _content_digest(source) for text in packages.values() if (source := _local_source(text, setup))
+    ]
     folder = cache_folder(setup.environ) / "environments" / digest([python, requirements, contents])
     build = [sys.executable, "-m", __name__, str(folder), find_tool("uv") or "uv", python, *requirements]
     return str(folder / "bin" / "python"), build
 
 
 def find_tool(name: str) -> str | None:
-    """A program that was installed with matrixrun, whose folder need not be on PATH."""
-    beside = Path(sys.executable).with_name(name)
-    return str(beside) if beside.exists() else shutil.which(name)
+    """Find a program that was installed with matrixrun, even if its folder is not on PATH."""
+    sibling = Path(sys.executable).with_name(name)
+    return str(sibling) if sibling.exists() else shutil.which(name)
 
 
 def _requirement(name: str, text: str | None, setup: NodeSetup) -> str:
+    """Turn an entry of `environment.packages` into a pip requirement."""
     if not text or text in ("*", "latest"):
         return name
     if source := _local_source(text, setup):
@@ -71,9 +75,9 @@ def _local_source(text: str | None, setup: NodeSetup) -> Path | None:
     return None
 
 
-def _content(source: Path) -> str:
+def _content_digest(source: Path) -> str:
     total = hashlib.sha256()
-    for path in _files(source):
+    for path in _source_files(source):
         total.update(bytes(path.relative_to(source)))
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):
@@ -81,44 +85,45 @@ def _content(source: Path) -> str:
     return total.hexdigest()
 
 
-def _files(path: Path, top: bool = True) -> Iterator[Path]:
+def _source_files(path: Path, top: bool = True) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir() and not (path / "pyvenv.cfg").exists():
         for entry in sorted(path.iterdir()):
-            made = _NOT_SOURCE.fullmatch(entry.name) and (
+            is_generated = _NOT_SOURCE.fullmatch(entry.name) and (
                 top or entry.name not in ("build", "dist", "reports")
             )
-            if not made and not (entry.is_symlink() and entry.is_dir()):
-                yield from _files(entry, top=False)
+            if not is_generated and not (entry.is_symlink() and entry.is_dir()):
+                yield from _source_files(entry, top=False)
 
 
 def _build(folder: Path, uv: str, python: str, requirements: list[str]) -> int:
-    # An environment cannot be moved into place once built, so a mark says that it is whole.
-    whole = folder / "whole"
-    with locked(folder.with_suffix(".lock"), wait=True):
-        if whole.exists():
+    # An environment cannot be moved into place once built, so a marker file shows that it is complete.
+    marker = folder / "whole"
+    with locked(folder.with_suffix(".lock")):
+        if marker.exists():
             return 0
         remove_tree(folder)
-        for step in _steps(folder, uv, python, requirements):
-            if failure := _failure_of(step):
+        for step in _build_steps(folder, uv, python, requirements):
+            if failure := _run_step(step):
                 remove_tree(folder)
                 channel.send(channel.Result(cause=failure))
                 return 1
-        whole.touch()
+        marker.touch()
     return 0
 
 
-def _steps(folder: Path, uv: str, python: str, requirements: list[str]) -> Iterator[list[str]]:
+def _build_steps(folder: Path, uv: str, python: str, requirements: list[str]) -> Iterator[list[str]]:
     yield [uv, "venv", "--no-project", "--python", python, str(folder)]
     if requirements:
         # uv would otherwise reuse its build of a local folder whose code has changed.
-        local = [each.partition(" @ ")[0] for each in requirements if " @ file:" in each]
+        local = [requirement.partition(" @ ")[0] for requirement in requirements if " @ file:" in requirement]
         options = ["--compile-bytecode", *(f"--reinstall-package={name}" for name in local)]
         yield [uv, "pip", "install", "--python", str(folder), *options, "--", *requirements]
 
 
-def _failure_of(command: list[str]) -> Cause | None:
+def _run_step(command: list[str]) -> Cause | None:
+    """Run uv and pass its output on. Return the cause if it fails."""
     try:
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"

@@ -1,4 +1,4 @@
-"""Folders that a node makes and removes."""
+"""Creates, locks and removes a node's folders."""
 
 import contextlib
 import fcntl
@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 # A socket's path may have 107 bytes. Ray and vLLM add about 70 to a cell's temp folder.
-_LONGEST_BASE = 12
+_MAX_BASE_LENGTH = 12
 
 
 def make_work_folder() -> str:
-    """A private temp folder with a short path: a link to it, where TMPDIR is long."""
+    """Create a private temp folder and return a short path to it, which is a symlink if TMPDIR is long."""
     folder = tempfile.mkdtemp(prefix="mr-")
-    if len(os.fsencode(Path(folder).parent)) <= _LONGEST_BASE:
+    if len(os.fsencode(Path(folder).parent)) <= _MAX_BASE_LENGTH:
         return folder
     link = Path("/tmp", Path(folder).name)
     try:
@@ -27,9 +27,9 @@ def make_work_folder() -> str:
 
 
 def cache_folder(environ: Mapping[str, str]) -> Path:
-    """Where things are kept from one run to the next."""
-    if own := environ.get("MATRIXRUN_CACHE"):
-        return Path(own).absolute()
+    """Return the folder for files that are kept between runs."""
+    if configured := environ.get("MATRIXRUN_CACHE"):
+        return Path(configured).absolute()
     return Path(environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "matrixrun")
 
 
@@ -47,22 +47,18 @@ def remove_tree(folder: str | Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Yields whether the lock was had. It ends with its holder, however that ends."""
+def locked(path: Path) -> Iterator[None]:
+    """Wait for an exclusive lock on the file. The lock is also released if this process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            had = True
-        except BlockingIOError:
-            had = False
-        yield had
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
-def identity(path: Path) -> list[int] | None:
-    """Tells a file from a later one of the same name."""
+def file_identity(path: Path) -> list[int] | None:
+    """Return a value that distinguishes a file from a later one of the same name, or None if it is gone."""
     try:
-        found = path.stat()
+        status = path.stat()
     except OSError:
         return None
-    return [found.st_ino, found.st_mtime_ns]
+    return [status.st_ino, status.st_mtime_ns]

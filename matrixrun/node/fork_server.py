@@ -1,8 +1,11 @@
-"""A fork server: one per interpreter and set of imports. It forks a supervisor for each connection.
+"""A process that imports an engine once, and then forks a supervisor for each connection.
 
-    stand-in ── guard ── server ── supervisor ── cell
+A node has one for each interpreter and set of imports. The process tree is:
 
-Each of the guard, the server and the supervisor adopts orphans, and kills those that the next one leaves.
+    launched process ── guard ── fork server ── supervisor ── cell
+
+The launched process only waits (see `processes.daemonize`). The guard, the fork server and the supervisor are
+subreapers. If the supervisor or the server dies, its parent inherits the cell's processes and kills them.
 """
 
 import contextlib
@@ -10,7 +13,6 @@ import ctypes
 import fcntl
 import gc
 import importlib
-import json
 import os
 import select
 import signal
@@ -19,70 +21,78 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from matrixrun.cell import json_lines, processes
 from matrixrun.cell import main as cell
-from matrixrun.cell import processes
 from matrixrun.cell.driver import SHARED_SERVER_DRIVER
+from matrixrun.core.config import CellConfig
 from matrixrun.diagnose.patterns import ErrorPatterns
-from matrixrun.node.folders import identity
-from matrixrun.node.process_spec import ProcessSpec, line_of
+from matrixrun.node.folders import file_identity
 from matrixrun.node.supervisor import Supervisor
+from matrixrun.node.supervisor_messages import (
+    ServerSetup,
+    SupervisorFailed,
+    SupervisorStarted,
+    decode_process_spec,
+    decode_server_setup,
+)
 
-_LIFELINE = 0
-_SUPERVISORS_END_WITHIN = 5.0
+_STDIN = 0
+_SUPERVISOR_EXIT_TIMEOUT = 5.0
 
 
 def main() -> None:
-    """Arguments: its folder, the listening socket, and the work folder. The first input line is its spec."""
+    """The arguments are the server's folder, the listening socket's descriptor and the work folder."""
     folder, listener = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
     processes.daemonize()
     processes.become_subreaper()
-    spec = json.loads(sys.stdin.buffer.readline())
+    setup = decode_server_setup(sys.stdin.buffer.readline())
     if server := os.fork():
         listener.close()
-        _guard(server, folder / "socket", spec["inode"], sys.argv[3])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), _LIFELINE)
+        _guard(server, folder / "socket", setup.socket_identity, sys.argv[3])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
     del sys.argv[1:]
-    _serve(listener, spec)
+    _serve(listener, setup)
 
 
-def _guard(server: int, address: Path, inode: list[int], work: str) -> NoReturn:
-    """Ends all below it when its starter is gone, or when someone removes its socket."""
+def _guard(server: int, socket_path: Path, socket_identity: list[int] | None, work: str) -> NoReturn:
+    """Kill the server's tree once the server exits, standard input closes or the socket is removed."""
     with contextlib.suppress(OSError):
-        fcntl.flock(os.open(work, os.O_RDONLY), fcntl.LOCK_SH)  # The janitor waits for this.
-    while identity(address) == inode and server not in processes.reap_children()[0]:
-        if select.select([_LIFELINE], [], [], 0.25)[0]:
+        fcntl.flock(os.open(work, os.O_RDONLY), fcntl.LOCK_SH)  # The janitor waits for this lock.
+    while file_identity(socket_path) == socket_identity and server not in processes.reap_children()[0]:
+        if select.select([_STDIN], [], [], 0.25)[0]:
             break
-    if identity(address) == inode:
-        address.unlink(missing_ok=True)
-    # Supervisors take SIGTERM as the order to stop, and clean up shared memory, which the guard cannot.
+    if file_identity(socket_path) == socket_identity:
+        socket_path.unlink(missing_ok=True)
+    # Supervisors get SIGTERM first, because only they can clean up their cells' shared memory.
     tree = processes.live_descendants()
-    processes.send_signal([each for each in tree if each.parent in (os.getpid(), server)], signal.SIGTERM)
-    processes.wait_until(lambda: not processes.reap_children()[1], _SUPERVISORS_END_WITHIN)
+    parents = (os.getpid(), server)
+    processes.send_signal([process for process in tree if process.parent in parents], signal.SIGTERM)
+    processes.wait_until(lambda: not processes.reap_children()[1], _SUPERVISOR_EXIT_TIMEOUT)
     processes.kill_descendants()
     processes.reap_children()
     os._exit(0)
 
 
-def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
+def _serve(listener: socket.socket, setup: ServerSetup) -> NoReturn:
     processes.become_subreaper()
-    patterns = ErrorPatterns(spec["causes"])
-    began = time.monotonic()
-    cold_because = _preload(spec)
-    import_seconds = round(time.monotonic() - began, 3)
+    patterns = ErrorPatterns(setup.causes)
+    start = time.monotonic()
+    cold_reason = _preload(setup)
+    import_seconds = round(time.monotonic() - start, 3)
     sys.stdout.flush()
     sys.stderr.flush()
     # Otherwise each fork's first collection would write to, and so copy, every page of the imports.
     gc.freeze()
     signals = processes.SignalPipe(signal.SIGCHLD)
     supervisors: dict[int, socket.socket] = {}
-    poll = select.poll()
-    poll.register(listener, select.POLLIN)
-    poll.register(signals.reader, select.POLLIN)
+    poller = select.poll()
+    poller.register(listener, select.POLLIN)
+    poller.register(signals.reader, select.POLLIN)
     while True:
-        for descriptor, _ in poll.poll():
+        for descriptor, _ in poller.poll():
             if descriptor == signals.reader:
                 signals.read()
                 _reap_supervisors(supervisors)
@@ -94,48 +104,46 @@ def _serve(listener: socket.socket, spec: dict[str, Any]) -> NoReturn:
             signals.close()
             for other in (listener, *supervisors.values()):
                 other.close()
-            _supervise(connection, patterns, cold_because, import_seconds)
+            _supervise(connection, patterns, cold_reason, import_seconds)
 
 
 def _reap_supervisors(supervisors: dict[int, socket.socket]) -> None:
+    """Close the connections of supervisors that have exited, after killing what a failed one left."""
     for pid, status in processes.reap_children()[0].items():
         if connection := supervisors.pop(pid, None):
             if status:
                 processes.kill_descendants(exclude=supervisors)
-            # Only now does the node learn of a supervisor's death, so it frees no GPU that orphans hold.
+            # The agent sees the supervisor's death only now, so it frees no GPU that orphans still hold.
             connection.close()
 
 
 def _supervise(
-    connection: socket.socket, patterns: ErrorPatterns, cold_because: str | None, import_seconds: float
+    connection: socket.socket, patterns: ErrorPatterns, cold_reason: str | None, import_seconds: float
 ) -> NoReturn:
     status = 1
     try:
-        connection.sendall(
-            line_of(
-                {"supervisor": os.getpid(), "cold_because": cold_because, "import_seconds": import_seconds}
-            )
-        )
+        started = SupervisorStarted(pid=os.getpid(), cold_reason=cold_reason, import_seconds=import_seconds)
+        connection.sendall(json_lines.encode(started))
         with connection.makefile("rb") as stream:
-            task = ProcessSpec(**json.loads(stream.readline()))
-        Supervisor(connection, task, patterns, task.warm and not cold_because).run()
+            spec = decode_process_spec(stream.readline())
+        Supervisor(connection, spec, patterns, spec.warm and not cold_reason).run()
         status = 0
     except BaseException as error:
         traceback.print_exc()
-        connection.sendall(line_of({"broken": f"{type(error).__name__}: {error}"}))
+        connection.sendall(json_lines.encode(SupervisorFailed(f"{type(error).__name__}: {error}")))
     finally:
         os._exit(status)
 
 
-def _preload(spec: dict[str, Any]) -> str | None:
-    """Do the imports. Returns why forks of this process cannot be cells, if they cannot."""
-    if spec["config"] is None:
+def _preload(setup: ServerSetup) -> str | None:
+    """Import the engine. Return why forks of this process cannot run cells, or None if they can."""
+    if setup.config is None:
         cell.preload({"driver": SHARED_SERVER_DRIVER})
         return None
-    sys.path[:0] = spec["paths"]
+    sys.path[:0] = setup.paths
     try:
-        cell.preload(spec["config"])
-        for module in spec["config"]["environment"]["preload"]:
+        cell.preload(dict(setup.config))
+        for module in CellConfig(setup.config).environment.preload:
             importlib.import_module(module)
     except BaseException as error:
         traceback.print_exc()
@@ -144,9 +152,9 @@ def _preload(spec: dict[str, Any]) -> str | None:
 
 
 def _cuda_is_initialised() -> bool:
-    """Ask the driver's library, which counts devices only after `cuInit`.
+    """Query the CUDA driver's library, which counts devices only after `cuInit`.
 
-    Open device files are no sign of it: NVML opens them too, and a fork can still use the GPU after that.
+    Open device files do not show it: NVML opens them too, and a fork can still use the GPU after that.
     """
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)

@@ -1,6 +1,7 @@
-"""Starts fork servers as tasks need them, and retires those that have long had none."""
+"""Starts fork servers as tasks need them, and retires the idle ones that were used least recently."""
 
 import contextlib
+import logging
 import socket
 import subprocess
 import threading
@@ -10,37 +11,40 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from matrixrun.cell import json_lines
 from matrixrun.core.cell import digest
 from matrixrun.node.env_vars import base_variables, cache_variables
-from matrixrun.node.folders import identity
+from matrixrun.node.folders import file_identity
 from matrixrun.node.messages import NodeSetup
-from matrixrun.node.process_spec import line_of
+from matrixrun.node.supervisor_messages import ServerSetup
 
-# One with an engine imported takes about 1 GB.
-_MAX_IDLE = 4
+logger = logging.getLogger(__name__)
+
+# A server with an engine imported takes about 1 GB.
+_MAX_IDLE_SERVERS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSpec:
-    """`config` holds what the imports depend on, or is None where there are none."""
+    """Identifies a fork server. Tasks with equal specs share one."""
 
     python: str
     variables: Mapping[str, str]
-    config: Mapping[str, Any] | None = None
+    config: Mapping[str, Any] | None = None  # See `ServerSetup`.
     paths: tuple[str, ...] = ()
 
 
 class ForkServerPool:
-    """A server is found by its socket, so one that the runner started ahead serves the node too."""
+    """Finds servers by their sockets, so the agent also uses those that the runner has prestarted."""
 
     def __init__(self, setup: NodeSetup) -> None:
         self._setup = setup
         self._lock = threading.Lock()
-        self._started: list[subprocess.Popen[bytes]] = []
-        self._users: Counter[Path] = Counter()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._task_counts: Counter[Path] = Counter()  # By server folder, least recently used first.
 
     def start(self, spec: ServerSpec) -> Path:
-        """Returns at once. Connections wait in the socket until the imports are done."""
+        """Start the server unless it is running, and return its folder without waiting for its imports."""
         folder = Path(self._setup.work, "s" + digest(vars(spec))[:8])
         if (folder / "socket").exists():
             return folder
@@ -49,7 +53,7 @@ class ForkServerPool:
             **base_variables(self._setup, spec.python),
             **cache_variables(str(folder)),
             "TMPDIR": str(folder),
-            # Lets torch say whether there is a GPU without starting CUDA.
+            # With this, torch checks for a GPU without initialising CUDA.
             **({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} if spec.config else {}),
             **spec.variables,
         }
@@ -71,49 +75,60 @@ class ForkServerPool:
             except (OSError, ValueError):
                 self.retire(folder)
                 raise
-        self._started.append(server)
+        self._processes.append(server)
         assert server.stdin is not None
-        inode = identity(folder / "socket")
-        server.stdin.write(line_of({**vars(spec), "causes": self._setup.causes, "inode": inode}))
+        setup = ServerSetup(
+            config=spec.config,
+            paths=spec.paths,
+            causes=self._setup.causes,
+            socket_identity=file_identity(folder / "socket"),
+        )
+        server.stdin.write(json_lines.encode(setup))
         server.stdin.flush()
+        logger.info("Started the fork server %s on %s", folder.name, spec.python)
         return folder
 
     @contextlib.contextmanager
     def connect(self, spec: ServerSpec) -> Iterator[tuple[socket.socket, Path]]:
+        """Yield a connection to the server, and its folder. A server that has died is restarted."""
         with socket.socket(socket.AF_UNIX) as connection:
             with self._lock:
                 folder = self.start(spec)
                 if connection.connect_ex(str(folder / "socket")):
                     self.retire(folder)
                     connection.connect(str(self.start(spec) / "socket"))
-                self._users[folder] = self._users.pop(folder, 0) + 1
+                self._task_counts[folder] = self._task_counts.pop(folder, 0) + 1
             try:
                 yield connection, folder
             finally:
                 with self._lock:
-                    self._users[folder] -= 1
+                    self._task_counts[folder] -= 1
                     self._retire_oldest()
 
     @staticmethod
     def retire(folder: Path) -> None:
+        """Remove the server's socket, upon which its guard kills it."""
+        logger.debug("Retiring the fork server %s", folder.name)
         (folder / "socket").unlink(missing_ok=True)
 
     def close(self) -> None:
-        for server in self._started:
-            _cut_lifeline(server)
-        for server in self._started:
+        for server in self._processes:
+            _close_stdin(server)
+        for server in self._processes:
             server.wait()
 
     def _retire_oldest(self) -> None:
-        for folder in [folder for folder, users in self._users.items() if not users][:-_MAX_IDLE]:
+        idle = [folder for folder, count in self._task_counts.items() if not count]
+        for folder in idle[:-_MAX_IDLE_SERVERS]:
             self.retire(folder)
-            del self._users[folder]
-            for server in [server for server in self._started if server.poll() is not None]:
-                _cut_lifeline(server)
-                self._started.remove(server)
+            del self._task_counts[folder]
+            for server in [server for server in self._processes if server.poll() is not None]:
+                _close_stdin(server)
+                self._processes.remove(server)
 
 
-def _cut_lifeline(server: "subprocess.Popen[bytes]") -> None:
+def _close_stdin(server: "subprocess.Popen[bytes]") -> None:
+    """Close the pipe that the guard watches, upon which it kills the server."""
     assert server.stdin is not None
     with contextlib.suppress(OSError):
         server.stdin.close()

@@ -1,4 +1,4 @@
-"""Removes work folders, and ends the processes entrusted to it, once its starter is gone."""
+"""A process that cleans up after its parent, even if that parent is killed."""
 
 import contextlib
 import fcntl
@@ -14,6 +14,8 @@ from matrixrun.node.folders import remove_tree
 
 
 class Janitor:
+    """Starts the janitor. When closed or orphaned, it kills registered processes and removes the folders."""
+
     def __init__(self, *folders: str) -> None:
         code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(sys.argv[2:])"
         self._process = subprocess.Popen(
@@ -36,13 +38,14 @@ class Janitor:
 
 def main(folders: list[str]) -> None:
     processes.daemonize()
+    # Reading ends when the parent closes the pipe or dies.
     registered = [processes.Process(*fields) for line in sys.stdin.buffer for fields in json.loads(line)]
     processes.kill(registered, timeout=5)
     for folder in folders:
-        _remove(folder)
+        _remove_work_folder(folder)
 
 
-def _remove(work: str) -> None:
+def _remove_work_folder(work: str) -> None:
     # Each guard holds a shared lock on its node's folder until its tree is gone.
     for folder in (Path(work), *Path(work).glob("n*")):
         with contextlib.suppress(OSError):

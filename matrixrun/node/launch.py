@@ -1,106 +1,119 @@
-"""Turns an order into the server that it needs and the task for its supervisor."""
+"""Turns a task request into the specs of its fork server and of its supervised process."""
 
 import contextlib
 import os
 import secrets
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.core.cell import Config, digest
+from matrixrun.core.config import CellConfig, TimeoutConfig
 from matrixrun.core.secrets import find_secrets
 from matrixrun.node import env_vars
-from matrixrun.node.environments import find_tool, interpreter
+from matrixrun.node.environments import find_tool, resolve_interpreter
 from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
 from matrixrun.node.messages import NodeSetup, TaskRequest
-from matrixrun.node.process_spec import ProcessSpec
+from matrixrun.node.supervisor_messages import ProcessSpec
 
-# A download prints nothing for long stretches, and how long it may take has nothing to do with the cell.
-_PREPARATION_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
+# A download prints nothing for long stretches, and its duration is unrelated to the cell's timeouts.
+_PREFETCH_TIMEOUT = TimeoutConfig({"total": 4 * 3600.0, "silence": None, "grace": None})
 
 
 def can_start_warm(config: Config) -> bool:
-    return config["start"] == "warm" and driver_traits(config["driver"]).supports_warm_start
+    view = CellConfig(config)
+    return view.start == "warm" and driver_traits(view.driver).supports_warm_start
 
 
 class Launcher:
+    """Builds the specs and paths of one node's tasks."""
+
     def __init__(self, setup: NodeSetup) -> None:
         self._setup = setup
         self._secrets = find_secrets(setup.environ)
         self._py_spy = find_tool("py-spy")
 
-    def server(self, config: Config, python: str, warm: bool) -> ServerSpec:
+    def server_spec(self, config: CellConfig, python: str, warm: bool) -> ServerSpec:
         if not warm:
             return ServerSpec(python=sys.executable, variables={})
-        env = {**cell.variables(dict(config)), **config["env"]}
+        env = {**cell.variables(dict(config.raw)), **config.env}
         if "PYTHONPATH" in env:
             env["PYTHONPATH"] = env_vars.python_path(self._setup, (), env)
-        # With no imports to get wrong, one server can serve cells whose variables differ.
-        traits = driver_traits(config["driver"])
-        if (
-            not traits.needs_model
-            and traits.preload is Driver.preload
-            and not config["environment"]["preload"]
-        ):
-            return ServerSpec(python=python, variables=env_vars.read_at_start(env))
-        needed = {key: config[key] for key in ("driver", "device", "env")}
-        needed["environment"] = {"preload": config["environment"]["preload"]}
-        return ServerSpec(python=python, variables=env, config=needed, paths=self._paths(config))
+        traits, preload = driver_traits(config.driver), config.environment.preload
+        # If nothing is imported in advance, one server can serve cells whose variables differ.
+        if not traits.needs_model and traits.preload is Driver.preload and not preload:
+            return ServerSpec(python=python, variables=env_vars.startup_variables(env))
+        import_config = {
+            "driver": config.driver,
+            "device": config.device,
+            "env": config.env,
+            "environment": {"preload": preload},
+        }
+        return ServerSpec(python=python, variables=env, config=import_config, paths=self._paths(config))
 
-    def task(
-        self, order: TaskRequest, python: str, own: dict[str, str], command: Sequence[str] | None = None
+    def process_spec(
+        self,
+        request: TaskRequest,
+        python: str,
+        variables: Mapping[str, str],  # They name what the attempt has claimed: its ports and its cache.
+        command: Sequence[str] | None = None,  # It replaces the task's usual command.
     ) -> ProcessSpec:
-        """`own` are variables for what the attempt has claimed. `command` replaces the order's."""
-        setup, config = self._setup, order.config
-        scratch, stem = f"{setup.work}/{order.id}", self.stem(order)
+        setup, config = self._setup, CellConfig(request.config)
+        scratch, prefix = f"{setup.work}/{request.id}", self.path_prefix(request)
         paths = self._paths(config)
-        attempt = order.task == "attempt"
-        if attempt and driver_traits(config["driver"]).runs_command:
-            command = config["command"]
+        is_attempt = request.task == "attempt"
+        if is_attempt and driver_traits(config.driver).runs_command:
+            command = config.command
+        attempt_phase = "run" if command else "start"
         return ProcessSpec(
-            command=command or [python, "-m", "matrixrun.node.entry", order.task],
+            task_id=request.id,
+            command=command or [python, "-m", "matrixrun.node.entry", request.task],
             variables={
                 "PATH": env_vars.search_path(setup, python),
                 "RAY_TMPDIR": f"{scratch}/tmp",
                 "RAY_AUTH_TOKEN": secrets.token_hex(16),
                 **env_vars.cache_variables(scratch),
-                **own,
-                **cell.variables(dict(config)),
-                **config["env"],
-                "PYTHONPATH": env_vars.python_path(setup, paths if attempt else (), config["env"]),
-                "CUDA_VISIBLE_DEVICES": ",".join(order.gpus),
-                "MATRIXRUN_ATTEMPT": str(order.number),
-                "MATRIXRUN_OUT": stem,
-                "MATRIXRUN_SHARED": self.shared(python),
+                **variables,
+                **cell.variables(dict(request.config)),
+                **config.env,
+                "PYTHONPATH": env_vars.python_path(setup, paths if is_attempt else (), config.env),
+                "CUDA_VISIBLE_DEVICES": ",".join(request.gpus),
+                "MATRIXRUN_ATTEMPT": str(request.number),
+                "MATRIXRUN_OUT": prefix,
+                "MATRIXRUN_SHARED": self.shared_folder(python),
             },
             cwd=setup.cwd,
             scratch=scratch,
-            path_prefix=stem,
-            timeout=config["timeout"] if attempt else _PREPARATION_TIMEOUT,
+            path_prefix=prefix,
+            timeout=config.timeout if is_attempt else _PREFETCH_TIMEOUT,
             log_cap=setup.log_cap,
-            secrets={**find_secrets(config), **self._secrets},
-            config=config,
+            secrets={**find_secrets(request.config), **self._secrets},
+            config=request.config,
             paths=paths,
-            phase=("run" if command else "start") if attempt else order.task,
-            warm=order.warm,
-            reports=command is None,
+            phase=attempt_phase if is_attempt else request.task,
+            warm=request.warm,
+            needs_result=command is None,
             py_spy=self._py_spy,
         )
 
-    def stem(self, order: TaskRequest) -> str:
-        return f"{self._setup.folder or f'{self._setup.work}/files'}/{order.path_prefix}"
+    def path_prefix(self, request: TaskRequest) -> str:
+        """Return where this node writes the task's files."""
+        root = self._setup.folder or f"{self._setup.work}/files"
+        return f"{root}/{request.path_prefix}"
 
-    def shared(self, python: str) -> str:
+    def shared_folder(self, python: str) -> str:
+        """Return the folder that all tasks of this interpreter share during the run."""
         return f"{self._setup.work}/shared-{digest(python)[:8]}"
 
-    def import_path(self, config: Config) -> list[str]:
+    def import_path(self, config: CellConfig) -> list[str]:
         """Return the folders that a cell imports from before those of its interpreter."""
-        return env_vars.python_path(self._setup, self._paths(config), config["env"]).split(os.pathsep)[1:]
+        return env_vars.python_path(self._setup, self._paths(config), config.env).split(os.pathsep)[1:]
 
-    def _paths(self, config: Config) -> tuple[str, ...]:
-        paths = config["environment"]["paths"]
+    def _paths(self, config: CellConfig) -> tuple[str, ...]:
+        """Return `environment.paths` as absolute paths on this node."""
+        paths = config.environment.paths
         return tuple(
             self._setup.path_map.get(path)
             or os.path.normpath(Path(self._setup.cwd, os.path.expanduser(path)))  # noqa: PTH111
@@ -109,14 +122,13 @@ class Launcher:
 
 
 def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerPool:
-    """Start the servers that these cells will ask for, where no environment has to be built first."""
+    """Start the fork servers that these cells will use, unless an environment has to be built first."""
     env_vars.install_site(setup.work)
     servers, launcher = ForkServerPool(setup), Launcher(setup)
-    for config in configs:
-        python, build = interpreter(config["environment"], setup)
-        for warm in {False, not build and can_start_warm(config)}:
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # The node will meet the same fault, and report it.
-                servers.start(launcher.server(config, python, warm))
+    for config in map(CellConfig, configs):
+        python, build_command = resolve_interpreter(config.environment, setup)
+        for warm in {False, not build_command and can_start_warm(config.raw)}:
+            # The agent will get the same error when it starts the server, and will report it.
+            with contextlib.suppress(OSError, ValueError):
+                servers.start(launcher.server_spec(config, python, warm))
     return servers

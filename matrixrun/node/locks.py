@@ -1,19 +1,22 @@
-"""What one attempt or run has to itself on a machine, against other runs too."""
+"""Machine-wide locks on names and on blocks of ports, which also exclude other runs."""
 
 import contextlib
 import itertools
 import socket
 from collections.abc import Iterator
 
-_BLOCK = 100
-# Below the ports that the kernel hands out, and above those of Ray's workers.
-_BLOCKS = range(20_000, 32_700, _BLOCK)
-_SPARE_BLOCKS = range(10_100, 20_000, _BLOCK)
-_turn = itertools.count()
+_PORTS_PER_BLOCK = 100
+# These are below the kernel's ephemeral ports, and above those of Ray's workers.
+_BLOCKS = range(20_000, 32_700, _PORTS_PER_BLOCK)
+_SPARE_BLOCKS = range(10_100, 20_000, _PORTS_PER_BLOCK)
+_block_counter = itertools.count()
 
 
 def claim(name: str) -> socket.socket | None:
-    """Hold a name until the socket is closed. Unlike a lock file, this needs no rights and leaves nothing."""
+    """Lock a name until the returned socket is closed. Return None if the name is taken.
+
+    Unlike a lock file, an abstract socket needs no permissions and leaves nothing behind.
+    """
     holder = socket.socket(socket.AF_UNIX)
     try:
         holder.bind(f"\0matrixrun-{name}")
@@ -25,9 +28,9 @@ def claim(name: str) -> socket.socket | None:
 
 @contextlib.contextmanager
 def claim_ports() -> Iterator[int]:
-    """The first of a block of ports. Blocks are taken in turn, as a closed port stays taken for a minute."""
-    in_turn = (_BLOCKS[next(_turn) % len(_BLOCKS)] for _ in _BLOCKS)
-    for first in itertools.chain(in_turn, _BLOCKS, _SPARE_BLOCKS):
+    """Lock a block of ports and yield the first. Blocks rotate, since a closed port stays in TIME_WAIT."""
+    round_robin = (_BLOCKS[next(_block_counter) % len(_BLOCKS)] for _ in _BLOCKS)
+    for first in itertools.chain(round_robin, _BLOCKS, _SPARE_BLOCKS):
         if holder := claim(f"ports-{first}"):
             with holder:
                 if _is_free(first):

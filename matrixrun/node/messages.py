@@ -1,4 +1,4 @@
-"""What the runner and a node say to each other."""
+"""The messages between the runner and a node."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -13,32 +13,29 @@ from matrixrun.core.cell import Config
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSetup:
-    """`folder` is the run's where the node can write to it; else files travel as messages.
+    """What a node needs for a whole run."""
 
-    `moved` says where each of the runner's folders is on the node, if it is not the same machine.
-    """
-
-    work: str
+    work: str  # The node's temp folder.
     cwd: str
     environ: Mapping[str, str]
-    causes: Mapping[str, Any]
+    causes: Mapping[str, Any]  # The patterns for finding a cause in a log.
     log_cap: int
     compile_cache_size: int = 0
-    started: float = field(
-        default_factory=time.time
-    )  # By the node's clock, before any import of a cell's code.
-    folder: str | None = None
+    # The time by the node's clock, before any import of a cell's code.
+    started: float = field(default_factory=time.time)
+    folder: str | None = None  # The run's folder. A node that cannot write to it sends `FilePart`s instead.
+    # Where each of the runner's folders is on a remote node.
     path_map: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskRequest:
-    """`stem` names its files in the run's folder: STEM.log, STEM.stacks.txt and the folder STEM."""
+    """A request to build an environment, download a model or run an attempt."""
 
     id: int
     task: Literal["environment", "download", "attempt"]
     config: Config
-    path_prefix: str
+    path_prefix: str  # In the run's folder, the task has PREFIX.log, PREFIX.stacks.txt and PREFIX/.
     cell: str = ""  # The key of an attempt's cell.
     number: int = 1
     gpus: tuple[str, ...] = ()
@@ -60,10 +57,7 @@ class Overrun:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskResult:
-    """`foreign` is the most memory that strangers held on one of its GPUs, as a share of the card.
-
-    `overruns` are those of its neighbours while it ran. It has none if it exceeded its own budget too.
-    """
+    """How a task ended. It is the last message about that task."""
 
     id: int
     start: float
@@ -78,31 +72,36 @@ class TaskResult:
     has_log: bool = False
     has_out: bool = False
     has_stacks: bool = False
-    foreign: float = 0.0
+    foreign: float = 0.0  # The largest fraction of one of its GPUs that other programs used.
+    # The overruns of other attempts on its GPUs. This is empty if it exceeded its own budget too.
     overruns: tuple[Overrun, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     import_path: Sequence[str] = ()
-    seeded: bool = False
+    seeded: bool = False  # Whether it got files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A task has entered a new phase."""
+
     id: int
     name: str
 
 
 @dataclass(frozen=True)
 class GpuUsage:
-    """`foreign` bytes are in use outside the budgets of the running cells."""
+    """A change in how much of a GPU's memory is unavailable to the run."""
 
     gpu: str
-    foreign: int
-    holders: str
+    foreign: int  # Bytes in use outside the budgets of the running cells.
+    holders: str  # A description of the other programs that use the most.
 
 
 @dataclass(frozen=True)
 class FilePart:
+    """A chunk of a file for the run's folder."""
+
     path: str
     offset: int
     data: bytes

@@ -1,52 +1,55 @@
-"""Looks at an attempt's process tree now and then: its size, its memory, and who has died in it."""
+"""Scans an attempt's process tree periodically, for its pids, its memory and its dead processes."""
 
 import os
 import signal
 
 from matrixrun.cell import processes
 from matrixrun.core.cause import Cause
-from matrixrun.node import exit_status
+from matrixrun.node.exit_status import status_cause
 
-_EVERY = 0.5
-_MEMORY_EVERY = 3.0
-# These are how a parent ends a helper that it no longer needs.
-_DISMISSALS = (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT)
+_SCAN_INTERVAL = 0.5
+_MEMORY_SAMPLE_INTERVAL = 3.0
+# A parent ends a helper that it no longer needs with one of these, so they do not indicate a fault.
+_NORMAL_SIGNALS = (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT)
 
 
 class ProcessMonitor:
-    """`pids` are those of the last count. `due` is when to count again."""
+    """Monitors the descendants of the current process."""
 
-    def __init__(self, root: int, first: float) -> None:
-        self.pids, self.peak_memory = [root], 0
-        self.due = self._memory_due = first
+    def __init__(self, main_pid: int, first_scan_at: float) -> None:
+        self.pids = [main_pid]  # As of the last scan.
+        self.peak_memory = 0
+        self.next_scan_at = self._next_memory_sample_at = first_scan_at
         self._zombies: set[int] = set()
         self._reported_dead: set[int] = set()
-        self._names: dict[int, str] = {}
+        self._commands: dict[int, str] = {}  # By pid. A dead process no longer has a command line.
 
-    def count(self, now: float) -> list[Cause]:
-        """Returns the deaths that a parent has failed to notice since the last count."""
+    def scan(self, now: float) -> list[Cause]:
+        """Return a cause for each failed process that its parent has left unreaped since the last scan."""
         tree = processes.descendants(os.getpid())
-        self.pids, self.due = [each.pid for each in tree], now + _EVERY
-        zombies = {each.pid: each.status for each in tree if each.dead and each.status}
-        deaths = [
+        self.pids, self.next_scan_at = [process.pid for process in tree], now + _SCAN_INTERVAL
+        zombies = {process.pid: process.status for process in tree if process.dead and process.status}
+        causes = [
             self.exit_cause(pid, zombies[pid])
             for pid in (zombies.keys() & self._zombies) - self._reported_dead
-            # One that was never seen alive and exited by itself is a probe, and no rank.
-            if pid in self._names or os.WIFSIGNALED(zombies[pid])
+            # A process that was never seen alive, and exited by itself, is a short probe and not a rank.
+            if pid in self._commands or os.WIFSIGNALED(zombies[pid])
         ]
         self._zombies = set(zombies)
-        self._names.update({each.pid: each.command for each in tree if not each.dead})
-        if now >= self._memory_due:
-            self._memory_due = now + _MEMORY_EVERY
+        self._commands.update({process.pid: process.command for process in tree if not process.dead})
+        if now >= self._next_memory_sample_at:
+            self._next_memory_sample_at = now + _MEMORY_SAMPLE_INTERVAL
             self.peak_memory = max(self.peak_memory, processes.memory_usage(tree))
-        return [death for death in deaths if death]
+        return [cause for cause in causes if cause]
 
     def sample_memory_soon(self) -> None:
-        self._memory_due = 0.0
+        """Make the next scan measure the memory."""
+        self._next_memory_sample_at = 0.0
 
     def exit_cause(self, pid: int, status: int) -> Cause | None:
-        name = self._names.pop(pid, None)
+        """Mark a dead process as reported, and return its cause, or None if its death was normal."""
+        command = self._commands.pop(pid, None)
         self._reported_dead.add(pid)
-        if os.WIFSIGNALED(status) and os.WTERMSIG(status) in _DISMISSALS:
+        if os.WIFSIGNALED(status) and os.WTERMSIG(status) in _NORMAL_SIGNALS:
             return None
-        return exit_status.of_status(status, f"process {pid}" + (f" ({name})" if name else ""))
+        return status_cause(status, f"process {pid} ({command})" if command else f"process {pid}")

@@ -10,12 +10,12 @@ from pathlib import Path
 from matrixrun.node.messages import NodeSetup
 
 WORKING_FOLDER = "project"
-# Ray sets these for its workers, and they would hold a cell to one thread.
-_OF_A_WORKER = {"OMP_NUM_THREADS": "1"}
+# Ray sets these for its workers, and they would limit a cell to one thread.
+_RAY_WORKER_VARIABLES = {"OMP_NUM_THREADS": "1"}
 
 
 def unpack_project(setup: NodeSetup, project: bytes, work: str) -> NodeSetup:
-    """The runner's setup as it holds on this node."""
+    """Extract the zip archive into `work`, and return the setup with this node's paths and variables."""
     with zipfile.ZipFile(io.BytesIO(project)) as archive:
         for member in archive.infolist():
             Path(archive.extract(member, work)).chmod(member.external_attr >> 16 & 0o777 | 0o600)
@@ -25,6 +25,8 @@ def unpack_project(setup: NodeSetup, project: bytes, work: str) -> NodeSetup:
         work=work,
         started=time.time(),
         cwd=f"{work}/{WORKING_FOLDER}",
-        environ={name: value for name, value in os.environ.items() if _OF_A_WORKER.get(name) != value},
-        path_map={path: os.path.normpath(f"{work}/{place}") for path, place in setup.path_map.items()},
+        environ={
+            name: value for name, value in os.environ.items() if _RAY_WORKER_VARIABLES.get(name) != value
+        },
+        path_map={path: os.path.normpath(f"{work}/{relative}") for path, relative in setup.path_map.items()},
     )

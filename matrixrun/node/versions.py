@@ -1,4 +1,4 @@
-"""The packages of this interpreter."""
+"""Lists the packages and import folders of the current interpreter."""
 
 import contextlib
 import os
@@ -6,32 +6,35 @@ import re
 import sys
 
 # vLLM's builds for other platforms have other names.
-_BUILDS_OF_VLLM = re.compile(r"vllm-(cpu|tpu|rocm|xpu)(-.*)?")
+_VLLM_BUILDS = re.compile(r"vllm-(cpu|tpu|rocm|xpu)(-.*)?")
 
 
 def installed_versions() -> dict[str, str]:
-    """By normalised name. Read from folder names, since importlib.metadata takes a hundred times as long."""
+    """Return each package's version by its normalised name.
+
+    The versions come from folder names, since importlib.metadata takes a hundred times as long.
+    """
     versions: dict[str, str] = {}
     for folder in sys.path:
         with contextlib.suppress(OSError), os.scandir(folder or ".") as entries:
             for entry in entries:
                 if entry.name.endswith((".dist-info", ".egg-info")):
                     name, _, version = entry.name.rpartition(".")[0].partition("-")
-                    if version := version.partition("-")[0] or _stated_version(entry.path):
+                    if version := version.partition("-")[0] or _metadata_version(entry.path):
                         versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
-    for name in filter(_BUILDS_OF_VLLM.fullmatch, list(versions)):
+    for name in filter(_VLLM_BUILDS.fullmatch, list(versions)):
         versions.setdefault("vllm", versions[name])
     return {**versions, "python": ".".join(map(str, sys.version_info[:3]))}
 
 
 def import_path() -> list[str]:
     """Return the folders that this interpreter imports from, except those of the standard library."""
-    standard = os.__file__.rpartition("/")[0]
+    stdlib = os.__file__.rpartition("/")[0]
     # The first is the working folder, which `-m` adds. A cell's own paths decide whether it counts.
-    return [folder for folder in sys.path[1:] if folder not in (standard, f"{standard}/lib-dynload")]
+    return [folder for folder in sys.path[1:] if folder not in (stdlib, f"{stdlib}/lib-dynload")]
 
 
-def _stated_version(folder: str) -> str:
+def _metadata_version(folder: str) -> str:
     from importlib.metadata import Distribution
 
     return Distribution.at(folder).version or ""

@@ -1,87 +1,95 @@
-"""Decides when an attempt has to be ended. It reads no clock: it is told the time."""
+"""Decides when an attempt has to be ended. The caller passes in the time, so tests need no clock."""
 
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-# What changes from one line to the next while nothing advances: clocks, waits, rates, spinners, colours.
-_IDLE_PARTS = re.compile(
+from matrixrun.core.config import TimeoutConfig
+
+# Text that changes from line to line without any progress: clocks, waits, rates, spinners, colours.
+_VOLATILE_TEXT = re.compile(
     rb"\x1b\[[0-9;?]*[A-Za-z]"
     rb"|\d{4}-\d\d-\d\d|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?|\b1\d{9}(?:\.\d+|\d{3})?\b"
     rb"|[\d.]+ ?(?:[mun]?s|secs?|seconds?|mins?|minutes?)\b(?:/\w+)?|[\d.]+ ?[A-Za-z]*/s\b"
     rb'|:\d+ - "GET '  # The port from which a server's health is polled.
     rb"|\xe2[\xa0-\xa3][\x80-\xbf]|[-\\|/ \t]"
 )
-_LINES_LOOKED_AT = 40
-_LINES_REMEMBERED = 20_000
-_LONGEST_LINE = 2048
+_MAX_LINES_PER_CHUNK = 40
+_MAX_SEEN_LINES = 20_000
+_MAX_LINE_LENGTH = 2048
 # After its result, a cell only has to exit.
-_MAX_TO_EXIT = 10.0
+_EXIT_TIMEOUT = 10.0
 
 
 class Alarm(NamedTuple):
-    """`limit` is total, silence, grace or exit."""
+    """A time limit that the attempt has exceeded."""
 
-    limit: str
+    limit: Literal["total", "silence", "grace", "exit"]
     text: str
 
 
 class Watchdog:
-    def __init__(self, timeout: Mapping[str, float | None], now: float) -> None:
-        self._total, self._silence, self._grace = timeout["total"], timeout["silence"], timeout["grace"]
-        self._began = self._progressed = now
-        self._troubled: float | None = None
+    """Tracks an attempt's progress and faults against its timeouts."""
+
+    def __init__(self, timeout: TimeoutConfig, now: float) -> None:
+        self._total, self._silence, self._grace = timeout.total, timeout.silence, timeout.grace
+        self._started_at = self._progress_at = now
+        self._fault_at: float | None = None
         self._result_at: float | None = None
-        self._seen: dict[bytes, None] = {}
-        self._unfinished = b""
+        self._seen_lines: dict[bytes, None] = {}  # An ordered set, oldest first.
+        self._partial_line = b""
 
     def on_output(self, chunk: bytes, now: float) -> None:
-        text = (self._unfinished + chunk[-8 * _LONGEST_LINE :]).replace(b"\r", b"\n")
-        lines = text.rsplit(b"\n", _LINES_LOOKED_AT)
-        self._unfinished = lines[-1][-_LONGEST_LINE:]
+        """Count a line as progress unless it repeats an earlier one, apart from its volatile text."""
+        text = (self._partial_line + chunk[-8 * _MAX_LINE_LENGTH :]).replace(b"\r", b"\n")
+        lines = text.rsplit(b"\n", _MAX_LINES_PER_CHUNK)
+        self._partial_line = lines[-1][-_MAX_LINE_LENGTH:]
         # A small write is a redraw or a dot. In a flood, the lines at both ends are cut at random.
-        if len(chunk) > _LONGEST_LINE and len(lines) > 2:
+        if len(chunk) > _MAX_LINE_LENGTH and len(lines) > 2:
             lines = lines[1:-1]
         for line in lines:
-            essence = _IDLE_PARTS.sub(b"", line[-_LONGEST_LINE:])
-            if essence and essence not in self._seen:
-                self._seen[essence] = None
-                if len(self._seen) > _LINES_REMEMBERED:
-                    del self._seen[next(iter(self._seen))]
+            stable_text = _VOLATILE_TEXT.sub(b"", line[-_MAX_LINE_LENGTH:])
+            if stable_text and stable_text not in self._seen_lines:
+                self._seen_lines[stable_text] = None
+                if len(self._seen_lines) > _MAX_SEEN_LINES:
+                    del self._seen_lines[next(iter(self._seen_lines))]
                 self.on_progress(now)
 
     def on_progress(self, now: float) -> None:
-        self._progressed = now
-        # The other ranks have their say right after a fault. Work that goes on for longer has survived it.
-        if self._troubled is not None and now - self._troubled > (self._grace or 0):
-            self._troubled = None
+        self._progress_at = now
+        # The other ranks log their own errors just after a fault. Later progress shows a recovery.
+        if self._fault_at is not None and now - self._fault_at > (self._grace or 0):
+            self._fault_at = None
 
     def on_error(self, now: float) -> None:
-        """A rank died, or printed an error that should end it."""
-        self._troubled = now
+        """Record a fault: a rank has died, or has printed a fatal error."""
+        self._fault_at = now
 
     def on_recovery(self) -> None:
-        self._troubled = None
+        self._fault_at = None
 
     def on_result(self, now: float) -> None:
         self._result_at = now
 
     @property
-    def troubled(self) -> bool:
-        return self._troubled is not None
+    def has_fault(self) -> bool:
+        """Whether the attempt has had a fault from which it has not recovered."""
+        return self._fault_at is not None
 
     def alarm(self, now: float) -> Alarm | None:
         if self._result_at is not None:
-            waited = now - self._result_at > _MAX_TO_EXIT
-            return Alarm("exit", f"did not exit within {_MAX_TO_EXIT:g} s of its result") if waited else None
+            if now - self._result_at > _EXIT_TIMEOUT:
+                return Alarm("exit", f"did not exit within {_EXIT_TIMEOUT:g} s of its result")
+            return None
         if (
-            self._troubled is not None
+            self._fault_at is not None
             and self._grace
-            and now - max(self._troubled, self._progressed) > self._grace
+            and now - max(self._fault_at, self._progress_at) > self._grace
         ):
-            return Alarm("grace", f"the rest only waited for {self._grace:g} s (timeout.grace)")
-        if self._total and now - self._began > self._total:
+            return Alarm(
+                "grace", f"the other processes made no progress for {self._grace:g} s (timeout.grace)"
+            )
+        if self._total and now - self._started_at > self._total:
             return Alarm("total", f"still running after {self._total:g} s (timeout.total)")
-        if self._silence and now - self._progressed > self._silence:
+        if self._silence and now - self._progress_at > self._silence:
             return Alarm("silence", f"no progress for {self._silence:g} s (timeout.silence)")
         return None

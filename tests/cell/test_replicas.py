@@ -5,7 +5,7 @@ import json
 import pytest
 from cell_runner import COLD, cell_config, run_cell
 
-from matrixrun.cell.replicas import share_of
+from matrixrun.cell.replicas import replica_variables
 
 ENGINE = """
 import contextlib, json, os, pathlib, signal, time
@@ -118,5 +118,5 @@ def test_an_error_at_shutdown_does_not_excuse_one_before_it(tmp_path):
     ("gpus", "ranks", "shares"), [("7", 1, ["7", "7"]), ("x,y", 2, ["x,y", "x,y"]), ("", 1, [None, None])]
 )
 def test_replicas_share_gpus_only_when_there_are_too_few(gpus, ranks, shares):
-    found = [share_of({"CUDA_VISIBLE_DEVICES": gpus}, replica, 2, ranks) for replica in range(2)]
+    found = [replica_variables({"CUDA_VISIBLE_DEVICES": gpus}, replica, 2, ranks) for replica in range(2)]
     assert [share.get("CUDA_VISIBLE_DEVICES") for share in found] == shares

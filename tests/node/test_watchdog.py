@@ -1,11 +1,12 @@
 import pytest
 
+from matrixrun.core.config import TimeoutConfig
 from matrixrun.node.watchdog import Watchdog
 
-LIMITS = {"total": 1000, "silence": 60, "grace": 15}
+LIMITS = TimeoutConfig({"total": 1000, "silence": 60, "grace": 15})
 
 
-def alarm_while_hearing(line, watchdog=None):
+def alarm_while_printing(line, watchdog=None):
     watchdog = watchdog or Watchdog(LIMITS, 0)
     for second in range(1, 200):
         watchdog.on_output(
@@ -26,17 +27,17 @@ def alarm_while_hearing(line, watchdog=None):
         "2026-12-25 07:{clock},123 Waiting for 1 local core engine proc(s) after {n} seconds\n",
     ],
 )
-def test_what_only_ticks_is_not_progress(line):
-    assert alarm_while_hearing(line) == "silence"
+def test_a_line_in_which_only_a_clock_changes_is_not_progress(line):
+    assert alarm_while_printing(line) == "silence"
 
 
 @pytest.mark.parametrize("line", ["\rProcessed prompts: {n}/500 [{clock}<?]", "layer {n} is loaded\n"])
-def test_what_advances_is_progress(line):
-    assert alarm_while_hearing(line) is None
+def test_a_line_with_a_rising_count_is_progress(line):
+    assert alarm_while_printing(line) is None
 
 
 @pytest.mark.parametrize(("line", "limit"), [("still waiting\n", "grace"), ("step {n}\n", None)])
-def test_after_a_fault_only_those_who_wait_are_ended(line, limit):
+def test_after_a_fault_an_attempt_is_ended_only_if_it_makes_no_progress(line, limit):
     watchdog = Watchdog(LIMITS, 0)
     watchdog.on_error(0)
-    assert alarm_while_hearing(line, watchdog) == limit
+    assert alarm_while_printing(line, watchdog) == limit

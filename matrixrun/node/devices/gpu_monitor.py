@@ -1,4 +1,4 @@
-"""Watches the memory of a node's GPUs: whose it is, and whether it came back."""
+"""Monitors GPU memory: attributes it to attempts or to other programs, and finds leaks and overruns."""
 
 import dataclasses
 import threading
@@ -11,156 +11,171 @@ from matrixrun.core.units import format_size
 from matrixrun.node.devices.nvidia import GpuDevice, MemoryReading
 from matrixrun.node.messages import GpuUsage, Overrun, TaskRequest, TaskResult
 
-# NVML's totals wander by about this much on their own.
+# NVML's totals fluctuate by about this much without any allocation.
 _NOISE = 128 * 2**20
-_FREED_WITHIN = 20.0
+_RELEASE_TIMEOUT = 20.0
 
 
 @dataclass
 class _AttemptUsage:
-    """An attempt that is running on GPUs.
+    """The GPU memory use of one running attempt."""
 
-    `own_peak` is `peak` without what other visible processes added. `overruns` are its neighbours', by id.
-    """
-
-    order: TaskRequest
-    before: dict[str, int]
-    alone: bool
-    supervisor: int = 0
-    held: dict[int, int] = field(default_factory=dict)
+    request: TaskRequest
+    used_before: dict[str, int]  # The bytes in use on each of its GPUs when it started.
+    alone: bool  # Whether no other attempt has shared its GPUs so far.
+    supervisor: int = 0  # The pid.
+    by_pid: dict[int, int] = field(default_factory=dict)  # The last reading for each of its processes.
     peak: int = 0
-    own_peak: int = 0
-    foreign: float = 0.0
-    overruns: dict[int, Overrun] = field(default_factory=dict)
+    attributed_peak: int = 0  # `peak` without what other visible processes added.
+    foreign: float = 0.0  # See `TaskResult`.
+    overruns: dict[int, Overrun] = field(default_factory=dict)  # Its neighbours' overruns, by task id.
 
 
 class GpuMonitor:
-    def __init__(self, cards: Mapping[str, GpuDevice], tell: Callable[[GpuUsage], None]) -> None:
-        self._cards, self._tell = cards, tell
+    """Tracks the attempts on a node's GPUs. It sends a `GpuUsage` when other programs' use changes."""
+
+    def __init__(self, devices: Mapping[str, GpuDevice], send: Callable[[GpuUsage], None]) -> None:
+        self._devices, self._send = devices, send
         self._lock = threading.Lock()
-        self._tenants: dict[int, _AttemptUsage] = {}
-        self._told: dict[str, int] = {}
-        self._when_idle: dict[str, int] = {}
-        self._our_pids_show = False
+        self._usages: dict[int, _AttemptUsage] = {}
+        self._reported: dict[str, int] = {}  # The last `GpuUsage.foreign` of each GPU.
+        self._used_when_idle: dict[str, int] = {}
+        self._pids_are_visible = False  # Whether NVML has ever listed a process of an attempt.
 
-    def enter(self, order: TaskRequest) -> None:
+    def start_task(self, request: TaskRequest) -> None:
         with self._lock:
-            readings = {gpu: self._read(gpu) for gpu in order.gpus}
+            readings = {gpu: self._read(gpu) for gpu in request.gpus}
             if before := {gpu: reading.used for gpu, reading in readings.items() if reading}:
-                neighbours = [each for gpu in before for each in self._on(gpu)]
-                for each in neighbours:
-                    each.alone = False
-                self._tenants[order.id] = _AttemptUsage(order, before, alone=not neighbours)
+                neighbours = [usage for gpu in before for usage in self._usages_on(gpu)]
+                for neighbour in neighbours:
+                    neighbour.alone = False
+                self._usages[request.id] = _AttemptUsage(request, before, alone=not neighbours)
 
-    def follow(self, order: TaskRequest, supervisor: int) -> None:
-        if tenant := self._tenants.get(order.id):
-            tenant.supervisor = supervisor
+    def set_supervisor(self, task_id: int, pid: int) -> None:
+        if usage := self._usages.get(task_id):
+            usage.supervisor = pid
 
-    def leave(self, ended: TaskResult) -> TaskResult:
-        """Call when its processes are gone. Returns once its memory is back, or clearly is not coming."""
-        if not (tenant := self._tenants.get(ended.id)):
-            return ended
+    def finish_task(self, result: TaskResult) -> TaskResult:
+        """Wait for the memory of a task whose processes are gone, and add its GPU use to the result."""
+        if not (usage := self._usages.get(result.id)):
+            return result
         self.sample()  # A neighbour may have outgrown its budget since the last sample.
-        processes.wait_until(lambda: not self._missing(tenant), _FREED_WITHIN)
-        # Samples can miss a peak that the engine itself has counted.
-        counted = int(ended.metrics.get("peak_gpu_memory", 0))
-        overrun = _overrun(tenant.order, max(tenant.own_peak, counted))
+        processes.wait_until(lambda: not self._unreleased(usage), _RELEASE_TIMEOUT)
+        # Samples can miss a peak that the engine itself has measured.
+        engine_peak = int(result.metrics.get("peak_gpu_memory", 0))
+        overrun = _find_overrun(usage.request, max(usage.attributed_peak, engine_peak))
         leaks = [_budget_leak(overrun)] if overrun else []
-        leaks += [_with_memory(leak, tenant.held) for leak in ended.leaks]
+        leaks += [_with_memory(leak, usage.by_pid) for leak in result.leaks]
         leaks += [
-            Leak(kind="gpu_memory", detail=f"{format_size(missing)} of GPU {gpu} did not come back")
-            for gpu, missing in self._missing(tenant).items()
+            Leak(kind="gpu_memory", detail=f"{format_size(unreleased)} of GPU {gpu} did not come back")
+            for gpu, unreleased in self._unreleased(usage).items()
         ]
         with self._lock:
-            del self._tenants[ended.id]
+            del self._usages[result.id]
         self.sample()
-        shares = [self._told.get(gpu, 0) / (self._cards[gpu].gpu.memory or 1) for gpu in tenant.before]
-        peak = max(tenant.peak, counted)
+        shares = [
+            self._reported.get(gpu, 0) / (self._devices[gpu].gpu.memory or 1) for gpu in usage.used_before
+        ]
+        peak = max(usage.peak, engine_peak)
         metrics = {"peak_gpu_memory": peak} if peak else {}
         return dataclasses.replace(
-            ended,
+            result,
             leaks=tuple(leaks),
             # `shares` count the neighbours' overruns, which do not excuse a cell that has its own.
-            foreign=tenant.foreign if overrun else max(tenant.foreign, *shares),
-            overruns=() if overrun else tuple(tenant.overruns.values()),
-            metrics={**ended.metrics, **metrics},
+            foreign=usage.foreign if overrun else max(usage.foreign, *shares),
+            overruns=() if overrun else tuple(usage.overruns.values()),
+            metrics={**result.metrics, **metrics},
         )
 
     def sample(self) -> None:
         with self._lock:
-            for gpu in self._cards:
+            for gpu in self._devices:
                 if reading := self._read(gpu):
                     self._account(gpu, reading)
 
     def _account(self, gpu: str, reading: MemoryReading) -> None:
-        tenants = self._on(gpu)
-        strangers = dict(reading.by_pid)
+        """Divide a reading between the attempts and other programs, and report a change in the latter."""
+        usages = self._usages_on(gpu)
+        foreign_processes = dict(reading.by_pid)
         excess = 0
-        for tenant in tenants:
-            own = {pid: strangers.pop(pid) for pid in list(strangers) if _is_of(tenant, pid)}
-            self._our_pids_show |= bool(own)
-            tenant.held.update(own)
-            by_total = reading.used - tenant.before[gpu] if tenant.alone and not self._our_pids_show else 0
-            tenant.peak = max(tenant.peak, sum(own.values()), by_total)
-            held = sum(own.values()) or (by_total and _unexplained(reading, tenant.before[gpu]))
-            tenant.own_peak = max(tenant.own_peak, held)
-            if overrun := _overrun(tenant.order, held):
+        for usage in usages:
+            pids = [pid for pid in foreign_processes if _belongs_to(usage, pid)]
+            by_pid = {pid: foreign_processes.pop(pid) for pid in pids}
+            used = self._record_usage(usage, gpu, reading, by_pid)
+            if overrun := _find_overrun(usage.request, used):
                 excess += overrun.peak - overrun.budget
-                for neighbour in (each for each in tenants if each is not tenant):
-                    earlier = neighbour.overruns.get(tenant.order.id, overrun)
-                    neighbour.overruns[tenant.order.id] = max(earlier, overrun, key=lambda each: each.peak)
-        if not tenants:
-            self._when_idle[gpu] = reading.used
-        # Without pids, all that is known of strangers is what they held when no cell ran.
-        known = (
-            sum(strangers.values()) if self._our_pids_show else min(self._when_idle.get(gpu, 0), reading.used)
-        )
-        total = self._cards[gpu].gpu.memory or 1
-        for tenant in tenants:
-            tenant.foreign = max(tenant.foreign, known / total)
-        foreign = max(known + excess, reading.used - sum(each.order.gpu_budget or total for each in tenants))
-        if abs(foreign - self._told.get(gpu, 0)) > _NOISE:
-            self._told[gpu] = foreign
-            self._tell(GpuUsage(gpu, foreign, describe_holders(strangers)))
+                for neighbour in usages:
+                    earlier = neighbour.overruns.get(usage.request.id)
+                    if neighbour is not usage and (earlier is None or overrun.peak > earlier.peak):
+                        neighbour.overruns[usage.request.id] = overrun
+        if not usages:
+            self._used_when_idle[gpu] = reading.used
+        if self._pids_are_visible:
+            known = sum(foreign_processes.values())
+        else:
+            # Without pids, the only figure for other programs is what they used when no cell ran.
+            known = min(self._used_when_idle.get(gpu, 0), reading.used)
+        total = self._devices[gpu].gpu.memory or 1
+        for usage in usages:
+            usage.foreign = max(usage.foreign, known / total)
+        budgets = sum(usage.request.gpu_budget or total for usage in usages)
+        foreign = max(known + excess, reading.used - budgets)
+        if abs(foreign - self._reported.get(gpu, 0)) > _NOISE:
+            self._reported[gpu] = foreign
+            self._send(GpuUsage(gpu, foreign, describe_holders(foreign_processes)))
 
-    def _missing(self, tenant: _AttemptUsage) -> dict[str, int]:
-        """Bytes on each of its GPUs that are still its own. Beside neighbours, only pids can tell."""
-        missing = {}
-        for gpu, before in tenant.before.items():
+    def _record_usage(
+        self, usage: _AttemptUsage, gpu: str, reading: MemoryReading, by_pid: Mapping[int, int]
+    ) -> int:
+        """Update an attempt's peaks, and return the bytes that count against its budget now."""
+        self._pids_are_visible |= bool(by_pid)
+        usage.by_pid.update(by_pid)
+        used, before = sum(by_pid.values()), usage.used_before[gpu]
+        # Without pids, the growth of the total is attributed to an attempt that has the GPU to itself.
+        growth = reading.used - before if usage.alone and not self._pids_are_visible else 0
+        usage.peak = max(usage.peak, used, growth)
+        if not used and growth:
+            used = reading.used - max(before, _used_by_visible_processes(reading))
+        usage.attributed_peak = max(usage.attributed_peak, used)
+        return used
+
+    def _unreleased(self, usage: _AttemptUsage) -> dict[str, int]:
+        """Return the bytes that an ended attempt still holds, by GPU. On a shared GPU, only pids count."""
+        unreleased = {}
+        for gpu, before in usage.used_before.items():
             if reading := self._read(gpu):
-                own = sum(used for pid, used in reading.by_pid.items() if pid in tenant.held)
-                # Its own processes are dead, so one that lives and holds memory is a stranger.
-                others = sum(used for pid, used in reading.by_pid.items() if processes.get_process(pid))
-                by_total = reading.used - max(before, others) if tenant.alone else 0
-                if (most := max(own, by_total)) > _NOISE * (2 if others else 1):
-                    missing[gpu] = most
-        return missing
+                by_pid = sum(used for pid, used in reading.by_pid.items() if pid in usage.by_pid)
+                # The attempt's processes are dead, so any live one belongs to someone else.
+                others = _used_by_visible_processes(reading)
+                by_total = reading.used - max(before, others) if usage.alone else 0
+                if (held := max(by_pid, by_total)) > _NOISE * (2 if others else 1):
+                    unreleased[gpu] = held
+        return unreleased
 
-    def _on(self, gpu: str) -> list[_AttemptUsage]:
-        return [each for each in self._tenants.values() if gpu in each.before]
+    def _usages_on(self, gpu: str) -> list[_AttemptUsage]:
+        return [usage for usage in self._usages.values() if gpu in usage.used_before]
 
     def _read(self, gpu: str) -> MemoryReading | None:
-        return self._cards[gpu].read() if gpu in self._cards else None
+        return self._devices[gpu].read() if gpu in self._devices else None
 
 
 def describe_holders(by_pid: Mapping[int, int]) -> str:
-    largest = sorted(by_pid.items(), key=lambda item: -item[1])[:3]
-    found = ((pid, used, processes.get_process(pid)) for pid, used in largest)
-    return ", ".join(
-        f"pid {pid}{f' ({each.command})' if each else ''}: {format_size(used)}" for pid, used, each in found
-    )
+    """Describe the three processes that use the most memory."""
+    parts = []
+    for pid, used in sorted(by_pid.items(), key=lambda item: -item[1])[:3]:
+        command = f" ({process.command})" if (process := processes.get_process(pid)) else ""
+        parts.append(f"pid {pid}{command}: {format_size(used)}")
+    return ", ".join(parts)
 
 
-def _unexplained(reading: MemoryReading, before: int) -> int:
-    """The bytes in use that were not so `before`, and that NVML gives to no process visible from here."""
-    others = sum(used for pid, used in reading.by_pid.items() if processes.get_process(pid))
-    return reading.used - max(before, others)
+def _used_by_visible_processes(reading: MemoryReading) -> int:
+    return sum(used for pid, used in reading.by_pid.items() if processes.get_process(pid))
 
 
-def _overrun(order: TaskRequest, held: int) -> Overrun | None:
-    if order.gpu_budget is None or held <= order.gpu_budget + _NOISE:
+def _find_overrun(request: TaskRequest, held: int) -> Overrun | None:
+    if request.gpu_budget is None or held <= request.gpu_budget + _NOISE:
         return None
-    return Overrun(cell=order.cell, budget=order.gpu_budget, peak=held)
+    return Overrun(cell=request.cell, budget=request.gpu_budget, peak=held)
 
 
 def _budget_leak(overrun: Overrun) -> Leak:
@@ -168,12 +183,13 @@ def _budget_leak(overrun: Overrun) -> Leak:
     return Leak(kind="gpu_budget", detail=f"{detail} (resources.gpu_memory)")
 
 
-def _is_of(tenant: _AttemptUsage, pid: int) -> bool:
-    return pid in tenant.held or tenant.supervisor in processes.ancestors(pid)
+def _belongs_to(usage: _AttemptUsage, pid: int) -> bool:
+    return pid in usage.by_pid or usage.supervisor in processes.ancestors(pid)
 
 
-def _with_memory(leak: Leak, held: Mapping[int, int]) -> Leak:
-    for pid, used in held.items():
+def _with_memory(leak: Leak, by_pid: Mapping[int, int]) -> Leak:
+    """Add to a leaked process's description how much GPU memory it held."""
+    for pid, used in by_pid.items():
         if leak.detail.startswith(f"pid {pid}:"):
             return Leak(kind=leak.kind, detail=f"{leak.detail} (held {format_size(used)} of GPU memory)")
     return leak

@@ -14,19 +14,21 @@ def processor() -> str:
 
 
 def cores() -> float:
-    quota = _control_group("cpu.max") or [*_control_group("cpu/cpu.cfs_quota_us"), 100_000]
+    """Return the number of cores that this process may use."""
+    quota = _read_cgroup_limit("cpu.max") or [*_read_cgroup_limit("cpu/cpu.cfs_quota_us"), 100_000]
     allowed = len(os.sched_getaffinity(0))
     # With less than one core, cells of the default size still have to run.
     return max(1.0, min(allowed, quota[0] / quota[1])) if len(quota) == 2 else allowed
 
 
 def memory() -> int:
-    limits = _control_group("memory.max") + _control_group("memory/memory.limit_in_bytes")
+    """Return the bytes of memory that this process may use."""
+    limits = _read_cgroup_limit("memory.max") + _read_cgroup_limit("memory/memory.limit_in_bytes")
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
-def _control_group(name: str) -> list[int]:
-    """A container's limit, or nothing where there is none."""
+def _read_cgroup_limit(name: str) -> list[int]:
+    """Return the numbers in a cgroup file, or an empty list if it sets no limit."""
     try:
         words = Path("/sys/fs/cgroup", name).read_text().split()
     except OSError:

@@ -1,6 +1,7 @@
-"""What this machine has: cores, memory and GPUs. The one home of NVML."""
+"""Finds NVIDIA GPUs and reads their memory use. No other module uses NVML."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,14 @@ from matrixrun.core.machine import Gpu
 
 @dataclass(frozen=True)
 class MemoryReading:
-    """Bytes in use, in all and by process. In a container the pids may be the host's, or missing."""
+    """The bytes of a GPU that are in use."""
 
     used: int
-    by_pid: Mapping[int, int]
+    by_pid: Mapping[int, int]  # In a container, the pids may be the host's, or missing.
 
 
 class GpuDevice:
-    """A real GPU."""
+    """A physical GPU or a MIG instance, with its NVML handle."""
 
     def __init__(self, nvml: Any, handle: Any, id: str) -> None:
         self._nvml, self._handle = nvml, handle
@@ -26,21 +27,21 @@ class GpuDevice:
             capability = "{}.{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(handle))
         except nvml.NVMLError:
             capability = None
-        memory = self._memory()
+        memory = self._memory_info()
         name = str(nvml.nvmlDeviceGetName(handle))
         self.gpu = Gpu(id=id, memory=memory.total if memory else None, name=name, capability=capability)
 
     def read(self) -> MemoryReading | None:
-        """None where NVML does not tell, as for a GPU that shares the host's memory."""
-        if not (memory := self._memory()):
+        """Return the memory in use, or None if NVML has no figure, as for a GPU without its own memory."""
+        if not (memory := self._memory_info()):
             return None
         try:
             holders = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         except self._nvml.NVMLError:
             holders = []
-        return MemoryReading(memory.used, {each.pid: each.usedGpuMemory or 0 for each in holders})
+        return MemoryReading(memory.used, {holder.pid: holder.usedGpuMemory or 0 for holder in holders})
 
-    def _memory(self) -> Any:
+    def _memory_info(self) -> Any:
         # Only the second version leaves the driver's own reserve out of `used`.
         for options in ({"version": self._nvml.nvmlMemory_v2}, {}):
             with contextlib.suppress(self._nvml.NVMLError):
@@ -49,29 +50,34 @@ class GpuDevice:
 
 
 def visible_ids(environ: Mapping[str, str]) -> list[str] | None:
-    """The entries of CUDA_VISIBLE_DEVICES, or None where it is unset. CUDA stops reading at -1."""
+    """Return the entries of CUDA_VISIBLE_DEVICES, or None if it is unset."""
     if "CUDA_VISIBLE_DEVICES" not in environ:
         return None
-    ids = [entry.strip() for entry in environ["CUDA_VISIBLE_DEVICES"].split(",")] + [""]
-    return list(dict.fromkeys(ids[: next(i for i, entry in enumerate(ids) if entry[:1] in ("", "-"))]))
+    entries = (entry.strip() for entry in environ["CUDA_VISIBLE_DEVICES"].split(","))
+    # CUDA stops reading at an empty or negative entry.
+    return list(dict.fromkeys(itertools.takewhile(lambda entry: entry[:1] not in ("", "-"), entries)))
 
 
 def find_gpus(ids: list[str] | None) -> dict[str, GpuDevice] | None:
-    """The GPUs with these ids, or all of them. None on a machine that has none."""
+    """Return the GPUs with these ids, or all if `ids` is None. Return None on a machine without GPUs."""
     try:
         import pynvml as nvml
 
         nvml.nvmlInit()
         handles = {str(i): nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())}
-    except Exception:  # No module, no driver and no rights all mean the same here.
+    except Exception:  # A missing module, a missing driver and missing permissions all mean no GPUs.
         return None
     if not handles:
         return None
-    cards = {}
+    devices = {}
     for id in handles if ids is None else ids:
         with contextlib.suppress(nvml.NVMLError):
-            # CUDA takes any unique start of a UUID. A MIG instance is found only by its whole one.
-            by_uuid = (each for each in handles.values() if str(nvml.nvmlDeviceGetUUID(each)).startswith(id))
+            # CUDA accepts any unique prefix of a UUID. A MIG instance is found only by its full UUID.
+            by_uuid = (
+                handle for handle in handles.values() if str(nvml.nvmlDeviceGetUUID(handle)).startswith(id)
+            )
             handle = handles[id] if id in handles else next(by_uuid, None)
-            cards[id] = GpuDevice(nvml, nvml.nvmlDeviceGetHandleByUUID(id) if handle is None else handle, id)
-    return cards
+            devices[id] = GpuDevice(
+                nvml, nvml.nvmlDeviceGetHandleByUUID(id) if handle is None else handle, id
+            )
+    return devices

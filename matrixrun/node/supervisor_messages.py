@@ -1,0 +1,90 @@
+"""The messages between the agent, a fork server and a supervisor.
+
+The agent writes a `ServerSetup` to a new fork server's standard input. It then opens one connection for each
+task, on which it receives `SupervisorStarted`, sends a `ProcessSpec`, and receives the remaining messages.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from matrixrun.cell import json_lines
+from matrixrun.cell.channel import PhaseStarted
+from matrixrun.core.attempt import Leak
+from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Config
+from matrixrun.core.config import TimeoutConfig
+from matrixrun.node.messages import TaskResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSetup:
+    """What a new fork server has to import, and what its supervisors need."""
+
+    config: Config | None  # The keys that the imports depend on, or None if there are no imports.
+    paths: Sequence[str]  # Folders to put first on `sys.path`.
+    causes: Mapping[str, Any]  # The patterns for finding a cause in a log.
+    socket_identity: list[int] | None  # From `folders.file_identity`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessSpec:
+    """The process that a supervisor has to start, and its limits."""
+
+    task_id: int
+    command: Sequence[str]  # It is not used after a warm start.
+    variables: Mapping[str, str]  # They are added to the fork server's environment.
+    cwd: str
+    scratch: str  # A folder that the supervisor creates, and removes at the end.
+    path_prefix: str  # The absolute form of `TaskRequest.path_prefix`.
+    timeout: TimeoutConfig
+    log_cap: int
+    secrets: Mapping[str, str]
+    config: Config | None = None
+    paths: Sequence[str] = ()  # Folders to put first on `sys.path` after a warm start.
+    phase: str = "start"  # The initial phase.
+    warm: bool = False  # Whether to run the cell in the fork itself, if the server's imports allow that.
+    needs_result: bool = False  # Whether exit status 0 is a pass only after a `channel.Result`.
+    py_spy: str | None = None
+
+    @property
+    def cell_file(self) -> str:
+        return f"{self.scratch}/cell.json"
+
+    @property
+    def channel_file(self) -> str:
+        return f"{self.scratch}/channel"
+
+    @property
+    def temp_folder(self) -> str:
+        return f"{self.scratch}/tmp"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisorStarted:
+    pid: int
+    cold_reason: str | None  # Why the server cannot give a warm start, if it cannot.
+    import_seconds: float
+
+
+@dataclass(frozen=True)
+class SupervisorFailed:
+    error: str
+
+
+SupervisorMessage = SupervisorStarted | PhaseStarted | SupervisorFailed | TaskResult
+
+
+def decode_server_setup(line: bytes) -> ServerSetup:
+    setup: ServerSetup = json_lines.decode(line, [ServerSetup])
+    return setup
+
+
+def decode_process_spec(line: bytes) -> ProcessSpec:
+    spec: ProcessSpec = json_lines.decode(line, [ProcessSpec, TimeoutConfig])
+    return spec
+
+
+def decode_supervisor_message(line: bytes) -> SupervisorMessage:
+    message: SupervisorMessage = json_lines.decode(line, [*get_args(SupervisorMessage), Cause, Leak])
+    return message
