@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import get_args
 
 from matrixrun.cell import json_lines
 from matrixrun.core.cause import Cause
@@ -60,7 +59,7 @@ def send(message: CellMessage) -> None:
 
 def decode(line: bytes) -> CellMessage:
     """Raises ValueError for a line that `send` did not write."""
-    message: CellMessage = json_lines.decode(line, (*get_args(CellMessage), Cause))
+    message: CellMessage = json_lines.decode(line, CellMessage, nested=[Cause])
     return message
 
 

@@ -3,7 +3,8 @@
 import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 _TYPE_KEY = "$matrixrun_type"
 
@@ -12,12 +13,13 @@ def encode(message: object) -> bytes:
     return json.dumps(message, default=_tagged_fields).encode() + b"\n"
 
 
-def decode(line: bytes, types: Iterable[type]) -> Any:
-    """Rebuild a message from its class and the classes of the dataclasses in it. Tuples come back as lists.
+def decode(line: bytes, message_type: type | UnionType, nested: Iterable[type] = ()) -> Any:
+    """Rebuild a message of a class, or of a union of classes. Tuples come back as lists.
 
-    Raises ValueError for a line that is not such a message.
+    `nested` are the dataclasses inside the message. Raises ValueError for a line that is no such message.
     """
-    by_name = {cls.__name__: cls for cls in types}
+    classes = get_args(message_type) if isinstance(message_type, UnionType) else [message_type]
+    by_name = {cls.__name__: cls for cls in (*classes, *nested)}
 
     def rebuild(fields: dict[str, Any]) -> Any:
         return by_name[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
@@ -26,7 +28,7 @@ def decode(line: bytes, types: Iterable[type]) -> Any:
         message = json.loads(line, object_hook=rebuild)
     except (KeyError, TypeError) as error:
         raise ValueError(f"unknown message or field: {error}") from error
-    if not dataclasses.is_dataclass(message):
+    if not isinstance(message, message_type):
         raise ValueError(f"not a message: {line[:80]!r}")
     return message
 

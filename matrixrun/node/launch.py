@@ -10,7 +10,7 @@ from pathlib import Path
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.core.cell import Config, digest
-from matrixrun.core.config import CellConfig, TimeoutConfig
+from matrixrun.core.config import CellConfig
 from matrixrun.core.secrets import find_secrets
 from matrixrun.node import env_vars
 from matrixrun.node.environments import find_tool, resolve_interpreter
@@ -19,7 +19,7 @@ from matrixrun.node.messages import NodeSetup, TaskRequest
 from matrixrun.node.supervisor_messages import ProcessSpec
 
 # A download prints nothing for long stretches, and its duration is unrelated to the cell's timeouts.
-_PREFETCH_TIMEOUT = TimeoutConfig({"total": 4 * 3600.0, "silence": None, "grace": None})
+_PREFETCH_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
 
 
 def can_start_warm(config: Config) -> bool:
@@ -87,7 +87,7 @@ class Launcher:
             cwd=setup.cwd,
             scratch=scratch,
             path_prefix=prefix,
-            timeout=config.timeout if is_attempt else _PREFETCH_TIMEOUT,
+            raw_timeout=config.timeout.raw if is_attempt else _PREFETCH_TIMEOUT,
             log_cap=setup.log_cap,
             secrets={**find_secrets(request.config), **self._secrets},
             config=request.config,

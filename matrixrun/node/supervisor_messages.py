@@ -6,7 +6,7 @@ task, on which it receives `SupervisorStarted`, sends a `ProcessSpec`, and recei
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from matrixrun.cell import json_lines
 from matrixrun.cell.channel import PhaseStarted
@@ -37,7 +37,7 @@ class ProcessSpec:
     cwd: str
     scratch: str  # A folder that the supervisor creates, and removes at the end.
     path_prefix: str  # The absolute form of `TaskRequest.path_prefix`.
-    timeout: TimeoutConfig
+    raw_timeout: Mapping[str, Any]  # The dict behind `timeout`, which JSON can hold.
     log_cap: int
     secrets: Mapping[str, str]
     config: Config | None = None
@@ -46,6 +46,10 @@ class ProcessSpec:
     warm: bool = False  # Whether to run the cell in the fork itself, if the server's imports allow that.
     needs_result: bool = False  # Whether exit status 0 is a pass only after a `channel.Result`.
     py_spy: str | None = None
+
+    @property
+    def timeout(self) -> TimeoutConfig:
+        return TimeoutConfig(self.raw_timeout)
 
     @property
     def cell_file(self) -> str:
@@ -76,15 +80,15 @@ SupervisorMessage = SupervisorStarted | PhaseStarted | SupervisorFailed | TaskRe
 
 
 def decode_server_setup(line: bytes) -> ServerSetup:
-    setup: ServerSetup = json_lines.decode(line, [ServerSetup])
+    setup: ServerSetup = json_lines.decode(line, ServerSetup)
     return setup
 
 
 def decode_process_spec(line: bytes) -> ProcessSpec:
-    spec: ProcessSpec = json_lines.decode(line, [ProcessSpec, TimeoutConfig])
+    spec: ProcessSpec = json_lines.decode(line, ProcessSpec)
     return spec
 
 
 def decode_supervisor_message(line: bytes) -> SupervisorMessage:
-    message: SupervisorMessage = json_lines.decode(line, [*get_args(SupervisorMessage), Cause, Leak])
+    message: SupervisorMessage = json_lines.decode(line, SupervisorMessage, nested=[Cause, Leak])
     return message

@@ -1,4 +1,4 @@
-"""Real processes around an engine that reports where it runs, since there are no GPUs to look at."""
+"""Replicas as real processes, with an engine that answers with the GPUs and port that it was given."""
 
 import json
 
@@ -86,7 +86,7 @@ def test_one_replica_failing_stops_the_other_cleanly_and_leaves_one_traceback(tm
         ("os._exit(1)", "replica 1 exited with status 1"),
     ],
 )
-def test_a_replica_that_dies_without_a_word_is_the_cause(tmp_path, fault, message):
+def test_a_replica_that_dies_without_an_error_is_the_cause(tmp_path, fault, message):
     ran = run(tmp_path, vars={"fault": fault})
     cause = ran.results[0]["cause"]
     assert (ran.status, cause["kind"], cause["message"]) == (1, "crash", message)

@@ -1,4 +1,4 @@
-"""What a cell is given, how its endings are judged, and what is retried."""
+"""An attempt's environment, its ending and its retries."""
 
 import itertools
 import json
@@ -78,7 +78,7 @@ def test_junit_has_each_cell_once_and_every_attempt(run):
     assert (text.count("<flakyFailure"), text.count("<rerunFailure"), run.code) == (4, 2, 1)
 
 
-def test_a_command_gets_its_words_as_they_are(run):
+def test_a_command_gets_its_arguments_without_a_shell(run):
     assert run.log("literal") == "$HOME; * two words\n"
 
 
@@ -86,7 +86,7 @@ def test_a_secret_does_not_reach_the_log(run):
     assert run.log("secret") == "token ***env.HF_TOKEN***.\n"
 
 
-def worlds(run):
+def recorded_environments(run):
     for cell in run.cells.values():
         if cell["axes"]["case"] == "world":
             out = run.folder / cell["attempts"][0]["out"]
@@ -94,7 +94,7 @@ def worlds(run):
 
 
 def test_a_cell_sees_its_own_variables_and_only_inherited_gpus(run, shared_workplace):
-    for cell, environ, world in worlds(run):
+    for cell, environ, world in recorded_environments(run):
         gpus = cell["attempts"][0]["gpus"]
         assert len(set(gpus)) == cell["axes"]["resources.gpus"] and set(gpus) <= {"GPU-a1", "7", "MIG-c3"}
         assert environ["CUDA_VISIBLE_DEVICES"] == ",".join(gpus)
@@ -104,7 +104,7 @@ def test_a_cell_sees_its_own_variables_and_only_inherited_gpus(run, shared_workp
 
 
 def test_cells_share_no_process_port_temp_folder_or_compile_cache(run):
-    found = [{**environ, **world} for _, environ, world in worlds(run)]
+    found = [{**environ, **world} for _, environ, world in recorded_environments(run)]
     for name in (
         "pid",
         "temp",
@@ -114,8 +114,8 @@ def test_cells_share_no_process_port_temp_folder_or_compile_cache(run):
         "TRITON_CACHE_DIR",
         "TORCHINDUCTOR_CACHE_DIR",
     ):
-        assert len({each[name] for each in found}) == 8, name
-    assert not any(Path(each["temp"]).exists() for each in found)
+        assert len({observed[name] for observed in found}) == 8, name
+    assert not any(Path(observed["temp"]).exists() for observed in found)
 
 
 def test_no_gpu_is_used_by_two_attempts_at_once(run):
@@ -126,12 +126,14 @@ def test_no_gpu_is_used_by_two_attempts_at_once(run):
 
 def test_a_waiting_retry_holds_no_gpu(run):
     first, second = run.cells["waits"]["attempts"]
-    others = [cell["attempts"][0] for cell, _, _ in worlds(run) if cell["axes"]["resources.gpus"]]
+    others = [
+        cell["attempts"][0] for cell, _, _ in recorded_environments(run) if cell["axes"]["resources.gpus"]
+    ]
     assert second["start"] - first["end"] >= 3
     assert any(first["end"] <= other["start"] < second["start"] for other in others)
 
 
-def test_a_shared_compile_cache_is_handed_on_only_by_a_pass(workplace):
+def test_a_shared_compile_cache_is_saved_only_after_a_pass(workplace):
     script = (
         'mkdir -p "$TRITON_CACHE_DIR"; ls "$TRITON_CACHE_DIR"; touch "$TRITON_CACHE_DIR/$0"; test $0 != b'
     )

@@ -1,4 +1,4 @@
-"""After an attempt nothing of it remains, and the report blames the cell that left it."""
+"""Whatever an attempt leaves behind is removed, and is reported as that cell's leak."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def leaks(run, name):
     return [leak for attempt in run.cells[f"vars.do={name}"]["attempts"] for leak in attempt["leaks"]]
 
 
-def kept(run, name, file):
+def read_output(run, name, file):
     return json.loads((run.folder / run.cells[f"vars.do={name}"]["attempts"][0]["out"] / file).read_text())
 
 
@@ -67,7 +67,7 @@ def test_a_function_that_returns_passes_though_its_process_does_not_exit(run):
 
 
 def test_segments_and_semaphores_are_removed_and_blamed(run):
-    names = kept(run, "leaves_shared_memory", "names")
+    names = read_output(run, "leaves_shared_memory", "names")
     assert [leak["detail"].split()[0] for leak in leaks(run, "leaves_shared_memory")] == [
         f"/dev/shm/{n}" for n in names
     ]
@@ -75,7 +75,7 @@ def test_segments_and_semaphores_are_removed_and_blamed(run):
 
 
 def test_temp_files_are_removed(run):
-    folder = Path(kept(run, "leaves_temp_files", "folder"))
+    folder = Path(read_output(run, "leaves_temp_files", "folder"))
     assert not any(path.exists() for path in (folder, *folder.parents[:4]))
 
 

@@ -96,7 +96,7 @@ def test_an_edited_plugin_or_another_gpu_gets_no_stale_code(project, tmp_path_fa
     assert printed(run(project, *arguments, env=env)) == {"found": ["a"], "answer": ["first"]}
 
 
-def test_a_failure_that_an_empty_cache_cures_is_flaky_and_mends_the_store(project):
+def test_a_failure_that_an_empty_cache_fixes_is_flaky_and_repairs_the_store(project):
     outcome = run(project, "vars.name=poison,victim,victim2")
     victim = outcome.cells["vars.name=victim"]
     assert victim["verdict"] == "flaky" and [a["seeded"] for a in victim["attempts"]] == [True, False]
@@ -114,7 +114,7 @@ def assert_warned_once(outcome, *texts):
         assert [report.count(text) for text in texts] == [1] * len(texts), report
 
 
-def test_an_edit_during_the_run_stores_nothing_and_says_so(project):
+def test_an_edit_during_the_run_stores_nothing_and_is_reported(project):
     assert_warned_once(run(project, "vars.name=edits"), "plugin.py changed during the run")
     assert entries(project) == []
 
@@ -146,7 +146,7 @@ def test_the_store_keeps_to_its_size_and_doctor_shows_it(project):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-def test_only_an_initialised_cuda_prevents_a_warm_start_and_the_reports_say_so(project):
+def test_only_an_initialised_cuda_prevents_a_warm_start_and_is_reported(project):
     project.write(
         "cuda.c",
         """

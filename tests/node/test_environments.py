@@ -45,28 +45,28 @@ def project(shared_workplace):
     return shared_workplace
 
 
-def said(run):
+def printed_words(run):
     return {id: run.log(id).split() for id, cell in run.cells.items() if cell["verdict"] == "passed"}
 
 
-def test_each_is_built_once_even_by_two_runs_and_again_when_its_source_changes(project):
-    rival = project.start("suite=s", "reports.dir=rival")
+def test_an_environment_is_built_once_even_by_two_runs_and_again_when_its_source_changes(project):
+    other_run = project.start("suite=s", "reports.dir=other_run")
     run = project.run("suite=s")
-    assert (project.finish(rival).code, run.code) == (0, 0), run.output
+    assert (project.finish(other_run).code, run.code) == (0, 0), run.output
     assert sorted(run.verdicts.values()) == ["passed", "passed", "passed", "skipped"]
-    prefixes = {word: prefix for word, prefix, _ in said(run).values()}
-    assert {has_hydra for _, _, has_hydra in said(run).values()} == {"False"}
+    prefixes = {word: prefix for word, prefix, _ in printed_words(run).values()}
+    assert {has_hydra for _, _, has_hydra in printed_words(run).values()} == {"False"}
     built = [str(path) for path in (project.path / ".cache/environments").iterdir() if path.is_dir()]
     assert sorted(prefixes) == ["new", "old"] and sorted(prefixes.values()) == sorted(built)
-    versions = [each["versions"]["widget"] for cell in run.cells.values() for each in cell["attempts"]]
+    versions = [attempt["versions"]["widget"] for cell in run.cells.values() for attempt in cell["attempts"]]
     assert sorted(versions) == ["1.0", "2.0", "2.0"], json.dumps(run.cells)
 
     write_wheel(project, "2.0", "newer")
-    again = {word: prefix for word, prefix, _ in said(project.run("suite=s")).values()}
+    again = {word: prefix for word, prefix, _ in printed_words(project.run("suite=s")).values()}
     assert again["old"] == prefixes["old"] and again["newer"] != prefixes["new"]
 
 
-def test_one_that_cannot_be_had_is_an_error_with_the_resolvers_words(project):
+def test_an_environment_that_cannot_be_built_is_an_error_with_the_resolvers_message(project):
     project.write(
         "suites/bad.yaml",
         """

@@ -1,4 +1,4 @@
-"""The watchdog ends what does not advance, keeps the stacks, and names the fault behind a wait."""
+"""The watchdog ends an attempt that makes no progress, saves its stacks, and reports the original fault."""
 
 import pytest
 
@@ -15,7 +15,7 @@ SUITE = """
       advances: {set: {function: "misbehaving:run", vars.do: advances}}
       rank_raises: {set: {command: [python, misbehaving.py, rank_raises], timeout.silence: 100}}
       rank_is_killed: {set: {function: "misbehaving:run", vars.do: rank_is_killed, timeout.silence: 100}}
-      scare: {set: {command: [python, misbehaving.py, works_on_after_an_error], timeout.silence: 100}}
+      logs_an_error: {set: {command: [python, misbehaving.py, works_on_after_an_error], timeout.silence: 100}}
       probes: {set: {command: [python, misbehaving.py, works_on_after_a_failed_probe], timeout.silence: 100}}
       dies_at_once: {set: {function: "misbehaving:run", vars.do: rank_dies_at_once, timeout.silence: 100}}
       floods: {set: {command: [python, misbehaving.py, floods], timeout.silence: 100}}
@@ -39,15 +39,15 @@ def run(shared_workplace):
         ("floods_for_ever", "silence"),
     ],
 )
-def test_what_does_not_advance_times_out(run, case, limit):
+def test_a_cell_without_progress_times_out(run, case, limit):
     cell = run.cells[case]
     assert (cell["verdict"], cell["cause"]["kind"]) == ("timeout", "hang")
     assert f"(timeout.{limit}), in the run phase" in cell["cause"]["message"]
     assert cell["attempts"][0]["leaks"] == []
 
 
-@pytest.mark.parametrize("case", ["advances", "scare", "probes"])
-def test_what_advances_or_has_handled_its_error_is_left_alone(run, case):
+@pytest.mark.parametrize("case", ["advances", "logs_an_error", "probes"])
+def test_a_cell_that_makes_progress_or_handles_its_error_passes(run, case):
     assert run.verdicts[case] == "passed"
 
 
@@ -76,7 +76,7 @@ def test_a_flood_keeps_its_head_its_cause_and_its_tail_under_the_cap(run):
     assert max(len(run.log("floods")), len(run.log("floods_for_ever"))) <= 2**20
 
 
-def test_nothing_is_left(run, shared_workplace):
+def test_no_process_is_left(run, shared_workplace):
     assert run.code == 1
     assert shared_workplace.processes() == []
 

@@ -1,4 +1,4 @@
-"""The executor under real vLLM."""
+"""Attempts that run real vLLM."""
 
 import json
 import signal
@@ -12,7 +12,7 @@ from project import eventually
 pytestmark = pytest.mark.engine
 
 
-def test_the_main_job(workplace):
+def test_a_suite_runs_end_to_end(workplace):
     run = workplace.run("suite=vlm", "parallel.tp=1,2", "-m", "device=cpu", "cluster.cpus=2", timeout=1500)
 
     assert run.code == 0, run.output
@@ -56,16 +56,16 @@ def test_a_rank_that_is_killed_in_mid_run_is_the_cause_and_nothing_remains(workp
     segments, events = set(Path("/dev/shm").iterdir()), workplace.path / "reports/latest/events.jsonl"
     process = workplace.start("suite=s")
     eventually(lambda: (events.exists() and '"run"' in events.read_text()) or process.poll() is not None, 900)
-    # vLLM's process titles overwrite the environment, by which the other tests know their processes.
+    # vLLM's process titles overwrite the environment, by which the other tests find their processes.
     tree = psutil.Process(process.pid).children(recursive=True)
-    (rank,) = [each for each in tree if "Worker_TP1" in " ".join(each.cmdline())]
+    (rank,) = [child for child in tree if "Worker_TP1" in " ".join(child.cmdline())]
     rank.send_signal(signal.SIGKILL)
     run = workplace.finish(process)
 
     print(run.output)
     cause = run.cells["default"]["attempts"][0]["cause"]
     assert (run.code, run.verdicts["default"], cause["kind"]) == (1, "failed", "crash"), cause
-    assert [each for each in tree if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
+    assert [child for child in tree if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
     assert workplace.processes() == [] and set(Path("/dev/shm").iterdir()) <= segments
 
 

@@ -31,7 +31,7 @@ def needs_most():
     time.sleep(0.6)
 
 
-def meets_a_stranger():
+def meets_a_foreign_process():
     if os.environ["MATRIXRUN_ATTEMPT"] == "1":
         Path("started").touch()
         wait_for("filled")
@@ -76,7 +76,7 @@ def hogs_too():
         Path("leave").touch()
 
 
-def waits_beside_a_stranger():
+def waits_beside_a_foreign_process():
     Path("started").touch()
     wait_for("filled")
     time.sleep(0.6)

@@ -19,7 +19,7 @@ def project(workplace):
     return workplace
 
 
-def suite(project, *cells, name="s"):
+def write_suite(project, *cells, name="s"):
     """The cells start in this order."""
     cases = "".join(
         f"\n  {do}: {{set: {{vars.do: {do}, estimate: {1000 // 10**place}}}}}"
@@ -30,7 +30,7 @@ def suite(project, *cells, name="s"):
 
 
 @contextlib.contextmanager
-def stranger(project, gpu=0, gib=70):
+def foreign_process(project, gpu=0, gib=70):
     memory = project.path / "gpus" / f"{gpu}-{os.getpid()}-{gib * 2**30}-0"
     memory.touch()
     yield
@@ -45,7 +45,7 @@ def journal(project):
 
 @pytest.mark.parametrize("pids", ["real", "none"])
 def test_the_leaker_is_blamed_and_the_next_cell_waits_for_the_memory(project, pids):
-    suite(project, "leaks", "needs_most")
+    write_suite(project, "leaks", "needs_most")
     run = project.run("suite=s", "leaks=fail", env={"FAKE_PIDS": pids})
     assert run.verdicts == {"leaks": "failed", "needs_most": "passed"}, run.output
     (leaker,), (victim,) = (run.cells[name]["attempts"] for name in ("leaks", "needs_most"))
@@ -56,8 +56,8 @@ def test_the_leaker_is_blamed_and_the_next_cell_waits_for_the_memory(project, pi
 
 
 @pytest.mark.slow
-def test_a_gpu_that_stays_dirty_is_blamed_on_its_cell_and_set_aside(project):
-    suite(project, "dirties", "needs_most")
+def test_a_gpu_whose_memory_is_not_released_is_blamed_on_its_cell_and_quarantined(project):
+    write_suite(project, "dirties", "needs_most")
     run = project.run("suite=s", "cluster.lease_timeout=2s", env={"FAKE_PIDS": "none"})
     assert run.verdicts == {"dirties": "passed", "needs_most": "error"}, run.output
     assert run.cells["dirties"]["attempts"][0]["leaks"] == [
@@ -66,29 +66,29 @@ def test_a_gpu_that_stays_dirty_is_blamed_on_its_cell_and_set_aside(project):
     assert "is set aside" in run.output and "70 GiB of GPU 0" in run.cells["needs_most"]["reason"]
 
 
-def test_a_gpu_that_a_stranger_has_filled_is_left_alone(project):
-    suite(project, "needs_most")
-    with stranger(project):
+def test_a_gpu_that_another_program_has_filled_is_not_used(project):
+    write_suite(project, "needs_most")
+    with foreign_process(project):
         run = project.run("suite=s", env={"FAKE_COUNT": "2"})
     assert [attempt["gpus"] for attempt in run.cells["needs_most"]["attempts"]] == [["1"]], run.output
     assert "GPU 0 of" in run.output and f"pid {os.getpid()}" in run.output
 
 
-def test_a_cell_that_a_stranger_hurt_is_queued_again_and_spends_no_retry(project):
-    suite(project, "meets_a_stranger")
+def test_a_cell_that_another_program_displaced_is_queued_again_and_spends_no_retry(project):
+    write_suite(project, "meets_a_foreign_process")
     process = project.start("suite=s", "retry.attempts=1")
     eventually((project.path / "started").exists)
-    with stranger(project):
+    with foreign_process(project):
         (project.path / "filled").touch()
         eventually(lambda: "spends no retry" in journal(project))
     run = project.finish(process)
-    first, second = run.cells["meets_a_stranger"]["attempts"]
+    first, second = run.cells["meets_a_foreign_process"]["attempts"]
     assert (run.code, first["cause"]["kind"], second["cause"]) == (0, "oom", None), run.output
     assert "is free again" in run.output
 
 
 def test_out_of_memory_on_a_shared_gpu_is_retried_alone(project):
-    suite(project, "stays", "outgrows_its_budget")
+    write_suite(project, "stays", "outgrows_its_budget")
     run = project.run("suite=s", "resources.gpu_memory=32GiB")
     assert run.verdicts == {"stays": "passed", "outgrows_its_budget": "flaky"}, run.output
     first, second = run.cells["outgrows_its_budget"]["attempts"]
@@ -97,8 +97,8 @@ def test_out_of_memory_on_a_shared_gpu_is_retried_alone(project):
 
 
 def test_two_runs_do_not_share_a_gpu(project):
-    suite(project, "stays", name="first")
-    suite(project, "needs_most", name="second")
+    write_suite(project, "stays", name="first")
+    write_suite(project, "needs_most", name="second")
     first = project.start("suite=first", "reports.dir=first")
     eventually((project.path / "staying").exists)
     second = project.start("suite=second")
@@ -109,7 +109,7 @@ def test_two_runs_do_not_share_a_gpu(project):
 
 
 def test_a_cell_that_overruns_its_budget_is_blamed_and_its_victim_is_displaced(project):
-    suite(project, "hogs", "keeps_its_budget")
+    write_suite(project, "hogs", "keeps_its_budget")
     process = project.start("suite=s", "resources.gpu_memory=32GiB", "retry.attempts=1")
     eventually(lambda: "spends no retry" in journal(project))
     (project.path / "leave").touch()
@@ -128,7 +128,7 @@ def test_a_cell_that_overruns_its_budget_is_blamed_and_its_victim_is_displaced(p
 
 
 def test_a_cell_that_overran_is_not_excused_by_a_neighbour_that_did_too(project):
-    suite(project, "hogs", "hogs_too")
+    write_suite(project, "hogs", "hogs_too")
     run = project.run("suite=s", "resources.gpu_memory=4GiB", "retry.attempts=1")
     (attempt,) = run.cells["hogs_too"]["attempts"]
     assert (attempt["ending"], [leak["kind"] for leak in attempt["leaks"]]) == ("failed", ["gpu_budget"])
@@ -138,27 +138,27 @@ def test_a_cell_that_overran_is_not_excused_by_a_neighbour_that_did_too(project)
 
 @pytest.mark.parametrize("pids", ["real", "none"])
 def test_an_overrun_alone_on_a_gpu_is_red_under_leaks_fail(project, pids):
-    suite(project, "needs_most")
+    write_suite(project, "needs_most")
     run = project.run("suite=s", "resources.gpu_memory=32GiB", "leaks=fail", env={"FAKE_PIDS": pids})
     assert run.verdicts == {"needs_most": "failed"}, run.output
     assert "held 60 GiB of a GPU, and its budget is 32 GiB" in run.cells["needs_most"]["reason"]
 
 
-def test_a_strangers_memory_is_no_overrun_of_a_cell(project):
-    suite(project, "waits_beside_a_stranger")
+def test_another_programs_memory_is_no_overrun_of_a_cell(project):
+    write_suite(project, "waits_beside_a_foreign_process")
     process = project.start("suite=s", "resources.gpu_memory=4GiB")
     eventually((project.path / "started").exists)
-    with stranger(project):
+    with foreign_process(project):
         (project.path / "filled").touch()
         run = project.finish(process)
-    assert run.cells["waits_beside_a_stranger"]["attempts"][0]["leaks"] == [], run.output
+    assert run.cells["waits_beside_a_foreign_process"]["attempts"][0]["leaks"] == [], run.output
 
 
 def test_vllm_refusing_a_card_with_less_than_a_tenth_taken_is_displaced(project):
-    suite(project, "starts_like_vllm")
+    write_suite(project, "starts_like_vllm")
     process = project.start("suite=s", "retry.attempts=1")
     eventually((project.path / "started").exists)
-    with stranger(project, gib=6):
+    with foreign_process(project, gib=6):
         (project.path / "filled").touch()
         eventually(lambda: "spends no retry" in journal(project))
     run = project.finish(process)

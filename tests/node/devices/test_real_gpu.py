@@ -1,4 +1,4 @@
-"""What only a machine with an NVIDIA GPU can show."""
+"""GPU memory leaks on a real NVIDIA GPU."""
 
 import contextlib
 import os
