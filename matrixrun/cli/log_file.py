@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -9,17 +10,16 @@ from functools import partial
 from io import BufferedReader
 from itertools import chain
 
-from charset_normalizer import from_bytes
-
 from matrixrun.core.cause import Cause
 from matrixrun.diagnose.analyser import LogAnalyser
 from matrixrun.diagnose.patterns import ErrorPatterns
 
 _CHUNK_SIZE = 1024 * 1024
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-# charset-normalizer rejects a sample that ends inside a character. In every Unicode encoding, a character
-# ends at a multiple of four bytes whose last two are below 128.
-_SAMPLE = re.compile(rb"(?s)(?:.{4}){0,1024}(?<=[\0-\x7f]{2})")
+# The bytes that show a log's encoding: a byte order mark, or UTF-16 letters before any UTF-8 line ends.
+# A log's first four bytes will not do, since log rotation leaves NULs there.
+_ENCODING_SAMPLE = re.compile(
+    rb"(\xff\xfe(?:\0\0)?|(?:\0\0)?\xfe\xff)|(?:[^\n]{2}|\n\0|\0\n){0,2048}?((?:\0[\w ]){3}|(?:[\w ]\0){3})"
+)
 
 
 def diagnose_log(stream: BufferedReader, patterns: ErrorPatterns) -> Cause | None:
@@ -43,9 +43,7 @@ def _gunzip(stream: BufferedReader) -> Iterator[bytes]:
 def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(chunks, b"")
     chunks = chain([head], chunks)
-    sample = match[0] if (match := _SAMPLE.match(head)) else b""
-    # UTF-16 and UTF-32 have many NULs. Without this test, one bad byte makes UTF-8 look like UTF-16.
-    has_nuls = sample.strip(b"\0").count(0) > len(sample) // 16
-    if has_nuls and (guess := from_bytes(sample, threshold=10, cp_isolation=_ENCODINGS).best()):
-        return (text.encode() for text in codecs.iterdecode(chunks, guess.encoding, "replace"))
+    if sample := _ENCODING_SAMPLE.match(head):
+        encoding = json.detect_encoding(sample[1] or sample[2])
+        return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
     return chunks

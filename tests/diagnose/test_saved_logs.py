@@ -78,5 +78,22 @@ def test_utf16_with_no_bom_and_many_colour_codes(find_saved_cause, find_cause, e
     assert find_saved_cause(log.encode(encoding)) == find_cause(log)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf16_with_a_lone_surrogate(find_saved_cause, encoding):
+    log = f"ok \ud83d cut\n{TRACEBACK}".encode(encoding, "surrogatepass")
+    assert find_saved_cause(log).message == "bad shape"
+
+
+@pytest.mark.parametrize("count", [1, 40, 101])
+@pytest.mark.parametrize("start", [CHINESE, RUSSIAN])
+def test_a_short_utf8_log_with_a_run_of_nuls_inside(find_saved_cause, start, count):
+    assert find_saved_cause((start + "\0" * count + "\n" + TRACEBACK).encode()).message == "bad shape"
+
+
+def test_utf16_output_of_one_tool_inside_a_utf8_log(find_saved_cause):
+    log = b"starting\n" + "Windows Subsystem".encode("utf-16-le") + f"\n{TRACEBACK}".encode()
+    assert find_saved_cause(log).message == "bad shape"
+
+
 def test_an_empty_log_has_no_cause(find_saved_cause):
     assert find_saved_cause(b"") is None
