@@ -1,19 +1,18 @@
 """The checks of `matrixrun doctor`. Each tries something that a run needs, and gives advice if it fails."""
 
-import concurrent.futures
 import contextlib
-import http.client
 import os
 import re
 import shutil
 import subprocess
 import sys
-import threading
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Literal
+
+import requests
 
 import matrixrun
 from matrixrun.cell import processes
@@ -212,33 +211,17 @@ def _check_hub() -> Iterator[HealthCheck]:
         return
     hub = re.sub(r"(?<=://)[^/]*@", "", constants.ENDPOINT)
     advice = "Check HTTPS_PROXY and HF_ENDPOINT. With the models downloaded, set HF_HUB_OFFLINE=1."
-    answer = concurrent.futures.Future[int]()
-    # A socket's timeout does not cover the look-up of a name.
-    threading.Thread(target=_ask, args=(hub + _PUBLIC_FILE, answer), daemon=True).start()
     try:
-        status = answer.result(_HUB_TIMEOUT)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        why = getattr(error, "reason", None) or str(error) or f"no answer in {_HUB_TIMEOUT} s"
-        yield HealthCheck("warn", f"{hub} cannot be reached: {why}", advice)
+        status = requests.head(hub + _PUBLIC_FILE, timeout=_HUB_TIMEOUT, allow_redirects=False).status_code
+    except (requests.RequestException, ValueError) as error:
+        yield HealthCheck("warn", f"{hub} cannot be reached: {error}", advice)
         return
-    if status >= http.client.BAD_REQUEST:
+    if status >= HTTPStatus.BAD_REQUEST:
         yield HealthCheck("warn", f"{hub} answers {status} for a public model", advice)
     elif get_token():
         yield HealthCheck("ok", f"{hub} answers, and a token is set")
     else:
         yield HealthCheck("ok", f"{hub} answers, and no token is set", "A gated model needs HF_TOKEN.")
-
-
-def _ask(url: str, answer: "concurrent.futures.Future[int]") -> None:
-    # With only these handlers, a redirect is an answer and not a second request.
-    opener = urllib.request.OpenerDirector()
-    for handler in ("ProxyHandler", "HTTPHandler", "HTTPSHandler", "UnknownHandler"):
-        opener.add_handler(getattr(urllib.request, handler)())
-    try:
-        with opener.open(urllib.request.Request(url, method="HEAD")) as response:
-            answer.set_result(response.status)
-    except Exception as error:
-        answer.set_exception(error)
 
 
 def _check_ray() -> Iterator[HealthCheck]:

@@ -82,6 +82,13 @@ def test_a_hub_that_refuses_is_named_without_its_password(hub, without_ray):
     assert "hunter22" not in output
 
 
+def test_a_hub_that_cannot_be_reached_is_a_warning(hub, without_ray):
+    hub.shutdown()
+    hub.server_close()
+
+    assert f"{hub.url} cannot be reached" in without_ray.run("doctor").output
+
+
 def test_without_the_right_to_mount_it_says_that_shared_memory_is_shared(without_ray):
     drop = ("setpriv", "--bounding-set=-sys_admin") if os.geteuid() == 0 else ()
     if drop and (not shutil.which("setpriv") or subprocess.run([*drop, "true"]).returncode):
