@@ -51,7 +51,7 @@ _SHAPES = {
     | {"num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 2, "vocab_size": 131072},
 }
 # vLLM imports a worker's extension in the process that uses the GPU. This one records torch's own peaks,
-# which tell the allocator's part of NVML's figure from the CUDA context's.
+# which separate the allocator's part of NVML's figure from the CUDA context's.
 _PROBE = """
 import json, os, pathlib, threading, time, torch
 
@@ -59,13 +59,13 @@ class Extension:
     pass
 
 def watch():
-    began, steps = time.monotonic(), [[0, 0, 0]]
+    start, steps = time.monotonic(), [[0, 0, 0]]
     while True:
         time.sleep(0.25)
         if torch.cuda.is_initialized():
             peaks = [torch.cuda.max_memory_reserved(0), torch.cuda.max_memory_allocated(0)]
             if peaks != steps[-1][1:]:
-                steps.append([round(time.monotonic() - began, 1), *peaks])
+                steps.append([round(time.monotonic() - start, 1), *peaks])
                 pathlib.Path(os.environ["MATRIXRUN_OUT"], "torch.json").write_text(json.dumps(steps))
 
 threading.Thread(target=watch, daemon=True).start()
@@ -73,7 +73,7 @@ threading.Thread(target=watch, daemon=True).start()
 
 
 def cases(folder: Path) -> dict[str, dict[str, Any]]:
-    """Returns the keys that each case sets. The generated models' configs are written to `folder`."""
+    """Return the keys that each case sets. The generated models' configs are written to `folder`."""
     for name, config in _SHAPES.items():
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
@@ -106,7 +106,7 @@ def cases(folder: Path) -> dict[str, dict[str, Any]]:
         "server": {"driver": "vllm_serve"},
         "7b_8_layers": dummy("7b_8_layers"),
     }
-    # Prompts of 16,000 tokens in all fill a step. Random weights may choose only blanks unless held to words.
+    # 16,000 prompt tokens fill a step. Random weights may choose only blanks unless limited to words.
     rows = {"workload.data": {"generator": "tokens", "length": 1000}, "workload.rows": 16}
     sampling = {"workload.sampling": {"max_tokens": 8, "allowed_token_ids": [1284, 1282, 1281, 1288]}}
     engine = {"enforce_eager": True, "max_model_len": 2048, "worker_extension_cls": "probe.Extension"}
@@ -119,7 +119,7 @@ def cases(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def run(folder: Path, names: Sequence[str] = (), overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """Runs the cases in `folder`, and returns the budget, its terms and the measurements of each."""
+    """Run the cases in `folder`, and return the budget, its terms and the measurements of each."""
     chosen = {name: {"set": case} for name, case in cases(folder).items() if not names or name in names}
     shared = {"resources.gpu_memory": "auto", "retry.attempts": 1, "timeout.total": "4m", "history": None}
     (folder / "suites").mkdir()
@@ -153,7 +153,7 @@ def run(folder: Path, names: Sequence[str] = (), overrides: Sequence[str] = ()) 
     return found
 
 
-def row_of(case: dict[str, Any]) -> Row:
+def budget_row(case: dict[str, Any]) -> Row:
     budget, peak = case["budget"], case["metrics"].get("peak_gpu_memory")
     terms = ", ".join(f"{name} {count / GIB:.2f}" for name, count in case["terms"].items() if count)
     measured = bool(budget and peak and case["verdict"] == "passed")
@@ -175,7 +175,7 @@ def measure(quick: bool) -> list[Row]:
         print("Not measured: this machine has no NVIDIA GPU, or no vLLM.", file=sys.stderr)
         return []
     with tempfile.TemporaryDirectory() as name:
-        return list(map(row_of, run(Path(name), ("eager", "compiled", "vision") if quick else ())))
+        return list(map(budget_row, run(Path(name), ("eager", "compiled", "vision") if quick else ())))
 
 
 def main() -> None:
@@ -190,7 +190,7 @@ def main() -> None:
         found = run(folder, names, [word for word in arguments.words if "=" in word])
         (folder / "budgets.json").write_text(json.dumps(found, indent=1))
     brief = [{key: case[key] for key in ("case", "verdict", "budget", "metrics")} for case in found]
-    print(json.dumps(brief), HEADER, *map(row_of, found), sep="\n")
+    print(json.dumps(brief), HEADER, *map(budget_row, found), sep="\n")
 
 
 if __name__ == "__main__":

@@ -84,9 +84,7 @@ def accuracy(folder: Path) -> int:
                 len(right_causes) >= 0.95 * total and len(right_kinds) >= 0.9 * total and no_cause == healthy
             )
     for label, cause in misses:
-        print(
-            f"\n{label['file']}: wanted {label['root_type']}: {label['root_contains']} {label['right_kinds']}"
-        )
+        print(f"\n{label['file']}: wanted {label['root_type']}: {label['root_contains']} {label['kinds']}")
         print(f"  got {str(cause)[:200]}" + (f" [{cause.kind}], line {cause.line}" if cause else ""))
     return 0 if on_target else 1
 

@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from measuring import HEADER, MATRIXRUN, Row, faster, pytest_command, wall, write_configs
+from measuring import HEADER, MATRIXRUN, Row, pytest_command, speedup_row, wall_time, write_configs
 
 from matrixrun.node.devices.host import cores
 from matrixrun.node.devices.nvidia import find_gpus
@@ -126,7 +126,7 @@ class Benchmark:
             print(f"  {side}: {times[side]:.1f} s", file=sys.stderr, flush=True)
             file.write_text(json.dumps(times))
         return [
-            faster(f"{_WORK}: {work}", against, target, [times[ours]], [times[theirs]])
+            speedup_row(f"{_WORK}: {work}", against, target, [times[ours]], [times[theirs]])
             for ours, theirs, work, against, target in _ROWS
             if ours in times and theirs in times
         ]
@@ -140,7 +140,7 @@ class Benchmark:
 
     def _matrixrun(self, *overrides: str, empty: bool = False) -> float:
         env = {**os.environ, "MATRIXRUN_CACHE": str(self._cache(".cache", empty=empty))}
-        seconds = wall([*MATRIXRUN, *overrides], self.folder, env)
+        seconds = wall_time([*MATRIXRUN, *overrides], self.folder, env)
         cells = json.loads((self.folder / "reports/latest/results.json").read_text())["cells"]
         found = [(cell["verdict"], cell["attempts"][-1]["warm"]) for cell in cells if cell["attempts"]]
         if found != [("passed", True)] * 24:
@@ -162,7 +162,9 @@ class Benchmark:
             "TRITON_CACHE_DIR": str(cache / "triton"),
             "FLASHINFER_WORKSPACE_BASE": str(cache / "flashinfer"),
         }
-        return wall(pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), self.folder, env)
+        return wall_time(
+            pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), self.folder, env
+        )
 
     def _xdist_at_most_workers(self) -> float:
         """Return the time of the last count of workers before one that runs out of memory."""

@@ -1,4 +1,4 @@
-"""The real dispatcher, journal and reports at 1,024 GPUs and 100,000 cells, on a simulated cluster.
+"""Times the real dispatcher, journal and reports at 1,024 GPUs and 100,000 cells, on simulated nodes.
 
 python benchmarks/dispatching.py [CELLS]
 """
@@ -30,7 +30,8 @@ def main(count: int = 100_000) -> None:
     jobs = [Job(cell.key, job.demand, job.estimate) for cell, job in zip(cells, mix, strict=True)]
     actual = [job.estimate * 2 ** rng.uniform(-1, 1) for job in jobs]
     cluster = SimulatedCluster(
-        nodes, lambda order, node: (actual[order.config["vars"]["n"]] if order.task == "attempt" else 1, {})
+        nodes,
+        lambda request, node: (actual[request.config["vars"]["n"]] if request.task == "attempt" else 1, {}),
     )
     with tempfile.TemporaryDirectory() as name, Journal(Path(name)) as journal:
         marks = [time.process_time()]
@@ -42,11 +43,15 @@ def main(count: int = 100_000) -> None:
         marks.append(time.process_time())
     assert all(run.judgement(record).verdict == "passed" for record in run.records.values())
     planning, dispatching, reporting = (marks[n + 1] - marks[n] for n in range(3))
-    took = cluster.now - builders.START
+    elapsed = cluster.now - builders.START
     bound = lower_bound([Job(j.key, j.demand, s) for j, s in zip(jobs, actual, strict=True)], nodes, CLUSTER)
-    print(f"{count:,} cells on 1,024 GPUs: {took / 3600:.1f} hours, {took / bound - 1:.1%} over the bound")
+    print(
+        f"{count:,} cells on 1,024 GPUs: {elapsed / 3600:.1f} hours, {elapsed / bound - 1:.1%} over the bound"
+    )
     print(f"CPU: planning {planning:.1f} s, dispatching {dispatching:.1f} s, reports {reporting:.1f} s")
-    print(f"The dispatcher serves {count / dispatching:,.0f} cells/s, and was {dispatching / took:.2%} busy")
+    print(
+        f"The dispatcher serves {count / dispatching:,.0f} cells/s, and was {dispatching / elapsed:.2%} busy"
+    )
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
 
 

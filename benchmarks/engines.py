@@ -1,11 +1,11 @@
-"""Real vLLM: against pytest, and warm against cold."""
+"""Times suites on real vLLM: against pytest, and warm starts against cold ones."""
 
 import json
 import os
 import tempfile
 from pathlib import Path
 
-from measuring import MATRIXRUN, Row, faster, in_turn, pytest_command, wall, write_configs
+from measuring import MATRIXRUN, Row, pytest_command, speedup_row, time_alternately, wall_time, write_configs
 
 _SUITE = """
 defaults: [_cpu, _self_]
@@ -24,9 +24,9 @@ from vllm import LLM, SamplingParams
 CONFIGS = json.loads(pathlib.Path("cells.json").read_text())
 ENGINES = sorted({json.dumps(config["engine"]) for config in CONFIGS})
 PROMPTS = sorted({json.dumps(config["workload"]["data"]) for config in CONFIGS})
-EACH = [pytest.param(e, id=str(n), marks=pytest.mark.xdist_group(str(n))) for n, e in enumerate(ENGINES)]
+PARAMS = [pytest.param(e, id=str(n), marks=pytest.mark.xdist_group(str(n))) for n, e in enumerate(ENGINES)]
 
-@pytest.fixture(scope="SCOPE", params=EACH)
+@pytest.fixture(scope="SCOPE", params=PARAMS)
 def llm(request):
     llm = LLM(CONFIGS[0]["model"]["id"], **json.loads(request.param))
     yield llm
@@ -51,10 +51,9 @@ def measure(quick: bool) -> list[Row]:
             (folder / f"test_{scope}.py").write_text(_PEER.replace("SCOPE", scope))
         write_configs(folder, "suite=engines")
         ours = [*MATRIXRUN, "suite=engines"]
-        wall(
-            [*ours, "--only", "engine.max_num_seqs=2,engine.enable_prefix_caching=true"], folder
-        )  # Downloads.
-        # The peers get the cells' variables, keep vLLM's cache from test to test, and ask no hub.
+        # This run is not timed. It downloads the model.
+        wall_time([*ours, "--only", "engine.max_num_seqs=2,engine.enable_prefix_caching=true"], folder)
+        # The peers get the cells' variables, keep vLLM's cache from test to test, and do not contact the hub.
         env = {
             **os.environ,
             **json.loads((folder / "cells.json").read_text())[0]["env"],
@@ -65,12 +64,19 @@ def measure(quick: bool) -> list[Row]:
             "VLLM_CACHE_ROOT": str(folder / "cache"),
         }
         shared = pytest_command("-p", "xdist", "-n2", "--dist=loadgroup", "test_module.py")
-        sides = {"matrixrun": lambda: wall(ours, folder), "shared": lambda: wall(shared, folder, env)}
-        times = in_turn(sides, 1 if quick else 2)
-        rows = [faster(_WORK, "pytest with shared engines, `-n2`", 1.5, times["matrixrun"], times["shared"])]
+        sides = {
+            "matrixrun": lambda: wall_time(ours, folder),
+            "shared": lambda: wall_time(shared, folder, env),
+        }
+        times = time_alternately(sides, 1 if quick else 2)
+        rows = [
+            speedup_row(_WORK, "pytest with shared engines, `-n2`", 1.5, times["matrixrun"], times["shared"])
+        ]
         if not quick:
-            each = wall(pytest_command("-p", "xdist", "test_function.py"), folder, env)
-            rows.insert(0, faster(_WORK, "pytest, an engine per test", 4, times["matrixrun"], [each]))
+            per_test = wall_time(pytest_command("-p", "xdist", "test_function.py"), folder, env)
+            rows.insert(
+                0, speedup_row(_WORK, "pytest, an engine per test", 4, times["matrixrun"], [per_test])
+            )
         return rows
 
 
@@ -80,17 +86,17 @@ def measure_warm(quick: bool) -> list[Row]:
         sweep = ["suite=text", "engine.seed=1" if quick else "engine.seed=1,2", "-m"]
 
         def run(start: str) -> float:
-            took = wall([*MATRIXRUN, *sweep, f"start={start}", "history=null"], folder)
+            elapsed = wall_time([*MATRIXRUN, *sweep, f"start={start}", "history=null"], folder)
             cells = json.loads((folder / "reports/latest/results.json").read_text())["cells"]
             verdicts[start] = {cell["id"]: cell["verdict"] for cell in cells}
-            return took
+            return elapsed
 
-        warm = in_turn({"warm": lambda: run("warm")}, 1 if quick else 2)["warm"]
+        warm = time_alternately({"warm": lambda: run("warm")}, 1 if quick else 2)["warm"]
         cold = [run("cold")]
     if verdicts["warm"] != verdicts["cold"]:
         raise RuntimeError(f"the verdicts differ: {verdicts}")
     return [
-        faster(
+        speedup_row(
             f"`{' '.join(sweep)}`", "the same with `start=cold`, which gave the same verdicts", 3, warm, cold
         )
     ]

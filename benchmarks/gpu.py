@@ -1,10 +1,10 @@
-"""24 transformers cells of mixed memory on one real GPU, against pytest."""
+"""Times 24 transformers cells of mixed memory on one real GPU, against pytest."""
 
 import sys
 import tempfile
 from pathlib import Path
 
-from measuring import MATRIXRUN, Row, faster, pytest_command, wall, write_configs
+from measuring import MATRIXRUN, Row, pytest_command, speedup_row, wall_time, write_configs
 
 from matrixrun.node.devices.host import cores
 from matrixrun.node.devices.nvidia import find_gpus
@@ -28,7 +28,7 @@ adjust:
       model: {head_dim: 128, layers: 84, weights: 34.6GiB}
       resources.gpu_memory: 39GiB
 """
-# The driver's own code, with no cap on its memory, which it gives back after each test.
+# The peer runs the driver's own code with no memory cap, and frees the GPU memory after each test.
 _PEER = """
 import gc, json, pathlib, pytest
 from matrixrun.cell.driver import driver_of
@@ -62,9 +62,9 @@ def measure(quick: bool) -> list[Row]:
         write_configs(folder, "suite=mixed")
 
         def xdist(workers: int) -> float | None:
-            """None if it ran out of memory."""
+            """Return the time with this many workers, or None if they ran out of memory."""
             try:
-                return wall(pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), folder)
+                return wall_time(pytest_command("-x", "-p", "xdist", f"-n{workers}", "test_peer.py"), folder)
             except RuntimeError as error:
                 if "out of memory" not in str(error):
                     raise
@@ -72,22 +72,26 @@ def measure(quick: bool) -> list[Row]:
 
         peers: dict[int, list[float]] = {}
         for workers in range(2, int(cores()) + 1):
-            took = xdist(workers)
-            print(f"  xdist -n{workers}: {took}", file=sys.stderr, flush=True)
-            if took is None:
+            elapsed = xdist(workers)
+            print(f"  xdist -n{workers}: {elapsed}", file=sys.stderr, flush=True)
+            if elapsed is None:
                 break
-            peers[workers] = [took]
-        # Whether large tests meet is partly chance, so a count that passed once may fail later.
+            peers[workers] = [elapsed]
+        # Whether large tests overlap is partly chance, so a count that passed once may fail later.
         times: dict[str, list[float]] = {"matrixrun": []}
         for _ in range(1 if quick else 3):
-            times["matrixrun"].append(wall([*MATRIXRUN, "suite=mixed"], folder))
-            while (took := xdist(workers := max(peers, default=1))) is None:
+            times["matrixrun"].append(wall_time([*MATRIXRUN, "suite=mixed"], folder))
+            while (elapsed := xdist(workers := max(peers, default=1))) is None:
                 del peers[workers]
-            times["xdist"] = peers[workers] = [*peers.get(workers, ()), took]
+            times["xdist"] = peers[workers] = [*peers.get(workers, ()), elapsed]
             print(f"  -n{workers}: {times}", file=sys.stderr, flush=True)
         against = f"xdist at `-n{workers}`, the highest that passes"
-        rows = [faster(_WORK, against, 1.5, times["matrixrun"], times["xdist"])]
+        rows = [speedup_row(_WORK, against, 1.5, times["matrixrun"], times["xdist"])]
         if not quick:
-            each = [wall(pytest_command(f"test_peer.py::test_cell[{n}]"), folder) for n in range(_CELLS)]
-            rows.insert(0, faster(_WORK, "a process per test, in turn", 8, times["matrixrun"], [sum(each)]))
+            per_test = [
+                wall_time(pytest_command(f"test_peer.py::test_cell[{n}]"), folder) for n in range(_CELLS)
+            ]
+            rows.insert(
+                0, speedup_row(_WORK, "a process per test, in turn", 8, times["matrixrun"], [sum(per_test)])
+            )
         return rows

@@ -19,14 +19,14 @@ MATRIXRUN = [sys.executable, "-m", "matrixrun"]
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """`found` is the ratio in words, and `detail` the figures that it was made from."""
+    """One row of the table in docs/performance.md."""
 
     work: str
     against: str
     target: str
-    found: str
+    found: str  # The result, such as a ratio.
     met: bool
-    detail: str
+    detail: str  # The measurements behind the result.
 
     def __str__(self) -> str:
         cells = (
@@ -43,37 +43,37 @@ class Row:
 HEADER = "| Work | Against | Target | Found | Met | Figures |\n|---|---|---|---|---|---|"
 
 
-def wall(command: Sequence[str], cwd: Path, env: Mapping[str, str] | None = None) -> float:
-    """Seconds that the command takes. A time counts only if the command passed."""
-    began = time.perf_counter()
+def wall_time(command: Sequence[str], cwd: Path, env: Mapping[str, str] | None = None) -> float:
+    """Return the seconds that a command takes. Raise RuntimeError if it fails."""
+    start = time.perf_counter()
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
-    took = time.perf_counter() - began
+    elapsed = time.perf_counter() - start
     if done.returncode:
         output = done.stdout + done.stderr
         raise RuntimeError(f"{' '.join(command)} exited with {done.returncode}:\n{output[-100_000:]}")
-    return took
+    return elapsed
 
 
 def pytest_command(*arguments: str) -> list[str]:
-    """At its best: no plugin but those that the arguments name with -p, and nothing written."""
+    """Return pytest's fastest command line: it loads only the plugins named with -p, and writes no cache."""
     quiet = ["-q", "--disable-plugin-autoload", "-p", "no:cacheprovider", "-c", os.devnull, "--rootdir", "."]
     return [sys.executable, "-m", "pytest", *quiet, *arguments]
 
 
-def install_apart(folder: str | Path, *arguments: str) -> None:
-    """For a peer whose requirements would change matrixrun's environment."""
+def install_into(folder: str | Path, *arguments: str) -> None:
+    """Install a peer into `folder`, because its requirements would change matrixrun's environment."""
     install = ["pip", "install", "--python", sys.executable, "--compile-bytecode", "--target", str(folder)]
-    wall([find_tool("uv") or "uv", *install, *arguments], Path.cwd())
+    wall_time([find_tool("uv") or "uv", *install, *arguments], Path.cwd())
 
 
 def write_configs(folder: Path, *overrides: str) -> None:
-    """Writes the cells' configs to cells.json, so that a peer does the same work."""
+    """Write the cells' configs to cells.json, so that a peer does the same work."""
     cells = plan_request(RunRequest(overrides=overrides, multirun=True, cwd=folder)).cells
     (folder / "cells.json").write_text(json.dumps([cell.config for cell in cells]))
 
 
-def in_turn(sides: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
-    """The sides take turns, so that a machine that slows down slows all of them."""
+def time_alternately(sides: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
+    """Time the sides in rotation, so that a change in the machine's load affects them equally."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(repeats):
         for name, side in sides.items():
@@ -82,12 +82,14 @@ def in_turn(sides: Mapping[str, Callable[[], float]], repeats: int) -> dict[str,
     return times
 
 
-def seconds(times: Sequence[float]) -> str:
+def format_times(times: Sequence[float]) -> str:
     spread = f" ({min(times):.3g} to {max(times):.3g}, n={len(times)})" if len(times) > 1 else " (once)"
     return f"{statistics.median(times):.3g} s{spread}"
 
 
-def faster(work: str, against: str, target: float, ours: Sequence[float], theirs: Sequence[float]) -> Row:
+def speedup_row(
+    work: str, against: str, target: float, ours: Sequence[float], theirs: Sequence[float]
+) -> Row:
     ratio = statistics.median(theirs) / statistics.median(ours)
     return Row(
         work=work,
@@ -95,5 +97,5 @@ def faster(work: str, against: str, target: float, ours: Sequence[float], theirs
         target="no slower" if target == 1 else f"{target:g}× faster",
         found=f"{ratio:.2f}×",
         met=ratio >= target,
-        detail=f"{seconds(ours)} against {seconds(theirs)}",
+        detail=f"{format_times(ours)} against {format_times(theirs)}",
     )

@@ -1,4 +1,4 @@
-"""What a cell costs when it does nothing: against pytest-forked, and against hydra-ray-launcher."""
+"""Times cells that do nothing: against pytest-forked, and against hydra-ray-launcher."""
 
 import os
 import secrets
@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import MATRIXRUN, Row, faster, in_turn, install_apart, pytest_command, wall
+from measuring import MATRIXRUN, Row, install_into, pytest_command, speedup_row, time_alternately, wall_time
 
 from matrixrun.cell import import_hook, ray_patches
 
@@ -27,25 +27,29 @@ def measure(quick: bool) -> list[Row]:
             (folder / file).write_text(text)
 
         def ours(cells: int) -> float:
-            return wall([*MATRIXRUN, "suite=trivial", f"vars.n=range({cells})", "-m"], folder)
+            return wall_time([*MATRIXRUN, "suite=trivial", f"vars.n=range({cells})", "-m"], folder)
 
         forked = pytest_command("-p", "xdist", "-p", "pytest_forked", "-n2", "--forked", "test_peer.py")
-        many = in_turn({"matrixrun": lambda: ours(2000), "pytest": lambda: wall(forked, folder)}, repeats)
+        many = time_alternately(
+            {"matrixrun": lambda: ours(2000), "pytest": lambda: wall_time(forked, folder)}, repeats
+        )
         launcher, env = _launcher(folder)
-        few = in_turn(
-            {"matrixrun": lambda: ours(100), "launcher": lambda: wall(launcher, folder, env)}, repeats
+        few = time_alternately(
+            {"matrixrun": lambda: ours(100), "launcher": lambda: wall_time(launcher, folder, env)}, repeats
         )
     return [
-        faster("2,000 trivial `python` cells", "`pytest -n2 --forked`", 1, many["matrixrun"], many["pytest"]),
-        faster("100 trivial cells", "hydra-ray-launcher", 4, few["matrixrun"], few["launcher"]),
+        speedup_row(
+            "2,000 trivial `python` cells", "`pytest -n2 --forked`", 1, many["matrixrun"], many["pytest"]
+        ),
+        speedup_row("100 trivial cells", "hydra-ray-launcher", 4, few["matrixrun"], few["launcher"]),
     ]
 
 
 def _launcher(folder: Path) -> tuple[list[str], dict[str, str]]:
-    """Its Ray is confined as ours is, and runs where there is no network but loopback."""
+    """Return the peer's command and environment. Its Ray is patched like ours, and has only loopback."""
     site = folder / "site"
     # Its requirements are for launching on AWS, and would replace the Ray that both sides are to use.
-    install_apart(site, "--no-deps", _LAUNCHER)
+    install_into(site, "--no-deps", _LAUNCHER)
     (site / "sitecustomize.py").symlink_to(import_hook.__file__)
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     env = {**os.environ, **ray_patches.LOOPBACK_ENV, "PYTHONPATH": str(site), "HOME": str(folder)}

@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from measuring import HEADER, MATRIXRUN, Row, faster, in_turn, seconds, wall
+from measuring import HEADER, MATRIXRUN, Row, format_times, speedup_row, time_alternately, wall_time
 
 CELLS = 10_000
 _HARDWARE = ["cluster.nodes=4", "cluster.gpus=8", "cluster.gpu_memory=80GiB", "cluster.cpus=96"]
@@ -38,10 +38,10 @@ axes, count = json.loads(sys.argv[2]), int(sys.argv[3])
 cells = list(itertools.product(*([f"{key}={value}" for value in values] for key, values in axes.items())))
 with initialize_config_dir(sys.argv[1], version_base=None):
     compose("peer")
-    began, sample = time.perf_counter(), cells[:: len(cells) // count]
+    start, sample = time.perf_counter(), cells[:: len(cells) // count]
     for overrides in sample:
         config = OmegaConf.to_container(compose("peer", list(overrides)), resolve=True)
-    print((time.perf_counter() - began) / len(sample) * len(cells))
+    print((time.perf_counter() - start) / len(sample) * len(cells))
 assert "$" not in config["env"]["RUN_NAME"]
 """
 
@@ -103,7 +103,7 @@ def ratio_row(
         target=f"at most {max_ratio:g}× the time",
         found=f"{ratio:.2f}×",
         met=ratio <= max_ratio,
-        detail=f"{seconds(ours)} against {seconds(theirs)}",
+        detail=f"{format_times(ours)} against {format_times(theirs)}",
     )
 
 
@@ -115,23 +115,23 @@ def measure(quick: bool) -> list[Row]:
         env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
         env["HF_HUB_OFFLINE"] = "1"  # The models are made up, so the hub is not asked for their sizes.
         startups = {
-            "hydra": lambda: wall([sys.executable, "-c", "import hydra"], folder, env),
-            "help": lambda: wall([*MATRIXRUN, "--help"], folder, env),
-            "vlm": lambda: wall([*MATRIXRUN, "plan", "suite=vlm"], folder, env),
+            "hydra": lambda: wall_time([sys.executable, "-c", "import hydra"], folder, env),
+            "help": lambda: wall_time([*MATRIXRUN, "--help"], folder, env),
+            "vlm": lambda: wall_time([*MATRIXRUN, "plan", "suite=vlm"], folder, env),
         }
         for command in startups.values():
             command()
-        times = in_turn(startups, 3 if quick else 11)
+        times = time_alternately(startups, 3 if quick else 11)
         sizes = {
             "small": lambda: time_plan(folder, CELLS, env, []),
             "large": lambda: time_plan(folder, 10 * CELLS, env, peaks),
             "composes": lambda: time_hydra(folder, sample, env),
         }
-        times |= in_turn(sizes, 1 if quick else 3)
+        times |= time_alternately(sizes, 1 if quick else 3)
     growth = ratio_row("`plan` of 100,000 cells", "`plan` of 10,000", 13, times["large"], times["small"])
     hydra = "starting Python and importing Hydra"
     return [
-        faster(
+        speedup_row(
             "`plan` of 10,000 cells with interpolation",
             f"a Hydra compose per cell ({sample} timed, and scaled)",
             200,

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from dataclasses import replace
 
-from measuring import Row, install_apart
+from measuring import Row, install_into
 
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
@@ -114,7 +114,7 @@ def measure(quick):
             )
         )
     with tempfile.TemporaryDirectory() as site:
-        install_apart(site, "ortools")
+        install_into(site, "ortools")
         command, env = [sys.executable, __file__, str(seeds)], {**os.environ, "PYTHONPATH": site}
         ratios = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
     proved = [ratio for ratio in ratios if ratio]

@@ -5,7 +5,7 @@ from matrixrun.cli.main import main
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
-    """The command line in this process, for commands that start nothing. Gives (code, stdout, stderr)."""
+    """Run a command that starts no Ray in this process, and return (code, stdout, stderr)."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("MATRIXRUN_CACHE", str(tmp_path / ".cache"))

@@ -1,4 +1,4 @@
-"""Input that could be read in two ways, and what the surroundings must not change."""
+"""Input that could be read in two ways, and results that the environment must not change."""
 
 import json
 
@@ -21,7 +21,7 @@ def ids(project, *arguments, **options):
     return [cell["id"] for cell in json.loads(done.output)["cells"]]
 
 
-def test_a_filter_tells_2_10_from_2_1(project):
+def test_a_filter_distinguishes_2_10_from_2_1(project):
     assert ids(project, "--only", "vars.v=2.10") == ["vars.v='2.10'"]
     refused = project.run("plan", "suite=s", "--only", "vars.v>=2.10")
     assert refused.code == 2 and "write >=2.10.0 for a version, or >=2.1 for a number" in refused.output
@@ -39,11 +39,11 @@ def test_a_sweep_may_mix_accents_and_quotes(project):
     ("arguments", "hint"),
     [(["device=gpu"], "did you mean 'cuda'?"), (["--onyl", "a"], "did you mean '--only'?")],
 )
-def test_a_slip_gets_the_name_that_was_meant(project, arguments, hint):
+def test_a_typo_gets_a_suggestion(project, arguments, hint):
     assert hint in project.run("plan", "suite=s", *arguments).output
 
 
-def test_the_printed_config_has_the_workarounds_and_the_plan_names_one_that_loses(project):
+def test_the_printed_config_has_the_workarounds_and_the_plan_names_an_overridden_one(project):
     rule = "known_issues: {w: {issue: o/r#1, reason: Known., action: workaround, set: {engine.seed: 4}}}"
     project.write("suites/s.yaml", f"set: {{command: [echo], engine.seed: 3}}\n{rule}")
     assert yaml.safe_load(project.run("suite=s", "--cfg", "job").output)["engine"] == {"seed": 4}
@@ -61,7 +61,7 @@ def test_a_filtered_run_calls_its_evidence_partial_and_an_exit_keeps_its_status(
     ]
 
 
-def test_a_test_of_pytest_that_only_logs_is_heard(project):
+def test_a_pytest_tests_log_records_reach_the_cells_log(project):
     project.write("test_it.py", "import logging\ndef test(): logging.getLogger('x').warning('step one')")
     run = project.run("pytest.tests=[test_it.py]")
     assert "step one" in run.log("pytest.test=test_it.py::test")

@@ -1,3 +1,5 @@
+"""Parsing of the command line, exit codes, and the output of the simple commands."""
+
 import gzip
 import itertools
 import json
@@ -53,7 +55,7 @@ def test_no_flags_value_is_taken_for_a_command(name):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "expected"),
     [
         (["paln"], "did you mean 'plan'?"),
         (["smoke"], "write suite=smoke"),
@@ -80,11 +82,11 @@ def test_no_flags_value_is_taken_for_a_command(name):
         ([], "usage:"),
     ],
 )
-def test_a_mistake_exits_2_and_starts_nothing(cli, project, words, said):
+def test_a_mistake_exits_2_and_starts_nothing(cli, project, words, expected):
     code, output, errors = cli(*words)
 
     assert (code, output) == (2, "")
-    assert said in errors
+    assert expected in errors
     assert not (project.path / "reports").exists()
 
 
@@ -105,9 +107,9 @@ def test_a_report_folder_that_cannot_be_made_exits_3(cli, project):
 
 @pytest.mark.ray
 def test_a_cluster_that_does_not_answer_exits_3(project):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed_port.getsockname()[1]}"
 
         outcome = project.run("suite=s", f"cluster.address={address}")
 

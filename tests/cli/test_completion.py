@@ -1,3 +1,5 @@
+"""Shell completion: the candidates, and the scripts in real shells."""
+
 import os
 import pty
 import select
@@ -73,22 +75,24 @@ def test_tab_in_a_real_shell(project, shell):
     typed = "matrixrun pla\tsui\tnig\tmodel=smolvlm,llav\t--js\t--config-dir engine.l\t"
     # Ctrl-A goes to the line's start, to print the completed words in place of running them.
     keys = f"set -o emacs; {setup}\n{typed}\x01echo >typed \n"
-    ours, theirs = pty.openpty()
+    controller, terminal = pty.openpty()
     command = ["setsid", "--ctty", "--wait", shell, *flags]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=project.env) as process:
+    with subprocess.Popen(
+        command, stdin=terminal, stdout=terminal, stderr=terminal, env=project.env
+    ) as process:
 
         def line():
-            while select.select([ours], [], [], 0)[0]:
-                os.read(ours, 4096)
+            while select.select([controller], [], [], 0)[0]:
+                os.read(controller, 4096)
             return Path("typed").exists() and Path("typed").read_text()
 
         try:
-            os.write(ours, keys.encode())
+            os.write(controller, keys.encode())
             completed = eventually(line, 60)
         finally:
             process.kill()
-            os.close(ours)
-            os.close(theirs)
+            os.close(controller)
+            os.close(terminal)
 
     assert completed == "matrixrun plan suite=nightly model=smolvlm,llava_7b --json --config-dir engine.log\n"
 

@@ -1,3 +1,5 @@
+"""`matrixrun doctor`."""
+
 import http.server
 import os
 import shutil
@@ -18,7 +20,7 @@ GIB = 2**30
 
 @pytest.fixture
 def hub(tmp_path):
-    """A local stand-in for the hub, and a project that knows no other."""
+    """A local stand-in for the hub, and a project that uses it."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -46,11 +48,11 @@ def without_ray(hub):
 
 
 @pytest.mark.ray
-def test_doctor_covers_each_topic_asks_the_hub_once_and_leaves_nothing(hub):
+def test_doctor_covers_each_topic_contacts_the_hub_once_and_leaves_nothing(hub):
     outcome = hub.project.run("doctor", env={"HF_TOKEN": "hf_secret_value"})
 
     assert outcome.code == 0, outcome.output
-    for said in (
+    for expected in (
         " GPUs ",
         " engines ",
         "/dev/shm",
@@ -58,13 +60,13 @@ def test_doctor_covers_each_topic_asks_the_hub_once_and_leaves_nothing(hub):
         f"{hub.url} answers, and a token is set",
         "loopback",
     ):
-        assert said in outcome.output
+        assert expected in outcome.output
     assert len(hub.requests) == 1
     assert "hf_secret_value" not in f"{outcome.output}{hub.requests}"
     assert hub.project.processes() == []
 
 
-def test_offline_asks_no_hub_and_a_broken_ray_exits_1(hub, without_ray):
+def test_offline_contacts_no_hub_and_a_broken_ray_exits_1(hub, without_ray):
     outcome = without_ray.run("doctor", env={"HF_HUB_OFFLINE": "1"})
 
     assert (outcome.code, hub.requests) == (1, [])
@@ -89,7 +91,7 @@ def test_a_hub_that_cannot_be_reached_is_a_warning(hub, without_ray):
     assert f"{hub.url} cannot be reached" in without_ray.run("doctor").output
 
 
-def test_without_the_right_to_mount_it_says_that_shared_memory_is_shared(without_ray):
+def test_without_the_right_to_mount_it_warns_that_shared_memory_is_shared(without_ray):
     drop = ("setpriv", "--bounding-set=-sys_admin") if os.geteuid() == 0 else ()
     if drop and (not shutil.which("setpriv") or subprocess.run([*drop, "true"]).returncode):
         pytest.skip("setpriv cannot drop a capability here")
@@ -105,12 +107,12 @@ def test_gpus_are_listed_with_who_holds_them():
         "1": MemoryReading(9 * GIB, {os.getpid(): 9 * GIB}),
         "2": MemoryReading(GIB, {}),
     }
-    cards = {
+    devices = {
         id: SimpleNamespace(gpu=Gpu(id=id, name="L4", memory=24 * GIB), read=lambda id=id: readings[id])
         for id in readings
     }
 
-    absent, free, held, hidden = health_checks.check_gpus(LocalMachine(["0", "1", "2", "7"], cards))
+    absent, free, held, hidden = health_checks.check_gpus(LocalMachine(["0", "1", "2", "7"], devices))
 
     assert absent.text.endswith("not here: 7")
     assert (free.state, free.text) == ("ok", "GPU 0: L4, 24 GiB, free")
@@ -128,7 +130,7 @@ def test_gpus_are_listed_with_who_holds_them():
     ],
 )
 def test_an_engine_that_does_not_suit_the_machine_gets_advice(versions, has_gpus, advice):
-    findings = health_checks.check_engines({**versions, "pandas": "2", "pyarrow": "20"}, has_gpus=has_gpus)
+    checks = health_checks.check_engines({**versions, "pandas": "2", "pyarrow": "20"}, has_gpus=has_gpus)
 
-    given = [finding.advice for finding in findings if finding.advice]
-    assert all(expected in each for expected, each in zip(advice, given, strict=True))
+    given = [check.advice for check in checks if check.advice]
+    assert all(expected in text for expected, text in zip(advice, given, strict=True))

@@ -1,3 +1,5 @@
+"""`matrixrun init`."""
+
 import json
 import re
 from pathlib import Path

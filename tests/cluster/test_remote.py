@@ -14,7 +14,7 @@ import matrixrun
 
 pytestmark = pytest.mark.ray
 
-# A cell that says where it is, and then waits as long as it is told to.
+# Each cell writes its pid to a file, and then waits until the file go-NAME exists.
 WAITS = """
     set:
       resources.gpus: 1
@@ -53,11 +53,11 @@ def start(shared_workplace, cluster, signals):
     for process in started:
         process.kill()
     cluster.ask("release")
-    eventually(lambda: not cells_of(cluster) and cluster.ask("free_gpus") == len(cluster.nodes))
+    eventually(lambda: not cell_processes(cluster) and cluster.ask("free_gpus") == len(cluster.nodes))
 
 
-def cells_of(cluster):
-    return [each for each in cluster.commands() if "matrixrun.node" in each or "/go-" in each]
+def cell_processes(cluster):
+    return [command for command in cluster.commands() if "matrixrun.node" in command or "/go-" in command]
 
 
 def events(project):
@@ -65,7 +65,7 @@ def events(project):
     return [json.loads(line) for line in lines]
 
 
-def go(signals, *names):
+def let_finish(signals, *names):
     for name in names:
         (signals / f"go-{name}").touch()
 
@@ -76,14 +76,14 @@ def test_code_and_files_reach_the_nodes_and_logs_come_back(shared_workplace, clu
     project.write("tool.sh", '#!/bin/sh\ncat "data/é x.txt"; test ! -e "$1" -a ! -e ignored').chmod(0o755)
     project.write("ignored", "")
     project.write(".gitignore", "ignored")
-    unseen = project.path / "tool.sh" if cluster.hides else "ignored"
+    hidden_file = project.path / "tool.sh" if cluster.hides else "ignored"
     subprocess.run(["git", "init", "-q"], cwd=project.path, check=True)
     project.write(
-        "suites/travels.yaml",
+        "suites/files.yaml",
         f"""
         set: {{resources.gpus: 1}}
         cases:
-          reads: {{set: {{command: [./tool.sh, "{unseen}"]}}}}
+          reads: {{set: {{command: [./tool.sh, "{hidden_file}"]}}}}
           wide: {{set: {{command: ["true"], resources.gpus: 2}}}}
           python:
             set: {{function: "misbehaving:run"}}
@@ -91,7 +91,7 @@ def test_code_and_files_reach_the_nodes_and_logs_come_back(shared_workplace, clu
           hangs: {{set: {{function: "misbehaving:run", vars.do: hangs, timeout.total: 2}}}}
         """,
     )
-    run = project.run("suite=travels", f"cluster.address={cluster.address}")
+    run = project.run("suite=files", f"cluster.address={cluster.address}")
 
     assert run.verdicts == {
         "reads": "passed",
@@ -125,15 +125,15 @@ def test_a_killed_nodes_cell_runs_on_a_node_that_joins(shared_workplace, cluster
     eventually(lambda: not orphan.exists())
     cluster.nodes.append(cluster.ask("add", 2, 1))
     eventually((signals / f"{name}-2").exists)
-    go(signals, "a", "b")
+    let_finish(signals, "a", "b")
 
     run = shared_workplace.finish(process)
-    lost, again = run.cells[f"vars.n={name}"]["attempts"]
+    lost, retry = run.cells[f"vars.n={name}"]["attempts"]
     assert (run.code, run.verdicts[f"vars.n={name}"]) == (0, "flaky"), run.output
-    assert (lost["cause"]["type"], again["node"][-6:]) == ("NodeLost", cluster.nodes[-1])
+    assert (lost["cause"]["type"], retry["node"][-6:]) == ("NodeLost", cluster.nodes[-1])
 
 
-def test_a_lease_waits_for_another_tenant_says_so_and_has_a_limit(shared_workplace, cluster, start, signals):
+def test_a_lease_that_another_tenant_blocks_warns_and_times_out(shared_workplace, cluster, start, signals):
     cluster.ask("hold", 2)
     run = shared_workplace.finish(start("cluster.lease_timeout=5s"))
     assert (run.code, set(run.verdicts.values())) == (1, {"error"})
@@ -142,15 +142,15 @@ def test_a_lease_waits_for_another_tenant_says_so_and_has_a_limit(shared_workpla
     assert not list(signals.iterdir())
 
 
-def test_an_idle_lease_is_given_back_and_a_dead_runners_cells_end(cluster, start, signals):
+def test_an_idle_lease_is_released_and_a_dead_runners_cells_end(cluster, start, signals):
     process = start()
     eventually(lambda: (signals / "a-1").exists() and (signals / "b-1").exists())
     assert cluster.ask("free_gpus") == 0
-    go(signals, "a")
+    let_finish(signals, "a")
     eventually(lambda: cluster.ask("free_gpus") == 1)
-    assert process.poll() is None and cells_of(cluster)
+    assert process.poll() is None and cell_processes(cluster)
     process.kill()
-    eventually(lambda: not cells_of(cluster) and not cluster.work_folders())
+    eventually(lambda: not cell_processes(cluster) and not cluster.work_folders())
 
 
 def test_a_cluster_that_is_not_there_breaks_the_run(workplace):

@@ -9,6 +9,8 @@ import subprocess
 from matrixrun.cell import hub
 
 _TRACE = "strace -f --seccomp-bpf -qq -o trace -e trace=bind,connect,sendto,sendmmsg -e signal=none -s 0"
+# Put before a command, this runs it in the namespace and writes the file `trace`.
+PREFIX = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && exec {_TRACE} "$@"', "sh"]
 _CALL = re.compile(r'(\w+)\(\d+.*sin6?_port=htons\((\d+)\).*?inet_(?:addr|pton)\((?:AF_INET6, )?"([^"]+)"')
 
 
@@ -21,9 +23,8 @@ def is_possible():
 def run(project, model, *arguments):
     """Fetch the model, and then run matrixrun, in the namespace if this machine permits one."""
     hub.fetch(hub.Download(model, None, ("*.safetensors",), None))
-    prefix = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && exec {_TRACE} "$@"', "sh"]
     return project.run(
-        *arguments, prefix=prefix if is_possible() else (), env={"HF_HUB_OFFLINE": "1"}, timeout=3000
+        *arguments, prefix=PREFIX if is_possible() else (), env={"HF_HUB_OFFLINE": "1"}, timeout=3000
     )
 
 

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
 SOURCES = ("matrixrun", "conf", "suites", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
 # Without bytecode, each of Ray's processes would compile Ray again.
-LEFT_OUT = ("PYTHON", "VIRTUAL_ENV", "CUDA_VISIBLE", "GITHUB_", "PYTEST_", "GIT_")
-ENV = {name: value for name, value in os.environ.items() if not name.startswith(LEFT_OUT)}
+EXCLUDED_VARIABLES = ("PYTHON", "VIRTUAL_ENV", "CUDA_VISIBLE", "GITHUB_", "PYTEST_", "GIT_")
+ENV = {name: value for name, value in os.environ.items() if not name.startswith(EXCLUDED_VARIABLES)}
 WITHOUT_RAY_OR_NETWORK = """
 import os, sys
 def refuse(event, arguments):
@@ -49,7 +49,7 @@ def call(*command, cwd, expect=0):
 
 
 def install(folder, origin):
-    """Gives the environment's `bin`. The sources that it came from are gone."""
+    """Install matrixrun in a new venv, delete the sources, and return the venv's `bin` folder."""
     source = folder / "source"
     source.mkdir(parents=True)
     for name in SOURCES:
@@ -140,7 +140,7 @@ def test_a_plan_needs_neither_ray_nor_torch_nor_the_network(scripts, home):
     assert any(cell["gpus"] for cell in json.loads(done.stdout)["cells"])
 
 
-def test_a_vllm_suite_says_how_to_install_vllm(scripts, home):
+def test_a_vllm_suite_explains_how_to_install_vllm(scripts, home):
     done = call(
         scripts / "matrixrun", "suite=vlm", "cluster.cpus=4", "cluster.memory=64GiB", cwd=home, expect=2
     )
@@ -153,12 +153,12 @@ def test_a_vllm_suite_says_how_to_install_vllm(scripts, home):
 @pytest.mark.slow
 def test_the_ray_job_example_runs_on_a_cluster_and_passes_its_failure_on(tmp_path, home):
     # The namespaces leave the cluster only loopback, and end its processes with the test's.
-    apart = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
-    if not all(map(shutil.which, ("unshare", "ip"))) or subprocess.run([*apart, "true"]).returncode:
+    unshare = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+    if not all(map(shutil.which, ("unshare", "ip"))) or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("needs ip, and namespaces of its own")
     scripts = install(tmp_path, "wheel")
     call(UV, "pip", "install", "--compile-bytecode", "--python", scripts / "python", "ray[default]", cwd=home)
-    # Without this file in its home, Ray's job server asks a cloud metadata address where it is.
+    # Without this file in its home, Ray's job server contacts a cloud metadata address.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     (home / "suites").mkdir()
     (home / "suites/s.yaml").write_text("set: {function: 'job:odd'}\nmatrix: {vars.n: [1, 2, 3]}\n")
@@ -168,7 +168,7 @@ def test_the_ray_job_example_runs_on_a_cluster_and_passes_its_failure_on(tmp_pat
 
     with tempfile.TemporaryDirectory() as short:
         script = ("sh", "-euc", RAY_JOBS, "sh", ROOT / "examples/ci/ray-job.sh", tmp_path / "runs")
-        call("env", *variables, f"RAY_TMPDIR={short}", *apart, *script, cwd=home)
+        call("env", *variables, f"RAY_TMPDIR={short}", *unshare, *script, cwd=home)
 
     def verdicts(name):
         cells = json.loads((tmp_path / "runs" / name / "results.json").read_text())["cells"]
