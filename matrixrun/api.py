@@ -1,4 +1,4 @@
-"""The Python API. It is public for ever, so it answers in small types of its own."""
+"""The Python API. It returns small types of its own, so that internal types can change."""
 
 import copy
 import os
@@ -13,8 +13,8 @@ from typing import Any, TextIO, final
 from matrixrun.core.errors import ConfigError, ExitCode, RunError
 from matrixrun.report.commands import rerun_command
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.runner import request
 from matrixrun.runner.planning import expand_locally, make_plan
+from matrixrun.runner.request import RunRequest
 
 __all__ = [
     "Cause",
@@ -36,7 +36,7 @@ _SIGNALS = {ExitCode.INTERRUPTED: signal.SIGINT, ExitCode.TERMINATED: signal.SIG
 @final
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """`config` is nested and resolved, with durations in seconds and sizes in bytes."""
+    """One point of a matrix. `config` is nested and resolved, in seconds and bytes."""
 
     suite: str
     id: str
@@ -47,7 +47,7 @@ class Cell:
 @final
 @dataclass(frozen=True, kw_only=True)
 class PlannedCell:
-    """Times are seconds from the start. A skipped cell has the reason in `skip`, and no placement."""
+    """A cell's place in a plan, in seconds from the start. A skipped cell has only the reason, in `skip`."""
 
     suite: str
     id: str
@@ -62,7 +62,7 @@ class PlannedCell:
 @final
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`makespan` is the predicted seconds. No schedule is shorter than `lower_bound`."""
+    """A schedule, predicted to take `makespan` seconds. No schedule is shorter than `lower_bound`."""
 
     cells: tuple[PlannedCell, ...]
     makespan: float
@@ -72,7 +72,7 @@ class Plan:
 @final
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """`code` is the failing source line. `line` is where the log shows the cause, from 1."""
+    """The root cause of a failure. `code` is the failing source line, and `line` its log line, from 1."""
 
     type: str
     message: str
@@ -84,7 +84,7 @@ class Cause:
 @final
 @dataclass(frozen=True, kw_only=True)
 class CellResult:
-    """`log` and `out` are those of the attempt that decided the verdict. `rerun` is a shell command."""
+    """A cell's verdict. `log` and `out` belong to the deciding attempt, and `rerun` is a shell command."""
 
     suite: str
     id: str
@@ -102,7 +102,7 @@ class CellResult:
 @final
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
-    """`exit_code` is what the command line would exit with. `folder` holds the reports."""
+    """A finished run, with the exit code of the command line and the folder of its reports."""
 
     cells: tuple[CellResult, ...]
     exit_code: int
@@ -111,15 +111,15 @@ class RunResult:
 
 @final
 class Selection:
-    """The cells that some overrides and filters mean. `load` makes one."""
+    """The cells that some overrides and filters select. Create one with `load`."""
 
-    def __init__(self, chosen: request.RunRequest) -> None:
-        self._chosen = chosen
-        self._matrix, self._settings, self._nodes = expand_locally(chosen)
+    def __init__(self, request: RunRequest) -> None:
+        self._request = request
+        self._matrix, self._settings, self._nodes = expand_locally(request)
 
     @cached_property
     def cells(self) -> tuple[Cell, ...]:
-        """As they are on this machine, or on the one that `cluster.*` describes."""
+        """The cells as they are on this machine, or on the one that `cluster.*` describes."""
         # Cells share parts of their configs, so a caller's change to one would reach the others and the run.
         return tuple(
             Cell(
@@ -129,8 +129,8 @@ class Selection:
         )
 
     def plan(self) -> Plan:
-        """What `matrixrun plan` shows. Starts nothing."""
-        plan = make_plan(self._matrix, self._settings, self._nodes, self._chosen.history)
+        """Return the schedule that `matrixrun plan` shows, without starting anything."""
+        plan = make_plan(self._matrix, self._settings, self._nodes, self._request.history)
         cells = []
         for cell in plan.cells:
             skip, slot = plan.skips.get(cell.key), plan.schedule.slots.get(cell.key)
@@ -151,17 +151,17 @@ class Selection:
         )
 
     def run(self, *, output: TextIO | None = None) -> RunResult:
-        """Runs the cells and writes the reports. Progress goes to `output`, by default standard output."""
+        """Run the cells and write the reports. Progress goes to `output`, by default standard output."""
         from matrixrun.runner.execution import run_request
 
-        finished = run_request(self._chosen, output or sys.stdout)
+        finished = run_request(self._request, output or sys.stdout)
         # The run has added to the history, so the next plan must read it again.
-        vars(self._chosen).pop("history", None)
+        vars(self._request).pop("history", None)
         run, folder = finished.run, finished.folder.absolute()
-        # The signal was held back for the reports. Swallowed, it would let a loop go on to its next run.
+        # The run caught the signal to write its reports. Raise it again, or a loop would start its next run.
         if number := _SIGNALS.get(run.exit_code):
             signal.raise_signal(number)
-        cells = tuple(_result(run, record, folder) for record in run.records.values())
+        cells = tuple(_cell_result(run, record, folder) for record in run.records.values())
         return RunResult(cells=cells, exit_code=int(run.exit_code), folder=folder)
 
 
@@ -173,28 +173,28 @@ def load(
     config_dirs: _StrPath | Iterable[_StrPath] = (),
     cwd: _StrPath = ".",
 ) -> Selection:
-    """Reads suites as the command line does, one override an argument. A mistake raises ConfigError."""
-    for each in overrides:
-        if not isinstance(each, str):
-            raise TypeError(f"an override is text, not {each!r}: write load(*overrides) for a list")
+    """Read suites as the command line does, with one override in override argument. Raises ConfigError."""
+    for override in overrides:
+        if not isinstance(override, str):
+            raise TypeError(f"an override is text, not {override!r}: write load(*overrides) for a list")
     if not Path(cwd).is_dir():
         raise ConfigError(f"cwd={os.fspath(cwd)}", "there is no such folder")
-    chosen = request.RunRequest(
+    request = RunRequest(
         overrides=overrides,
         multirun=multirun,
-        only=_several(only),
-        cells=_several(cells),
-        config_dirs=[Path(each) for each in _several(config_dirs)],
+        only=_as_tuple(only),
+        cells=_as_tuple(cells),
+        config_dirs=[Path(folder) for folder in _as_tuple(config_dirs)],
         cwd=Path(cwd).resolve(),
     )
-    return Selection(chosen)
+    return Selection(request)
 
 
-def _several(given: Any) -> tuple[Any, ...]:
-    return (given,) if isinstance(given, str | os.PathLike) else tuple(given)
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, str | os.PathLike) else tuple(value)
 
 
-def _result(run: Run, record: CellRecord, folder: Path) -> CellResult:
+def _cell_result(run: Run, record: CellRecord, folder: Path) -> CellResult:
     cell, judgement = record.cell, run.judgement(record)
     cause, attempt = judgement.cause, judgement.attempt or next(reversed(record.attempts), None)
     return CellResult(

@@ -1,1 +1,1 @@
-"""The values that the stages hand to each other."""
+"""The value types that all other packages share, with their parsing and masking."""

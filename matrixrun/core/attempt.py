@@ -1,4 +1,4 @@
-"""One try at a cell."""
+"""The record of an attempt."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,18 +8,18 @@ from matrixrun.core.cause import Cause
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import RuleResult
 
-# error:       matrixrun could not try or judge it (a lost node, an environment, a download)
+# error:       matrixrun could not run or judge it, for example after a lost node or a failed download
 # skipped:     the cell's own code asked to be skipped
-# interrupted: the run was cut short
-# displaced:   hurt by a GPU that someone else had filled
+# interrupted: the run was stopped
+# displaced:   it ran out of GPU memory that another process had taken
 Ending = Literal["passed", "failed", "timeout", "error", "skipped", "interrupted", "displaced"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Leak:
-    """`kind` is process, shm, gpu_memory, gpu_budget or shutdown."""
+    """Something that an attempt left behind."""
 
-    kind: str
+    kind: str  # process, shm, gpu_memory, gpu_budget or shutdown
     detail: str
 
 
@@ -34,25 +34,22 @@ class Slowdown:
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """Times are Unix seconds. `log`, `out` and `stacks` are relative to the run's folder.
-
-    `round` counts the rounds of `repeat`; retries stay in their round. `phase` is the last one reached.
-    """
+    """One try at a cell, after it has ended. The journal stores these field names."""
 
     number: int
-    start: float
+    start: float  # Unix seconds, like `end`.
     end: float
     ending: Ending
     node: str = ""
     gpus: tuple[str, ...] = ()
-    round: int = 1
+    round: int = 1  # The round of `repeat`. A retry stays in its round.
     cause: Cause | None = None
-    log: str | None = None
+    log: str | None = None  # Relative to the run's folder, like `out` and `stacks`.
     out: str | None = None
     stacks: str | None = None
     leaks: tuple[Leak, ...] = ()
     notes: tuple[str, ...] = ()
-    phase: str = "start"
+    phase: str = "start"  # The last one reached.
     warm: bool = False  # Whether it was forked with its imports done.
     seeded: bool = False  # Whether it started with files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
@@ -69,7 +66,7 @@ class Attempt:
 
     @property
     def counts(self) -> bool:
-        """Whether it says something about the cell, and so spends a retry and bears on the verdict."""
+        """Whether the attempt counts toward the retry limit and the verdict."""
         return self.ending not in ("interrupted", "displaced")
 
 

@@ -15,49 +15,45 @@ UNSET: Final = object()  # Assigning this removes an entry from an open mapping 
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
-    """`rules` holds every rule in force for the suite, the disabled ones too, in order of precedence."""
+    """The suite that some cells come from."""
 
     name: str
     file: str
     description: str = ""
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule, ...] = ()  # In order of precedence, including the disabled ones.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Cell:
-    """One fully resolved config.
-
-    `config` is nested JSON with every key present, durations in seconds and sizes in bytes. Cells share
-    parts of it, so it is never changed in place. It is the config before workarounds, because whether
-    one applies may be known only on the node; `patches` holds what each would change, by rule name.
-    `rules` are the enabled rules whose `when` matches, or may match once the hardware is known.
-    """
+    """One fully resolved config: one point of a suite's matrix."""
 
     suite: str
     id: str
     axes: Mapping[str, Any]
+    # Nested JSON with every key present, in seconds and bytes. Cells share parts of it, so never change it.
+    # Workarounds are not applied, because only the node may know whether one is active.
     config: Config
-    groups: Mapping[str, str] = field(default_factory=dict)
-    rules: tuple[Rule, ...] = ()
-    patches: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    groups: Mapping[str, str] = field(default_factory=dict)  # The option chosen for each group.
+    rules: tuple[Rule, ...] = ()  # The enabled rules whose `when` matches, or may match on some hardware.
+    patches: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Workarounds' changes, by rule.
     adjusted: Mapping[str, Any] = field(default_factory=dict)
     included: bool = False
-    baseline: str | None = None
+    baseline: str | None = None  # The key of the baseline cell.
     inferred: tuple[str, ...] = ()  # The dotted keys whose values were read from the model's files.
 
     @property
     def key(self) -> str:
-        """Unique in a run, which `id` is not when the run has several suites."""
+        """The cell's unique name in a run. Two suites may have cells with the same `id`."""
         return f"{self.suite}:{self.id}"
 
     @property
     def folder(self) -> str:
-        """The cell's folder in a run's: safe whatever the id holds, on case-blind file systems too."""
+        """The cell's folder within a run's, unique for any id, even on a case-insensitive file system."""
         readable = re.sub(r"[^A-Za-z0-9=]+", "-", self.key)[:80].strip("-")
         return f"cells/{readable}-{digest(self.key)[:10]}"
 
     def value(self, key: str) -> Any:
-        """What `when` sees for a dotted key: a group by its option's name, an unset key as None."""
+        """Return the value that `when` tests: a group's option name, a key's value, or None if unset."""
         if key == "suite":
             return self.suite
         if key in self.groups:
@@ -67,7 +63,7 @@ class Cell:
         return self.axes.get(key) if found is None else found
 
     def config_with(self, workarounds: Iterable[str]) -> Config:
-        """The config under these workaround rules. Where two set one key, the earlier wins."""
+        """Return the config with these workarounds applied. If two set one key, the earlier wins."""
         config = self.config
         for name in reversed(list(workarounds)):
             for key, value in self.patches.get(name, {}).items():

@@ -1,4 +1,7 @@
-"""Everything that happens in a run, in order. `cell` fields hold a cell's key; times are Unix seconds."""
+"""The events of a run. A `cell` field holds a cell's key, and times are Unix seconds.
+
+The journal stores the names of these classes and of their fields, so they must not be renamed.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,23 +29,19 @@ class Slot:
 
 @dataclass(frozen=True, kw_only=True)
 class RunStarted:
-    """`arguments` make these cells again: the overrides, `-m` and `--config-dir`, and no filter.
-
-    `left_out` counts their cells that are not in this run.
-    `secrets` are the names of those that are masked in this event and the later ones.
-    """
+    """The first event of every run."""
 
     time: float
     version: str
-    arguments: tuple[str, ...]
-    folder: str
+    arguments: tuple[str, ...]  # The overrides, `-m` and `--config-dir`, without any filter.
+    folder: str  # The working folder.
     settings: Settings
     suites: tuple[Suite, ...]
     nodes: tuple[Node, ...]
     cells: int
-    left_out: int = 0
+    left_out: int = 0  # How many cells of the same arguments are not in this run.
     makespan: float = 0.0
-    secrets: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()  # The names of the secrets that are masked in the events.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +58,7 @@ class RunResumed:
 
 @dataclass(frozen=True, kw_only=True)
 class CellSkipped:
-    """By the rule named, or with no rule because it does not fit here. Nothing else follows for it."""
+    """A cell was skipped by a rule or, if `rule` is None, because it does not fit. It is then finished."""
 
     cell: str
     reason: str
@@ -98,25 +97,25 @@ class RetryDecided:
 
 @dataclass(frozen=True, kw_only=True)
 class CellCompared:
-    """`cause` is None when the answers agree. `judged` is false when the baseline gave none."""
+    """A cell's answers were compared with those of its baseline cell."""
 
     cell: str
     baseline: str
-    cause: Cause | None = None
-    judged: bool = True
+    cause: Cause | None = None  # None if the answers agree.
+    judged: bool = True  # False if either cell has no answers.
     rule_results: tuple[RuleResult, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellFinished:
-    """No attempt or comparison follows, so the verdict stands."""
+    """A cell has no more attempts or comparisons, so its verdict is final."""
 
     cell: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrendFound:
-    """What the history, with this run in it, says of a cell that stays red or is flaky."""
+    """The history, including this run, shows that a cell is flaky or stays red."""
 
     cell: str
     text: str
@@ -124,7 +123,7 @@ class TrendFound:
 
 @dataclass(frozen=True, kw_only=True)
 class Noticed:
-    """Something about the run, not about one cell: a GPU set aside, a lease that waits, a lost node."""
+    """A message about the whole run, such as a quarantined GPU, a pending lease or a lost node."""
 
     time: float
     text: str

@@ -1,8 +1,10 @@
-"""Turns what a node says of an order into an attempt."""
+"""Tracks a running attempt, and turns its result from the node into an `Attempt`."""
 
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt
@@ -14,13 +16,15 @@ from matrixrun.node.messages import TaskRequest, TaskResult
 from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.scheduler.allocations import is_filled
 
-_ALWAYS_RECORDED = ("python", "vllm", "torch", "ray", "transformers", "xgrammar")
+_RECORDED_PACKAGES = ("python", "vllm", "torch", "ray", "transformers", "xgrammar")
 
 
 @dataclass
 class RunningAttempt:
+    """An attempt that has been sent to a node and has no result yet."""
+
     cell: Cell
-    order: TaskRequest
+    request: TaskRequest
     node: str
     start: float
     round: int
@@ -29,66 +33,73 @@ class RunningAttempt:
     shared_gpu: bool = False
 
 
+def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
+    """Set the budget that was reserved, which `auto` or a retry may have changed. Engines keep to it."""
+    stated = config.resources.gpu_memory
+    if stated != budget and (driver_traits(config.driver).needs_model or stated == "auto"):
+        return config.with_value("resources.gpu_memory", budget)
+    return config
+
+
 def build_attempt(
-    underway: RunningAttempt, ended: TaskResult, folder: Path, cwd: Path, may_be_displaced: bool
+    running: RunningAttempt, result: TaskResult, folder: Path, cwd: Path, *, may_be_displaced: bool
 ) -> Attempt:
-    order, ending, cause, notes = underway.order, ended.ending, ended.cause, ended.notes
-    if ending == "passed" and driver_traits(order.config["driver"]).needs_model:
-        cause = run_checks(CellConfig(order.config), folder / order.path_prefix, ended.metrics, cwd)
+    """Decide how the attempt ended. A pass must also meet the workload's checks."""
+    request, ending, cause, notes = running.request, result.ending, result.cause, result.notes
+    config, prefix = CellConfig(request.config), request.path_prefix
+    out_of_memory = ending == "failed" and cause is not None and cause.kind == "oom"
+    if ending == "passed" and driver_traits(config.driver).needs_model:
+        cause = run_checks(config, folder / prefix, result.metrics, cwd)
         ending = "failed" if cause else ending
-    elif (
-        ending == "failed" and cause and cause.kind == "oom" and (others := _who_took_memory(underway, ended))
-    ):
-        notes += others
+    elif out_of_memory and (contention := _memory_contention(running, result)):
+        notes += contention
         ending = "displaced" if may_be_displaced else ending
-    elif ending in ("failed", "timeout") and order.task != "attempt":
+    elif ending in ("failed", "timeout") and request.task != "attempt":
         ending = "error"
     return Attempt(
-        number=order.number,
-        start=ended.start,
-        end=ended.end,
+        number=request.number,
+        start=result.start,
+        end=result.end,
         ending=ending,
-        node=underway.node,
-        gpus=order.gpus,
-        round=underway.round,
+        node=running.node,
+        gpus=request.gpus,
+        round=running.round,
         cause=cause,
-        log=f"{order.path_prefix}.log" if ended.has_log else None,
-        out=order.path_prefix if ended.has_out else None,
-        stacks=f"{order.path_prefix}.stacks.txt" if ended.has_stacks else None,
-        leaks=ended.leaks,
+        log=f"{prefix}.log" if result.has_log else None,
+        out=prefix if result.has_out else None,
+        stacks=f"{prefix}.stacks.txt" if result.has_stacks else None,
+        leaks=result.leaks,
         notes=notes,
-        phase=ended.phase,
-        warm=ended.warm,
-        seeded=ended.seeded,
-        slowdowns=ended.slowdowns,
-        shared_gpu=underway.shared_gpu,
-        facts=_worth_keeping(underway.facts, underway.cell),
-        workarounds=underway.workarounds,
-        metrics=ended.metrics,
+        phase=result.phase,
+        warm=result.warm,
+        seeded=result.seeded,
+        slowdowns=result.slowdowns,
+        shared_gpu=running.shared_gpu,
+        facts=_with_relevant_versions(running.facts, running.cell),
+        workarounds=running.workarounds,
+        metrics=result.metrics,
     )
 
 
-def _who_took_memory(underway: RunningAttempt, ended: TaskResult) -> tuple[str, ...]:
-    """Notes on whoever held GPU memory that the attempt was entitled to. Empty if nobody did."""
-    if ended.overruns:
+def _memory_contention(running: RunningAttempt, result: TaskResult) -> tuple[str, ...]:
+    """Return a note on each other cell or process that held GPU memory reserved for this attempt."""
+    if result.overruns:
         return tuple(
-            f"Its neighbour {each.cell} held {format_size(each.peak)} of the GPU,"
-            f" on a budget of {format_size(each.budget)}."
-            for each in ended.overruns
+            f"Its neighbour {overrun.cell} held {format_size(overrun.peak)} of the GPU,"
+            f" on a budget of {format_size(overrun.budget)}."
+            for overrun in result.overruns
         )
-    card = underway.facts.gpu and underway.facts.gpu.memory
-    if card and is_filled(card, ended.foreign * card):
-        return (f"Someone else held {ended.foreign:.0%} of its GPU's memory.",)
+    capacity = running.facts.gpu and running.facts.gpu.memory
+    if capacity and is_filled(capacity, result.foreign * capacity):
+        return (f"Someone else held {result.foreign:.0%} of its GPU's memory.",)
     return ()
 
 
-def _worth_keeping(facts: Facts, cell: Cell) -> Facts:
-    """An environment has hundreds of packages. These are the ones that verdicts and people ask about."""
-    if facts.versions is None:
+def _with_relevant_versions(facts: Facts, cell: Cell) -> Facts:
+    """Keep only the main packages and those that the cell names. An environment has hundreds."""
+    if (installed := facts.versions) is None:
         return facts
-    named = [
-        *cell.config["environment"]["packages"],
-        *(name for rule in cell.rules for name in rule.versions),
-    ]
-    names = [*_ALWAYS_RECORDED, *(name.lower().replace("_", "-").replace(".", "-") for name in named)]
-    return dataclasses.replace(facts, versions={n: facts.versions[n] for n in names if n in facts.versions})
+    pinned = CellConfig(cell.config).environment.packages
+    in_rules = (name for rule in cell.rules for name in rule.versions)
+    names = [*_RECORDED_PACKAGES, *map(canonicalize_name, (*pinned, *in_rules))]
+    return dataclasses.replace(facts, versions={name: installed[name] for name in names if name in installed})

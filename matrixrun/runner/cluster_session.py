@@ -1,4 +1,4 @@
-"""Where a run takes place: this machine, or the cluster at `cluster.address`."""
+"""Connects a run to its nodes: this machine, or the cluster at `cluster.address`."""
 
 import contextlib
 import dataclasses
@@ -16,6 +16,7 @@ from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.ray_session import connect_to_ray
 from matrixrun.config.causes import load_causes
 from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import Settings
@@ -24,12 +25,12 @@ from matrixrun.node.environments import environment_key
 from matrixrun.node.messages import NodeSetup
 from matrixrun.runner.planning import RunPlan
 
-# More servers than this would import at the same time, and each be late.
-_STARTED_AHEAD = 2
+# Fork servers are started early for this many cells. More would import at once and delay each other.
+_PRESTARTED_CELLS = 2
 
 
 class ClusterSession:
-    """Enter it for its `nodes`, have it `prepare` a plan, which may refuse, and then `open` its cluster."""
+    """A context manager that finds the `nodes` on entry. Call `prepare` with a plan, and then `open`."""
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class ClusterSession:
 
             self._remote = stack.enter_context(contextlib.closing(RemoteCluster(self._settings)))
             self.nodes = self._remote.discover_nodes()
-            # With `cluster.gpus`, the user vouches for nodes that the autoscaler has yet to add.
+            # With `cluster.gpus`, the user declares larger nodes that the autoscaler has not added yet.
             if (cluster.gpus or 0) > max((len(node.gpus) for node in self.nodes), default=0):
                 self.nodes += LocalMachine(None, None).nodes(self._settings, to_run=False)
             self._stack = stack.pop_all()
@@ -73,19 +74,21 @@ class ClusterSession:
         self._stack.close()
 
     def prepare(self, plan: RunPlan) -> None:
-        cells = _by_start(plan)
+        """Pack the project for a remote cluster, or check that the drivers' modules are installed here."""
+        cells = _cells_by_start(plan)
         if self._settings.cluster.address:
-            self._project, places = pack_project(cells, self.cwd)
-            self._setup = dataclasses.replace(self._setup, path_map=places)
+            self._project, path_map = pack_project(cells, self.cwd)
+            self._setup = dataclasses.replace(self._setup, path_map=path_map)
             return
-        own = (cell.config for cell in cells if environment_key(cell.config) == "own")
-        for driver, config in {config["driver"]: config for config in own}.items():
-            if missing := missing_modules(requires(dict(config))):
+        configs = (CellConfig(cell.config) for cell in cells if environment_key(cell.config) == "own")
+        for driver, config in {config.driver: config for config in configs}.items():
+            if missing := missing_modules(requires(dict(config.raw))):
                 problem = f"this driver needs {missing[0]}, which is not installed for {sys.executable}"
                 raise ConfigError(f"driver={driver}", problem, INSTALL_HINT)
 
     @contextlib.contextmanager
     def open(self, plan: RunPlan, folder: Path) -> Iterator[Cluster]:
+        """Yield the cluster that runs the plan. For a local run, this starts the embedded Ray."""
         if self._settings.cluster.address:
             self._remote.configure(self._setup, self._project, folder)
             yield self._remote
@@ -93,11 +96,11 @@ class ClusterSession:
             setup = dataclasses.replace(
                 self._setup, environ=dict(self.environ), folder=str(folder), started=time.time()
             )
-            first = [cell.config for cell in _by_start(plan)[:_STARTED_AHEAD]]
+            first = [cell.config for cell in _cells_by_start(plan)[:_PRESTARTED_CELLS]]
             with embedded_cluster(self._machine, self.nodes, setup, first) as cluster:
                 yield cluster
 
 
-def _by_start(plan: RunPlan) -> list[Cell]:
+def _cells_by_start(plan: RunPlan) -> list[Cell]:
     slots = plan.schedule.slots
     return sorted((cell for cell in plan.cells if cell.key in slots), key=lambda cell: slots[cell.key].start)

@@ -1,4 +1,4 @@
-"""The nodes as they are now, kept in step with the packer."""
+"""Tracks the cluster's nodes, leases and quarantined GPUs, and keeps the packer up to date."""
 
 from collections.abc import Callable
 
@@ -11,21 +11,21 @@ from matrixrun.scheduler.packer import Packer
 
 
 class ClusterState:
-    """`nodes` have all that their machines have. The packer sees only the GPUs that are leased."""
+    """The current nodes, with all of their GPUs. The packer is given only the GPUs that are leased."""
 
-    def __init__(self, packer: Packer, notice: Callable[[str], None]) -> None:
-        self._packer, self._notice = packer, notice
+    def __init__(self, packer: Packer, warn: Callable[[str], None]) -> None:
+        self._packer, self._warn = packer, warn
         self.nodes: dict[str, Node] = {}
         self._gpus: dict[str, dict[str, Gpu]] = {}
-        self._quarantined_gpus: dict[str, dict[str, str]] = {}
+        self._quarantined_gpus: dict[str, dict[str, str]] = {}  # The reasons, by node and GPU.
 
-    def join(self, node: Node) -> None:
+    def add_node(self, node: Node) -> None:
         self.nodes[node.name] = node
         self._gpus[node.name] = {gpu.id: gpu for gpu in node.gpus}
         self._quarantined_gpus[node.name] = {}
         self._packer.set_node(Node(name=node.name, cpus=node.cpus, memory=node.memory))
 
-    def lease(self, node: Node) -> None:
+    def set_leased_gpus(self, node: Node) -> None:
         if node.name in self.nodes:
             self._gpus[node.name].update({gpu.id: gpu for gpu in node.gpus})
             self._packer.set_node(node)
@@ -35,35 +35,36 @@ class ClusterState:
             table.pop(name, None)
         self._packer.drop_node(name)
 
-    def on_gpu_usage(self, node: str, use: GpuUsage) -> None:
-        gpu, set_aside = self._gpus[node].get(use.gpu), self._quarantined_gpus[node]
+    def on_gpu_usage(self, node: str, usage: GpuUsage) -> None:
+        """Quarantine a GPU while other processes fill its memory, and release it afterwards."""
+        gpu, quarantined = self._gpus[node].get(usage.gpu), self._quarantined_gpus[node]
         if gpu is None or gpu.memory is None:
             return
-        self._packer.set_foreign_memory(node, gpu.id, use.foreign)
+        self._packer.set_foreign_memory(node, gpu.id, usage.foreign)
         name = f"GPU {gpu.id} of {node}"
-        if is_filled(gpu.memory, use.foreign):
-            holders = f" ({use.holders})" if use.holders else ""
+        if is_filled(gpu.memory, usage.foreign):
+            holders = f" ({usage.holders})" if usage.holders else ""
             text = (
-                f"{format_size(use.foreign)} of {name} are in "
+                f"{format_size(usage.foreign)} of {name} are in "
                 f"use beyond what this run's cells may take{holders}"
             )
-            if gpu.id not in set_aside:
-                self._notice(f"{name} is set aside, but for cells whose budget still fits: {text}.")
-            set_aside[gpu.id] = text
-        elif set_aside.pop(gpu.id, None):
-            self._notice(f"{name} is free again.")
+            if gpu.id not in quarantined:
+                self._warn(f"{name} is set aside, but for cells whose budget still fits: {text}.")
+            quarantined[gpu.id] = text
+        elif quarantined.pop(gpu.id, None):
+            self._warn(f"{name} is free again.")
 
-    def gpu(self, node: str, id: str) -> Gpu:
-        return self._gpus[node][id]
+    def gpu(self, node: str, gpu_id: str) -> Gpu:
+        return self._gpus[node][gpu_id]
 
-    def taken(self, node: str) -> set[str]:
+    def unavailable_gpus(self, node: str) -> set[str]:
         return self._packer.busy_gpus(node) | self._quarantined_gpus.get(node, {}).keys()
 
-    def holds(self, demand: Demand, node: str) -> bool:
+    def fits(self, demand: Demand, node: str) -> bool:
         return why_no_room(demand, [self.nodes[node]]) is None
 
     def why_waiting(self, demand: Demand) -> str:
-        """Why a cell that waits may not be getting a place."""
+        """Return the likely reason that a queued cell has not been placed."""
         filled = [text for gpus in self._quarantined_gpus.values() for text in gpus.values()]
         return (
             why_no_room(demand, list(self.nodes.values())) or "; ".join(filled[:3]) or "others hold the GPUs"

@@ -1,4 +1,4 @@
-"""Orders the cells that share a GPU so that each thing to compile is begun early."""
+"""Orders the cells that share a GPU so that each distinct compilation starts early."""
 
 import dataclasses
 from collections import defaultdict
@@ -20,17 +20,21 @@ def compile_each_config_early(jobs: Mapping[str, Job], cells: Mapping[str, Cell]
     groups: dict[CompileIds, list[Job]] = defaultdict(list)
     for job in jobs.values():
         cell = cells[job.key]
+        config = CellConfig(cell.config)
         if (
             job.demand.gpu_memory
-            and driver_traits(cell.config["driver"]).needs_model
-            and cell.config.get("compile_cache") != "private"
+            and driver_traits(config.driver).needs_model
+            and config.compile_cache != "private"
         ):
-            groups[compile_ids(cell.suite, CellConfig(cell.config))].append(job)
-    # A larger cell would take the room of many others, and the schedule has placed it with care.
+            groups[compile_ids(cell.suite, config)].append(job)
+    # Larger cells keep their place in the schedule, since each would delay many small ones.
     smallest = min((group[0].demand.gpu_bytes for group in groups.values()), default=0)
-    firsts = [
+    promoted = [
         min(group, key=lambda job: job.rank or 0)
         for group in groups.values()
         if len(group) > 1 and group[0].demand.gpus == 1 and group[0].demand.gpu_bytes <= 1.5 * smallest
     ]
-    return {**jobs, **{job.key: dataclasses.replace(job, rank=(job.rank or 0) - len(jobs)) for job in firsts}}
+    return {
+        **jobs,
+        **{job.key: dataclasses.replace(job, rank=(job.rank or 0) - len(jobs)) for job in promoted},
+    }

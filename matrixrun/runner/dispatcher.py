@@ -1,15 +1,16 @@
-"""Owns a run's state: decides what starts when and where, and tells of it in events."""
+"""The dispatcher, which decides what starts when and where, and emits the run's events."""
 
 import dataclasses
 import heapq
 import itertools
+import logging
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from matrixrun.cell.compile_ids import compile_ids
-from matrixrun.cell.driver import driver_traits
 from matrixrun.cluster.interface import (
     Cluster,
     ClusterEvent,
@@ -22,7 +23,7 @@ from matrixrun.cluster.interface import (
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Cell, Config, assign
+from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
@@ -30,21 +31,27 @@ from matrixrun.node.launch import can_start_warm
 from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
 from matrixrun.results.rule_status import active_workarounds, find_skip, rule_statuses
 from matrixrun.results.run import Run
-from matrixrun.runner.attempts import RunningAttempt, build_attempt
+from matrixrun.runner.attempts import RunningAttempt, build_attempt, with_gpu_budget
 from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
 from matrixrun.runner.lifecycle import CellLifecycle
-from matrixrun.runner.prefetch import Prefetcher, PrefetchTask
+from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
 from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
 from matrixrun.scheduler.packer import Job, Packer, Placement
 
-_TICK = 0.2
-_LEASE_EVERY = 0.1
-_NODE_STARTS_WITHIN = 30.0
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_LEASE_INTERVAL_SECONDS = 0.1
+_NODE_STARTUP_SECONDS = 30.0
 
 
 class Dispatcher:
-    """`jobs` has every unfinished cell. `emit` must fold each event into `run` before it returns."""
+    """Runs jobs on a cluster, one `step` at a time.
+
+    `run` is masked, so configs and rules are read from `cells`, which are not. `jobs` has every unfinished
+    cell. `emit` must apply each event to `run` before it returns.
+    """
 
     def __init__(
         self,
@@ -58,264 +65,290 @@ class Dispatcher:
         clock: Callable[[], float] = time.time,
         environ: Mapping[str, str] = os.environ,
     ) -> None:
-        jobs = compile_each_config_early(jobs, cells)
-        self._cells = cells
-        self._run, self._jobs, self._cluster, self._folder = run, jobs, cluster, folder
-        self._emit, self._clock, self._settings = emit, clock, settings
-        self._packer = Packer(self._settings.cluster)
-        self._fleet = ClusterState(self._packer, self._notice)
-        self._preparations = Prefetcher()
-        self._progress = CellLifecycle(run, cells, environ, folder, emit, self._queue_later)
-        self._ids = itertools.count(1)
-        self._waiting: dict[str, Job] = {}
-        self._timers: list[tuple[float, str]] = []
-        self._underway: dict[int, RunningAttempt] = {}
-        self._running: dict[str, RunningAttempt] = {}
-        self._preparing: dict[int, tuple[str, PrefetchTask, TaskRequest]] = {}
-        self._active_at = self._leased_at = clock()
+        self._run, self._cells, self._settings = run, cells, settings
+        self._cluster, self._folder, self._emit, self._clock = cluster, folder, emit, clock
+        self._jobs = compile_each_config_early(jobs, cells)
+        self._packer = Packer(settings.cluster)
+        self._state = ClusterState(self._packer, self._warn)
+        self._prefetcher = Prefetcher()
+        self._lifecycle = CellLifecycle(run, cells, environ, folder, emit, self._enqueue_after)
+        self._cwd = Path(run.started.folder)
+        self._task_ids = itertools.count(1)
+        self._queued: dict[str, Job] = {}
+        self._delayed: list[tuple[float, str]] = []  # A heap of (time, cell key).
+        self._attempts: dict[int, RunningAttempt] = {}  # By task id.
+        self._attempts_by_cell: dict[str, RunningAttempt] = {}
+        self._prefetches: dict[int, RunningPrefetch] = {}  # By task id.
+        self._last_activity = self._last_lease = clock()
         self.stop: events.Stop | None = None
-        for job in sorted(jobs.values(), key=lambda job: job.rank or 0):
-            self._queue(job.key)
+        for job in sorted(self._jobs.values(), key=lambda job: job.rank or 0):
+            self._enqueue(job.key)
 
     @property
     def done(self) -> bool:
-        return not self._progress.unfinished or (self.stop is not None and not self._underway)
+        return not self._lifecycle.unfinished or (self.stop is not None and not self._attempts)
 
     @property
     def cut_short(self) -> bool:
-        return self._progress.unfinished > 0
+        return self._lifecycle.unfinished > 0
 
-    def request_stop(self, why: events.Stop) -> None:
-        """End what runs, and start nothing more."""
-        if self.stop in (None, "max_failures"):
-            self.stop = why
+    @property
+    def _cancelling(self) -> bool:
+        """Whether running attempts are being stopped. At `max_failures` they are left to finish."""
+        return self.stop not in (None, "max_failures")
+
+    def request_stop(self, reason: events.Stop) -> None:
+        """Stop the running attempts, and start no more."""
+        if not self._cancelling:
+            logger.info("Stopping the run: %s", reason)
+            self.stop = reason
             self._cluster.stop()
 
     def step(self) -> None:
-        """Start what can start, then wait a moment for news."""
+        """Start what can start, then wait briefly for cluster events and handle them."""
         now, settings = self._clock(), self._settings
         if settings.budget and now - self._run.began > settings.budget:
             self.request_stop("budget")
-        # Cells that are running are left to end: their GPU time is spent, and their verdicts are news.
-        if not self.stop and settings.max_failures and self._progress.red >= settings.max_failures:
+        # At `max_failures`, start no new cells. Let running ones finish: their results are still useful.
+        if not self.stop and settings.max_failures and self._lifecycle.red >= settings.max_failures:
             self.stop = "max_failures"
         if not self.stop:
-            self._advance(now)
-        if not self.done:
-            wait = min(_TICK, max(self._timers[0][0] - now, 0)) if self._timers and not self.stop else _TICK
-            for news in self._cluster.receive(wait):
-                self._on_cluster_event(news)
+            self._start_tasks(now)
+        if self.done:
+            return
+        timeout = _POLL_SECONDS
+        if self._delayed and not self.stop:
+            timeout = min(timeout, max(self._delayed[0][0] - now, 0))
+        for event in self._cluster.receive(timeout):
+            self._on_cluster_event(event)
 
     def abandon(self) -> None:
-        """Stop waiting for the nodes. Their guards still clean up."""
-        for id in list(self._underway):
-            self._end(
-                TaskResult(id=id, start=self._underway[id].start, end=self._clock(), ending="interrupted")
-            )
+        """Record the running attempts as interrupted without waiting. The nodes still clean up."""
+        for task_id, running in list(self._attempts.items()):
+            result = TaskResult(id=task_id, start=running.start, end=self._clock(), ending="interrupted")
+            self._on_attempt_result(result)
 
-    def _advance(self, now: float) -> None:
-        while self._timers and self._timers[0][0] <= now:
-            self._queue(heapq.heappop(self._timers)[1])
-        orders: dict[str, list[TaskRequest]] = {}
-        for node, need in self._preparations.tasks_to_start(self._fleet.nodes):
-            orders.setdefault(node, []).append(self._prepare(node, need))
-        self._place(now, orders)
-        if now - self._leased_at > _LEASE_EVERY:
-            self._leased_at = now
-            ready = {
-                d: n for d, n in self._packer.waiting().items() if d.gpus and self._preparations.is_ready(d)
-            }
-            for news in self._cluster.lease(ready, self._fleet.taken):
-                self._on_cluster_event(news)
-            self._place(now, orders)
-        for node, batch in orders.items():
+    def _start_tasks(self, now: float) -> None:
+        while self._delayed and self._delayed[0][0] <= now:
+            self._enqueue(heapq.heappop(self._delayed)[1])
+        requests: dict[str, list[TaskRequest]] = defaultdict(list)  # By node.
+        for node, task in self._prefetcher.tasks_to_start(self._state.nodes):
+            requests[node].append(self._start_prefetch(node, task))
+        self._place_jobs(now, requests)
+        if now - self._last_lease > _LEASE_INTERVAL_SECONDS:
+            self._last_lease = now
+            self._update_leases()
+            self._place_jobs(now, requests)
+        for node, batch in requests.items():
             self._cluster.send(node, batch)
-        if self._underway or self._preparing or self._timers:
-            self._active_at = now
-        elif now - self._active_at > self._lease_timeout():
-            self._give_up_waiting(now)
+        if self._attempts or self._prefetches or self._delayed:
+            self._last_activity = now
+        elif now - self._last_activity > self._lease_timeout():
+            self._fail_queued_cells(now)
+
+    def _update_leases(self) -> None:
+        ready = {
+            demand: count
+            for demand, count in self._packer.waiting().items()
+            if demand.gpus and self._prefetcher.is_ready(demand)
+        }
+        for event in self._cluster.lease(ready, self._state.unavailable_gpus):
+            self._on_cluster_event(event)
 
     def _lease_timeout(self) -> float:
         limit = self._settings.cluster.lease_timeout
-        return limit if self._fleet.nodes else max(limit, _NODE_STARTS_WITHIN)
+        return limit if self._state.nodes else max(limit, _NODE_STARTUP_SECONDS)
 
-    def _queue_later(self, key: str, delay: float) -> None:
-        heapq.heappush(self._timers, (self._clock() + delay, key))
+    def _enqueue_after(self, key: str, delay: float) -> None:
+        heapq.heappush(self._delayed, (self._clock() + delay, key))
 
-    def _queue(self, key: str) -> None:
-        job, record = self._jobs[key], self._run.records[key]
+    def _enqueue(self, key: str) -> None:
+        job, cell = self._jobs[key], self._cells[key]
         demand = job.demand
-        if demand.gpu_memory and needs_gpu_alone(record.attempts):
+        if demand.gpu_memory and needs_gpu_alone(self._run.records[key].attempts):
             demand = dataclasses.replace(demand, gpu_memory=None, min_card=demand.gpu_memory)
-        cell = self._cells[key]
-        config = cell.config_with(
-            active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
-        )
-        demand = dataclasses.replace(demand, needs=self._preparations.add_cell(key, config, demand))
-        self._waiting[key] = Job(key, demand, job.estimate, job.rank)
-        self._packer.add(self._waiting[key])
+        workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
+        tags = self._prefetcher.add_cell(key, CellConfig(cell.config_with(workarounds)), demand)
+        self._queued[key] = Job(key, dataclasses.replace(demand, needs=tags), job.estimate, job.rank)
+        self._packer.add(self._queued[key])
 
-    def _unqueue(self, key: str) -> Job:
+    def _dequeue(self, key: str) -> Job:
         self._packer.remove(key)
-        self._preparations.forget(key)
-        return self._waiting.pop(key)
+        self._prefetcher.remove_cell(key)
+        return self._queued.pop(key)
 
-    def _prepare(self, node: str, need: PrefetchTask) -> TaskRequest:
-        id = next(self._ids)
-        stem = f"preparations/{need.tag}-{int(self._run.began)}-{id}"
-        order = TaskRequest(id=id, task=need.task, config=need.config, path_prefix=stem)
-        # Two cells may fetch different files of one model.
-        told = any((at, str(other)) == (node, str(need)) for at, other, _ in self._preparing.values())
-        self._preparing[id] = (node, need, order)
-        if not told and (need.task == "download" or need.config["environment"]["packages"]):
-            self._emit(events.Noticed(time=self._clock(), text=f"{need} on {node}.", warning=False))
-        return order
+    def _start_prefetch(self, node: str, task: PrefetchTask) -> TaskRequest:
+        task_id = next(self._task_ids)
+        prefix = f"preparations/{task.tag}-{int(self._run.began)}-{task_id}"
+        request = TaskRequest(id=task_id, task=task.kind, config=task.config.raw, path_prefix=prefix)
+        logger.info("%s on %s (%s)", task, node, task.tag)
+        # Two tasks may fetch different files of one model, and one notice is enough for both.
+        announced = any(
+            other.node == node and str(other.task) == str(task) for other in self._prefetches.values()
+        )
+        self._prefetches[task_id] = RunningPrefetch(node, task, request)
+        if not announced and (task.kind == "download" or task.config.environment.packages):
+            self._emit(events.Noticed(time=self._clock(), text=f"{task} on {node}.", warning=False))
+        return request
 
-    def _place(self, now: float, orders: dict[str, list[TaskRequest]]) -> None:
+    def _place_jobs(self, now: float, requests: dict[str, list[TaskRequest]]) -> None:
         while placements := self._packer.start_ready_jobs(now):
             for placement in placements:
-                if order := self._start(placement, now):
-                    orders.setdefault(placement.node, []).append(order)
+                if request := self._start_attempt(placement, now):
+                    requests[placement.node].append(request)
 
-    def _start(self, placement: Placement, now: float) -> TaskRequest | None:
+    def _start_attempt(self, placement: Placement, now: float) -> TaskRequest | None:
+        """Return the attempt's request, or None if a rule skips the cell on this node."""
         key, node, gpus = placement
-        job, record = self._unqueue(key), self._run.records[key]
-        cell, number = self._cells[key], record.last_number + 1
-        gpu = self._fleet.gpu(node, gpus[0]) if gpus else None
-        facts = Facts(versions=self._preparations.versions(key, node), placed=True, gpu=gpu)
-        rules = rule_statuses(cell, facts, self._run.today)
-        if skip := find_skip(cell, rules):
+        cell, budget = self._cells[key], self._dequeue(key).demand.gpu_memory
+        gpu = self._state.gpu(node, gpus[0]) if gpus else None
+        facts = Facts(versions=self._prefetcher.versions(key, node), placed=True, gpu=gpu)
+        statuses = rule_statuses(cell, facts, self._run.today)
+        if skip := find_skip(cell, statuses):
             self._packer.release(key)
-            self._progress.skip(skip)
+            self._lifecycle.skip(skip)
             return None
-        workarounds = active_workarounds(cell, rules)
-        config = _with_budget(cell.config_with(workarounds), job.demand.gpu_memory)
+        workarounds = active_workarounds(cell, statuses)
+        config = with_gpu_budget(CellConfig(cell.config_with(workarounds)), budget)
+        request = self._attempt_request(cell, config, gpus, budget)
+        running = RunningAttempt(cell, request, node, now, self._lifecycle.round(cell), facts, workarounds)
+        self._attempts[request.id] = self._attempts_by_cell[key] = running
+        if budget:
+            for neighbour in self._packer.neighbours(key):
+                running.shared_gpu = True
+                if neighbour in self._attempts_by_cell:
+                    self._attempts_by_cell[neighbour].shared_gpu = True
+        logger.debug(
+            "Placed %s (attempt %d) on %s, GPUs %s, budget %s", key, request.number, node, gpus, budget
+        )
+        self._emit(events.AttemptStarted(time=now, cell=key, number=request.number, node=node, gpus=gpus))
+        return request
+
+    def _attempt_request(
+        self, cell: Cell, config: CellConfig, gpus: tuple[str, ...], budget: int | None
+    ) -> TaskRequest:
+        number = self._next_number(cell.key)
+        start = next_start(self._lifecycle.attempts_in_round(cell), config)
         # A cell that was stored before `compile_cache` became a key of a cell has the run's setting.
-        compile_cache = config.get("compile_cache", self._settings.compile_cache)
-        start = next_start([a for a in record.attempts if a.round == self._progress.round(cell)], config)
-        order = TaskRequest(
-            id=next(self._ids),
+        compile_cache = (
+            config.compile_cache if "compile_cache" in config.raw else self._settings.compile_cache
+        )
+        return TaskRequest(
+            id=next(self._task_ids),
             task="attempt",
-            config=config,
+            config=config.raw,
             path_prefix=f"{cell.folder}/attempt-{number}",
-            cell=key,
+            cell=cell.key,
             number=number,
             gpus=gpus,
-            gpu_budget=job.demand.gpu_memory,
-            warm=can_start_warm(config) and not start.cold,
+            gpu_budget=budget,
+            warm=can_start_warm(config.raw) and not start.cold,
             compile_cache="rebuild" if start.empty_cache else compile_cache,
-            compile_ids=compile_ids(cell.suite, CellConfig(config)),
+            compile_ids=compile_ids(cell.suite, config),
         )
-        underway = RunningAttempt(cell, order, node, now, self._progress.round(cell), facts, workarounds)
-        self._underway[order.id] = self._running[key] = underway
-        if job.demand.gpu_memory:
-            for other in self._packer.neighbours(key):
-                underway.shared_gpu = True
-                if other in self._running:
-                    self._running[other].shared_gpu = True
-        self._emit(events.AttemptStarted(time=now, cell=key, number=number, node=node, gpus=gpus))
-        return order
 
-    def _on_cluster_event(self, news: ClusterEvent) -> None:
-        match news:
-            case NodeMessage(_, TaskResult() as ended) if ended.id in self._underway:
-                self._end(ended)
-            case NodeMessage(_, TaskResult() as ended) if ended.id in self._preparing:
-                self._prepared(ended)
-            case NodeMessage(_, Phase(id, name)) if id in self._underway:
-                self._emit(
-                    events.PhaseReached(time=self._clock(), cell=self._underway[id].cell.key, phase=name)
-                )
-            case NodeMessage(node, GpuUsage() as use):
-                self._fleet.on_gpu_usage(node, use)
+    def _on_cluster_event(self, event: ClusterEvent) -> None:
+        match event:
+            case NodeMessage(_, TaskResult() as result) if result.id in self._attempts:
+                self._on_attempt_result(result)
+            case NodeMessage(_, TaskResult() as result) if result.id in self._prefetches:
+                self._on_prefetch_result(result)
+            case NodeMessage(_, Phase(task_id, phase)) if task_id in self._attempts:
+                key = self._attempts[task_id].cell.key
+                self._emit(events.PhaseReached(time=self._clock(), cell=key, phase=phase))
+            case NodeMessage(node, GpuUsage() as usage):
+                self._state.on_gpu_usage(node, usage)
             case NodeJoined(node):
-                self._fleet.join(node)
-                self._preparations.node_changed(node.name)
-                self._active_at = self._clock()
+                self._state.add_node(node)
+                self._prefetcher.reset_node(node.name)
+                self._last_activity = self._clock()
             case GpusLeased(node):
-                self._fleet.lease(node)
-            case NodeLost(name, why):
-                self._lose(name, why)
+                self._state.set_leased_gpus(node)
+            case NodeLost(name, reason):
+                self._on_node_lost(name, reason)
             case ClusterWarning(text):
-                self._notice(text)
+                self._warn(text)
 
-    def _end(self, ended: TaskResult) -> None:
-        underway = self._underway.pop(ended.id)
-        key = underway.cell.key
-        del self._running[key]
+    def _on_attempt_result(self, result: TaskResult) -> None:
+        running = self._attempts.pop(result.id)
+        key = running.cell.key
+        del self._attempts_by_cell[key]
         self._packer.release(key)
-        displaced = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
+        displacements = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
         attempt = build_attempt(
-            underway, ended, self._folder, Path(self._run.started.folder), displaced < MAX_DISPLACEMENTS
+            running, result, self._folder, self._cwd, may_be_displaced=displacements < MAX_DISPLACEMENTS
         )
-        self._progress.conclude(underway.cell, attempt)
+        self._lifecycle.on_attempt_ended(running.cell, attempt)
 
-    def _prepared(self, ended: TaskResult) -> None:
-        node, need, order = self._preparing.pop(ended.id)
-        if ended.ending == "passed":
-            self._preparations.succeeded(need, node, ended.versions)
-            self._packer.add_node_tag(node, need.tag)
-            if need.task == "environment":
-                self._skip_by_version(list(need.cells), Facts(versions=ended.versions))
+    def _on_prefetch_result(self, result: TaskResult) -> None:
+        node, task, request = self._prefetches.pop(result.id)
+        logger.info("%s on %s: %s after %.1f s", task, node, result.ending, result.end - result.start)
+        if result.ending == "passed":
+            self._prefetcher.on_success(task, node, result.versions)
+            self._packer.add_node_tag(node, task.tag)
+            if task.kind == "environment":
+                self._skip_by_version(list(task.cells), Facts(versions=result.versions))
         elif not self.stop:
-            stranded = self._preparations.failed(need, node, self._fleet.holds)
-            if not stranded:
-                self._notice(f"{need} on {node} failed, so other nodes take its cells: {ended.cause}")
-            for key in stranded:
-                self._unqueue(key)
-                record = self._run.records[key]
-                own = dataclasses.replace(order, number=record.last_number + 1)
-                underway = RunningAttempt(
-                    self._cells[key], own, node, ended.start, self._progress.round(self._cells[key]), Facts()
+            unplaceable = self._prefetcher.on_failure(task, node, self._state.fits)
+            if not unplaceable:
+                self._warn(f"{task} on {node} failed, so other nodes take its cells: {result.cause}")
+            # The failure becomes an attempt of each cell that has no other node.
+            for key in unplaceable:
+                self._dequeue(key)
+                cell, numbered = self._cells[key], dataclasses.replace(request, number=self._next_number(key))
+                running = RunningAttempt(
+                    cell, numbered, node, result.start, self._lifecycle.round(cell), Facts()
                 )
-                self._progress.conclude(
-                    self._cells[key],
-                    build_attempt(underway, ended, self._folder, Path(self._run.started.folder), False),
-                )
+                attempt = build_attempt(running, result, self._folder, self._cwd, may_be_displaced=False)
+                self._lifecycle.on_attempt_ended(cell, attempt)
 
     def _skip_by_version(self, keys: list[str], facts: Facts) -> None:
-        """Before the downloads start, so that no model is fetched only to be skipped."""
-        for cell in (self._cells[key] for key in keys):
+        """Apply skip rules once the versions are known, so that no model is fetched for a skipped cell."""
+        for key in keys:
+            cell = self._cells[key]
             if cell.rules and (skip := find_skip(cell, rule_statuses(cell, facts, self._run.today))):
-                self._unqueue(cell.key)
-                self._progress.skip(skip)
+                self._dequeue(key)
+                self._lifecycle.skip(skip)
 
-    def _lose(self, name: str, why: str) -> None:
-        halted = self.stop not in (None, "max_failures")
-        if not halted:
-            self._notice(f"Lost node {name}: {why}")
-        self._fleet.remove_node(name)
-        self._preparations.node_changed(name)
-        self._preparing = {id: each for id, each in self._preparing.items() if each[0] != name}
-        cause = None if halted else Cause(type=NODE_LOST, message=f"lost node {name}: {why}", kind="network")
-        for id, underway in [(id, each) for id, each in self._underway.items() if each.node == name]:
-            has_log = (self._folder / f"{underway.order.path_prefix}.log").exists()
-            lost = TaskResult(
-                id=id, start=underway.start, end=self._clock(), ending="error", cause=cause, has_log=has_log
+    def _on_node_lost(self, name: str, reason: str) -> None:
+        cause = None
+        if not self._cancelling:
+            self._warn(f"Lost node {name}: {reason}")
+            cause = Cause(type=NODE_LOST, message=f"lost node {name}: {reason}", kind="network")
+        self._state.remove_node(name)
+        self._prefetcher.reset_node(name)
+        self._prefetches = {
+            task_id: prefetch for task_id, prefetch in self._prefetches.items() if prefetch.node != name
+        }
+        for running in [running for running in self._attempts.values() if running.node == name]:
+            result = TaskResult(
+                id=running.request.id,
+                start=running.start,
+                end=self._clock(),
+                ending="error" if cause else "interrupted",
+                cause=cause,
+                has_log=(self._folder / f"{running.request.path_prefix}.log").exists(),
             )
-            self._end(dataclasses.replace(lost, ending="interrupted") if halted else lost)
+            self._on_attempt_result(result)
 
-    def _give_up_waiting(self, now: float) -> None:
+    def _fail_queued_cells(self, now: float) -> None:
+        """End every queued cell with an error, once nothing has run for `cluster.lease_timeout`."""
         limit = self._settings.cluster.lease_timeout
-        for key in list(self._waiting):
-            obstacle = self._fleet.why_waiting(self._unqueue(key).demand)
-            message = f"got no place within {limit:g} s (cluster.lease_timeout): {obstacle}"
-            cell, number = self._cell(key), self._run.records[key].last_number + 1
-            cause = Cause(type="LeaseTimeout", message=message, kind="resources")
-            round = self._progress.round(cell)
-            attempt = Attempt(number=number, start=now, end=now, ending="error", round=round, cause=cause)
-            self._progress.conclude(cell, attempt, may_retry=False)
+        for key in list(self._queued):
+            cell, reason = self._cells[key], self._state.why_waiting(self._dequeue(key).demand)
+            message = f"got no place within {limit:g} s (cluster.lease_timeout): {reason}"
+            attempt = Attempt(
+                number=self._next_number(key),
+                start=now,
+                end=now,
+                ending="error",
+                round=self._lifecycle.round(cell),
+                cause=Cause(type="LeaseTimeout", message=message, kind="resources"),
+            )
+            self._lifecycle.on_attempt_ended(cell, attempt, may_retry=False)
 
-    def _cell(self, key: str) -> Cell:
-        return self._cells[key]
+    def _next_number(self, key: str) -> int:
+        return self._run.records[key].last_number + 1
 
-    def _notice(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
         self._emit(events.Noticed(time=self._clock(), text=text))
-
-
-def _with_budget(config: Config, budget: int | None) -> Config:
-    """An engine limits itself to what was booked for it, which `auto` or a retry may have changed."""
-    stated = config["resources"]["gpu_memory"]
-    if stated != budget and (driver_traits(config["driver"]).needs_model or stated == "auto"):
-        return assign(config, "resources.gpu_memory", budget)
-    return config

@@ -37,48 +37,45 @@ from matrixrun.storage.history.records import History
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
-    """Each cell is either in `skips` or in the schedule. `notes` say which rules do not apply, or may not.
-
-    `remarks` are sentences on the cells that are not in it. `unknowns` say what is not known of
-    the models, and `warnings` where that makes the run slower.
-    """
+    """The cells of a run and their schedule. Each cell is either in `skips` or in the schedule."""
 
     settings: Settings
     suites: tuple[Suite, ...]
     cells: tuple[Cell, ...]
     nodes: tuple[Node, ...]
     skips: Mapping[str, CellSkipped]
-    notes: Mapping[str, Sequence[str]]
-    remarks: tuple[str, ...]
+    notes: Mapping[str, Sequence[str]]  # By cell key: the rules that do not apply, or may not.
+    remarks: tuple[str, ...]  # Sentences about the cells that were left out.
     left_out: int
     schedule: Schedule
-    unknowns: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    unknowns: tuple[str, ...] = ()  # What is not known about the models.
+    warnings: tuple[str, ...] = ()  # Where those unknowns make the run slower.
 
 
-def plan_request(selection: RunRequest) -> RunPlan:
-    return make_plan(*expand_locally(selection), selection.history)
+def plan_request(request: RunRequest) -> RunPlan:
+    return make_plan(*expand_locally(request), request.history)
 
 
-def expand_locally(selection: RunRequest) -> tuple[Matrix, Settings, tuple[Node, ...]]:
-    """For this machine, or the one that `cluster.*` describes. A cluster's address is not asked."""
-    return expand_for(selection, LocalMachine.detect().nodes(selection.settings, to_run=False), for_run=False)
+def expand_locally(request: RunRequest) -> tuple[Matrix, Settings, tuple[Node, ...]]:
+    """Expand the cells for this machine, or the one that `cluster.*` describes. No cluster is contacted."""
+    return expand_for(request, LocalMachine.detect().nodes(request.settings, to_run=False), for_run=False)
 
 
 def expand_for(
-    selection: RunRequest, nodes: tuple[Node, ...], *, for_run: bool = True
+    request: RunRequest, nodes: tuple[Node, ...], *, for_run: bool = True
 ) -> tuple[Matrix, Settings, tuple[Node, ...]]:
-    device = choose_device(selection.settings, nodes)
-    matrix, settings = selection.matrix(device), dataclasses.replace(selection.settings, device=device)
+    """Expand the cells for these nodes, and apply coverage and sharding."""
+    device = choose_device(request.settings, nodes)
+    matrix, settings = request.matrix(device), dataclasses.replace(request.settings, device=device)
     # A cell that is named always runs, or the rerun command of a shard's cell would run nothing.
-    if selection.cells:
+    if request.cells:
         settings = dataclasses.replace(settings, coverage=None, shard=None)
     if settings.coverage:
         matrix = cover(matrix, settings.coverage)
     if settings.shard:
         matrix = select_shard(matrix, settings.shard)
     # Sizes are read last, so that every machine makes the same shards, whether it reaches the hub or not.
-    return with_model_sizes(matrix, selection.cwd, for_run=for_run), settings, nodes
+    return with_model_sizes(matrix, request.cwd, for_run=for_run), settings, nodes
 
 
 def make_plan(
@@ -88,28 +85,27 @@ def make_plan(
     history: History | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> RunPlan:
-    today, forecast = (
-        date_from_timestamp(time.time()),
-        Estimator(history or History(), nodes, settings.repeat, environ),
-    )
-    facts_of = facts_before_run(settings)
+    """Skip the cells that a rule excludes or that do not fit, and schedule the rest."""
+    today = date_from_timestamp(time.time())
+    estimator = Estimator(history or History(), nodes, settings.repeat, environ)
+    known_facts = facts_before_run(settings)
     skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)
     for cell in matrix.cells:
-        key, config = cell.key, cell.config
+        key, config = cell.key, CellConfig(cell.config)
         if cell.rules:
-            rules = rule_statuses(cell, facts_of(cell), today)
-            notes[key] = [_note(each) for each in rules if each.state != "active"]
+            rules = rule_statuses(cell, known_facts(cell), today)
+            notes[key] = [_describe_status(status) for status in rules if status.state != "active"]
             notes[key] += [f"rule {rule.name} {NO_EFFECT_MESSAGE}" for rule in overruled_rules(cell, rules)]
             if skip := find_skip(cell, rules):
                 skips[key] = skip
                 continue
-            config = cell.config_with(active_workarounds(cell, rules, "unknown"))
-        demand = compute_demand(CellConfig(config), nodes)
-        if reason := why_unfit(CellConfig(config), demand, nodes, settings.cluster):
+            config = CellConfig(cell.config_with(active_workarounds(cell, rules, "unknown")))
+        demand = compute_demand(config, nodes)
+        if reason := why_unfit(config, demand, nodes, settings.cluster):
             skips[key] = CellSkipped(cell=key, reason=reason)
         else:
-            jobs.append(forecast.job(cell, config, demand))
-            unknowns.add(CellConfig(config), jobs[-1].demand)
+            jobs.append(estimator.job(cell, config, demand))
+            unknowns.add(config, jobs[-1].demand)
     return RunPlan(
         settings=settings,
         suites=matrix.suites,
@@ -117,7 +113,7 @@ def make_plan(
         nodes=nodes,
         skips=skips,
         notes=notes,
-        remarks=(*matrix.remarks, *_gaps(settings, skips)),
+        remarks=(*matrix.remarks, *_coverage_gaps(settings, skips)),
         unknowns=tuple(unknowns.remarks()),
         warnings=tuple(unknowns.warnings()),
         left_out=matrix.left_out,
@@ -126,9 +122,11 @@ def make_plan(
 
 
 def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
-    """Each cell with the config that it would run with here."""
-    today, facts_of = date_from_timestamp(time.time()), facts_before_run(settings)
-    applied = (active_workarounds(cell, rule_statuses(cell, facts_of(cell), today)) for cell in matrix.cells)
+    """Return the matrix with the active workarounds applied to status config."""
+    today, known_facts = date_from_timestamp(time.time()), facts_before_run(settings)
+    applied = (
+        active_workarounds(cell, rule_statuses(cell, known_facts(cell), today)) for cell in matrix.cells
+    )
     cells = [
         dataclasses.replace(cell, config=cell.config_with(names))
         for cell, names in zip(matrix.cells, applied, strict=True)
@@ -137,12 +135,12 @@ def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
 
 
 def facts_before_run(settings: Settings) -> Callable[[Cell], Facts]:
-    """Versions are known before the run only for this interpreter, on this machine."""
-    here = Facts() if settings.cluster.address else Facts(versions=installed_versions())
-    return lambda cell: here if environment_key(cell.config) == "own" else Facts()
+    """Return a function that gives a cell's facts. Only this interpreter's versions are known in advance."""
+    local = Facts() if settings.cluster.address else Facts(versions=installed_versions())
+    return lambda cell: local if environment_key(cell.config) == "own" else Facts()
 
 
-def _gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:
+def _coverage_gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:
     unfit = sum(skip.rule is None for skip in skips.values())
     if not (settings.coverage and unfit):
         return []
@@ -152,6 +150,6 @@ def _gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:
     ]
 
 
-def _note(standing: RuleStatus) -> str:
-    state = "may apply" if standing.state == "unknown" else f"is {standing.state}"
-    return f"rule {standing.rule.name} {state}: {standing.why}"
+def _describe_status(status: RuleStatus) -> str:
+    state = "may apply" if status.state == "unknown" else f"is {status.state}"
+    return f"rule {status.rule.name} {state}: {status.why}"

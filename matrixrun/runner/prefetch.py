@@ -1,111 +1,124 @@
-"""What a node must have before a cell may take a GPU there: its environment, and then its downloads."""
+"""Tracks what a node must have before a cell takes a GPU there: its environment, and then its downloads."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from matrixrun.cell.main import fetch_key
-from matrixrun.core.cell import Config, digest
+from matrixrun.core.cell import digest
+from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.node.environments import environment_key
+from matrixrun.node.messages import TaskRequest
 from matrixrun.scheduler.demand import Demand, why_no_room
+
+_Kind = Literal["environment", "download"]
+# A cell's variables with these prefixes decide where its files come from and where they are cached.
+_DOWNLOAD_VARIABLES = ("HF_", "XDG_", "HOME")
 
 
 @dataclass
 class PrefetchTask:
-    """One environment or one download. `after` is the environment that a download is made in."""
+    """One environment or one download, and its state on each node."""
 
     tag: str
-    task: Literal["environment", "download"]
-    config: Config
-    after: "PrefetchTask | None" = None
-    cells: dict[str, Demand] = field(default_factory=dict)
-    ready: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    kind: _Kind
+    config: CellConfig
+    environment: "PrefetchTask | None" = None  # The environment that a download runs in.
+    cells: dict[str, Demand] = field(default_factory=dict)  # The queued cells that need it.
+    ready: dict[str, Mapping[str, str]] = field(default_factory=dict)  # Package versions by node.
     pending: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
-        if self.task == "download":
-            return f"Fetching {self.config['model']['id']}"
-        packages = " ".join(f"{name}={text}" for name, text in self.config["environment"]["packages"].items())
-        return f"Preparing the environment {packages or self.config['environment']['python'] or ''}".strip()
+        if self.kind == "download":
+            return f"Fetching {self.config.model.id}"
+        environment = self.config.environment
+        packages = " ".join(f"{name}={version}" for name, version in environment.packages.items())
+        return f"Preparing the environment {packages or environment.python or ''}".strip()
+
+
+class RunningPrefetch(NamedTuple):
+    node: str
+    task: PrefetchTask
+    request: TaskRequest
 
 
 class Prefetcher:
+    """Decides which environments and downloads to start on which nodes."""
+
     def __init__(self) -> None:
-        self._needs: dict[str, PrefetchTask] = {}
-        self._of_cell: dict[str, tuple[PrefetchTask, ...]] = {}
+        self._tasks: dict[str, PrefetchTask] = {}  # By tag.
+        self._tasks_by_cell: dict[str, list[PrefetchTask]] = {}  # The environment first.
         self._changed = False
 
-    def add_cell(self, cell: str, config: Config, demand: Demand) -> frozenset[str]:
-        """Returns the tags that a node must provide. Asked again for a cell, it retries what failed."""
-        needs = [self._need(f"environment-{environment_key(config)}", "environment", config, None)]
-        if key := fetch_key(dict(config)):
-            # Where files come from and go to is the cell's own business, through its variables.
-            hub = {
-                name: value
-                for name, value in config["env"].items()
-                if name.startswith(("HF_", "XDG_", "HOME"))
+    def add_cell(self, key: str, config: CellConfig, demand: Demand) -> frozenset[str]:
+        """Return the tags that the cell's node must have. Adding a cell again retries its failed tasks."""
+        environment = self._task(f"environment-{environment_key(config.raw)}", "environment", config, None)
+        tasks = [environment]
+        if files := fetch_key(dict(config.raw)):
+            variables = {
+                name: value for name, value in config.env.items() if name.startswith(_DOWNLOAD_VARIABLES)
             }
-            needs.append(
-                self._need(f"download-{digest([needs[0].tag, key, hub])}", "download", config, needs[0])
-            )
-        for need in needs:
-            self._changed |= not need.ready or cell not in self._of_cell
-            need.cells[cell] = demand
-            if not need.ready:
-                need.failed.clear()
-        self._of_cell[cell] = tuple(needs)
-        return frozenset(need.tag for need in needs)
+            tag = f"download-{digest([environment.tag, files, variables])}"
+            tasks.append(self._task(tag, "download", config, environment))
+        for task in tasks:
+            self._changed |= not task.ready or key not in self._tasks_by_cell
+            task.cells[key] = demand
+            if not task.ready:
+                task.failed.clear()
+        self._tasks_by_cell[key] = tasks
+        return frozenset(task.tag for task in tasks)
 
-    def forget(self, cell: str) -> None:
-        """The cell waits no more, so nothing is fetched on its account."""
-        for need in self._of_cell.get(cell, ()):
-            need.cells.pop(cell, None)
+    def remove_cell(self, key: str) -> None:
+        """Start no more tasks for a cell that has left the queue."""
+        for task in self._tasks_by_cell.get(key, ()):
+            task.cells.pop(key, None)
 
-    def versions(self, cell: str, node: str) -> Mapping[str, str] | None:
-        return self._of_cell[cell][0].ready.get(node)
+    def versions(self, key: str, node: str) -> Mapping[str, str] | None:
+        """Return the package versions of the cell's environment on this node, if it is ready."""
+        return self._tasks_by_cell[key][0].ready.get(node)
 
     def is_ready(self, demand: Demand) -> bool:
-        return all(self._needs[tag].ready for tag in demand.needs)
+        return all(self._tasks[tag].ready for tag in demand.needs)
 
     def tasks_to_start(self, nodes: Mapping[str, Node]) -> Iterator[tuple[str, PrefetchTask]]:
-        """What to start now, and where: on each node that could hold a cell that needs it."""
+        """Yield (node, task) for each node that lacks a task and could hold a cell that needs it."""
         if not self._changed:
             return
         self._changed = False
-        for need in self._needs.values():
-            untried = nodes.keys() - need.ready.keys() - need.pending - need.failed
-            demands = set(need.cells.values()) if untried else set()
+        for task in self._tasks.values():
+            untried = nodes.keys() - task.ready.keys() - task.pending - task.failed
+            demands = set(task.cells.values()) if untried else set()
             for name in sorted(untried):
-                possible = need.after is None or name in need.after.ready
-                if possible and any(why_no_room(demand, [nodes[name]]) is None for demand in demands):
-                    need.pending.add(name)
-                    yield name, need
+                can_start = task.environment is None or name in task.environment.ready
+                if can_start and any(why_no_room(demand, [nodes[name]]) is None for demand in demands):
+                    task.pending.add(name)
+                    yield name, task
 
-    def succeeded(self, need: PrefetchTask, node: str, versions: Mapping[str, str]) -> None:
-        need.pending.discard(node)
-        need.ready[node] = versions
+    def on_success(self, task: PrefetchTask, node: str, versions: Mapping[str, str]) -> None:
+        task.pending.discard(node)
+        task.ready[node] = versions
         self._changed = True
 
-    def failed(self, need: PrefetchTask, node: str, holds: Callable[[Demand, str], bool]) -> list[str]:
-        """Returns the cells that are now left with no node."""
-        need.pending.discard(node)
-        need.failed.add(node)
-        others = need.ready.keys() | need.pending
-        return [
-            cell for cell, demand in need.cells.items() if not any(holds(demand, name) for name in others)
-        ]
+    def on_failure(self, task: PrefetchTask, node: str, fits: Callable[[Demand, str], bool]) -> list[str]:
+        """Record the failure, and return the cells that no other node can take."""
+        task.pending.discard(node)
+        task.failed.add(node)
+        others = task.ready.keys() | task.pending
+        return [key for key, demand in task.cells.items() if not any(fits(demand, name) for name in others)]
 
-    def node_changed(self, name: str) -> None:
-        """It joined or was lost. Either way it has nothing."""
+    def reset_node(self, name: str) -> None:
+        """Forget a node's environments and downloads when it joins or leaves."""
         self._changed = True
-        for need in self._needs.values():
-            need.ready.pop(name, None)
-            need.pending.discard(name)
-            need.failed.discard(name)
+        for task in self._tasks.values():
+            task.ready.pop(name, None)
+            task.pending.discard(name)
+            task.failed.discard(name)
 
-    def _need(
-        self, tag: str, task: Literal["environment", "download"], config: Config, after: PrefetchTask | None
+    def _task(
+        self, tag: str, kind: _Kind, config: CellConfig, environment: PrefetchTask | None
     ) -> PrefetchTask:
-        return self._needs.get(tag) or self._needs.setdefault(tag, PrefetchTask(tag, task, config, after))
+        if tag not in self._tasks:
+            self._tasks[tag] = PrefetchTask(tag, kind, config, environment)
+        return self._tasks[tag]

@@ -1,4 +1,4 @@
-"""Puts back the secrets that a run's folder holds only as masks."""
+"""Restores the secrets that a run's folder holds only as placeholders."""
 
 import contextlib
 import dataclasses
@@ -18,45 +18,47 @@ _T = TypeVar("_T", Cell, Rule)
 
 
 class SecretRestorer:
-    """An override gives a secret first, then the suite as it is now, then the environment."""
+    """Finds each secret in the overrides, else in the current suite, else in the environment."""
 
     def __init__(self, run: Run) -> None:
-        self.environ = dict(os.environ)
+        self.environ = dict(os.environ)  # The environment to run with.
         self._names = run.started.secrets
-        self._masks = placeholder_pattern(self._names)
+        self._placeholders = placeholder_pattern(self._names)
         self._given: set[str] = set()
         self._missing: dict[str, None] = {}
 
-    def take(self, overrides: Sequence[str]) -> list[str]:
-        """Returns those that give no secret. The others go into the environment, for nodes to mask."""
-        rest = []
+    def take_overrides(self, overrides: Sequence[str]) -> list[str]:
+        """Move the secrets among the overrides to `environ`, where nodes find them, and return the rest."""
+        remaining = []
         for override in overrides:
             key, _, value = override.lstrip("+").partition("=")
             names = [name for name in self._names if key in (name, env_var_name(name))]
             if not names:
-                rest.append(override)
+                remaining.append(override)
             elif "${" not in value:
                 quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
                 self.environ[env_var_name(names[0])] = value[1:-1] if quoted else value
                 self._given.add(names[0])
-        return rest
+        return remaining
 
     def fill(self, text: str) -> str:
-        """From the environment. A mask that has no value there stays, until `require_all`."""
-        return self._masks.sub(self._value, text)
+        """Replace placeholders from `environ`. Those with no value stay, and `require_all` reports them."""
+        return self._placeholders.sub(self._lookup, text)
 
-    def cells(self, stored: Sequence[Cell], read_suites: Callable[[], Matrix]) -> tuple[Cell, ...]:
-        # What the arguments lacked matters only if a cell lacks it too.
+    def restore_cells(self, stored: Sequence[Cell], read_suites: Callable[[], Matrix]) -> tuple[Cell, ...]:
+        """Return the stored cells with their secrets. The suites are read only if one has a placeholder."""
+        # A secret that is missing from the arguments matters only if a cell needs it too.
         self._missing.clear()
-        if not (self._names and any(self._masks.search(repr(c)) for c in stored)):
+        if not (self._names and any(self._placeholders.search(repr(cell)) for cell in stored)):
             return tuple(stored)
         fresh: dict[str, Cell] = {}
-        # The suite may be gone or broken by now, and the environment may do without it.
+        # The suite may be missing or invalid by now. The environment may still have the secrets.
         with contextlib.suppress(ConfigError):
             fresh = {cell.key: cell for cell in read_suites().cells}
         return tuple(self._restore_cell(cell, fresh.get(cell.key, cell)) for cell in stored)
 
     def require_all(self, where: str) -> None:
+        """Raise ConfigError if a secret could not be restored."""
         if self._missing:
             variables = [env_var_name(name) for name in self._missing]
             raise ConfigError(
@@ -75,29 +77,32 @@ class SecretRestorer:
         return self._restore_fields(cell, fresh, "config", "patches", "axes", "groups")
 
     def _restore_fields(self, stored: _T, fresh: _T, *names: str) -> _T:
-        fields = {name: self._restored(getattr(stored, name), getattr(fresh, name)) for name in names}
+        fields = {name: self._restore(getattr(stored, name), getattr(fresh, name)) for name in names}
         return dataclasses.replace(stored, **fields)
 
-    def _restored(self, stored: Any, fresh: Any) -> Any:
+    def _restore(self, stored: Any, fresh: Any) -> Any:
+        """Restore a nested value. The suite's text is used where it differs only in the placeholders."""
         if isinstance(stored, Mapping):
             others = fresh if isinstance(fresh, Mapping) else {}
-            return {key: self._restored(part, others.get(key)) for key, part in stored.items()}
+            return {key: self._restore(part, others.get(key)) for key, part in stored.items()}
         if isinstance(stored, list | tuple):
             items = dict(enumerate(fresh)) if isinstance(fresh, list | tuple) else {}
-            return type(stored)(self._restored(part, items.get(index)) for index, part in enumerate(stored))
-        if not (isinstance(stored, str) and self._masks.search(stored)):
+            return type(stored)(self._restore(part, items.get(index)) for index, part in enumerate(stored))
+        if not (isinstance(stored, str) and self._placeholders.search(stored)):
             return stored
-        parts = self._masks.split(stored)
-        shape = ".+".join(map(re.escape, parts[::2]))
+        parts = self._placeholders.split(stored)
+        pattern = ".+".join(map(re.escape, parts[::2]))
         usable = (
-            isinstance(fresh, str) and not self._masks.search(fresh) and self._given.isdisjoint(parts[1::2])
+            isinstance(fresh, str)
+            and not self._placeholders.search(fresh)
+            and self._given.isdisjoint(parts[1::2])
         )
-        return fresh if usable and re.fullmatch(shape, fresh, re.DOTALL) else self.fill(stored)
+        return fresh if usable and re.fullmatch(pattern, fresh, re.DOTALL) else self.fill(stored)
 
-    def _value(self, mask: re.Match[str]) -> str:
-        name = mask[1]
+    def _lookup(self, match: re.Match[str]) -> str:
+        name = match[1]
         # A password in a URL has no variable of its own.
         value = self.environ.get(env_var_name(name)) or (":" in name and find_secrets(self.environ).get(name))
         if not value:
             self._missing[name] = None
-        return value or mask[0]
+        return value or match[0]

@@ -1,4 +1,4 @@
-"""Going on from an earlier run."""
+"""Resumes an earlier run, or selects its cells to run them again."""
 
 import dataclasses
 import sys
@@ -24,11 +24,11 @@ from matrixrun.storage.history.store import history_path, load_history
 from matrixrun.storage.journal import read_run
 from matrixrun.storage.run_folder import open_folder
 
-_CONFIG_DIR = "--config-dir="
+_CONFIG_DIR_FLAG = "--config-dir="
 
 
 def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> FinishedRun:
-    """From the configs that the run stored. Limits that may have cut it short hold only if given again."""
+    """Run the unfinished cells from their stored configs. `budget` and `max_failures` must be given again."""
     with open_folder(path) as folder:
         run = read_run(folder)
         if len(run.records) < run.started.cells:
@@ -39,40 +39,36 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
             raise ConfigError(str(path), f"{run.cut_short}", "run that shard, and merge them all again")
         restorer = SecretRestorer(run)
         unlimited = dataclasses.replace(run.started.settings, budget=None, max_failures=None)
-        settings = change_settings(unlimited, restorer.take(overrides), ("budget", "max_failures", "cluster"))
-        selection = _selection_of(run, (), restorer)
-        stored = [record.cell for record in run.records.values() if not record.finished]
-        left = restorer.cells(
-            stored,
-            lambda: expand(
-                dataclasses.replace(selection.loaded, environ=restorer.environ), settings.device or "cpu"
-            ),
+        settings = change_settings(
+            unlimited, restorer.take_overrides(overrides), ("budget", "max_failures", "cluster")
         )
+        request = _stored_request(run, (), restorer)
+
+        def read_suites() -> Matrix:
+            loaded = dataclasses.replace(request.loaded, environ=restorer.environ)
+            return expand(loaded, settings.device or "cpu")
+
+        unfinished = [record.cell for record in run.records.values() if not record.finished]
+        cells = restorer.restore_cells(unfinished, read_suites)
         restorer.require_all(str(path))
-        with ClusterSession(settings, selection.cwd, selection.conf_dirs, restorer.environ) as venue:
-            history = load_history(history_path(settings, selection.cwd))
+        with ClusterSession(settings, request.cwd, request.conf_dirs, restorer.environ) as session:
+            history = load_history(history_path(settings, request.cwd))
             plan = make_plan(
-                Matrix(run.started.suites, left), settings, venue.nodes, history, restorer.environ
+                Matrix(run.started.suites, cells), settings, session.nodes, history, restorer.environ
             )
-            # Skipping them here would turn a run that was cut short green.
+            # Skipping an unfit cell here would turn a run that was cut short green.
             if unfit := next((skip for skip in plan.skips.values() if skip.rule is None), None):
                 raise ConfigError(
                     str(path), f"{unfit.cell} does not fit here: {unfit.reason}", "resume it where it fits"
                 )
-            venue.prepare(plan)
-            return execute_plan(
-                run,
-                Secrets((), left, restorer.environ),
-                [RunResumed(time=time.time(), nodes=venue.nodes)],
-                plan,
-                venue,
-                folder,
-                stream,
-            )
+            session.prepare(plan)
+            secrets = Secrets(cells=cells, environ=restorer.environ)
+            resumed = RunResumed(time=time.time(), nodes=session.nodes)
+            return execute_plan(run, secrets, [resumed], plan, session, folder, stream)
 
 
 def select_red_cells(path: str | Path, overrides: Sequence[str]) -> RunRequest | None:
-    """From the suites as they are now, since a rerun mostly follows a fix."""
+    """Select a run's red cells from the current suites, since a rerun usually follows a fix."""
     with open_folder(path) as folder:
         run = read_run(folder)
     red = [key for key, record in run.records.items() if run.judgement(record).red]
@@ -82,33 +78,39 @@ def select_red_cells(path: str | Path, overrides: Sequence[str]) -> RunRequest |
 
 
 def request_from_run(run: Run, overrides: Sequence[str], where: str) -> RunRequest:
-    """With the secrets that the run's arguments held."""
+    """Rebuild a run's request, with the secrets in its arguments restored."""
     restorer = SecretRestorer(run)
-    selection = _selection_of(run, overrides, restorer)
+    request = _stored_request(run, overrides, restorer)
     restorer.require_all(where)
-    return selection
+    return request
 
 
-def _selection_of(run: Run, overrides: Sequence[str], restorer: SecretRestorer) -> RunRequest:
-    """What was asked for in this run, with these overrides on top."""
+def _stored_request(run: Run, overrides: Sequence[str], restorer: SecretRestorer) -> RunRequest:
+    """Rebuild a run's request, in its working folder, with these overrides on top."""
     arguments = run.started.arguments
-    own = [each for each in arguments if not each.startswith("-")]
-    replaced = {override_key(each) for each in overrides}
-    later = [_from_here(each) for each in overrides]
+    stored = [argument for argument in arguments if not argument.startswith("-")]
+    replaced = {override_key(argument) for argument in overrides}
+    given = [_with_absolute_reports_dir(argument) for argument in overrides]
     # A run's folder may have been moved to another machine, with its project.
-    home = Path(run.started.folder) if Path(run.started.folder).is_dir() else Path.cwd()
-    if not home.samefile("."):
-        print(f"Working in {printable(str(home))}, as that run did.", file=sys.stderr)
+    cwd = Path(run.started.folder) if Path(run.started.folder).is_dir() else Path.cwd()
+    if not cwd.samefile("."):
+        print(f"Working in {printable(str(cwd))}, as that run did.", file=sys.stderr)
     return RunRequest(
-        overrides=[*(restorer.fill(each) for each in own if override_key(each) not in replaced), *later],
-        cwd=home,
+        overrides=[
+            *(restorer.fill(argument) for argument in stored if override_key(argument) not in replaced),
+            *given,
+        ],
+        cwd=cwd,
         multirun="-m" in arguments,
         config_dirs=[
-            Path(each.removeprefix(_CONFIG_DIR)) for each in arguments if each.startswith(_CONFIG_DIR)
+            Path(argument.removeprefix(_CONFIG_DIR_FLAG))
+            for argument in arguments
+            if argument.startswith(_CONFIG_DIR_FLAG)
         ],
     )
 
 
-def _from_here(override: str) -> str:
+def _with_absolute_reports_dir(override: str) -> str:
+    """Resolve `reports.dir` against the caller's folder, which may not be the run's."""
     key, _, value = override.partition("=")
     return f"{key}={Path(value).absolute()}" if key == "reports.dir" and value[:1] not in "'\"~" else override

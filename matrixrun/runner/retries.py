@@ -1,52 +1,53 @@
-"""Whether a failed attempt gets another, when, and why."""
+"""Decides whether a failed attempt is retried, after what delay, and with which fast paths."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tenacity
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt, fast_paths_dropped
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Config
+from matrixrun.core.config import CellConfig, RetryConfig
+from matrixrun.core.plural import plural
+from matrixrun.core.rule import Action, Rule
 from matrixrun.diagnose.signature import signature
 from matrixrun.results.rule_status import RuleStatus, active_rules, recorded_match
 
 NODE_LOST, SUPERVISOR_LOST = "NodeLost", "SupervisorLost"
 MAX_DISPLACEMENTS = 3
-_LONGEST_BACKOFF = 60.0
-_VAIN_RETRIES_TO_GIVE_UP = 5
+_MAX_BACKOFF_SECONDS = 60.0
+_CIRCUIT_BREAKER_THRESHOLD = 5
 _NOT_DUE_TO_CACHE = ("oom", "network", "port", "access")
 _TIMEOUT = re.compile(r"time(d)? ?out", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Decision:
+class RetryDecision:
     again: bool
     reason: str
     delay: float = 0.0
 
 
 @dataclass(frozen=True)
-class Start:
+class StartOptions:
     """The fast paths that an attempt must do without, to find out whether they caused a failure."""
 
     empty_cache: bool = False
     cold: bool = False
 
 
-def next_start(attempts: Sequence[Attempt], config: Config) -> Start:
+def next_start(attempts: Sequence[Attempt], config: CellConfig) -> StartOptions:
     """Return how to start the attempt that follows these, which are those of one round.
 
     The compile cache is ruled out first and the warm start next, so that a pass says which was at fault.
     The last attempt that is allowed rules out both.
     """
     counted = [attempt for attempt in attempts if attempt.counts]
-    is_last = len(counted) + 1 >= config["retry"]["attempts"]
-    return Start(
+    is_last = len(counted) + 1 >= config.retry.attempts
+    return StartOptions(
         empty_cache=any(_may_be_due_to_cache(attempt, config) for attempt in counted),
         cold=any(
             attempt.warm
@@ -57,95 +58,105 @@ def next_start(attempts: Sequence[Attempt], config: Config) -> Start:
     )
 
 
-def _failed_to_start(attempt: Attempt, config: Config) -> bool:
-    traits = driver_traits(config["driver"])
-    own_fault = attempt.ending != "error" or _is(attempt, SUPERVISOR_LOST)
+def _failed_to_start(attempt: Attempt, config: CellConfig) -> bool:
+    traits = driver_traits(config.driver)
+    caused_by_cell = attempt.ending != "error" or _is_error(attempt, SUPERVISOR_LOST)
     return (
         traits.needs_model
         and attempt.cause is not None
         and attempt.phase in traits.warm_start_phases
-        and own_fault
+        and caused_by_cell
     )
 
 
-def _may_be_due_to_cache(attempt: Attempt, config: Config) -> bool:
-    cause, seeded = attempt.cause, attempt.seeded and config.get("compile_cache") == "seeded"
+def _may_be_due_to_cache(attempt: Attempt, config: CellConfig) -> bool:
+    # A config that was stored before the key existed does not get its default, "seeded".
+    cause, seeded = attempt.cause, attempt.seeded and config.raw.get("compile_cache") == "seeded"
     if not seeded or cause is None or attempt.ending == "error" or cause.kind in _NOT_DUE_TO_CACHE:
         return False
-    if not driver_traits(config["driver"]).needs_model:
+    if not driver_traits(config.driver).needs_model:
         return attempt.ending == "failed"
     # An engine reads its cache while it loads. To retry its later failures would let races pass as flaky.
     return attempt.phase in ("start", "load") or cause.kind == "compile"
 
 
 def needs_gpu_alone(attempts: Sequence[Attempt]) -> bool:
-    return any(a.counts and a.shared_gpu and a.cause and a.cause.kind == "oom" for a in attempts)
+    """Whether the cell has run out of memory on a shared GPU."""
+    causes = (attempt.cause for attempt in attempts if attempt.counts and attempt.shared_gpu)
+    return any(cause and cause.kind == "oom" for cause in causes)
 
 
 class RetryPolicy:
-    """Remembers how the run's other cells fared, to stop retrying what retries do not mend."""
+    """Decides retries for a whole run. It stops retrying an error that most cells have and no retry fixed."""
 
     def __init__(self) -> None:
-        self._fault_of: dict[str, str | None] = {}
-        self._failing: Counter[str | None] = Counter()
+        self._last_signature: dict[str, str | None] = {}  # By cell. None after a pass.
+        self._failing: Counter[str | None] = Counter()  # Cells, by their last signature.
         self._failed_retries: Counter[str] = Counter()
         self._recovered: set[str] = set()
 
-    def note(self, cell: str, attempt: Attempt) -> None:
-        fault = signature(attempt.cause) if attempt.cause else None
-        if cell in self._fault_of:
-            before = self._fault_of[cell]
+    def record(self, cell: str, attempt: Attempt) -> None:
+        """Update the circuit breaker's counts with an attempt."""
+        current = signature(attempt.cause) if attempt.cause else None
+        if cell in self._last_signature:
+            before = self._last_signature[cell]
             self._failing[before] -= 1
-            if before and before == fault:
+            if before and before == current:
                 self._failed_retries[before] += 1
-            elif before and not fault:
+            elif before and not current:
                 self._recovered.add(before)
-        self._fault_of[cell] = fault
-        self._failing[fault] += 1
+        self._last_signature[cell] = current
+        self._failing[current] += 1
 
-    def decide(self, attempts: Sequence[Attempt], config: Config, rules: list[RuleStatus]) -> Decision:
-        """`attempts` are those of one round. The last of them failed."""
+    def decide(
+        self, attempts: Sequence[Attempt], config: CellConfig, rules: list[RuleStatus]
+    ) -> RetryDecision:
+        """Decide what follows the attempts of one round, of which the last failed."""
         last, counted = attempts[-1], [attempt for attempt in attempts if attempt.counts]
         assert last.cause is not None
         if last.ending == "displaced":
-            return Decision(True, "its GPU was filled by someone else; this spends no retry")
-        if last.ending != "error" and (
-            rule := next((r for r in active_rules(rules, "xfail") if recorded_match(r, last)), None)
-        ):
-            return Decision(False, f"rule {rule.name} expects this failure")
-        flaky = next((rule for rule in active_rules(rules, "flaky") if recorded_match(rule, last)), None)
+            return RetryDecision(True, "its GPU was filled by someone else; this spends no retry")
+        if last.ending != "error" and (rule := _matching_rule(rules, "xfail", last)):
+            return RetryDecision(False, f"rule {rule.name} expects this failure")
+        flaky = _matching_rule(rules, "flaky", last)
         if not flaky and self._circuit_breaker_open(signature(last.cause)):
-            return Decision(False, "most of the run fails this way, and no retry has mended it")
-        again, why = (
-            (True, f"rule {flaky.name} calls this error flaky") if flaky else _by_kind(last, config["retry"])
+            return RetryDecision(False, "most of the run fails this way, and no retry has fixed it")
+        again, reason = (
+            (True, f"rule {flaky.name} calls this error flaky")
+            if flaky
+            else _retry_by_kind(last, config.retry)
         )
         start = next_start(counted, config)
         if dropped := fast_paths_dropped(
             last, warm=last.warm and not start.cold, seeded=last.seeded and not start.empty_cache
         ):
-            again, why = True, f"the next attempt starts {dropped}, to see whether that cures it"
+            again, reason = True, f"the next attempt starts {dropped}, to see whether that cures it"
         if not again:
-            return Decision(False, why)
+            return RetryDecision(False, reason)
         # A flaky rule would mean nothing if it were allowed one attempt.
-        most = max(config["retry"]["attempts"], 2 if flaky else 1)
-        return _by_count(len(counted), most, 0 if dropped else config["retry"]["backoff"] or 0, why)
+        limit = max(config.retry.attempts, 2 if flaky else 1)
+        return _retry_within_limit(len(counted), limit, 0 if dropped else config.retry.backoff or 0, reason)
 
-    def _circuit_breaker_open(self, fault: str) -> bool:
+    def _circuit_breaker_open(self, error: str) -> bool:
         widespread = (
-            2 * self._failing[fault] > len(self._fault_of)
-            and self._failing[fault] >= _VAIN_RETRIES_TO_GIVE_UP
+            2 * self._failing[error] > len(self._last_signature)
+            and self._failing[error] >= _CIRCUIT_BREAKER_THRESHOLD
         )
         return (
             widespread
-            and self._failed_retries[fault] >= _VAIN_RETRIES_TO_GIVE_UP
-            and fault not in self._recovered
+            and self._failed_retries[error] >= _CIRCUIT_BREAKER_THRESHOLD
+            and error not in self._recovered
         )
 
 
-def _by_kind(attempt: Attempt, retry: Mapping[str, Any]) -> tuple[bool, str]:
-    cause, kinds = attempt.cause, retry["kinds"]
+def _matching_rule(rules: list[RuleStatus], action: Action, attempt: Attempt) -> Rule | None:
+    return next((rule for rule in active_rules(rules, action) if recorded_match(rule, attempt)), None)
+
+
+def _retry_by_kind(attempt: Attempt, retry: RetryConfig) -> tuple[bool, str]:
+    cause, kinds = attempt.cause, retry.kinds
     assert cause is not None
-    if _is(attempt, NODE_LOST) or _is(attempt, SUPERVISOR_LOST):
+    if _is_error(attempt, NODE_LOST) or _is_error(attempt, SUPERVISOR_LOST):
         return True, "it was lost, through no fault of the cell"
     if kinds is not None:
         listed = "any" in kinds or cause.kind in kinds
@@ -153,10 +164,10 @@ def _by_kind(attempt: Attempt, retry: Mapping[str, Any]) -> tuple[bool, str]:
     if cause.kind == "oom":
         if attempt.shared_gpu:
             return True, "it ran out of memory on a shared GPU; the next attempt runs alone"
-        return False, "it ran out of memory with no neighbour to blame"
-    if reason := _transient_fault(cause):
-        return True, f"{reason} may not happen again"
-    return False, f"a second try does not mend kind {cause.kind}"
+        return False, "it ran out of memory with no other cell on its GPU"
+    if fault := _transient_fault(cause):
+        return True, f"{fault} may not happen again"
+    return False, f"a retry does not fix kind {cause.kind}"
 
 
 def _transient_fault(cause: Cause) -> str | None:
@@ -167,19 +178,19 @@ def _transient_fault(cause: Cause) -> str | None:
     return {"port": "a taken port", "network": "a network fault"}.get(cause.kind)
 
 
-def _by_count(spent: int, most: int, backoff: float, why: str) -> Decision:
-    """Tenacity's policy without its loop: the dispatcher does the waiting, so that no GPU is held for it."""
-    wait = tenacity.wait_exponential(multiplier=backoff, max=max(backoff, _LONGEST_BACKOFF))
+def _retry_within_limit(attempts_made: int, limit: int, backoff: float, reason: str) -> RetryDecision:
+    """Apply tenacity's stop and wait policies. The dispatcher does the waiting, so no GPU is held for it."""
+    wait = tenacity.wait_exponential(multiplier=backoff, max=max(backoff, _MAX_BACKOFF_SECONDS))
     # The jitter keeps cells that collided from colliding again.
     policy = tenacity.Retrying(
-        stop=tenacity.stop_after_attempt(most), wait=wait + tenacity.wait_random(0, backoff / 4)
+        stop=tenacity.stop_after_attempt(limit), wait=wait + tenacity.wait_random(0, backoff / 4)
     )
     state = tenacity.RetryCallState(policy, None, (), {})
-    state.attempt_number = spent
+    state.attempt_number = attempts_made
     if policy.stop(state):
-        return Decision(False, f"it has had its {most} attempt{'s' * (most > 1)} (retry.attempts)")
-    return Decision(True, why, round(policy.wait(state), 3))
+        return RetryDecision(False, f"it has had its {plural(limit, 'attempt')} (retry.attempts)")
+    return RetryDecision(True, reason, round(policy.wait(state), 3))
 
 
-def _is(attempt: Attempt, type: str) -> bool:
+def _is_error(attempt: Attempt, type: str) -> bool:
     return attempt.ending == "error" and attempt.cause is not None and attempt.cause.type == type

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from matrixrun.core.events import Stop
 
-_STOPS: dict[int, Stop] = {
+_STOP_BY_SIGNAL: dict[int, Stop] = {
     signal.SIGINT: "interrupted",
     signal.SIGTERM: "terminated",
     signal.SIGHUP: "terminated",
@@ -16,15 +16,22 @@ _STOPS: dict[int, Stop] = {
 
 @contextlib.contextmanager
 def caught_signals() -> Iterator[list[Stop]]:
-    """Yields a list that grows by one with each signal."""
-    heard: list[Stop] = []
+    """Catch the stop signals, and yield a list to which each one is appended."""
+    received: list[Stop] = []
     # Under nohup the run is meant to outlive its terminal.
-    numbers = [n for n in _STOPS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    numbers = [
+        number
+        for number in _STOP_BY_SIGNAL
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    ]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
-    before = {n: signal.signal(n, lambda number, _: heard.append(_STOPS[number])) for n in numbers}
+    previous = {
+        number: signal.signal(number, lambda caught, _: received.append(_STOP_BY_SIGNAL[caught]))
+        for number in numbers
+    }
     try:
-        yield heard
+        yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,35 +1,38 @@
-"""The name under which a config is remembered."""
+"""Computes the key under which the history stores a cell. Stored histories depend on every detail of it."""
 
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from matrixrun.core.cell import Cell, Config, assign
+from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
+from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.core.secrets import find_secrets, placeholder
 from matrixrun.storage.history.records import CellHistory
 
-# These say how patient a run is with a cell, not what the cell does.
-_IGNORED = frozenset({"timeout", "retry", "estimate"})
-_spell = json.JSONEncoder(sort_keys=True).encode
-
-
-class _Section(NamedTuple):
-    value: Any  # Kept, or its id could be given to another.
-    text: str
+# These keys affect how a cell is scheduled and retried, and not what it does.
+_IGNORED_KEYS = frozenset({"timeout", "retry", "estimate"})
+_to_json = json.JSONEncoder(sort_keys=True).encode
 
 
 class Fingerprints:
-    """Cells share most sections of their configs, so each section is read once."""
+    """Hashes cells' configs. `unmasked` has the real cells, by key, of a run whose own are masked."""
 
     def __init__(
         self, environ: Mapping[str, str] = os.environ, unmasked: Mapping[str, Cell] | None = None
     ) -> None:
-        self._surroundings = find_secrets(environ)
+        secrets = find_secrets(environ)
         self._unmasked = unmasked or {}
-        self._read: dict[tuple[str, int], _Section] = {}
-        self._stated_models: dict[tuple[int, tuple[str, ...]], tuple[Any, Any]] = {}
+        # Cells share most sections of their configs, so each section is processed once.
+        self._serializer = functools.cache(
+            lambda key: IdentityCache(functools.partial(_serialize, secrets, key))
+        )
+        self._model_filter = functools.cache(
+            lambda inferred: IdentityCache(functools.partial(_stated_model, inferred))
+        )
 
     def of(self, cell: Cell) -> str:
         """Return the cell's key in the history.
@@ -37,45 +40,49 @@ class Fingerprints:
         It does not depend on timeouts, the retry policy, the estimate, the values of secrets, or what was
         read from the model's files. It depends on `compile_cache` only where that is an axis.
         """
-        return self._hash(self._stated(cell))
+        return self._hash(self._stated_config(cell))
 
     def find(self, cell: Cell, known: Mapping[str, CellHistory]) -> CellHistory | None:
         """Return the cell's history. A cell that is new to `auto` inherits that of its whole-GPU form."""
-        config = self._stated(cell)
+        config = self._stated_config(cell)
         found = known.get(self._hash(config))
-        if found is None and config["resources"]["gpu_memory"] == "auto":
-            return known.get(self._hash(assign(config, "resources.gpu_memory", None)))
+        if found is None and config.resources.gpu_memory == "auto":
+            return known.get(self._hash(config.with_value("resources.gpu_memory", None)))
         return found
 
-    def _stated(self, cell: Cell) -> Config:
+    def _stated_config(self, cell: Cell) -> CellConfig:
         cell = self._unmasked.get(cell.key, cell)
-        config, model = dict(cell.config), cell.config["model"]
+        stated, model = dict(cell.config), CellConfig(cell.config).model.raw
         if "compile_cache" not in cell.axes:
-            config.pop("compile_cache", None)
+            stated.pop("compile_cache", None)
         if cell.inferred or "shape" in model:
-            if (key := (id(model), cell.inferred)) not in self._stated_models:
-                stated = {k: None if f"model.{k}" in cell.inferred else v for k, v in model.items()}
-                stated.pop("shape", None)
-                self._stated_models[key] = (model, stated)
-            config["model"] = self._stated_models[key][1]
-        return config
+            stated["model"] = self._model_filter(cell.inferred)(model)
+        return CellConfig(stated)
 
-    def _hash(self, config: Config) -> str:
-        texts = sorted([section.text for section in self._sections(config)])
+    def _hash(self, config: CellConfig) -> str:
+        texts = sorted([self._serializer(key)(value) for key, value in config.raw.items()])
         return hashlib.sha256("".join(texts).encode()).hexdigest()[:20]
 
-    def _sections(self, config: Config) -> list[_Section]:
-        read = self._read
-        return [read.get((name, id(value))) or self._add(name, value) for name, value in config.items()]
 
-    def _add(self, name: str, value: Any) -> _Section:
-        secrets = find_secrets(part := {name: value})
-        text = "" if name in _IGNORED else _spell(_without_secrets(part, self._surroundings | secrets))
-        return self._read.setdefault((name, id(value)), _Section(value, text))
+def _stated_model(inferred: tuple[str, ...], model: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the model section without the values that were read from the model's files."""
+    return {
+        key: None if f"model.{key}" in inferred else value for key, value in model.items() if key != "shape"
+    }
+
+
+def _serialize(environment_secrets: Mapping[str, str], key: str, value: Any) -> str:
+    if key in _IGNORED_KEYS:
+        return ""
+    section = {key: value}
+    return _to_json(_without_secrets(section, {**environment_secrets, **find_secrets(section)}))
 
 
 def _without_secrets(value: Any, secrets: Mapping[str, str]) -> Any:
-    """Any JSON value, with the names of these secrets in place of their values."""
+    """Replace secrets with their names, in the input of the hash.
+
+    `Masker` is not used here, because it also replaces escaped spellings, which would change stored keys.
+    """
     if not secrets:
         return value
     if isinstance(value, dict):

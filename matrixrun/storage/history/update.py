@@ -8,6 +8,7 @@ from statistics import median
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
+from matrixrun.core.config import CellConfig
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.history.fingerprints import Fingerprints
@@ -21,27 +22,27 @@ _MAX_CHARACTERS = 300
 _GPU_STEP = 2**28
 _GPU_MARGIN = 1.2
 # An engine's CUDA context comes on top of the budget that it is given.
-_OVERSHOOT = 2**30
+_CUDA_CONTEXT_BYTES = 2**30
 
 
 def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints | None = None) -> History:
-    """What the history holds of this run already is replaced, so a resumed run counts once."""
+    """Return the history with this masked run added. A resumed run replaces its earlier entries."""
     cells, fingerprints, time = dict(history.cells), fingerprints or Fingerprints(), run.started.time
     judged = [(record, run.judgement(record)) for record in run.records.values() if record.finished]
-    # Of cells with one config, a red one has the last word.
+    # Red cells are added last, so that they win over other cells with the same config.
     for record, judgement in sorted(judged, key=lambda pair: pair[1].red):
         if judgement.verdict == "skipped" or not record.attempts:
             continue
         cell = record.cell
-        key, known = fingerprints.of(cell), fingerprints.find(cell, cells)
-        others = [each for each in known.outcomes if each.time != time] if known else []
+        key, past = fingerprints.of(cell), fingerprints.find(cell, cells)
+        others = [outcome for outcome in past.outcomes if outcome.time != time] if past else []
         outcome = _outcome(time, name, record, judgement)
         cells[key] = CellHistory(
             suite=cell.suite,
             id=cell.id,
             axes=dict(cell.axes),
-            outcomes=tuple(sorted([*others, outcome], key=lambda each: each.time)),
-            gpu_budget=_gpu_budget(known.gpu_budget if known else None, record),
+            outcomes=tuple(sorted([*others, outcome], key=lambda result: result.time)),
+            gpu_budget=_gpu_budget(past.gpu_budget if past else None, record),
         )
     verdicts: dict[str, Counter[str]] = defaultdict(Counter)
     for record, judgement in judged:
@@ -51,31 +52,31 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
     for key, counts in verdicts.items():
         if key not in rules or rules[key].time <= time:
             rules[key] = PastRuleResult(time=time, run=name, verdicts=dict(counts))
-    return _bounded(cells, rules)
+    return _prune(cells, rules)
 
 
 def _outcome(time: float, name: str, record: CellRecord, judgement: Judgement) -> PastResult:
-    tried = [each for each in record.attempts if each.ending in ("passed", "failed", "timeout")]
-    passed = [each for each in tried if each.ending == "passed"]
+    completed = [attempt for attempt in record.attempts if attempt.ending in ("passed", "failed", "timeout")]
+    passed = [attempt for attempt in completed if attempt.ending == "passed"]
     return PastResult(
         time=time,
         run=name,
         verdict=judgement.verdict,
         red=judgement.red,
-        unsteady=0 < len(passed) < len(tried),
-        seconds=round(median(each.seconds for each in passed or tried), 3) if tried else None,
+        unsteady=0 < len(passed) < len(completed),
+        seconds=round(median(attempt.seconds for attempt in passed or completed), 3) if completed else None,
         peak_memory=_peak(passed, "peak_memory"),
         peak_gpu_memory=_peak(passed, "peak_gpu_memory"),
-        cause=judgement.cause and _brief(judgement.cause),
+        cause=judgement.cause and _shortened(judgement.cause),
         versions=dict((judgement.attempt or record.attempts[-1]).facts.versions or {}),
     )
 
 
 def _peak(attempts: Sequence[Attempt], metric: str) -> int | None:
-    return int(max((each.metrics.get(metric, 0) for each in attempts), default=0)) or None
+    return int(max((attempt.metrics.get(metric, 0) for attempt in attempts), default=0)) or None
 
 
-def _brief(cause: Cause) -> Cause:
+def _shortened(cause: Cause) -> Cause:
     type, message, code = (
         text and text[:_MAX_CHARACTERS] for text in (cause.type, cause.message, cause.code)
     )
@@ -83,34 +84,37 @@ def _brief(cause: Cause) -> Cause:
 
 
 def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
-    """Once measured it stands until it proves too small, since a cell may take what it is told it has."""
-    config = record.cell.config
-    if config["resources"]["gpu_memory"] != "auto" or record.traits.fills_gpu_budget:
+    """Return the budget for `auto`. It changes only when too small, since a cell may fill any budget."""
+    if CellConfig(record.cell.config).resources.gpu_memory != "auto" or record.traits.fills_gpu_budget:
         return None
-    peak = _peak([each for each in record.attempts if each.ending == "passed"], "peak_gpu_memory")
-    ran_out = any(each.counts and each.cause and each.cause.kind == "oom" for each in record.attempts)
+    peak = _peak([attempt for attempt in record.attempts if attempt.ending == "passed"], "peak_gpu_memory")
+    ran_out = any(
+        attempt.counts and attempt.cause and attempt.cause.kind == "oom" for attempt in record.attempts
+    )
     if peak is None:
         return None if ran_out else budget
-    if budget and not ran_out and peak <= budget + _OVERSHOOT:
+    if budget and not ran_out and peak <= budget + _CUDA_CONTEXT_BYTES:
         return budget
     return max(budget or 0, math.ceil(peak * _GPU_MARGIN / _GPU_STEP) * _GPU_STEP)
 
 
-def _bounded(cells: Mapping[str, CellHistory], rules: Mapping[str, PastRuleResult]) -> History:
-    """What has not run for longest goes first. The more cells, the fewer runs of each."""
+def _prune(cells: Mapping[str, CellHistory], rules: Mapping[str, PastRuleResult]) -> History:
+    """Drop the cells and rules that ran least recently. With more cells, fewer runs of attempt are kept."""
     kept = sorted(cells.items(), key=lambda item: (item[1].outcomes[-1].time, item[1].outcomes[-1].red))
     kept = kept[-MAX_CELLS:]
-    most = min(MAX_PER_CELL, MAX_OUTCOMES // max(len(kept), 1))
+    limit = min(MAX_PER_CELL, MAX_OUTCOMES // max(len(kept), 1))
     return History(
-        cells={key: _trimmed(cell, most) for key, cell in kept},
+        cells={key: _trim(cell, limit) for key, cell in kept},
         rules=dict(sorted(rules.items(), key=lambda item: item[1].time)[-MAX_RULES:]),
     )
 
 
-def _trimmed(cell: CellHistory, most: int) -> CellHistory:
-    """A cell that stays red keeps the run in which it turned, and the one before."""
-    outcomes, turn = cell.outcomes, cell.red_streak_start
-    if len(outcomes) <= most:
+def _trim(cell: CellHistory, limit: int) -> CellHistory:
+    """Keep the latest runs. A cell that stays red also keeps its first red run, and the one before it."""
+    outcomes, streak_start = cell.outcomes, cell.red_streak_start
+    if len(outcomes) <= limit:
         return cell
-    pinned = outcomes[max(turn - 1, 0) : turn + 1] if turn <= len(outcomes) - most else ()
-    return dataclasses.replace(cell, outcomes=pinned + outcomes[len(pinned) - most :])
+    pinned = (
+        outcomes[max(streak_start - 1, 0) : streak_start + 1] if streak_start <= len(outcomes) - limit else ()
+    )
+    return dataclasses.replace(cell, outcomes=pinned + outcomes[len(pinned) - limit :])
