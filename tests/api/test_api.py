@@ -37,7 +37,7 @@ thread.start()
 thread.join()
 assert state() == before and own.poll() is None and "failed" in progress.getvalue()
 own.communicate()
-print(json.dumps([dataclasses.asdict(each) for each in results], default=str))
+print(json.dumps([dataclasses.asdict(result) for result in results], default=str))
 """
 
 
@@ -130,7 +130,7 @@ def test_two_runs_in_one_process_leave_it_as_it_was(project):
     assert "bad 1" in (project.path / failed["log"]).read_text()
     assert (green["exit_code"], [cell["id"] for cell in green["cells"]]) == (0, ["vars.code=0"])
     assert {path.parent for path in project.path.glob("work/reports/[0-9]*/junit.xml")} == {
-        project.path / each["folder"] for each in (both, green)
+        project.path / result["folder"] for result in (both, green)
     }
     assert project.processes() == []
 

@@ -33,7 +33,7 @@ def test_a_secret_is_known_by_its_name(name):
 @pytest.mark.parametrize(
     "name", ["PATH", "TOKENIZERS_PARALLELISM", "tokenizer", "eos_token", "HF_TOKEN_PATH", "stop_token_ids"]
 )
-def test_the_tokens_of_a_model_and_the_place_of_a_secret_are_none(name):
+def test_a_models_tokens_and_the_path_of_a_secret_are_not_secrets(name):
     assert find_secrets({name: VALUE}) == {}
 
 
@@ -68,7 +68,7 @@ def test_a_key_of_several_lines_is_masked_behind_a_prefix_too():
 
 @seeded
 @given(st.lists(st.sampled_from([b"abc", b"ab", b"cab", b"password", b"pass", b"word", b"x"]), max_size=12))
-def test_a_stream_is_masked_alike_wherever_it_is_cut(chunks):
+def test_a_stream_is_masked_the_same_wherever_it_is_split(chunks):
     secrets = {"password": "abcabc", "longer": "abcabcab", "other": "password"}
     streamed = mask_stream(secrets, chunks)
     assert streamed == mask_stream(secrets, [b"".join(chunks)]) and b"abcabc" not in streamed
@@ -89,7 +89,7 @@ def test_kept_files_are_masked_and_still_load_and_no_other_file_changes(tmp_path
     assert mask_files(str(out), {"PIN": "123456"}) == []
     assert (own.read_text(), (out / "hard").read_text()) == ("123456", "***PIN***")
     assert pickle.loads((out / "deep/state").read_bytes()) == {"key": "******"}
-    assert [vars(each) for each in outputs.read(out)] == [{**vars(answer), "text": 'say "***PIN***"'}]
+    assert [vars(stored) for stored in outputs.read(out)] == [{**vars(answer), "text": 'say "***PIN***"'}]
 
 
 def test_a_file_that_cannot_be_masked_is_not_kept(tmp_path, file_size_limit):

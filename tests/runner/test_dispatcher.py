@@ -1,4 +1,4 @@
-"""Decisions that take many cells, much time or exact timing to bring about."""
+"""Tests of the dispatcher on a simulated cluster, for cases that need many cells or exact timing."""
 
 import builders
 import pytest
@@ -19,10 +19,11 @@ def fails(cause=PORT, seconds=1, **fields):
     return seconds, {"ending": "failed", "cause": cause, **fields}
 
 
-def run_of(planned, outcome, nodes=None, prepared=lambda order, node: (1, {}), **options):
+def simulate(planned, outcome, nodes=None, prefetch_outcome=lambda request, node: (1, {}), **options):
     nodes = nodes or [builders.node(gpus=2)]
     cluster = SimulatedCluster(
-        nodes, lambda order, node: (outcome if order.task == "attempt" else prepared)(order, node)
+        nodes,
+        lambda request, node: (outcome if request.task == "attempt" else prefetch_outcome)(request, node),
     )
     return dispatch(planned, nodes, cluster, **options), cluster
 
@@ -36,7 +37,7 @@ def attempts(run):
 
 
 def test_backoff_doubles():
-    run, _ = run_of(cells(**{"retry.attempts": 4, "retry.backoff": 8}), lambda order, node: fails())
+    run, _ = simulate(cells(**{"retry.attempts": 4, "retry.backoff": 8}), lambda request, node: fails())
     (tries,) = attempts(run)
     waits = [later.start - earlier.end for earlier, later in zip(tries, tries[1:], strict=False)]  # noqa: RUF007
     assert [wait // 4 * 4 for wait in waits] == [8, 16, 32]
@@ -51,8 +52,8 @@ def test_backoff_doubles():
         ("ValueError", "max_model_len is too large", "config", 1),
     ],
 )
-def test_only_what_a_second_try_can_mend_is_retried(type, message, kind, count):
-    run, _ = run_of(cells(), lambda order, node: fails(builders.cause(message, type=type, kind=kind)))
+def test_only_transient_failures_are_retried(type, message, kind, count):
+    run, _ = simulate(cells(), lambda request, node: fails(builders.cause(message, type=type, kind=kind)))
     assert len(attempts(run)[0]) == count
 
 
@@ -62,55 +63,65 @@ def test_retries_stop_when_most_of_the_run_fails_the_same_way():
     def listener(event):
         reasons.extend([event.reason] if isinstance(event, events.RetryDecided) else [])
 
-    run, _ = run_of(cells(100, **{"retry.backoff": 0}), lambda order, node: fails(), listener=listener)
+    run, _ = simulate(cells(100, **{"retry.backoff": 0}), lambda request, node: fails(), listener=listener)
     assert set(verdicts(run)) == {"failed"}
     assert sum(map(len, attempts(run))) < 120 and "most of the run fails this way" in reasons[-1]
 
 
-def test_retries_go_on_while_they_mend():
-    run, _ = run_of(cells(100), lambda order, node: fails() if order.number == 1 else (1, {}))
+def test_retries_continue_while_they_succeed():
+    run, _ = simulate(cells(100), lambda request, node: fails() if request.number == 1 else (1, {}))
     assert set(verdicts(run)) == {"flaky"}
 
 
 def test_repeat_adds_attempts_and_one_failure_is_not_forgotten():
     assertion = builders.cause(type="AssertionError", kind="assertion")
-    run, _ = run_of(cells(), lambda order, node: fails(assertion) if order.number == 2 else (1, {}), repeat=4)
+    run, _ = simulate(
+        cells(), lambda request, node: fails(assertion) if request.number == 2 else (1, {}), repeat=4
+    )
     assert [attempt.round for attempt in attempts(run)[0]] == [1, 2, 3, 4]
     assert verdicts(run) == ["failed"]
 
 
 @pytest.mark.parametrize(("phase", "warm"), [("load", [True, False]), ("run", [True])])
 def test_only_a_warm_engine_that_fails_to_start_gets_one_cold_attempt(phase, warm):
-    run, _ = run_of(cells(**MODEL), lambda order, node: fails(builders.cause(), phase=phase))
+    run, _ = simulate(cells(**MODEL), lambda request, node: fails(builders.cause(), phase=phase))
     assert ([attempt.warm for attempt in attempts(run)[0]], verdicts(run)) == (warm, ["failed"])
 
 
 def test_a_lost_nodes_late_result_is_ignored():
     nodes = [builders.node("slow", gpus=1), builders.node("other", gpus=1)]
 
-    def outcome(order, node):
-        if order.task != "attempt":
+    def outcome(request, node):
+        if request.task != "attempt":
             return (1 if node == "slow" else 2), {}
         return (10, {}) if node == "slow" else fails(builders.cause(), seconds=20)
 
     cluster = SimulatedCluster(nodes, outcome)
     cluster.later(5, NodeLost("slow", "it left the cluster"))
     run = dispatch(cells(), nodes, cluster)
-    assert [(each.node, each.ending) for each in attempts(run)[0]] == [("slow", "error"), ("other", "failed")]
+    assert [(attempt.node, attempt.ending) for attempt in attempts(run)[0]] == [
+        ("slow", "error"),
+        ("other", "failed"),
+    ]
 
 
 def test_a_model_is_fetched_once_ahead_and_an_outage_is_an_error():
     outage = builders.cause("503 Service Unavailable", type="HfHubHTTPError", kind="network")
 
-    def prepared(order, node):
-        return fails(outage) if order.task == "download" else (1, {})
+    def prefetch_outcome(request, node):
+        return fails(outage) if request.task == "download" else (1, {})
 
-    run, cluster = run_of(cells(5, **MODEL, **{"retry.attempts": 1}), None, prepared=prepared)
+    run, cluster = simulate(
+        cells(5, **MODEL, **{"retry.attempts": 1}), None, prefetch_outcome=prefetch_outcome
+    )
     assert verdicts(run) == ["error"] * 5
-    assert [(order.task, order.gpus) for order in cluster.orders] == [("environment", ()), ("download", ())]
+    assert [(request.task, request.gpus) for request in cluster.orders] == [
+        ("environment", ()),
+        ("download", ()),
+    ]
 
 
-def test_a_cell_is_displaced_only_so_often():
+def test_displacements_are_limited():
     oom = builders.cause("CUDA out of memory", kind="oom")
-    run, _ = run_of(cells(), lambda order, node: fails(oom, foreign=0.9))
+    run, _ = simulate(cells(), lambda request, node: fails(oom, foreign=0.9))
     assert [attempt.ending for attempt in attempts(run)[0]] == ["displaced"] * 3 + ["failed"]

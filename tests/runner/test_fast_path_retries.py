@@ -10,7 +10,9 @@ MODEL = {"driver": "vllm", "model.id": "org/model", "device": "cuda", "compile_c
 def run_cell(outcome, **config):
     nodes = [builders.node(gpus=1)]
     cluster = SimulatedCluster(
-        nodes, lambda order, node: (1, outcome(order) if order.task == "attempt" else {}), has_cache=True
+        nodes,
+        lambda request, node: (1, outcome(request) if request.task == "attempt" else {}),
+        has_cache=True,
     )
     run = dispatch([builders.cell(set={**MODEL, **config})], nodes, cluster)
     (record,) = run.records.values()
@@ -31,17 +33,17 @@ def failure(message="it broke", phase="load", kind="bug"):
     ],
 )
 def test_the_cache_and_then_the_warm_start_are_ruled_out_within_retry_attempts(attempts, starts):
-    assert run_cell(lambda order: failure(), **{"retry.attempts": attempts})[0] == starts
+    assert run_cell(lambda request: failure(), **{"retry.attempts": attempts})[0] == starts
 
 
 @pytest.mark.parametrize(("kind", "count"), [("bug", 1), ("compile", 2)])
 def test_a_failure_after_loading_is_retried_only_if_it_is_the_compilers(kind, count):
-    assert len(run_cell(lambda order: failure(phase="run", kind=kind))[0]) == count
+    assert len(run_cell(lambda request: failure(phase="run", kind=kind))[0]) == count
 
 
 def test_a_failure_that_changes_without_the_cache_shows_both_causes():
     causes = {"seeded": "stale kernel", "rebuild": "no compiler"}
-    _, judgement = run_cell(lambda order: failure(causes[order.compile_cache]))
+    _, judgement = run_cell(lambda request: failure(causes[request.compile_cache]))
     assert judgement.red and "no compiler" in judgement.reason
     (note,) = judgement.notes
     assert "empty compile cache" in note and "stale kernel" in note
@@ -56,8 +58,10 @@ def test_on_a_shared_gpu_one_cell_of_each_config_starts_in_the_first_wave():
     ]
     nodes = [builders.node(gpus=1)]
     cluster = SimulatedCluster(
-        nodes, lambda order, node: (1, failure(phase="run") if order.task == "attempt" else {})
+        nodes, lambda request, node: (1, failure(phase="run") if request.task == "attempt" else {})
     )
     dispatch(cells, nodes, cluster)
-    started = [order.config["engine"]["enforce_eager"] for order in cluster.orders if order.task == "attempt"]
+    started = [
+        request.config["engine"]["enforce_eager"] for request in cluster.orders if request.task == "attempt"
+    ]
     assert started[:3] == [False, True, False]

@@ -18,7 +18,7 @@ SUITE = """
       command:
         - sh
         - -c
-        - 'echo $0 >> ran; test $0 = b -a ! -e mended || exit 0; setsid sleep 600 & touch stuck; wait'
+        - 'echo $0 >> ran; test $0 = b -a ! -e fixed || exit 0; setsid sleep 600 & touch stuck; wait'
         - ${vars.n}
     matrix: {vars.n: [a, b, c]}
     """
@@ -64,7 +64,7 @@ def test_after_sigkill_nothing_survives_and_the_run_is_rebuilt_and_resumed(workp
     results.unlink()
     assert workplace.run("report", run.folder).verdicts == CUT_SHORT
 
-    (workplace.path / "mended").touch()
+    (workplace.path / "fixed").touch()
     (workplace.path / "suites/s.yaml").unlink()
     resumed = workplace.run("resume", run.folder)
     assert (resumed.code, set(resumed.verdicts.values())) == (0, {"passed"}), resumed.output
@@ -72,13 +72,13 @@ def test_after_sigkill_nothing_survives_and_the_run_is_rebuilt_and_resumed(workp
     assert junit(resumed).errors == 0
 
 
-def test_a_budget_ends_the_run_and_does_not_bind_its_resume(workplace):
+def test_a_budget_ends_the_run_and_does_not_apply_to_its_resume(workplace):
     workplace.write("suites/s.yaml", SUITE)
     run = workplace.run("suite=s", "budget=1s")
     assert (run.code, run.verdicts["vars.n=b"], run.verdicts["vars.n=c"]) == (1, "not_run", "not_run")
     assert "budget" in run.results["cut_short"]
     assert workplace.processes() == []
-    (workplace.path / "mended").touch()
+    (workplace.path / "fixed").touch()
     assert workplace.run("resume", run.folder).code == 0
 
 
@@ -86,7 +86,7 @@ def test_max_failures_starts_no_more_and_rerun_takes_only_the_red(workplace):
     workplace.write("suites/s.yaml", SUITE.replace("setsid sleep 600 & touch stuck; wait", "exit 1"))
     run = workplace.run("suite=s", "max_failures=1")
     assert (run.code, run.verdicts) == (1, {**CUT_SHORT, "vars.n=b": "failed"})
-    (workplace.path / "mended").touch()
+    (workplace.path / "fixed").touch()
     again = workplace.run("rerun", run.folder)
     assert (again.code, again.verdicts) == (0, {"vars.n=b": "passed"})
     assert again.folder != run.folder
@@ -101,7 +101,7 @@ def test_two_runs_at_once_do_not_disturb_each_other(workplace):
     assert workplace.finish(first).code == 143
 
 
-def test_a_full_disk_is_a_clear_error_that_spoils_no_earlier_result(workplace):
+def test_a_full_disk_is_a_clear_error_and_keeps_earlier_results(workplace):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
         pytest.skip("a small file system needs a mount namespace")
     workplace.write(
