@@ -70,9 +70,9 @@ class Dispatcher:
         self._jobs = compile_each_config_early(jobs, cells)
         self._packer = Packer(settings.cluster)
         self._state = ClusterState(self._packer, self._warn)
-        self._prefetcher = Prefetcher()
         self._lifecycle = CellLifecycle(run, cells, environ, folder, emit, self._enqueue_after)
         self._cwd = Path(run.started.folder)
+        self._prefetcher = Prefetcher(self._cwd)
         self._task_ids = itertools.count(1)
         self._queued: dict[str, Job] = {}
         self._delayed: list[tuple[float, str]] = []  # A heap of (time, cell key).

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from matrixrun.cell.main import fetch_key
+from matrixrun.cell.workload.rows import with_cwd
 from matrixrun.core.cell import digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
@@ -47,7 +49,8 @@ class RunningPrefetch(NamedTuple):
 class Prefetcher:
     """Decides which environments and downloads to start on which nodes."""
 
-    def __init__(self) -> None:
+    def __init__(self, cwd: Path) -> None:
+        self._cwd = cwd  # A driver may read a prompt file, to find the adapters that its rows name.
         self._tasks: dict[str, PrefetchTask] = {}  # By tag.
         self._tasks_by_cell: dict[str, list[PrefetchTask]] = {}  # The environment first.
         self._changed = False
@@ -56,7 +59,7 @@ class Prefetcher:
         """Return the tags that the cell's node must have. Adding a cell again retries its failed tasks."""
         environment = self._task(f"environment-{environment_key(config.raw)}", "environment", config, None)
         tasks = [environment]
-        if files := fetch_key(dict(config.raw)):
+        if files := fetch_key(dict(with_cwd(config, self._cwd).raw)):
             variables = {
                 name: value for name, value in config.env.items() if name.startswith(_DOWNLOAD_VARIABLES)
             }

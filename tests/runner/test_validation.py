@@ -7,7 +7,9 @@ from matrixrun.cell import outputs
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.results.checks.evaluate import run_checks
+from matrixrun.runner.prefetch import Prefetcher
 from matrixrun.runner.request import RunRequest
+from matrixrun.scheduler.demand import compute_demand
 
 
 @pytest.mark.parametrize(
@@ -48,3 +50,13 @@ def test_a_prompt_file_and_its_images_are_found_from_the_given_folder(tmp_path, 
     assert (
         "expected 'red', found 'blue'" in run_checks(CellConfig(cell.config), tmp_path, {}, tmp_path).message
     )
+
+
+def test_the_adapters_to_prefetch_are_read_from_a_prompt_file_in_the_given_folder(tmp_path):
+    overrides = ("model=distilgpt2", "engine.enable_lora=true", "workload.data=p.csv")
+    prefetcher, tags = Prefetcher(tmp_path), []
+    for adapter in ("org/one", "org/two"):
+        (tmp_path / "p.csv").write_text(f"prompt,adapter\nHello,{adapter}\n")
+        config = CellConfig(matrixrun.load(*overrides, cwd=tmp_path).cells[0].config)
+        tags.append(prefetcher.add_cell(adapter, config, compute_demand(config)))
+    assert tags[0] != tags[1]
