@@ -1,4 +1,4 @@
-"""Downloads a model ahead of its cells, and finds it again without the network."""
+"""Downloads a model from the Hugging Face Hub before its cells run, and finds it in the cache."""
 
 import glob
 import json
@@ -14,65 +14,60 @@ from matrixrun.cell.sizing.model_config import apply_overrides
 from matrixrun.core.config import CellConfig
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LIST_SECONDS = 20
-_BULKY = re.compile(
+_LIST_TIMEOUT = 20
+_LARGE_FILE = re.compile(
     r"(^|/)(onnx|openvino|coreml|original|metal|runs)/"
     r"|\.(safetensors|bin|pth?|ckpt|h5|msgpack|ot|onnx(_data)?|gguf|tflite|mlmodel|nemo|png|jpe?g|gif|mp4|pdf)$"
 )
-# By `engine.load_format`, in the order of vLLM's own preference: the first that a repository has is taken.
-_WEIGHTS = {
+# For each `engine.load_format`, in vLLM's order of preference. The first pattern that matches is used.
+_WEIGHT_PATTERNS = {
     "auto": ("consolidated*.safetensors", "*.safetensors", "*.bin", "*.pt"),
     "mistral": ("consolidated*.safetensors",),
     "pt": ("*.pt",),
     "npcache": ("*.bin",),
     "dummy": (),
 }
-_HF_WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
+_DEFAULT_WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
+_TRAINING_STATE = ("training_args", "optimizer", "scheduler")
 
 
 @dataclass(frozen=True)
 class Download:
-    """`weights` are patterns of files, of which one format is taken. Empty: only config and tokenizer."""
+    """The files to download from one repository."""
 
     repository: str
     revision: str | None
-    weights: tuple[str, ...]
-    cache: str | None
+    weights: tuple[str, ...]  # Patterns, of which one is used. If empty, no weights are downloaded.
+    cache: str | None  # The cache folder, or None for the hub's default.
 
 
 def list_downloads(config: CellConfig) -> dict[str, Download]:
-    """By the engine argument that names each. Folders and URLs are the engine's to read."""
+    """Return the cell's downloads by engine argument. Folders and URLs are left for the engine to read."""
     engine = config.engine
     revision = engine.get("revision") or config.model.revision
-    wanted = (
-        (
-            "model",
-            None if engine.get("config") else config.model.id,
-            revision,
-            _WEIGHTS.get(engine.get("load_format", "auto"), _HF_WEIGHTS),
-        ),
-        ("tokenizer", engine.get("tokenizer"), engine.get("tokenizer_revision"), ()),
-    )
-    return {
-        argument: Download(name, revision, weights, engine.get("download_dir"))
-        for argument, name, revision, weights in wanted
-        if name and is_repository(name)
-    }
+    cache, downloads = engine.get("download_dir"), {}
+    if (model := config.model.id) and not engine.get("config") and is_repository(model):
+        weights = _WEIGHT_PATTERNS.get(engine.get("load_format", "auto"), _DEFAULT_WEIGHT_PATTERNS)
+        downloads["model"] = Download(model, revision, weights, cache)
+    if (tokenizer := engine.get("tokenizer")) and is_repository(tokenizer):
+        downloads["tokenizer"] = Download(tokenizer, engine.get("tokenizer_revision"), (), cache)
+    return downloads
 
 
 def is_repository(name: object) -> bool:
+    """Whether the name is a repository id, and not a local path or a URL."""
     return isinstance(name, str) and bool(_REPOSITORY.fullmatch(name)) and not Path(name).exists()
 
 
 def local_paths(config: CellConfig) -> dict[str, str]:
-    """`model`, and `tokenizer` if it has its own: the cached folder, or else the name as it was given."""
-    given = {"model": config.model.id, "tokenizer": config.engine.get("tokenizer")}
-    found = {argument: locate(download) for argument, download in list_downloads(config).items()}
-    return {argument: found.get(argument) or name for argument, name in given.items() if name}
+    """Return the engine arguments `model` and `tokenizer`, if set, as cached folders where possible."""
+    names = {"model": config.model.id, "tokenizer": config.engine.get("tokenizer")}
+    cached = {argument: locate(download) for argument, download in list_downloads(config).items()}
+    return {argument: cached.get(argument) or name for argument, name in names.items() if name}
 
 
 def model_config(config: CellConfig) -> dict[str, Any]:
-    """The model's config.json under `engine.hf_overrides`, as far as it is at hand."""
+    """Return the model's config.json, if it is on this machine, with `engine.hf_overrides` applied."""
     engine = config.engine
     if not (stated := engine.get("config")):
         file = Path(local_paths(config)["model"], "config.json")
@@ -81,7 +76,7 @@ def model_config(config: CellConfig) -> dict[str, Any]:
 
 
 def stored_weight_bytes(folder: Path) -> int | None:
-    """The size of a model's weights. Its index gives the size of shards that are not all there."""
+    """Return the size of the weights in a folder. If shards are missing, the size comes from the index."""
     names = [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
     present = weight_files(names)
     for index in sorted(folder.glob("*.index.json")):
@@ -94,27 +89,28 @@ def stored_weight_bytes(folder: Path) -> int | None:
 
 
 def weight_files(files: Sequence[str]) -> list[str]:
-    """The files that vLLM loads by default, without further copies such as `model.fp16.safetensors`."""
-    found = _weight_files(files, _WEIGHTS["auto"])
-    for usual in (r"(pytorch_)?model-\d+-of-\d+\.\w+", r"(pytorch_)?model\.\w+"):
-        if chosen := [name for name in found if re.fullmatch(usual, name)]:
+    """Return the files that vLLM loads by default, without variants such as `model.fp16.safetensors`."""
+    matches = _match_weights(files, _WEIGHT_PATTERNS["auto"])
+    for pattern in (r"(pytorch_)?model-\d+-of-\d+\.\w+", r"(pytorch_)?model\.\w+"):
+        if chosen := [name for name in matches if re.fullmatch(pattern, name)]:
             return chosen
-    return found
+    return matches
 
 
 def fetch(download: Download) -> None:
+    """Download the files. If the hub cannot be reached, a complete cached copy is accepted."""
     from huggingface_hub import model_info, snapshot_download
 
     try:
-        info = model_info(download.repository, revision=download.revision, timeout=_LIST_SECONDS)
+        info = model_info(download.repository, revision=download.revision, timeout=_LIST_TIMEOUT)
     except Exception as error:
         if locate(download) is None:
             raise
         print(
-            f"Using the cached {download.repository}: the hub gave {type(error).__name__}.", file=sys.stderr
+            f"Using the cached {download.repository}: the hub raised {type(error).__name__}.", file=sys.stderr
         )
         return
-    files = choose([each.rfilename for each in info.siblings or ()], download.weights)
+    files = select_files([sibling.rfilename for sibling in info.siblings or ()], download.weights)
     patterns = [glob.escape(file) for file in files]
     snapshot_download(
         download.repository, revision=download.revision, cache_dir=download.cache, allow_patterns=patterns
@@ -122,38 +118,41 @@ def fetch(download: Download) -> None:
 
 
 def locate(download: Download) -> str | None:
-    """The cached folder, if it has the weights that are wanted. An engine given it asks the hub nothing."""
+    """Return the cached folder if it has the weights. Given a folder, an engine never contacts the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     for name in ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json"):
-        found = try_to_load_from_cache(download.repository, name, download.cache, download.revision)
-        if isinstance(found, str):
-            folder = Path(found).parent
+        path = try_to_load_from_cache(download.repository, name, download.cache, download.revision)
+        if isinstance(path, str):
+            folder = Path(path).parent
             return str(folder) if not download.weights or _has_weights(folder, download.weights) else None
     return None
 
 
-def choose(files: Sequence[str], weights: Sequence[str]) -> list[str]:
-    """The small files, and the weights in one format."""
-    chosen = [file for file in files if not _BULKY.search(file)]
-    if top := _weight_files(files, weights):
+def select_files(files: Sequence[str], weights: Sequence[str]) -> list[str]:
+    """Select the files to download: the small ones, and the weights in one format."""
+    chosen = [file for file in files if not _LARGE_FILE.search(file)]
+    if top_level := _match_weights(files, weights):
         # Sentence Transformers keeps further layers in numbered folders.
-        chosen += top + [file for file in files if re.fullmatch(rf"\d+_\w+/.*\{Path(top[0]).suffix}", file)]
+        chosen += top_level + [
+            file for file in files if re.fullmatch(rf"\d+_\w+/.*\{Path(top_level[0]).suffix}", file)
+        ]
     return chosen
 
 
-def _weight_files(files: Sequence[str], weights: Sequence[str]) -> list[str]:
+def _match_weights(files: Sequence[str], weights: Sequence[str]) -> list[str]:
+    """Return the top-level weight files of the first pattern that matches any."""
     for pattern in weights:
-        found = [file for file in files if "/" not in file and fnmatch(file, pattern)]
-        if found := [
-            file for file in found if not file.startswith(("training_args", "optimizer", "scheduler"))
-        ]:
-            return [file for file in found if not file.startswith("consolidated")] or found
+        matches = [file for file in files if "/" not in file and fnmatch(file, pattern)]
+        matches = [file for file in matches if not file.startswith(_TRAINING_STATE)]
+        if matches:
+            return [file for file in matches if not file.startswith("consolidated")] or matches
     return []
 
 
 def _has_weights(folder: Path, weights: Sequence[str]) -> bool:
-    present = set(_weight_files([path.name for path in folder.iterdir() if path.exists()], weights))
+    """Whether the folder has weights, and every shard that their index lists."""
+    present = set(_match_weights([path.name for path in folder.iterdir() if path.exists()], weights))
     for index in folder.glob("*.index.json"):
         shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
         if shards & present:

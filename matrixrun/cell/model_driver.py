@@ -1,4 +1,4 @@
-"""What all drivers of a model share: rows in, replicas, answers out, metrics."""
+"""The base class of model drivers. It divides rows among replicas, and records answers and metrics."""
 
 import time
 from collections.abc import Iterator
@@ -14,23 +14,27 @@ from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
 
-TOP_N = 5
+TOP_N = 5  # How many log-probabilities `compare` uses for each token, by default.
 
 
 class Engine(Protocol):
+    """One running replica of a model."""
+
     def answer(self, batch: Batch) -> list[Answer]:
-        """One answer for each row, in any order."""
+        """Return one answer for each row, in any order."""
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _ReplicaStats:
     load_seconds: float
     answer_seconds: float
     tokens: int
-    measured: Metrics
+    metrics: Metrics
 
 
 class ModelDriver(Driver):
+    """A driver that sends a workload to a model. A subclass only has to implement `engine`."""
+
     def engine(self, config: Config) -> AbstractContextManager[Engine]:
         """Start one replica on the visible GPUs. Leaving the context ends all of its processes.
 
@@ -39,80 +43,82 @@ class ModelDriver(Driver):
         raise NotImplementedError
 
     def measure(self) -> Metrics:
-        """Further metrics of one replica, once it has answered. The cell records the largest of each."""
+        """Return further metrics of one replica after its last answer. The cell records the maxima."""
         return {}
 
     def copies(self, config: Config) -> int:
-        """How many times to call `engine`, each in its own process: 1 if it makes its own replicas."""
+        """Return how many processes call `engine`. Use 1 for an engine that starts its own replicas."""
         return CellConfig(config).parallel.max_replicas
 
     def fetch_key(self, config: Config) -> str | None:
-        cell = CellConfig(config)
-        downloads = _downloads(cell)
+        downloads = _list_downloads(CellConfig(config))
         return repr(downloads) if downloads else None
 
     def fetch(self, config: Config) -> None:
-        cell = CellConfig(config)
-        for download in _downloads(cell):
+        for download in _list_downloads(CellConfig(config)):
             hub.fetch(download)
 
     def batches(self, config: Config) -> list[Batch]:
-        """The workload, with the log-probabilities that `compare` needs."""
+        """Return the workload's batches, asking for the log-probabilities that `compare` needs."""
         cell = CellConfig(config)
-        batches = load_batches(cell.workload)
+        batches = list(load_batches(cell.workload))
         if cell.compare and cell.workload.task not in POOLING:
-            top = cell.workload.checks.get("top_n") or TOP_N
-            batches = [
-                replace(b, sampling={**b.sampling, "logprobs": max(top, b.sampling.get("logprobs") or 0)})
-                for b in batches
-            ]
+            top_n = cell.workload.checks.get("top_n") or TOP_N
+            for index, batch in enumerate(batches):
+                logprobs = max(top_n, batch.sampling.get("logprobs") or 0)
+                batches[index] = replace(batch, sampling={**batch.sampling, "logprobs": logprobs})
         return batches
 
     def run(self, config: Config) -> Metrics:
         cell = CellConfig(config)
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
-        count = self.copies(config)
+        replica_count = self.copies(config)
 
         @contextmanager
-        def serve(replica: int, meet: replicas.Barrier) -> Iterator[_Tally]:
-            began = time.monotonic()
+        def run_replica(replica: int, barrier: replicas.Barrier) -> Iterator[_ReplicaStats]:
+            start = time.monotonic()
             with self.engine(config) as engine:
-                load_seconds = time.monotonic() - began
-                meet("run")
-                began, tokens = time.monotonic(), 0
+                load_seconds = time.monotonic() - start
+                barrier("run")
+                start, tokens = time.monotonic(), 0
                 for batch in batches:
-                    if share := tuple(row for row in batch.rows if (row.number - 1) % count == replica):
-                        answers = [labelled(a, labels) for a in engine.answer(replace(batch, rows=share))]
+                    if rows := tuple(
+                        row for row in batch.rows if (row.number - 1) % replica_count == replica
+                    ):
+                        answers = engine.answer(replace(batch, rows=rows))
+                        answers = [labelled(answer, labels) for answer in answers]
                         outputs.append(out, answers, phase=batch.phase, replica=replica)
                         tokens += sum(tokens_of(answer, batch) for answer in answers)
-                yield _Tally(load_seconds, time.monotonic() - began, tokens, self.measure())
+                yield _ReplicaStats(load_seconds, time.monotonic() - start, tokens, self.measure())
 
         channel.send(channel.PhaseStarted("load"))
-        tallies = replicas.run(serve, count, ranks=memory.ranks_per_replica(cell))
-        seconds = max(tally.answer_seconds for tally in tallies)
+        all_stats = replicas.run(run_replica, replica_count, ranks=memory.ranks_per_replica(cell))
+        seconds = max(stats.answer_seconds for stats in all_stats)
         return {
-            **{name: max(tally.measured[name] for tally in tallies) for name in tallies[0].measured},
-            "load_seconds": round(max(tally.load_seconds for tally in tallies), 3),
-            "tokens_per_second": round(sum(tally.tokens for tally in tallies) / seconds, 3),
+            **{name: max(stats.metrics[name] for stats in all_stats) for name in all_stats[0].metrics},
+            "load_seconds": round(max(stats.load_seconds for stats in all_stats), 3),
+            "tokens_per_second": round(sum(stats.tokens for stats in all_stats) / seconds, 3),
         }
 
 
-def _downloads(config: CellConfig) -> list[hub.Download]:
+def _list_downloads(config: CellConfig) -> list[hub.Download]:
     return [*hub.list_downloads(config).values(), *adapters.list_downloads(config)]
 
 
 def labels_of(config: Config) -> dict[str, str] | None:
+    """Return a classifier's labels by class index, or None if there are none."""
     cell = CellConfig(config)
     return hub.model_config(cell).get("id2label") if cell.workload.task == "classify" else None
 
 
 def labelled(answer: Answer, labels: dict[str, str] | None) -> Answer:
+    """Return the answer with its most likely label as its text, if it is a classifier's."""
     if answer.text or not answer.probabilities:
         return answer
-    likeliest = str(answer.probabilities.index(max(answer.probabilities)))
-    return replace(answer, text=(labels or {}).get(likeliest, f"LABEL_{likeliest}"))
+    best = str(answer.probabilities.index(max(answer.probabilities)))
+    return replace(answer, text=(labels or {}).get(best, f"LABEL_{best}"))
 
 
 def tokens_of(answer: Answer, batch: Batch) -> int:
-    """Those that were generated, or where none are, those that were read."""
-    return answer.prompt_tokens or 0 if batch.task in POOLING else len(answer.token_ids)
+    """Count an answer's tokens for throughput: those generated, or the prompt's for a pooling task."""
+    return (answer.prompt_tokens or 0) if batch.task in POOLING else len(answer.token_ids)

@@ -8,7 +8,7 @@ from typing import Self
 from matrixrun.cell import channel
 from matrixrun.cell.driver import Skip
 
-_LONGEST_DETAIL = 500
+_MAX_DETAIL_LENGTH = 500
 
 
 class Shutdown:
@@ -41,4 +41,4 @@ class Shutdown:
 
 def report(detail: str) -> None:
     """Record a problem with the engine's shutdown on the attempt."""
-    channel.send(channel.LeakFound("shutdown", detail[:_LONGEST_DETAIL]))
+    channel.send(channel.LeakFound("shutdown", detail[:_MAX_DETAIL_LENGTH]))

@@ -30,7 +30,7 @@ def download(**engine):
 )
 def test_weights_come_in_one_format_or_none(load_format, offered, taken):
     weights = download(load_format=load_format).weights
-    assert hub.choose(SMALL + UNWANTED + offered, weights) == SMALL + taken
+    assert hub.select_files(SMALL + UNWANTED + offered, weights) == SMALL + taken
 
 
 def test_cells_share_a_key_when_they_share_their_downloads(tmp_path):

@@ -1,1 +1,1 @@
-"""One module per driver."""
+"""The built-in drivers. Each is registered in `BUILT_IN`, in cell/driver.py."""

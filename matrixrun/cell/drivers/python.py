@@ -1,4 +1,4 @@
-"""Calls a function of the user's with the cell's config."""
+"""The driver that calls a user's function with the cell's config."""
 
 import sys
 from collections.abc import Awaitable
@@ -9,11 +9,11 @@ from matrixrun.cell import channel
 from matrixrun.cell.driver import Config, Driver, Failed, Metrics, Skip, resolve
 from matrixrun.core.config import CellConfig
 
-# Looked up, never imported: whoever raises one has imported its module already.
-_SKIPS = (("unittest.case", "SkipTest"), ("_pytest.outcomes", "Skipped"))
+# These are looked up in `sys.modules`, because code that raises one has already imported its module.
+_SKIP_TYPES = (("unittest.case", "SkipTest"), ("_pytest.outcomes", "Skipped"))
 
 
-class Attributes(dict[str, Any]):
+class AttributeDict(dict[str, Any]):
     """A dict whose keys also read as attributes: `config.parallel.tp`."""
 
     def __getattr__(self, name: str) -> Any:
@@ -34,20 +34,25 @@ class Python(Driver):
         try:
             _call(str(CellConfig(config).function), with_attributes(config))
         except BaseException as error:
-            if any(isinstance(error, getattr(sys.modules.get(module), name, ())) for module, name in _SKIPS):
+            if _is_skip(error):
                 raise Skip(str(error)) from None
             raise
         return {}
 
 
 def with_attributes(value: Any) -> Any:
+    """Return a deep copy in which every dict is an `AttributeDict`."""
     if isinstance(value, dict):
-        return Attributes({key: with_attributes(each) for key, each in value.items()})
-    return [with_attributes(each) for each in value] if isinstance(value, list) else value
+        return AttributeDict({key: with_attributes(item) for key, item in value.items()})
+    return [with_attributes(item) for item in value] if isinstance(value, list) else value
 
 
-def _call(reference: str, config: Attributes) -> None:
-    # Outside the `try`: a script that exits 0 while it is imported has not run the function.
+def _is_skip(error: BaseException) -> bool:
+    return any(isinstance(error, getattr(sys.modules.get(module), name, ())) for module, name in _SKIP_TYPES)
+
+
+def _call(reference: str, config: AttributeDict) -> None:
+    # The import is outside the `try`, because a script that exits 0 on import has not run the function.
     function = resolve(reference)
     channel.send(channel.PhaseStarted("run"))
     try:
@@ -55,17 +60,17 @@ def _call(reference: str, config: Attributes) -> None:
         if isinstance(returned, Awaitable):
             import asyncio
 
-            returned = asyncio.run(_wait_for(returned))
-    except SystemExit as exit_:
-        if exit_.code in (None, 0):
+            returned = asyncio.run(_await(returned))
+    except SystemExit as error:
+        if error.code in (None, 0):
             return
-        if isinstance(exit_.code, int):
+        if isinstance(error.code, int):
             raise
-        cause = {"type": "SystemExit", "message": str(exit_.code), "kind": "bug"}
-        raise Failed(f"SystemExit: {exit_.code}", cause) from None
+        cause = {"type": "SystemExit", "message": str(error.code), "kind": "bug"}
+        raise Failed(f"SystemExit: {error.code}", cause) from None
     if isinstance(returned, GeneratorType | AsyncGeneratorType):
-        raise TypeError(f"{reference} is a generator, so its body did not run: take out its `yield`")
+        raise TypeError(f"{reference} is a generator, so its body did not run: remove its `yield`")
 
 
-async def _wait_for(awaitable: Awaitable[Any]) -> Any:
+async def _await(awaitable: Awaitable[Any]) -> Any:
     return await awaitable

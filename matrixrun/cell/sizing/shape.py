@@ -8,20 +8,13 @@ from matrixrun.core.config import ModelConfig
 # The sizes that a user may state, as keys under `model`.
 SIZES = ("heads", "kv_heads", "layers", "head_dim", "weights", "dtype")
 
-_WIDTHS = {"float64": 8, "float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
+_DTYPE_BYTES = {"float64": 8, "float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
 # Llama 3's vocabulary stands in for one that is not known.
-_USUAL_VOCABULARY = 128256
+_DEFAULT_VOCABULARY = 128256
 
 
 class Shape(NamedTuple):
-    """What a model's config says beyond `SIZES`. A cell's config holds it as JSON, in `model.shape`.
-
-    `latent` is the width of a token in the cache of multi-head latent attention, or 0.
-    `recurrent` is true if any layer keeps a state for each sequence, as Mamba's do.
-    Each of `encoders` has `hidden`, `intermediate`, `layers`, `patch` (the input values of one patch),
-    `merge` (the patches that become one token) and `tile` (the tokens of an image of its fixed size, or 0).
-    `draft` describes the draft model as `model` does the main one.
-    """
+    """The sizes of a model beyond `SIZES`. A cell's config holds them as JSON, in `model.shape`."""
 
     hidden: int
     intermediate: int
@@ -30,26 +23,28 @@ class Shape(NamedTuple):
     experts: int = 0
     active_experts: int = 0
     expert_intermediate: int = 0
-    latent: int = 0
-    recurrent: bool = False
+    latent: int = 0  # The width of a token in the cache of multi-head latent attention.
+    recurrent: bool = False  # Whether any layer keeps a state for each sequence, as Mamba's do.
     quantized: bool = False
+    # An encoder has `hidden`, `intermediate`, `layers`, `patch` (the input values of one patch), `merge` (the
+    # patches that become one token) and `tile` (the tokens of an image of its fixed size, or 0).
     encoders: Sequence[Mapping[str, int]] = ()
-    draft: Mapping[str, Any] | None = None
+    draft: Mapping[str, Any] | None = None  # The draft model, with the same keys as `model`.
 
 
 def model_shape(model: ModelConfig) -> Shape:
-    """Returns the shape that was read from the model's files, or else a Llama's with the stated heads."""
-    if read := model.raw.get("shape"):
-        return Shape(**read)
+    """Return the shape that was read from the model's files, or else a Llama's with the stated heads."""
+    if stored := model.raw.get("shape"):
+        return Shape(**stored)
     hidden = (model.heads or model.kv_heads or 0) * (model.head_dim or 0)
-    return Shape(hidden=hidden, intermediate=4 * hidden, vocabulary=_USUAL_VOCABULARY)
+    return Shape(hidden=hidden, intermediate=4 * hidden, vocabulary=_DEFAULT_VOCABULARY)
 
 
 def dtype_bytes(dtype: object) -> int | None:
-    """Returns the bytes of one value, or None for "auto" and unknown types."""
-    return _WIDTHS.get(str(dtype).removeprefix("torch."))
+    """Return the bytes of one value, or None for "auto" and unknown types."""
+    return _DTYPE_BYTES.get(str(dtype).removeprefix("torch."))
 
 
 def positive_int(value: object) -> int | None:
-    """Returns a positive integer, or None. `engine.*` and a model's config may hold anything."""
+    """Return the value if it is a positive integer, else None. Engine and model configs are unchecked."""
     return value if type(value) is int and value > 0 else None

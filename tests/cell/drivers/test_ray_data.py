@@ -146,9 +146,9 @@ def test_an_older_ray_gets_its_own_words_and_no_ray_gets_a_typo(tmp_path):
 def test_a_row_that_lost_its_ballast_or_its_first_answer_fails():
     row = {"id": 4, "generated_text": " ", "ballast": "xx"}
     with pytest.raises(AssertionError, match="row 5: expected 3 bytes of ballast, found 2"):
-        row_conversion.after(3, row)
+        row_conversion.postprocess(3, row)
     with pytest.raises(AssertionError, match="row 5: expected an answer from the first processor"):
-        row_conversion.between(2, row)
+        row_conversion.postprocess_intermediate(2, row)
 
 
 def test_no_ray_starts_outside_a_cell(monkeypatch):
@@ -211,7 +211,7 @@ def results(config, batches):
         yield {"id": id, "began": 1.0, "ended": 2.0, "first_of_replica": False, **answer}
     raise OSError("an actor did not stop")
 
-ray_data._results = results
+ray_data._run_pipeline = results
 """
 
 

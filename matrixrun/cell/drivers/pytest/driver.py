@@ -1,4 +1,4 @@
-"""Runs one test, or one file of tests, with pytest in the cell's own interpreter."""
+"""The driver that runs one test, or one file of tests, with pytest in the cell's interpreter."""
 
 import json
 from pathlib import Path
@@ -17,21 +17,21 @@ class Pytest(Driver):
         return ("pytest",)
 
     def run(self, config: Config) -> Metrics:
-        from matrixrun.cell.drivers.pytest.plugins import Runner
+        from matrixrun.cell.drivers.pytest.plugins import RunnerPlugin
 
         cell = CellConfig(config)
-        runner = Runner(config)
-        # What pytest held back would be silence to the watchdog, and lost if the test hangs.
+        runner = RunnerPlugin(config)
+        # Captured output would look like silence to the watchdog, and would be lost if the test hangs.
         live = ["--capture=no", "-o", "log_cli=true"]
-        runner.conclude(runner.main([runner.target, *live, *cell.pytest.args]))
+        runner.raise_unless_passed(runner.main([runner.target, *live, *cell.pytest.args]))
         return {}
 
 
-def collect(answer: str, *arguments: str) -> int:
-    """Write the tests that these arguments select to the file `answer`. Returns pytest's exit status."""
-    from matrixrun.cell.drivers.pytest.plugins import Collector
+def collect(result_file: str, *arguments: str) -> int:
+    """Write the tests that these arguments select to `result_file`. Return pytest's exit status."""
+    from matrixrun.cell.drivers.pytest.plugins import CollectorPlugin
 
-    collector = Collector()
+    collector = CollectorPlugin()
     status = collector.main(["--collect-only", "--quiet", "--quiet", *arguments])
-    Path(answer).write_text(json.dumps({"tests": collector.tests, "unread": collector.unread}))
+    Path(result_file).write_text(json.dumps({"tests": collector.tests, "unread": collector.uncollected}))
     return status

@@ -1,4 +1,4 @@
-"""Runs a workload through `ray.data.llm`, in a Ray of the cell's own."""
+"""The driver that runs a workload through `ray.data.llm`, on a private Ray instance."""
 
 import importlib
 import json
@@ -23,16 +23,16 @@ from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
 
 _MODULES = ("ray.data.llm", "ray.llm._internal.batch.stages.vllm_engine_stage")
-# Before Ray had a config for each stage, it had these switches.
-_OLD_SWITCHES = {
+# Before Ray had a config for each stage, it had these flags.
+_LEGACY_STAGE_FLAGS = {
     "chat_template_stage": "apply_chat_template",
     "tokenize_stage": "tokenize",
     "detokenize_stage": "detokenize",
 }
-_READ_BY_MULTIMODAL = ("trust_remote_code", "limit_mm_per_prompt", "allowed_local_media_path")
-# An actor's last lines reach the log through Ray's monitor, later than the news of its failure.
-_LOG_SECONDS = 2.0
-_UNTIL_THE_CELL_TIMES_OUT = 10**6
+_MULTIMODAL_STAGE_ARGUMENTS = ("trust_remote_code", "limit_mm_per_prompt", "allowed_local_media_path")
+# An actor's last lines reach the log through Ray's monitor, after its failure has been raised.
+_LOG_FLUSH_SECONDS = 2.0
+_UNLIMITED_SECONDS = 10**6
 
 
 class RayData(Vllm):
@@ -60,18 +60,18 @@ class RayData(Vllm):
         super().preload(config)
 
     def run(self, config: Config) -> Metrics:
-        """All batches are one dataset, because Ray Data starts new engines for each."""
+        """Run all batches as one dataset, because Ray Data starts new engines for each dataset."""
         cell = CellConfig(config)
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
-        batch_of = [batch for batch in batches for _ in batch.rows]
-        start, began, ended, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
-        unanswered = set(range(len(batch_of)))
-        with shutdown.Shutdown() as stopping, closing(_results(cell, batches)) as results:
+        batch_by_row = [batch for batch in batches for _ in batch.rows]
+        start, first_start, last_end, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
+        unanswered = set(range(len(batch_by_row)))
+        with shutdown.Shutdown() as stopping, closing(_run_pipeline(cell, batches)) as results:
             for count, result in enumerate(results, 1):
-                batch = batch_of[result["id"]]
+                batch = batch_by_row[result["id"]]
                 answer = row_conversion.to_answer(result, batch, cell.engine.get("max_model_len"))
                 outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
-                began, ended = min(began, result["began"]), max(ended, result["ended"])
+                first_start, last_end = min(first_start, result["began"]), max(last_end, result["ended"])
                 tokens += tokens_of(answer, batch)
                 replicas += result["first_of_replica"]
                 unanswered.discard(result["id"])
@@ -79,16 +79,17 @@ class RayData(Vllm):
                 channel.send(channel.Progress(count))
                 if not unanswered:
                     stopping.begin()
-        if not ended:
+        if not last_end:
             return {}
         return {
-            "load_seconds": round(began - start, 3),
-            "tokens_per_second": round(tokens / (ended - began), 3),
+            "load_seconds": round(first_start - start, 3),
+            "tokens_per_second": round(tokens / (last_end - first_start), 3),
             "replicas_used": replicas,
         }
 
 
-def _results(config: CellConfig, batches: Sequence[Batch]) -> Generator[dict[str, Any], None, None]:
+def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dict[str, Any], None, None]:
+    """Start Ray, and yield each row's result as it arrives."""
     import ray
 
     processors = processor_config.processor_arguments(config, batches)
@@ -97,28 +98,26 @@ def _results(config: CellConfig, batches: Sequence[Batch]) -> Generator[dict[str
         # Ray Data would choose the ray backend, which vLLM does not have on a CPU.
         engine.setdefault("distributed_executor_backend", "mp")
     patches.use_attempt_temp_folder()
-    _inspect_ahead(config, engine)
-    cpus, store = (
-        processor_config.cpus_for(config, processors),
-        processor_config.store_for(config, processors),
-    )
+    _cache_model_info(config, engine)
+    cpus = processor_config.required_cpus(config, processors)
+    store = processor_config.object_store_bytes(config, processors)
     with private_ray.running(cpus=cpus, store=store) as address:
-        # An engine core is a child of an actor, and connects to Ray anew for vLLM's ray backend.
-        own = {"env_vars": {"RAY_ADDRESS": address}}
-        ray.init(address=address, logging_level=logging.WARNING, runtime_env=own)
+        # An engine core is a child of an actor, and makes its own connection to Ray for vLLM's ray backend.
+        runtime_env = {"env_vars": {"RAY_ADDRESS": address}}
+        ray.init(address=address, logging_level=logging.WARNING, runtime_env=runtime_env)
         channel.send(channel.PhaseStarted("load"))
         try:
-            for row in _dataset(config, batches, processors, engine).iter_rows():
+            for row in _build_dataset(config, batches, processors, engine).iter_rows():
                 yield json.loads(row["result"])
         except Exception:
-            time.sleep(_LOG_SECONDS)
+            time.sleep(_LOG_FLUSH_SECONDS)
             raise
         finally:
             ray.shutdown()
 
 
-def _inspect_ahead(config: CellConfig, engine: Mapping[str, Any]) -> None:
-    """Fill vLLM's cache of model classes while that takes a fork, and not a new interpreter in each actor."""
+def _cache_model_info(config: CellConfig, engine: Mapping[str, Any]) -> None:
+    """Fill vLLM's cache of model classes with a fork, to save each actor from starting an interpreter."""
     if config.start == "warm":
         from vllm import EngineArgs
 
@@ -127,7 +126,7 @@ def _inspect_ahead(config: CellConfig, engine: Mapping[str, Any]) -> None:
             EngineArgs(**engine).create_model_config()
 
 
-def _dataset(
+def _build_dataset(
     config: CellConfig,
     batches: Sequence[Batch],
     processors: Sequence[Mapping[str, Any]],
@@ -139,18 +138,19 @@ def _dataset(
     defaults = PoolingParams() if batches[0].task in POOLING else SamplingParams()
     records = row_conversion.to_records(batches, defaults, engine["model"], adapters.adapter_folders(config))
     ballast = config.ray_data.get("ballast") or 0
-    if any(each["concurrency"][0] > 1 for each in processors):
+    if any(arguments["concurrency"][0] > 1 for arguments in processors):
         # Otherwise the first replica to load may answer every row, and a fault in the others goes unseen.
-        ray.data.DataContext.get_current().wait_for_min_actors_s = _UNTIL_THE_CELL_TIMES_OUT
+        ray.data.DataContext.get_current().wait_for_min_actors_s = _UNLIMITED_SECONDS
     blocks = math.ceil(len(records) / processors[0]["batch_size"])
     dataset = ray.data.range(len(records), override_num_blocks=blocks)
     build = getattr(ray.data.llm, "build_processor", None) or ray.data.llm.build_llm_processor
     for arguments in processors:
-        after = row_conversion.after if arguments is processors[-1] else row_conversion.between
+        is_last = arguments is processors[-1]
+        postprocess = row_conversion.postprocess if is_last else row_conversion.postprocess_intermediate
         processor = build(
             _processor_config(ray.data.llm.vLLMEngineProcessorConfig, arguments, engine),
-            preprocess=partial(row_conversion.before, records, ballast),
-            postprocess=partial(after, ballast),
+            preprocess=partial(row_conversion.preprocess, records, ballast),
+            postprocess=partial(postprocess, ballast),
         )
         # Ray would restart a dead engine for ever, and so hide the fault or turn it into a timeout.
         for stage in processor.stages.values():
@@ -159,28 +159,28 @@ def _dataset(
     return dataset
 
 
-def _processor_config(kind: Any, arguments: Mapping[str, Any], engine: Mapping[str, Any]) -> Any:
-    arguments = adapt_to_ray_version(kind.model_fields, arguments)
+def _processor_config(config_type: Any, arguments: Mapping[str, Any], engine: Mapping[str, Any]) -> Any:
+    arguments = adapt_to_ray_version(config_type.model_fields, arguments)
     if stage := arguments.get("prepare_multimodal_stage"):
         # The stage reads the model's config for itself.
-        shared = {name: engine[name] for name in _READ_BY_MULTIMODAL if name in engine}
+        shared = {name: engine[name] for name in _MULTIMODAL_STAGE_ARGUMENTS if name in engine}
         arguments["prepare_multimodal_stage"] = {"model_config_kwargs": shared, **stage}
     keywords = {name: value for name, value in engine.items() if name != "model"}
-    return kind(model_source=engine["model"], engine_kwargs=keywords, **arguments)
+    return config_type(model_source=engine["model"], engine_kwargs=keywords, **arguments)
 
 
 def adapt_to_ray_version(fields: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments for a version of Ray whose processor has these fields."""
-    spelt = dict(arguments)
-    for name, old in _OLD_SWITCHES.items():
+    """Rewrite the arguments for the version of Ray whose processor config has these fields."""
+    adapted = dict(arguments)
+    for name, legacy_flag in _LEGACY_STAGE_FLAGS.items():
         if name not in fields:
-            stage = spelt.pop(name) or {}
-            spelt[old] = bool(stage)
-            spelt |= {key: value for key, value in stage.items() if key == "chat_template"}
-    if not spelt["prepare_multimodal_stage"]:
-        del spelt["prepare_multimodal_stage"]
-    if unknown := sorted(spelt.keys() - fields.keys()):
+            stage = adapted.pop(name) or {}
+            adapted[legacy_flag] = bool(stage)
+            adapted |= {key: value for key, value in stage.items() if key == "chat_template"}
+    if not adapted["prepare_multimodal_stage"]:
+        del adapted["prepare_multimodal_stage"]
+    if unknown := sorted(adapted.keys() - fields.keys()):
         raise WorkloadError(
             f"ray_data.{unknown[0]}", f"this Ray's processor takes {', '.join(sorted(fields))}"
         )
-    return spelt
+    return adapted

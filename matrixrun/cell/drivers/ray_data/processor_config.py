@@ -1,4 +1,4 @@
-"""What a cell asks of Ray Data: its processors' arguments, and the Ray that they need."""
+"""Builds the arguments of Ray Data's processors, and sizes the Ray instance that they need."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,32 +10,34 @@ from matrixrun.cell.workload.rows import POOLING, Batch, Row
 from matrixrun.core.config import CellConfig
 
 STAGES = ("prepare_multimodal_stage", "chat_template_stage", "tokenize_stage", "detokenize_stage")
-_OURS = ("ballast", "second_processor")
-_ELSEWHERE = {"model_source": "model", "engine_kwargs": "engine.*", "task_type": "workload.task"}
+_MATRIXRUN_OPTIONS = ("ballast", "second_processor")
+_RESERVED_OPTIONS = {"model_source": "model", "engine_kwargs": "engine.*", "task_type": "workload.task"}
 _BATCH_SIZE = 32
 # Ray sends an engine 16 batches ahead, and lets a dataset use half of the object store.
 _BATCHES_IN_STORE = 32
 
 
 def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[dict[str, Any]]:
-    """The arguments of each processor, less the engine's. Raises WorkloadError."""
-    given = {name: value for name, value in config.ray_data.items() if value is not None}
-    first = {name: value for name, value in given.items() if name not in _OURS}
-    wanted = [{**first, "concurrency": config.parallel.replicas}]
-    whole("ray_data.ballast", "the number of bytes", given.get("ballast", 0), 0)
-    if (second := given.get("second_processor")) is not None:
+    """Return each processor's arguments, without the engine's. Raise WorkloadError for invalid ones."""
+    options = {name: value for name, value in config.ray_data.items() if value is not None}
+    first = {name: value for name, value in options.items() if name not in _MATRIXRUN_OPTIONS}
+    requested = [{**first, "concurrency": config.parallel.replicas}]
+    whole("ray_data.ballast", "the number of bytes", options.get("ballast", 0), 0)
+    if (second := options.get("second_processor")) is not None:
         if not isinstance(second, Mapping):
             raise WorkloadError(
                 "ray_data.second_processor", "it must be a mapping of a processor's arguments"
             )
         if batches[0].task != "generate" or any(row.tokens for batch in batches for row in batch.rows):
             raise WorkloadError(
-                "ray_data.second_processor", "it carries on text, so it needs prompts to generate"
+                "ray_data.second_processor", "it continues text, so it needs prompts to generate"
             )
-        wanted.append({**first, "concurrency": 1, **second})
-    processors = [_processor(config, batches, each) for each in wanted]
-    needed = sum(each["concurrency"][0] * _per_replica(config, each, "GPU") for each in processors)
-    if needed > (gpus := _gpus(config)):
+        requested.append({**first, "concurrency": 1, **second})
+    processors = [_build_arguments(config, batches, arguments) for arguments in requested]
+    needed = sum(
+        processor["concurrency"][0] * _per_replica(config, processor, "GPU") for processor in processors
+    )
+    if needed > (gpus := _gpu_count(config)):
         problem = (
             f"Ray would wait for ever: the fewest replicas take {needed:g} GPUs, and the cell has {gpus}"
         )
@@ -43,33 +45,46 @@ def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[di
     return processors
 
 
-def cpus_for(config: CellConfig, processors: Sequence[Mapping[str, Any]]) -> int:
-    """Logical cores, so that no actor waits for one. They are Ray's bookkeeping, and reserve nothing."""
-    total = 2.0  # For the tasks before and after a processor.
-    for each in processors:
-        total += each["concurrency"][1] * (_per_replica(config, each, "CPU") + 1)
-        for stage in (each[name] for name in STAGES if each[name]):
-            most = stage["concurrency"] if isinstance(stage["concurrency"], int) else stage["concurrency"][1]
-            total += most * (stage.get("num_cpus") or 1)
+def required_cpus(config: CellConfig, processors: Sequence[Mapping[str, Any]]) -> int:
+    """Return enough logical cores that no actor waits. They are Ray's bookkeeping, and reserve nothing."""
+    total = 2.0  # These cores run the tasks before and after a processor.
+    for processor in processors:
+        total += processor["concurrency"][1] * (_per_replica(config, processor, "CPU") + 1)
+        for stage in (processor[name] for name in STAGES if processor[name]):
+            maximum = (
+                stage["concurrency"] if isinstance(stage["concurrency"], int) else stage["concurrency"][1]
+            )
+            total += maximum * (stage.get("num_cpus") or 1)
     return math.ceil(total)
 
 
-def store_for(config: CellConfig, processors: Sequence[Mapping[str, Any]]) -> int:
-    rows: int = sum(_BATCHES_IN_STORE * each["batch_size"] * each["concurrency"][1] for each in processors)
+def object_store_bytes(config: CellConfig, processors: Sequence[Mapping[str, Any]]) -> int:
+    rows: int = sum(
+        _BATCHES_IN_STORE * processor["batch_size"] * processor["concurrency"][1] for processor in processors
+    )
     return SMALL_STORE + rows * int(config.ray_data.get("ballast") or 0)
 
 
-def _processor(config: CellConfig, batches: Sequence[Batch], given: Mapping[str, Any]) -> dict[str, Any]:
-    for name in given.keys() & _ELSEWHERE.keys():
-        raise WorkloadError(f"ray_data.{name}", f"matrixrun sets it from {_ELSEWHERE[name]}")
+def _build_arguments(
+    config: CellConfig, batches: Sequence[Batch], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Complete one processor's options with the stages that the workload needs."""
+    for name in options.keys() & _RESERVED_OPTIONS.keys():
+        raise WorkloadError(f"ray_data.{name}", f"matrixrun sets it from {_RESERVED_OPTIONS[name]}")
     task, rows = batches[0].task, [row for batch in batches for row in batch.rows]
     if any("stream" in batch.sampling for batch in batches):
         raise WorkloadError("workload.sampling.stream", "only driver=vllm_serve streams")
-    least, most = _range(given["concurrency"])
-    # A plain number would let Ray make do with one replica.
-    arguments = {"batch_size": _BATCH_SIZE, **given, "concurrency": (least, most), "task_type": _task(task)}
+    minimum, maximum = _replica_range(options["concurrency"])
+    task_type = task if task in POOLING else "generate"
+    # Concurrency is always a range, because Ray takes a plain number as a maximum and may start only one.
+    arguments = {
+        "batch_size": _BATCH_SIZE,
+        **options,
+        "concurrency": (minimum, maximum),
+        "task_type": task_type,
+    }
     whole("ray_data.batch_size", "it", arguments["batch_size"])
-    # None leaves the choice to the cell. For the others, the workload allows one setting only.
+    # True or False is the only setting that the workload allows. None leaves the choice to the cell.
     needs = {
         "prepare_multimodal_stage": any(map(_has_media, rows)) or (None if task == "chat" else False),
         "chat_template_stage": task == "chat",
@@ -78,29 +93,28 @@ def _processor(config: CellConfig, batches: Sequence[Batch], given: Mapping[str,
     }
     for name, needed in needs.items():
         default = name != "prepare_multimodal_stage" if needed is None else needed
-        stage = _stage(name, given.get(name, default))
+        stage = _stage_options(name, options.get(name, default))
         if needed is not None and needed != (stage is not None):
             problem = f"this workload (task {task}) {'needs' if needed else 'has no input for'} that stage"
             raise WorkloadError(f"ray_data.{name}", problem)
-        arguments[name] = False if stage is None else {"concurrency": most, **stage}
-    if not _gpus(config):
-        arguments["placement_group_config"] = _on_cores(config, given.get("placement_group_config") or {})
+        arguments[name] = False if stage is None else {"concurrency": maximum, **stage}
+    if not _gpu_count(config):
+        arguments["placement_group_config"] = _without_gpus(
+            config, options.get("placement_group_config") or {}
+        )
     return arguments
 
 
-def _task(task: str) -> str:
-    return task if task in POOLING else "generate"
-
-
-def _range(replicas: Any) -> tuple[int, int]:
+def _replica_range(replicas: Any) -> tuple[int, int]:
     key = "ray_data.second_processor"  # The config has checked parallel.replicas.
     if not isinstance(replicas, Mapping):
         return whole(key, "concurrency", replicas), replicas
-    least = whole(key, "concurrency.min", replicas.get("min"))
-    return least, whole(key, "concurrency.max", replicas.get("max"), least)
+    minimum = whole(key, "concurrency.min", replicas.get("min"))
+    return minimum, whole(key, "concurrency.max", replicas.get("max"), minimum)
 
 
-def _stage(name: str, setting: Any) -> dict[str, Any] | None:
+def _stage_options(name: str, setting: Any) -> dict[str, Any] | None:
+    """Return a stage's options, or None if the stage is turned off."""
     if isinstance(setting, Mapping):
         return dict(setting) if setting.get("enabled", True) else None
     if not isinstance(setting, bool):
@@ -111,10 +125,12 @@ def _stage(name: str, setting: Any) -> dict[str, Any] | None:
 def _has_media(row: Row) -> bool:
     contents = (message.get("content") for message in row.messages)
     parts = (part for content in contents if isinstance(content, list) for part in content)
-    return bool(row.images) or any(isinstance(p, dict) and p.get("type", "text") != "text" for p in parts)
+    return bool(row.images) or any(
+        isinstance(part, dict) and part.get("type", "text") != "text" for part in parts
+    )
 
 
-def _gpus(config: CellConfig) -> int:
+def _gpu_count(config: CellConfig) -> int:
     if config.device == "cpu" and not config.model.needs_gpu:
         return 0
     stated = config.resources.gpus
@@ -123,10 +139,10 @@ def _gpus(config: CellConfig) -> int:
 
 def _bundles(config: CellConfig, placement: Any) -> list[Mapping[str, float]]:
     if isinstance(placement, Mapping):
-        each = placement.get("bundle_per_worker") or {"CPU": 1, "GPU": 1}
-        bundles = placement.get("bundles") or [each] * config.parallel.world_size
+        per_rank = placement.get("bundle_per_worker") or {"CPU": 1, "GPU": 1}
+        bundles = placement.get("bundles") or [per_rank] * config.parallel.world_size
         if isinstance(bundles, list) and all(
-            isinstance(bundle, Mapping) and all(isinstance(n, int | float) for n in bundle.values())
+            isinstance(bundle, Mapping) and all(isinstance(amount, int | float) for amount in bundle.values())
             for bundle in bundles
         ):
             return bundles
@@ -134,10 +150,14 @@ def _bundles(config: CellConfig, placement: Any) -> list[Mapping[str, float]]:
 
 
 def _per_replica(config: CellConfig, processor: Mapping[str, Any], resource: str) -> float:
+    """Return how much of a resource one replica's placement group takes."""
     bundles = _bundles(config, processor.get("placement_group_config") or {})
     return sum(bundle.get(resource, 0) for bundle in bundles)
 
 
-def _on_cores(config: CellConfig, placement: Any) -> dict[str, Any]:
-    bundles = [{**each, "CPU": each.get("CPU") or 1, "GPU": 0} for each in _bundles(config, placement)]
-    return {**{k: v for k, v in placement.items() if k != "bundle_per_worker"}, "bundles": bundles}
+def _without_gpus(config: CellConfig, placement: Any) -> dict[str, Any]:
+    bundles = [{**bundle, "CPU": bundle.get("CPU") or 1, "GPU": 0} for bundle in _bundles(config, placement)]
+    return {
+        **{key: value for key, value in placement.items() if key != "bundle_per_worker"},
+        "bundles": bundles,
+    }

@@ -1,4 +1,4 @@
-"""Rows on their way through a processor of Ray Data. `before` and `after` run in Ray's workers."""
+"""Converts rows to and from the records of a Ray Data processor."""
 
 import json
 import math
@@ -10,18 +10,18 @@ from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import POOLING, Batch
 
 Record = dict[str, Any]
-_KEPT = ("id", "generated_text", "generated_tokens", "num_input_tokens", "logprobs", "embeddings")
+_RESULT_COLUMNS = ("id", "generated_text", "generated_tokens", "num_input_tokens", "logprobs", "embeddings")
 
 
 def to_records(
     batches: Sequence[Batch], defaults: Any, model: str, adapters: Mapping[str, str]
 ) -> list[Record]:
-    """In the order of the rows' numbers. `defaults` has vLLM's default for each sampling parameter."""
+    """Return a record for each row, in row order. `defaults` has vLLM's default sampling parameters."""
     # A block has one schema, and Arrow fills a key that only some of its rows have with None.
-    blank = {name: getattr(defaults, name, None) for batch in batches for name in batch.sampling}
+    default_values = {name: getattr(defaults, name, None) for batch in batches for name in batch.sampling}
     records = []
     for batch in batches:
-        parameters = {**blank, **batch.sampling}
+        parameters = {**default_values, **batch.sampling}
         if isinstance(schema := (parameters.get("structured_outputs") or {}).get("json"), dict):
             parameters["structured_outputs"] = {
                 **parameters["structured_outputs"],
@@ -39,55 +39,60 @@ def to_records(
     return records
 
 
-def before(records: Sequence[Record], ballast: int, row: Record) -> Record:
+def preprocess(records: Sequence[Record], ballast: int, row: Record) -> Record:
+    """Build a processor's input in a Ray worker. `ballast` bytes of padding make the row larger."""
     record = dict(records[row["id"]])
-    if "so_far" in row:
-        record["prompt"] += row["so_far"]
+    if "previous_text" in row:
+        record["prompt"] += row["previous_text"]
     return {**record, "ballast": "x" * ballast} if ballast else record
 
 
-def between(ballast: int, row: Record) -> Record:
-    _require_ballast(ballast, row)
+def postprocess_intermediate(ballast: int, row: Record) -> Record:
+    """Pass the first processor's text on to the second, which continues it."""
+    _check_ballast(ballast, row)
     if not row["generated_text"].strip():
         raise AssertionError(f"row {row['id'] + 1}: expected an answer from the first processor, found none")
-    return {"id": row["id"], "so_far": row["generated_text"]}
+    return {"id": row["id"], "previous_text": row["generated_text"]}
 
 
-def after(ballast: int, row: Record) -> Record:
-    _require_ballast(ballast, row)
-    result = {name: row.get(name) for name in _KEPT}
-    took = row["time_taken_llm"]
-    began = (row.get("metrics") or {}).get("arrival_time") or time.time() - took
-    result |= {"began": began, "ended": began + took, "first_of_replica": row["request_id"] == 0}
-    # As text, since what Arrow makes of a nested value differs from one block to the next.
+def postprocess(ballast: int, row: Record) -> Record:
+    """Reduce the last processor's output to the answer and its timing."""
+    _check_ballast(ballast, row)
+    result = {name: row.get(name) for name in _RESULT_COLUMNS}
+    seconds = row["time_taken_llm"]
+    began = (row.get("metrics") or {}).get("arrival_time") or time.time() - seconds
+    result |= {"began": began, "ended": began + seconds, "first_of_replica": row["request_id"] == 0}
+    # The result is JSON text, because Arrow may convert a nested value differently in each block.
     return {"result": json.dumps(result, default=lambda array: array.tolist())}
 
 
-def _require_ballast(ballast: int, row: Record) -> None:
-    if (found := len(row.get("ballast") or "")) != ballast:
-        raise AssertionError(f"row {row['id'] + 1}: expected {ballast} bytes of ballast, found {found}")
+def _check_ballast(ballast: int, row: Record) -> None:
+    if (size := len(row.get("ballast") or "")) != ballast:
+        raise AssertionError(f"row {row['id'] + 1}: expected {ballast} bytes of ballast, found {size}")
 
 
-def to_answer(result: Record, batch: Batch, longest: int | None) -> Answer:
-    """`longest` is the engine's `max_model_len`, if the cell sets it."""
-    row, read = result["id"] + 1, result["num_input_tokens"]
+def to_answer(result: Record, batch: Batch, max_model_len: int | None) -> Answer:
+    """Convert a result of `postprocess`. `max_model_len` is None unless the cell sets it."""
+    row, prompt_tokens = result["id"] + 1, result["num_input_tokens"]
     if batch.task == "embed":
-        return Answer(row=row, prompt_tokens=read, embedding=result["embeddings"])
+        return Answer(row=row, prompt_tokens=prompt_tokens, embedding=result["embeddings"])
     if batch.task == "classify":
-        return Answer(row=row, prompt_tokens=read, probabilities=result["embeddings"])
+        return Answer(row=row, prompt_tokens=prompt_tokens, probabilities=result["embeddings"])
     tokens, steps = result["generated_tokens"], result["logprobs"]
     # Ray Data drops the engine's finish reason, so it is worked out from the lengths.
-    full = len(tokens) == batch.sampling.get("max_tokens") or read + len(tokens) == longest
+    hit_limit = (
+        len(tokens) == batch.sampling.get("max_tokens") or prompt_tokens + len(tokens) == max_model_len
+    )
     return Answer(
         row=row,
         text=result["generated_text"],
-        finish_reason="length" if full else "stop",
-        prompt_tokens=read,
+        finish_reason="length" if hit_limit else "stop",
+        prompt_tokens=prompt_tokens,
         token_ids=tokens,
-        top_logprobs=None if steps is None else [_likeliest(step) for step in steps],
+        top_logprobs=None if steps is None else [_top_logprobs(step) for step in steps],
     )
 
 
-def _likeliest(step: Mapping[str, Any]) -> list[list[float]]:
-    pairs = [[int(token), each["logprob"]] for token, each in step.items() if each]
+def _top_logprobs(step: Mapping[str, Any]) -> list[list[float]]:
+    pairs = [[int(token), entry["logprob"]] for token, entry in step.items() if entry]
     return sorted((pair for pair in pairs if math.isfinite(pair[1])), key=lambda pair: -pair[1])

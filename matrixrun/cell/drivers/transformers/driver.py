@@ -1,4 +1,4 @@
-"""Runs a workload on plain torch: the reference for answers, and an engine where there is no vLLM."""
+"""The driver that runs a workload on transformers, as a reference for answers or in place of vLLM."""
 
 import gc
 import importlib
@@ -24,20 +24,19 @@ _MODULES = (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
 )
-_READ_HERE = ("config", "dtype", "seed", "load_format", "hf_overrides", "mm_processor_kwargs", "revision")
-# How vLLM goes about its work. A cell keeps these when `driver` is an axis, and they mean nothing here.
-_OF_VLLM = (
-    *(
-        "enable_",
-        "disable_",
-        "max_",
-        "kv_",
-        "num_",
-        "tokenizer",
-        "worker_",
-        "limit_mm_",
-        "structured_outputs_",
-    ),
+_DRIVER_ARGUMENTS = (
+    "config",
+    "dtype",
+    "seed",
+    "load_format",
+    "hf_overrides",
+    "mm_processor_kwargs",
+    "revision",
+)
+# A cell keeps vLLM's arguments when `driver` is an axis. Those with these prefixes are ignored here.
+_VLLM_ONLY_PREFIXES = (
+    *("enable_", "disable_", "max_", "kv_", "num_"),
+    *("tokenizer", "worker_", "limit_mm_", "structured_outputs_"),
     *("enforce_eager", "gpu_memory_utilization", "distributed_executor_backend", "compilation_config"),
     *("block_size", "async_scheduling", "speculative_config", "runner", "convert", "download_dir"),
 )
@@ -54,7 +53,7 @@ class Transformers(ModelDriver):
         stated, task = cell.engine.get("config"), cell.workload.task
         if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):
             raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
-        known = () if task in POOLING else engines.SAMPLING
+        known = () if task in POOLING else engines.SAMPLING_PARAMETERS
         for batch in load_batches(cell.workload):
             for name in batch.sampling:
                 if name not in known:
@@ -90,16 +89,16 @@ class Transformers(ModelDriver):
         import torch
 
         cell = CellConfig(config)
-        device = _take_device(cell)
+        device = _limit_resources(cell)
         torch.manual_seed(cell.engine.get("seed") or 0)
-        places = hub.local_paths(cell)
-        model = _model(cell, places["model"], device).eval()
-        tokenizer = _tokenizer(cell, places.get("tokenizer", places["model"]), model)
+        paths = hub.local_paths(cell)
+        model = _load_model(cell, paths["model"], device).eval()
+        tokenizer = _load_tokenizer(cell, paths.get("tokenizer", paths["model"]), model)
         if device == "cuda":
             torch.cuda.synchronize()
-        kind = engines.Pooler if cell.workload.task in POOLING else engines.Generator
+        engine_type = engines.PoolingEngine if cell.workload.task in POOLING else engines.GenerationEngine
         with torch.inference_mode():
-            yield kind(model, tokenizer, cell.engine)
+            yield engine_type(model, tokenizer, cell.engine)
 
     def measure(self) -> Metrics:
         import torch
@@ -107,8 +106,8 @@ class Transformers(ModelDriver):
         return {"peak_gpu_memory": torch.cuda.max_memory_reserved()} if torch.cuda.is_initialized() else {}
 
 
-def _take_device(config: CellConfig) -> str:
-    """Holds torch to the cores and the GPU memory that were booked for the cell."""
+def _limit_resources(config: CellConfig) -> str:
+    """Limit torch to the cores and GPU memory that were booked for the cell. Return the device."""
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ:
@@ -116,60 +115,68 @@ def _take_device(config: CellConfig) -> str:
     if config.device == "cpu":
         return "cpu"
     if budget := gpu_budget.rank_budget(config):
-        card = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(gpu_budget.torch_fraction(budget, card))
+        total_memory = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(gpu_budget.torch_fraction(budget, total_memory))
     # cuDNN plans attention anew for each length, which is every step of generating.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return "cuda"
 
 
-def _model(config: CellConfig, place: str, device: str) -> Any:
+def _load_model(config: CellConfig, path: str, device: str) -> Any:
     import torch
     import transformers
 
     engine = config.engine
-    arguments = {k: v for k, v in engine.items() if k not in _READ_HERE and not k.startswith(_OF_VLLM)}
-    if ignored := sorted(engine.keys() - arguments.keys() - {*_READ_HERE, "tokenizer", "max_num_seqs"}):
+    arguments = {
+        name: value
+        for name, value in engine.items()
+        if name not in _DRIVER_ARGUMENTS and not name.startswith(_VLLM_ONLY_PREFIXES)
+    }
+    if ignored := sorted(
+        engine.keys() - arguments.keys() - {*_DRIVER_ARGUMENTS, "tokenizer", "max_num_seqs"}
+    ):
         print(f"The driver transformers ignores vLLM's {', '.join(ignored)}.")
     if stated := engine.get("config"):
-        shape = transformers.AutoConfig.for_model(**stated)
+        hf_config = transformers.AutoConfig.for_model(**stated)
     else:
-        shape = transformers.AutoConfig.from_pretrained(place, **_trust(config))
-    _override(shape, engine.get("hf_overrides") or {})
-    generating = "AutoModelForImageTextToText" if _sees(shape) else "AutoModelForCausalLM"
-    kind = getattr(transformers, _TASK_CLASSES.get(config.workload.task, generating))
+        hf_config = transformers.AutoConfig.from_pretrained(path, **_trust_argument(config))
+    _apply_overrides(hf_config, engine.get("hf_overrides") or {})
+    generative_class = "AutoModelForImageTextToText" if _has_vision(hf_config) else "AutoModelForCausalLM"
+    auto_class = getattr(transformers, _TASK_CLASSES.get(config.workload.task, generative_class))
     dtype = engine.get("dtype") or "auto"
     if not stated and engine.get("load_format") != "dummy":
-        return kind.from_pretrained(place, config=shape, dtype=dtype, **arguments).to(device)
+        return auto_class.from_pretrained(path, config=hf_config, dtype=dtype, **arguments).to(device)
     with torch.device(device):
-        return kind.from_config(shape, dtype=shape.dtype if dtype == "auto" else dtype, **arguments)
+        return auto_class.from_config(
+            hf_config, dtype=hf_config.dtype if dtype == "auto" else dtype, **arguments
+        )
 
 
-def _override(shape: Any, values: dict[str, Any]) -> None:
+def _apply_overrides(hf_config: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
-        if isinstance(value, dict) and name in shape.sub_configs:
-            _override(getattr(shape, name), value)
+        if isinstance(value, dict) and name in hf_config.sub_configs:
+            _apply_overrides(getattr(hf_config, name), value)
         else:
-            setattr(shape, name, value)
+            setattr(hf_config, name, value)
 
 
-def _tokenizer(config: CellConfig, place: str, model: Any) -> Any:
+def _load_tokenizer(config: CellConfig, path: str, model: Any) -> Any:
     import transformers
 
     if not _has_tokenizer(config):
         return None
-    kind = transformers.AutoProcessor if _sees(model.config) else transformers.AutoTokenizer
-    return kind.from_pretrained(place, **_trust(config))
+    auto_class = transformers.AutoProcessor if _has_vision(model.config) else transformers.AutoTokenizer
+    return auto_class.from_pretrained(path, **_trust_argument(config))
 
 
 def _has_tokenizer(config: CellConfig) -> bool:
     return not config.engine.get("config") or bool(config.engine.get("tokenizer"))
 
 
-def _sees(shape: Any) -> bool:
-    return "vision_config" in shape.sub_configs
+def _has_vision(hf_config: Any) -> bool:
+    return "vision_config" in hf_config.sub_configs
 
 
-def _trust(config: CellConfig) -> dict[str, bool]:
-    """Left unsaid, transformers would ask on standard input."""
+def _trust_argument(config: CellConfig) -> dict[str, bool]:
+    """Return `trust_remote_code`. If it is not passed, transformers prompts on standard input."""
     return {"trust_remote_code": bool(config.engine.get("trust_remote_code"))}

@@ -1,9 +1,9 @@
-"""Runs a workload on vLLM's offline engine."""
+"""The driver that runs a workload on vLLM's offline engine, `vllm.LLM`."""
 
 import math
 import multiprocessing
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -20,7 +20,7 @@ from matrixrun.cell.workload.rows import POOLING, Batch, Row
 from matrixrun.core.config import CellConfig
 
 _SETTLE_SECONDS = 0.1
-_SEGMENT = r"(?:psm_\w+|\S+-cpushm_\d+)$"
+_SEGMENT_NAME = r"(?:psm_\w+|\S+-cpushm_\d+)$"
 
 
 class Vllm(ModelDriver):
@@ -49,31 +49,32 @@ class Vllm(ModelDriver):
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
         patches.use_attempt_temp_folder()
-        with private_ray.for_backend(CellConfig(config)):
+        with private_ray.for_backend(cell):
             skip_garbage_collection = patches.install_fast_exit()
-            others = multiprocessing.active_children()
-            llm = _load(cell)
-            segments = _segments()
+            earlier_children = multiprocessing.active_children()
+            llm = _start_engine(cell)
+            segments = find_shared_memory()
             try:
-                yield _Offline(llm, adapters.adapter_folders(cell))
+                yield _OfflineEngine(llm, adapters.adapter_folders(cell))
             finally:
                 skip_garbage_collection()
-                _shut_down(llm, [p for p in multiprocessing.active_children() if p not in others], segments)
+                children = set(multiprocessing.active_children()) - set(earlier_children)
+                _shut_down(llm, children, segments)
 
 
-def _load(config: CellConfig) -> Any:
+def _start_engine(config: CellConfig) -> Any:
     from vllm import LLM
 
     try:
         return LLM(**engine_arguments(config))
     except BaseException:
-        # An engine core that did start has no owner now, and this process would wait for it at exit.
+        # Nothing else would stop an engine core that did start, and this process would join it at exit.
         for child in multiprocessing.active_children():
             child.terminate()
         raise
 
 
-def _shut_down(llm: Any, children: Sequence[BaseProcess], segments: set[Path]) -> None:
+def _shut_down(llm: Any, children: Iterable[BaseProcess], segments: set[Path]) -> None:
     """Stop the engine. If vLLM's own shutdown raises, its processes and shared memory are removed anyway."""
     tree = processes.live_descendants()
     roots = {child.pid for child in children}
@@ -91,18 +92,21 @@ def _shut_down(llm: Any, children: Sequence[BaseProcess], segments: set[Path]) -
             segment.unlink(missing_ok=True)
 
 
-def _segments() -> set[Path]:
-    """The shared memory that the engine talks through. A rank that was forked or killed leaves some."""
+def find_shared_memory() -> set[Path]:
+    """Return the engine's shared memory segments. A rank that was forked or killed leaves some behind."""
     pids = [process.pid for process in processes.live_descendants()]
-    return {processes.SHM_FOLDER / name for name, _ in processes.mapped_shared_memory(pids, _SEGMENT)}
+    return {processes.SHM_FOLDER / name for name, _ in processes.mapped_shared_memory(pids, _SEGMENT_NAME)}
 
 
-class _Offline:
-    def __init__(self, llm: Any, folders: dict[str, str]) -> None:
+class _OfflineEngine:
+    def __init__(self, llm: Any, adapter_folders: dict[str, str]) -> None:
         from vllm.lora.request import LoRARequest
 
         self._llm = llm
-        self._adapters = {name: LoRARequest(name, n, folders[name]) for n, name in enumerate(folders, 1)}
+        self._adapters = {
+            name: LoRARequest(name, adapter_id, folder)
+            for adapter_id, (name, folder) in enumerate(adapter_folders.items(), 1)
+        }
         patches.call_after_each_step(llm, channel.Heartbeat().beat)
 
     def answer(self, batch: Batch) -> list[Answer]:
@@ -110,16 +114,18 @@ class _Offline:
 
         options: dict[str, Any] = {"use_tqdm": False}
         if any(row.adapter for row in batch.rows):
-            options["lora_request"] = [self._adapters[r.adapter] if r.adapter else None for r in batch.rows]
+            options["lora_request"] = [
+                self._adapters[row.adapter] if row.adapter else None for row in batch.rows
+            ]
         prompts = [_prompt(row, batch.task) for row in batch.rows]
         # Each task is a method of the engine, of the same name.
-        ask = getattr(self._llm, batch.task)
+        run_task = getattr(self._llm, batch.task)
         if batch.task in POOLING:
-            results = ask(prompts, pooling_params=PoolingParams(**batch.sampling), **options)
+            results = run_task(prompts, pooling_params=PoolingParams(**batch.sampling), **options)
         else:
-            results = ask(prompts, _sampling(batch), **options)
-        answer = _pooled if batch.task in POOLING else _answer
-        return [answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
+            results = run_task(prompts, _sampling_params(batch), **options)
+        to_answer = _pooling_answer if batch.task in POOLING else _generation_answer
+        return [to_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
 
 
 def _prompt(row: Row, task: str) -> Any:
@@ -128,16 +134,16 @@ def _prompt(row: Row, task: str) -> Any:
     return row.conversation() if task == "chat" else row.prompt
 
 
-def _sampling(batch: Batch) -> Any:
+def _sampling_params(batch: Batch) -> Any:
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
     sampling = dict(batch.sampling)
-    if structure := sampling.pop("structured_outputs", None):
-        sampling["structured_outputs"] = StructuredOutputsParams(**structure)
+    if structured := sampling.pop("structured_outputs", None):
+        sampling["structured_outputs"] = StructuredOutputsParams(**structured)
     return SamplingParams(**sampling)
 
 
-def _pooled(row: int, result: Any) -> Answer:
+def _pooling_answer(row: int, result: Any) -> Answer:
     return Answer(
         row=row,
         prompt_tokens=len(result.prompt_token_ids or ()),
@@ -146,7 +152,7 @@ def _pooled(row: int, result: Any) -> Answer:
     )
 
 
-def _answer(row: int, result: Any) -> Answer:
+def _generation_answer(row: int, result: Any) -> Answer:
     output = result.outputs[0]
     return Answer(
         row=row,
@@ -154,11 +160,11 @@ def _answer(row: int, result: Any) -> Answer:
         finish_reason=output.finish_reason,
         prompt_tokens=len(result.prompt_token_ids or ()),
         token_ids=list(output.token_ids),
-        top_logprobs=None if output.logprobs is None else [_likeliest(each) for each in output.logprobs],
+        top_logprobs=None if output.logprobs is None else [_top_logprobs(entry) for entry in output.logprobs],
     )
 
 
-def _likeliest(candidates: dict[int, Any]) -> list[list[float]]:
+def _top_logprobs(candidates: dict[int, Any]) -> list[list[float]]:
     # A token that sampling forbids has -inf, which JSON cannot hold.
-    finite = [[token, each.logprob] for token, each in candidates.items() if math.isfinite(each.logprob)]
+    finite = [[token, entry.logprob] for token, entry in candidates.items() if math.isfinite(entry.logprob)]
     return sorted(finite, key=lambda pair: -pair[1])

@@ -2,6 +2,7 @@
 
 Any version of vLLM may be under test. A safety patch keeps a cell's result correct, so a missing target
 is an error. A speed patch only shortens the engine's start or stop, so a missing target is logged.
+It is logged as a warning, because `-v` does not reach a cell's processes and lower levels would be dropped.
 """
 
 import gc
@@ -44,7 +45,7 @@ def _patch(owner: Any, name: str, replace: Callable[[Any], Any], *, required: bo
     elif required:
         raise RuntimeError(f"matrixrun cannot run this version of vLLM safely: {target} does not exist")
     else:
-        logger.info("Skipped the patch of %s, which does not exist", target)
+        logger.warning("Skipped the patch of %s, which does not exist", target)
     return original
 
 
@@ -134,7 +135,7 @@ def precompute_compiler_hashes() -> None:
         try:
             resolve(reference)()
         except Exception as error:
-            logger.info("Skipped the early call of %s: %r", reference, error)
+            logger.warning("Skipped the early call of %s: %r", reference, error)
 
 
 def keep_start_method(platform: type) -> None:
@@ -172,7 +173,7 @@ def inspect_models_in_forks() -> None:
     try:
         registry = importlib.import_module("vllm.model_executor.models.registry")
     except ImportError as error:
-        logger.info("Skipped the patch of vLLM's model registry: %r", error)
+        logger.warning("Skipped the patch of vLLM's model registry: %r", error)
     else:
         run_in_subprocess = _patch(registry, "_run_in_subprocess", lambda original: run_in_fork)
 

@@ -1,4 +1,4 @@
-"""Runs a workload against `vllm serve`, over HTTP on loopback."""
+"""The driver that runs a workload against `vllm serve`, over HTTP on loopback."""
 
 import importlib
 import json
@@ -22,7 +22,7 @@ from matrixrun.cell import channel, private_ray, shutdown
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers.vllm import patches
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
-from matrixrun.cell.drivers.vllm.offline import Vllm, _segments
+from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
 from matrixrun.cell.drivers.vllm.serve_client import HOST, Client
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine
@@ -43,16 +43,15 @@ _MODULES = (
     "vllm.v1.engine.async_llm",
 )
 _ADDRESS_FLAGS = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "grpc", "headless")
-# These have no `--no-` form.
-_ONLY_ON = ("disable_log_stats", "aggregate_engine_logging")
-_MAX_REQUESTS = 64
+_FLAGS_WITHOUT_NEGATION = ("disable_log_stats", "aggregate_engine_logging")
+_MAX_CONCURRENT_REQUESTS = 64
 _POLL_SECONDS = 0.1
-_DYING_SECONDS = 1.0
+_CRASH_WAIT_SECONDS = 1.0
 _STOP_SECONDS = 30.0
 
 
 class ServerDied(Exception):
-    """The server's process ended while it was needed. An error that it logged is the better cause."""
+    """Raised if the server exits while it is needed. An error in its log outranks this one as the cause."""
 
 
 class VllmServe(Vllm):
@@ -81,18 +80,20 @@ class VllmServe(Vllm):
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
-        port, key = _take_port(self.copies(config)), secrets.token_hex(16)
+        port, api_key = _claim_port(self.copies(config)), secrets.token_hex(16)
         arguments = command_line(engine_arguments(cell), adapters.adapter_folders(cell), port)
         patches.use_attempt_temp_folder()
-        with private_ray.for_backend(CellConfig(config)):
+        with private_ray.for_backend(cell):
             skip_garbage_collection = patches.install_fast_exit()
-            process = multiprocessing.get_context("fork").Process(target=_serve, args=(arguments, key))
+            process = multiprocessing.get_context("fork").Process(
+                target=_run_server, args=(arguments, api_key)
+            )
             process.start()
             segments: set[Path] = set()
             try:
-                server = _Server(process, port, key)
+                server = _ServerEngine(process, port, api_key)
                 server.wait_for_health()
-                segments = _segments()
+                segments = find_shared_memory()
                 yield server
                 server.require_alive("after its last answer")
             finally:
@@ -109,32 +110,32 @@ class VllmServe(Vllm):
                 shutdown.report(f"the server {describe_exit(process.exitcode)} while it shut down")
 
 
-def command_line(engine: Mapping[str, Any], lora: Mapping[str, str], port: int) -> list[str]:
-    """The arguments of `vllm`, from keyword arguments of the engine and the folder of each adapter."""
+def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], port: int) -> list[str]:
+    """Convert an engine's keyword arguments, and its LoRA adapters, into arguments of `vllm`."""
     # Otherwise the model's own sampling defaults would apply, which they do under no other driver.
     options = {"generation_config": "vllm", **engine, "host": HOST, "port": port}
-    if lora:
-        modules = [{"name": name, "path": path} for name, path in lora.items()]
+    if adapter_folders:
+        modules = [{"name": name, "path": path} for name, path in adapter_folders.items()]
         options["lora_modules"] = [*(options.get("lora_modules") or ()), *modules]
-    words = ["serve", options.pop("model")]
+    arguments = ["serve", options.pop("model")]
     for name, value in options.items():
         flag = name.replace("_", "-")
-        if value is None or value == [] or (value is False and name in _ONLY_ON):
+        if value is None or value == [] or (value is False and name in _FLAGS_WITHOUT_NEGATION):
             continue
         if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            arguments.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, list):
-            words += [f"--{flag}", *map(_word, value)]
+            arguments += [f"--{flag}", *map(_flag_value, value)]
         else:
-            words.append(f"--{flag}={_word(value)}")
-    return words
+            arguments.append(f"--{flag}={_flag_value(value)}")
+    return arguments
 
 
-def _word(value: Any) -> str:
+def _flag_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _take_port(replicas: int) -> int:
+def _claim_port(replicas: int) -> int:
     if replicas == 1:
         return int(os.environ["MATRIXRUN_PORT"])
     # Each replica has its own part of the attempt's ports, from VLLM_PORT on.
@@ -143,12 +144,13 @@ def _take_port(replicas: int) -> int:
     return port
 
 
-def _serve(arguments: list[str], key: str) -> None:
+def _run_server(arguments: list[str], api_key: str) -> None:
+    """Run `vllm` in this process if it was preloaded, or else replace this process with it."""
     print(shlex.join(["vllm", *arguments]), flush=True)
     # The key goes in a file that only this user can read. Others could read a flag, and vLLM 0.26 hashes
     # VLLM_API_KEY into the name of its compile cache, so a new key there would compile everything again.
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", delete=False) as file:
-        json.dump({"api-key": key}, file)
+        json.dump({"api-key": api_key}, file)
     arguments = [*arguments, "--config", file.name]
     patches.alias_cpu_build()
     if _CLI in sys.modules:
@@ -162,9 +164,11 @@ def _serve(arguments: list[str], key: str) -> None:
     os.execv(command[0], [*command, *arguments])
 
 
-class _Server:
-    def __init__(self, process: BaseProcess, port: int, key: str) -> None:
-        self._process, self._client = process, Client(port, key, channel.Heartbeat().beat)
+class _ServerEngine:
+    """Sends rows to a server concurrently, and raises `ServerDied` if its process exits."""
+
+    def __init__(self, process: BaseProcess, port: int, api_key: str) -> None:
+        self._process, self._client = process, Client(port, api_key, channel.Heartbeat().beat)
 
     def wait_for_health(self) -> None:
         while not self._client.is_healthy():
@@ -176,19 +180,19 @@ class _Server:
             raise ServerDied(f"the server {describe_exit(status)} {when}") from None
 
     def answer(self, batch: Batch) -> list[Answer]:
-        self._client.require_known(batch)
-        pool = ThreadPoolExecutor(_MAX_REQUESTS)
+        self._client.check_parameters(batch)
+        pool = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS)
         try:
-            asked = [pool.submit(self._client.ask, batch, row) for row in batch.rows]
-            waiting = set(asked)
-            while waiting:
+            requests = [pool.submit(self._client.send, batch, row) for row in batch.rows]
+            pending = set(requests)
+            while pending:
                 self.require_alive()
-                done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
+                done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
                 for request in done:
-                    # A connection that breaks is the first sign of a death, which is the better news.
-                    if request.exception() and wait_for_exit(self._process, _DYING_SECONDS):
+                    # A crash first shows as a broken connection, but the exit status is the better error.
+                    if request.exception() and wait_for_exit(self._process, _CRASH_WAIT_SECONDS):
                         self.require_alive()
                     request.result()
-            return [request.result() for request in asked]
+            return [request.result() for request in requests]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

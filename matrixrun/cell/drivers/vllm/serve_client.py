@@ -1,4 +1,4 @@
-"""Asks vLLM's OpenAI-compatible server. `http.client` knows no proxies, so nothing leaves loopback."""
+"""A client of vLLM's OpenAI-compatible server. `http.client` ignores proxies, so it stays on loopback."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,71 +17,72 @@ _PATHS = {
     "embed": "/v1/embeddings",
     "classify": "/classify",
 }
-_SURELY_KNOWN = {"temperature", "max_tokens", "logprobs", "stream"}
-_HEALTH_SECONDS = 2.0
-_SHOWN_CHARACTERS = 1000
+_STANDARD_PARAMETERS = {"temperature", "max_tokens", "logprobs", "stream"}
+_HEALTH_TIMEOUT = 2.0
+_MAX_ERROR_LENGTH = 1000
 # The server's stand-in for the -inf of a token that sampling forbids.
-_FORBIDDEN = -9999.0
+_FORBIDDEN_LOGPROB = -9999.0
 
 
 class RequestRefused(Exception):
-    """The server found fault with a request."""
+    """Raised when the server rejects a request with a status below 500."""
 
 
 class InternalServerError(Exception):
-    """The server failed at a request. By this name it gives way to the error that the server logged."""
+    """Raised when the server fails. By this name, diagnosis ranks it below the error in the server's log."""
 
 
 class Client:
-    """`alive` is called whenever a part of an answer arrives."""
+    """Sends requests to one server."""
 
-    def __init__(self, port: int, key: str, alive: Callable[[], None]) -> None:
-        self._port, self._alive = port, alive
-        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    def __init__(self, port: int, api_key: str, on_progress: Callable[[], None]) -> None:
+        self._port = port
+        self._on_progress = on_progress  # Called whenever part of an answer arrives.
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
 
     def is_healthy(self) -> bool:
         try:
-            with self._request("/health", None, _HEALTH_SECONDS) as response:
+            with self._request("/health", None, _HEALTH_TIMEOUT) as response:
                 return response.status == 200
         except (OSError, HTTPException):
             return False
 
-    def require_known(self, batch: Batch) -> None:
-        """The server ignores a parameter that it does not know, and the cell would pass without it."""
-        if not (doubtful := batch.sampling.keys() - _SURELY_KNOWN):
+    def check_parameters(self, batch: Batch) -> None:
+        """Reject unknown sampling parameters. The server would ignore them, and the cell would pass."""
+        if not (to_check := batch.sampling.keys() - _STANDARD_PARAMETERS):
             return
         with self._request("/openapi.json", None) as response:
             if response.status != 200:
                 return
             api = json.load(response)
         body = api["paths"].get(_PATHS[batch.task], {}).get("post", {}).get("requestBody")
-        known = set(_properties(api, body["content"]["application/json"]["schema"])) if body else set()
-        if known and (unknown := sorted(doubtful - known)):
+        known = set(_property_names(api, body["content"]["application/json"]["schema"])) if body else set()
+        if known and (unknown := sorted(to_check - known)):
             raise WorkloadError(
                 f"workload.sampling.{unknown[0]}", f"{_PATHS[batch.task]} has no such parameter"
             )
 
-    def ask(self, batch: Batch, row: Row) -> Answer:
+    def send(self, batch: Batch, row: Row) -> Answer:
         body = build_request(batch, row)
         with self._request(_PATHS[batch.task], body) as response:
             if response.status != 200:
                 text = response.read().decode(errors="replace")
-                kind = RequestRefused if response.status < 500 else InternalServerError
-                raise kind(f"row {row.number}: HTTP {response.status}: {_complaint(text)}")
-            replies = self._events(row, response) if body.get("stream") else [json.load(response)]
+                error_type = RequestRefused if response.status < 500 else InternalServerError
+                raise error_type(f"row {row.number}: HTTP {response.status}: {_error_message(text)}")
+            replies = self._read_stream(row, response) if body.get("stream") else [json.load(response)]
             answer = parse_answer(batch.task, row.number, replies)
-        self._alive()
+        self._on_progress()
         return answer
 
     @contextmanager
-    def _request(self, path: str, body: Any, seconds: float | None = None) -> Iterator[HTTPResponse]:
-        with closing(HTTPConnection(HOST, self._port, timeout=seconds)) as connection:
+    def _request(self, path: str, body: Any, timeout: float | None = None) -> Iterator[HTTPResponse]:
+        with closing(HTTPConnection(HOST, self._port, timeout=timeout)) as connection:
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
             connection.request(method, path, data, self._headers)
             with connection.getresponse() as response:
                 yield response
 
-    def _events(self, row: Row, response: HTTPResponse) -> Iterator[dict[str, Any]]:
+    def _read_stream(self, row: Row, response: HTTPResponse) -> Iterator[dict[str, Any]]:
         for line in response:
             if not line.startswith(b"data:"):
                 continue
@@ -90,8 +91,8 @@ class Client:
             event = json.loads(data)
             # The status was sent before the first token, so a later failure comes as an event.
             if "error" in event:
-                raise InternalServerError(f"row {row.number}: in the stream: {_complaint(data.decode())}")
-            self._alive()
+                raise InternalServerError(f"row {row.number}: in the stream: {_error_message(data.decode())}")
+            self._on_progress()
             yield event
         raise InternalServerError(f"row {row.number}: the stream ended without [DONE]")
 
@@ -112,53 +113,55 @@ def build_request(batch: Batch, row: Row) -> dict[str, Any]:
 
 
 def parse_answer(task: str, row: int, replies: Iterable[Mapping[str, Any]]) -> Answer:
-    """`replies` are the events of a stream, or the one reply of a plain request."""
-    text, reason, read = "", None, None
+    """Build an answer from the events of a stream, or from the one reply to a plain request."""
+    text, finish_reason, prompt_tokens = "", None, None
     tokens: list[int] = []
     steps: list[list[list[float]]] = []
     for reply in replies:
-        read = (reply.get("usage") or {}).get("prompt_tokens", read)
+        prompt_tokens = (reply.get("usage") or {}).get("prompt_tokens", prompt_tokens)
         if task in POOLING:
             (data,) = reply["data"]
             vectors = {"embedding": data.get("embedding"), "probabilities": data.get("probs")}
-            return Answer(row=row, prompt_tokens=read, **vectors)
+            return Answer(row=row, prompt_tokens=prompt_tokens, **vectors)
         for choice in reply["choices"]:
             message = choice.get("message") or choice.get("delta") or {}
             text += choice.get("text") or message.get("content") or ""
             tokens += choice.get("token_ids") or []
-            steps += _steps(choice.get("logprobs") or {})
-            reason = choice.get("finish_reason") or reason
+            steps += _top_logprobs(choice.get("logprobs") or {})
+            finish_reason = choice.get("finish_reason") or finish_reason
     return Answer(
         row=row,
         text=text,
-        finish_reason=reason,
-        prompt_tokens=read,
+        finish_reason=finish_reason,
+        prompt_tokens=prompt_tokens,
         token_ids=tokens,
         top_logprobs=steps or None,
     )
 
 
-def _steps(logprobs: Mapping[str, Any]) -> Iterator[list[list[float]]]:
-    of_chat = (
-        {each["token"]: each["logprob"] for each in (step, *step["top_logprobs"])}
+def _top_logprobs(logprobs: Mapping[str, Any]) -> Iterator[list[list[float]]]:
+    """Yield each token's `[id, logprob]` pairs, from the completions format or the chat format."""
+    chat_steps = (
+        {entry["token"]: entry["logprob"] for entry in (step, *step["top_logprobs"])}
         for step in logprobs.get("content") or ()
     )
-    for step in logprobs.get("top_logprobs") or of_chat:
+    for step in logprobs.get("top_logprobs") or chat_steps:
         pairs = [[int(name.removeprefix("token_id:")), value] for name, value in (step or {}).items()]
-        yield sorted((pair for pair in pairs if pair[1] > _FORBIDDEN), key=lambda pair: -pair[1])
+        yield sorted((pair for pair in pairs if pair[1] > _FORBIDDEN_LOGPROB), key=lambda pair: -pair[1])
 
 
-def _properties(api: Mapping[str, Any], schema: Mapping[str, Any]) -> Iterator[str]:
+def _property_names(api: Mapping[str, Any], schema: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the names of the properties that an OpenAPI schema allows."""
     if reference := schema.get("$ref"):
         schema = api["components"]["schemas"][reference.rpartition("/")[2]]
     yield from schema.get("properties", ())
     for option in schema.get("anyOf", ()):
-        yield from _properties(api, option)
+        yield from _property_names(api, option)
 
 
-def _complaint(text: str) -> str:
+def _error_message(text: str) -> str:
     try:
         text = str(json.loads(text)["error"]["message"])
     except (ValueError, KeyError, TypeError):
         text = text.strip()
-    return text[:_SHOWN_CHARACTERS]
+    return text[:_MAX_ERROR_LENGTH]
