@@ -1,3 +1,5 @@
+"""Which files are downloaded from the hub, and when the cache is used."""
+
 import json
 import socket
 
@@ -69,12 +71,12 @@ def test_a_cached_model_is_used_only_with_all_the_weights_that_are_wanted(tmp_pa
 
 
 @pytest.mark.parametrize("offline", ["0", "1"])
-def test_without_the_hub_a_whole_cached_model_will_do_and_half_of_one_will_not(tmp_path, snapshot, offline):
+def test_without_the_hub_only_a_complete_cached_model_is_accepted(tmp_path, snapshot, offline):
     config = cell_config(model={"id": "org/name"})
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
         env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "HF_ENDPOINT": f"http://127.0.0.1:{closed_port.getsockname()[1]}",
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": offline,
             "HF_HUB_DISABLE_TELEMETRY": "1",

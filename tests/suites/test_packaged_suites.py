@@ -22,7 +22,7 @@ def test_on_gpus_vlm_runs_at_full_size_with_nothing_meant_for_a_cpu(tmp_path):
         assert not {"enforce_eager", "dtype"} & set(config["engine"])
 
 
-def test_on_a_cpu_vlm_is_small_and_only_random_weights_are_excused_the_colours(tmp_path):
+def test_on_a_cpu_vlm_is_small_and_only_random_weights_skip_the_expected_check(tmp_path):
     for cell in cells(tmp_path, "cpu", "suite=vlm", "parallel.tp=1,2"):
         assert (cell.value("workload.rows"), cell.value("engine.dtype")) == (3, "float32")
         assert cell.value("env.TORCHDYNAMO_DISABLE") == "1"
@@ -30,7 +30,7 @@ def test_on_a_cpu_vlm_is_small_and_only_random_weights_are_excused_the_colours(t
         assert excused == (cell.value("engine.load_format") == "dummy")
 
 
-def test_a_cpu_cell_that_asks_to_compile_may(tmp_path):
+def test_a_cpu_cell_compiles_if_it_asks_to(tmp_path):
     found = cells(tmp_path, "cpu", "suite=vlm", "engine.enforce_eager=false")
     assert {cell.value("env.TORCHDYNAMO_DISABLE") for cell in found} == {None}
 

@@ -1,4 +1,4 @@
-"""What every driver promises. One real cell each, all in one run of the command line."""
+"""The contract of every driver, tested with one real cell each in a single run of the command line."""
 
 import socket
 from importlib.util import find_spec
@@ -13,8 +13,8 @@ from matrixrun.cell import outputs
 pytestmark = pytest.mark.engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WITH_A_MODEL = ("transformers", "vllm", "vllm_serve", "ray_data")
-WITHOUT = ("command", "python", "pytest")
+MODEL_DRIVERS = ("transformers", "vllm", "vllm_serve", "ray_data")
+OTHER_DRIVERS = ("command", "python", "pytest")
 SUITE = """
 defaults: [_cpu, _self_]
 set: {retry.attempts: 1, vars.word: hello, env.GREETING: hi}
@@ -54,7 +54,7 @@ def note(config=None):
 def test_note():
     note()
 """
-# What the model says in float32, whichever engine runs it.
+# The model's output in float32, whichever engine runs it.
 PARIS = [504, 3575, 282, 4649, 314, 7042, 30, 2]
 FIRST_STEP = {504: -0.185, 38634: -3.183, 1653: -4.002}
 
@@ -70,7 +70,7 @@ def outcome(project):
         pytest.skip("needs vLLM")
     project.write("suites/contract.yaml", SUITE)
     project.write("test_job.py", JOB)
-    # A proxy that refuses everyone: what is local must not go through the user's.
+    # This proxy refuses every connection, since local requests must not go through the user's proxy.
     with socket.socket() as proxy:
         proxy.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
@@ -78,7 +78,7 @@ def outcome(project):
         return network_isolation.run(project, MODEL, "suite=contract", "device=cpu", "leaks=fail", *proxied)
 
 
-def attempt_of(outcome, driver):
+def passed_attempt(outcome, driver):
     cells = outcome.cells.values()
     (cell,) = (cell for cell in cells if cell["axes"].get("driver", cell["axes"]["case"]) == driver)
     assert cell["verdict"] == "passed", outcome.output
@@ -87,24 +87,24 @@ def attempt_of(outcome, driver):
 
 
 def test_no_driver_is_left_out():
-    assert {*WITH_A_MODEL, *WITHOUT} == set(drivers.BUILT_IN)
+    assert {*MODEL_DRIVERS, *OTHER_DRIVERS} == set(drivers.BUILT_IN)
 
 
-@pytest.mark.parametrize("driver", [*WITH_A_MODEL, *WITHOUT])
-def test_it_passes_and_leaks_nothing(outcome, driver):
-    attempt, _ = attempt_of(outcome, driver)
+@pytest.mark.parametrize("driver", [*MODEL_DRIVERS, *OTHER_DRIVERS])
+def test_a_driver_passes_and_leaks_nothing(outcome, driver):
+    attempt, _ = passed_attempt(outcome, driver)
     assert (attempt["cause"], attempt["leaks"]) == (None, [])
 
 
-@pytest.mark.parametrize("driver", WITHOUT)
-def test_it_is_given_its_config_its_variables_and_a_folder(outcome, driver):
-    _, out = attempt_of(outcome, driver)
+@pytest.mark.parametrize("driver", OTHER_DRIVERS)
+def test_a_driver_is_given_its_config_its_variables_and_a_folder(outcome, driver):
+    _, out = passed_attempt(outcome, driver)
     assert (out / "seen").read_text() == "['hello', 'hi', '1', '']"
 
 
-@pytest.mark.parametrize("driver", WITH_A_MODEL)
-def test_it_answers_each_row_as_the_model_does(outcome, driver):
-    answers = outputs.read(attempt_of(outcome, driver)[1])
+@pytest.mark.parametrize("driver", MODEL_DRIVERS)
+def test_a_driver_answers_each_row_as_the_model_does(outcome, driver):
+    answers = outputs.read(passed_attempt(outcome, driver)[1])
     assert [(a.row, a.text, a.finish_reason, a.prompt_tokens) for a in answers] == [
         (1, "The capital of France is Paris.", "stop", 37),
         (2, "The capital of Japan is Tokyo.", "stop", 37),
@@ -117,9 +117,9 @@ def test_it_answers_each_row_as_the_model_does(outcome, driver):
         assert [top[0][0] for top in answer.top_logprobs] == answer.token_ids
 
 
-@pytest.mark.parametrize("driver", WITH_A_MODEL)
-def test_it_records_its_metrics(outcome, driver):
-    metrics = attempt_of(outcome, driver)[0]["metrics"]
+@pytest.mark.parametrize("driver", MODEL_DRIVERS)
+def test_a_driver_records_its_metrics(outcome, driver):
+    metrics = passed_attempt(outcome, driver)[0]["metrics"]
     assert min(metrics[name] for name in ("load_seconds", "tokens_per_second", "peak_memory")) > 0
 
 

@@ -68,7 +68,7 @@ def project(tmp_path):
     return project
 
 
-def test_it_fetches_once_gets_its_variables_and_is_held_to_the_checks(project):
+def test_an_installed_driver_fetches_once_gets_its_variables_and_is_held_to_the_checks(project):
     suite = """
     set: {driver: parrot, workload.checks.contains: "Polly: crackers hello"}
     cases:

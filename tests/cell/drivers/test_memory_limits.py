@@ -24,12 +24,12 @@ def cache(config, stored=None):
     return memory_limits(config, H100, stored).get("kv_cache_memory_bytes")
 
 
-def beside_cache(config, limits=(16384, 1024)):
+def non_cache_bytes(config, limits=(16384, 1024)):
     return sum(gpu_budget.terms(config, BatchLimits(*limits)).values())
 
 
 def test_vllm_gets_its_share_and_the_rest_of_the_budget_as_cache():
-    rest = 20 * GIB - beside_cache(config())
+    rest = 20 * GIB - non_cache_bytes(config())
     assert 3 * GIB < rest < 8 * GIB
     assert memory_limits(config(), H100, None) == {
         "gpu_memory_utilization": 0.25,
@@ -43,7 +43,7 @@ def test_ranks_split_the_weights_and_replicas_on_one_gpu_split_the_budget():
     assert memory_limits(twice, H100, None) == memory_limits(config(), H100, None)
 
 
-def test_the_cells_own_limits_stand_unless_they_ask_for_more_than_was_booked():
+def test_the_cells_own_limits_are_kept_unless_they_ask_for_more_than_was_booked():
     for stated, share in ((0.22, 0.22), (0.9, 0.25)):
         engine = {"gpu_memory_utilization": stated, "kv_cache_memory_bytes": GIB}
         assert memory_limits(config(engine=engine), H100, None) == {"gpu_memory_utilization": share}
@@ -56,10 +56,10 @@ def test_a_smaller_share_of_the_cells_own_also_bounds_the_cache():
 def test_a_budget_of_the_whole_card_asks_for_no_more_than_can_be_free():
     limits = memory_limits(config(80 * GIB), H100, None)
     assert limits["gpu_memory_utilization"] == 0.92
-    assert 73 * GIB < limits["kv_cache_memory_bytes"] + beside_cache(config()) < 79 * GIB
+    assert 73 * GIB < limits["kv_cache_memory_bytes"] + non_cache_bytes(config()) < 79 * GIB
 
 
-def test_the_files_tell_the_weights_of_a_model_that_does_not():
+def test_the_stored_size_is_used_if_the_weights_are_not_stated():
     unknown = config(model={**LLAMA, "weights": None})
     assert cache(unknown, 10 * GIB) == cache(config())
     assert cache(unknown) is None
@@ -76,11 +76,11 @@ def test_default_batch_limits_fall_until_a_small_budget_holds_them(capsys):
     lowered = (limits["max_num_batched_tokens"], limits["max_num_seqs"])
     assert lowered < (16384, 1024)
     assert limits["kv_cache_memory_bytes"] > 2048 * TOKEN
-    assert limits["kv_cache_memory_bytes"] + beside_cache(small, lowered) == 13 * GIB
+    assert limits["kv_cache_memory_bytes"] + non_cache_bytes(small, lowered) == 13 * GIB
     assert f"max_num_seqs={lowered[1]}" in capsys.readouterr().out
 
 
-def test_stated_batch_limits_stand_and_the_log_says_that_they_do_not_fit(capsys):
+def test_stated_batch_limits_are_kept_and_the_log_says_that_they_do_not_fit(capsys):
     engine = {"max_model_len": 2048, "max_num_batched_tokens": 16384, "max_num_seqs": 1024}
     assert memory_limits(config(13 * GIB, engine=engine), H100, None).keys() == {"gpu_memory_utilization"}
     assert "The budget of 13 GiB is less than" in capsys.readouterr().out

@@ -86,7 +86,7 @@ FILES = {
 }
 
 
-def project_at(path):
+def make_project(path):
     project = Project(path)
     for name, text in FILES.items():
         project.write(name, text)
@@ -95,7 +95,7 @@ def project_at(path):
 
 @pytest.fixture(scope="module")
 def cells(tmp_path_factory):
-    outcome = project_at(tmp_path_factory.mktemp("my prójéct")).run("suite=s")
+    outcome = make_project(tmp_path_factory.mktemp("my prójéct")).run("suite=s")
     assert outcome.code == 1, outcome.output
     return {
         (
@@ -107,7 +107,7 @@ def cells(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("case", "test", "verdict", "says"),
+    ("case", "test", "verdict", "message"),
     [
         ("each", "test_config", "passed", ""),
         ("each", "test_word[${x}]", "passed", ""),
@@ -129,10 +129,10 @@ def cells(tmp_path_factory):
         ("file", "test_mixed.py", "failed", "2 tests failed in different ways: test_a, test_b"),
     ],
 )
-def test_a_test_ends_as_its_cell_does(cells, case, test, verdict, says):
+def test_a_test_ends_as_its_cell_does(cells, case, test, verdict, message):
     cell = cells[case, test]
     assert cell["verdict"] == verdict, cell["reason"]
-    assert says in cell["reason"]
+    assert message in cell["reason"]
 
 
 def test_a_cause_has_the_line_of_the_test_and_nothing_else_is_a_cell(cells):
@@ -141,7 +141,7 @@ def test_a_cause_has_the_line_of_the_test_and_nothing_else_is_a_cell(cells):
 
 
 def test_the_tests_are_an_axis_like_any_other(tmp_path):
-    project_at(tmp_path).write(
+    make_project(tmp_path).write(
         "suites/t.yaml",
         """
         set: {pytest.tests: ./tests/test_a.py, pytest.args: [-k, word or skip]}
@@ -162,14 +162,14 @@ def test_the_tests_are_an_axis_like_any_other(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "says"),
+    ("overrides", "message"),
     [
         (["pytest.tests=tests/nope.py"], "not found: tests/nope.py"),
         (["pytest.tests=tests/files", "pytest.args=[-k,nothing]"], "finds no tests"),
     ],
 )
-def test_a_selection_without_tests_is_refused(tmp_path, overrides, says):
-    project_at(tmp_path)
-    with pytest.raises(matrixrun.ConfigError, match=says) as caught:
+def test_a_selection_without_tests_is_refused(tmp_path, overrides, message):
+    make_project(tmp_path)
+    with pytest.raises(matrixrun.ConfigError, match=message) as caught:
         matrixrun.load(*overrides, cwd=tmp_path)
     assert str(caught.value).startswith(overrides[0])

@@ -1,3 +1,5 @@
+"""How the `python` driver turns the end of a function into a result."""
+
 import pytest
 from cell_runner import cell_config, run_cell
 
@@ -21,7 +23,7 @@ def run(folder, source, function="job:f", **options):
         "import os\ndef f(c):\n if os.fork(): os.wait()",
     ],
 )
-def test_a_function_that_ends_well_passes_once_and_writes_nothing(tmp_path, source):
+def test_a_function_that_succeeds_passes_once_and_writes_nothing(tmp_path, source):
     ran = run(tmp_path, source)
     assert (ran.status, ran.results, ran.phases) == (0, [PASSED], ["run"])
     assert not list(ran.out.iterdir())
@@ -59,7 +61,7 @@ def test_a_skip_keeps_its_reason(tmp_path, source):
     assert run(tmp_path, source).results == [{**PASSED, "skipped": "no card"}]
 
 
-def test_leaving_by_the_back_door_gives_no_result(tmp_path):
+def test_os_exit_gives_no_result(tmp_path):
     ran = run(tmp_path, "import os\ndef f(c): os._exit(0)")
     assert (ran.status, ran.results) == (0, [])
 

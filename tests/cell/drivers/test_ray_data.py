@@ -68,14 +68,14 @@ set:
 """
 
 
-def config_of(folder, device, overrides):
+def build_config(folder, device, overrides):
     arguments = ["driver=ray_data", "model=smollm", *overrides.split()]
     (cell,) = RunRequest(overrides=arguments, cwd=folder).matrix(device).cells
     return cell.config
 
 
 def processors(folder, device, overrides):
-    config = config_of(folder, device, overrides)
+    config = build_config(folder, device, overrides)
     return processor_config.processor_arguments(CellConfig(config), load_batches(CellConfig(config).workload))
 
 
@@ -101,15 +101,15 @@ def test_replicas_are_the_concurrency(tmp_path, replicas, concurrency):
 
 def test_bundles_keep_their_gpus_only_where_the_cell_has_some(tmp_path):
     overrides = "parallel.pp=2 ray_data.placement_group_config={bundle_per_worker:{GPU:1},strategy:PACK}"
-    on_gpus, on_cores = (
+    on_gpus, on_cpu = (
         processors(tmp_path, d, overrides)[0]["placement_group_config"] for d in ("cuda", "cpu")
     )
     assert on_gpus == {"bundle_per_worker": {"GPU": 1}, "strategy": "PACK"}
-    assert on_cores == {"bundles": [{"CPU": 1, "GPU": 0}] * 2, "strategy": "PACK"}
+    assert on_cpu == {"bundles": [{"CPU": 1, "GPU": 0}] * 2, "strategy": "PACK"}
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("overrides", "message"),
     [
         ("workload=chat ray_data.chat_template_stage=false", "chat_template_stage: .* needs that stage"),
         ("workload=vision ray_data.prepare_multimodal_stage.enabled=false", "needs that stage"),
@@ -125,12 +125,12 @@ def test_bundles_keep_their_gpus_only_where_the_cell_has_some(tmp_path):
         ("workload.sampling.stream=true", "only driver=vllm_serve streams"),
     ],
 )
-def test_what_would_hang_or_fail_late_is_refused_at_once(tmp_path, overrides, words):
-    with pytest.raises(ConfigError, match=words):
-        config_of(tmp_path, "cuda", overrides)
+def test_what_would_hang_or_fail_late_is_refused_at_once(tmp_path, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        build_config(tmp_path, "cuda", overrides)
 
 
-def test_an_older_ray_gets_its_own_words_and_no_ray_gets_a_typo(tmp_path):
+def test_arguments_are_adapted_to_an_older_ray_and_unknown_ones_are_refused(tmp_path):
     (new,) = processors(
         tmp_path,
         "cuda",

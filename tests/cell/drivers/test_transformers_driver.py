@@ -46,7 +46,7 @@ cases:
   refused: {set: {workload.checks.function: "own:not_second"}}
   slow: {set: {workload.checks.min_tokens_per_second: 1000000000}}
 """
-OWN = """
+CHECK_FUNCTIONS = """
 def short(row, answer):
     assert len(answer.token_ids) <= 6
 
@@ -61,7 +61,7 @@ def outcome(tmp_path_factory):
         pytest.skip("transformers is not installed")
     project = Project(tmp_path_factory.mktemp("project"))
     project.write("suites/tiny.yaml", SUITE)
-    project.write("own.py", OWN)
+    project.write("own.py", CHECK_FUNCTIONS)
     return project.run("suite=tiny", "device=cpu", env={"HF_HUB_OFFLINE": "1"})
 
 
@@ -130,6 +130,6 @@ def test_a_users_function_and_a_bound_fail_their_cells(outcome):
         ({"workload": {"data": [{"prompt": "a", "adapter": "random"}]}}, "applies no adapters"),
     ],
 )
-def test_what_it_cannot_do_is_refused_beforehand(changes, problem):
+def test_unsupported_settings_are_refused_by_validate(changes, problem):
     with pytest.raises(WorkloadError, match=problem):
         Transformers().validate(cell_config(**changes))

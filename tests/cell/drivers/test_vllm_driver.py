@@ -62,7 +62,7 @@ def run(folder, scratch, script, model, **changes):
     return ran
 
 
-def processes_of(folder):
+def processes_in(folder):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -80,7 +80,7 @@ def test_two_warm_ranks_answer_with_logprobs_and_leave_nothing(tmp_path, tmp_pat
     for line in ran.lines:
         assert len(line["token_ids"]) == len(line["top_logprobs"]) == 3
         assert all(len(top) >= 5 and top[0][1] == max(p for _, p in top) for top in line["top_logprobs"])
-    assert psutil.wait_procs(processes_of(tmp_path), timeout=2)[1] == []
+    assert psutil.wait_procs(processes_in(tmp_path), timeout=2)[1] == []
     assert set(Path("/dev/shm").iterdir()) <= segments
 
 
@@ -99,7 +99,7 @@ sys.exit(main.main())
 
     (leak,) = ran.leaks
     assert leak["kind"] == "shutdown" and "NoSuchProcess" in leak["detail"]
-    assert psutil.wait_procs(processes_of(tmp_path), timeout=60)[1] == []
+    assert psutil.wait_procs(processes_in(tmp_path), timeout=60)[1] == []
     assert set(Path("/dev/shm").iterdir()) <= segments
 
 

@@ -63,7 +63,7 @@ def test_the_batch_limits_are_vllms(gpus, changes, limits):
     assert batch_limits(config(**changes), gpus) == limits
 
 
-@pytest.mark.parametrize("measured", MEASURED, ids=[each["case"] for each in MEASURED])
+@pytest.mark.parametrize("measured", MEASURED, ids=[record["case"] for record in MEASURED])
 def test_a_budget_is_never_under_the_measured_peak_and_not_far_over(measured):
     cell = CellConfig(make_config(**measured["config"]))
     budget, demand = gpu_budget(cell, [H100]), compute_demand(cell)

@@ -106,7 +106,7 @@ def test_the_weights_follow_from_the_config_as_transformers_counts_them():
     few = {"num_hidden_layers": 4}
     text = [(family, few) for family in ("llama", "qwen3", "gemma2", "mixtral", "qwen2_moe", "qwen3_moe")]
     text += [(family, few) for family in ("gpt2", "opt", "gpt_neox", "falcon", "phi3", "deepseek_v3")]
-    models = [("AutoModelForCausalLM", *each) for each in text]
+    models = [("AutoModelForCausalLM", *model) for model in text]
     models += [("AutoModel", "bert", {}), ("AutoModelForImageTextToText", "llava", {"text_config": few})]
     command = [sys.executable, "-c", BUILD, json.dumps(models)]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
