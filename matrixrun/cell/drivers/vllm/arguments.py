@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import hub
+from matrixrun.cell.drivers.vllm import releases
 from matrixrun.cell.sizing import gpu_budget, memory
 from matrixrun.cell.sizing.gpu_budget import BatchLimits
 from matrixrun.cell.workload.rows import POOLING
@@ -31,10 +32,7 @@ def engine_arguments(config: CellConfig) -> dict[str, Any]:
     }
     if gpu_budget.rank_budget(config):
         arguments |= memory_limits(config, _first_gpu(), hub.stored_weight_bytes(Path(arguments["model"])))
-        if "skip_mm_profiling" in arguments.keys() - config.engine.keys() and not _can_skip_profiling():
-            print("This vLLM cannot skip profiling its encoder, so it may exceed its budget at its start.")
-            del arguments["skip_mm_profiling"]
-    return arguments
+    return releases.adapt_engine(arguments, config)
 
 
 def memory_limits(config: CellConfig, gpu: Gpu, stored_weights: int | None) -> dict[str, Any]:
@@ -97,12 +95,6 @@ def _decreasing_limits(config: CellConfig, limits: BatchLimits) -> Iterator[Batc
         if lower == limits:
             return
         limits = lower
-
-
-def _can_skip_profiling() -> bool:
-    from vllm.engine.arg_utils import EngineArgs
-
-    return hasattr(EngineArgs, "skip_mm_profiling")
 
 
 def _first_gpu() -> Gpu:

@@ -11,7 +11,7 @@ from typing import Any
 
 from matrixrun.cell import channel, private_ray, processes
 from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers.vllm import patches, preloading
+from matrixrun.cell.drivers.vllm import patches, preloading, releases
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
@@ -83,7 +83,8 @@ def _shut_down(llm: Any, children: Iterable[BaseProcess], segments: set[Path]) -
         # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
         # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
         time.sleep(_SETTLE_SECONDS)
-        llm.llm_engine.engine_core.shutdown()
+        # The V0 engine, which vLLM removed in 0.11, has no core and owns its executor directly.
+        (getattr(llm.llm_engine, "engine_core", None) or llm.llm_engine.model_executor).shutdown()
     except BaseException:
         processes.kill(engine)
         raise
@@ -121,7 +122,9 @@ class _OfflineEngine:
         # Each task is a method of the engine, of the same name.
         run_task = getattr(self._llm, batch.task)
         if batch.task in POOLING:
-            results = run_task(prompts, pooling_params=PoolingParams(**batch.sampling), **options)
+            if batch.sampling:  # In vLLM 0.8 and 0.9, `classify` has no such argument.
+                options["pooling_params"] = PoolingParams(**batch.sampling)
+            results = run_task(prompts, **options)
         else:
             results = run_task(prompts, _sampling_params(batch), **options)
         to_answer = _pooling_answer if batch.task in POOLING else _generation_answer
@@ -135,12 +138,15 @@ def _prompt(row: Row, task: str) -> Any:
 
 
 def _sampling_params(batch: Batch) -> Any:
-    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+    from vllm import sampling_params
 
     sampling = dict(batch.sampling)
     if structured := sampling.pop("structured_outputs", None):
-        sampling["structured_outputs"] = StructuredOutputsParams(**structured)
-    return SamplingParams(**sampling)
+        if releases.lacks(releases.STRUCTURED_OUTPUTS):
+            sampling["guided_decoding"] = sampling_params.GuidedDecodingParams(**structured)
+        else:
+            sampling["structured_outputs"] = sampling_params.StructuredOutputsParams(**structured)
+    return sampling_params.SamplingParams(**sampling)
 
 
 def _pooling_answer(row: int, result: Any) -> Answer:

@@ -20,7 +20,7 @@ from typing import Any
 
 from matrixrun.cell import channel, private_ray, shutdown
 from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers.vllm import patches
+from matrixrun.cell.drivers.vllm import patches, releases
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
 from matrixrun.cell.drivers.vllm.serve_client import HOST, Client
@@ -43,7 +43,6 @@ _MODULES = (
     "vllm.v1.engine.async_llm",
 )
 _ADDRESS_FLAGS = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "grpc", "headless")
-_FLAGS_WITHOUT_NEGATION = ("disable_log_stats", "aggregate_engine_logging")
 _MAX_CONCURRENT_REQUESTS = 64
 _POLL_SECONDS = 0.1
 _CRASH_WAIT_SECONDS = 1.0
@@ -120,7 +119,7 @@ def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], 
     arguments = ["serve", options.pop("model")]
     for name, value in options.items():
         flag = name.replace("_", "-")
-        if value is None or value == [] or (value is False and name in _FLAGS_WITHOUT_NEGATION):
+        if value is None or value == [] or (value is False and not releases.can_negate(name)):
             continue
         if isinstance(value, bool):
             arguments.append(f"--{flag}" if value else f"--no-{flag}")

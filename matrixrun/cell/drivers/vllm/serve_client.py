@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 
+from matrixrun.cell.drivers.vllm import releases
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import POOLING, Batch, Row
@@ -49,7 +50,7 @@ class Client:
 
     def check_parameters(self, batch: Batch) -> None:
         """Reject unknown sampling parameters. The server would ignore them, and the cell would pass."""
-        if not (to_check := batch.sampling.keys() - _STANDARD_PARAMETERS):
+        if not (to_check := _sampling_fields(batch).keys() - _STANDARD_PARAMETERS):
             return
         with self._request("/openapi.json", None) as response:
             if response.status != 200:
@@ -98,11 +99,15 @@ class Client:
 
 
 def build_request(batch: Batch, row: Row) -> dict[str, Any]:
-    body = {**({"model": row.adapter} if row.adapter else {}), **batch.sampling}
+    body = {**({"model": row.adapter} if row.adapter else {}), **_sampling_fields(batch)}
     prompt = list(row.tokens) or row.prompt
     if batch.task in POOLING:
         return {**body, "input": prompt}
-    body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    body["return_tokens_as_token_ids"] = True
+    if not releases.lacks(releases.RETURN_TOKEN_IDS):
+        body["return_token_ids"] = True
+    elif body.get("logprobs") is None:
+        body["logprobs"] = 0  # Such a server gives token ids only with their log-probabilities.
     if body.get("stream"):
         body["stream_options"] = {"include_usage": True, **body.get("stream_options", {})}
     if batch.task == "generate":
@@ -110,6 +115,13 @@ def build_request(batch: Batch, row: Row) -> dict[str, Any]:
     if (top := body.pop("logprobs", None)) is not None:
         body |= {"logprobs": True, "top_logprobs": top}
     return {**body, "messages": row.conversation()}
+
+
+def _sampling_fields(batch: Batch) -> dict[str, Any]:
+    fields = dict(batch.sampling)
+    if releases.lacks(releases.STRUCTURED_OUTPUTS):
+        fields |= releases.guided_fields(fields.pop("structured_outputs", None) or {})
+    return fields
 
 
 def parse_answer(task: str, row: int, replies: Iterable[Mapping[str, Any]]) -> Answer:
@@ -126,7 +138,7 @@ def parse_answer(task: str, row: int, replies: Iterable[Mapping[str, Any]]) -> A
         for choice in reply["choices"]:
             message = choice.get("message") or choice.get("delta") or {}
             text += choice.get("text") or message.get("content") or ""
-            tokens += choice.get("token_ids") or []
+            tokens += choice.get("token_ids") or _sampled_tokens(choice.get("logprobs") or {})
             steps += _top_logprobs(choice.get("logprobs") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     return Answer(
@@ -137,6 +149,12 @@ def parse_answer(task: str, row: int, replies: Iterable[Mapping[str, Any]]) -> A
         token_ids=tokens,
         top_logprobs=steps or None,
     )
+
+
+def _sampled_tokens(logprobs: Mapping[str, Any]) -> list[int]:
+    """Return the ids of the generated tokens, from the completions format or the chat format."""
+    names = logprobs.get("tokens") or [step["token"] for step in logprobs.get("content") or ()]
+    return [int(name.removeprefix("token_id:")) for name in names]
 
 
 def _top_logprobs(logprobs: Mapping[str, Any]) -> Iterator[list[list[float]]]:
