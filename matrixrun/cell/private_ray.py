@@ -97,7 +97,8 @@ def _start_ray(cpus: int, store: int) -> str:
 
     # Neither an autoscaler nor the full dashboard agent has a use here, and each takes seconds to start.
     ray_patches.apply(ray_patches.NO_AUTOSCALER)
-    ray_patches.apply(ray_patches.MINIMAL_AGENT)
+    for patch in ray_patches.MINIMAL_AGENT:
+        ray_patches.apply(patch)
     context = ray.init(
         address="local",
         num_cpus=cpus,

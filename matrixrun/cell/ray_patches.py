@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 logger = logging.getLogger(__name__)
 
 LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-# Older releases either have the function under the name that is patched, or request no metadata at all.
-_METADATA_PATCH_REQUIRED_SINCE = (2, 50)
+# The package that holds the function that requests metadata, from each release on. Ray 2.47 has none.
+_METADATA_PACKAGES = (((2, 49), "ray._common"), ((2, 48), "ray._private"))
 _NODE_START_TIMEOUT = 10.0
 
 
@@ -68,8 +68,11 @@ def _after_node_registers(get_node: Any) -> Callable[..., Any]:
 KEEP_SIGTERM_HANDLER = Patch("ray._private.utils:set_sigterm_handler", _no_op, required=True)
 
 NO_AUTOSCALER = Patch("ray._private.node:Node.start_monitor", _no_op)
-# Ray starts its dashboard agent in the minimal form if this function returns an error.
-MINIMAL_AGENT = Patch("ray._private.utils:get_dashboard_dependency_error", lambda original: ImportError)
+# Ray starts its dashboard agent in the minimal form if dependencies seem missing. The second is older Ray's.
+MINIMAL_AGENT = (
+    Patch("ray._private.utils:get_dashboard_dependency_error", lambda original: ImportError),
+    Patch("ray._private.utils:check_dashboard_dependencies_installed", lambda original: lambda: False),
+)
 
 # For the runner's private Ray, which only carries messages. Each speed patch saves up to a second.
 EMBEDDED = (
@@ -82,7 +85,7 @@ EMBEDDED = (
         required=True,
     ),
     NO_AUTOSCALER,
-    MINIMAL_AGENT,
+    *MINIMAL_AGENT,
     Patch("ray._private.node:Node.start_log_monitor", _no_op),
     Patch("ray._private.node:Node.kill_all_processes", _without_grace),
     Patch("ray._private.services:get_node", _after_node_registers),
@@ -100,11 +103,11 @@ def block_metadata_requests(ray: Any) -> None:
     if not hasattr(ray, "init"):
         return  # The module is a user's own `ray.py`.
     version = tuple(map(int, re.findall(r"\d+", getattr(ray, "__version__", ""))[:2]))
-    is_old = bool(version) and version < _METADATA_PATCH_REQUIRED_SINCE
     apply(Patch("ray._private.node:Node.start_api_server", _only_with_dashboard, required=True))
-    for package in ("ray._common", "ray._private") if is_old else ("ray._common",):
-        target = f"{package}.usage.usage_lib:get_cloud_from_metadata_requests"
-        apply(Patch(target, lambda original: lambda: "unknown", required=not is_old))
+    # A Ray without a version number counts as the newest.
+    package = next((name for since, name in _METADATA_PACKAGES if not version or version >= since), None)
+    target = f"{package or 'ray._private'}.usage.usage_lib:get_cloud_from_metadata_requests"
+    apply(Patch(target, lambda original: lambda: "unknown", required=package is not None))
 
 
 def apply(patch: Patch) -> Callable[[], None]:
@@ -118,7 +121,7 @@ def apply(patch: Patch) -> Callable[[], None]:
         if patch.required:
             raise RuntimeError(
                 f"matrixrun cannot run this version of Ray safely, because it cannot patch {patch.target}"
-                f" ({error}). Install a version of Ray that matrixrun supports."
+                f" ({error}). Install a version of Ray that docs/versions.md lists."
             ) from error
         logger.info("Skipped the patch of %s: %s", patch.target, error)
         return lambda: None

@@ -18,6 +18,7 @@ import matrixrun
 from matrixrun.cell import processes
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.ray_session import private_ray
+from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.errors import RunError
 from matrixrun.core.settings import Settings
 from matrixrun.core.units import format_size
@@ -225,7 +226,8 @@ def _check_hub() -> Iterator[HealthCheck]:
 
 
 def _check_ray() -> Iterator[HealthCheck]:
-    name = f"Ray {installed_versions().get('ray', '')}".strip()
+    version = installed_versions().get("ray", "")
+    name = f"Ray {version}".strip()
     try:
         work = make_work_folder()
         with contextlib.closing(Janitor(work)) as janitor, private_ray(work, janitor):
@@ -235,5 +237,7 @@ def _check_ray() -> Iterator[HealthCheck]:
         yield HealthCheck("broken", f"a private {name} cannot be started: {error}", advice)
         return
     yield HealthCheck("ok", f"{name} starts, in private and on loopback")
+    if warning := token_auth_warning(version):
+        yield HealthCheck("warn", warning, "Upgrade Ray, unless a cluster that you use needs this version.")
     if os.environ.get("RAY_ADDRESS"):
         yield HealthCheck("warn", "RAY_ADDRESS is set, and is not used", "To run there, set cluster.address.")

@@ -6,16 +6,23 @@ matrixrun only inside methods, after the code has been unpacked, and only from `
 
 import io
 import os
+import re
 import sys
 import tempfile
 import zipfile
+from pathlib import Path
 from typing import Any
+
+_DEVICE_VARIABLE = re.compile(
+    r"\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|ONEAPI_DEVICE_SELECTOR|RBLN_DEVICES"
+)
 
 
 class NodeActor:
     """Forwards calls to the agent. A remote node gets `code` and `project` as zip archives."""
 
     def __init__(self, code: bytes | None, log_level: int) -> None:
+        _restore_device_variables()
         self._agent: Any = None
         self._work = ""
         if code is not None:
@@ -59,6 +66,20 @@ class NodeActor:
     def stop(self) -> None:
         if self._agent:
             self._agent.stop()
+
+
+def _restore_device_variables() -> None:
+    """Give CUDA_VISIBLE_DEVICES and its like the values that this process was started with.
+
+    Older Ray empties them for an actor that holds no accelerator. The node would then seem to have no GPUs.
+    """
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    original = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+    for name in filter(_DEVICE_VARIABLE.fullmatch, list(os.environ)):
+        if name in original:
+            os.environ[name] = original[name]
+        else:
+            del os.environ[name]
 
 
 def gpu_ids() -> list[str]:

@@ -6,10 +6,19 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from matrixrun.cluster.interface import BusyGpus, Cluster, ClusterEvent, GpusLeased, NodeJoined, NodeLost
+from matrixrun.cluster.interface import (
+    BusyGpus,
+    Cluster,
+    ClusterEvent,
+    ClusterWarning,
+    GpusLeased,
+    NodeJoined,
+    NodeLost,
+)
 from matrixrun.cluster.leases import Leases
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.ray_session import private_ray
+from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.cell import Config
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
@@ -44,8 +53,11 @@ class _EmbeddedCluster:
     """Implements `Cluster`. It imports `actor_pool` late, since Ray reads its settings on import."""
 
     def __init__(self, machine: LocalMachine, setups: Mapping[Node, NodeSetup]) -> None:
+        import ray
+
         from matrixrun.cluster.actor_pool import ActorPool
 
+        self._warning = token_auth_warning(ray.__version__)
         self._setups = setups
         node, setup = next(iter(setups.items()))
         self._actors = ActorPool(Path(setup.folder or ""))
@@ -67,6 +79,9 @@ class _EmbeddedCluster:
                 handle = start_actor(None, None)
                 self._actors.add(node.name, handle, handle.start_agent.remote(setup, None), _constant(node))
         events = self._actors.receive(seconds)
+        if self._warning:
+            events.append(ClusterWarning(self._warning))
+            self._warning = None
         for event in list(events):
             if isinstance(event, NodeJoined):
                 if self._leases:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from matrixrun.cell import import_hook, processes, ray_patches
+from matrixrun.cluster.ray_versions import explain_failed_connection
 from matrixrun.core.errors import RunError
 from matrixrun.node.janitor import Janitor
 
@@ -85,7 +86,7 @@ def connect_to_ray(address: str) -> Iterator[None]:
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             ray.init(address=address, **_QUIET_OPTIONS)
         except Exception as error:
-            raise RunError(f"cannot reach the Ray cluster at cluster.address={address}: {error}") from error
+            raise RunError(explain_failed_connection(address, error, ray.__version__)) from error
         logger.info("Connected to the Ray cluster at %s", address)
         try:
             yield

@@ -74,6 +74,15 @@ print(getattr(usage_lib, "get_cloud_from_metadata_requests", lambda: "absent")()
     assert run_python(files, code).stdout == expected
 
 
+@pytest.mark.parametrize(("version", "package"), [("2.48.0", "_private"), ("2.49.0", "_common")])
+def test_the_metadata_patch_is_required_from_the_first_ray_that_requests_it(run_python, version, package):
+    files = {"ray/__init__.py": f"__version__ = '{version}'\ndef init(): pass", "ray/_private/node.py": NODE}
+
+    result = run_python({**files, f"ray/{package}/usage/usage_lib.py": ""}, "import ray")
+
+    assert f"cannot patch ray.{package}.usage.usage_lib" in result.stderr
+
+
 def test_an_unrelated_module_named_ray_is_left_alone(run_python):
     assert run_python({"ray.py": "length = 3"}, "import ray; print(ray.length)").stdout == "3\n"
 

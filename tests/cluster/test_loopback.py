@@ -1,7 +1,10 @@
 """Embedded Ray, and a Ray that a cell starts, listen on loopback and contact nothing else."""
 
+from importlib.metadata import version
+
 import network_isolation
 import pytest
+from packaging.version import Version
 
 pytestmark = pytest.mark.ray
 
@@ -24,8 +27,11 @@ CELL = """
     print("its own Ray:", ray.get(ray.remote(lambda: 6 * 7).remote()), len(ray.nodes()), separate)
     tree = [" ".join(p.cmdline()) for p in runner.children(recursive=True)]
     print("dashboards:", sum("dashboard.py" in command for command in tree))
-    from ray._common.usage import usage_lib
-    print("cloud:", usage_lib.get_cluster_config_to_report("/nowhere").cloud_provider)
+    try:
+        from ray._common.usage import usage_lib
+    except ImportError:
+        from ray._private.usage import usage_lib
+    print("cloud:", usage_lib.get_cluster_config_to_report("/nowhere").cloud_provider or "unknown")
     """
 
 
@@ -39,14 +45,19 @@ def test_nothing_binds_or_connects_beyond_loopback(workplace):
     run = workplace.run("suite=s", prefix=network_isolation.PREFIX, env={"HOME": str(home)})
 
     assert run.code == 0, run.output
+    # The run warns exactly when its Ray accepts a wrong token.
+    warned = "has no token authentication" in run.output
+    assert warned == (Version(version("ray")) < Version("2.52"))
     for line in (
         "right token: accepted",
-        "wrong token: refused",
+        f"wrong token: {'accepted' if warned else 'refused'}",
         "its own Ray: 42 1 True",
         "dashboards: 0",
         "cloud: unknown",
     ):
         assert line in run.log("default")
-    assert network_isolation.beyond_loopback(workplace) == set()
+    # Older Ray looks for a free port by binding to every address, and closes it without listening.
+    probes = Version(version("ray")) < Version("2.61")
+    assert network_isolation.beyond_loopback(workplace, allow_port_probes=probes) == set()
     assert not (home / ".ray").exists()
     assert workplace.processes() == []

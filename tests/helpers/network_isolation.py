@@ -8,7 +8,8 @@ import subprocess
 
 from matrixrun.cell import hub
 
-_TRACE = "strace -f --seccomp-bpf -qq -o trace -e trace=bind,connect,sendto,sendmmsg -e signal=none -s 0"
+_SYSCALLS = "bind,listen,connect,sendto,sendmmsg"
+_TRACE = f"strace -f --seccomp-bpf -qq -o trace -e trace={_SYSCALLS} -e signal=none -s 0"
 # Put before a command, this runs it in the namespace and writes the file `trace`.
 PREFIX = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && exec {_TRACE} "$@"', "sh"]
 _CALL = re.compile(r'(\w+)\(\d+.*sin6?_port=htons\((\d+)\).*?inet_(?:addr|pton)\((?:AF_INET6, )?"([^"]+)"')
@@ -28,9 +29,22 @@ def run(project, model, *arguments):
     )
 
 
-def beyond_loopback(project):
+def _without_port_probes(trace):
+    """Drop each bind to every address that its thread does not follow with a `listen`."""
+    kept, next_call = [], {}
+    for line in reversed(trace.splitlines()):
+        if found := re.match(r"(\d+) +(\w+)\((\d+)", line):
+            thread, call, descriptor = found.groups()
+            if call != "bind" or '"0.0.0.0"' not in line or next_call.get((thread, descriptor)) == "listen":
+                kept.append(line)
+            next_call[thread, descriptor] = call
+    return "\n".join(kept)
+
+
+def beyond_loopback(project, allow_port_probes=False):
     """Return each traced call to an address other than loopback, including DNS look-ups."""
-    calls = _CALL.findall((project.path / "trace").read_text())
+    trace = (project.path / "trace").read_text()
+    calls = _CALL.findall(_without_port_probes(trace) if allow_port_probes else trace)
     assert {call for call, _, _ in calls} >= {"bind", "connect"}
     return {
         (call, "a name server" if port == "53" else address)

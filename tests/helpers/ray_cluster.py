@@ -22,7 +22,7 @@ def can_unshare(flags):
 class RayCluster:
     """A cluster whose head runs no cells. Where mounting is permitted, nodes see `hidden` folders empty."""
 
-    def __init__(self, hidden=(), dashboard=False):
+    def __init__(self, hidden=(), dashboard=False, visible_gpus=None):
         self._temp = Path(tempfile.mkdtemp(prefix="rc-", dir="/tmp"))  # Socket paths must be short.
         (self._temp / "ray").mkdir()
         (self._temp / "t").mkdir()
@@ -38,6 +38,7 @@ class RayCluster:
             "HOME": str(self._temp),
             "TMPDIR": str(self._temp / "t"),
             "RAY_memory_monitor_refresh_ms": "0",
+            **({"CUDA_VISIBLE_DEVICES": visible_gpus} if visible_gpus else {}),
         }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_VISIBLE", "PYTEST_"))}
         self.hides = bool(hidden and can_unshare("-rm"))
@@ -92,7 +93,8 @@ class _Commands:
         for folder in hidden:
             subprocess.run(["mount", "-t", "tmpfs", "hidden", folder], check=True)
         if not dashboard:
-            ray._private.utils.get_dashboard_dependency_error = ImportError
+            for patch in ray_patches.MINIMAL_AGENT:
+                ray_patches.apply(patch)
         self._ray, self._nodes, self._tenants = ray, {}, []
         self._cluster = ray.cluster_utils.Cluster(shutdown_at_exit=False)
         self._add(num_cpus=0, include_dashboard=dashboard, dashboard_port=0, include_log_monitor=False)
