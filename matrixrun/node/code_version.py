@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -101,8 +102,10 @@ class _Walker:
     def files(self, path: str, suffixes: tuple[str, ...]) -> Iterator[tuple[str, os.stat_result]]:
         name = path.rpartition("/")[2]
         with contextlib.suppress(OSError):  # A cell cannot import what cannot be read.
-            if name.endswith(suffixes):
-                yield path, os.stat(path)  # noqa: PTH116 (pathlib doubles the time of a walk)
+            if name.endswith(suffixes) and not name.startswith("."):
+                status = os.stat(path)  # noqa: PTH116 (pathlib doubles the time of a walk)
+                if stat.S_ISREG(status.st_mode):
+                    yield path, status
             elif name.isidentifier() and name not in ("__pycache__", "node_modules"):
                 for child in self._children(path):
                     yield from self.files(f"{path}/{child}", suffixes)

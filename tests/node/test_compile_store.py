@@ -125,6 +125,8 @@ def make_environment(root):
         ("project/ops/kernel.py", True),
         ("project/suites/a.yaml", False),
         ("project/.venv/lib/x.py", False),
+        ("project/.#kernel.py", False),
+        ("project/llama.c/notes.txt", False),
         ("checkout/README.md", False),
     ],
 )
