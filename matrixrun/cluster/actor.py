@@ -5,6 +5,7 @@ matrixrun only inside methods, after the code has been unpacked, and only from `
 """
 
 import io
+import logging
 import os
 import re
 import sys
@@ -52,6 +53,7 @@ class NodeActor:
         from matrixrun.node.project_archive import unpack_project
 
         self._agent = Agent(setup if project is None else unpack_project(setup, project, self._work))
+        logging.getLogger(__name__).info("Started the agent in process %d", os.getpid())
         return None if project is None else self.describe()
 
     def accept(self, requests: Any) -> None:

@@ -85,5 +85,5 @@ def test_a_run_logs_the_runner_and_its_node_with_the_suites_secrets_masked(proje
 
     assert (verbose.returncode, quiet.returncode, quiet.stderr) == (0, 0, "")
     assert "Patched ray._private.node:Node.***env.MY_TOKEN***" in verbose.stderr
-    assert f": [{socket.gethostname()}] " in verbose.stderr
+    assert f"[{socket.gethostname()}] Started the agent" in verbose.stderr
     assert "DEBUG" not in verbose.stdout
