@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -59,13 +59,16 @@ def append(out: Path, answers: Iterable[Answer], *, phase: int, replica: int) ->
             file.write(json.dumps(stored).encode() + b"\n")
 
 
-def read(out: Path) -> list[Answer]:
-    """Return the answers in row order. Raise OSError, or ValueError for damage or another format."""
+def read(out: Path, unmask: Callable[[str], str] = str) -> list[Answer]:
+    """Return the answers in row order. Raise OSError, or ValueError for damage or another format.
+
+    `unmask` puts back the secrets that the node masked in a line.
+    """
     answers = []
     with (out / FILE).open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                answers.append(_parse_answer(json.loads(line)))
+                answers.append(_parse_answer(json.loads(unmask(line.decode()))))
             except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
                 raise ValueError(f"line {number} is not an answer of format {FORMAT}: {error}") from None
     return sorted(answers, key=lambda answer: answer.row)

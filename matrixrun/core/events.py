@@ -93,17 +93,19 @@ class RetryDecided:
     again: bool
     reason: str
     delay: float = 0.0
+    attempt: int | None = None  # The failed attempt's number. In older journals, it is the latest one.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellCompared:
-    """A cell's answers were compared with those of its baseline cell."""
+    """The answers of one attempt were compared with those of the cell's baseline cell."""
 
     cell: str
     baseline: str
     cause: Cause | None = None  # None if the answers agree.
     judged: bool = True  # False if either cell has no answers.
     rule_results: tuple[RuleResult, ...] = ()
+    attempt: int | None = None  # The attempt's number. In older journals, it is the latest one.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -62,6 +63,11 @@ class Masker:
         """Put the secrets back, each in its plain spelling."""
         return placeholder_pattern(tuple(self._values)).sub(lambda match: self._values[match[1]], text)
 
+    def unmask_json(self, text: str) -> str:
+        """Put the secrets back into JSON text, where they are inside strings."""
+        pattern = placeholder_pattern(tuple(self._values))
+        return pattern.sub(lambda match: json.dumps(self._values[match[1]])[1:-1], text)
+
     def stream(self, *, same_length: bool = False) -> "StreamMasker":
         """Start masking a stream. `same_length` writes asterisks, which keeps a binary file's offsets."""
         table = {os.fsencode(spelling): os.fsencode(mask) for spelling, mask in self._placeholders.items()}
@@ -91,6 +97,9 @@ class Masker:
         if not changed:
             return value
         return {**value, **changed} if is_mapping else dataclasses.replace(value, **changed)
+
+
+NO_SECRETS = Masker({})
 
 
 def _maskable_fields(instance: Any) -> Iterator[tuple[str, Any]]:

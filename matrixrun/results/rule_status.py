@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
-from matrixrun.core.events import CellCompared, CellSkipped
+from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Action, Rule, RuleResult, State
 from matrixrun.core.when import UNKNOWN, matches
@@ -56,7 +56,7 @@ def recorded_statuses(cell: Cell, attempt: Attempt, today: datetime.date) -> lis
     return [RuleStatus(rules[result.rule], result.state, result.why) for result in attempt.rule_results]
 
 
-def recorded_match(rule: Rule, failure: Attempt | CellCompared) -> bool:
+def recorded_match(rule: Rule, failure: Attempt) -> bool:
     """Whether the rule matched the failure's cause. Older journals have no record, so it is computed."""
     if not failure.rule_results:
         return failure.cause is not None and matches_cause(rule, failure.cause)

@@ -9,7 +9,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ExitCode
-from matrixrun.results.verdict import Judgement, judge, judge_skip
+from matrixrun.results.verdict import Judgement, judge, judge_skip, with_comparison
 
 _STOP_REASONS: dict[events.Stop, str] = {
     "interrupted": "the run was interrupted",
@@ -30,7 +30,7 @@ class CellRecord:
     attempts: list[Attempt] = field(default_factory=list)
     retries: dict[int, events.RetryDecided] = field(default_factory=dict)  # Keyed by the preceding attempt.
     skip: events.CellSkipped | None = None
-    comparison: events.CellCompared | None = None
+    comparisons: dict[int, events.CellCompared] = field(default_factory=dict)  # By the attempt's number.
     running: events.AttemptStarted | None = None
     phase: str = "start"
     last_number: int = 0  # The number of the latest attempt, which may still be running.
@@ -41,6 +41,11 @@ class CellRecord:
     def traits(self) -> type[Driver]:
         """The traits of the cell's driver."""
         return driver_traits(CellConfig(self.cell.config).driver)
+
+    @property
+    def compared_attempts(self) -> list[Attempt]:
+        """The attempts, with those whose comparison failed shown as failures."""
+        return [with_comparison(attempt, self.comparisons.get(attempt.number)) for attempt in self.attempts]
 
 
 class Run:
@@ -85,9 +90,9 @@ class Run:
                 record.attempts.append(event.attempt)
                 record.running, record.last_number = None, event.attempt.number
             case events.RetryDecided():
-                record.retries[record.last_number] = event
+                record.retries[event.attempt or record.last_number] = event
             case events.CellCompared():
-                record.comparison = event
+                record.comparisons[event.attempt or record.last_number] = event
             case events.CellFinished():
                 record.finished = True
             case events.TrendFound():
@@ -95,11 +100,16 @@ class Run:
 
     def judgement(self, record: CellRecord) -> Judgement:
         settings = self.started.settings
-        if record.skip:
-            return judge_skip(record.cell, record.skip, settings)
         if not record.finished:
             return Judgement("not_run", reason=self.cut_short or "it has not finished")
-        return judge(record.cell, record.attempts, record.comparison, settings, self.today)
+        if record.skip is None:
+            return judge(record.cell, record.attempts, record.comparisons, settings, self.today)
+        # A rule may skip a later round or a retry on another node. That does not undo a failure.
+        if any(attempt.counts for attempt in record.attempts):
+            earlier = judge(record.cell, record.attempts, record.comparisons, settings, self.today)
+            if earlier.verdict in ("failed", "timeout"):
+                return earlier
+        return judge_skip(record.cell, record.skip, settings)
 
     @property
     def cut_short(self) -> str | None:

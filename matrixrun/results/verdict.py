@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -49,31 +49,48 @@ def judge_skip(cell: Cell, skip: CellSkipped, settings: Settings) -> Judgement:
     )
 
 
+def with_comparison(attempt: Attempt, comparison: CellCompared | None) -> Attempt:
+    """Return the attempt as a failure if its answers differ from the baseline's, or were not compared."""
+    if attempt.ending != "passed" or comparison is None or comparison.cause is None:
+        return attempt
+    return replace(
+        attempt,
+        ending="failed" if comparison.judged else "error",
+        cause=comparison.cause,
+        rule_results=comparison.rule_results,
+    )
+
+
+def last_of_each_round(attempts: Iterable[Attempt]) -> list[Attempt]:
+    return list({attempt.round: attempt for attempt in attempts}.values())
+
+
 def judge(
     cell: Cell,
     attempts: Sequence[Attempt],
-    comparison: CellCompared | None,
+    comparisons: Mapping[int, CellCompared],
     settings: Settings,
     today: datetime.date,
 ) -> Judgement:
     """Judge a finished cell, which has at least one attempt that counts."""
-    counted = [attempt for attempt in attempts if attempt.counts]
-    # Each round is decided by its last attempt.
-    rounds = list({attempt.round: attempt for attempt in counted}.values())
+    by_number = {attempt.number: attempt for attempt in attempts if attempt.counts}
+    counted = [with_comparison(attempt, comparisons.get(number)) for number, attempt in by_number.items()]
+    rounds = last_of_each_round(counted)
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
     if failed:
         prefix = f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 else ""
-        judgements = [
-            _judge_failure(attempt, attempt.ending, attempt, recorded_statuses(cell, attempt, today), prefix)
+        judgements = {
+            attempt.number: _judge_failure(attempt, recorded_statuses(cell, attempt, today), prefix)
             for attempt in failed
-        ]
+        }
         # One round that fails in a new way outweighs any number that fail as expected.
-        red = [judgement for judgement in judgements if judgement.red]
-        judgement = (red or judgements)[-1]
-        assert judgement.attempt is not None
-        judgement = replace(judgement, notes=judgement.notes + _earlier_causes(counted, judgement.attempt))
+        # The cell's own failure is reported before a failed comparison, and a later one before an earlier.
+        number = max(judgements, key=lambda n: (judgements[n].red, n not in comparisons, n))
+        judgement, attempt = judgements[number], by_number[number]
+        notes = judgement.notes + _earlier_causes(counted, attempt)
+        judgement = replace(judgement, notes=notes, attempt=attempt)
     else:
-        judgement = _judge_pass(counted, comparison, recorded_statuses(cell, counted[-1], today))
+        judgement = _judge_pass(counted, recorded_statuses(cell, counted[-1], today))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
         cause = Cause(
@@ -85,15 +102,11 @@ def judge(
     return judgement
 
 
-def _judge_pass(
-    counted: list[Attempt], comparison: CellCompared | None, statuses: list[RuleStatus]
-) -> Judgement:
-    """Judge a cell in which no round failed. It may still be flaky, xpassed or unlike its baseline cell."""
+def _judge_pass(counted: list[Attempt], statuses: list[RuleStatus]) -> Judgement:
+    """Judge a cell in which no round failed. It may still be skipped, flaky or xpassed."""
     last = counted[-1]
     if last.ending == "skipped":
         return Judgement("skipped", reason="; ".join(last.notes), attempt=last)
-    if comparison and comparison.cause:
-        return _judge_failure(last, "failed" if comparison.judged else "error", comparison, statuses, "")
     workarounds = _applied_workarounds(last, statuses)
     notes = tuple(
         f"Passed only in this form: {_describe_changes(rule)}. Workaround {rule}" for rule in workarounds
@@ -123,24 +136,20 @@ def _judge_pass(
     return Judgement("passed", False, " ".join(notes), None, workarounds, notes, last)
 
 
-def _judge_failure(
-    attempt: Attempt, ending: str, failure: Attempt | CellCompared, statuses: list[RuleStatus], prefix: str
-) -> Judgement:
-    """Judge a failure of the attempt itself or of its comparison. `prefix` counts the rounds."""
-    cause = failure.cause
+def _judge_failure(attempt: Attempt, statuses: list[RuleStatus], prefix: str) -> Judgement:
+    """Judge the last attempt of a failed round. `prefix` counts the rounds."""
+    cause = attempt.cause
     assert cause is not None, "every failure is given a cause"
     workarounds = _applied_workarounds(attempt, statuses)
     notes = [f"Ran with {_describe_changes(rule)}. Workaround {rule}" for rule in workarounds]
-    if ending == "error":
-        return Judgement("error", True, f"{prefix}{cause}", cause, workarounds, tuple(notes), attempt)
+    if attempt.ending == "error":
+        return Judgement("error", True, f"{prefix}{cause}", cause, workarounds, tuple(notes))
     xfails = active_rules(statuses, "xfail")
-    if rule := next((rule for rule in xfails if recorded_match(rule, failure)), None):
-        return Judgement(
-            "xfailed", False, f"{prefix}{rule}", cause, (rule, *workarounds), tuple(notes), attempt
-        )
+    if rule := next((rule for rule in xfails if recorded_match(rule, attempt)), None):
+        return Judgement("xfailed", False, f"{prefix}{rule}", cause, (rule, *workarounds), tuple(notes))
     expecting_rules = (*xfails, *active_rules(statuses, "flaky"))
     for rule in expecting_rules:
-        if recorded_match(rule, failure):
+        if recorded_match(rule, attempt):
             notes.append(f"Retried in vain under flaky rule {rule}")
         else:
             notes.append(
@@ -154,10 +163,8 @@ def _judge_failure(
     ]
     unapplied = [rule for rule in active_rules(statuses, "workaround") if rule not in workarounds]
     notes += [f"Rule {rule.name} ({rule.link}) {NO_EFFECT_MESSAGE}." for rule in unapplied]
-    verdict: Verdict = "timeout" if ending == "timeout" else "failed"
-    return Judgement(
-        verdict, True, f"{prefix}{cause}", cause, (*expecting_rules, *workarounds), tuple(notes), attempt
-    )
+    verdict: Verdict = "timeout" if attempt.ending == "timeout" else "failed"
+    return Judgement(verdict, True, f"{prefix}{cause}", cause, (*expecting_rules, *workarounds), tuple(notes))
 
 
 def _earlier_causes(attempts: Sequence[Attempt], last: Attempt) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
+from matrixrun.core.masking import NO_SECRETS, Masker
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import TaskRequest, TaskResult
 from matrixrun.results.checks.evaluate import run_checks
@@ -31,6 +32,7 @@ class RunningAttempt:
     facts: Facts
     workarounds: tuple[str, ...] = ()
     shared_gpu: bool = False
+    masker: Masker = NO_SECRETS  # It has the secrets that the node masks in the stored answers.
 
 
 def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
@@ -49,7 +51,7 @@ def build_attempt(
     config, prefix = CellConfig(request.config), request.path_prefix
     out_of_memory = ending == "failed" and cause is not None and cause.kind == "oom"
     if ending == "passed" and driver_traits(config.driver).needs_model:
-        cause = run_checks(config, folder / prefix, result.metrics, cwd)
+        cause = run_checks(config, folder / prefix, result.metrics, cwd, running.masker)
         ending = "failed" if cause else ending
     elif out_of_memory and (contention := _memory_contention(running, result)):
         notes += contention

@@ -82,7 +82,10 @@ class Dispatcher:
         self._last_activity = self._last_lease = clock()
         self.stop: events.Stop | None = None
         for job in sorted(self._jobs.values(), key=lambda job: job.rank or 0):
-            self._enqueue(job.key)
+            if run.records[job.key].attempts:
+                self._lifecycle.advance(job.key)
+            else:
+                self._enqueue(job.key)
 
     @property
     def done(self) -> bool:
@@ -212,6 +215,7 @@ class Dispatcher:
         config = with_gpu_budget(CellConfig(cell.config_with(workarounds)), budget)
         request = self._attempt_request(cell, config, gpus, budget)
         running = RunningAttempt(cell, request, node, now, self._lifecycle.round(cell), facts, workarounds)
+        running.masker = self._lifecycle.masker(cell, workarounds)
         self._attempts[request.id] = self._attempts_by_cell[key] = running
         if budget:
             for neighbour in self._packer.neighbours(key):

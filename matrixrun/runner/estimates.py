@@ -8,7 +8,7 @@ from statistics import median
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
-from matrixrun.scheduler.demand import Demand, estimate_seconds, why_no_room
+from matrixrun.scheduler.demand import Demand, estimate_seconds, needs_whole_gpus, why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.storage.history.fingerprints import Fingerprints
 from matrixrun.storage.history.records import CellHistory, History
@@ -46,7 +46,8 @@ class Estimator:
         if config.resources.memory is None and peak >= _MIN_HOST_MEMORY:
             largest = max(node.memory for node in self._nodes)
             measured = replace(measured, memory=min(_round_up(peak * _HOST_MEMORY_MARGIN), largest))
-        if config.resources.gpu_memory == "auto" and demand.gpus and past.gpu_budget:
+        may_share = config.resources.gpu_memory == "auto" and not needs_whole_gpus(config)
+        if may_share and demand.gpus and past.gpu_budget:
             measured = replace(measured, gpu_memory=past.gpu_budget, min_card=0)
         return demand if why_no_room(measured, self._nodes) else measured
 

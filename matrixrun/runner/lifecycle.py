@@ -13,10 +13,11 @@ from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Masker
 from matrixrun.core.rule import RuleResult
 from matrixrun.core.secrets import find_secrets
-from matrixrun.results.checks.comparison import compare_cells
+from matrixrun.results.checks.comparison import StoredAnswers, compare_attempts, find_baseline_attempt
 from matrixrun.results.rule_status import evaluate_rules, recorded_statuses
-from matrixrun.results.run import Run
-from matrixrun.runner.retries import RetryPolicy
+from matrixrun.results.run import CellRecord, Run
+from matrixrun.results.verdict import last_of_each_round, with_comparison
+from matrixrun.runner.retries import RetryDecision, RetryPolicy, decide_after_mismatch
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 class CellLifecycle:
     """Takes cells from their first attempt to their end, and counts those that are unfinished or red.
 
+    A cell's next step depends only on the events so far, so a resumed run continues from any event.
     `cells` are unmasked. `enqueue` takes a cell's key and the seconds to wait before its next attempt.
     """
 
@@ -39,10 +41,11 @@ class CellLifecycle:
         self._run, self._cells, self._folder, self._emit, self._enqueue = run, cells, folder, emit, enqueue
         self._environment_secrets = find_secrets(environ)
         self._retries = RetryPolicy()
-        self._rounds = {
-            key: record.attempts[-1].round for key, record in run.records.items() if record.attempts
-        }
-        self._waiting_for_baseline: dict[str, list[Cell]] = {}  # By the baseline cell's key.
+        for key, record in run.records.items():
+            for attempt in record.attempts:
+                self._retries.record(key, attempt)
+        self._rounds: dict[str, int] = {}  # The round of each cell's queued or running attempt.
+        self._waiting_for_baseline: dict[str, list[str]] = {}  # By the baseline cell's key.
         self.unfinished = sum(not record.finished for record in run.records.values())
         self.red = 0
 
@@ -50,80 +53,119 @@ class CellLifecycle:
         return self._rounds.get(cell.key, 1)
 
     def attempts_in_round(self, cell: Cell) -> list[Attempt]:
-        current = self.round(cell)
-        return [attempt for attempt in self._run.records[cell.key].attempts if attempt.round == current]
+        return _in_round(self._run.records[cell.key], self.round(cell))
+
+    def masker(self, cell: Cell, workarounds: tuple[str, ...]) -> Masker:
+        """Return a masker like the one with which the node masked an attempt's log and answers."""
+        return Masker({**find_secrets(cell.config_with(workarounds)), **self._environment_secrets})
 
     def skip(self, skip: events.CellSkipped) -> None:
         self._emit(skip)
         self._on_cell_ended(skip.cell)
 
     def on_attempt_ended(self, cell: Cell, attempt: Attempt, *, may_retry: bool = True) -> None:
-        key = cell.key
         if cell.rules:
             results = self._evaluate_rules(cell, attempt, attempt.cause)
             attempt = dataclasses.replace(attempt, rule_results=results)
-        self._emit(events.AttemptEnded(cell=key, attempt=attempt))
-        if attempt.ending == "interrupted":
-            self._enqueue(key, 0)
-            return
-        if attempt.counts:
-            self._retries.record(key, attempt)
-        if attempt.cause and may_retry and self._retry(cell, attempt):
-            return
-        if attempt.round < self._run.started.settings.repeat and attempt.ending not in ("error", "skipped"):
-            self._rounds[key] = attempt.round + 1
-            self._enqueue(key, 0)
-        elif attempt.ending == "passed" and cell.baseline:
-            self._compare(cell, cell.baseline)
-        else:
-            self._finish(key)
+        self._emit(events.AttemptEnded(cell=cell.key, attempt=attempt))
+        self._retries.record(cell.key, self._run.records[cell.key].attempts[-1])
+        if attempt.cause and not may_retry:
+            self._emit_decision(cell, attempt, RetryDecision(False, "a retry would end the same way"))
+        self.advance(cell.key)
 
-    def _retry(self, cell: Cell, attempt: Attempt) -> bool:
-        """Queue another attempt if the policy allows one, and return whether it does."""
-        decision = self._retries.decide(
-            [*self.attempts_in_round(cell)[:-1], attempt],  # The run holds a masked copy of `attempt`.
+    def advance(self, key: str) -> None:
+        """Queue the cell's next attempt, wait for its baseline cell, or finish it."""
+        cell, record = self._cells[key], self._run.records[key]
+        rounds = last_of_each_round(record.attempts)
+        for attempt in rounds:
+            if self._queue_retry(cell, attempt):
+                return
+        ended_early = any(attempt.ending in ("error", "skipped") for attempt in rounds)
+        if len(rounds) < self._run.started.settings.repeat and not ended_early:
+            self._queue(key, len(rounds) + 1, 0)
+            return
+        for attempt in rounds:
+            if attempt.ending != "passed" or not cell.baseline:
+                continue
+            baseline = self._run.records.get(cell.baseline)
+            if baseline and not baseline.finished:
+                self._waiting_for_baseline.setdefault(cell.baseline, []).append(key)
+                return
+            if attempt.number not in record.comparisons:
+                self._compare(cell, attempt, baseline)
+            comparison = record.comparisons[attempt.number]
+            if comparison.judged and self._queue_retry(cell, with_comparison(attempt, comparison)):
+                return
+        self._emit(events.CellFinished(cell=key))
+        self._on_cell_ended(key)
+
+    def _queue(self, key: str, round: int, delay: float) -> None:
+        self._rounds[key] = round
+        self._enqueue(key, delay)
+
+    def _queue_retry(self, cell: Cell, attempt: Attempt) -> bool:
+        """Queue another attempt in this one's round if one is due, and return whether it is."""
+        if attempt.ending == "interrupted":
+            self._queue(cell.key, attempt.round, 0)
+            return True
+        if attempt.cause is None:
+            return False
+        record = self._run.records[cell.key]
+        if attempt.number not in record.retries:
+            self._emit_decision(cell, attempt, self._decide_retry(cell, attempt))
+        decision = record.retries[attempt.number]
+        if decision.again:
+            self._queue(cell.key, attempt.round, decision.delay)
+        return decision.again
+
+    def _decide_retry(self, cell: Cell, attempt: Attempt) -> RetryDecision:
+        record = self._run.records[cell.key]
+        decide = decide_after_mismatch if attempt.number in record.comparisons else self._retries.decide
+        return decide(
+            [*_in_round(record, attempt.round)[:-1], attempt],
             CellConfig(cell.config_with(attempt.workarounds)),
             recorded_statuses(cell, attempt, self._run.today),
         )
-        logger.info("%s %s: %s", "Retrying" if decision.again else "Not retrying", cell.key, decision.reason)
-        self._emit(events.RetryDecided(cell=cell.key, **vars(decision)))
-        if decision.again:
-            self._enqueue(cell.key, decision.delay)
-        return decision.again
 
-    def _compare(self, cell: Cell, baseline_key: str) -> None:
-        baseline = self._run.records.get(baseline_key)
-        if baseline and not baseline.finished:
-            self._waiting_for_baseline.setdefault(baseline_key, []).append(cell)
-            return
-        record = dataclasses.replace(self._run.records[cell.key], cell=cell)
-        comparison = compare_cells(record, baseline, self._folder, Path(self._run.started.folder))
-        results = self._evaluate_rules(cell, record.attempts[-1], comparison.cause)
+    def _emit_decision(self, cell: Cell, attempt: Attempt, decision: RetryDecision) -> None:
+        logger.info("%s %s: %s", "Retrying" if decision.again else "Not retrying", cell.key, decision.reason)
+        self._emit(events.RetryDecided(cell=cell.key, attempt=attempt.number, **vars(decision)))
+
+    def _compare(self, cell: Cell, attempt: Attempt, baseline: CellRecord | None) -> None:
+        expected = None
+        if baseline:
+            other = find_baseline_attempt(baseline.attempts, attempt.round)
+            other_cell = self._cells.get(baseline.cell.key, baseline.cell)
+            expected = StoredAnswers(other, self.masker(other_cell, other.workarounds if other else ()))
+        actual = StoredAnswers(attempt, self.masker(cell, attempt.workarounds))
+        comparison = compare_attempts(cell, actual, expected, self._folder, Path(self._run.started.folder))
+        results = self._evaluate_rules(cell, attempt, comparison.cause)
         self._emit(dataclasses.replace(comparison, rule_results=results))
-        self._finish(cell.key)
 
     def _evaluate_rules(self, cell: Cell, attempt: Attempt, cause: Cause | None) -> tuple[RuleResult, ...]:
         """Evaluate the cell's rules on the real text of a cause, which the node found in a masked log."""
         if cause:
-            secrets = {**find_secrets(cell.config_with(attempt.workarounds)), **self._environment_secrets}
-            unmask = Masker(secrets).unmask_text
+            masker = self.masker(cell, attempt.workarounds)
+            unmask = masker.unmask_text
             code = cause.code and unmask(cause.code)
             cause = dataclasses.replace(
                 cause, type=unmask(cause.type), message=unmask(cause.message), code=code
             )
-            # A rule whose `error` was copied from a report has the placeholders too.
+            # An `error` may hold a placeholder copied from a report, or a secret in its URL encoding.
+            # Either becomes the plain spelling, which is the one that the unmasked cause has.
             rules = [
-                dataclasses.replace(rule, error=rule.error and unmask(rule.error)) for rule in cell.rules
+                dataclasses.replace(rule, error=rule.error and unmask(masker.mask_text(unmask(rule.error))))
+                for rule in cell.rules
             ]
             cell = dataclasses.replace(cell, rules=tuple(rules))
         return evaluate_rules(cell, attempt.facts, cause, self._run.today)
 
-    def _finish(self, key: str) -> None:
-        self._emit(events.CellFinished(cell=key))
-        self._on_cell_ended(key)
-
     def _on_cell_ended(self, key: str) -> None:
         self.unfinished -= 1
         self.red += self._run.judgement(self._run.records[key]).red
-        for cell in self._waiting_for_baseline.pop(key, []):
-            self._compare(cell, key)
+        for waiting in self._waiting_for_baseline.pop(key, []):
+            self.advance(waiting)
+
+
+def _in_round(record: CellRecord, round: int) -> list[Attempt]:
+    return [attempt for attempt in record.attempts if attempt.round == round]

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from matrixrun.core.cell import Cell
@@ -25,6 +26,7 @@ class SecretRestorer:
         self._names = run.started.secrets
         self._placeholders = placeholder_pattern(self._names)
         self._given: set[str] = set()
+        self._config_secrets: set[str] = set()  # The names of those that the restored cells hold.
         self._missing: dict[str, None] = {}
 
     def take_overrides(self, overrides: Sequence[str]) -> list[str]:
@@ -55,7 +57,18 @@ class SecretRestorer:
         # The suite may be missing or invalid by now. The environment may still have the secrets.
         with contextlib.suppress(ConfigError):
             fresh = {cell.key: cell for cell in read_suites().cells}
-        return tuple(self._restore_cell(cell, fresh.get(cell.key, cell)) for cell in stored)
+        cells = tuple(self._restore_cell(cell, fresh.get(cell.key, cell)) for cell in stored)
+        self._config_secrets.update(name for cell in cells for name in find_secrets(cell.config))
+        return cells
+
+    def find_in_files(self, paths: Iterable[Path]) -> None:
+        """Look up the environment's secrets that these files mask. `require_all` reports the missing."""
+        for path in paths if self._names else ():
+            # A missing file is reported by whatever reads it later.
+            with contextlib.suppress(OSError):
+                for match in self._placeholders.finditer(path.read_text(errors="replace")):
+                    if match[1] not in self._config_secrets:
+                        self._lookup(match)
 
     def require_all(self, where: str) -> None:
         """Raise ConfigError if a secret could not be restored."""

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+from matrixrun.cell import outputs
 from matrixrun.config.load import change_settings
 from matrixrun.config.overrides import override_key
+from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import RunResumed
 from matrixrun.core.masking import Secrets
@@ -49,7 +51,10 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
             return expand(loaded, settings.device or "cpu")
 
         unfinished = [record.cell for record in run.records.values() if not record.finished]
-        cells = restorer.restore_cells(unfinished, read_suites)
+        baselines = _finished_baselines(run, unfinished)
+        restored = restorer.restore_cells([*unfinished, *baselines], read_suites)
+        cells = restored[: len(unfinished)]
+        restorer.find_in_files(_answers_to_compare(run, [*unfinished, *baselines], folder))
         restorer.require_all(str(path))
         with ClusterSession(settings, request.cwd, request.conf_dirs, restorer.environ) as session:
             history = load_history(history_path(settings, request.cwd))
@@ -62,9 +67,23 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
                     str(path), f"{unfit.cell} does not fit here: {unfit.reason}", "resume it where it fits"
                 )
             session.prepare(plan)
-            secrets = Secrets(cells=cells, environ=restorer.environ)
+            # The secrets of the finished baseline cells are needed to unmask their answers.
+            plan = dataclasses.replace(plan, cells=restored)
+            secrets = Secrets(cells=restored, environ=restorer.environ)
             resumed = RunResumed(time=time.time(), nodes=session.nodes)
             return execute_plan(run, secrets, [resumed], plan, session, folder, stream)
+
+
+def _finished_baselines(run: Run, cells: Sequence[Cell]) -> list[Cell]:
+    keys = {cell.baseline for cell in cells}
+    return [record.cell for key, record in run.records.items() if key in keys and record.finished]
+
+
+def _answers_to_compare(run: Run, cells: Sequence[Cell], folder: Path) -> list[Path]:
+    """Return the stored answers of those cells that have a baseline cell, or are one."""
+    keys = {key for cell in cells if cell.baseline in run.records for key in (cell.key, cell.baseline) if key}
+    attempts = (attempt for key in sorted(keys) for attempt in run.records[key].attempts)
+    return [folder / attempt.out / outputs.FILE for attempt in attempts if attempt.out and not attempt.cause]
 
 
 def select_red_cells(path: str | Path, overrides: Sequence[str]) -> RunRequest | None:

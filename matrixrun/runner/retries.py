@@ -97,6 +97,8 @@ class RetryPolicy:
 
     def record(self, cell: str, attempt: Attempt) -> None:
         """Update the circuit breaker's counts with an attempt."""
+        if not attempt.counts:
+            return
         current = signature(attempt.cause) if attempt.cause else None
         if cell in self._last_signature:
             before = self._last_signature[cell]
@@ -121,11 +123,7 @@ class RetryPolicy:
         flaky = _matching_rule(rules, "flaky", last)
         if not flaky and self._circuit_breaker_open(signature(last.cause)):
             return RetryDecision(False, "most of the run fails this way, and no retry has fixed it")
-        again, reason = (
-            (True, f"rule {flaky.name} calls this error flaky")
-            if flaky
-            else _retry_by_kind(last, config.retry)
-        )
+        again, reason = _retry_by_rule_or_kind(last, flaky, config.retry)
         start = next_start(counted, config)
         if dropped := fast_paths_dropped(
             last, warm=last.warm and not start.cold, seeded=last.seeded and not start.empty_cache
@@ -133,9 +131,8 @@ class RetryPolicy:
             again, reason = True, f"the next attempt starts {dropped}, to see whether that cures it"
         if not again:
             return RetryDecision(False, reason)
-        # A flaky rule would mean nothing if it were allowed one attempt.
-        limit = max(config.retry.attempts, 2 if flaky else 1)
-        return _retry_within_limit(len(counted), limit, 0 if dropped else config.retry.backoff or 0, reason)
+        backoff = 0 if dropped else config.retry.backoff or 0
+        return _retry_within_limit(len(counted), _attempt_limit(config, flaky), backoff, reason)
 
     def _circuit_breaker_open(self, error: str) -> bool:
         widespread = (
@@ -149,13 +146,35 @@ class RetryPolicy:
         )
 
 
+def decide_after_mismatch(
+    attempts: Sequence[Attempt], config: CellConfig, rules: list[RuleStatus]
+) -> RetryDecision:
+    """Decide what follows the attempts of one round, of which the last differs from the baseline cell."""
+    last = attempts[-1]
+    if rule := _matching_rule(rules, "xfail", last):
+        return RetryDecision(False, f"rule {rule.name} expects this failure")
+    flaky = _matching_rule(rules, "flaky", last)
+    again, reason = _retry_by_rule_or_kind(last, flaky, config.retry)
+    if not again:
+        return RetryDecision(False, reason)
+    made = sum(attempt.counts for attempt in attempts)
+    return _retry_within_limit(made, _attempt_limit(config, flaky), config.retry.backoff or 0, reason)
+
+
+def _attempt_limit(config: CellConfig, flaky: Rule | None) -> int:
+    # A flaky rule would mean nothing if it were allowed one attempt.
+    return max(config.retry.attempts, 2 if flaky else 1)
+
+
 def _matching_rule(rules: list[RuleStatus], action: Action, attempt: Attempt) -> Rule | None:
     return next((rule for rule in active_rules(rules, action) if recorded_match(rule, attempt)), None)
 
 
-def _retry_by_kind(attempt: Attempt, retry: RetryConfig) -> tuple[bool, str]:
+def _retry_by_rule_or_kind(attempt: Attempt, flaky: Rule | None, retry: RetryConfig) -> tuple[bool, str]:
     cause, kinds = attempt.cause, retry.kinds
     assert cause is not None
+    if flaky:
+        return True, f"rule {flaky.name} calls this error flaky"
     if _is_error(attempt, NODE_LOST) or _is_error(attempt, SUPERVISOR_LOST):
         return True, "it was lost, through no fault of the cell"
     if kinds is not None:

@@ -127,8 +127,9 @@ def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[CaseResul
     if not (judgement.red or judgement.verdict == "flaky"):
         return ()
     outcomes = []
-    for attempt in record.attempts:
-        if attempt.counts and attempt.cause and attempt is not judgement.attempt:
+    deciding = judgement.attempt and judgement.attempt.number
+    for attempt in record.compared_attempts:
+        if attempt.counts and attempt.cause and attempt.number != deciding:
             kind = attempt.ending if attempt.ending in ("timeout", "error") else "fail"
             lines = [f"{kind}: {shorten(str(attempt.cause), _MAX_MESSAGE)}", _attempt_line(record, attempt)]
             lines += [f"at: {attempt.cause.code}"] if attempt.cause.code else []

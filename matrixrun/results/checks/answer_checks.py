@@ -8,16 +8,12 @@ from typing import Any
 
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row
+from matrixrun.results.checks.quoting import MAX_QUOTED, masked, quote
 from matrixrun.results.checks.settings import Structure
 
 Mismatch = tuple[str, str] | None
 
-_MAX_QUOTED = 300
 _MIN_LOOP_LENGTH, _MAX_LOOP_PERIOD = 16, 64
-
-
-def quote(text: str) -> str:
-    return repr(text[:_MAX_QUOTED]) + ("..." if len(text) > _MAX_QUOTED else "")
 
 
 def check_structure(structure: Structure, row: Row, answer: Answer) -> Mismatch:
@@ -89,7 +85,7 @@ def _json_schema(validator: Any, row: Row, answer: Answer) -> Mismatch:
         return "a self-contained schema", f"a $ref to {quote(missing.ref)}"
     if error is None:
         return None
-    violation = f"{error.json_path}: {error.message[:_MAX_QUOTED]}"
+    violation = f"{error.json_path}: {masked(error.message)[:MAX_QUOTED]}"
     return f"JSON that meets the schema ({violation})", quote(answer.text)
 
 

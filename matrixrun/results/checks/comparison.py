@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from matrixrun.cell import outputs
 from matrixrun.cell.driver import driver_traits
@@ -10,40 +12,67 @@ from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import TOP_N
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row, load_batches, with_cwd
+from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellCompared
-from matrixrun.results.checks.answer_checks import Mismatch, quote
+from matrixrun.core.masking import Masker
+from matrixrun.results.checks.answer_checks import Mismatch
 from matrixrun.results.checks.evaluate import describe_mismatches
+from matrixrun.results.checks.quoting import masked, masking, quote
 from matrixrun.results.checks.settings import MIN_COSINE, Checks, parse_checks
-from matrixrun.results.run import CellRecord
+from matrixrun.results.verdict import last_of_each_round
 
 _CONTEXT_CHARACTERS = 60
 _SCORE_MARGIN = 0.03
 
 
-def compare_cells(record: CellRecord, baseline: CellRecord | None, folder: Path, cwd: Path) -> CellCompared:
-    """Compare a passed cell with its baseline cell, which must have finished if it is in the run."""
-    key, baseline_key = record.cell.key, record.cell.baseline or ""
-    name = baseline_key.removeprefix(f"{record.cell.suite}:")
+class StoredAnswers(NamedTuple):
+    """One side of a comparison."""
+
+    attempt: Attempt | None  # None if the cell did not run.
+    masker: Masker  # It has the secrets that the node masked in the answers.
+
+
+def find_baseline_attempt(attempts: Sequence[Attempt], round: int) -> Attempt | None:
+    """Return the baseline cell's pass in this round, or else its latest pass, or else its last attempt."""
+    return max(
+        last_of_each_round(attempts),
+        key=lambda attempt: (attempt.ending == "passed", attempt.round == round, attempt.round),
+        default=None,
+    )
+
+
+def compare_attempts(
+    cell: Cell, own: StoredAnswers, baseline: StoredAnswers | None, folder: Path, cwd: Path
+) -> CellCompared:
+    """Compare a passed attempt with one of the baseline cell. `baseline` is None if it is not in the run."""
+    assert own.attempt and cell.baseline
+    name = cell.baseline.removeprefix(f"{cell.suite}:")
+    agreed = CellCompared(cell=cell.key, baseline=cell.baseline, attempt=own.attempt.number)
     try:
+        if baseline is None:
+            raise _NoAnswers(f"the baseline {name} is not in this run")
         expected = _load_answers(baseline, folder, f"the baseline {name}")
-        actual = _load_answers(record, folder, "the cell")
+        actual = _load_answers(own, folder, "the cell")
     except _NoAnswers as missing:
         cause = Cause(type="MissingBaseline", message=str(missing), kind="mismatch")
-        return CellCompared(cell=key, baseline=baseline_key, cause=cause, judged=False)
-    config = CellConfig(record.cell.config_with(record.attempts[-1].workarounds))
-    if problem := compare_answers(with_cwd(config, cwd), actual, expected):
-        cause = Cause(type="Mismatch", message=f"{problem}; the baseline is {name}", kind="mismatch")
-        return CellCompared(cell=key, baseline=baseline_key, cause=cause)
-    return CellCompared(cell=key, baseline=baseline_key)
+        return replace(agreed, cause=cause, judged=False)
+    config = with_cwd(CellConfig(cell.config_with(own.attempt.workarounds)), cwd)
+    with masking(own.masker, baseline.masker):
+        problem = compare_answers(config, actual, expected)
+    if problem is None:
+        return agreed
+    cause = Cause(type="Mismatch", message=f"{problem}; the baseline is {name}", kind="mismatch")
+    return replace(agreed, cause=cause)
 
 
 def compare_answers(config: CellConfig, actual: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
     """Describe how the cell's answers differ from the baseline's, or return None if they agree."""
     actual_rows = {answer.row: answer for answer in actual}
     expected_rows = {answer.row: answer for answer in expected}
-    checks = parse_checks(config.workload) if driver_traits(config.driver).needs_model else Checks()
+    checks = parse_checks(config.workload)
     numbers = sorted({*actual_rows, *expected_rows})
     mismatches = {n: _compare_answer(checks, actual_rows.get(n), expected_rows.get(n)) for n in numbers}
     rows = _load_rows(config) if any(mismatches.values()) else {}
@@ -55,16 +84,14 @@ class _NoAnswers(Exception):
     """A cell has no answers to compare. The message names the cell and the reason."""
 
 
-def _load_answers(record: CellRecord | None, folder: Path, subject: str) -> list[Answer]:
-    if record is None:
-        raise _NoAnswers(f"{subject} is not in this run")
-    if not record.attempts or record.attempts[-1].ending == "skipped":
+def _load_answers(stored: StoredAnswers, folder: Path, subject: str) -> list[Answer]:
+    attempt = stored.attempt
+    if attempt is None or attempt.ending == "skipped":
         raise _NoAnswers(f"{subject} did not run")
-    last = record.attempts[-1]
-    if last.ending != "passed":
+    if attempt.ending != "passed":
         raise _NoAnswers(f"{subject} did not pass")
     try:
-        if last.out and (answers := outputs.read(folder / last.out)):
+        if attempt.out and (answers := outputs.read(folder / attempt.out, stored.masker.unmask_json)):
             return answers
     except ValueError as error:
         raise _NoAnswers(f"{subject} has a damaged {outputs.FILE}: {error}") from None
@@ -95,9 +122,8 @@ def _compare_answer(checks: Checks, actual: Answer | None, expected: Answer | No
         reason = None if actual.text == expected.text else "the text differs"
     if reason is None:
         return None
-    start = max(_common_prefix_length(actual.text, expected.text) - _CONTEXT_CHARACTERS, 0)
-    ellipsis = "..." if start else ""
-    return ellipsis + quote(expected.text[start:]), f"{ellipsis}{quote(actual.text[start:])} ({reason})"
+    start = max(_common_prefix_length(masked(actual.text), masked(expected.text)) - _CONTEXT_CHARACTERS, 0)
+    return quote(expected.text, start), f"{quote(actual.text, start)} ({reason})"
 
 
 def _compare_tokens(actual: Answer, expected: Answer, top_n: int | None) -> str | None:

@@ -10,9 +10,11 @@ from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row, with_cwd
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
+from matrixrun.core.masking import NO_SECRETS, Masker
 from matrixrun.core.units import format_size
 from matrixrun.results.checks import answer_checks
-from matrixrun.results.checks.answer_checks import Mismatch, quote
+from matrixrun.results.checks.answer_checks import Mismatch
+from matrixrun.results.checks.quoting import masking, quote
 from matrixrun.results.checks.settings import MIN_COSINE
 from matrixrun.results.checks.workload import Workload, parse_workload
 
@@ -21,13 +23,16 @@ _MAX_LISTED_ROWS = 8
 _AnsweredRows = Sequence[tuple[Row, Answer]]
 
 
-def run_checks(config: CellConfig, out: Path, metrics: Mapping[str, float], cwd: Path) -> Cause | None:
+def run_checks(
+    config: CellConfig, out: Path, metrics: Mapping[str, float], cwd: Path, masker: Masker = NO_SECRETS
+) -> Cause | None:
     """Return the first check that fails on the answers in `out`. A `function` check runs in the cell."""
     try:
         workload = parse_workload(with_cwd(config, cwd).workload)
-        for name, problem in _run_checks(workload, out, metrics):
-            if problem:
-                return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
+        with masking(masker):
+            for name, problem in _run_checks(workload, out, metrics, masker):
+                if problem:
+                    return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
     except WorkloadError as error:
         return Cause(type="WorkloadError", message=str(error), kind="config")
     return None
@@ -46,12 +51,12 @@ def describe_mismatches(mismatches: Sequence[tuple[Row, Mismatch]], total: int) 
 
 
 def _run_checks(
-    workload: Workload, out: Path, metrics: Mapping[str, float]
+    workload: Workload, out: Path, metrics: Mapping[str, float], masker: Masker
 ) -> Iterator[tuple[str, str | None]]:
     """Yield each check's name and its problem, or None if it passes."""
     rows = {row.number: row for row in workload.rows}
     try:
-        answers = outputs.read(out)
+        answers = outputs.read(out, masker.unmask_json)
     except (OSError, ValueError) as error:
         found = error.strerror if isinstance(error, OSError) else error
         yield "outputs", f"expected answers in {outputs.FILE}, found: {found}"

@@ -65,7 +65,7 @@ def failure_groups(
 
 def _some_round_passed(record: CellRecord) -> bool:
     """Whether a red cell passed in some round, which can happen with `repeat`."""
-    return record.comparison is None and any(attempt.ending == "passed" for attempt in record.attempts)
+    return any(attempt.ending == "passed" for attempt in record.compared_attempts)
 
 
 def _explain(

@@ -57,13 +57,14 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
 
 def _outcome(time: float, name: str, record: CellRecord, judgement: Judgement) -> PastResult:
     completed = [attempt for attempt in record.attempts if attempt.ending in ("passed", "failed", "timeout")]
+    endings = {attempt.ending for attempt in record.compared_attempts}
     passed = [attempt for attempt in completed if attempt.ending == "passed"]
     return PastResult(
         time=time,
         run=name,
         verdict=judgement.verdict,
         red=judgement.red,
-        unsteady=0 < len(passed) < len(completed),
+        unsteady="passed" in endings and not endings.isdisjoint(("failed", "timeout")),
         seconds=round(median(attempt.seconds for attempt in passed or completed), 3) if completed else None,
         peak_memory=_peak(passed, "peak_memory"),
         peak_gpu_memory=_peak(passed, "peak_gpu_memory"),

@@ -40,7 +40,7 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
         matrix = selection.matrix(choose_device(settings, cluster.nodes))
         cells = {cell.key: cell for cell in matrix.cells}
         cell = cells[record.cell.key]
-        is_mismatch = record.comparison is not None and record.comparison.cause == cause
+        is_mismatch = any(comparison.cause == cause for comparison in record.comparisons.values())
         pair = [cell, cells[cell.baseline]] if is_mismatch and cell.baseline in cells else [cell]
         reducers = [CellReducer(selection.loaded, side, attempt.workarounds) for side in pair]
         runner = TrialRunner(selection, settings, matrix.suites, selection.arguments)
