@@ -65,6 +65,8 @@ class Driver:
     fills_gpu_budget: ClassVar[bool] = False
     # Which formulas estimate the engine's memory.
     memory_model: ClassVar[MemoryModel] = "vllm_llm"
+    # The weight files that the engine reads, by preference. If empty, they follow vLLM's `load_format`.
+    weight_patterns: ClassVar[tuple[str, ...]] = ()
     # The name of a simpler driver of the same engine, which `matrixrun shrink` tries in place of this one.
     simpler_driver: ClassVar[str | None] = None
     # Whether a script that calls `vllm.LLM` reproduces the cell. If so, `matrixrun shrink` writes one.

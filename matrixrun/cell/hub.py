@@ -6,29 +6,26 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatch
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing.model_config import apply_overrides
+from matrixrun.cell.weight_selection import MISTRAL_WEIGHTS, has_weights, match_weights, select_files
 from matrixrun.core.config import CellConfig
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LIST_TIMEOUT = 20
-_LARGE_FILE = re.compile(
-    r"(^|/)(onnx|openvino|coreml|original|metal|runs)/"
-    r"|\.(safetensors|bin|pth?|ckpt|h5|msgpack|ot|onnx(_data)?|gguf|tflite|mlmodel|nemo|png|jpe?g|gif|mp4|pdf)$"
-)
 # For each `engine.load_format`, in vLLM's order of preference. The first pattern that matches is used.
 _WEIGHT_PATTERNS = {
-    "auto": ("consolidated*.safetensors", "*.safetensors", "*.bin", "*.pt"),
-    "mistral": ("consolidated*.safetensors",),
+    "auto": (MISTRAL_WEIGHTS, "*.safetensors", "*.bin", "*.pt"),
+    "mistral": (MISTRAL_WEIGHTS,),
     "pt": ("*.pt",),
     "npcache": ("*.bin",),
     "dummy": (),
 }
-_DEFAULT_WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
-_TRAINING_STATE = ("training_args", "optimizer", "scheduler")
+_DEFAULT_WEIGHT_PATTERNS = ("*.safetensors", MISTRAL_WEIGHTS, "*.bin", "*.pt")
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,8 @@ def list_downloads(config: CellConfig) -> dict[str, Download]:
     cache, downloads = engine.get("download_dir"), {}
     if (model := config.model.id) and not engine.get("config") and is_repository(model):
         weights = _WEIGHT_PATTERNS.get(engine.get("load_format", "auto"), _DEFAULT_WEIGHT_PATTERNS)
+        if weights:
+            weights = driver_traits(config.driver).weight_patterns or weights
         downloads["model"] = Download(model, revision, weights, cache)
     if (tokenizer := engine.get("tokenizer")) and is_repository(tokenizer):
         downloads["tokenizer"] = Download(tokenizer, engine.get("tokenizer_revision"), (), cache)
@@ -64,6 +63,18 @@ def local_paths(config: CellConfig) -> dict[str, str]:
     names = {"model": config.model.id, "tokenizer": config.engine.get("tokenizer")}
     cached = {argument: locate(download) for argument, download in list_downloads(config).items()}
     return {argument: cached.get(argument) or name for argument, name in names.items() if name}
+
+
+def vllm_paths(config: CellConfig) -> dict[str, str]:
+    """Return `local_paths`, but with the repository's id for a Mistral model that has no weights here.
+
+    vLLM chooses Mistral's config and tokenizer by the names of the weights, which only the hub can list.
+    """
+    paths = local_paths(config)
+    for argument, download in list_downloads(config).items():
+        if not download.weights and Path(paths[argument], "params.json").exists():
+            paths[argument] = download.repository
+    return paths
 
 
 def model_config(config: CellConfig) -> dict[str, Any]:
@@ -90,7 +101,7 @@ def stored_weight_bytes(folder: Path) -> int | None:
 
 def weight_files(files: Sequence[str]) -> list[str]:
     """Return the files that vLLM loads by default, without variants such as `model.fp16.safetensors`."""
-    matches = _match_weights(files, _WEIGHT_PATTERNS["auto"])
+    matches = match_weights(files, _WEIGHT_PATTERNS["auto"])
     for pattern in (r"(pytorch_)?model-\d+-of-\d+\.\w+", r"(pytorch_)?model\.\w+"):
         if chosen := [name for name in matches if re.fullmatch(pattern, name)]:
             return chosen
@@ -98,23 +109,27 @@ def weight_files(files: Sequence[str]) -> list[str]:
 
 
 def fetch(download: Download) -> None:
-    """Download the files. If the hub cannot be reached, a complete cached copy is accepted."""
+    """Download the files. If the hub cannot be reached or denies access, a cached copy is accepted."""
     from huggingface_hub import model_info, snapshot_download
 
+    info = None
     try:
         info = model_info(download.repository, revision=download.revision, timeout=_LIST_TIMEOUT)
+        files = select_files([sibling.rfilename for sibling in info.siblings or ()], download.weights)
+        patterns = [glob.escape(file) for file in files]
+        # Given a branch, the client points the cache at the new commit before it has any file of it, and a
+        # failure would then lose the cached copy. So the commit comes first, and the branch is moved after.
+        for revision in dict.fromkeys([info.sha, download.revision]):
+            snapshot_download(
+                download.repository, revision=revision, cache_dir=download.cache, allow_patterns=patterns
+            )
     except Exception as error:
-        if locate(download) is None:
+        # Anyone can list a gated repository, which refuses only its files.
+        if (info is not None and not _is_refusal(error)) or locate(download) is None:
             raise
         print(
             f"Using the cached {download.repository}: the hub raised {type(error).__name__}.", file=sys.stderr
         )
-        return
-    files = select_files([sibling.rfilename for sibling in info.siblings or ()], download.weights)
-    patterns = [glob.escape(file) for file in files]
-    snapshot_download(
-        download.repository, revision=download.revision, cache_dir=download.cache, allow_patterns=patterns
-    )
 
 
 def locate(download: Download) -> str | None:
@@ -125,36 +140,13 @@ def locate(download: Download) -> str | None:
         path = try_to_load_from_cache(download.repository, name, download.cache, download.revision)
         if isinstance(path, str):
             folder = Path(path).parent
-            return str(folder) if not download.weights or _has_weights(folder, download.weights) else None
+            return str(folder) if not download.weights or has_weights(folder, download.weights) else None
     return None
 
 
-def select_files(files: Sequence[str], weights: Sequence[str]) -> list[str]:
-    """Select the files to download: the small ones, and the weights in one format."""
-    chosen = [file for file in files if not _LARGE_FILE.search(file)]
-    if top_level := _match_weights(files, weights):
-        # Sentence Transformers keeps further layers in numbered folders.
-        chosen += top_level + [
-            file for file in files if re.fullmatch(rf"\d+_\w+/.*\{Path(top_level[0]).suffix}", file)
-        ]
-    return chosen
-
-
-def _match_weights(files: Sequence[str], weights: Sequence[str]) -> list[str]:
-    """Return the top-level weight files of the first pattern that matches any."""
-    for pattern in weights:
-        matches = [file for file in files if "/" not in file and fnmatch(file, pattern)]
-        matches = [file for file in matches if not file.startswith(_TRAINING_STATE)]
-        if matches:
-            return [file for file in matches if not file.startswith("consolidated")] or matches
-    return []
-
-
-def _has_weights(folder: Path, weights: Sequence[str]) -> bool:
-    """Whether the folder has weights, and every shard that their index lists."""
-    present = set(_match_weights([path.name for path in folder.iterdir() if path.exists()], weights))
-    for index in folder.glob("*.index.json"):
-        shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
-        if shards & present:
-            return shards <= present
-    return bool(present)
+def _is_refusal(error: BaseException | None) -> bool:
+    """Whether the hub denied access. Its client wraps some of these errors in another."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) or _is_refusal(error.__cause__)

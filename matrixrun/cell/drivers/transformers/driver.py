@@ -47,6 +47,7 @@ class Transformers(ModelDriver):
     required_key = "model.id"
     single_device = True
     memory_model = "torch"
+    weight_patterns = ("*.safetensors", "*.bin")
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)

@@ -28,7 +28,7 @@ def engine_arguments(config: CellConfig) -> dict[str, Any]:
         "pipeline_parallel_size": config.parallel.pp,
         **({"runner": "pooling"} if config.workload.task in POOLING else {}),
         **config.engine,
-        **hub.local_paths(config),
+        **hub.vllm_paths(config),
     }
     if gpu_budget.rank_budget(config):
         arguments |= memory_limits(config, _first_gpu(), hub.stored_weight_bytes(Path(arguments["model"])))
