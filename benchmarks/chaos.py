@@ -8,6 +8,7 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -25,35 +26,49 @@ from ray_cluster import RayCluster  # noqa: E402
 
 # A cell's last step, with its weight in the random choice, its expected verdict and its expected cause.
 FINAL_STEPS = {
-    "passes": (40, "passed", None),
-    "handles_an_error": (5, "passed", None),
-    "escapes": (10, "passed", None),
-    "leaves_shared_memory": (3, "passed", None),
-    "leaves_temp_files": (3, "passed", None),
-    "fails": (8, "failed", "AssertionError"),
-    "segfaults": (8, "failed", "SIGSEGV"),
-    "exits_early": (4, "failed", "NoResult"),
-    "floods": (4, "failed", "IndexError"),
-    "rank_raises": (4, "failed", "TypeError"),
-    "hangs": (5, "timeout", "Timeout"),
-    "floods_for_ever": (2, "timeout", "Timeout"),
+    "passes": (160, "passed", None),
+    "clears_its_environment": (10, "passed", None),
+    "sends_malformed_messages": (10, "passed", None),
+    "locks_its_folder": (10, "passed", None),
+    "links_to_a_secret": (10, "passed", None),
+    "stops_its_fork_server_and_guard": (1, "passed", None),
+    "handles_an_error": (15, "passed", None),
+    "escapes": (3, "passed", None),
+    "leaves_shared_memory": (2, "passed", None),
+    "leaves_temp_files": (10, "passed", None),
+    "fails": (25, "failed", "AssertionError"),
+    "segfaults": (20, "failed", "SIGSEGV"),
+    "exits_early": (15, "failed", "NoResult"),
+    "floods": (2, "failed", "IndexError"),
+    "rank_raises": (2, "failed", "TypeError"),
+    "hangs": (2, "timeout", "Timeout"),
+    "floods_for_ever": (1, "timeout", "Timeout"),
 }
-# Earlier steps, which must be retried, with their expected causes.
-TRANSIENT_STEPS = {"port_always_taken": "OSError", "kills_its_group": "SIGKILL"}
+# Earlier steps, which must be retried, with their weights and their expected causes.
+TRANSIENT_STEPS = {
+    "port_always_taken": (110, "OSError"),
+    "kills_its_group": (8, "SIGKILL"),
+    "terminates_its_supervisor": (10, "SupervisorLost"),
+    "stops_its_supervisor": (1, "SupervisorLost"),
+}
+SECRET = "hf_chaos0secret0value"
+# A run in which no attempt starts for this long has hung. A node is given up after 90 s.
+_HANG_SECONDS = 150
 NODE_LOST = "NodeLost"
 _NODE_CPUS_AND_GPUS = (4, 4)
 
 
 def make_scripts(cells, rng):
-    """Return a script for each cell: one step for each of its attempts."""
+    """Return a script for each cell: one step for each of its attempts. Every step occurs."""
     weights = [weight for weight, _, _ in FINAL_STEPS.values()]
-    final_steps = list(FINAL_STEPS)[:cells] + rng.choices(list(FINAL_STEPS), weights, k=cells)
+    transient_weights = [weight for weight, _ in TRANSIENT_STEPS.values()]
+    final_steps = list(FINAL_STEPS) + rng.choices(list(FINAL_STEPS), weights, k=cells)
     scripts = []
-    for final_step in final_steps[:cells]:
+    for final_step in final_steps[: cells - len(TRANSIENT_STEPS)]:
         # A hanging cell has a short time limit, which a busy machine could make its other steps miss.
         retries = 0 if FINAL_STEPS[final_step][1] == "timeout" else rng.choice([0, 0, 0, 1, 2])
-        scripts.append([*rng.choices(list(TRANSIENT_STEPS), k=retries), final_step])
-    return scripts
+        scripts.append([*rng.choices(list(TRANSIENT_STEPS), transient_weights, k=retries), final_step])
+    return [[step, "passes"] for step in TRANSIENT_STEPS] + scripts
 
 
 def write_suite(project, scripts, ledger, rng):
@@ -62,6 +77,7 @@ def write_suite(project, scripts, ledger, rng):
             "function": "misbehaving:follow_script",
             "vars.ledger": str(ledger),
             "env.SEGMENT": f"matrixrun-chaos-{os.getpid()}",
+            "env.HF_TOKEN": SECRET,
             "retry": {"attempts": 50, "backoff": 0.05},
             "timeout.grace": 1,
             "reports.log_cap": "64KiB",
@@ -92,6 +108,30 @@ def kill_nodes(cluster, nodes, ledger, thresholds, finished, rng, killed):
         nodes.append(cluster.ask("add", *_NODE_CPUS_AND_GPUS))
 
 
+def finish_or_stop(project, runner, ledger):
+    """Wait for the runner, and stop it if it has hung. Return its outcome, and whether it hung."""
+    size, changed_at = 0, time.monotonic()
+    while time.monotonic() - changed_at < _HANG_SECONDS:
+        try:
+            runner.communicate(timeout=1)
+        except subprocess.TimeoutExpired:
+            if ledger.stat().st_size != size:
+                size, changed_at = ledger.stat().st_size, time.monotonic()
+        else:
+            return project.finish(runner), False
+    runner.terminate()
+    return project.finish(runner), True
+
+
+def leaked_secrets(run):
+    """Return the paths in the run's folder that reveal the secret, also through a link."""
+    paths = [
+        Path(parent, name) for parent, _, names in os.walk(run.folder, followlinks=True) for name in names
+    ]
+    leaks = [path for path in paths if SECRET in str(path) or SECRET.encode() in path.read_bytes()]
+    return leaks + ["the terminal"] * (SECRET in run.output)
+
+
 def is_correct(cell, script, killed):
     """Return whether the attempts and verdict match the script. Only a killed node may lose an attempt."""
     for number, attempt in enumerate(cell["attempts"], 1):
@@ -99,7 +139,7 @@ def is_correct(cell, script, killed):
         last = number == len(cell["attempts"])
         if found in (NODE_LOST, "SupervisorLost") and attempt["node"][-6:] in killed and not last:
             continue
-        if found != (TRANSIENT_STEPS.get(step) or FINAL_STEPS[step][2]) or last == (step in TRANSIENT_STEPS):
+        if found != (TRANSIENT_STEPS.get(step) or FINAL_STEPS[step])[-1] or last == (step in TRANSIENT_STEPS):
             return False
         if step == "escapes" and len(attempt["leaks"]) != 4:
             return False
@@ -129,9 +169,8 @@ def run_chaos(folder, cells, kills, seed):
         )
         killer.start()
         try:
-            run = project.run(
-                "suite=chaos", f"cluster.address={cluster.address}", env=cluster.env, timeout=3600
-            )
+            runner = project.start("suite=chaos", f"cluster.address={cluster.address}", env=cluster.env)
+            run, hung = finish_or_stop(project, runner, ledger)
         finally:
             finished.set()
             killer.join()
@@ -149,6 +188,8 @@ def run_chaos(folder, cells, kills, seed):
     recorded = Counter(tuple(map(int, line.split())) for line in ledger.read_text().splitlines())
     known = {(cell["axes"]["vars.n"], k + 1) for cell in results for k in range(len(cell["attempts"]))}
     faults |= {
+        "hangs": [f"no attempt started for {_HANG_SECONDS} s"] * hung,
+        "leaked secrets": leaked_secrets(run),
         "shared memory": list(Path("/dev/shm").glob(f"*matrixrun-chaos-{os.getpid()}-*")),
         "lost cells": [n for n in range(cells) if not reported[n]]
         + [cell["id"] for cell in results if not in_junit[cell["id"]]],
@@ -157,7 +198,8 @@ def run_chaos(folder, cells, kills, seed):
         "wrong verdicts": [c for c in results if not is_correct(c, scripts[c["axes"]["vars.n"]], killed)],
     }
     causes = Counter(a["cause"]["type"] if a["cause"] else "passed" for c in results for a in c["attempts"])
-    return {"attempts": causes.total(), "nodes killed": len(killed), **causes}, faults
+    steps = Counter(scripts[n][min(number, len(scripts[n])) - 1] for n, number in recorded)
+    return {"attempts": causes.total(), "nodes killed": len(killed), **causes, "steps": dict(steps)}, faults
 
 
 def main():

@@ -9,6 +9,10 @@ from matrixrun.cell import json_lines
 from matrixrun.core.cause import Cause
 
 _HEARTBEAT_INTERVAL = 1.0
+# Each message starts with a tab, which its JSON never contains, to set it off from an unfinished line.
+_MESSAGE_START = b"\t"
+
+_pinned_path: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,22 +48,29 @@ class Result:
 CellMessage = PhaseStarted | Progress | LeakFound | Result
 
 
+def pin_path() -> None:
+    """Keep sending to the current channel, whatever the cell's code does to `os.environ` later."""
+    global _pinned_path
+    _pinned_path = os.environ.get("MATRIXRUN_CHANNEL")
+
+
 def send(message: CellMessage) -> None:
     """Append a message to the attempt's channel. Any process of the cell may call this."""
-    path = os.environ.get("MATRIXRUN_CHANNEL")
+    path = _pinned_path or os.environ.get("MATRIXRUN_CHANNEL")
     if not path:
         return
     # A single write to a file that is open for appending keeps the lines of several processes apart.
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     try:
-        os.write(descriptor, json_lines.encode(message))
+        os.write(descriptor, _MESSAGE_START + json_lines.encode(message))
     finally:
         os.close(descriptor)
 
 
 def decode(line: bytes) -> CellMessage:
-    """Raises ValueError for a line that `send` did not write."""
-    message: CellMessage = json_lines.decode(line, CellMessage, nested=[Cause])
+    """Raises ValueError for a line that is no message, or has a field of the wrong type."""
+    message: CellMessage = json_lines.decode(line.rpartition(_MESSAGE_START)[2], CellMessage, nested=[Cause])
+    json_lines.check_fields(message)
     return message
 
 

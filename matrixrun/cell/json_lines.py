@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from types import UnionType
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 _TYPE_KEY = "$matrixrun_type"
 
@@ -26,11 +27,33 @@ def decode(line: bytes, message_type: type | UnionType, nested: Iterable[type] =
 
     try:
         message = json.loads(line, object_hook=rebuild)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"unknown message or field: {error}") from error
     if not isinstance(message, message_type):
         raise ValueError(f"not a message: {line[:80]!r}")
     return message
+
+
+def check_fields(message: Any) -> None:
+    """Raise ValueError if a field of a decoded dataclass does not have its annotated type."""
+    for field in dataclasses.fields(message):
+        if not _has_type(getattr(message, field.name), field.type):
+            raise ValueError(f"{type(message).__name__}.{field.name} has a value of the wrong type")
+
+
+def _has_type(value: object, annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if isinstance(annotation, UnionType):
+        return any(_has_type(value, option) for option in arguments)
+    if origin is Mapping:  # The keys of a JSON object are always strings.
+        return isinstance(value, dict) and all(_has_type(item, arguments[1]) for item in value.values())
+    if origin is Sequence:
+        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
+    if annotation in (int, float) and isinstance(value, int):
+        return abs(value) <= sys.float_info.max
+    if dataclasses.is_dataclass(value):
+        check_fields(value)
+    return isinstance(value, annotation)
 
 
 def _tagged_fields(value: object) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from matrixrun.core.config import CellConfig
 def main() -> int:
     """Run the cell of MATRIXRUN_CELL. A failure is a traceback on standard error, and no result."""
     pid = os.getpid()
+    channel.pin_path()
     metrics, skipped = {}, None
     try:
         config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())

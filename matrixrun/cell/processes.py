@@ -31,6 +31,8 @@ class Process(NamedTuple):
     dead: bool  # It has exited, and has not been reaped yet.
     start_time: int  # In clock ticks since boot. It distinguishes processes that reuse a pid.
     status: int  # The wait status, once it is dead.
+    stopped: bool = False  # By a signal or a debugger.
+    cpu_time: int = 0  # In clock ticks.
 
     @property
     def command(self) -> str:
@@ -62,6 +64,8 @@ def get_process(pid: int) -> Process | None:
         dead=state in (b"Z", b"X") and threads <= 1,
         start_time=int(fields[19]),
         status=int(fields[49]) if len(fields) > 49 else 0,
+        stopped=state in (b"T", b"t"),
+        cpu_time=int(fields[11]) + int(fields[12]),
     )
 
 
@@ -201,6 +205,15 @@ def kill(processes: Collection[Process], timeout: float = _KILL_TIMEOUT) -> None
 def kill_descendants(exclude: Collection[int] = ()) -> list[Process]:
     """Kill this process's descendants and wait for them. Return those that survive SIGKILL."""
     return _kill_until_gone(lambda: live_descendants(exclude), _KILL_TIMEOUT)
+
+
+def kill_tree(root: Process) -> None:
+    """Kill a subreaper and its descendants. It is killed last, so that no orphan can leave its tree."""
+    current = get_process(root.pid)
+    if current and current.start_time == root.start_time:
+        send_signal([root], signal.SIGSTOP)
+        _kill_until_gone(lambda: [found for found in descendants(root.pid) if not found.dead], _KILL_TIMEOUT)
+        kill([root])
 
 
 def kill_group(leader: "Popen[bytes]") -> None:

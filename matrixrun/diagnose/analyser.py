@@ -19,8 +19,13 @@ class LogAnalyser:
         return self._parser.ranking.fatal_errors
 
     @property
+    def error_count(self) -> int:
+        """The number of fatal errors, and of logged tracebacks, which a process may have survived."""
+        return self.fatal_error_count + self._parser.ranking.logged_errors
+
+    @property
     def worker_failed(self) -> bool:
-        """Whether a worker, rank or engine printed one of those errors. Its peers may then hang."""
+        """Whether a worker, rank or engine printed a fatal error. Its peers may then hang."""
         return self._parser.ranking.fatal_in_worker
 
     def feed(self, chunk: bytes) -> None:

@@ -85,6 +85,7 @@ class ErrorRanking:
         self._recent: dict[int, LogError] = {}
         self._fingerprints: set[int] = set()
         self.fatal_errors = 0
+        self.logged_errors = 0
         self.fatal_in_worker = False
 
     def copy(self) -> "ErrorRanking":
@@ -103,6 +104,10 @@ class ErrorRanking:
         """Count an error that should end a process. The supervisor's hang detection reads the count."""
         looks_fatal = error.printed_as in (PrintedAs.UNCAUGHT, PrintedAs.LOGGED, PrintedAs.NATIVE)
         if error.is_ignored or not (error.fatal or looks_fatal):
+            return
+        # vLLM logs some tracebacks at ERROR level and goes on, such as that of a failed NVLink query.
+        if error.printed_as is PrintedAs.LOGGED and not error.fatal:
+            self.logged_errors += 1
             return
         self.fatal_in_worker |= error.source.from_worker
         if (fingerprint := hash(error.fingerprint)) not in self._fingerprints:

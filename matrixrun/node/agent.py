@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import threading
 import time
 from collections.abc import Iterable
@@ -15,12 +16,16 @@ from matrixrun.node.compile_cache import AttemptCache
 from matrixrun.node.devices import host, nvidia
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
 from matrixrun.node.environments import environment_key, resolve_interpreter
+from matrixrun.node.folders import full_folder_cause, make_accessible
 from matrixrun.node.fork_server_pool import ForkServerPool
 from matrixrun.node.launch import Launcher
 from matrixrun.node.locks import claim_ports
 from matrixrun.node.messages import Message, NodeSetup, TaskRequest, TaskResult
 from matrixrun.node.outbox import Outbox
 from matrixrun.node.supervisor_client import SupervisorClient
+from matrixrun.node.versions import package_versions
+
+logger = logging.getLogger(__name__)
 
 _MAX_CONCURRENT_DOWNLOADS = 2
 _GPU_SAMPLE_INTERVAL = 0.25
@@ -51,7 +56,7 @@ class Agent:
     def accept(self, requests: Iterable[TaskRequest]) -> None:
         for request in requests:
             threads = self._download_threads if request.task == "download" else self._task_threads
-            threads.submit(self._run_task, request)
+            threads.submit(self._answer, request)
 
     def collect(self, seconds: float) -> list[Message]:
         """Return pending messages, waiting up to `seconds`. Each call is also the runner's heartbeat."""
@@ -68,11 +73,31 @@ class Agent:
         is_remote = self._setup.folder is None
         while True:
             time.sleep(_GPU_SAMPLE_INTERVAL)
-            self._gpu_monitor.sample()
+            try:
+                self._gpu_monitor.sample()
+            except Exception:
+                logger.debug("The GPUs could not be sampled", exc_info=True)
             if is_remote and time.monotonic() - self._last_heartbeat > _HEARTBEAT_TIMEOUT:
                 self._supervisors.interrupt_running()
 
-    def _run_task(self, request: TaskRequest) -> None:
+    def _answer(self, request: TaskRequest) -> None:
+        """Run the task and queue its result. The runner waits for one, so any exception becomes a result."""
+        start = time.time()
+        try:
+            result = self._collect_files(request, self._gpu_monitor.finish_task(self._run_task(request)))
+        except BaseException as error:
+            result = self._error_result(request, start, "finished", error)
+        self._outbox.put(dataclasses.replace(result, end=time.time()))
+
+    def _error_result(
+        self, request: TaskRequest, start: float, step: str, error: BaseException
+    ) -> TaskResult:
+        logger.info("Task %d could not be %s", request.id, step, exc_info=error)
+        cause = Cause(type=type(error).__name__, message=f"could not be {step}: {error}", kind="resources")
+        cause = full_folder_cause(self._setup.work) or cause
+        return TaskResult(id=request.id, start=start, end=start, ending="error", cause=cause)
+
+    def _run_task(self, request: TaskRequest) -> TaskResult:
         start = time.time()
         try:
             Path(self._launcher.path_prefix(request)).mkdir(parents=True, exist_ok=True)
@@ -84,29 +109,25 @@ class Agent:
             else:
                 result = self._run_prefetch(request)
         except Exception as error:
-            message = f"could not be started: {error}"
-            cause = Cause(type=type(error).__name__, message=message, kind="resources")
-            result = TaskResult(id=request.id, start=start, end=start, ending="error", cause=cause)
-        self._send_result(request, self._gpu_monitor.finish_task(result))
+            result = self._error_result(request, start, "started", error)
+        return result
 
-    def _send_result(self, request: TaskRequest, result: TaskResult) -> None:
-        """Delete the files that are not worth keeping, and queue the others and the result for the runner."""
+    def _collect_files(self, request: TaskRequest, result: TaskResult) -> TaskResult:
+        """Delete the files that are not worth keeping, queue the others, and list them in the result."""
         prefix = self._launcher.path_prefix(request)
         out, log, stacks = Path(prefix), Path(f"{prefix}.log"), Path(f"{prefix}.stacks.txt")
+        if request.task == "attempt":
+            make_accessible(out.parent)
         with contextlib.suppress(OSError):
             out.rmdir()
         if request.task != "attempt" and result.ending == "passed":
             log.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 out.parent.rmdir()
-        has_log, has_out, has_stacks = log.exists(), out.exists(), stacks.exists()
+        has_log, has_out, has_stacks = log.is_file(), out.is_dir(), stacks.is_file()
         if self._setup.folder is None:
             self._outbox.move_files(Path(self._setup.work, "files"), [log, stacks, out])
-        self._outbox.put(
-            dataclasses.replace(
-                result, end=time.time(), has_log=has_log, has_out=has_out, has_stacks=has_stacks
-            )
-        )
+        return dataclasses.replace(result, has_log=has_log, has_out=has_out, has_stacks=has_stacks)
 
     def _run_prefetch(self, request: TaskRequest) -> TaskResult:
         """Download a cell's files, or build its environment and list the packages in it."""
@@ -123,9 +144,13 @@ class Agent:
             if build.ending != "passed":
                 return build
         result = self._supervisors.run(server, launcher.process_spec(request, python, {}))
-        if result.ending == "passed":
-            self._environments[python] = result
-        return result
+        if result.ending != "passed":
+            return result
+        # The cell's own folders come before the interpreter's, and other cells do not import from them.
+        own_folders = launcher.import_path(config)
+        shared_folders = [folder for folder in result.import_path if folder not in own_folders]
+        self._environments[python] = dataclasses.replace(result, import_path=shared_folders)
+        return dataclasses.replace(result, versions={**result.versions, **package_versions(own_folders)})
 
     def _run_attempt(self, request: TaskRequest) -> TaskResult:
         launcher, config = self._launcher, CellConfig(request.config)

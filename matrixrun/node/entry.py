@@ -22,9 +22,10 @@ def missing_modules(modules: tuple[str, ...]) -> list[str]:
 
 
 def main(task: str) -> int:
+    channel.pin_path()
     config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
     if task == "environment":
-        channel.send(channel.Result(versions=installed_versions(), import_path=import_path()))
+        channel.send(channel.Result(versions=installed_versions(import_path()), import_path=import_path()))
     elif missing := missing_modules(cell.requires(config)):
         message = f"No module named {missing[0]!r} in {sys.executable}. {INSTALL_HINT}"
         cause = Cause(type="ModuleNotFoundError", message=message, kind="dependency")

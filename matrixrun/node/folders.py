@@ -1,6 +1,7 @@
 """Creates, locks and removes a node's folders."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -9,8 +10,11 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from matrixrun.core.cause import Cause
+
 # A socket's path may have 107 bytes. Ray and vLLM add about 70 to a cell's temp folder.
 _MAX_BASE_LENGTH = 12
+_PROBE_BYTES = 1 << 16
 
 
 def make_work_folder() -> str:
@@ -26,6 +30,18 @@ def make_work_folder() -> str:
     return str(link)
 
 
+def full_folder_cause(folder: str) -> Cause | None:
+    """Return a cause if this temp folder has no room. A trial write also detects a quota."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"the node's TMPDIR is full ({error.strerror}): {os.path.realpath(folder)}"
+            return Cause(type="TempFolderFull", message=message, kind="resources")
+    return None
+
+
 def cache_folder(environ: Mapping[str, str]) -> Path:
     """Return the folder for files that are kept between runs."""
     if configured := environ.get("MATRIXRUN_CACHE"):
@@ -37,13 +53,23 @@ def remove_tree(folder: str | Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if not os.path.lexists(folder):
         return
-    # A cell may leave folders that it cannot itself write to.
-    for parent, names, _ in os.walk(folder):
-        for path in (Path(parent, name) for name in names):
-            with contextlib.suppress(OSError):
-                if not path.is_symlink():
-                    path.chmod(stat.S_IRWXU)
+    make_accessible(folder)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def make_accessible(folder: str | Path) -> None:
+    """Give the owner full access to each folder of a tree. A cell may leave some that it cannot enter."""
+    _grant_access(Path(folder))
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            _grant_access(Path(parent, name))
+
+
+def _grant_access(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        mode = path.lstat().st_mode
+        if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+            path.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
 
 
 @contextlib.contextmanager

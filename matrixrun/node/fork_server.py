@@ -8,9 +8,7 @@ The launched process only waits (see `processes.daemonize`). The guard, the fork
 subreapers. If the supervisor or the server dies, its parent inherits the cell's processes and kills them.
 """
 
-import contextlib
 import ctypes
-import fcntl
 import gc
 import importlib
 import os
@@ -28,6 +26,7 @@ from matrixrun.cell import main as cell
 from matrixrun.cell.driver import SHARED_SERVER_DRIVER
 from matrixrun.core.config import CellConfig
 from matrixrun.diagnose.patterns import ErrorPatterns
+from matrixrun.node import guards
 from matrixrun.node.folders import file_identity
 from matrixrun.node.supervisor import Supervisor
 from matrixrun.node.supervisor_messages import (
@@ -43,7 +42,7 @@ _SUPERVISOR_EXIT_TIMEOUT = 5.0
 
 
 def main() -> None:
-    """The arguments are the server's folder, the listening socket's descriptor and the work folder."""
+    """The arguments are the server's folder and the listening socket's descriptor."""
     folder, listener = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
     processes.daemonize()
@@ -51,19 +50,23 @@ def main() -> None:
     setup = decode_server_setup(sys.stdin.buffer.readline())
     if server := os.fork():
         listener.close()
-        _guard(server, folder / "socket", setup.socket_identity, sys.argv[3])
+        _guard(server, folder / "socket", setup.socket_identity)
     os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
     del sys.argv[1:]
     _serve(listener, setup)
 
 
-def _guard(server: int, socket_path: Path, socket_identity: list[int] | None, work: str) -> NoReturn:
+def _guard(server: int, socket_path: Path, socket_identity: list[int] | None) -> NoReturn:
     """Kill the server's tree once the server exits, standard input closes or the socket is removed."""
-    with contextlib.suppress(OSError):
-        fcntl.flock(os.open(work, os.O_RDONLY), fcntl.LOCK_SH)  # The janitor waits for this lock.
+    # SLURM and systemd send SIGTERM to every process, and the guard must outlive the others.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    guards.register(socket_path.parent)
     while file_identity(socket_path) == socket_identity and server not in processes.reap_children()[0]:
         if select.select([_STDIN], [], [], 0.25)[0]:
             break
+        # A stopped server is continued and not killed, which would end the attempts of all its supervisors.
+        if (process := processes.get_process(server)) and process.stopped:
+            processes.send_signal([process], signal.SIGCONT)
     if file_identity(socket_path) == socket_identity:
         socket_path.unlink(missing_ok=True)
     # Supervisors get SIGTERM first, because only they can clean up their cells' shared memory.

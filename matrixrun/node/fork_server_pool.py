@@ -13,6 +13,7 @@ from typing import Any
 
 from matrixrun.cell import json_lines
 from matrixrun.core.cell import digest
+from matrixrun.node import guards
 from matrixrun.node.env_vars import base_variables, cache_variables
 from matrixrun.node.folders import file_identity
 from matrixrun.node.messages import NodeSetup
@@ -60,7 +61,7 @@ class ForkServerPool:
         with socket.socket(socket.AF_UNIX) as listener, (folder / "log").open("ab") as log:
             listener.bind(str(folder / "socket"))
             listener.listen(1024)
-            arguments = [str(folder), str(listener.fileno()), self._setup.work]
+            arguments = [str(folder), str(listener.fileno())]
             try:
                 server = subprocess.Popen(
                     [spec.python, "-m", "matrixrun.node.fork_server", *arguments],
@@ -114,7 +115,9 @@ class ForkServerPool:
     def close(self) -> None:
         for server in self._processes:
             _close_stdin(server)
+        guards.wait_or_kill(Path(self._setup.work).glob("s*"))
         for server in self._processes:
+            server.kill()  # This process only waits for its guard, and may have been stopped too.
             server.wait()
 
     def _retire_oldest(self) -> None:

@@ -1,15 +1,16 @@
 """A process that cleans up after its parent, even if that parent is killed."""
 
 import contextlib
-import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from matrixrun.cell import processes
+from matrixrun.node import guards
 from matrixrun.node.folders import remove_tree
 
 
@@ -37,6 +38,8 @@ class Janitor:
 
 
 def main(folders: list[str]) -> None:
+    # SLURM and systemd send SIGTERM to every process, and the janitor must outlive the others.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     processes.daemonize()
     # Reading ends when the parent closes the pipe or dies.
     registered = [processes.Process(*fields) for line in sys.stdin.buffer for fields in json.loads(line)]
@@ -46,10 +49,7 @@ def main(folders: list[str]) -> None:
 
 
 def _remove_work_folder(work: str) -> None:
-    # Each guard holds a shared lock on its node's folder until its tree is gone.
-    for folder in (Path(work), *Path(work).glob("n*")):
-        with contextlib.suppress(OSError):
-            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    guards.wait_or_kill([*Path(work).glob("s*"), *Path(work).glob("n*/s*")])
     remove_tree(os.path.realpath(work))
     with contextlib.suppress(OSError):
         Path(work).unlink()

@@ -42,6 +42,8 @@ class Outbox:
     def move_files(self, root: Path, paths: Iterable[Path]) -> None:
         """Send these files and folders, by their paths relative to `root`, and remove them here."""
         for top in paths:
+            if top.is_symlink():  # The cell has replaced its log or its folder, and the target is not masked.
+                top.unlink()
             for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
                 with contextlib.suppress(OSError):
                     if path.is_file():

@@ -1,6 +1,7 @@
 """Scans an attempt's process tree periodically, for its pids, its memory and its dead processes."""
 
 import os
+import re
 import signal
 
 from matrixrun.cell import processes
@@ -11,6 +12,11 @@ _SCAN_INTERVAL = 0.5
 _MEMORY_SAMPLE_INTERVAL = 3.0
 # A parent ends a helper that it no longer needs with one of these, so they do not indicate a fault.
 _NORMAL_SIGNALS = (signal.SIGTERM, signal.SIGPIPE, signal.SIGINT)
+# Kernel builds can be silent for minutes. CPU use alone is no sign of progress, since a waiting rank spins.
+_COMPILER = re.compile(
+    rb"(nvcc|cicc|ptxas(-\w+)?|cudafe\+\+|fatbinary|nvlink|hipcc|cc1|cc1plus|lto1|clang(\+\+)?(-\d+)?|rustc"
+    rb"|(.*-)?(as|ld)(\.\w+)?|lld)\n"
+)
 
 
 class ProcessMonitor:
@@ -19,6 +25,8 @@ class ProcessMonitor:
     def __init__(self, main_pid: int, first_scan_at: float) -> None:
         self.pids = [main_pid]  # As of the last scan.
         self.peak_memory = 0
+        self.is_compiling = False  # Whether a compiler used the CPU between the last two scans.
+        self._cpu_times: dict[int, int] = {}  # By pid.
         self.next_scan_at = self._next_memory_sample_at = first_scan_at
         self._zombies: set[int] = set()
         self._reported_dead: set[int] = set()
@@ -37,6 +45,12 @@ class ProcessMonitor:
         ]
         self._zombies = set(zombies)
         self._commands.update({process.pid: process.command for process in tree if not process.dead})
+        self.is_compiling = any(
+            _COMPILER.fullmatch(processes.read_proc_file(process.pid, "comm"))
+            for process in tree
+            if process.cpu_time > self._cpu_times.get(process.pid, 0)
+        )
+        self._cpu_times = {process.pid: process.cpu_time for process in tree}
         if now >= self._next_memory_sample_at:
             self._next_memory_sample_at = now + _MEMORY_SAMPLE_INTERVAL
             self.peak_memory = max(self.peak_memory, processes.memory_usage(tree))

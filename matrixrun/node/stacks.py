@@ -2,24 +2,28 @@
 
 import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 
 from matrixrun.cell.processes import Process, read_proc_file
 
 _MAX_PROCESSES = 64
 _PY_SPY_TIMEOUT = 10
+_TOTAL_TIMEOUT = 120
 
 
 def dump_stacks(tree: Sequence[Process], py_spy: str | None) -> tuple[str, str | None]:
     """Return the stacks as text, and a note if a Python stack could not be read."""
     py_spy = py_spy or shutil.which("py-spy")
-    sections, note = [], None
+    sections, note, deadline = [], None, time.monotonic() + _TOTAL_TIMEOUT
     for process in tree[:_MAX_PROCESSES]:
         if b"python" not in read_proc_file(process.pid, "maps"):
             wait_channel = read_proc_file(process.pid, "wchan").decode(errors="replace").strip("0")
             text = "Not a Python process." + (f" It waits in {wait_channel}." if wait_channel else "")
         elif py_spy is None:
             text = note = "No Python stacks were saved: py-spy is not installed on the node."
+        elif time.monotonic() > deadline:
+            text = note = f"Some stacks were not saved: py-spy took more than {_TOTAL_TIMEOUT} s."
         else:
             text, problem = _run_py_spy(py_spy, process.pid)
             note = problem or note

@@ -15,26 +15,32 @@ from typing import assert_never
 from matrixrun.cell import channel, json_lines, processes
 from matrixrun.core.attempt import Ending, Leak
 from matrixrun.core.cause import Cause
+from matrixrun.core.files import atomic_write
 from matrixrun.core.masking import Masker
 from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node import exit_status
 from matrixrun.node.cell_process import run_child
-from matrixrun.node.folders import remove_tree
+from matrixrun.node.folders import full_folder_cause, remove_tree
 from matrixrun.node.log import Log
 from matrixrun.node.masking import mask_files
 from matrixrun.node.messages import TaskResult
 from matrixrun.node.process_monitor import ProcessMonitor
 from matrixrun.node.shared_memory import SharedMemory
 from matrixrun.node.stacks import dump_stacks
-from matrixrun.node.supervisor_messages import ProcessSpec, SupervisorMessage
+from matrixrun.node.supervisor_messages import ProcessSpec, SupervisorHeartbeat, SupervisorMessage
 from matrixrun.node.watchdog import Alarm, Watchdog
 
 _POLL_INTERVAL = 0.2
 _SHUTDOWN_GRACE = 2.0  # For children to exit by themselves after the main process.
 _SIGTERM_GRACE = 2.0
+_RECENT_ERROR = 2 * _SHUTDOWN_GRACE  # An error explains a death that follows within this time.
 _PIPE_SIZE = 1 << 18
 _F_SETPIPE_SZ = 1031  # A Python built against an old C library, as conda's are, lacks the name.
 _MAX_LEAKS = 20
+_MAX_MESSAGE_BYTES = 1 << 22
+_HEARTBEAT_INTERVAL = 5.0
+# Dumping stacks, and masking and removing large files, send no heartbeats meanwhile.
+_SLOW_STEP_TIMEOUT = 600.0
 
 
 class Supervisor:
@@ -68,14 +74,21 @@ class Supervisor:
         self._status: int | None = None  # The main process's wait status, once it has exited.
         self._has_children, self._interrupted = True, False
         self._monitor = ProcessMonitor(self._pid, time.monotonic() + _POLL_INTERVAL)
-        self._fatal_error_count, self._last_fatal_error_at = 0, 0.0
+        self._heartbeat_at = time.monotonic()
+        self._error_count, self._fatal_error_count, self._last_error_at = 0, 0, 0.0
         self._child_death: Cause | None = None
+        self._child_death_at = 0.0
+        self._has_malformed_message = False
         self._leaks: list[Leak] = []
         self._notes: list[str] = []
 
     def run(self) -> None:
         alarm = self._wait()
         ending, cause = self._classify(alarm)
+        if cause and (full := full_folder_cause(self._spec.scratch)):
+            self._notes.append(f"When it ended, {full.message}.")
+            # A full disk shows as SIGBUS in a process that maps a file, or as a missing result.
+            cause = full if cause.kind == "crash" or cause.type == "NoResult" else cause
         # A cell that was cut short had no chance to clean up, so what it leaves is not a leak.
         self._clean_up(report_leaks=not self._interrupted and (alarm is None or alarm.limit == "exit"))
         cause = self._log.close(cause)
@@ -127,17 +140,28 @@ class Supervisor:
         for pid, status in statuses.items():
             if os.WIFSIGNALED(status) and (cause := self._monitor.exit_cause(pid, status)):
                 self._on_child_death(cause)
-        self._read_channel()
-        return bool(chunk)
+        if time.monotonic() - self._heartbeat_at > _HEARTBEAT_INTERVAL:
+            self._heartbeat_at = time.monotonic()
+            self._send(SupervisorHeartbeat())
+        return self._read_channel() or bool(chunk)
 
-    def _read_channel(self) -> None:
-        *lines, self._partial_message = (self._partial_message + os.read(self._channel, 1 << 22)).split(b"\n")
+    def _read_channel(self) -> bool:
+        """Handle the cell's new messages. Return whether there was anything to read."""
+        data = os.read(self._channel, _MAX_MESSAGE_BYTES)
+        if not data:
+            return False
+        *lines, self._partial_message = (self._partial_message[-_MAX_MESSAGE_BYTES:] + data).split(b"\n")
         for line in lines:
             try:
                 message = channel.decode(line)
-            except ValueError:
-                continue  # Any code in the cell can write to the file, and must not crash the supervisor.
-            self._on_message(message)
+            except ValueError as error:
+                # Any code in the cell can write to the file, and must not crash the supervisor or the runner.
+                if not self._has_malformed_message:
+                    self._notes.append(f"A malformed message on MATRIXRUN_CHANNEL was ignored: {error}.")
+                self._has_malformed_message = True
+            else:
+                self._on_message(message)
+        return True
 
     def _on_message(self, message: channel.CellMessage) -> None:
         self._watchdog.on_progress(time.monotonic())
@@ -163,8 +187,10 @@ class Supervisor:
         now, analyser = time.monotonic(), self._log.analyser
         if now >= self._monitor.next_scan_at and self._status is None:
             self._scan_processes(now)
+        if analyser.error_count > self._error_count:
+            self._error_count, self._last_error_at = analyser.error_count, now
         if analyser.fatal_error_count > self._fatal_error_count:
-            self._fatal_error_count, self._last_fatal_error_at = analyser.fatal_error_count, now
+            self._fatal_error_count = analyser.fatal_error_count
             # A single process that prints a traceback and keeps running has handled the error.
             if (
                 analyser.worker_failed
@@ -177,6 +203,8 @@ class Supervisor:
         for cause in self._monitor.scan(now):
             self._on_child_death(cause)
         self._shm.observe(self._monitor.pids)
+        if self._monitor.is_compiling:
+            self._watchdog.on_compiling(now)
         # A cell that has reaped its failed child, and has no other, cannot be waiting for one.
         if len(self._monitor.pids) == 1 and not (self._child_death or self._log.analyser.worker_failed):
             self._watchdog.on_recovery()
@@ -184,7 +212,7 @@ class Supervisor:
     def _on_child_death(self, cause: Cause) -> None:
         # The first death of a fault is its cause. Later ones follow from it.
         if not (self._child_death and self._watchdog.has_fault):
-            self._child_death = cause
+            self._child_death, self._child_death_at = cause, time.monotonic()
         self._watchdog.on_error(time.monotonic())
 
     def _classify(self, alarm: Alarm | None) -> tuple[Ending, Cause | None]:
@@ -197,8 +225,7 @@ class Supervisor:
         if alarm.limit == "exit":
             self._notes.append(f"It {alarm.text}.")
             return exit_status.classify_exit(0, self._result, None, needs_result=True, logged_recently=False)
-        fault = (self._log.cause() or self._child_death) if self._watchdog.has_fault else None
-        if fault:
+        if self._watchdog.has_fault and (fault := self._fault_cause()):
             self._notes.append(f"Ended by the watchdog after this fault: {alarm.text}.")
             return "failed", fault
         if logged := self._log.cause():
@@ -207,11 +234,20 @@ class Supervisor:
             type="Timeout", message=f"{alarm.text}, in the {self._phase} phase", kind="hang"
         )
 
+    def _fault_cause(self) -> Cause | None:
+        """Return the logged error, unless it was survived and a rank died only later."""
+        explains_death = self._fatal_error_count or self._last_error_at > self._child_death_at - _RECENT_ERROR
+        logged = self._log.cause()
+        return (logged or self._child_death) if explains_death else (self._child_death or logged)
+
     def _classify_exit(self, status: int) -> tuple[Ending, Cause | None]:
         self._drain_output()
         self._check_for_faults()
         self._wait_for_children(0 if self._interrupted else _SHUTDOWN_GRACE)
         result, needs_result = self._result, self._spec.needs_result
+        # The signal may have reached the cell too, whose exit status then says nothing, even if it is 0.
+        if self._interrupted and not result:
+            return "interrupted", None
         # A model driver has sent its result by now, so this is an error of its engine's shutdown.
         if status and self._phase == "shutdown" and result and not result.cause:
             self._add_leaks(
@@ -220,18 +256,17 @@ class Supervisor:
             status = 0
         passed = status == 0 and (result or not needs_result)
         logged = None if passed else self._log.cause()
-        recent = (
-            self._watchdog.has_fault or self._last_fatal_error_at > time.monotonic() - 2 * _SHUTDOWN_GRACE
-        )
+        recent = self._watchdog.has_fault or self._last_error_at > time.monotonic() - _RECENT_ERROR
         return exit_status.classify_exit(
             status, result, logged, needs_result=needs_result, logged_recently=recent
         )
 
     def _save_stacks(self) -> None:
+        self._send(SupervisorHeartbeat(_SLOW_STEP_TIMEOUT))
         text, note = dump_stacks(processes.live_descendants(), self._spec.py_spy)
         masker = Masker(self._spec.secrets)
-        with contextlib.suppress(OSError):
-            Path(f"{self._spec.path_prefix}.stacks.txt").write_bytes(masker.mask_text(text).encode())
+        with contextlib.suppress(OSError), atomic_write(Path(f"{self._spec.path_prefix}.stacks.txt")) as file:
+            file.write(masker.mask_text(text).encode())
         if note:
             self._notes.append(note)
 
@@ -249,6 +284,7 @@ class Supervisor:
                 "process", [f"pid {process.pid} outlived SIGKILL: {process.command}" for process in survivors]
             )
         self._drain_output()
+        self._send(SupervisorHeartbeat(_SLOW_STEP_TIMEOUT))
         removed, doubtful = self._shm.clean_up()
         if report_leaks:
             self._add_leaks("shm", removed)

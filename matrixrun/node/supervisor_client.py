@@ -9,15 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import assert_never
 
-from matrixrun.cell import json_lines
+from matrixrun.cell import json_lines, processes
 from matrixrun.cell.channel import PhaseStarted
 from matrixrun.core.attempt import Slowdown
 from matrixrun.core.cause import Cause
+from matrixrun.node import guards
+from matrixrun.node.folders import full_folder_cause, remove_tree
 from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
+from matrixrun.node.masking import mask_files
 from matrixrun.node.messages import Phase, TaskResult
 from matrixrun.node.supervisor_messages import (
     ProcessSpec,
     SupervisorFailed,
+    SupervisorHeartbeat,
     SupervisorMessage,
     SupervisorStarted,
     decode_supervisor_message,
@@ -27,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 _MIN_IMPORT_TIMEOUT = 60.0
 _MAX_IMPORT_TIMEOUT = 600.0
+_CHECK_INTERVAL = 1.0
+_STOPPED_TIMEOUT = 3.0
 
 
 class SupervisorClient:
@@ -57,6 +63,8 @@ class SupervisorClient:
                             slowdowns = (Slowdown(path="warm_start", reason=reason, seconds=seconds),)
                     case PhaseStarted(name):
                         self._on_phase(Phase(spec.task_id, name))
+                    case SupervisorHeartbeat():
+                        pass
                     case SupervisorFailed(error):
                         problem = error
                     case TaskResult(leaks=leaks, notes=notes):
@@ -65,11 +73,15 @@ class SupervisorClient:
                         )
                     case _:
                         assert_never(message)
+        lost = Cause(type="SupervisorLost", message=problem, kind="crash")
+        cause = full_folder_cause(str(folder)) or lost
+        # A supervisor that is lost has done neither of these.
+        notes = tuple(mask_files(spec.path_prefix, spec.secrets))
+        remove_tree(spec.scratch)
         if self.stopped:
-            return TaskResult(id=spec.task_id, start=start, end=start, ending="interrupted")
-        cause = Cause(type="SupervisorLost", message=problem, kind="crash")
+            return TaskResult(id=spec.task_id, start=start, end=start, ending="interrupted", notes=notes)
         return TaskResult(
-            id=spec.task_id, start=start, end=start, ending="error", cause=cause, warm=spec.warm
+            id=spec.task_id, start=start, end=start, ending="error", cause=cause, warm=spec.warm, notes=notes
         )
 
     def interrupt_running(self) -> None:
@@ -90,13 +102,13 @@ class SupervisorClient:
         if problem := self._wait_for_server(connection, spec, folder):
             yield SupervisorFailed(problem)
             return
+        connection.settimeout(SupervisorHeartbeat.timeout)
         connection.sendall(json_lines.encode(spec))
         self._connections.add(connection)
         try:
             if self.stopped:
                 self.interrupt_running()
-            with connection.makefile("rb") as stream:
-                yield from (decode_supervisor_message(line) for line in stream if line.endswith(b"\n"))
+            yield from _receive(connection)
         finally:
             self._connections.discard(connection)
 
@@ -111,9 +123,39 @@ class SupervisorClient:
             with contextlib.suppress(TimeoutError):
                 with contextlib.suppress(ConnectionError):
                     if connection.recv(1, socket.MSG_PEEK):
-                        connection.settimeout(None)
                         return None
                 output = (folder / "log").read_bytes()[-400:].decode(errors="replace").strip()
                 return "the fork server exited" + (f" with this output: {output}" if output else "")
+            guards.resume(folder)
         self._servers.retire(folder)
         return "the fork server did not finish its imports"
+
+
+def _receive(connection: socket.socket) -> Iterator[SupervisorMessage]:
+    """Yield a supervisor's messages until the connection closes. Kill its tree if it is stopped or stuck."""
+    connection.settimeout(_CHECK_INTERVAL)
+    supervisor, unfinished, timeout = None, b"", SupervisorHeartbeat.timeout
+    # These count checks and do not read the clock, since a suspended job or machine is no fault.
+    silent_for = stopped_for = 0.0
+    while silent_for < timeout and stopped_for < _STOPPED_TIMEOUT:
+        try:
+            data = connection.recv(1 << 16)
+        except TimeoutError:
+            current = supervisor and processes.get_process(supervisor.pid)
+            silent_for += _CHECK_INTERVAL
+            stopped_for = stopped_for + _CHECK_INTERVAL if current and current.stopped else 0.0
+            continue
+        if not data:
+            return
+        *lines, unfinished = (unfinished + data).split(b"\n")
+        for message in map(decode_supervisor_message, lines):
+            silent_for = 0.0
+            if isinstance(message, SupervisorStarted):
+                supervisor = processes.get_process(message.pid)
+            elif isinstance(message, SupervisorHeartbeat):
+                timeout = message.timeout
+            yield message
+    if supervisor:
+        processes.kill_tree(supervisor)
+    state = "was stopped" if stopped_for else f"did not respond for {timeout:g} s"
+    yield SupervisorFailed(f"the attempt's supervisor {state}, so it was killed")

@@ -76,7 +76,14 @@ class SupervisorFailed:
     error: str
 
 
-SupervisorMessage = SupervisorStarted | PhaseStarted | SupervisorFailed | TaskResult
+@dataclass(frozen=True)
+class SupervisorHeartbeat:
+    """The supervisor is working. It is stuck if it sends no other heartbeat within `timeout` seconds."""
+
+    timeout: float = 60.0
+
+
+SupervisorMessage = SupervisorStarted | SupervisorHeartbeat | PhaseStarted | SupervisorFailed | TaskResult
 
 
 def decode_server_setup(line: bytes) -> ServerSetup:

@@ -4,18 +4,28 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterable
+
+from matrixrun.core.config import CellConfig
 
 # vLLM's builds for other platforms have other names.
 _VLLM_BUILDS = re.compile(r"vllm-(cpu|tpu|rocm|xpu)(-.*)?")
+_IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "HOME")
 
 
-def installed_versions() -> dict[str, str]:
-    """Return each package's version by its normalised name.
+def installed_versions(folders: Iterable[str] | None = None) -> dict[str, str]:
+    """Return the versions of this Python and of the packages in `folders`, which default to `sys.path`."""
+    packages = package_versions(sys.path if folders is None else folders)
+    return {**packages, "python": ".".join(map(str, sys.version_info[:3]))}
+
+
+def package_versions(folders: Iterable[str]) -> dict[str, str]:
+    """Return each package's version by its normalised name. The first folder that has a package counts.
 
     The versions come from folder names, since importlib.metadata takes a hundred times as long.
     """
     versions: dict[str, str] = {}
-    for folder in sys.path:
+    for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder or ".") as entries:
             for entry in entries:
                 if entry.name.endswith((".dist-info", ".egg-info")):
@@ -26,7 +36,12 @@ def installed_versions() -> dict[str, str]:
                         versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
     for name in filter(_VLLM_BUILDS.fullmatch, list(versions)):
         versions.setdefault("vllm", versions[name])
-    return {**versions, "python": ".".join(map(str, sys.version_info[:3]))}
+    return versions
+
+
+def import_variables(config: CellConfig) -> dict[str, str]:
+    """Return the cell's variables that change where its interpreter finds packages."""
+    return {name: value for name, value in config.env.items() if name in _IMPORT_VARIABLES}
 
 
 def import_path() -> list[str]:

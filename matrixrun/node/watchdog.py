@@ -32,7 +32,7 @@ class Watchdog:
 
     def __init__(self, timeout: TimeoutConfig, now: float) -> None:
         self._total, self._silence, self._grace = timeout.total, timeout.silence, timeout.grace
-        self._started_at = self._progress_at = now
+        self._started_at = self._progress_at = self._compiling_at = now
         self._fault_at: float | None = None
         self._result_at: float | None = None
         self._seen_lines: dict[bytes, None] = {}  # An ordered set, oldest first.
@@ -60,6 +60,10 @@ class Watchdog:
         if self._fault_at is not None and now - self._fault_at > (self._grace or 0):
             self._fault_at = None
 
+    def on_compiling(self, now: float) -> None:
+        """Record that a compiler is busy. That defers an alarm, but shows no recovery from a fault."""
+        self._compiling_at = now
+
     def on_error(self, now: float) -> None:
         """Record a fault: a rank has died, or has printed a fatal error."""
         self._fault_at = now
@@ -80,16 +84,13 @@ class Watchdog:
             if now - self._result_at > _EXIT_TIMEOUT:
                 return Alarm("exit", f"did not exit within {_EXIT_TIMEOUT:g} s of its result")
             return None
-        if (
-            self._fault_at is not None
-            and self._grace
-            and now - max(self._fault_at, self._progress_at) > self._grace
-        ):
+        active_at = max(self._progress_at, self._compiling_at)
+        if self._fault_at is not None and self._grace and now - max(self._fault_at, active_at) > self._grace:
             return Alarm(
                 "grace", f"the other processes made no progress for {self._grace:g} s (timeout.grace)"
             )
         if self._total and now - self._started_at > self._total:
             return Alarm("total", f"still running after {self._total:g} s (timeout.total)")
-        if self._silence and now - self._progress_at > self._silence:
+        if self._silence and now - active_at > self._silence:
             return Alarm("silence", f"no progress for {self._silence:g} s (timeout.silence)")
         return None

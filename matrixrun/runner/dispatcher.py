@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import itertools
 import logging
+import math
 import os
 import time
 from collections import defaultdict
@@ -34,6 +35,8 @@ from matrixrun.results.run import Run
 from matrixrun.runner.attempts import RunningAttempt, build_attempt, with_gpu_budget
 from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
+from matrixrun.runner.deadlines import Deadlines
+from matrixrun.runner.interruptions import EndedAttempts
 from matrixrun.runner.lifecycle import CellLifecycle
 from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
 from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
@@ -44,6 +47,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 _LEASE_INTERVAL_SECONDS = 0.1
 _NODE_STARTUP_SECONDS = 30.0
+_MAX_NODES_LOST_TO_PREFETCH = 3
 
 
 class Dispatcher:
@@ -79,6 +83,7 @@ class Dispatcher:
         self._attempts: dict[int, RunningAttempt] = {}  # By task id.
         self._attempts_by_cell: dict[str, RunningAttempt] = {}
         self._prefetches: dict[int, RunningPrefetch] = {}  # By task id.
+        self._deadlines, self._ended = Deadlines(clock()), EndedAttempts()
         self._last_activity = self._last_lease = clock()
         self.stop: events.Stop | None = None
         for job in sorted(self._jobs.values(), key=lambda job: job.rank or 0):
@@ -89,7 +94,9 @@ class Dispatcher:
 
     @property
     def done(self) -> bool:
-        return not self._lifecycle.unfinished or (self.stop is not None and not self._attempts)
+        return not self._lifecycle.unfinished or (
+            self.stop is not None and not self._attempts and not self._ended
+        )
 
     @property
     def cut_short(self) -> bool:
@@ -105,11 +112,15 @@ class Dispatcher:
         if not self._cancelling:
             logger.info("Stopping the run: %s", reason)
             self.stop = reason
+            self._deadlines.on_stop()
             self._cluster.stop()
 
     def step(self) -> None:
         """Start what can start, then wait briefly for cluster events and handle them."""
         now, settings = self._clock(), self._settings
+        for result in self._deadlines.overdue(now):
+            self._on_result(result)
+        self._record_ended(now)
         if settings.budget and now - self._run.began > settings.budget:
             self.request_stop("budget")
         # At `max_failures`, start no new cells. Let running ones finish: their results are still useful.
@@ -130,6 +141,12 @@ class Dispatcher:
         for task_id, running in list(self._attempts.items()):
             result = TaskResult(id=task_id, start=running.start, end=self._clock(), ending="interrupted")
             self._on_attempt_result(result)
+        self._record_ended(math.inf, abandoned=True)
+
+    def _record_ended(self, now: float, *, abandoned: bool = False) -> None:
+        stop = self.stop if self._cancelling else "broken" if abandoned else None
+        for cell, attempt in self._ended.take(now, stop):
+            self._lifecycle.on_attempt_ended(cell, attempt)
 
     def _start_tasks(self, now: float) -> None:
         while self._delayed and self._delayed[0][0] <= now:
@@ -143,8 +160,9 @@ class Dispatcher:
             self._update_leases()
             self._place_jobs(now, requests)
         for node, batch in requests.items():
+            self._deadlines.add(batch, now)
             self._cluster.send(node, batch)
-        if self._attempts or self._prefetches or self._delayed:
+        if self._attempts or self._prefetches or self._delayed or self._ended:
             self._last_activity = now
         elif now - self._last_activity > self._lease_timeout():
             self._fail_queued_cells(now)
@@ -253,10 +271,8 @@ class Dispatcher:
 
     def _on_cluster_event(self, event: ClusterEvent) -> None:
         match event:
-            case NodeMessage(_, TaskResult() as result) if result.id in self._attempts:
-                self._on_attempt_result(result)
-            case NodeMessage(_, TaskResult() as result) if result.id in self._prefetches:
-                self._on_prefetch_result(result)
+            case NodeMessage(_, TaskResult() as result):
+                self._on_result(result)
             case NodeMessage(_, Phase(task_id, phase)) if task_id in self._attempts:
                 key = self._attempts[task_id].cell.key
                 self._emit(events.PhaseReached(time=self._clock(), cell=key, phase=phase))
@@ -273,7 +289,15 @@ class Dispatcher:
             case ClusterWarning(text):
                 self._warn(text)
 
+    def _on_result(self, result: TaskResult) -> None:
+        """Handle a task's result, unless the task was given up earlier."""
+        if result.id in self._attempts:
+            self._on_attempt_result(result)
+        elif result.id in self._prefetches:
+            self._on_prefetch_result(result)
+
     def _on_attempt_result(self, result: TaskResult) -> None:
+        self._deadlines.remove(result.id)
         running = self._attempts.pop(result.id)
         key = running.cell.key
         del self._attempts_by_cell[key]
@@ -282,9 +306,13 @@ class Dispatcher:
         attempt = build_attempt(
             running, result, self._folder, self._cwd, may_be_displaced=displacements < MAX_DISPLACEMENTS
         )
-        self._lifecycle.on_attempt_ended(running.cell, attempt)
+        if attempt.ending == "passed":
+            self._lifecycle.on_attempt_ended(running.cell, attempt)
+        else:
+            self._ended.add(running.cell, attempt, self._clock())
 
     def _on_prefetch_result(self, result: TaskResult) -> None:
+        self._deadlines.remove(result.id)
         node, task, request = self._prefetches.pop(result.id)
         logger.info("%s on %s: %s after %.1f s", task, node, result.ending, result.end - result.start)
         if result.ending == "passed":
@@ -304,7 +332,7 @@ class Dispatcher:
                     cell, numbered, node, result.start, self._lifecycle.round(cell), Facts()
                 )
                 attempt = build_attempt(running, result, self._folder, self._cwd, may_be_displaced=False)
-                self._lifecycle.on_attempt_ended(cell, attempt)
+                self._ended.add(cell, attempt, self._clock())
 
     def _skip_by_version(self, keys: list[str], facts: Facts) -> None:
         """Apply skip rules once the versions are known, so that no model is fetched for a skipped cell."""
@@ -320,10 +348,10 @@ class Dispatcher:
             self._warn(f"Lost node {name}: {reason}")
             cause = Cause(type=NODE_LOST, message=f"lost node {name}: {reason}", kind="network")
         self._state.remove_node(name)
+        for task_id, prefetch in list(self._prefetches.items()):
+            if prefetch.node == name:
+                self._on_prefetch_lost(task_id, cause)
         self._prefetcher.reset_node(name)
-        self._prefetches = {
-            task_id: prefetch for task_id, prefetch in self._prefetches.items() if prefetch.node != name
-        }
         for running in [running for running in self._attempts.values() if running.node == name]:
             result = TaskResult(
                 id=running.request.id,
@@ -334,6 +362,16 @@ class Dispatcher:
                 has_log=(self._folder / f"{running.request.path_prefix}.log").exists(),
             )
             self._on_attempt_result(result)
+
+    def _on_prefetch_lost(self, task_id: int, cause: Cause | None) -> None:
+        """Let a lost node's prefetch start again, unless it seems to be what kills the nodes."""
+        task, now = self._prefetches[task_id].task, self._clock()
+        task.nodes_lost += 1
+        if task.nodes_lost >= _MAX_NODES_LOST_TO_PREFETCH:
+            self._on_prefetch_result(TaskResult(id=task_id, start=now, end=now, ending="error", cause=cause))
+        else:
+            self._deadlines.remove(task_id)
+            del self._prefetches[task_id]
 
     def _fail_queued_cells(self, now: float) -> None:
         """End every queued cell with an error, once nothing has run for `cluster.lease_timeout`."""

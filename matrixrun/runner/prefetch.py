@@ -12,6 +12,7 @@ from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.node.environments import environment_key
 from matrixrun.node.messages import TaskRequest
+from matrixrun.node.versions import import_variables
 from matrixrun.scheduler.demand import Demand, why_no_room
 
 _Kind = Literal["environment", "download"]
@@ -31,6 +32,7 @@ class PrefetchTask:
     ready: dict[str, Mapping[str, str]] = field(default_factory=dict)  # Package versions by node.
     pending: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
+    nodes_lost: int = 0  # How often a node was lost while it ran this task.
 
     def __str__(self) -> str:
         if self.kind == "download":
@@ -57,7 +59,9 @@ class Prefetcher:
 
     def add_cell(self, key: str, config: CellConfig, demand: Demand) -> frozenset[str]:
         """Return the tags that the cell's node must have. Adding a cell again retries its failed tasks."""
-        environment = self._task(f"environment-{environment_key(config.raw)}", "environment", config, None)
+        # Cells share an environment task only if they import the same packages, as it lists their versions.
+        imports = digest([environment_key(config.raw), config.environment.paths, import_variables(config)])
+        environment = self._task(f"environment-{imports}", "environment", config, None)
         tasks = [environment]
         if files := fetch_key(dict(with_cwd(config, self._cwd).raw)):
             variables = {

@@ -126,6 +126,99 @@ def kills_its_supervisor_once():
         time.sleep(600)
 
 
+def stops_its_supervisor():
+    keep("token", os.environ.get("HF_TOKEN"))
+    subprocess.Popen(SLEEP, start_new_session=True)
+    os.kill(os.getppid(), signal.SIGSTOP)
+    time.sleep(600)
+
+
+def terminates_its_supervisor():
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(600)
+
+
+def stops_its_fork_server_and_guard():
+    from matrixrun.cell.processes import ancestors
+
+    _, server, guard, *_ = ancestors(os.getppid())
+    os.kill(guard, signal.SIGSTOP)
+    os.kill(server, signal.SIGSTOP)
+
+
+def clears_its_environment():
+    os.environ.clear()
+
+
+def sends_malformed_messages():
+    cause = {"$matrixrun_type": "Cause", "type": 1, "message": None, "kind": []}
+    messages = [
+        {"$matrixrun_type": "PhaseStarted", "name": {"a": 1}},
+        {"$matrixrun_type": "LeakFound", "kind": None, "detail": 3},
+        {"$matrixrun_type": "Result", "metrics": [1]},
+        {"$matrixrun_type": "Result", "cause": cause},
+        {"$matrixrun_type": []},
+    ]
+    with Path(os.environ["MATRIXRUN_CHANNEL"]).open("a") as channel:
+        channel.write("\n".join([*map(json.dumps, messages), "[" * 5000, "an unfinished line"]))
+
+
+def locks_its_folder():
+    keep("token", os.environ.get("HF_TOKEN"))
+    out = Path(os.environ["MATRIXRUN_OUT"])
+    out.chmod(0)
+    out.parent.chmod(0)
+
+
+def links_to_a_secret():
+    out, shared = (
+        Path(os.environ["MATRIXRUN_OUT"]),
+        Path(tempfile.mkdtemp(dir=os.environ["MATRIXRUN_SHARED"])),
+    )
+    token = os.environ["HF_TOKEN"]
+    (shared / "settings").write_text(f"token={token}")
+    (out / "file").symlink_to(shared / "settings")
+    (out / "folder").symlink_to(shared)
+    (out / f"named-{token}").touch()
+    print(token)
+
+
+def logs_an_error_and_loads():
+    """Log a traceback as a vLLM worker does after a failed NVLink query, and then work in silence."""
+    prefix = "(Worker_TP0 pid=7) ERROR 12-25 07:00:00 [cuda.py:822]"
+    print(prefix, "NVLink detection failed.")
+    print(prefix, "Traceback (most recent call last):")
+    print(prefix, '  File "/vllm/platforms/cuda.py", line 815, in is_fully_connected')
+    print(prefix, "    status = pynvml.nvmlDeviceGetP2PStatus(handle, peer)")
+    print(prefix, "ValueError: Not Supported", flush=True)
+    subprocess.run(["sleep", "3"], check=True)
+
+
+def loses_a_rank_after_a_logged_error():
+    logs_an_error_and_loads()
+    time.sleep(2)
+    rank_is_killed()
+
+
+def _spin(name, seconds):
+    Path("/proc/self/comm").write_text(name)
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        sum(range(100_000))
+        time.sleep(0.01)
+
+
+def compiles_in_silence():
+    compiler = multiprocessing.get_context("fork").Process(target=_spin, args=("cicc", 7))
+    compiler.start()
+    compiler.join()
+
+
+def spins_beside_a_dead_rank():
+    multiprocessing.get_context("fork").Process(target=_bad_rank).start()
+    _spin("python", 600)
+
+
 def stuck_in_a_collective():
     time.sleep(600)
 

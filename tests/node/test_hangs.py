@@ -18,6 +18,11 @@ SUITE = """
       logs_an_error: {set: {command: [python, misbehaving.py, works_on_after_an_error], timeout.silence: 100}}
       probes: {set: {command: [python, misbehaving.py, works_on_after_a_failed_probe], timeout.silence: 100}}
       dies_at_once: {set: {function: "misbehaving:run", vars.do: rank_dies_at_once, timeout.silence: 100}}
+      loads: {set: {function: "misbehaving:run", vars.do: logs_an_error_and_loads, timeout.silence: 100}}
+      dies_later:
+        set: {function: "misbehaving:run", vars.do: loses_a_rank_after_a_logged_error, timeout.silence: 100}
+      compiles: {set: {function: "misbehaving:run", vars.do: compiles_in_silence}}
+      spins: {set: {function: "misbehaving:run", vars.do: spins_beside_a_dead_rank, timeout.silence: 100}}
       floods: {set: {command: [python, misbehaving.py, floods], timeout.silence: 100}}
       floods_for_ever: {set: {function: "misbehaving:run", vars.do: floods_for_ever}}
     """
@@ -46,7 +51,7 @@ def test_a_cell_without_progress_times_out(run, case, limit):
     assert cell["attempts"][0]["leaks"] == []
 
 
-@pytest.mark.parametrize("case", ["advances", "logs_an_error", "probes"])
+@pytest.mark.parametrize("case", ["advances", "logs_an_error", "probes", "loads", "compiles"])
 def test_a_cell_that_makes_progress_or_handles_its_error_passes(run, case):
     assert run.verdicts[case] == "passed"
 
@@ -61,7 +66,15 @@ def test_the_stack_of_every_process_is_kept(run, case):
     assert "stuck_in_a_collective" in stacks
 
 
-@pytest.mark.parametrize(("case", "type"), [("rank_raises", "TypeError"), ("rank_is_killed", "SIGKILL")])
+@pytest.mark.parametrize(
+    ("case", "type"),
+    [
+        ("rank_raises", "TypeError"),
+        ("rank_is_killed", "SIGKILL"),
+        ("spins", "TypeError"),
+        ("dies_later", "SIGKILL"),
+    ],
+)
 def test_a_dead_rank_ends_the_wait_and_is_the_cause(run, case, type):
     cell = run.cells[case]
     assert (cell["verdict"], cell["cause"]["type"]) == ("failed", type)

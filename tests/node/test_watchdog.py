@@ -36,6 +36,16 @@ def test_a_line_with_a_rising_count_is_progress(line):
     assert alarm_while_printing(line) is None
 
 
+def test_a_busy_compiler_defers_the_alarm_but_does_not_clear_a_fault():
+    watchdog = Watchdog(LIMITS, 0)
+    watchdog.on_error(0)
+    watchdog.on_compiling(800)
+    assert watchdog.alarm(810) is None
+    assert watchdog.alarm(820).limit == "grace"
+    watchdog.on_compiling(1000)
+    assert watchdog.alarm(1001).limit == "total"
+
+
 @pytest.mark.parametrize(("line", "limit"), [("still waiting\n", "grace"), ("step {n}\n", None)])
 def test_after_a_fault_an_attempt_is_ended_only_if_it_makes_no_progress(line, limit):
     watchdog = Watchdog(LIMITS, 0)
