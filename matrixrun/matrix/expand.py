@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
@@ -33,6 +34,7 @@ class Matrix:
     remarks: tuple[str, ...] = ()  # Sentences for the user about the cells that were left out.
     left_out: int = 0  # The number of cells that filters, coverage or sharding removed.
     unread: Mapping[str, str] = field(default_factory=dict)  # Why a model's config was not read, by its id.
+    cwd: Path = field(default_factory=Path)  # The folder that the cells run in.
 
     def subset(self, keys: Container[str], *remarks: str) -> "Matrix":
         """Return a matrix of only the cells with these keys."""

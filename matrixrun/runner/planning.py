@@ -1,10 +1,12 @@
 """Decides what runs where, without starting anything."""
 
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from matrixrun.cluster.local_machine import LocalMachine, choose_device
 from matrixrun.core.cell import Cell, Suite
@@ -16,7 +18,7 @@ from matrixrun.matrix.coverage import cover
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_sizes import with_model_sizes
 from matrixrun.node.environments import environment_key
-from matrixrun.node.versions import installed_versions
+from matrixrun.node.versions import import_path, import_variables, installed_versions
 from matrixrun.results.rule_status import (
     NO_EFFECT_MESSAGE,
     RuleStatus,
@@ -67,6 +69,7 @@ def expand_for(
     """Expand the cells for these nodes, and apply coverage and sharding."""
     device = choose_device(request.settings, nodes)
     matrix, settings = request.matrix(device), dataclasses.replace(request.settings, device=device)
+    matrix = dataclasses.replace(matrix, cwd=request.cwd)
     # A cell that is named always runs, or the rerun command of a shard's cell would run nothing.
     if request.cells:
         settings = dataclasses.replace(settings, coverage=None, shard=None)
@@ -88,7 +91,7 @@ def make_plan(
     """Skip the cells that a rule excludes or that do not fit, and schedule the rest."""
     today = date_from_timestamp(time.time())
     estimator = Estimator(history or History(), nodes, settings.repeat, environ)
-    known_facts = facts_before_run(settings)
+    known_facts = facts_before_run(settings, matrix.cwd, environ)
     skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)
     for cell in matrix.cells:
         key, config = cell.key, CellConfig(cell.config)
@@ -123,7 +126,7 @@ def make_plan(
 
 def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     """Return the matrix with the active workarounds applied to status config."""
-    today, known_facts = date_from_timestamp(time.time()), facts_before_run(settings)
+    today, known_facts = date_from_timestamp(time.time()), facts_before_run(settings, matrix.cwd)
     applied = (
         active_workarounds(cell, rule_statuses(cell, known_facts(cell), today)) for cell in matrix.cells
     )
@@ -134,10 +137,28 @@ def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     return dataclasses.replace(matrix, cells=tuple(cells))
 
 
-def facts_before_run(settings: Settings) -> Callable[[Cell], Facts]:
+def facts_before_run(
+    settings: Settings, cwd: Path, environ: Mapping[str, str] = os.environ
+) -> Callable[[Cell], Facts]:
     """Return a function that gives a cell's facts. Only this interpreter's versions are known in advance."""
-    local = Facts() if settings.cluster.address else Facts(versions=installed_versions())
-    return lambda cell: local if environment_key(cell.config) == "own" else Facts()
+    inherited = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}  # noqa: PTH100
+    interpreter_folders = [folder for folder in import_path() if folder not in inherited]
+
+    @functools.cache
+    def local_facts(folders: tuple[str, ...]) -> Facts:
+        own_folders = [str(cwd / os.path.expanduser(folder)) for folder in folders if folder]  # noqa: PTH111
+        return Facts(versions=installed_versions([*own_folders, *interpreter_folders]))
+
+    def facts(cell: Cell) -> Facts:
+        config = CellConfig(cell.config)
+        moves_site_packages = import_variables(config).keys() - {"PYTHONPATH"}
+        if settings.cluster.address or environment_key(cell.config) != "own" or moves_site_packages:
+            return Facts()
+        paths = ["."] if config.environment.paths is None else config.environment.paths
+        python_path = config.env.get("PYTHONPATH", environ.get("PYTHONPATH", ""))
+        return local_facts((*paths, *python_path.split(os.pathsep)))
+
+    return facts
 
 
 def _coverage_gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:

@@ -59,7 +59,11 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         with ClusterSession(settings, request.cwd, request.conf_dirs, restorer.environ) as session:
             history = load_history(history_path(settings, request.cwd))
             plan = make_plan(
-                Matrix(run.started.suites, cells), settings, session.nodes, history, restorer.environ
+                Matrix(run.started.suites, cells, cwd=request.cwd),
+                settings,
+                session.nodes,
+                history,
+                restorer.environ,
             )
             # Skipping an unfit cell here would turn a run that was cut short green.
             if unfit := next((skip for skip in plan.skips.values() if skip.rule is None), None):

@@ -40,7 +40,8 @@ class TrialRunner:
             leaks="report",
             unfit="skip",
         )
-        matrix = with_model_sizes(Matrix(self.suites, tuple(cells)), self.selection.cwd, for_run=True)
+        cwd = self.selection.cwd
+        matrix = with_model_sizes(Matrix(self.suites, tuple(cells), cwd=cwd), cwd, for_run=True)
         plan = make_plan(matrix, settings, cluster.nodes)
         with Path(os.devnull).open("w") as devnull:
             return run_plan(plan, cluster, self.arguments, self.selection.cwd, stream or devnull).run

@@ -184,10 +184,18 @@ def test_a_healthy_log_has_no_cause_and_nothing_fatal(feed_log, log):
     assert (analyser.close(), analyser.fatal_error_count, analyser.worker_failed) == (None, 0, False)
 
 
+def test_a_logged_traceback_is_fatal_only_if_the_log_says_so(feed_log):
+    worker = "(Worker pid=1) ERROR 06-13 17:00:00 [a.py:1] "
+    analyser = feed_log(traceback("ValueError: Not Supported", worker, heading="NVLink detection failed."))
+    assert (analyser.error_count, analyser.fatal_error_count, analyser.worker_failed) == (1, 0, False)
+    analyser.feed(traceback(ROOT_ERROR, worker, heading="WorkerProc hit an exception.").encode())
+    assert (analyser.fatal_error_count, analyser.worker_failed) == (1, True)
+
+
 def test_fatal_errors_are_counted_without_repeats(feed_log):
-    analyser = feed_log(traceback("ValueError: prompt 1 is too long", SERVER))
+    analyser = feed_log(traceback("ValueError: prompt 1 is too long"))
     assert (analyser.fatal_error_count, analyser.worker_failed) == (1, False)
-    analyser.feed(traceback("ValueError: prompt 2 is too long", SERVER).encode())
+    analyser.feed(traceback("ValueError: prompt 2 is too long").encode())
     assert (analyser.fatal_error_count, analyser.worker_failed) == (1, False)
     analyser.feed(traceback(ROOT_ERROR, heading="Process SpawnProcess-1:").encode())
     assert (analyser.fatal_error_count, analyser.worker_failed) == (2, True)

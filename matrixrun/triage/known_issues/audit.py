@@ -49,7 +49,7 @@ def audit(selection: RunRequest, stream: TextIO) -> AuditResult:
         matrix = replace(selection, only=(), cells=()).matrix(device)
         wanted = [_TRIAL_SUFFIX.sub("", id) for id in selection.cells]
         selected = {cell.key for cell in select(matrix, selection.only, wanted).cells}
-        get_facts = facts_before_run(selection.settings)
+        get_facts = facts_before_run(selection.settings, selection.cwd)
         covered = [
             (coverage.rule, list(_make_trials(coverage, selected, selection, get_facts)))
             for coverage in rule_coverage([matrix])
