@@ -25,6 +25,7 @@ from matrixrun.core.units import format_size
 from matrixrun.node.compile_cache import open_store
 from matrixrun.node.devices import host
 from matrixrun.node.devices.gpu_monitor import describe_holders
+from matrixrun.node.devices.nvidia import ALL_GPUS
 from matrixrun.node.entry import INSTALL_HINT
 from matrixrun.node.environments import find_tool
 from matrixrun.node.folders import cache_folder, make_work_folder
@@ -91,10 +92,13 @@ def check_gpus(machine: LocalMachine) -> Iterator[HealthCheck]:
         )
         yield HealthCheck("warn", "no NVIDIA GPU found", advice)
         return
-    if missing := [id for id in machine.visible_ids or () if id not in machine.devices]:
+    for fault in machine.describe_faults():
+        yield HealthCheck("warn", fault, "No cell runs on it. See `nvidia-smi` and the kernel's log.")
+    known = {*machine.devices, *machine.faults}
+    if ALL_GPUS not in known and (missing := [id for id in machine.visible_ids or () if id not in known]):
         text = f"CUDA_VISIBLE_DEVICES names GPUs that are not here: {', '.join(missing)}"
         yield HealthCheck("warn", text, "Correct it: `nvidia-smi -L` lists the ids.")
-    elif not machine.devices:
+    elif not known:
         yield HealthCheck(
             "warn", "CUDA_VISIBLE_DEVICES hides every GPU", "Unset it, or list the GPUs to use."
         )

@@ -2,8 +2,9 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import Device, Settings
 from matrixrun.node.devices import host, nvidia
@@ -15,16 +16,28 @@ class LocalMachine:
 
     visible_ids: list[str] | None  # From CUDA_VISIBLE_DEVICES. None if that is unset.
     devices: dict[str, nvidia.GpuDevice] | None  # The visible GPUs by id. None if the machine has no GPU.
+    faults: dict[str, str] = field(default_factory=dict)  # NVML's error for each visible GPU that is lost.
 
     @classmethod
     def detect(cls) -> "LocalMachine":
         ids = nvidia.visible_ids(os.environ)
-        return cls(ids, nvidia.find_gpus(ids))
+        scan = nvidia.scan_gpus(ids)
+        return cls(ids, scan.devices, scan.faults)
+
+    def describe_faults(self) -> list[str]:
+        return [
+            f"{'The NVIDIA driver' if id == nvidia.ALL_GPUS else f'GPU {id}'} does not answer ({fault})"
+            for id, fault in self.faults.items()
+        ]
 
     def nodes(self, settings: Settings, *, to_run: bool) -> tuple[Node, ...]:
         """Return the nodes to plan for. With `to_run`, the settings cannot add to the real GPUs."""
         cluster = settings.cluster
         real = [device.gpu for device in (self.devices or {}).values()]
+        needs_real_gpus = settings.device != "cpu" and (cluster.gpus is None or (to_run and cluster.gpus))
+        if self.faults and not real and needs_real_gpus:
+            faults = "; ".join(self.describe_faults())
+            raise RunError(f"no GPU of this machine works: {faults}. To run on the CPU, set device=cpu.")
         # With no hardware, the visible ids are logical GPUs, which `device=cuda` or `cluster.gpus` uses.
         logical = [Gpu(id=id) for id in self.visible_ids or ()] if self.devices is None else []
         count = cluster.gpus

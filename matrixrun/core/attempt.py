@@ -11,7 +11,7 @@ from matrixrun.core.rule import RuleResult
 # error:       matrixrun could not run or judge it, for example after a lost node or a failed download
 # skipped:     the cell's own code asked to be skipped
 # interrupted: the run was stopped
-# displaced:   it ran out of GPU memory that another process had taken
+# displaced:   its GPU was lost, or it ran out of GPU memory that another process had taken
 Ending = Literal["passed", "failed", "timeout", "error", "skipped", "interrupted", "displaced"]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from matrixrun.cell.driver import driver_traits
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
 from matrixrun.node import env_vars
@@ -39,8 +40,9 @@ class Agent:
         env_vars.install_site(setup.work)
         self._setup = setup
         self._launcher, self._outbox = Launcher(setup), Outbox()
-        self._devices = nvidia.find_gpus(nvidia.visible_ids(setup.environ)) or {}
-        self._gpu_monitor = GpuMonitor(self._devices, self._outbox.put)
+        scan = nvidia.scan_gpus(nvidia.visible_ids(setup.environ))
+        self._devices = scan.devices or {}
+        self._gpu_monitor = GpuMonitor(scan, self._outbox.put)
         self._gpu_monitor.sample()
         self._supervisors = SupervisorClient(
             ForkServerPool(setup), on_started=self._gpu_monitor.set_supervisor, on_phase=self._outbox.put
@@ -158,14 +160,11 @@ class Agent:
         import_path = [*launcher.import_path(config), *self._environments[python].import_path]
         cache = AttemptCache(self._setup, request, import_path, self._describe_platform(request, python))
         with claim_ports() as first_port:
-            variables = env_vars.port_variables(first_port) | env_vars.cache_variables(str(cache.folder))
-            inherited = self._setup.environ
-            if (
-                self._devices
-                and "CUDA_VISIBLE_DEVICES" not in inherited
-                and "CUDA_DEVICE_ORDER" not in inherited
-            ):
-                variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML numbered the GPUs in this order.
+            variables = {
+                **env_vars.port_variables(first_port, driver_traits(config.driver)),
+                **env_vars.cache_variables(str(cache.folder)),
+                **env_vars.gpu_variables(self._devices),
+            }
             server = launcher.server_spec(config, python, request.warm)
             cache.seed()
             self._caches[request.id] = cache

@@ -1,10 +1,13 @@
 """The environment variables of a cell."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from matrixrun.cell import import_hook, ray_patches
+from matrixrun.cell.driver import Driver
+from matrixrun.node.devices.nvidia import GpuDevice
 from matrixrun.node.messages import NodeSetup
 
 # Ray sets these for its workers and jobs. They would misconfigure a second Ray inside the cell.
@@ -36,11 +39,16 @@ def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
     inherited = {
         name: value for name, value in setup.environ.items() if not name.startswith(_OUTER_RAY_PREFIXES)
     }
+    inherited.pop("VLLM_PORT", None)  # Concurrent cells would all start from the same port.
     return {
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         **inherited,
         **ray_patches.LOOPBACK_ENV,
+        # A cell fits on one node, so no engine that it starts has a reason to listen beyond loopback.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -74,8 +82,23 @@ def cache_variables(folder: str) -> dict[str, str]:
     }
 
 
-def port_variables(first: int) -> dict[str, str]:
-    return {"MATRIXRUN_PORT": str(first), "MASTER_PORT": str(first + 9), "VLLM_PORT": str(first + 10)}
+def port_variables(first: int, traits: type[Driver]) -> dict[str, str]:
+    """Name the attempt's ports.
+
+    VLLM_PORT keeps the engines of concurrent cells apart. But vLLM then returns the same free port until
+    one is bound, which breaks a user's code that asks for several, so only model cells get it.
+    """
+    variables = {"MATRIXRUN_PORT": str(first), "MASTER_PORT": str(first + 9)}
+    return {**variables, "VLLM_PORT": str(first + 10)} if traits.needs_model else variables
+
+
+def gpu_variables(devices: Mapping[str, GpuDevice]) -> dict[str, str]:
+    """Return the variables that make CUDA and the engine agree with NVML about the node's GPUs."""
+    # GPUs are sized, locked and monitored by NVML's numbers. CUDA would put the fastest GPU first.
+    variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if devices else {}
+    if sizes := {id: size for id, device in devices.items() if (size := device.size_unknown_to_engines())}:
+        variables["MATRIXRUN_GPU_SIZES"] = json.dumps(sizes)
+    return variables
 
 
 def startup_variables(env: Mapping[str, str]) -> dict[str, str]:

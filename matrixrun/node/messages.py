@@ -75,6 +75,7 @@ class TaskResult:
     foreign: float = 0.0  # The largest fraction of one of its GPUs that other programs used.
     # The overruns of other attempts on its GPUs. This is empty if it exceeded its own budget too.
     overruns: tuple[Overrun, ...] = ()
+    lost_gpus: Mapping[str, str] = field(default_factory=dict)  # NVML's error for each that it lost.
     versions: Mapping[str, str] = field(default_factory=dict)
     import_path: Sequence[str] = ()
     seeded: bool = False  # Whether it got files from the compile cache.
@@ -96,6 +97,7 @@ class GpuUsage:
     gpu: str
     foreign: int  # Bytes in use outside the budgets of the running cells.
     holders: str  # A description of the other programs that use the most.
+    fault: str | None = None  # NVML's error, if the whole GPU is lost.
 
 
 @dataclass(frozen=True)

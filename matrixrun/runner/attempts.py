@@ -53,6 +53,9 @@ def build_attempt(
     if ending == "passed" and driver_traits(config.driver).needs_model:
         cause = run_checks(config, folder / prefix, result.metrics, cwd, running.masker)
         ending = "failed" if cause else ending
+    elif ending in ("failed", "timeout") and result.lost_gpus:
+        notes += tuple(f"Its GPU {gpu} was lost ({fault})." for gpu, fault in result.lost_gpus.items())
+        ending = "displaced" if may_be_displaced else "error"
     elif out_of_memory and (contention := _memory_contention(running, result)):
         notes += contention
         ending = "displaced" if may_be_displaced else ending

@@ -52,6 +52,8 @@ class ClusterSession:
         self._machine = LocalMachine.detect()
         self._project = b""
         self.nodes: tuple[Node, ...] = ()
+        faults = () if settings.cluster.address else self._machine.describe_faults()
+        self.warnings = tuple(f"{fault}, so the run goes without it." for fault in faults)
 
     def __enter__(self) -> "ClusterSession":
         cluster = self._settings.cluster

@@ -1,5 +1,6 @@
 """Tracks the cluster's nodes, leases and quarantined GPUs, and keeps the packer up to date."""
 
+import dataclasses
 from collections.abc import Callable
 
 from matrixrun.core.machine import Gpu, Node
@@ -11,38 +12,50 @@ from matrixrun.scheduler.packer import Packer
 
 
 class ClusterState:
-    """The current nodes, with all of their GPUs. The packer is given only the GPUs that are leased."""
+    """The current nodes, with all of their GPUs. The packer is given only the leased GPUs that work."""
 
     def __init__(self, packer: Packer, warn: Callable[[str], None]) -> None:
         self._packer, self._warn = packer, warn
         self.nodes: dict[str, Node] = {}
         self._gpus: dict[str, dict[str, Gpu]] = {}
         self._quarantined_gpus: dict[str, dict[str, str]] = {}  # The reasons, by node and GPU.
+        self._lost_gpus: dict[str, set[str]] = {}  # These are quarantined too, but fit no budget.
+        self._leased: dict[str, Node] = {}
 
     def add_node(self, node: Node) -> None:
         self.nodes[node.name] = node
         self._gpus[node.name] = {gpu.id: gpu for gpu in node.gpus}
         self._quarantined_gpus[node.name] = {}
-        self._packer.set_node(Node(name=node.name, cpus=node.cpus, memory=node.memory))
+        self._lost_gpus[node.name] = set()
+        self.set_leased_gpus(dataclasses.replace(node, gpus=()))
 
     def set_leased_gpus(self, node: Node) -> None:
         if node.name in self.nodes:
             self._gpus[node.name].update({gpu.id: gpu for gpu in node.gpus})
-            self._packer.set_node(node)
+            self._leased[node.name] = node
+            working = tuple(gpu for gpu in node.gpus if gpu.id not in self._lost_gpus[node.name])
+            self._packer.set_node(dataclasses.replace(node, gpus=working))
 
     def remove_node(self, name: str) -> None:
-        for table in (self.nodes, self._gpus, self._quarantined_gpus):
+        for table in (self.nodes, self._gpus, self._quarantined_gpus, self._lost_gpus, self._leased):
             table.pop(name, None)
         self._packer.drop_node(name)
 
     def on_gpu_usage(self, node: str, usage: GpuUsage) -> None:
-        """Quarantine a GPU while other processes fill its memory, and release it afterwards."""
+        """Quarantine a GPU while it is lost or other processes fill its memory, and release it afterwards."""
         gpu, quarantined = self._gpus[node].get(usage.gpu), self._quarantined_gpus[node]
-        if gpu is None or gpu.memory is None:
+        if gpu is None:
             return
-        self._packer.set_foreign_memory(node, gpu.id, usage.foreign)
+        if bool(usage.fault) != (gpu.id in self._lost_gpus[node]):
+            self._lost_gpus[node] ^= {gpu.id}
+            self.set_leased_gpus(self._leased[node])
+        if gpu.memory is not None:
+            self._packer.set_foreign_memory(node, gpu.id, usage.foreign)
         name = f"GPU {gpu.id} of {node}"
-        if is_filled(gpu.memory, usage.foreign):
+        if usage.fault:
+            quarantined[gpu.id] = f"{name} does not answer ({usage.fault})"
+            self._warn(f"{quarantined[gpu.id]}, so it gets no more cells.")
+        elif gpu.memory is not None and is_filled(gpu.memory, usage.foreign):
             holders = f" ({usage.holders})" if usage.holders else ""
             text = (
                 f"{format_size(usage.foreign)} of {name} are in "

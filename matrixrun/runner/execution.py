@@ -65,7 +65,9 @@ def run_plan(
         slots = plan.schedule.slots
         planned = (events.CellPlanned(cell=cell, slot=slots.get(cell.key)) for cell in plan.cells)
         remarks = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.remarks)
-        warnings = (events.Noticed(time=started.time, text=text) for text in plan.warnings)
+        warnings = (
+            events.Noticed(time=started.time, text=text) for text in (*session.warnings, *plan.warnings)
+        )
         secrets = Secrets(arguments, plan.cells, session.environ)
         run = Run(secrets.mask_start(started))
         return execute_plan(

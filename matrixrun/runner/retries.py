@@ -117,7 +117,7 @@ class RetryPolicy:
         last, counted = attempts[-1], [attempt for attempt in attempts if attempt.counts]
         assert last.cause is not None
         if last.ending == "displaced":
-            return RetryDecision(True, "its GPU was filled by someone else; this spends no retry")
+            return RetryDecision(True, "its GPU was lost, or filled by someone else; this spends no retry")
         if last.ending != "error" and (rule := _matching_rule(rules, "xfail", last)):
             return RetryDecision(False, f"rule {rule.name} expects this failure")
         flaky = _matching_rule(rules, "flaky", last)

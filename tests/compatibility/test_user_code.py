@@ -42,7 +42,7 @@ def test_a_cell_gets_the_same_variables(printed, assert_contains):
     found = json.loads(Path(printed["cells"]["case=variables"]["out"], "variables.json").read_text())
     assert (found["MATRIXRUN_ATTEMPT"], found["CUDA_VISIBLE_DEVICES"]) == ("1", "")
     ports = range(int(found["MATRIXRUN_PORT"]), int(found["MATRIXRUN_PORT"]) + 100)
-    assert int(found["MASTER_PORT"]) in ports and int(found["VLLM_PORT"]) in ports
+    assert int(found["MASTER_PORT"]) in ports
     expected = {"driver": "python", "parallel": {"tp": 1, "pp": 1}, "resources": {"memory": 64 * 2**20}}
     assert_contains(found["config"], expected)
 

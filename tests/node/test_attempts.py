@@ -100,6 +100,8 @@ def test_a_cell_sees_its_own_variables_and_only_inherited_gpus(run, shared_workp
         assert environ["CUDA_VISIBLE_DEVICES"] == ",".join(gpus)
         assert (environ["COLOUR"], environ["MATRIXRUN_ATTEMPT"]) == (cell["axes"]["vars.colour"], "1")
         assert (environ["VLLM_NO_USAGE_STATS"], world["cwd"]) == ("1", str(shared_workplace.path))
+        assert (environ["VLLM_HOST_IP"], environ["NCCL_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+        assert "VLLM_PORT" not in environ
         assert environ.get("OMP_NUM_THREADS") == shared_workplace.env.get("OMP_NUM_THREADS")
 
 
@@ -108,7 +110,7 @@ def test_cells_share_no_process_port_temp_folder_or_compile_cache(run):
     for name in (
         "pid",
         "temp",
-        "VLLM_PORT",
+        "MATRIXRUN_PORT",
         "MASTER_PORT",
         "VLLM_CACHE_ROOT",
         "TRITON_CACHE_DIR",

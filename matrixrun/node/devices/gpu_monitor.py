@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from matrixrun.cell import processes
 from matrixrun.core.attempt import Leak
 from matrixrun.core.units import format_size
-from matrixrun.node.devices.nvidia import GpuDevice, MemoryReading
+from matrixrun.node.devices.nvidia import GpuLost, GpuScan, MemoryReading
 from matrixrun.node.messages import GpuUsage, Overrun, TaskRequest, TaskResult
 
 # NVML's totals fluctuate by about this much without any allocation.
@@ -32,18 +32,26 @@ class _AttemptUsage:
 
 
 class GpuMonitor:
-    """Tracks the attempts on a node's GPUs. It sends a `GpuUsage` when other programs' use changes."""
+    """Tracks the attempts on a node's GPUs.
 
-    def __init__(self, devices: Mapping[str, GpuDevice], send: Callable[[GpuUsage], None]) -> None:
-        self._devices, self._send = devices, send
+    It sends a `GpuUsage` when other programs' use of a GPU changes, and when a GPU is lost or comes back.
+    """
+
+    def __init__(self, scan: GpuScan, send: Callable[[GpuUsage], None]) -> None:
+        self._devices, self._send = scan.devices or {}, send
+        self._faults = dict(scan.faults)  # NVML's error for each GPU that does not answer.
+        self._task_gpus: dict[int, tuple[str, ...]] = {}
         self._lock = threading.Lock()
         self._usages: dict[int, _AttemptUsage] = {}
         self._reported: dict[str, int] = {}  # The last `GpuUsage.foreign` of each GPU.
         self._used_when_idle: dict[str, int] = {}
         self._pids_are_visible = False  # Whether NVML has ever listed a process of an attempt.
+        for gpu, fault in self._faults.items():
+            send(GpuUsage(gpu, 0, "", fault))
 
     def start_task(self, request: TaskRequest) -> None:
         with self._lock:
+            self._task_gpus[request.id] = request.gpus
             readings = {gpu: self._read(gpu) for gpu in request.gpus}
             if before := {gpu: reading.used for gpu, reading in readings.items() if reading}:
                 neighbours = [usage for gpu in before for usage in self._usages_on(gpu)]
@@ -57,9 +65,12 @@ class GpuMonitor:
 
     def finish_task(self, result: TaskResult) -> TaskResult:
         """Wait for the memory of a task whose processes are gone, and add its GPU use to the result."""
+        if gpus := self._task_gpus.pop(result.id, ()):
+            self.sample()  # Since the last sample, a GPU may have been lost or a neighbour may have grown.
+            faults = {gpu: fault for gpu in gpus if (fault := self._faults.get(gpu))}
+            result = dataclasses.replace(result, lost_gpus=faults)
         if not (usage := self._usages.get(result.id)):
             return result
-        self.sample()  # A neighbour may have outgrown its budget since the last sample.
         processes.wait_until(lambda: not self._unreleased(usage), _RELEASE_TIMEOUT)
         # Samples can miss a peak that the engine itself has measured.
         engine_peak = int(result.metrics.get("peak_gpu_memory", 0))
@@ -89,8 +100,17 @@ class GpuMonitor:
 
     def sample(self) -> None:
         with self._lock:
-            for gpu in self._devices:
-                if reading := self._read(gpu):
+            for gpu, device in self._devices.items():
+                try:
+                    reading = device.read()
+                except GpuLost as error:
+                    if gpu not in self._faults:
+                        self._faults[gpu] = str(error) or "no answer"
+                        self._send(GpuUsage(gpu, 0, "", self._faults[gpu]))
+                    continue
+                if self._faults.pop(gpu, None):
+                    self._send(GpuUsage(gpu, self._reported.get(gpu, 0), ""))
+                if reading:
                     self._account(gpu, reading)
 
     def _account(self, gpu: str, reading: MemoryReading) -> None:
@@ -156,7 +176,10 @@ class GpuMonitor:
         return [usage for usage in self._usages.values() if gpu in usage.used_before]
 
     def _read(self, gpu: str) -> MemoryReading | None:
-        return self._devices[gpu].read() if gpu in self._devices else None
+        try:
+            return self._devices[gpu].read() if gpu in self._devices else None
+        except GpuLost:
+            return None  # `sample` reports it.
 
 
 def describe_holders(by_pid: Mapping[int, int]) -> str:

@@ -21,7 +21,7 @@ _TABLE = (
     ("xpassed (strict)", "↑", "red", "It passed, and a strict rule expects a failure"),
     ("not_run", "○", "amber", "The run ended before this cell finished"),
     ("interrupted", "○", "amber", "The run was stopped early"),
-    ("displaced", "○", "amber", "Another process was using its GPU's memory"),
+    ("displaced", "○", "amber", "Its GPU was lost, or another process was using its memory"),
     ("leak", "△", "amber", "It left a process, shared memory or GPU memory behind"),
     ("flaky", "≈", "amber", "It passed after a failure"),
     ("xpassed", "↗", "amber", "It passed, and a rule allows for a failure"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 def record_variables(config):
     assert config.parallel.tp == config["parallel"]["tp"] == 1
-    names = ("MATRIXRUN_ATTEMPT", "MATRIXRUN_PORT", "MASTER_PORT", "VLLM_PORT", "CUDA_VISIBLE_DEVICES")
+    names = ("MATRIXRUN_ATTEMPT", "MATRIXRUN_PORT", "MASTER_PORT", "CUDA_VISIBLE_DEVICES")
     recorded = {name: os.environ[name] for name in names}
     recorded["config"] = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_text())
     Path(os.environ["MATRIXRUN_OUT"], "variables.json").write_text(json.dumps(recorded))

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from pynvml import GIB, allocate, nvmlDeviceGetMemoryInfo
+from pynvml import GIB, allocate, fail, nvmlDeviceGetMemoryInfo
 
 
 def run(config):
@@ -93,3 +93,10 @@ def starts_like_vllm():
             f"Free memory on device cuda:0 ({free}/80.0 GiB) on startup is less than desired GPU memory"
             " utilization (0.92, 73.6 GiB)."
         )
+
+
+def loses_its_gpu():
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    if os.environ["MATRIXRUN_ATTEMPT"] == "1":
+        fail(os.environ["CUDA_VISIBLE_DEVICES"])
+        raise RuntimeError("CUDA error: unspecified launch failure")

@@ -2,6 +2,7 @@
 
 As on a real card, memory counts while its process lives, and for LINGER seconds more.
 With FAKE_PIDS=none it names no processes, as NVML in some containers.
+A file named error.GPU holds the code of the error that this GPU answers with.
 """
 
 import contextlib
@@ -16,7 +17,19 @@ nvmlMemory_v2 = 2
 
 
 class NVMLError(Exception):
-    pass
+    def __init__(self, value):
+        super().__init__({3: "Not Supported", 15: "GPU is lost"}.get(value, "Unknown Error"))
+        self.value = value
+
+
+def fail(gpu, code=15):
+    (_folder() / f"error.{gpu}").write_text(str(code))
+
+
+def _raise_error(gpu, but=None):
+    with contextlib.suppress(FileNotFoundError):
+        if (code := int((_folder() / f"error.{gpu}").read_text() or 15)) != but:
+            raise NVMLError(code)
 
 
 def allocate(gib, linger=0, gpu=None, pid=None):
@@ -48,7 +61,7 @@ def _held(gpu):
 
 
 def nvmlInit():
-    pass
+    _raise_error("driver")
 
 
 def nvmlDeviceGetCount():
@@ -56,10 +69,29 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    _raise_error(index, but=3)
     return index
 
 
+def nvmlDeviceGetMaxMigDeviceCount(handle):
+    return 7
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(handle, slot):
+    if str(slot) not in os.environ.get("FAKE_MIG_SLOTS", ""):
+        raise NVMLError(6)
+    return f"MIG-{handle}-{slot}"
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    if not uuid.startswith("MIG-"):
+        raise NVMLError(6)
+    return uuid
+
+
 def nvmlDeviceGetUUID(handle):
+    if isinstance(handle, str):
+        return handle
     return f"GPU-{_folder().stat().st_ino}-{handle}"
 
 
@@ -72,7 +104,9 @@ def nvmlDeviceGetCudaComputeCapability(handle):
 
 
 def nvmlDeviceGetMemoryInfo(handle, version=None):
-    return SimpleNamespace(total=TOTAL, used=sum(size for _, size in _held(handle)))
+    _raise_error(handle)
+    total = 10 * GIB if isinstance(handle, str) else TOTAL
+    return SimpleNamespace(total=total, used=sum(size for _, size in _held(handle)))
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):

@@ -164,3 +164,15 @@ def test_vllm_refusing_a_card_with_less_than_a_tenth_taken_is_displaced(project)
     run = project.finish(process)
     endings = [attempt["ending"] for attempt in run.cells["starts_like_vllm"]["attempts"]]
     assert (run.code, endings) == (0, ["displaced", "passed"]), run.output
+
+
+def test_lost_gpus_get_no_cells_and_no_cell_is_blamed_for_them(project):
+    write_suite(project, "loses_its_gpu")
+    (project.path / "gpus/error.0").touch()
+    env = {"FAKE_COUNT": "3", "CUDA_VISIBLE_DEVICES": "0,1,2", "CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
+    run = project.run("suite=s", "retry.attempts=1", env=env)
+    assert run.verdicts == {"loses_its_gpu": "passed"}, run.output
+    first, second = run.cells["loses_its_gpu"]["attempts"]
+    assert (first["ending"], first["notes"]) == ("displaced", ["Its GPU 1 was lost (GPU is lost)."])
+    assert (first["gpus"], second["gpus"]) == (["1"], ["2"])
+    assert "GPU 0 does not answer" in run.output and "so it gets no more cells" in journal(project)

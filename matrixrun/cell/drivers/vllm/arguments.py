@@ -1,5 +1,7 @@
 """Builds the arguments of a vLLM engine, for every driver that starts one."""
 
+import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,8 @@ def engine_arguments(config: CellConfig) -> dict[str, Any]:
         **hub.vllm_paths(config),
     }
     if gpu_budget.rank_budget(config):
-        arguments |= memory_limits(config, _first_gpu(), hub.stored_weight_bytes(Path(arguments["model"])))
+        stored_weights = hub.stored_weight_bytes(Path(hub.local_paths(config)["model"]))
+        arguments |= memory_limits(config, _first_gpu(), stored_weights)
     return releases.adapt_engine(arguments, config)
 
 
@@ -100,6 +103,9 @@ def _decreasing_limits(config: CellConfig, limits: BatchLimits) -> Iterator[Batc
 def _first_gpu() -> Gpu:
     from vllm.platforms import current_platform
 
+    # NVML has no size for a card with unified memory, and a MIG instance is not its card. The node knows.
+    sizes = json.loads(os.environ.get("MATRIXRUN_GPU_SIZES", "{}"))
+    size = sizes.get(os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0])
     # These calls use NVML. Using torch would initialise CUDA, after which vLLM cannot fork.
-    total, name = current_platform.get_device_total_memory(0), current_platform.get_device_name(0)
+    total, name = size or current_platform.get_device_total_memory(0), current_platform.get_device_name(0)
     return Gpu(id="0", memory=int(total), name=name)
