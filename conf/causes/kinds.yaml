@@ -38,6 +38,7 @@ kinds:
   - kind: resources
     error:
       - /No space left on device|Too many open files|Disk quota exceeded|can't start new thread/
+      - /Insufficient space in /dev/shm/
       - /creating shared memory segment|insufficient shared memory|Resource temporarily unavailable/
       - /(?i)exceeds the total number of available|larger than the number of available|placement group/
       - /No CUDA GPUs are available|no CUDA-capable device|invalid device ordinal|Found no NVIDIA driver/

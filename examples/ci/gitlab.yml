@@ -1,5 +1,7 @@
 # .gitlab-ci.yml
 # Set the CI/CD variable MATRIXRUN_URL to git+https://HOST/OWNER/matrixrun@TAG, and name your suite.
+# A container has 64 MiB of /dev/shm, too little for an engine with several ranks. In the runner's
+# config.toml, set `shm_size = 8589934592` and `gpus = "all"` under [runners.docker].
 stages: [test, report]
 
 variables:

@@ -31,6 +31,10 @@ from matrixrun.diagnose.signature import signature
         ("RuntimeError: CUDA error: an illegal memory access was encountered", "cuda"),
         ("ValueError: max_model_len is too large, and may lead to CUDA errors", "config"),
         ("OSError: [Errno 28] No space left on device", "resources"),
+        (
+            "RuntimeError: Insufficient space in /dev/shm for a queue: 160 MiB required, 64 MiB free.",
+            "resources",
+        ),
         ("ImportError: a.so: undefined symbol: ncclCommError", "dependency"),
         ("IndexError: index 429 is out of bounds for size 404", "bug"),
     ],

@@ -1,13 +1,16 @@
 """Real torch on a tiny Llama of random weights, with checks and `compare` from end to end."""
 
+import ast
 import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from cell_runner import cell_config
 from project import Project
 
 from matrixrun.cell.drivers.transformers.driver import Transformers
+from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only
 from matrixrun.cell.mistakes import WorkloadError
 
 pytestmark = pytest.mark.ray
@@ -28,7 +31,7 @@ cases:
     matrix:
       way:
         plain: {engine.seed: 0}
-        unpadded: {engine.max_num_seqs: 1, engine.enforce_eager: true}
+        unpadded: {engine.max_num_seqs: 1, engine.enforce_eager: true, engine.quantization: fp8}
         replicas: {parallel.replicas: 2, resources.cpus: 1}
   wrong:
     set: {compare: {engine.config.hidden_act: silu}}
@@ -133,3 +136,15 @@ def test_a_users_function_and_a_bound_fail_their_cells(outcome):
 def test_unsupported_settings_are_refused_by_validate(changes, problem):
     with pytest.raises(WorkloadError, match=problem):
         Transformers().validate(cell_config(**changes))
+
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+def test_every_argument_of_the_installed_vllm_is_ignored_unless_transformers_has_it_too():
+    source = Path(find_spec("vllm").origin).with_name("engine") / "arg_utils.py"
+    (body,) = (
+        node.body for node in ast.parse(source.read_bytes()).body if getattr(node, "name", "") == "EngineArgs"
+    )
+    names = {field.target.id for field in body if isinstance(field, ast.AnnAssign)}
+    assert "block_size" in names
+    assert {name for name in names if not is_vllm_only(name)} <= {"trust_remote_code", "quantization_config"}
+    assert not is_vllm_only("attn_implementaton")

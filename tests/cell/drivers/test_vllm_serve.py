@@ -18,6 +18,7 @@ def main():
     flags = dict(word[2:].partition("=")[::2] for word in words[3:])
     key = json.load(open(config))["api-key"]
     assert os.stat(config).st_mode & 0o077 == 0 and key not in str([sys.argv, dict(os.environ)])
+    assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == flags.get("start-method", "fork")
     fault = flags.get("fault")
     if fault == "at_start":
         raise IndexError("no such layer")
@@ -75,7 +76,8 @@ set:
   retry.attempts: 1
 cases:
   together: {set: {engine.together: 8, workload.rows: 8, workload.sampling.top_p: 0.5}}
-  replicas: {set: {parallel.replicas: 2}}
+  replicas:
+    set: {parallel.replicas: 2, env.VLLM_WORKER_MULTIPROC_METHOD: spawn, engine.start_method: spawn}
   typo: {set: {workload.sampling.top_q: 0.5}}
   at_start: {set: {engine.fault: at_start}}
   killed: {set: {engine.fault: killed}}
@@ -169,7 +171,12 @@ def test_the_engines_arguments_become_flags():
 
 @pytest.mark.parametrize(
     "overrides",
-    ["engine.host=localhost", "engine.port=8000", "workload.sampling.stream=true workload.task=embed"],
+    [
+        "engine.host=localhost",
+        "engine.port=8000",
+        "engine.config=serve.yaml",
+        "workload.sampling.stream=true workload.task=embed",
+    ],
 )
 def test_what_the_driver_cannot_do_is_refused_by_its_key(tmp_path, overrides):
     selection = RunRequest(overrides=["driver=vllm_serve", "model=smollm", *overrides.split()], cwd=tmp_path)

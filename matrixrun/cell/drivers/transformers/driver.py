@@ -11,6 +11,7 @@ from typing import Any
 from matrixrun.cell import hub
 from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers.transformers import engines
+from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.sizing import gpu_budget
@@ -32,13 +33,6 @@ _DRIVER_ARGUMENTS = (
     "hf_overrides",
     "mm_processor_kwargs",
     "revision",
-)
-# A cell keeps vLLM's arguments when `driver` is an axis. Those with these prefixes are ignored here.
-_VLLM_ONLY_PREFIXES = (
-    *("enable_", "disable_", "max_", "kv_", "num_"),
-    *("tokenizer", "worker_", "limit_mm_", "structured_outputs_"),
-    *("enforce_eager", "gpu_memory_utilization", "distributed_executor_backend", "compilation_config"),
-    *("block_size", "async_scheduling", "speculative_config", "runner", "convert", "download_dir"),
 )
 _TASK_CLASSES = {"embed": "AutoModel", "classify": "AutoModelForSequenceClassification"}
 
@@ -131,7 +125,7 @@ def _load_model(config: CellConfig, path: str, device: str) -> Any:
     arguments = {
         name: value
         for name, value in engine.items()
-        if name not in _DRIVER_ARGUMENTS and not name.startswith(_VLLM_ONLY_PREFIXES)
+        if name not in _DRIVER_ARGUMENTS and not is_vllm_only(name)
     }
     if ignored := sorted(
         engine.keys() - arguments.keys() - {*_DRIVER_ARGUMENTS, "tokenizer", "max_num_seqs"}

@@ -65,6 +65,10 @@ class VllmServe(Vllm):
             if name.replace("-", "_") in _ADDRESS_FLAGS:
                 problem = "vllm_serve chooses how its server is reached: plain HTTP on loopback, with a key"
                 raise WorkloadError(f"engine.{name}", problem)
+        # vLLM reads one config file, which here holds the API key. Planning could not see into another.
+        if cell.engine.get("config") is not None:
+            problem = "vllm_serve takes no config file: set its options as engine.* and parallel.* keys"
+            raise WorkloadError("engine.config", problem)
         if (task := cell.workload.task) in POOLING and any(
             batch.sampling.get("stream") for batch in load_batches(cell.workload)
         ):
