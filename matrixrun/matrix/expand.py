@@ -8,14 +8,13 @@ from pathlib import Path
 from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
 from matrixrun.config.conditions import dotted_items
-from matrixrun.config.layer import is_key, keys_overlap
+from matrixrun.config.layer import keys_overlap
 from matrixrun.config.load import LoadedConfig
-from matrixrun.config.suite import RawSuite
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Device
-from matrixrun.core.when import value_matches
+from matrixrun.matrix.baselines import assign_baselines
 from matrixrun.matrix.build import CellBuilder
 from matrixrun.matrix.grid import AxisValue, Grid, Product, build_grids, point_id
 from matrixrun.matrix.ids import format_id
@@ -54,7 +53,7 @@ def expand(loaded: LoadedConfig, device: Device) -> Matrix:
     for suite, grids in suite_grids:
         rules = SuiteRules(suite, loaded)
         builders = [CellBuilder(grid, loaded, device, rules) for grid in grids]
-        cells += _assign_baselines(_build_distinct_cells(builders), suite)
+        cells += assign_baselines(_build_distinct_cells(builders), suite)
         suites.append(
             Suite(name=suite.name, file=suite.file, description=suite.description, rules=rules.all())
         )
@@ -123,44 +122,3 @@ def _build_distinct_cells(builders: Iterable[CellBuilder]) -> dict[str, Cell]:
                     raise ConfigError(product.where, f"two different cells have the id {cell.id}", hint)
                 cells[cell.id] = replace(first, included=first.included or cell.included)
     return cells
-
-
-def _assign_baselines(cells: dict[str, Cell], suite: RawSuite) -> list[Cell]:
-    """Give each cell that has `compare` the key of its baseline cell, unless it is that cell itself."""
-    compared = [(cell, compare) for cell in cells.values() if (compare := CellConfig(cell.config).compare)]
-    for name in {name for _, compare in compared for name in compare}:
-        _require_comparable(name, suite)
-    # A baseline cell may leave a compared key at its default. Its id then lacks that axis, and so it is
-    # found by its other axes.
-    ids_by_other_axes = {
-        _other_axes(cell, compare): cell.id
-        for cell, compare in reversed(compared)
-        if all(value_matches(name, value, cell.value(name)) for name, value in compare.items())
-    }
-    for cell, compare in compared:
-        differing = {
-            name: value
-            for name, value in compare.items()
-            if name in cell.axes and value not in (cell.axes[name], cell.value(name))
-        }
-        if differing:
-            baseline_id = format_id({**cell.axes, **differing})
-            if baseline_id not in cells:
-                baseline_id = ids_by_other_axes.get(_other_axes(cell, compare), baseline_id)
-            if baseline_id != cell.id:
-                cells[cell.id] = replace(cell, baseline=f"{cell.suite}:{baseline_id}")
-    return list(cells.values())
-
-
-def _other_axes(cell: Cell, compared: Container[str]) -> str:
-    """Return the axes that are not compared, as text, because their values may be unhashable."""
-    return repr(sorted((name, value) for name, value in cell.axes.items() if name not in compared))
-
-
-def _require_comparable(name: str, suite: RawSuite) -> None:
-    if is_key(name) or name in suite.paired:
-        return
-    assignments = (assignment for block in (suite.block, *suite.cases.values()) for assignment in block.set)
-    places = (assignment.node.where for assignment in assignments if assignment.key == f"compare.{name}")
-    problem = f"compare names {name!r}, which is no key and no axis"
-    raise ConfigError(next(places, suite.file), problem, spelling_hint(name, [*keys.KEYS, *suite.paired]))

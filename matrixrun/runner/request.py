@@ -1,7 +1,7 @@
 """Turns the overrides and filters of a command into validated cells."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from matrixrun.config.search_path import conf_dirs
 from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
 from matrixrun.matrix.filters import select
+from matrixrun.runner.applicability import comparison_remarks, require_applicable
 from matrixrun.runner.validation import CellValidator
 from matrixrun.storage.history.records import History
 from matrixrun.storage.history.store import history_path, load_history
@@ -52,8 +53,10 @@ class RunRequest:
 
     def matrix(self, device: Device) -> Matrix:
         """Expand the suites for a device, apply the filters, and validate the cells that remain."""
-        matrix = select(expand(self.loaded, device), self.only, self.cells)
+        whole = expand(self.loaded, device)
+        matrix = select(whole, self.only, self.cells)
         validator = CellValidator(self.cwd, partial(find_origin, self.loaded))
         for cell in matrix.cells:
             validator.validate_cell(cell)
-        return matrix
+        require_applicable(self.loaded, device, whole.cells)
+        return replace(matrix, remarks=(*matrix.remarks, *comparison_remarks(matrix.cells)))

@@ -15,6 +15,7 @@ from matrixrun.core.cell import Cell, digest, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.identity_cache import IdentityCache
+from matrixrun.results.checks.settings import parse_checks
 from matrixrun.results.checks.workload import parse_workload
 
 
@@ -40,6 +41,8 @@ class CellValidator:
                 if workload_digest not in self._valid_workloads:
                     self._validate_workload(cell, config.workload)
                     self._valid_workloads.add(workload_digest)
+            elif config.compare:
+                parse_checks(config.workload)
             driver_of(config.raw).validate(dict(config.raw))
         except BadDriver as error:
             raise self._error(cell, "driver", str(error)) from error

@@ -5,9 +5,12 @@ import json
 import os
 from pathlib import Path
 
+import builders
 import pytest
 
+from matrixrun.core.errors import ConfigError
 from matrixrun.runner.resume import resume, select_red_cells
+from matrixrun.storage.journal import Journal
 
 pytestmark = pytest.mark.ray
 
@@ -75,3 +78,16 @@ def test_resume_and_rerun_leave_the_callers_folder_and_environment_alone(
     assert (workplace.path / "seen").read_text() == "given-again second-secret\n"
     assert (rerun.cwd, len(rerun.cells)) == (workplace.path, 3)
     assert "given-again" not in (folder / "events.jsonl").read_text()
+
+
+def test_resume_needs_a_secret_that_is_masked_in_the_answers_of_a_baseline_cell(tmp_path, monkeypatch):
+    baseline = builders.cell({"vars.n": 0})
+    cells = [baseline, builders.cell(baseline=baseline.key)]
+    passed = builders.tried(baseline, builders.attempt(out="out"))
+    with Journal(tmp_path) as journal:
+        builders.replay(builders.story(cells, passed, ended=False, secrets=("DB_PASSWORD",)), journal)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/outputs.jsonl").write_text('{"format": 1, "row": 1, "text": "***DB_PASSWORD***"}')
+    monkeypatch.delenv("DB_PASSWORD", raising=False)
+    with pytest.raises(ConfigError, match="needs DB_PASSWORD again"):
+        resume(tmp_path, [], io.StringIO())

@@ -23,6 +23,7 @@ _GENERATING_TASKS = tuple(task for task in TASKS if task not in POOLING)
 _TEXT_TASKS = (*_GENERATING_TASKS, "classify")
 _FINISH_REASONS = ("stop", "length")
 MIN_COSINE = 0.999
+COMPARISON_CHECKS = ("exact", "top_n", "cosine")
 
 
 def _parse_flag(key: str, setting: Any) -> bool:

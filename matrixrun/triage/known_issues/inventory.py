@@ -13,8 +13,9 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
 from matrixrun.core.settings import Device
-from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.expand import Matrix, find_origin
 from matrixrun.matrix.ids import format_term
+from matrixrun.runner.applicability import without_baseline
 from matrixrun.runner.request import RunRequest
 from matrixrun.storage.history.store import history_path
 from matrixrun.triage.known_issues.typos import find_key_typos
@@ -78,6 +79,10 @@ def load_inventory(selection: RunRequest) -> Inventory:
             devices = [current.settings.device] if current.settings.device else _DEVICES
             expanded = [current.matrix(device) for device in devices]
             matrices += expanded
+            for matrix in expanded:
+                for cell in without_baseline(matrix.cells)[:1]:
+                    problem = f"the baseline of the cell {cell.id} is not in the suite: {cell.baseline}"
+                    typos.append(ConfigError(find_origin(current.loaded, cell, "compare"), problem))
             for source in current.loaded.sources:
                 typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
                 drafts += source.raw_rules

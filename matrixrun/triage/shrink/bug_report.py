@@ -16,6 +16,7 @@ from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
 from matrixrun.core.secrets import find_secrets
 from matrixrun.report.text import clean_text, plural, shorten
+from matrixrun.results.checks.settings import COMPARISON_CHECKS
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.run_folder import write_file
 from matrixrun.triage.shrink.reductions import MEMORY_KEYS, changed_settings
@@ -153,7 +154,8 @@ def _minimal_suite(result: ShrinkResult) -> dict[str, Any]:
     """Return a suite with only the failing cell, and its baseline if the failure is a mismatch."""
     failing = _suite_settings(result.cell)
     if not result.baseline:
-        return {"set": failing}
+        unused = {f"workload.checks.{name}" for name in COMPARISON_CHECKS}
+        return {"set": {key: value for key, value in failing.items() if key not in unused}}
     baseline = _suite_settings(result.baseline)
     sides = {
         "baseline": {key: value for key, value in baseline.items() if failing.get(key) != value},

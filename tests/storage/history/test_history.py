@@ -91,6 +91,8 @@ def test_an_automatic_gpu_budget_is_learned_and_dropped_when_it_proves_too_small
     assert budget(auto, measured) == 6 * GIB
     assert budget(auto, measured, ran_out) is None
     assert budget(whole, measured) is None
+    timed = {"driver": "vllm", "device": "cuda", "workload.checks.min_tokens_per_second": 1}
+    assert budget(cell(set={**timed, "resources.gpu_memory": "auto"}), measured) is None
 
 
 def test_a_cell_that_failed_starts_first_where_that_costs_nothing():
