@@ -1,6 +1,7 @@
 """The Python API. It returns small types of its own, so that internal types can change."""
 
 import copy
+import io
 import os
 import signal
 import sys
@@ -154,7 +155,7 @@ class Selection:
         """Run the cells and write the reports. Progress goes to `output`, by default standard output."""
         from matrixrun.runner.execution import run_request
 
-        finished = run_request(self._request, output or sys.stdout)
+        finished = run_request(self._request, output or sys.stdout or io.StringIO())
         # The run has added to the history, so the next plan must read it again.
         vars(self._request).pop("history", None)
         run, folder = finished.run, finished.folder.absolute()

@@ -1,8 +1,8 @@
 """Every patch of Ray's private code.
 
-A safety patch keeps Ray on loopback or keeps the runner alive, so a missing target is an error. A speed
-patch only shortens Ray's start or stop, so a missing target is logged. `import_hook` loads this file in any
-Python that imports Ray, so its top level imports only the standard library and uses no recent syntax.
+A safety patch keeps Ray on loopback, so a missing target is an error. A speed patch only shortens Ray's
+start or stop, so a missing target is logged. `import_hook` loads this file in any Python that imports Ray,
+so its top level imports only the standard library and uses no recent syntax.
 """
 
 from __future__ import annotations
@@ -64,9 +64,6 @@ def _after_node_registers(get_node: Any) -> Callable[..., Any]:
     return wait_and_get_node
 
 
-# Ray's SIGTERM handler exits at once, before any report is written.
-KEEP_SIGTERM_HANDLER = Patch("ray._private.utils:set_sigterm_handler", _no_op, required=True)
-
 NO_AUTOSCALER = Patch("ray._private.node:Node.start_monitor", _no_op)
 # Ray starts its dashboard agent in the minimal form if dependencies seem missing. The second is older Ray's.
 MINIMAL_AGENT = (
@@ -76,14 +73,8 @@ MINIMAL_AGENT = (
 
 # For the runner's private Ray, which only carries messages. Each speed patch saves up to a second.
 EMBEDDED = (
-    # Ray reads LOOPBACK_ENV on import, which the calling program may have done earlier.
+    # Ray reads LOOPBACK_ENV on import, which a `sitecustomize` may have done earlier.
     Patch("ray._private.ray_constants:ENABLE_RAY_CLUSTER", lambda original: False, required=True),
-    # CI systems signal the runner's whole process group, and Ray aborts a runner whose Ray has died.
-    Patch(
-        "ray._private.services:ConsolePopen",
-        lambda popen: functools.partial(popen, process_group=0),
-        required=True,
-    ),
     NO_AUTOSCALER,
     *MINIMAL_AGENT,
     Patch("ray._private.node:Node.start_log_monitor", _no_op),

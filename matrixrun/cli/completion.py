@@ -9,6 +9,7 @@ from typing import Any
 
 from matrixrun.cli.arguments import Arguments, Parser, build_parser
 from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE, find_config_dirs
+from matrixrun.cli.output import write
 from matrixrun.config import keys
 from matrixrun.config.search_path import list_options
 from matrixrun.core.errors import ConfigError, ExitCode
@@ -58,7 +59,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> ExitCode:
-    print(_SCRIPTS[arguments.shell], flush=True)
+    write(_SCRIPTS[arguments.shell] + "\n")
     return ExitCode.OK
 
 

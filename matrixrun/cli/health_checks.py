@@ -17,6 +17,7 @@ import requests
 import matrixrun
 from matrixrun.cell import processes
 from matrixrun.cluster.local_machine import LocalMachine
+from matrixrun.cluster.ray_process import RayProcess
 from matrixrun.cluster.ray_session import private_ray
 from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.errors import RunError
@@ -234,9 +235,9 @@ def _check_ray() -> Iterator[HealthCheck]:
     name = f"Ray {version}".strip()
     try:
         work = make_work_folder()
-        with contextlib.closing(Janitor(work)) as janitor, private_ray(work, janitor):
+        with contextlib.closing(Janitor(work)), contextlib.closing(RayProcess.start(private_ray, work)):
             pass
-    except (RunError, ImportError, OSError) as error:
+    except (RunError, OSError) as error:
         advice = "It needs a loopback interface, a writable /tmp, and `pip install ray`."
         yield HealthCheck("broken", f"a private {name} cannot be started: {error}", advice)
         return

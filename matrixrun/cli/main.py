@@ -1,20 +1,25 @@
 """Finds the command in the arguments, runs it, and turns errors into text and exit codes."""
 
 import contextlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
 
 import matrixrun
 from matrixrun.cli.commands import COMMANDS, FLAGS_WITH_VALUE
-from matrixrun.cli.output import print_error, print_text
+from matrixrun.cli.output import open_closed_streams, print_error, print_text, write
 from matrixrun.core.errors import ConfigError, ExitCode, RunError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    open_closed_streams()
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            # argparse and logging ignore a failed write, and leave its text in the buffer.
+            write("", sys.stderr)
+            write("")
     except ConfigError as error:
         print_error(str(error))
         return ExitCode.USAGE
@@ -24,8 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
     except BrokenPipeError:
-        # Without this, Python tries the pipe once more at exit and prints a traceback.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception:
         import traceback
@@ -39,18 +42,18 @@ def _dispatch(words: list[str]) -> int:
     if words[:1] == ["--complete"] and words[1:]:
         from matrixrun.cli.completion import complete
 
-        sys.stdout.writelines(f"{candidate}\n" for candidate in complete(*words[1:3]))
+        write("".join(f"{candidate}\n" for candidate in complete(*words[1:3])))
         return ExitCode.OK
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
     if "--version" in words:
-        print(f"matrixrun {matrixrun.__version__}")
+        write(f"matrixrun {matrixrun.__version__}\n")
         return ExitCode.OK
     name = pop_command(words)
     if name is None and (not words or {"-h", "--help"} & set(words)):
         from matrixrun.cli.help import help_text
 
-        print(help_text(words), file=sys.stdout if words else sys.stderr)
+        write(help_text(words) + "\n", sys.stdout if words else sys.stderr)
         return ExitCode.OK if words else ExitCode.USAGE
     from matrixrun.cli.arguments import build_parser
     from matrixrun.cli.verbose import log_to_stderr

@@ -3,6 +3,7 @@
 import json
 
 from matrixrun.cli.arguments import Arguments, Parser
+from matrixrun.cli.output import write
 from matrixrun.core.errors import ExitCode
 
 KINDS = ("suite", "rules")
@@ -15,7 +16,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> ExitCode:
-    print(schema_text(arguments.kind), end="", flush=True)
+    write(schema_text(arguments.kind))
     return ExitCode.OK
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from matrixrun.cell import processes
 from matrixrun.cluster.interface import (
     BusyGpus,
     Cluster,
@@ -17,6 +19,8 @@ from matrixrun.cluster.interface import (
 )
 from matrixrun.cluster.leases import Leases
 from matrixrun.cluster.local_machine import LocalMachine
+from matrixrun.cluster.proxy import ClusterProxy
+from matrixrun.cluster.ray_process import RayProcess
 from matrixrun.cluster.ray_session import private_ray
 from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.cell import Config
@@ -32,7 +36,11 @@ from matrixrun.scheduler.demand import Demand
 
 @contextlib.contextmanager
 def embedded_cluster(
-    machine: LocalMachine, nodes: Sequence[Node], setup: NodeSetup, first_configs: Sequence[Config]
+    machine: LocalMachine,
+    nodes: Sequence[Node],
+    setup: NodeSetup,
+    first_configs: Sequence[Config],
+    is_stopping: Callable[[], bool],
 ) -> Iterator[Cluster]:
     """Start a private Ray. The fork servers for `first_configs` start at the same time, to save time."""
     with contextlib.ExitStack() as stack:
@@ -45,24 +53,40 @@ def embedded_cluster(
         for node_setup in setups.values():
             Path(node_setup.work).mkdir()
         stack.enter_context(contextlib.closing(prestart_servers(setups[nodes[0]], first_configs)))
-        stack.enter_context(private_ray(work, janitor))
-        yield stack.enter_context(contextlib.closing(_EmbeddedCluster(machine, setups)))
+        uuids = {gpu: machine.devices[gpu.id].uuid for gpu in nodes[0].gpus} if machine.devices else {}
+        process = RayProcess.start(_start_cluster, work, setups, uuids, is_stopping=is_stopping)
+        stack.callback(process.close)
+        janitor.register(process.tree())
+        yield ClusterProxy(process)
+
+
+@contextlib.contextmanager
+def _start_cluster(
+    work: str, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str]
+) -> Iterator[Cluster]:
+    with private_ray(work), contextlib.closing(_EmbeddedCluster(setups, uuids)) as cluster:
+        yield cluster
 
 
 class _EmbeddedCluster:
     """Implements `Cluster`. It imports `actor_pool` late, since Ray reads its settings on import."""
 
-    def __init__(self, machine: LocalMachine, setups: Mapping[Node, NodeSetup]) -> None:
+    def __init__(self, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str]) -> None:
         import ray
 
         from matrixrun.cluster.actor_pool import ActorPool
 
         self._warning = token_auth_warning(ray.__version__)
         self._setups = setups
+        names = {
+            process.pid: processes.read_proc_file(process.pid, "comm").decode(errors="replace").strip()
+            for process in processes.live_descendants()
+            if process.parent == os.getpid()
+        }
+        self._ray_servers = {pid: name for pid, name in names.items() if name in ("gcs_server", "raylet")}
         node, setup = next(iter(setups.items()))
         self._actors = ActorPool(Path(setup.folder or ""))
         # This Ray has no other tenant. Leases are needed only for real GPUs, which other runs may want.
-        uuids = {gpu: machine.devices[gpu.id].uuid for gpu in node.gpus} if machine.devices else {}
         wait_reason = "another matrixrun on this machine holds them"
         self._leases = (
             Leases(lambda width: _GpuLocks(node.name, uuids, width), wait_reason) if uuids else None
@@ -79,6 +103,10 @@ class _EmbeddedCluster:
                 handle = start_actor(None, None)
                 self._actors.add(node.name, handle, handle.start_agent.remote(setup, None), _constant(node))
         events = self._actors.receive(seconds)
+        # Ray restarts neither, and its calls would block for a minute or for ever.
+        for pid, name in self._ray_servers.items():
+            if not (process := processes.get_process(pid)) or process.dead:
+                raise RunError(f"lost the embedded Ray: its {name} died")
         if self._warning:
             events.append(ClusterWarning(self._warning))
             self._warning = None

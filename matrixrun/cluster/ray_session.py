@@ -1,18 +1,22 @@
-"""Starts and stops Ray for one run: a private one on loopback, or a connection to a cluster."""
+"""Starts and stops Ray for one run: a private one on loopback, or a connection to a cluster.
+
+These functions change the whole process, so they are called only in a `RayProcess`.
+"""
 
 import contextlib
+import errno
 import logging
 import os
 import secrets
 import socket
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from matrixrun.cell import import_hook, processes, ray_patches
+from matrixrun.cell import import_hook, ray_patches
+from matrixrun.cluster.ray_process import TransientRayError
 from matrixrun.cluster.ray_versions import explain_failed_connection
 from matrixrun.core.errors import RunError
-from matrixrun.node.janitor import Janitor
+from matrixrun.core.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -20,17 +24,15 @@ _MIN_OBJECT_STORE_BYTES = 80 * 2**20
 _QUIET_OPTIONS = {"logging_level": logging.ERROR, "log_to_driver": False, "configure_logging": True}
 # By default, Ray tries to connect for twenty minutes.
 _CONNECT_LIMITS = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout_s": "10"}
-# Ray reads its token once per process, so every run in this process must use the same one.
-_AUTH_TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
-def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
+def private_ray(work: str) -> Iterator[None]:
     """Start a minimal Ray on loopback, which only carries messages between the runner and its actors."""
     env = {
         **ray_patches.LOOPBACK_ENV,
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": _AUTH_TOKEN,
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TMPDIR": work,
         # Under memory pressure Ray would kill the actor, and with it every cell on the node.
         "RAY_memory_monitor_refresh_ms": "0",
@@ -42,8 +44,7 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
         "RAY_JOB_ID": None,
         "RAY_ADDRESS": None,
     }
-    with _temporary_env(env), _import_ray(embedded=True) as ray:
-        children = [process.pid for process in processes.live_descendants() if process.parent == os.getpid()]
+    with _import_ray(env, embedded=True) as ray:
         try:
             ray.init(
                 address="local",
@@ -56,9 +57,9 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
                 **_QUIET_OPTIONS,
             )
         except Exception as error:
-            raise RunError(f"Ray did not start: {error}") from error
-        finally:
-            janitor.register(processes.live_descendants(exclude=children))
+            # Ray reports a slow start as an Exception or a RuntimeError, so only lasting faults are named.
+            lasting = isinstance(error, OSError | ValueError) and not _is_network_fault(error)
+            raise (RunError if lasting else TransientRayError)(f"Ray did not start: {error}") from error
         logger.info("Started a private Ray on loopback, in %s", work)
         try:
             yield
@@ -67,8 +68,17 @@ def private_ray(work: str, janitor: Janitor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connect_to_ray(address: str) -> Iterator[None]:
-    """Connect to the existing Ray cluster at `address`."""
+def joined_cluster(address: str, settings: Settings) -> Iterator[object]:
+    """Connect to the cluster at `address`, and yield its `RemoteCluster`."""
+    with _connect_to_ray(address):
+        from matrixrun.cluster.remote import RemoteCluster
+
+        with contextlib.closing(RemoteCluster(settings)) as cluster:
+            yield cluster
+
+
+@contextlib.contextmanager
+def _connect_to_ray(address: str) -> Iterator[None]:
     if address == "local" or address.startswith(("ray://", "http")):
         raise RunError(
             f"cluster.address={address}: give the head's HOST:PORT, or `auto` on one of its nodes."
@@ -79,14 +89,15 @@ def connect_to_ray(address: str) -> Iterator[None]:
     host, _, port = address.rpartition(":")
     if host in ("127.0.0.1", "localhost"):
         env |= ray_patches.LOOPBACK_ENV
-    with _temporary_env(env), _import_ray(embedded=False) as ray:
+    with _import_ray(env, embedded=False) as ray:
         try:
             # A plain connection fails at once if nothing listens, whereas Ray would retry.
             if host and port.isdigit():
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             ray.init(address=address, **_QUIET_OPTIONS)
         except Exception as error:
-            raise RunError(explain_failed_connection(address, error, ray.__version__)) from error
+            message = explain_failed_connection(address, error, ray.__version__)
+            raise (TransientRayError if _is_network_fault(error) else RunError)(message) from error
         logger.info("Connected to the Ray cluster at %s", address)
         try:
             yield
@@ -94,10 +105,22 @@ def connect_to_ray(address: str) -> Iterator[None]:
             ray.shutdown()
 
 
+def _is_network_fault(error: Exception) -> bool:
+    # Ray's error for a refused token is a ConnectionError too, and older releases do not define it.
+    if type(error).__name__ == "AuthenticationError" or not isinstance(error, OSError):
+        return False
+    unreachable = (errno.EHOSTUNREACH, errno.ENETUNREACH, socket.EAI_AGAIN)
+    return isinstance(error, ConnectionError | TimeoutError) or error.errno in unreachable
+
+
 @contextlib.contextmanager
-def _import_ray(*, embedded: bool) -> Iterator[Any]:
-    """Import Ray and patch it, without letting it replace this process's exception and signal handlers."""
-    excepthook = sys.excepthook
+def _import_ray(env: Mapping[str, str | None], *, embedded: bool) -> Iterator[Any]:
+    """Set the variables, or unset those that are None, and then import Ray and patch it."""
+    for name, value in env.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     # That handler prints a native stack for a plain SIGTERM.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     with contextlib.ExitStack() as stack:
@@ -106,28 +129,7 @@ def _import_ray(*, embedded: bool) -> Iterator[Any]:
                 import_hook.install()
             import ray
 
-            patches = ray_patches.EMBEDDED if embedded else ()
-            stack.enter_context(ray_patches.applied(ray_patches.KEEP_SIGTERM_HANDLER, *patches))
-        except RuntimeError as error:
+            stack.enter_context(ray_patches.applied(*(ray_patches.EMBEDDED if embedded else ())))
+        except (ImportError, RuntimeError) as error:
             raise RunError(str(error)) from error
-        finally:
-            sys.excepthook = excepthook
-        if ray.is_initialized():
-            raise RunError("this process is already connected to Ray: call ray.shutdown() first")
         yield ray
-
-
-@contextlib.contextmanager
-def _temporary_env(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """Set variables, or unset those that are None. Leaving also undoes whatever Ray has set meanwhile."""
-    original = dict(os.environ)
-    try:
-        for name, value in changes.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(original)

@@ -1,6 +1,7 @@
 """Writes a run's reports into its folder: at the end, and periodically during the run."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,15 +23,28 @@ _MAX_TIME_FRACTION = 0.05
 
 
 def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> None:
-    """Write all reports, each atomically. Raises RunError if one cannot be written."""
+    """Write all reports, each atomically. If one fails, the others are written before its error is raised."""
     judged = judge_all(run)
-    _write_junit_and_results(run, judged, folder)
-    findings = collect_findings(run, judged)
-    write_file(folder / markdown.FILE, [markdown.render_summary(run, findings)])
-    write_file(folder / page.FILE, [page.render_page(run, judged, findings, folder, secrets or Secrets())])
+    findings = functools.cache(lambda: collect_findings(run, judged))
+    writers: tuple[Callable[[], None], ...] = (
+        lambda: _write_junit(run, judged, folder),
+        lambda: _write_results(run, judged, folder),
+        lambda: write_file(folder / markdown.FILE, [markdown.render_summary(run, findings())]),
+        lambda: write_file(
+            folder / page.FILE, [page.render_page(run, judged, findings(), folder, secrets or Secrets())]
+        ),
+    )
+    errors = []
+    for write in writers:
+        try:
+            write()
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
-def _write_junit_and_results(run: Run, judged: JudgedCells, folder: Path) -> None:
+def _write_junit(run: Run, judged: JudgedCells, folder: Path) -> None:
     number = 0
     for number, document in enumerate(render_junit(run, judged, folder), 1):
         write_file(folder / junit_name(number), [document])
@@ -39,6 +53,9 @@ def _write_junit_and_results(run: Run, judged: JudgedCells, folder: Path) -> Non
         while True:
             number += 1
             (folder / junit_name(number)).unlink()
+
+
+def _write_results(run: Run, judged: JudgedCells, folder: Path) -> None:
     write_file(folder / "results.json", render_results(run, judged))
 
 
@@ -72,7 +89,9 @@ class PeriodicWriter:
         if (start := self._clock()) < self._next_write:
             return
         try:
-            _write_junit_and_results(run, judge_all(run), self._folder)
+            judged = judge_all(run)
+            _write_junit(run, judged, self._folder)
+            _write_results(run, judged, self._folder)
             self._stale = False
         except RunError:
             if not self._failed:

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matrixrun.cell.main import requires
@@ -13,7 +13,9 @@ from matrixrun.cluster.archives import pack_project
 from matrixrun.cluster.embedded import embedded_cluster
 from matrixrun.cluster.interface import Cluster
 from matrixrun.cluster.local_machine import LocalMachine
-from matrixrun.cluster.ray_session import connect_to_ray
+from matrixrun.cluster.proxy import ClusterProxy
+from matrixrun.cluster.ray_process import RayProcess
+from matrixrun.cluster.ray_session import joined_cluster
 from matrixrun.config.causes import load_causes
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
@@ -61,11 +63,9 @@ class ClusterSession:
             self.nodes = self._machine.nodes(self._settings, to_run=True)
             return self
         with self._stack as stack:
-            stack.enter_context(connect_to_ray(cluster.address))
-            from matrixrun.cluster.remote import RemoteCluster
-
-            self._remote = stack.enter_context(contextlib.closing(RemoteCluster(self._settings)))
-            self.nodes = self._remote.discover_nodes()
+            self._remote = RayProcess.start(joined_cluster, cluster.address, self._settings)
+            stack.callback(self._remote.close)
+            self.nodes = self._remote.call("discover_nodes")
             # With `cluster.gpus`, the user declares larger nodes that the autoscaler has not added yet.
             if (cluster.gpus or 0) > max((len(node.gpus) for node in self.nodes), default=0):
                 self.nodes += LocalMachine(None, None).nodes(self._settings, to_run=False)
@@ -89,17 +89,18 @@ class ClusterSession:
                 raise ConfigError(f"driver={driver}", problem, INSTALL_HINT)
 
     @contextlib.contextmanager
-    def open(self, plan: RunPlan, folder: Path) -> Iterator[Cluster]:
+    def open(self, plan: RunPlan, folder: Path, is_stopping: Callable[[], bool]) -> Iterator[Cluster]:
         """Yield the cluster that runs the plan. For a local run, this starts the embedded Ray."""
         if self._settings.cluster.address:
-            self._remote.configure(self._setup, self._project, folder)
-            yield self._remote
+            self._remote.is_stopping = is_stopping
+            self._remote.call("configure", self._setup, self._project, folder.absolute())
+            yield ClusterProxy(self._remote)
         else:
             setup = dataclasses.replace(
                 self._setup, environ=dict(self.environ), folder=str(folder), started=time.time()
             )
             first = [cell.config for cell in _cells_by_start(plan)[:_PRESTARTED_CELLS]]
-            with embedded_cluster(self._machine, self.nodes, setup, first) as cluster:
+            with embedded_cluster(self._machine, self.nodes, setup, first, is_stopping) as cluster:
                 yield cluster
 
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from matrixrun.core import events
-from matrixrun.core.errors import RunError
 from matrixrun.core.masking import Secrets
 from matrixrun.report.terminal.reporter import TerminalReporter
 from matrixrun.report.writer import PeriodicWriter
@@ -15,7 +14,7 @@ from matrixrun.storage.journal import Journal
 class EventBus:
     """Delivers each event to every listener.
 
-    The first write failure is kept in `error` and not raised, so that the dispatcher can finish its step.
+    The first error is kept in `error` and not raised, so that the run can stop and write its reports.
     """
 
     def __init__(
@@ -23,24 +22,24 @@ class EventBus:
     ) -> None:
         self._secrets, self._writer, self._terminal = secrets, writer, terminal
         self._listeners: list[events.Listener] = [run.on_event, journal, writer, terminal]
-        self.error: RunError | None = None
+        self.error: Exception | None = None
 
     def emit(self, event: events.Event) -> None:
         event = self._secrets.mask_event(event)
         for listener in self._listeners:
             try:
                 listener(event)
-            except RunError as error:
+            except Exception as error:
                 self.error = self.error or error
 
     def tick(self) -> None:
-        self._terminal.tick()
         with self.deferring_errors():
+            self._terminal.tick()
             self._writer.tick()
 
     @contextlib.contextmanager
     def deferring_errors(self) -> Iterator[None]:
         try:
             yield
-        except RunError as error:
+        except Exception as error:
             self.error = self.error or error

@@ -8,6 +8,7 @@ from typing import TextIO
 
 import matrixrun
 from matrixrun.core import events
+from matrixrun.core.errors import RunError
 from matrixrun.core.logs import masked_logs
 from matrixrun.core.masking import Secrets
 from matrixrun.report.terminal.reporter import TerminalReporter
@@ -98,19 +99,22 @@ def execute_plan(
             for event in (*opening, *plan.skips.values()):
                 bus.emit(event)
             if (jobs := plan.schedule.jobs) and not bus.error:
-                with session.open(plan, folder) as cluster:
+                with session.open(plan, folder, lambda: bool(signals)) as cluster:
                     dispatcher = Dispatcher(
                         run, cells, plan.settings, jobs, cluster, folder, bus.emit, environ=session.environ
                     )
                     stop = _dispatch(dispatcher, bus, signals)
+        with bus.deferring_errors():
+            if path := history_path(plan.settings, session.cwd):
+                problem = record_run(
+                    path, run, secrets.mask(folder.name), Fingerprints(session.environ, cells)
+                )
+                for event in (
+                    [events.Noticed(time=time.time(), text=problem)] if problem else trend_events(run, path)
+                ):
+                    bus.emit(event)
         stop = _external_stop(bus, signals) or stop
-        if path := history_path(plan.settings, session.cwd):
-            problem = record_run(path, run, secrets.mask(folder.name), Fingerprints(session.environ, cells))
-            for event in (
-                [events.Noticed(time=time.time(), text=problem)] if problem else trend_events(run, path)
-            ):
-                bus.emit(event)
-        bus.emit(events.RunEnded(time=time.time(), stop=stop, detail=str(bus.error or "")))
+        bus.emit(events.RunEnded(time=time.time(), stop=stop, detail=_describe(bus.error)))
         with bus.deferring_errors():
             write_reports(run, folder, secrets)
         # A run whose reports could not be written must not end on "OK".
@@ -146,3 +150,9 @@ def _external_stop(bus: EventBus, signals: list[events.Stop]) -> events.Stop | N
     if signals:
         return signals[0]
     return "broken" if bus.error else None
+
+
+def _describe(error: Exception | None) -> str:
+    if error is None or isinstance(error, RunError):
+        return str(error or "")
+    return f"a fault in matrixrun itself: {type(error).__name__}: {error}"

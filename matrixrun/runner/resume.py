@@ -15,6 +15,7 @@ from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import RunResumed
 from matrixrun.core.masking import Secrets
 from matrixrun.matrix.expand import Matrix, expand
+from matrixrun.report.terminal.screen import SafeStream
 from matrixrun.report.text import printable
 from matrixrun.results.run import Run
 from matrixrun.runner.cluster_session import ClusterSession
@@ -117,7 +118,7 @@ def _stored_request(run: Run, overrides: Sequence[str], restorer: SecretRestorer
     # A run's folder may have been moved to another machine, with its project.
     cwd = Path(run.started.folder) if Path(run.started.folder).is_dir() else Path.cwd()
     if not cwd.samefile("."):
-        print(f"Working in {printable(str(cwd))}, as that run did.", file=sys.stderr)
+        SafeStream(sys.stderr).write(f"Working in {printable(str(cwd))}, as that run did.\n")
     return RunRequest(
         overrides=[
             *(restorer.fill(argument) for argument in stored if override_key(argument) not in replaced),

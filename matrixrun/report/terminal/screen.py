@@ -27,7 +27,7 @@ class Screen:
     live = False
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = _SafeStream(stream)
+        self._stream = SafeStream(stream)
         self.ascii_only = not self._stream.encoding.lower().startswith("utf")
 
     def write(self, lines: Sequence[Line]) -> None:
@@ -99,10 +99,10 @@ class LiveScreen(Screen):
 def open_screen(stream: TextIO) -> Screen:
     # Buildkite runs jobs on a terminal, but keeps every redraw in its log.
     interactive = os.environ.get("TERM") not in ("dumb", "unknown") and not os.environ.get("BUILDKITE")
-    return LiveScreen(stream) if interactive and _SafeStream(stream).isatty() else Screen(stream)
+    return LiveScreen(stream) if interactive and SafeStream(stream).isatty() else Screen(stream)
 
 
-class _SafeStream:
+class SafeStream:
     """Wraps a stream so that a closed pipe or an unencodable character never stops a run."""
 
     def __init__(self, stream: TextIO) -> None:
