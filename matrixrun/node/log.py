@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from matrixrun.core.cause import Cause
 from matrixrun.core.masking import Masker
+from matrixrun.core.secrets import is_plain_word
 from matrixrun.diagnose.analyser import LogAnalyser
 from matrixrun.diagnose.patterns import ErrorPatterns
 
@@ -39,13 +40,21 @@ class Log:
         self._excerpt: _Chunk | None = None
         self._excerpt_line = 0
         self.analyser = LogAnalyser(patterns)
+        # A password such as "memory" is also a word of the patterns that decide a cause's kind.
+        has_word = any(is_plain_word(secret.lower()) for secret in secrets.values())
+        self._unmasked_analyser = LogAnalyser(patterns) if has_word else None
         self.write_error: str | None = None
 
     def write(self, chunk: bytes) -> None:
+        if self._unmasked_analyser:
+            self._unmasked_analyser.feed(chunk)
         self._append(self._masker.feed(chunk))
 
     def cause(self) -> Cause | None:
-        return self.analyser.cause() if self._size else None
+        """Return the cause so far. Its text is from the masked output, and its kind from the real one."""
+        cause = self.analyser.cause() if self._size else None
+        real = self._unmasked_analyser.cause() if self._unmasked_analyser else None
+        return dataclasses.replace(cause, kind=real.kind) if cause and real else cause
 
     def close(self, cause: Cause | None) -> Cause | None:
         """Finish the file, and return the cause with its line number adjusted for any truncation."""

@@ -41,3 +41,10 @@ def test_head_tail_and_cause_stay_under_the_cap(tmp_path_factory, patterns, befo
     assert kept == data if len(data) <= CAP else len(kept) <= CAP
     assert kept.startswith(b"first\n") and kept.endswith(b"last\n")
     assert kept.split(b"\n")[cause.line - 1] == b"IndexError: that"
+
+
+def test_a_secret_that_is_a_word_does_not_change_the_kind_of_a_cause(tmp_path, patterns):
+    log = Log(str(tmp_path / "log"), CAP, {"DB_PASSWORD": "memory"}, patterns)
+    log.write(b"RuntimeError: CUDA out of memory\n")
+    cause = log.close(log.cause())
+    assert (cause.kind, cause.message) == ("oom", "CUDA out of ***DB_PASSWORD***")
