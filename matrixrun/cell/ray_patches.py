@@ -12,6 +12,7 @@ import functools
 import importlib
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,10 @@ logger = logging.getLogger(__name__)
 LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # The package that holds the function that requests metadata, from each release on. Ray 2.47 has none.
 _METADATA_PACKAGES = (((2, 49), "ray._common"), ((2, 48), "ray._private"))
+_NO_DASHBOARD_NOTE = (
+    "matrixrun: this Ray gets no dashboard by default, so its state and job APIs are off."
+    " See docs/ray-and-serve.md."
+)
 _NODE_START_TIMEOUT = 10.0
 
 
@@ -37,6 +42,8 @@ def _only_with_dashboard(start_api_server: Any) -> Callable[..., None]:
     def start(node: Any, **options: Any) -> None:
         if options.get("include_dashboard"):
             start_api_server(node, **options)
+        elif options.get("include_dashboard") is None:
+            print(_NO_DASHBOARD_NOTE, file=sys.stderr, flush=True)
 
     return start
 

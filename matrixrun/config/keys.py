@@ -54,6 +54,9 @@ def _read_driver(node: SourceValue, key: str) -> str:
 _READERS = {
     "count": value_types.COUNT,
     "count_or_zero": value_types.integer(0),
+    # A plan holds an object for each GPU of each node.
+    "node_count": value_types.integer(1, 4096),
+    "gpus_per_node": value_types.integer(0, 128),
     "cores": value_types.number("a number of cores above 0", lambda value: value > 0),
     "fraction": value_types.number("a share from 0 to below 1, such as 0.1", lambda value: 0 <= value < 1),
     "duration": value_types.DURATION,

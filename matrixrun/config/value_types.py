@@ -59,12 +59,16 @@ def optional(inner: ValueType) -> ValueType:
     return ValueType(read, {"anyOf": [inner.schema, {"type": "null"}]}, inner.is_text)
 
 
-def integer(minimum: int) -> ValueType:
+def integer(minimum: int, maximum: int | None = None) -> ValueType:
     def parse(text: str) -> int | None:
         value = _parse_number(text)
-        return int(value) if value is not None and value >= minimum and value == int(value) else None
+        in_range = value is not None and minimum <= value <= (maximum or value)
+        return int(value) if value is not None and in_range and value == int(value) else None
 
-    return _scalar(f"a whole number, at least {minimum}", parse, {"type": "integer", "minimum": minimum})
+    expected, schema = f"a whole number, at least {minimum}", {"type": "integer", "minimum": minimum}
+    if maximum:
+        return _scalar(f"{expected} and at most {maximum}", parse, {**schema, "maximum": maximum})
+    return _scalar(expected, parse, schema)
 
 
 def number(expected: str, is_allowed: Callable[[float], bool]) -> ValueType:

@@ -15,6 +15,7 @@ import yaml
 
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.files import open_regular_file
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 50
@@ -45,7 +46,7 @@ class Document:
 def read_yaml(path: Path, name: str) -> Document:
     """Read a YAML file. Errors refer to it as `name`."""
     try:
-        with path.open("rb") as file:
+        with open_regular_file(path) as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(name, f"cannot be read: {error.strerror}") from None

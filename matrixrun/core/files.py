@@ -1,11 +1,24 @@
-"""Atomic writes and file locks."""
+"""Reads of regular files, atomic writes and file locks."""
 
 import contextlib
+import errno
 import fcntl
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+
+def open_regular_file(path: Path, flags: int = os.O_RDONLY) -> BinaryIO:
+    """Open a file to read it. Raise OSError for a device or a FIFO, which may block or have no end."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        raise OSError(errno.EINVAL, "Not a regular file")
+    return os.fdopen(descriptor, "rb")
 
 
 @contextlib.contextmanager

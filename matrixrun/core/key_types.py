@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 Count = Annotated[int, "count"]  # At least 1.
 CountOrZero = Annotated[int, "count_or_zero"]
+NodeCount = Annotated[int, "node_count"]
+GpusPerNode = Annotated[int, "gpus_per_node"]
 Cores = Annotated[float, "cores"]
 Fraction = Annotated[float, "fraction"]
 Seconds = Annotated[float, "duration"]

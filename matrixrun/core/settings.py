@@ -8,12 +8,13 @@ from typing import Any, Literal
 from matrixrun.core.key_types import (
     Cores,
     Count,
-    CountOrZero,
     Coverage,
     FileBytes,
     FilePath,
     Fraction,
+    GpusPerNode,
     MemoryBytes,
+    NodeCount,
     Seconds,
     Shard,
 )
@@ -30,8 +31,8 @@ class ClusterSettings:
     """Where the cells run, and how they share GPUs."""
 
     address: str | None = _setting(None, "A Ray cluster. Unset: a private embedded Ray.")
-    nodes: Count | None = _setting(None, "The number of nodes. Unset: detected, like the next four.")
-    gpus: CountOrZero | None = _setting(None, "GPUs per node.")
+    nodes: NodeCount | None = _setting(None, "The number of nodes. Unset: detected, like the next four.")
+    gpus: GpusPerNode | None = _setting(None, "GPUs per node.")
     gpu_memory: MemoryBytes | None = _setting(None, "Memory per GPU.")
     cpus: Cores | None = _setting(None, "Cores per node.")
     memory: MemoryBytes | None = _setting(None, "Host memory per node.")

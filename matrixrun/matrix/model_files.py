@@ -13,6 +13,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from matrixrun.cell import hub
 from matrixrun.cell.sizing.shape import positive_int
 from matrixrun.core.cell import digest, lookup
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # All models are requested at once, so this many seconds is the longest wait for all of them together.
 _HUB_TIMEOUT = 8.0
+_HUB_ATTEMPTS = 3
 _CACHE_TTL = 24 * 3600
 _CONFIG_FILES = ("config.json", "params.json")
 _INDEX_FILE = "model.safetensors.index.json"
@@ -146,8 +149,15 @@ def _read_caches(source: ModelSource) -> tuple[ModelFiles, bool]:
 def _ask_hub(source: ModelSource, models: dict[ModelSource, ModelFiles]) -> None:
     """Put the hub's answer into `models`, and cache it. On an error, keep any config that is there."""
     logger.info("asking the hub for the config of %s", source.name)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        stop=tenacity.stop_after_attempt(_HUB_ATTEMPTS) | tenacity.stop_after_delay(_HUB_TIMEOUT),
+        wait=tenacity.wait_exponential(multiplier=0.25),
+        before_sleep=lambda _: logger.info("asking the hub again for the config of %s", source.name),
+        reraise=True,
+    )
     try:
-        models[source] = files = _read_hub(source)
+        models[source] = files = retrying(_read_hub, source)
     except Exception as error:
         logger.info("the hub gave %s for %s", type(error).__name__, source.name)
         if not models[source].config:
@@ -159,6 +169,18 @@ def _ask_hub(source: ModelSource, models: dict[ModelSource, ModelFiles]) -> None
             _cache_file(source).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(_cache_file(source)) as file:
                 file.write(json.dumps(asdict(files)).encode())
+
+
+def _is_transient(error: BaseException | None) -> bool:
+    """Whether a request may succeed if it is repeated. With no network, a plan should not wait for that."""
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return status in (408, 429, 500, 502, 503, 504)
+    # The hub's releases use different HTTP clients, whose errors share only their names and causes.
+    while error and not isinstance(error, ConnectionResetError | TimeoutError):
+        if type(error).__name__ in ("RemoteProtocolError", "ChunkedEncodingError"):
+            return True
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _read_hub(source: ModelSource) -> ModelFiles:

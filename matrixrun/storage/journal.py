@@ -11,6 +11,7 @@ from typing import Any, Self
 from matrixrun.core import events
 from matrixrun.core.cell import Suite
 from matrixrun.core.errors import ConfigError, RunError
+from matrixrun.core.files import open_regular_file
 from matrixrun.results.run import Run
 from matrixrun.storage import codec
 from matrixrun.storage.run_folder import JOURNAL, write_error
@@ -93,7 +94,7 @@ def read_run(folder: Path, listener: events.Listener | None = None) -> Run:
     """Rebuild a run from its journal, passing each event to `listener`. Ignores a half-written last line."""
     path = folder / JOURNAL
     try:
-        with path.open("rb") as file:
+        with open_regular_file(path) as file:
             run = _replay(path, file, _Replayer(listener))
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error

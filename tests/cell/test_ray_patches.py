@@ -43,6 +43,13 @@ ray._private.node.Node().start_api_server(include_dashboard=True)
     assert run_python(STUB, code).stdout == "unknown\ndashboard started\n"
 
 
+@pytest.mark.parametrize(("value", "noted"), [(None, True), (False, False)])
+def test_the_log_says_when_rays_default_dashboard_is_left_out(run_python, value, noted):
+    code = f"import ray; ray._private.node.Node().start_api_server(include_dashboard={value})"
+    result = run_python(STUB, code)
+    assert (result.returncode, result.stdout, "gets no dashboard" in result.stderr) == (0, "", noted)
+
+
 @pytest.mark.parametrize(
     ("file", "text", "target"),
     [

@@ -170,7 +170,8 @@ class Hub(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         self.server.paths.append(path)
         body = json.dumps(self.server.answers.get(path, {})).encode()
-        self.send_response(200 if path in self.server.answers else 404)
+        status = 200 if path in self.server.answers else 404
+        self.send_response(self.server.faults.pop() if status == 200 and self.server.faults else status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -181,7 +182,7 @@ def hub(project):
     files = {"config.json": 9, "model.safetensors": 10 * GIB, "pytorch_model.bin": 10 * GIB}
     listing = {"id": "org/name", "siblings": [{"rfilename": name, "size": n} for name, n in files.items()]}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths = []
+        server.paths, server.faults = [], []
         server.answers = {"/api/models/org/name": listing, "/org/name/resolve/main/config.json": CONFIG}
         project.env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -203,6 +204,15 @@ def test_the_hub_is_asked_once_for_a_model_and_its_answer_is_kept(project, hub):
     assert plan_json(project, "parallel.tp=1,8", "engine.seed=1,2") == first
     assert [path for path in hub.paths if "org/name" in path] == list(hub.answers)
     assert not (project.path / "hf/hub").exists()
+
+
+@pytest.mark.parametrize(
+    ("faults", "requests", "known"), [([429, 503], 3, True), ([503] * 9, 3, False), ([403], 1, False)]
+)
+def test_only_a_transient_fault_of_the_hub_is_retried_and_only_twice(project, hub, faults, requests, known):
+    hub.faults = faults
+    remarks = plan_json(project)["remarks"]
+    assert (hub.paths.count("/api/models/org/name"), "the hub gave" not in str(remarks)) == (requests, known)
 
 
 @pytest.mark.ray

@@ -10,6 +10,7 @@ from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError, require_keys, whole
 
+_MAX_TOKENS = 50_000_000
 _COLOURS = (("red", (255, 0, 0)), ("blue", (0, 0, 255)), ("green", (0, 160, 0)))
 _OPENINGS = (
     "The capital of France is",
@@ -33,6 +34,8 @@ def generate(key: str, source: Mapping[str, Any], count: int | None) -> list[Any
         option: whole(key, option, source.get(option, default), least=min(default, 1))
         for option, default in defaults.items()
     }
+    if (total := options.get("length", 0) * (count or len(_OPENINGS))) > _MAX_TOKENS:
+        raise WorkloadError(key, f"rows × length is {total:,} tokens, and the limit is {_MAX_TOKENS:,}")
     return generator(count, **options)
 
 

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.core.files import open_regular_file
 
 ROW_KEYS = ("prompt", "messages", "images", "tokens", "adapter", "expected")
 
 Entries = Iterator[tuple[str, Any]]  # Each row's place, for error messages, and the row as it was written.
 
+_MAX_BYTES = 2**28
 _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 # Spreadsheets save with semicolons wherever the comma is the decimal mark.
@@ -45,7 +48,10 @@ def read_entries(key: str, path: Path, cwd: Path) -> Entries:
 
 def _read_text(key: str, path: Path, cwd: Path) -> str:
     try:
-        raw = (cwd / path).read_bytes()
+        with open_regular_file(cwd / path) as file:
+            if (size := os.fstat(file.fileno()).st_size) > _MAX_BYTES:
+                raise WorkloadError(key, f"{path} is larger than the limit of {_MAX_BYTES >> 20} MiB")
+            raw = file.read(size)
         text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise WorkloadError(key, f"cannot read {path}: {error.strerror}") from None

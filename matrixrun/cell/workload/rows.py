@@ -19,6 +19,7 @@ from matrixrun.core.config import CellConfig, WorkloadConfig
 
 POOLING = ("embed", "classify")  # The tasks that return a vector and generate no text.
 TASKS = ("generate", "chat", *POOLING)
+_MAX_ROWS = 1_000_000  # The runner holds all of a cell's rows in memory, to check its answers.
 _DEFAULT_SAMPLING = {"temperature": 0.0, "max_tokens": 32}
 _PHASE_KEYS = ("data", "rows", "sampling", "repeat")
 _CWD = "cwd"  # The entry that `with_cwd` adds to a workload.
@@ -101,15 +102,23 @@ def load_batches(workload: WorkloadConfig) -> list[Batch]:
         keys = {name: "workload.phases" if name in phase else f"workload.{name}" for name in _PHASE_KEYS}
         if (count := phase.get("rows", workload.rows)) is not None:
             count = whole(keys["rows"], "rows", count)
+            _limit_rows(keys["rows"], first_number - 1 + count)
         rows = _load_rows(keys["data"], phase.get("data", workload.data), count, task, cwd)
         if workload.checks.get("adapters", True):
             rows += _base_model_rows(rows)
         sampling = _merge_sampling(keys["sampling"], shared_sampling, phase.get("sampling", {}))
-        for _ in range(whole("workload.phases", "repeat", phase.get("repeat", 1))):
+        repeat = whole("workload.phases", "repeat", phase.get("repeat", 1))
+        _limit_rows("workload.phases" if phase else "workload.data", first_number - 1 + repeat * len(rows))
+        for _ in range(repeat):
             numbered = tuple(replace(row, number=number) for number, row in enumerate(rows, first_number))
             batches.append(Batch(task=task, phase=index, rows=numbered, sampling=sampling))
             first_number += len(rows)
     return batches
+
+
+def _limit_rows(key: str, total: int) -> None:
+    if total > _MAX_ROWS:
+        raise WorkloadError(key, f"this makes {total:,} rows, and a cell may have {_MAX_ROWS:,}")
 
 
 def _base_model_rows(rows: list[Row]) -> list[Row]:
@@ -132,7 +141,7 @@ def _merge_sampling(key: str, shared: Mapping[str, Any], overrides: Any) -> dict
 
 def _load_rows(key: str, data: Any, count: int | None, task: str, cwd: Path) -> list[Row]:
     """Return all rows of `data`, or else `count` rows, repeating them if there are fewer."""
-    entries = islice(_load_entries(key, data, count, cwd), count)
+    entries = islice(_load_entries(key, data, count, cwd), count or _MAX_ROWS + 1)
     rows = [_parse_row(key, place, entry, task, cwd) for place, entry in entries]
     if not rows:
         raise WorkloadError(key, f"{data} has no rows" if isinstance(data, str) else "there are no rows")

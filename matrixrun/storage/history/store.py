@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from matrixrun.core.files import atomic_write, try_lock
+from matrixrun.core.files import atomic_write, open_regular_file, try_lock
 from matrixrun.core.settings import Settings
 from matrixrun.results.run import Run
 from matrixrun.storage.history.encoding import FILE_HEADER, FORMAT, NewerFormatError, decode, encode
@@ -33,7 +33,7 @@ def load_history(path: Path | None) -> History:
     if path is None:
         return History()
     try:
-        with _open_regular_file(path, os.O_RDONLY) as file:
+        with open_regular_file(path) as file:
             return _read(file, path)
     except (FileNotFoundError, NotADirectoryError):
         return History()
@@ -80,20 +80,12 @@ def _unusable(path: Path, problem: str, hint: str) -> History:
     return History(problem=f"{path} {problem}, so this run has no history. {hint}", read_only=True)
 
 
-def _open_regular_file(path: Path, flags: int) -> BinaryIO:
-    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise OSError(errno.EINVAL, "Not a regular file")
-    return os.fdopen(descriptor, "rb")
-
-
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[BinaryIO]:
     """Open and lock the file. There is no separate lock file, so that CI has only one file to cache."""
     deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
-        with _open_regular_file(path, os.O_RDWR | os.O_CREAT) as file:
+        with open_regular_file(path, os.O_RDWR | os.O_CREAT) as file:
             # The previous holder of the lock may have replaced the file. If so, open it again.
             if try_lock(file.fileno()) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield file

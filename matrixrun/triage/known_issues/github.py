@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import logging
 import os
 import re
 import ssl
@@ -13,11 +14,14 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 
 import matrixrun
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
 from matrixrun.node.folders import cache_folder
+
+logger = logging.getLogger(__name__)
 
 _CACHE_FORMAT = 1
 _PUBLIC_API = "https://api.github.com"
@@ -113,6 +117,13 @@ class GitHub:
         last_read = f"; when last read, it was {cached['detail']}" if cached else ""
         return IssueStatus("unknown", problem + last_read)
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_result(lambda response: response.status_code in (500, 502, 503, 504)),
+        stop=tenacity.stop_after_attempt(3),
+        wait=tenacity.wait_exponential(multiplier=0.25),
+        before_sleep=tenacity.before_sleep_log(logger, logging.INFO),
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
     def _get(self, url: str, etag: str) -> requests.Response:
         """Send a conditional request. requests drops the token on a redirect to another host or port."""
         headers = {**_HEADERS, "If-None-Match": etag} if etag else dict(_HEADERS)

@@ -201,6 +201,13 @@ def test_requests_stop_at_a_rate_limit_or_a_401(api, fetch_statuses, status, hea
     assert len(api.requests) == 1
 
 
+@pytest.mark.parametrize(("status", "requests"), [(503, 3), (404, 1)])
+def test_only_a_server_error_is_retried(api, fetch_statuses, status, requests):
+    api.issue(1, {}, status)
+    fetch_statuses(1)
+    assert len(api.requests) == requests
+
+
 def test_requests_stop_when_the_quota_is_used_up(api, fetch_statuses):
     api.issue(1, X_RateLimit_Remaining=0)
 
