@@ -44,6 +44,11 @@ def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> Non
         raise errors[0]
 
 
+def _write_junit_and_results(run: Run, judged: JudgedCells, folder: Path) -> None:
+    _write_junit(run, judged, folder)
+    _write_results(run, judged, folder)
+
+
 def _write_junit(run: Run, judged: JudgedCells, folder: Path) -> None:
     number = 0
     for number, document in enumerate(render_junit(run, judged, folder), 1):
@@ -89,9 +94,7 @@ class PeriodicWriter:
         if (start := self._clock()) < self._next_write:
             return
         try:
-            judged = judge_all(run)
-            _write_junit(run, judged, self._folder)
-            _write_results(run, judged, self._folder)
+            _write_junit_and_results(run, judge_all(run), self._folder)
             self._stale = False
         except RunError:
             if not self._failed:
