@@ -136,7 +136,7 @@ def run(folder: Path, names: Sequence[str] = (), overrides: Sequence[str] = ()) 
         attempt = result["attempts"][-1] if result["attempts"] else {}
         budget = job.demand.gpu_memory if job else None
         config = CellConfig(cell.config)
-        terms = gpu_budget.terms(config, gpu_budget.batch_limits(config, plan.nodes[0].gpus))
+        terms = gpu_budget.memory_by_purpose(config, gpu_budget.batch_limits(config, plan.nodes[0].gpus))
         probed = folder / "run" / (attempt.get("out") or "") / "torch.json"
         found.append(
             {

@@ -71,11 +71,11 @@ def make_scripts(cells, rng):
     return [[step, "passes"] for step in TRANSIENT_STEPS] + scripts
 
 
-def write_suite(project, scripts, ledger, rng):
+def write_suite(project, scripts, attempt_log, rng):
     suite = {
         "set": {
             "function": "misbehaving:follow_script",
-            "vars.ledger": str(ledger),
+            "vars.attempt_log": str(attempt_log),
             "env.SEGMENT": f"matrixrun-chaos-{os.getpid()}",
             "env.HF_TOKEN": SECRET,
             "retry": {"attempts": 50, "backoff": 0.05},
@@ -97,10 +97,10 @@ def write_suite(project, scripts, ledger, rng):
     shutil.copy(TESTS / "misbehaving.py", project.path)
 
 
-def kill_nodes(cluster, nodes, ledger, thresholds, finished, rng, killed):
-    """Replace a node each time the number of attempts in the ledger reaches a threshold."""
+def kill_nodes(cluster, nodes, attempt_log, thresholds, finished, rng, killed):
+    """Replace a node each time the number of logged attempts reaches a threshold."""
     for threshold in thresholds:
-        while len(ledger.read_text().splitlines()) < threshold:
+        while len(attempt_log.read_text().splitlines()) < threshold:
             if finished.wait(0.05):
                 return
         killed.append(nodes.pop(rng.randrange(len(nodes))))
@@ -108,15 +108,15 @@ def kill_nodes(cluster, nodes, ledger, thresholds, finished, rng, killed):
         nodes.append(cluster.ask("add", *_NODE_CPUS_AND_GPUS))
 
 
-def finish_or_stop(project, runner, ledger):
+def finish_or_stop(project, runner, attempt_log):
     """Wait for the runner, and stop it if it has hung. Return its outcome, and whether it hung."""
     size, changed_at = 0, time.monotonic()
     while time.monotonic() - changed_at < _HANG_SECONDS:
         try:
             runner.communicate(timeout=1)
         except subprocess.TimeoutExpired:
-            if ledger.stat().st_size != size:
-                size, changed_at = ledger.stat().st_size, time.monotonic()
+            if attempt_log.stat().st_size != size:
+                size, changed_at = attempt_log.stat().st_size, time.monotonic()
         else:
             return project.finish(runner), False
     runner.terminate()
@@ -156,21 +156,21 @@ def survivors(cluster, project):
 
 def run_chaos(folder, cells, kills, seed):
     """Run the cells. Return counts of attempts and causes, and the faults by kind."""
-    rng, project, ledger = random.Random(seed), Project(folder / "project"), folder / "ledger"
-    ledger.touch()
+    rng, project, attempt_log = random.Random(seed), Project(folder / "project"), folder / "attempt_log"
+    attempt_log.touch()
     scripts = make_scripts(cells, rng)
-    write_suite(project, scripts, ledger, rng)
+    write_suite(project, scripts, attempt_log, rng)
     thresholds = sorted(rng.randint(cells // 5, cells * 4 // 5) for _ in range(kills))
     killed, finished = [], threading.Event()
     with RayCluster() as cluster:
         nodes = [cluster.ask("add", *_NODE_CPUS_AND_GPUS) for _ in range(2)]
         killer = threading.Thread(
-            target=kill_nodes, args=(cluster, nodes, ledger, thresholds, finished, rng, killed)
+            target=kill_nodes, args=(cluster, nodes, attempt_log, thresholds, finished, rng, killed)
         )
         killer.start()
         try:
             runner = project.start("suite=chaos", f"cluster.address={cluster.address}", env=cluster.env)
-            run, hung = finish_or_stop(project, runner, ledger)
+            run, hung = finish_or_stop(project, runner, attempt_log)
         finally:
             finished.set()
             killer.join()
@@ -185,7 +185,7 @@ def run_chaos(folder, cells, kills, seed):
     in_junit = Counter(
         case.name for suite in JUnitXml.fromfile(str(run.folder / "junit.xml")) for case in suite
     )
-    recorded = Counter(tuple(map(int, line.split())) for line in ledger.read_text().splitlines())
+    recorded = Counter(tuple(map(int, line.split())) for line in attempt_log.read_text().splitlines())
     known = {(cell["axes"]["vars.n"], k + 1) for cell in results for k in range(len(cell["attempts"]))}
     faults |= {
         "hangs": [f"no attempt started for {_HANG_SECONDS} s"] * hung,

@@ -73,7 +73,7 @@ def write_configs(folder: Path, *overrides: str) -> None:
 
 
 def time_alternately(sides: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
-    """Time the sides in rotation, so that a change in the machine's load affects them equally."""
+    """Time the compared programs in rotation, so that a change in the machine's load affects them equally."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(repeats):
         for name, side in sides.items():

@@ -37,7 +37,7 @@ def whole(rng):
 
 
 def odd(rng):
-    """Widths of 3 and 6 too, which do not divide a node."""
+    """1 to 8 whole GPUs, including 3 and 6, which do not divide a node."""
     return Demand(rng.choices([1, 2, 3, 4, 6, 8], [35, 25, 10, 15, 10, 5])[0], None, 1, 0)
 
 

@@ -23,7 +23,7 @@ BUILT_IN = {
     "pytest": "matrixrun.cell.drivers.pytest.driver:Pytest",
     "command": "matrixrun.cell.drivers.command:Command",
 }
-# A fork server that is shared by cells with nothing to preload imports this driver in advance.
+# The driver that the shared fork server imports. That server runs the cells that have nothing to preload.
 SHARED_SERVER_DRIVER = "python"
 
 
@@ -49,7 +49,7 @@ class Driver:
     Only `preload` and `run` may import an engine. The other methods also run where none is installed.
     """
 
-    # Whether the cell sends a workload to a model. If not, it is booked no GPU unless it asks for one.
+    # Whether the cell sends a workload to a model. If not, it is given no GPU unless it asks for one.
     needs_model: ClassVar[bool] = True
     # A dotted key that every cell of this driver must set.
     required_key: ClassVar[str | None] = None

@@ -34,7 +34,7 @@ class Download:
 
     repository: str
     revision: str | None
-    weights: tuple[str, ...]  # Patterns, of which one is used. If empty, no weights are downloaded.
+    weights: tuple[str, ...]  # Globs, of which the first that matches is used. Empty for no weights.
     cache: str | None  # The cache folder, or None for the hub's default.
 
 
@@ -80,10 +80,10 @@ def vllm_paths(config: CellConfig) -> dict[str, str]:
 def model_config(config: CellConfig) -> dict[str, Any]:
     """Return the model's config.json, if it is on this machine, with `engine.hf_overrides` applied."""
     engine = config.engine
-    if not (stated := engine.get("config")):
+    if not (hf_config := engine.get("config")):
         file = Path(local_paths(config)["model"], "config.json")
-        stated = json.loads(file.read_bytes()) if file.is_file() else {}
-    return apply_overrides(stated, engine.get("hf_overrides") or {})
+        hf_config = json.loads(file.read_bytes()) if file.is_file() else {}
+    return apply_overrides(hf_config, engine.get("hf_overrides") or {})
 
 
 def stored_weight_bytes(folder: Path) -> int | None:
@@ -94,7 +94,8 @@ def stored_weight_bytes(folder: Path) -> int | None:
         match json.loads(index.read_bytes()):
             case {"weight_map": dict(tensors), "metadata": {"total_size": int(total)}}:
                 shards = set(map(str, tensors.values()))
-                if not present or (shards & set(present) and shards - set(present)):
+                is_partial = shards & set(present) and shards - set(present)
+                if not present or is_partial:
                     return total
     return sum((folder / name).stat().st_size for name in present) or None
 
@@ -133,7 +134,7 @@ def fetch(download: Download) -> None:
 
 
 def locate(download: Download) -> str | None:
-    """Return the cached folder if it has the weights. Given a folder, an engine never contacts the hub."""
+    """Return the cached folder if it has the weights, so that an engine can load it without the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     for name in ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json"):

@@ -41,11 +41,11 @@ def for_backend(config: CellConfig) -> AbstractContextManager[object]:
     """Run a Ray for vLLM's `ray` executor backend, if the cell uses that backend."""
     if not is_backend(config):
         return nullcontext()
-    return running(cpus=config.parallel.world_size + 1, store=SMALL_STORE)
+    return start(cpus=config.parallel.world_size + 1, store=SMALL_STORE)
 
 
 @contextmanager
-def running(*, cpus: int, store: int) -> Iterator[str]:
+def start(*, cpus: int, store: int) -> Iterator[str]:
     """Run a Ray on the visible GPUs. Yield its address, which is also set as RAY_ADDRESS."""
     if "MATRIXRUN_CELL" not in os.environ or os.environ.get("RAY_ADDRESS", "local") != "local":
         raise RuntimeError("this driver starts a Ray of its own, in a cell: do not set env.RAY_ADDRESS")

@@ -28,7 +28,7 @@ class Process(NamedTuple):
 
     pid: int
     parent: int
-    dead: bool  # It has exited, and has not been reaped yet.
+    dead: bool  # The process has exited, and has not been reaped yet.
     start_time: int  # In clock ticks since boot. It distinguishes processes that reuse a pid.
     status: int  # The wait status, once it is dead.
     stopped: bool = False  # By a signal or a debugger.
@@ -172,17 +172,21 @@ def describe_exit(exit_code: int) -> str:
     return f"was killed by {names.get(-exit_code, -exit_code)}"
 
 
-def reap_children() -> tuple[dict[int, int], bool]:
-    """Return the wait status of each child that has exited, by pid, and whether any child is left."""
+class Reaped(NamedTuple):
+    statuses: dict[int, int]  # The wait status of each child that has exited, by pid.
+    any_left: bool
+
+
+def reap_children() -> Reaped:
     statuses: dict[int, int] = {}
     try:
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:
-                return statuses, True
+                return Reaped(statuses, any_left=True)
             statuses[pid] = status
     except ChildProcessError:
-        return statuses, False
+        return Reaped(statuses, any_left=False)
 
 
 def send_signal(processes: Iterable[Process], number: int) -> None:

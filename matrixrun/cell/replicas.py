@@ -31,7 +31,7 @@ class _AtBarrier:
     """The replica is ready for the next phase, and waits for a reply."""
 
     phase: str
-    result: Any  # It is set only for the phase "shutdown".
+    result: Any  # Set only for the phase "shutdown".
 
 
 @dataclass(frozen=True)

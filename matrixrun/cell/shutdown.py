@@ -22,7 +22,7 @@ class Shutdown:
         self._begun = False
 
     def begin(self) -> None:
-        """Call once the last answer is stored."""
+        """Mark the start of the shutdown. Call this once the last answer is stored."""
         self._begun = True
 
     def __enter__(self) -> Self:

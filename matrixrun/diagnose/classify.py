@@ -11,7 +11,7 @@ _BELOW_ERROR = (Level.INFO, Level.WARNING)
 
 # Code catches these to learn that something is absent, and then raises the error that explains it.
 _LOOKUP_ERRORS = {"KeyError", "AttributeError", "Empty", "IndexError"}
-# These only end a loop, so even a wrapper raised while handling them explains more.
+# Exceptions that only end a loop. Even a wrapper that is raised while handling one explains more.
 _STOP_ITERATIONS = {"StopIteration", "StopAsyncIteration"}
 # A client library's own exception explains more than the bare HTTP status behind it.
 _HTTP_ERRORS = {"HTTPError", "HTTPStatusError"}
@@ -29,13 +29,13 @@ _NO_PROGRESS = re.compile(
 )
 
 
-def get_printed_as(line: Line, exception: ParsedException, *, in_report: bool) -> PrintedAs:
+def get_printed_as(line: Line, exception: ParsedException, *, in_pytest_failures: bool) -> PrintedAs:
     preamble = exception.preamble
     if line.source.level in _BELOW_ERROR:
         return PrintedAs.HANDLED
     if not exception.has_traceback:
         return PrintedAs.MENTION
-    if in_report or (line.in_group and "ExceptionGroup" not in exception.type):
+    if in_pytest_failures or (line.in_group and "ExceptionGroup" not in exception.type):
         return PrintedAs.REPORTED
     if _BACKGROUND.search(preamble.text):
         return PrintedAs.BACKGROUND

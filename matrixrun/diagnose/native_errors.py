@@ -59,7 +59,7 @@ _ERROR_MESSAGES = [
         ("OutOfMemoryError", r"(Detected \d+ oom[-_]kill event.*|Out of memory: Killed process.*)"),
         ("WatchdogTimeout", r"(Watchdog timeout \(.*)"),
         ("CheckFailed", r"(Check failed: .+)"),
-        # These are libc's quotes. A CUDA kernel's assertion uses others, and Python raises it later.
+        # The pattern has libc's quotes. A CUDA kernel's assertion uses others, and Python raises it later.
         ("CheckFailed", r"^\S+: \S+:\d+: .*(Assertion `.+' failed)"),
         ("Panic", r"^(thread '.{0,100}' (?:\(\d+\) )?panicked at .+)"),
         ("LLVMError", r"^LLVM ERROR: (.+)"),

@@ -26,16 +26,20 @@ _MAX_QUOTES = 4
 _SHUTDOWN_LINES = 10
 
 # multiprocessing's header and SGLang's prefix, which show that a child process printed the traceback.
-_CHILD_PROCESS = re.compile(r"(Process) \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
+_CHILD_PROCESS = re.compile(r"(?P<multiprocessing>Process) \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
 _PROGRESS_BAR = re.compile(r"^(?!.*(?:Error|Traceback)).{0,200}?(?:\d%\||% Completed \||\dit \[)")
 _SHUTDOWN = re.compile(r"\[shutdown\].*(?:trigger|send sigterm)|Shutdown initiated")
 _INCOMPLETE_MESSAGE = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
-# These show that a logged error was not fatal: a server rejected one request, or the test passed.
+# Lines which show that a logged error was not fatal: a server rejected one request, or the test passed.
 _RECOVERED = re.compile(r'HTTP/[\d.]+" 4\d\d\b|(?:^|\.py::\S+ )(?:PASSED|XFAIL)\b')
 _RAY_DEATH_REASON = re.compile(r"The actor (?:is dead|died) because")
-_PYTEST_SECTION = re.compile(r"=+ (FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(-+ Captured .+ -+|=+ .+ =+)$")
-_PYTEST_SUMMARY = re.compile(r"(?:FAILED|ERROR) \S+\.py\b.*? - (?:([\w.]+): (.*)|(assert .*))")
-_PYTEST_LOCATION = re.compile(r"(\S+\.py):\d+: (\w+)$")
+_PYTEST_SECTION = re.compile(
+    r"=+ (?P<failures>FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(?P<other>-+ Captured .+ -+|=+ .+ =+)$"
+)
+_PYTEST_SUMMARY = re.compile(
+    r"(?:FAILED|ERROR) \S+\.py\b.*? - (?:(?P<type>[\w.]+): |(?=assert ))(?P<message>.*)"
+)
+_PYTEST_LOCATION = re.compile(r"(?P<file>\S+\.py):\d+: (?P<type>\w+)$")
 
 
 @dataclass
@@ -43,7 +47,7 @@ class _SourceState:
     """The parser's state for one log source."""
 
     reader: TracebackReader = field(default_factory=TracebackReader)
-    root: LogError | None = None  # the root of the last exception chain that it printed
+    chain_root: LogError | None = None  # the root of the last exception chain that it printed
     exception: ParsedException | None = None  # the last exception of that chain
     lines_since: int = 0  # lines of text since that exception
     in_message: bool = False  # the root's message may continue on the next line
@@ -59,14 +63,14 @@ class LogParser:
         self._prefixes = PrefixParser()
         self._states: dict[LogSource, _SourceState] = {}
         self._line_number = 0
-        self._order = 0
-        self._progress = 0  # lines of ordinary output so far
+        self._error_count = 0
+        self._progress_lines = 0  # the count of lines of ordinary output so far
         self._replaying = False  # reading the context of skipped lines
-        self._shutdown_at: int | None = None  # the progress when an orderly shutdown began
+        self._shutdown_at: int | None = None  # `_progress_lines` at the start of an orderly shutdown
         self._cpp_exception = ""  # the type that the next `what():` line belongs to
         self._pytest_failed = False
-        self._in_report = False  # inside pytest's FAILURES or ERRORS section
-        self._saw_report = False
+        self._in_pytest_failures = False  # inside pytest's FAILURES or ERRORS section
+        self._saw_pytest_failures = False
 
     def copy(self) -> "LogParser":
         other = copy.copy(self)
@@ -78,7 +82,7 @@ class LogParser:
         return other
 
     def cause(self) -> Cause | None:
-        return self.ranking.cause(self._progress)
+        return self.ranking.cause(self._progress_lines)
 
     def read(self, item: RawLine | SkippedLines) -> None:
         if isinstance(item, RawLine):
@@ -86,12 +90,12 @@ class LogParser:
             self._read_bytes(item.data)
             return
         # Skipped lines hold no new errors. Replaying the last few restores each source's state.
-        progress, self._replaying = self._progress, True
+        progress, self._replaying = self._progress_lines, True
         if item.truncated:
             self._states.clear()
         for data in item.context:
             self._read_bytes(data)
-        self._progress, self._replaying = progress + item.progress, False
+        self._progress_lines, self._replaying = progress + item.progress, False
 
     def _read_bytes(self, data: bytes) -> None:
         for line in self._prefixes.parse(data):
@@ -100,53 +104,56 @@ class LogParser:
 
     def _read_line(self, line: Line) -> None:
         if line.text.endswith("]") and _PROGRESS_BAR.search(line.text, 0, MAX_MESSAGE):
-            self._progress += 1  # a bar can be drawn in the middle of another process's traceback
+            self._progress_lines += 1  # a bar can be drawn in the middle of another process's traceback
             return
         if (state := self._states.get(line.source)) is None:
             if len(self._states) >= _MAX_SOURCES:
                 del self._states[next(iter(self._states))]
             state = self._states[line.source] = _SourceState()
-        parsed = state.reader.read(line, in_report=self._in_report)
+        parsed = state.reader.read(line, in_pytest_failures=self._in_pytest_failures)
         if isinstance(parsed, ParsedException):
             self._on_exception(state, line, parsed)
         elif parsed is LineType.TEXT:
             self._on_text(state, line)
         elif state.in_message:
             state.in_message = False
-            root = state.root
-            if root and state.reader.in_traceback and state.reader.link is ChainLink.NONE:
+            root = state.chain_root
+            starts_traceback = state.reader.in_traceback and state.reader.link is ChainLink.NONE
+            if root and starts_traceback:  # the root's message may quote this traceback
                 if root.cause.message.endswith(":"):
                     self._amend(state, root.as_wrapper())
                 state.quoting = root.cause.message.endswith((":", '"""')) or line.text.startswith("File ")
 
     def _on_exception(self, state: _SourceState, line: Line, exception: ParsedException) -> None:
         """Record an exception, as a new error or as part of the source's previous one."""
-        root, previous, quoted = state.root, state.exception, state.quoting
+        root, previous, quoted = state.chain_root, state.exception, state.quoting
         directly_follows = not exception.has_traceback and not state.lines_since
-        if previous and (exception.link is not ChainLink.NONE or quoted):
+        is_recent = root and self._progress_lines - root.progress < _MAX_MESSAGE_LINES
+        is_chained = exception.link is not ChainLink.NONE
+        if previous and (is_chained or quoted):
             exception = exception._replace(preamble=previous.preamble)
-        elif root and previous and directly_follows and self._progress - root.progress < _MAX_MESSAGE_LINES:
+        elif root and previous and directly_follows and is_recent:
             if root.specificity is not Specificity.WRAPPER and not root.cause.message.endswith(":"):
                 self._on_text(state, line)  # a note, or more of the message
                 return
             self._amend(state, root.as_wrapper())
             exception = previous._replace(type=exception.type, message=exception.message, link=ChainLink.NONE)
-            quoted = True
+            quoted, is_chained = True, False
         error = self._python_error(line, exception)
         state.exception, state.lines_since, state.quoting = exception, 0, False
-        self._saw_report |= self._in_report
-        if root and exception.link is not ChainLink.NONE:
+        self._saw_pytest_failures |= self._in_pytest_failures
+        if root and is_chained:
             if not prefer_outer(root, error, exception.link):
                 self._extend_chain(state, root, error)
                 return
             self._amend(state, replace(root, specificity=Specificity.NOISE))
         elif root and quoted:
             error = error.with_cause(kind=inherit_kind(error, root))
-        state.root, state.in_message = self._add(error), True
+        state.chain_root, state.in_message = self._add(error), True
         for _ in range(_MAX_QUOTES):
             if not (inner := self._quoted_error(line, exception, error)):
                 break
-            state.root = error = self._add(inner.with_cause(kind=inherit_kind(inner, error)))
+            state.chain_root = error = self._add(inner.with_cause(kind=inherit_kind(inner, error)))
             exception = exception._replace(message=error.cause.message)
 
     def _extend_chain(self, state: _SourceState, root: LogError, outer: LogError) -> None:
@@ -180,7 +187,7 @@ class LogParser:
         kind = self._patterns.classify_kind(type, message, exception.files)
         cause = Cause(type=type, message=message, code=code, line=self._line_number, kind=kind)
         preamble, source = exception.preamble, line.source
-        printed_as = get_printed_as(line, exception, in_report=self._in_report)
+        printed_as = get_printed_as(line, exception, in_pytest_failures=self._in_pytest_failures)
         # An assert's message is often no more than the values that it compared.
         asserted = f" {code}" if type == "AssertionError" and code else ""
         specificity = get_specificity(self._patterns, f"{type}: {message}{asserted}")
@@ -188,7 +195,8 @@ class LogParser:
             specificity = Specificity.NOISE
         ends_worker = source.from_worker and printed_as is PrintedAs.UNCAUGHT and exception.from_entry_point
         if child := _CHILD_PROCESS.match(preamble.text):
-            source, ends_worker = source._replace(from_worker=True), ends_worker or bool(child[1])
+            source = source._replace(from_worker=True)
+            ends_worker = ends_worker or bool(child["multiprocessing"])
         fatal = ends_worker or self._patterns.is_fatal(preamble.text)
         return self._make_error(cause, specificity, printed_as, source, fatal)
 
@@ -200,19 +208,20 @@ class LogParser:
         level = log_level(line)
         if not self._replaying and _RECOVERED.search(text):
             self.ranking.mark_logged_as_recovered()
-        if level in (Level.NONE, Level.ERROR) and not self._in_report and (native := find_native_error(text)):
+        may_be_native = level in (Level.NONE, Level.ERROR) and not self._in_pytest_failures
+        if may_be_native and (native := find_native_error(text)):
             self._on_native(line, native)
         elif level is Level.ERROR:
             if mention := QUOTED_ERROR.search(text):
-                self._add_mention(line, mention[1], mention[2] or mention[3])
+                self._add_one_line_error(line, mention[1], mention[2] or mention[3])
         elif _SHUTDOWN.search(text):
-            self._shutdown_at = self._progress
+            self._shutdown_at = self._progress_lines
         elif is_progress(line, level):
-            self._progress += 1
+            self._progress_lines += 1
 
     def _extend_message(self, state: _SourceState, line: Line, text: str) -> bool:
         """Append the line to the last error's message if it continues it. Return whether it did."""
-        root, exception = state.root, state.exception
+        root, exception = state.chain_root, state.exception
         if not (root and exception and state.in_message):
             return False
         cause = root.cause
@@ -231,25 +240,25 @@ class LogParser:
     def _read_pytest(self, state: _SourceState, line: Line, text: str) -> bool:
         """Handle pytest's section titles, summaries and locations. Return whether the line is one."""
         if section := _PYTEST_SECTION.match(text):
-            self._pytest_failed |= bool(section[1])
-            self._in_report = self._pytest_failed and not section[2]
+            self._pytest_failed |= bool(section["failures"])
+            self._in_pytest_failures = self._pytest_failed and not section["other"]
             state.reader, state.in_message = TracebackReader(), False
             return True
         if summary := _PYTEST_SUMMARY.match(text):
-            if not self._saw_report:  # the summary repeats the report, cut to the terminal's width
-                self._add_mention(line, summary[1] or "AssertionError", summary[3] or summary[2])
+            if not self._saw_pytest_failures:  # the summary repeats them, cut to the terminal's width
+                self._add_one_line_error(line, summary["type"] or "AssertionError", summary["message"])
             return True
-        root = state.root
-        if self._in_report and root and (location := _PYTEST_LOCATION.match(text)):
+        root = state.chain_root
+        if self._in_pytest_failures and root and (location := _PYTEST_LOCATION.match(text)):
             # The long format names the file only after the exception.
-            if location[2] == root.cause.type == "AssertionError":
-                kind = self._patterns.classify_kind(root.cause.type, root.cause.message, [location[1]])
+            if location["type"] == root.cause.type == "AssertionError":
+                kind = self._patterns.classify_kind(root.cause.type, root.cause.message, [location["file"]])
                 self._amend(state, root.with_cause(kind=kind))
             state.in_message = False
             return True
         return False
 
-    def _add_mention(self, line: Line, name: str, message: str) -> None:
+    def _add_one_line_error(self, line: Line, name: str, message: str) -> None:
         type, preamble = name.rpartition(".")[2], Preamble(line.text[:MAX_MESSAGE])
         self._add(self._python_error(line, ParsedException(type, message, preamble=preamble)))
 
@@ -266,8 +275,9 @@ class LogParser:
         cause = Cause(type=native.type, message=native.message, line=self._line_number, kind=kind)
         specificity = get_specificity(self._patterns, str(cause))
         if native.type.startswith("SIG") and specificity is not Specificity.NOISE:
-            specificity = native.specificity
-        specificity = min(specificity, native.specificity)
+            specificity = native.specificity  # a signal is ranked by its name, whatever words report it
+        else:
+            specificity = min(specificity, native.specificity)
         source = line.source._replace(from_worker=line.source.from_worker or native.from_worker)
         fatal = native.type not in NON_FATAL_TYPES
         printed_as = PrintedAs.NATIVE if fatal else PrintedAs.MENTION
@@ -277,11 +287,12 @@ class LogParser:
         self, cause: Cause, specificity: Specificity, printed_as: PrintedAs, source: LogSource, fatal: bool
     ) -> LogError:
         ends_program = printed_as in (PrintedAs.UNCAUGHT, PrintedAs.REPORTED) and not source.from_worker
-        shutting_down = self._shutdown_at is not None and self._progress - self._shutdown_at < _SHUTDOWN_LINES
+        shutdown_at, progress = self._shutdown_at, self._progress_lines
+        shutting_down = shutdown_at is not None and progress - shutdown_at < _SHUTDOWN_LINES
         if specificity < Specificity.ROOT and shutting_down and not ends_program:
             specificity = Specificity.NOISE
-        self._order += 1
-        return LogError(self._order, cause, specificity, printed_as, source, fatal, self._progress)
+        self._error_count += 1
+        return LogError(self._error_count, cause, specificity, printed_as, source, fatal, progress)
 
     def _add(self, error: LogError) -> LogError:
         if not self._replaying:
@@ -289,5 +300,5 @@ class LogParser:
         return error
 
     def _amend(self, state: _SourceState, root: LogError) -> None:
-        state.root = root
+        state.chain_root = root
         self.ranking.amend(root)

@@ -23,7 +23,7 @@ class Specificity(IntEnum):
     """How much an error explains about the failure, from least to most."""
 
     NOISE = 0
-    WRAPPER = 1  # says only that something else failed
+    WRAPPER = 1  # only reports that something else failed
     SYMPTOM = 2  # what a process sees when a peer fails; the cause only if no peer did
     KILL = 3  # a process was killed, and the log gives no reason
     ROOT = 4

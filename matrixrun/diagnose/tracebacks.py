@@ -83,7 +83,7 @@ class TracebackReader:
     stray_lines: int = 0  # unrelated lines since the last frame
     pytest_margin: int = 0  # the width of pytest's "E   " prefix
 
-    def read(self, line: Line, *, in_report: bool) -> ParsedException | LineType:
+    def read(self, line: Line, *, in_pytest_failures: bool) -> ParsedException | LineType:
         """Return the exception that this line completes, or else the type of the line."""
         indent, text = line.indent, line.text
         # A report that was pasted is often indented as a whole, by one space.
@@ -98,7 +98,7 @@ class TracebackReader:
             indent = max(0, margin.end() - self.pytest_margin)
         else:
             self.pytest_margin = 0
-            if in_report and self._read_pytest_source(indent, text):
+            if in_pytest_failures and self._read_pytest_source(indent, text):
                 return LineType.FRAME
         if frame := _FRAME.match(text):
             self._read_frame(frame[1], frame[2], indent)

@@ -27,7 +27,8 @@ def interchangeable_path(prefix: str) -> Path:
     rows: list[tuple[int, int]] = []
     for digit in range(_CRC_BITS):
         rows.append(_reduce(rows, zlib.crc32(path_with(1 << digit)) ^ plain, 1 << digit))
-    return Path(os.fsdecode(path_with(_reduce(rows, plain, 0)[1])))
+    _, digits = _reduce(rows, plain, 0)
+    return Path(os.fsdecode(path_with(digits)))
 
 
 def _reduce(rows: list[tuple[int, int]], change: int, digits: int) -> tuple[int, int]:

@@ -126,7 +126,7 @@ class _Walker:
 
 @functools.lru_cache(maxsize=_MAX_ENTRIES)
 def _file_digest(path: str, size: int, changed_ns: int) -> str:
-    """Hash the content, since a new checkout has new times. The other arguments are keys of the memo."""
+    """Hash a file's content, since a checkout changes its times. The other arguments only key the cache."""
     try:
         with Path(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

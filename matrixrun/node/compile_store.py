@@ -40,7 +40,7 @@ class Entry:
     path: Path
     size: int
     last_used: float = field(compare=False)
-    inode: int  # It distinguishes an entry from a later one of the same name.
+    inode: int  # The inode distinguishes an entry from a later one of the same name.
 
 
 class CompileStore:
@@ -90,7 +90,7 @@ class CompileStore:
         `known` are the entries from when the attempt began. If this entry has changed since, an attempt with
         the same config has compiled the same code meanwhile. Then nothing is added, and the result is false.
         """
-        path, temporary = self.folder / entry_id.file_name, self.folder / "draft"
+        path, temporary = self.folder / entry_id.file_name, self.folder / "partial"
         with locked(self.folder / "lock"):
             if any(entry not in known for entry in self.entries(path.stem)):
                 return False

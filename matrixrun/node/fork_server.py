@@ -61,7 +61,7 @@ def _guard(server: int, socket_path: Path, socket_identity: list[int] | None) ->
     # SLURM and systemd send SIGTERM to every process, and the guard must outlive the others.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     guards.register(socket_path.parent)
-    while file_identity(socket_path) == socket_identity and server not in processes.reap_children()[0]:
+    while file_identity(socket_path) == socket_identity and server not in processes.reap_children().statuses:
         if select.select([_STDIN], [], [], 0.25)[0]:
             break
         # A stopped server is continued and not killed, which would end the attempts of all its supervisors.
@@ -73,7 +73,7 @@ def _guard(server: int, socket_path: Path, socket_identity: list[int] | None) ->
     tree = processes.live_descendants()
     parents = (os.getpid(), server)
     processes.send_signal([process for process in tree if process.parent in parents], signal.SIGTERM)
-    processes.wait_until(lambda: not processes.reap_children()[1], _SUPERVISOR_EXIT_TIMEOUT)
+    processes.wait_until(lambda: not processes.reap_children().any_left, _SUPERVISOR_EXIT_TIMEOUT)
     processes.kill_descendants()
     processes.reap_children()
     os._exit(0)
@@ -87,7 +87,7 @@ def _serve(listener: socket.socket, setup: ServerSetup) -> NoReturn:
     import_seconds = round(time.monotonic() - start, 3)
     sys.stdout.flush()
     sys.stderr.flush()
-    # Otherwise each fork's first collection would write to, and so copy, every page of the imports.
+    # Otherwise the first garbage collection in each fork touches these objects and copies their pages.
     gc.freeze()
     signals = processes.SignalPipe(signal.SIGCHLD)
     supervisors: dict[int, socket.socket] = {}
@@ -112,7 +112,7 @@ def _serve(listener: socket.socket, setup: ServerSetup) -> NoReturn:
 
 def _reap_supervisors(supervisors: dict[int, socket.socket]) -> None:
     """Close the connections of supervisors that have exited, after killing what a failed one left."""
-    for pid, status in processes.reap_children()[0].items():
+    for pid, status in processes.reap_children().statuses.items():
         if connection := supervisors.pop(pid, None):
             if status:
                 processes.kill_descendants(exclude=supervisors)

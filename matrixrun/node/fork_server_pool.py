@@ -108,7 +108,7 @@ class ForkServerPool:
 
     @staticmethod
     def retire(folder: Path) -> None:
-        """Remove the server's socket, upon which its guard kills it."""
+        """Remove the server's socket. Its guard then kills the server."""
         logger.debug("Retiring the fork server %s", folder.name)
         (folder / "socket").unlink(missing_ok=True)
 
@@ -131,7 +131,7 @@ class ForkServerPool:
 
 
 def _close_stdin(server: "subprocess.Popen[bytes]") -> None:
-    """Close the pipe that the guard watches, upon which it kills the server."""
+    """Close the pipe that the guard watches. The guard then kills the server."""
     assert server.stdin is not None
     with contextlib.suppress(OSError):
         server.stdin.close()

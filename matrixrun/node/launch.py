@@ -57,8 +57,8 @@ class Launcher:
         self,
         request: TaskRequest,
         python: str,
-        variables: Mapping[str, str],  # They name what the attempt has claimed: its ports and its cache.
-        command: Sequence[str] | None = None,  # It replaces the task's usual command.
+        variables: Mapping[str, str],  # The variables for the attempt's ports and compile cache.
+        command: Sequence[str] | None = None,  # A replacement for the task's usual command.
     ) -> ProcessSpec:
         setup, config = self._setup, CellConfig(request.config)
         scratch, prefix = f"{setup.work}/{request.id}", self.path_prefix(request)

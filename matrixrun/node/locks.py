@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 
 _PORTS_PER_BLOCK = 100
-# These are below the kernel's ephemeral ports, and above those of Ray's workers.
+# These ports are below the kernel's ephemeral ports, and above those of Ray's workers.
 _BLOCKS = range(20_000, 32_700, _PORTS_PER_BLOCK)
 _SPARE_BLOCKS = range(10_100, 20_000, _PORTS_PER_BLOCK)
 _block_counter = itertools.count()

@@ -41,7 +41,7 @@ class SupervisorClient:
     def __init__(
         self,
         servers: ForkServerPool,
-        on_started: Callable[[int, int], None],  # It gets the task's id and the supervisor's pid.
+        on_started: Callable[[int, int], None],  # Called with the task's id and the supervisor's pid.
         on_phase: Callable[[Phase], None],
     ) -> None:
         self._servers, self._on_started, self._on_phase = servers, on_started, on_phase
@@ -135,7 +135,7 @@ def _receive(connection: socket.socket) -> Iterator[SupervisorMessage]:
     """Yield a supervisor's messages until the connection closes. Kill its tree if it is stopped or stuck."""
     connection.settimeout(_CHECK_INTERVAL)
     supervisor, unfinished, timeout = None, b"", SupervisorHeartbeat.timeout
-    # These count checks and do not read the clock, since a suspended job or machine is no fault.
+    # The durations are counted in checks and not by the clock, which runs on while the job is suspended.
     silent_for = stopped_for = 0.0
     while silent_for < timeout and stopped_for < _STOPPED_TIMEOUT:
         try:

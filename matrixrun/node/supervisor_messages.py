@@ -32,8 +32,8 @@ class ProcessSpec:
     """The process that a supervisor has to start, and its limits."""
 
     task_id: int
-    command: Sequence[str]  # It is not used after a warm start.
-    variables: Mapping[str, str]  # They are added to the fork server's environment.
+    command: Sequence[str]  # A warm start does not use the command.
+    variables: Mapping[str, str]  # Additions to the fork server's environment.
     cwd: str
     scratch: str  # A folder that the supervisor creates, and removes at the end.
     path_prefix: str  # The absolute form of `TaskRequest.path_prefix`.

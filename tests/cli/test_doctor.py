@@ -1,4 +1,4 @@
-"""`matrixrun doctor`."""
+"""Tests `matrixrun doctor`."""
 
 import http.server
 import os

@@ -1,4 +1,4 @@
-"""`matrixrun init`."""
+"""Tests `matrixrun init`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`plan` estimates how much sharing GPUs would save a suite that takes them whole."""
+"""Tests that `plan` estimates how much sharing GPUs would save a suite that takes them whole."""
 
 import json
 from pathlib import Path

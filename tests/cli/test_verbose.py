@@ -1,4 +1,4 @@
-"""`-v` logs what the runner and the nodes do on stderr, and changes nothing else."""
+"""Tests that `-v` logs what the runner and the nodes do on stderr, and changes nothing else."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""These tests hold matrixrun to what release 0.1.0 stored and offered. `make_samples.py` wrote `samples/`."""
+"""Tests compatibility with the files and API of release 0.1.0. `make_samples.py` wrote `samples/`."""
 
 import shutil
 from pathlib import Path

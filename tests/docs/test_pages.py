@@ -40,7 +40,7 @@ FILE_NAME = re.compile(r".*\.(py|ya?ml|jsonl?|html|xml|md|log|txt)")
 
 @pytest.fixture
 def project(page, tmp_path, monkeypatch, capsys):
-    """The files that the page shows, text in its first form, and stand-ins for the data that they name."""
+    """The files that the page shows, each in its first form, and stand-ins for the data that they name."""
     monkeypatch.chdir(tmp_path)
     project = Project(tmp_path)
     for block in reversed(blocks(page)):
@@ -102,7 +102,7 @@ def test_a_pages_other_files_load(page, project):
 
 
 def json_values(text):
-    """One document, or one per line."""
+    """Parse JSON or JSON Lines."""
     while text := text.strip():
         text = text[json.JSONDecoder().raw_decode(text)[1] :]
 

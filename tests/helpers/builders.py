@@ -120,7 +120,7 @@ def tried(cell, *attempts, finished=True):
             events.AttemptEnded(cell=cell.key, attempt=item),
         ]
         if item.cause and number < len(attempts):
-            result.append(events.RetryDecided(cell=cell.key, again=True, reason="a second try may mend it"))
+            result.append(events.RetryDecided(cell=cell.key, again=True, reason="a retry may pass"))
     return [*result, events.CellFinished(cell=cell.key)] if finished else result
 
 

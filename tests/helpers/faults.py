@@ -34,13 +34,13 @@ def overrun(config):
     raise IndexError("buffer overrun at slot 17")
 
 
-def another(config):
+def unrelated_error(config):
     raise KeyError("no such layer")
 
 
 def mentions_overrun(config):
     print("WARNING: buffer overrun is possible on this platform")
-    another(config)
+    unrelated_error(config)
 
 
 def wrapped(config):
@@ -85,7 +85,7 @@ def wide_and_compiled(config):
 
 def needs_three_things(config):
     if "block_size" not in config.engine:
-        another(config)
+        unrelated_error(config)
     if config.parallel.tp >= 2 and os.environ.get("FUSED") == "1":
         overrun(config)
 

@@ -21,10 +21,10 @@ def run(config):
 
 
 def follow_script(config):
-    """`vars.script` names each attempt's function, and the last repeats. Attempts are logged in a file."""
+    """Log the attempt, and run the function that `vars.script` names for it. The last one named repeats."""
     values = config["vars"]
-    with Path(values["ledger"]).open("a") as ledger:
-        ledger.write(f"{values['n']} {attempt()}\n")
+    with Path(values["attempt_log"]).open("a") as attempt_log:
+        attempt_log.write(f"{values['n']} {attempt()}\n")
     steps = values["script"].split("+")
     globals()[steps[min(attempt(), len(steps)) - 1]]()
 

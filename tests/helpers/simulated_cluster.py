@@ -18,11 +18,11 @@ from matrixrun.scheduler.job import Job
 
 
 class SimulatedCluster:
-    """`outcome(request, node)` gives a request's seconds and the fields of its `TaskResult`."""
+    """Simulates tasks. `outcome(request, node)` returns a task's seconds and its `TaskResult` fields."""
 
     def __init__(self, nodes, outcome, has_cache=False):
         self.has_cache = has_cache
-        self.now, self.orders = builders.START, []
+        self.now, self.requests = builders.START, []
         self._outcome, self._due, self._sequence = outcome, [], itertools.count()
         for node in nodes:
             self.later(0, NodeJoined(node))
@@ -33,7 +33,7 @@ class SimulatedCluster:
 
     def send(self, node, requests):
         for request in requests:
-            self.orders.append(request)
+            self.requests.append(request)
             seconds, fields = self._outcome(request, node)
             defaults = {
                 "ending": "passed",

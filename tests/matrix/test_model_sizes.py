@@ -1,4 +1,4 @@
-"""Tests the sizes that a plan reads from a model's folder or the hub, and its remarks when it cannot."""
+"""Tests the sizes that a plan reads from a model's folder or the hub, and its notices when it cannot."""
 
 import json
 import socket
@@ -227,9 +227,9 @@ def test_a_model_in_the_hubs_cache_needs_no_request(project, hub):
 @pytest.mark.ray
 def test_a_plan_says_what_it_does_not_know_of_a_model_that_the_hub_lacks(project, hub):
     hub.answers.clear()
-    (remark,) = plan_json(project, "resources.gpu_memory=null")["remarks"]
-    assert "Not known: model.heads, model.layers, model.weights" in remark
-    assert "the hub gave" in remark
+    (notice,) = plan_json(project, "resources.gpu_memory=null")["remarks"]
+    assert "Not known: model.heads, model.layers, model.weights" in notice
+    assert "the hub gave" in notice
     hub.paths.clear()
     assert "HF_HUB_OFFLINE is set" in plan_json(project, env={"HF_HUB_OFFLINE": "1"})["remarks"][0]
     assert hub.paths == []
@@ -272,8 +272,8 @@ def test_only_a_run_with_a_budget_asks_the_hub_for_a_model_whose_sizes_are_state
         command = [sys.executable, "-c", COMPLETE_THE_MATRIX, "model=org/name", *STATED, *overrides]
         subprocess.run(command, cwd=project.path, env=project.env, check=True)
 
-    (remark,) = plan_json(project, *STATED)["remarks"]
-    assert "only a run asks the hub" in remark
+    (notice,) = plan_json(project, *STATED)["remarks"]
+    assert "only a run asks the hub" in notice
     complete_for_run()
     assert hub.paths == []
     complete_for_run(AUTO)

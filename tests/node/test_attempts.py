@@ -152,7 +152,7 @@ def test_a_shared_compile_cache_is_saved_only_after_a_pass(workplace):
 
 
 def test_a_warm_start_survives_an_import_that_unsets_the_wakeup_descriptor_in_forks(workplace):
-    """As asyncio does from Python 3.12 on."""
+    """The hook resets the signal wakeup descriptor in each fork, as asyncio does from Python 3.12 on."""
     hook = "import os, signal; os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))"
     workplace.write("hook.py", hook)
     run = workplace.run("function=misbehaving:run", "vars.do=passes", "environment.preload=[hook]")

@@ -97,7 +97,7 @@ def test_bystanders_survive(run, bystanders):
 
 
 def test_without_a_private_dev_shm_only_what_is_provably_the_cells_is_removed(workplace):
-    """The bystander's segment is made during the attempt. One that it only maps is not the cell's either."""
+    """Shared memory that an unrelated process creates, or that the cell only maps, is not the cell's leak."""
     workplace.write(
         "suites/s.yaml",
         """

@@ -44,7 +44,7 @@ def test_an_entry_that_alone_exceeds_the_limit_evicts_nothing(tmp_path):
     add(store, tmp_path / "one", "a")
     with pytest.raises(ValueError, match="compile_cache_size"):
         add(store, tmp_path / "one", "b", size=5000)
-    assert names(store.entries()) == ["a"] and not (store.folder / "draft").exists()
+    assert names(store.entries()) == ["a"] and not (store.folder / "partial").exists()
 
 
 def test_a_cells_own_entry_comes_first_and_then_its_familys(tmp_path):

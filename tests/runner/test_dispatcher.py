@@ -115,7 +115,7 @@ def test_a_model_is_fetched_once_ahead_and_an_outage_is_an_error():
         cells(5, **MODEL, **{"retry.attempts": 1}), None, prefetch_outcome=prefetch_outcome
     )
     assert verdicts(run) == ["error"] * 5
-    assert [(request.task, request.gpus) for request in cluster.orders] == [
+    assert [(request.task, request.gpus) for request in cluster.requests] == [
         ("environment", ()),
         ("download", ()),
     ]

@@ -62,6 +62,6 @@ def test_on_a_shared_gpu_one_cell_of_each_config_starts_in_the_first_wave():
     )
     dispatch(cells, nodes, cluster)
     started = [
-        request.config["engine"]["enforce_eager"] for request in cluster.orders if request.task == "attempt"
+        request.config["engine"]["enforce_eager"] for request in cluster.requests if request.task == "attempt"
     ]
     assert started[:3] == [False, True, False]

@@ -9,7 +9,7 @@ from matrixrun.cell import channel
 from matrixrun.cell.driver import Config, Driver, Failed, Metrics, Skip, resolve
 from matrixrun.core.config import CellConfig
 
-# These are looked up in `sys.modules`, because code that raises one has already imported its module.
+# The classes are looked up in `sys.modules`, because code that raises one has already imported its module.
 _SKIP_TYPES = (("unittest.case", "SkipTest"), ("_pytest.outcomes", "Skipped"))
 
 

@@ -8,6 +8,7 @@ from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.memory import GIB
 from matrixrun.cell.sizing.shape import Shape, model_shape, positive_int
+from matrixrun.cell.workload.rows import POOLING
 from matrixrun.core.config import CellConfig, ModelConfig
 from matrixrun.core.machine import Gpu
 
@@ -35,7 +36,6 @@ _MAX_IMAGE_TOKENS = 16384
 # An encoder of a fixed size cuts an image into tiles. SmolVLM makes the most, 16 and a thumbnail.
 _MAX_TILES = 17
 _LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
-_POOLING_TASKS = ("embed", "classify")
 
 
 class BatchLimits(NamedTuple):
@@ -46,7 +46,7 @@ class BatchLimits(NamedTuple):
 
 
 def batch_limits(config: CellConfig, gpus: Sequence[Gpu] = ()) -> BatchLimits:
-    """Return the stated limits, or else the highest of vLLM's defaults for these GPUs."""
+    """Return the configured limits, or else the highest of vLLM's defaults for these GPUs."""
     engine, memory_model = config.engine, driver_traits(config.driver).memory_model
     is_server = memory_model == "vllm_api_server"
     if memory_model == "vllm_engine":
@@ -69,8 +69,8 @@ def batch_limits(config: CellConfig, gpus: Sequence[Gpu] = ()) -> BatchLimits:
 
 def chunks_prefill(config: CellConfig) -> bool:
     """Whether a prompt may be longer than a step. vLLM turns this off for most pooling models."""
-    stated = config.engine.get("enable_chunked_prefill")
-    return not _is_pooling(config) if stated is None else bool(stated)
+    configured = config.engine.get("enable_chunked_prefill")
+    return not _is_pooling(config) if configured is None else bool(configured)
 
 
 def gpu_budget(config: CellConfig, gpus: Sequence[Gpu] = ()) -> int | None:
@@ -78,7 +78,7 @@ def gpu_budget(config: CellConfig, gpus: Sequence[Gpu] = ()) -> int | None:
     cache, model = memory.kv_cache_bytes(config), config.model
     if cache is None or model.weights is None or (draft_model(config) and not model_shape(model).draft):
         return None
-    per_rank = cache + sum(terms(config, batch_limits(config, gpus)).values())
+    per_rank = cache + sum(memory_by_purpose(config, batch_limits(config, gpus)).values())
     return math.ceil(per_rank * _replicas_per_gpu(config) / _BUDGET_STEP) * _BUDGET_STEP
 
 
@@ -105,7 +105,7 @@ def draft_model(config: CellConfig) -> str | None:
     return name if isinstance(name, str) and name not in _LOOKUP_METHODS else None
 
 
-def terms(config: CellConfig, limits: BatchLimits) -> dict[str, int]:
+def memory_by_purpose(config: CellConfig, limits: BatchLimits) -> dict[str, int]:
     """Return the bytes that one rank needs apart from its KV cache, by purpose."""
     shape = model_shape(config.model)
     weights = memory.loaded_weights(config, config.model) / config.parallel.world_size
@@ -190,9 +190,9 @@ def _graphs(config: CellConfig, shape: Shape, limits: BatchLimits) -> int:
     if isinstance(sizes, list):
         count, largest = len(sizes), max(positive_int(size) or 1 for size in sizes)
     else:
-        stated = compilation.get("max_cudagraph_capture_size") or engine.get("max_cudagraph_capture_size")
+        configured = compilation.get("max_cudagraph_capture_size") or engine.get("max_cudagraph_capture_size")
         default = min(2 * limits.max_num_seqs * (1 + _speculative_tokens(config)), _MAX_GRAPH_TOKENS)
-        largest = min(positive_int(stated) or default, limits.max_num_batched_tokens)
+        largest = min(positive_int(configured) or default, limits.max_num_batched_tokens)
         # vLLM captures 1, 2 and 4 tokens, every 8th size up to 256, and every 16th from there.
         count = 3 + min(largest, 256) // 8 + max(largest - 256, 0) // 16
     layers = (config.model.layers or 0) / config.parallel.pp
@@ -271,7 +271,7 @@ def _has_small_defaults(gpu: Gpu) -> bool:
 
 
 def _is_pooling(config: CellConfig) -> bool:
-    return config.workload.task in _POOLING_TASKS
+    return config.workload.task in POOLING
 
 
 def _speculative_config(config: CellConfig) -> Mapping[str, Any]:

@@ -58,8 +58,8 @@ def max_length(config: CellConfig) -> int | None:
 def kv_cache_bytes(config: CellConfig, rows: int | None = None) -> int | None:
     """Return one rank's KV cache, for the workload or for this many rows. It fits the longest row."""
     model, engine = config.model, config.engine
-    if stated := positive_int(engine.get("kv_cache_memory_bytes")):
-        return stated
+    if configured := positive_int(engine.get("kv_cache_memory_bytes")):
+        return configured
     shape, length, per_token = model_shape(model), max_length(config), _kv_bytes_per_token(config, model)
     if not (length and per_token) or shape.recurrent:
         return None
@@ -69,7 +69,7 @@ def kv_cache_bytes(config: CellConfig, rows: int | None = None) -> int | None:
         return per_token * blocks * (positive_int(engine.get("block_size")) or _DEFAULT_BLOCK_SIZE)
     rows = min(rows or config.workload.rows or _MAX_CONCURRENT_ROWS, _MAX_CONCURRENT_ROWS)
     rows = min(rows, positive_int(engine.get("max_num_seqs")) or rows)
-    # transformers cannot make rows wait for room in the cache, so each row gets the full stated length.
+    # transformers cannot make rows wait for room in the cache, so each row gets the full configured length.
     full_length = positive_int(engine.get("max_model_len")) if is_plain_torch(config) else None
     tokens = max(_TYPICAL_TOKENS, length, rows * (full_length or _known_row_length(config.workload)))
     return per_token * (min(tokens, rows * length) + _SPARE_TOKENS)

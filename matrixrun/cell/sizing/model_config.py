@@ -251,11 +251,11 @@ def _quantization(config: Json, text: Json) -> Json:
 def _quantized_bits(quantization: Json) -> int:
     groups = quantization.get("config_groups")
     schemes = [group.get("weights") for group in groups.values()] if isinstance(groups, dict) else []
-    stated = [scheme.get("num_bits") for scheme in schemes if isinstance(scheme, dict)]
-    stated.append(quantization.get("bits"))
+    bit_widths = [scheme.get("num_bits") for scheme in schemes if isinstance(scheme, dict)]
+    bit_widths.append(quantization.get("bits"))
     method = f"{quantization.get('quant_method')} {quantization.get('quant_algo')}".lower()
     by_method = 4 if "fp4" in method or quantization.get("load_in_4bit") else 8
-    return max((positive_int(bits) or 0 for bits in stated), default=0) or by_method
+    return max((positive_int(bits) or 0 for bits in bit_widths), default=0) or by_method
 
 
 def _weight_bytes(config: Json, text: Json, sizes: Json) -> int:

@@ -28,7 +28,7 @@ class _AttemptUsage:
     peak: int = 0
     attributed_peak: int = 0  # `peak` without what other visible processes added.
     foreign: float = 0.0  # See `TaskResult`.
-    overruns: dict[int, Overrun] = field(default_factory=dict)  # Its neighbours' overruns, by task id.
+    overruns: dict[int, Overrun] = field(default_factory=dict)  # Neighbours' overruns, by task id.
 
 
 class GpuMonitor:

@@ -79,7 +79,7 @@ class GpuDevice:
 class GpuScan:
     """A machine's visible GPUs, by id."""
 
-    devices: dict[str, GpuDevice] | None = None  # Those that work. None on a machine without GPUs.
+    devices: dict[str, GpuDevice] | None = None  # The GPUs that work. None on a machine without any.
     faults: dict[str, str] = field(default_factory=dict)  # NVML's error for the others, or for `ALL_GPUS`.
 
 

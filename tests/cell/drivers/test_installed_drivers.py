@@ -42,8 +42,8 @@ class Parrot(ModelDriver):
             atexit.register(os.kill, os.getpid(), signal.SIGKILL)
 
     def answer(self, batch):
-        said = f"{os.environ['PARROT_SAYS']} {Path('fetched').read_text()}"
-        return [Answer(row=row.number, text=said + row.prompt) for row in batch.rows]
+        prefix = f"{os.environ['PARROT_SAYS']} {Path('fetched').read_text()}"
+        return [Answer(row=row.number, text=prefix + row.prompt) for row in batch.rows]
 
 
 NOT_A_DRIVER = 3

@@ -25,7 +25,7 @@ def cache(config, stored=None):
 
 
 def non_cache_bytes(config, limits=(16384, 1024)):
-    return sum(gpu_budget.terms(config, BatchLimits(*limits)).values())
+    return sum(gpu_budget.memory_by_purpose(config, BatchLimits(*limits)).values())
 
 
 def test_vllm_gets_its_share_and_the_rest_of_the_budget_as_cache():

@@ -25,8 +25,8 @@ TESTS = """
         raise OSError("cannot tidy up")
 
     def test_config(cell_config, capsys):
-        print("heard")
-        assert (cell_config.vars.n, capsys.readouterr().out) == (7, "heard\\n")
+        print("captured")
+        assert (cell_config.vars.n, capsys.readouterr().out) == (7, "captured\\n")
         assert "PYTEST_XDIST_WORKER" not in os.environ
 
     @pytest.mark.parametrize("word", ["a, b::c", "${x}"])

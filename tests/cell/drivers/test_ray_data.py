@@ -153,7 +153,7 @@ def test_a_row_that_lost_its_ballast_or_its_first_answer_fails():
 
 def test_no_ray_starts_outside_a_cell(monkeypatch):
     monkeypatch.delenv("MATRIXRUN_CELL", raising=False)
-    with pytest.raises(RuntimeError, match="in a cell"), private_ray.running(cpus=1, store=1):
+    with pytest.raises(RuntimeError, match="in a cell"), private_ray.start(cpus=1, store=1):
         pass
 
 
@@ -208,7 +208,7 @@ from matrixrun.cell.drivers.ray_data import driver as ray_data
 def results(config, batches):
     for id in config.vars["ids"]:
         answer = {"generated_text": "a", "generated_tokens": [1], "logprobs": None, "num_input_tokens": 1}
-        yield {"id": id, "began": 1.0, "ended": 2.0, "first_of_replica": False, **answer}
+        yield {"id": id, "start": 1.0, "end": 2.0, "first_of_replica": False, **answer}
     raise OSError("an actor did not stop")
 
 ray_data._run_pipeline = results

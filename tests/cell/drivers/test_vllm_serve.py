@@ -49,7 +49,7 @@ def main():
             last = {"cut": [], "in_stream": ['{"error": {"message": "it broke"}}', "[DONE]"]}
             events += last.get(fault, ["[DONE]"])
             assert body["stream"]
-            self.reply(200, "".join(f"data: {each}\\n\\n" for each in events))
+            self.reply(200, "".join(f"data: {event}\\n\\n" for event in events))
 
     ThreadingHTTPServer.request_queue_size = 64
     ThreadingHTTPServer((flags["host"], int(flags["port"])), Handler).serve_forever()

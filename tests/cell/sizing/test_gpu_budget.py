@@ -1,4 +1,4 @@
-"""The terms of `resources.gpu_memory=auto`, and what a GPU cell books of its host."""
+"""The terms of `resources.gpu_memory=auto`, and what a GPU cell needs of its host."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from scheduler_helpers import GIB, make_config, make_node
 
 from matrixrun.cell.drivers.vllm.arguments import memory_limits
-from matrixrun.cell.sizing.gpu_budget import batch_limits, gpu_budget, terms
+from matrixrun.cell.sizing.gpu_budget import batch_limits, gpu_budget, memory_by_purpose
 from matrixrun.cell.sizing.memory import kv_cache_bytes
 from matrixrun.cell.sizing.model_config import read_sizes
 from matrixrun.core.config import CellConfig
@@ -41,7 +41,7 @@ def config(shape=None, **changes):
 
 def term(name, shape=None, **engine):
     cell = config(shape, engine=engine)
-    return terms(cell, batch_limits(cell))[name]
+    return memory_by_purpose(cell, batch_limits(cell))[name]
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(
     [
         ("leaks", ["pid 4242: sleep 1000"]),
         ("hangs", ["no output for 600s", "wait (threading.py:327)"]),
-        ("flakes", ["Attempt 1", "Attempt 2", "a second try may mend it", "flaky in 3 of 20 runs"]),
+        ("flakes", ["Attempt 1", "Attempt 2", "a retry may pass", "flaky in 3 of 20 runs"]),
         ("patched", ["engine.enforce_eager: true", sample_run.PATCH.link]),
         ("unfit", ["needs 4 GPUs"]),
     ],

@@ -120,7 +120,7 @@ def test_junit2html_reads_the_same_verdicts(sample, tmp_path):
         ("fails", sample_run.LOG),
         ("hangs", "attempt-1.stacks.txt"),
         ("leaks", "pid 4242"),
-        ("flakes", "retried: a second try may mend it"),
+        ("flakes", "retried: a retry may pass"),
         ("known", sample_run.XFAIL.link),
         ("fixed", sample_run.XFAIL.link),
         ("barred", sample_run.SKIP.link),

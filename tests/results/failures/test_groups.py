@@ -18,7 +18,7 @@ AXES = {"parallel.tp": [1, 2, 4], "engine.enforce_eager": [True, False], "vars.m
 
 
 def groups_for(get_ending, axes=AXES):
-    """`get_ending` maps axis values to True (fails), False (passes), an ending, or None (not run)."""
+    """Build a run. `get_ending` maps axes to True (fails), False (passes), an ending, or None (not run)."""
     cells = [b.cell(dict(zip(axes, point, strict=True))) for point in itertools.product(*axes.values())]
     run_events = []
     for cell in cells:

@@ -1,4 +1,4 @@
-"""`matrixrun audit`, through the command line and real processes."""
+"""Tests `matrixrun audit`, through the command line and real processes."""
 
 import json
 from xml.etree import ElementTree
@@ -13,7 +13,7 @@ SUITE = """
       needed: {set: {vars.fault: overrun}}
       fixed: {set: {vars.fault: none}}
       wide: {set: {vars.fault: when_wide}, matrix: {parallel.tp: [1, 2, 4, 8]}}
-      changed: {set: {vars.fault: another}}
+      changed: {set: {vars.fault: unrelated_error}}
       huge: {set: {vars.fault: overrun, resources.gpus: 64}}
       old: {set: {vars.fault: overrun}}
       race: {set: {vars.fault: race}}
@@ -22,7 +22,7 @@ SUITE = """
       patched: {set: {vars.fault: unless_safe}}
       needless_patch: {set: {vars.fault: slow_when_safe}}
       expired: {set: {vars.fault: overrun}}
-      uncovered: {set: {vars.fault: another}}
+      uncovered: {set: {vars.fault: unrelated_error}}
     known_issues:
       needed: {issue: o/r#1, reason: Known., when: {case: needed}, error: overrun}
       fixed: {issue: o/r#2, reason: Known., when: {case: fixed}, error: overrun}

@@ -1,4 +1,4 @@
-"""`matrixrun check`: each finding, and similar rules that must not be reported."""
+"""Tests `matrixrun check`: each finding, and similar rules that must not be reported."""
 
 import shlex
 from pathlib import Path

@@ -13,7 +13,7 @@ OUTCOMES = {"p": "passed", "f": "failed", "e": "error", "t": "timeout"}
 
 
 def audit(tries, *, stop=None, **fields):
-    """`tries` pairs each cell's axes with a letter for each try. A dot is a try that never ran."""
+    """Build findings from pairs of a cell's axes and a letter for each try. A dot is a try that never ran."""
     rule = builders.rule(**{"error": "out of range", **fields})
     probe = dataclasses.replace(rule, action="xfail", strict=False)
     trials, events = [], []

@@ -1,4 +1,4 @@
-"""`matrixrun issues`. The `--online` tests use local servers that follow GitHub's documentation."""
+"""Tests `matrixrun issues`. For `--online`, local servers follow GitHub's documentation."""
 
 import contextlib
 import json

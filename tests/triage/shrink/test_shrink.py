@@ -1,4 +1,4 @@
-"""`matrixrun shrink`, through the command line and real processes."""
+"""Tests `matrixrun shrink`, through the command line and real processes."""
 
 import pytest
 import yaml

@@ -71,7 +71,7 @@ class RayData(Vllm):
                 batch = batch_by_row[result["id"]]
                 answer = row_conversion.to_answer(result, batch, cell.engine.get("max_model_len"))
                 outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
-                first_start, last_end = min(first_start, result["began"]), max(last_end, result["ended"])
+                first_start, last_end = min(first_start, result["start"]), max(last_end, result["end"])
                 tokens += tokens_of(answer, batch)
                 replicas += result["first_of_replica"]
                 unanswered.discard(result["id"])
@@ -101,7 +101,7 @@ def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dic
     _cache_model_info(config, engine)
     cpus = processor_config.required_cpus(config, processors)
     store = processor_config.object_store_bytes(config, processors)
-    with private_ray.running(cpus=cpus, store=store) as address:
+    with private_ray.start(cpus=cpus, store=store) as address:
         # An engine core is a child of an actor, and makes its own connection to Ray for vLLM's ray backend.
         runtime_env = {"env_vars": {"RAY_ADDRESS": address}}
         ray.init(address=address, logging_level=logging.WARNING, runtime_env=runtime_env)

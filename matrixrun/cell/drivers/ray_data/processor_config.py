@@ -133,8 +133,8 @@ def _has_media(row: Row) -> bool:
 def _gpu_count(config: CellConfig) -> int:
     if config.device == "cpu" and not config.model.needs_gpu:
         return 0
-    stated = config.resources.gpus
-    return config.parallel.world_size * config.parallel.max_replicas if stated is None else int(stated)
+    gpus = config.resources.gpus
+    return config.parallel.world_size * config.parallel.max_replicas if gpus is None else int(gpus)
 
 
 def _bundles(config: CellConfig, placement: Any) -> list[Mapping[str, float]]:

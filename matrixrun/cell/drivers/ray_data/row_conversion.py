@@ -17,16 +17,14 @@ def to_records(
     batches: Sequence[Batch], defaults: Any, model: str, adapters: Mapping[str, str]
 ) -> list[Record]:
     """Return a record for each row, in row order. `defaults` has vLLM's default sampling parameters."""
-    # A block has one schema, and Arrow fills a key that only some of its rows have with None.
+    # Arrow fills a key that a row lacks with None, so rows get vLLM's default for each key that any row sets.
     default_values = {name: getattr(defaults, name, None) for batch in batches for name in batch.sampling}
     records = []
     for batch in batches:
         parameters = {**default_values, **batch.sampling}
-        if isinstance(schema := (parameters.get("structured_outputs") or {}).get("json"), dict):
-            parameters["structured_outputs"] = {
-                **parameters["structured_outputs"],
-                "json": json.dumps(schema),
-            }
+        structured = parameters.get("structured_outputs") or {}
+        if isinstance(structured.get("json"), dict):  # Arrow would fill in a nested schema's keys too.
+            parameters["structured_outputs"] = {**structured, "json": json.dumps(structured["json"])}
         for row in batch.rows:
             record: Record = {"model": adapters[row.adapter] if row.adapter else model}
             if parameters:
@@ -60,8 +58,8 @@ def postprocess(ballast: int, row: Record) -> Record:
     _check_ballast(ballast, row)
     result = {name: row.get(name) for name in _RESULT_COLUMNS}
     seconds = row["time_taken_llm"]
-    began = (row.get("metrics") or {}).get("arrival_time") or time.time() - seconds
-    result |= {"began": began, "ended": began + seconds, "first_of_replica": row["request_id"] == 0}
+    start = (row.get("metrics") or {}).get("arrival_time") or time.time() - seconds
+    result |= {"start": start, "end": start + seconds, "first_of_replica": row["request_id"] == 0}
     # The result is JSON text, because Arrow may convert a nested value differently in each block.
     return {"result": json.dumps(result, default=lambda array: array.tolist())}
 

@@ -45,8 +45,8 @@ class Transformers(ModelDriver):
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
-        stated, task = cell.engine.get("config"), cell.workload.task
-        if stated is not None and not (isinstance(stated, dict) and "model_type" in stated):
+        inline, task = cell.engine.get("config"), cell.workload.task
+        if inline is not None and not (isinstance(inline, dict) and "model_type" in inline):
             raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
         known = () if task in POOLING else engines.SAMPLING_PARAMETERS
         for batch in load_batches(cell.workload):
@@ -76,7 +76,7 @@ class Transformers(ModelDriver):
             raise RuntimeError(
                 "importing transformers initialised CUDA, which a fork cannot use: set start=cold"
             )
-        # Otherwise every fork's first collection walks all of these objects, and so copies their pages.
+        # Otherwise the first garbage collection in each fork touches these objects and copies their pages.
         gc.freeze()
 
     @contextmanager
@@ -102,7 +102,7 @@ class Transformers(ModelDriver):
 
 
 def _limit_resources(config: CellConfig) -> str:
-    """Limit torch to the cores and GPU memory that were booked for the cell. Return the device."""
+    """Limit torch to the cores and GPU memory that were allocated to the cell. Return the device."""
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ:
@@ -131,15 +131,15 @@ def _load_model(config: CellConfig, path: str, device: str) -> Any:
         engine.keys() - arguments.keys() - {*_DRIVER_ARGUMENTS, "tokenizer", "max_num_seqs"}
     ):
         print(f"The driver transformers ignores vLLM's {', '.join(ignored)}.")
-    if stated := engine.get("config"):
-        hf_config = transformers.AutoConfig.for_model(**stated)
+    if inline := engine.get("config"):
+        hf_config = transformers.AutoConfig.for_model(**inline)
     else:
         hf_config = transformers.AutoConfig.from_pretrained(path, **_trust_argument(config))
     _apply_overrides(hf_config, engine.get("hf_overrides") or {})
     generative_class = "AutoModelForImageTextToText" if _has_vision(hf_config) else "AutoModelForCausalLM"
     auto_class = getattr(transformers, _TASK_CLASSES.get(config.workload.task, generative_class))
     dtype = engine.get("dtype") or "auto"
-    if not stated and engine.get("load_format") != "dummy":
+    if not inline and engine.get("load_format") != "dummy":
         return auto_class.from_pretrained(path, config=hf_config, dtype=dtype, **arguments).to(device)
     with torch.device(device):
         return auto_class.from_config(

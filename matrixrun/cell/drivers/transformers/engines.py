@@ -95,9 +95,9 @@ class GenerationEngine(_Engine):
         from transformers import GenerationConfig
 
         super().__init__(model, tokenizer, engine_arguments)
-        stated = model.generation_config.eos_token_id
+        eos = model.generation_config.eos_token_id
         tokenizer_eos = getattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token_id", None)
-        self._eos_tokens = {*(stated if isinstance(stated, list) else [stated]), tokenizer_eos} - {None}
+        self._eos_tokens = {*(eos if isinstance(eos, list) else [eos]), tokenizer_eos} - {None}
         # The model's own sampling defaults apply under no other driver.
         model.generation_config = GenerationConfig()
 
@@ -187,17 +187,17 @@ class PoolingEngine(_Engine):
         hf_config = self._model.config.to_dict()
         activation = (hf_config.get("sentence_transformers") or {}).get("activation_fn")
         activation = activation or hf_config.get("sbert_ce_default_activation_function") or ""
-        stated = hf_config.get("problem_type") or activation.rpartition(".")[2]
-        if stated in ("regression", "Identity"):
+        output_type = hf_config.get("problem_type") or activation.rpartition(".")[2]
+        if output_type in ("regression", "Identity"):
             return scores
-        is_independent = len(scores) == 1 or stated in ("multi_label_classification", "Sigmoid")
+        is_independent = len(scores) == 1 or output_type in ("multi_label_classification", "Sigmoid")
         return scores.sigmoid() if is_independent else scores.softmax(-1)
 
     def _pool(self, states: Any) -> Any:
-        """Pool as the Sentence Transformers config says, else take a decoder's last token or the first."""
+        """Take the mean if the pooling config sets it, else a decoder's last token or an encoder's first."""
         file = Path(self._model.name_or_path, "1_Pooling", "config.json")
-        stated = json.loads(file.read_bytes()) if file.is_file() else {}
-        if stated.get("pooling_mode_mean_tokens") or stated.get("pooling_mode") == "mean":
+        pooling = json.loads(file.read_bytes()) if file.is_file() else {}
+        if pooling.get("pooling_mode_mean_tokens") or pooling.get("pooling_mode") == "mean":
             return states.mean(0)
         is_decoder = any(getattr(module, "is_causal", False) for module in self._model.modules())
         return states[-1 if is_decoder else 0]

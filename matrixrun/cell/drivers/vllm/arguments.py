@@ -55,7 +55,7 @@ def memory_limits(config: CellConfig, gpu: Gpu, stored_weights: int | None) -> d
     defaults = gpu_budget.batch_limits(config, [gpu])
     min_cache = memory.kv_cache_bytes(config, rows=1) or 1
     for limits in _decreasing_limits(config, defaults):
-        cache_room = budget - sum(gpu_budget.terms(config, limits).values())
+        cache_room = budget - sum(gpu_budget.memory_by_purpose(config, limits).values())
         if cache_room >= min_cache:
             break
     else:
