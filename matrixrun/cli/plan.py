@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
 
 def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.report.plan import plan_json, plan_text
-    from matrixrun.report.sharing import saving_json, saving_of_plan, saving_text
+    from matrixrun.report.sharing import estimate_plan_saving, saving_json, saving_text
     from matrixrun.report.text import printable
     from matrixrun.runner.planning import plan_request
 
@@ -23,11 +23,11 @@ def execute(arguments: Arguments) -> ExitCode:
     plan = plan_request(request)
     if request.history.problem:
         print_text(printable(request.history.problem), sys.stderr)
-    remarks = [*plan.remarks, *plan.unknowns, *plan.warnings]
-    if saving := saving_of_plan(plan.cells, plan.schedule, plan.nodes, plan.settings.cluster):
-        remarks.append(saving_text(saving))
+    notices = [*plan.notices, *plan.unknowns, *plan.warnings]
+    if saving := estimate_plan_saving(plan.cells, plan.schedule, plan.nodes, plan.settings.cluster):
+        notices.append(saving_text(saving))
     if arguments.json:
-        advice = {"remarks": remarks, "sharing": saving and saving_json(saving)}
+        advice = {"remarks": notices, "sharing": saving and saving_json(saving)}
         print_json({**plan_json(plan.cells, plan.skips, plan.schedule), **advice})
         return ExitCode.OK
     print_text(
@@ -35,8 +35,8 @@ def execute(arguments: Arguments) -> ExitCode:
             plan.cells, plan.skips, plan.schedule, plan.nodes, plan.notes, shutil.get_terminal_size().columns
         )
     )
-    for remark in remarks:
-        print_text(printable(remark))
+    for notice in notices:
+        print_text(printable(notice))
     if plan.settings.cluster.address:
         print_text(
             "A plan ignores cluster.address. Describe that cluster with cluster.nodes, .gpus and .cpus."

@@ -21,7 +21,8 @@ def execute(arguments: Arguments) -> ExitCode:
         from matrixrun.report.resolved_config import as_yaml
         from matrixrun.runner.planning import expand_locally, with_workarounds
 
-        print_text(as_yaml(with_workarounds(*expand_locally(request)[:2])).rstrip("\n"))
+        matrix, settings, _ = expand_locally(request)
+        print_text(as_yaml(with_workarounds(matrix, settings)).rstrip("\n"))
         return ExitCode.OK
     from matrixrun.runner.execution import run_request
 

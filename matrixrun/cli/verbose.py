@@ -1,4 +1,4 @@
-"""`-v`: prints the log records of the runner and the nodes on stderr."""
+"""Prints the log records of the runner and the nodes on stderr, for `-v`."""
 
 import contextlib
 import logging

@@ -86,7 +86,7 @@ class _EmbeddedCluster:
         self._ray_servers = {pid: name for pid, name in names.items() if name in ("gcs_server", "raylet")}
         node, setup = next(iter(setups.items()))
         self._actors = ActorPool(Path(setup.folder or ""))
-        # This Ray has no other tenant. Leases are needed only for real GPUs, which other runs may want.
+        # No other job uses this Ray. Leases are needed only for real GPUs, which other runs may want.
         wait_reason = "another matrixrun on this machine holds them"
         self._leases = (
             Leases(lambda width: _GpuLocks(node.name, uuids, width), wait_reason) if uuids else None

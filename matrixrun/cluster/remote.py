@@ -1,4 +1,4 @@
-"""The cluster at `cluster.address`. Its nodes may join and leave, and it may have other tenants.
+"""The cluster at `cluster.address`. Its nodes may join and leave, and other Ray jobs may use it.
 
 Import this module only after connecting to Ray, because Ray reads its settings on import.
 """
@@ -136,7 +136,7 @@ def _node_name(entry: Mapping[str, Any]) -> str:
 
 
 class _PlacementGroupLease:
-    """A lease request made as a placement group, which the autoscaler and other tenants take into account."""
+    """A lease request made as a placement group, which the autoscaler and other Ray jobs can see."""
 
     def __init__(self, width: int, nodes: Mapping[str, Node]) -> None:
         self._width, self._nodes = width, nodes

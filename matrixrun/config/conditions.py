@@ -12,7 +12,7 @@ from matrixrun.core.when import is_glob, is_kept_as_typed, parse_amount, parse_c
 When = tuple[Mapping[str, Any], ...]
 
 HARDWARE_KEYS = {"gpu.name": TEXT, "gpu.capability": TEXT, "gpu.memory": SIZE}
-_NAME_KEYS = ("suite", "case", *keys.CELL_GROUPS)  # These are matched against a name, such as an option's.
+_NAME_KEYS = ("suite", "case", *keys.CELL_GROUPS)  # Keys whose value is a name, such as an option's.
 _MISSPELT_OPERATOR = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘’][<>!=])")
 
 

@@ -30,7 +30,7 @@ class LoadedConfig:
 
     settings: Settings
     sources: tuple[RawSuite, ...]
-    overrides: tuple[Override, ...]  # Those that change cells, one for each key.
+    overrides: tuple[Override, ...]  # The overrides that change cells, one for each key.
     base: Layer  # The primary config, matrixrun.yaml.
     repository: ConfigRepository
     # The variables that `oc.env` reads in a cell.
@@ -101,7 +101,7 @@ def _require_known_rules(overrides: Sequence[Override], sources: Sequence[RawSui
     """Fail if an override changes a rule that neither a suite nor the command line defines."""
     rule_overrides = [override for override in overrides if override.key.startswith("known_issues")]
     fields = sum(map(read_override, rule_overrides), Layer()).rules
-    known = {draft.name for source in sources for draft in source.raw_rules}
+    known = {raw.name for source in sources for raw in source.raw_rules}
     known |= {assignment.path[1] for assignment in fields if assignment.path[2:] == ("issue",)}
     for assignment in fields:
         if len(assignment.path) > 1 and (name := assignment.path[1]) not in known:

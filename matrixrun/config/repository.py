@@ -95,7 +95,8 @@ class ConfigRepository:
         return sum((self._read_file(path, "") for path in paths if path.is_file()), Layer())
 
     def project_rule_files(self) -> list[Path]:
-        return list(search_path.find_yaml_files(self._folders("known_issues")[:-1]).values())
+        *project_dirs, _packaged_dir = self._folders("known_issues")
+        return list(search_path.find_yaml_files(project_dirs).values())
 
     def _read_file(self, path: Path, group: str) -> Layer:
         return sum((read_fragment(fragment) for fragment in self.fragments(path, group, set())), Layer())

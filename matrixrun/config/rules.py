@@ -61,55 +61,55 @@ def read_raw_rules(entries: Mapping[str, SourceValue]) -> tuple[list[RawRule], l
         if name in FIELDS and not field and not isinstance(node.value, dict):
             hint = "indent the fields under a name"
             node.fail(f"{name!r} is a field of a rule, but the rule has no name", hint)
-        draft = by_name.setdefault(name, RawRule(name, node.where, {}))
+        raw = by_name.setdefault(name, RawRule(name, node.where, {}))
         fields = {field: node} if field else node.entries(f"rule {name}")
         if not fields:
             node.fail(f"rule {name} is empty", "give it an issue and a reason, or remove it")
-        for duplicate in fields.keys() & draft.fields.keys():
-            hint = f"it is also at {draft.fields[duplicate].where}"
+        for duplicate in fields.keys() & raw.fields.keys():
+            hint = f"it is also at {raw.fields[duplicate].where}"
             fields[duplicate].fail(f"{name}.{duplicate} is written twice", hint)
-        by_name[name] = replace(draft, fields={**draft.fields, **fields})
-    drafts, changes = [], []
-    for name, draft in by_name.items():
-        paths = [(("known_issues", name, *key.split(".")), node) for key, node in draft.fields.items()]
+        by_name[name] = replace(raw, fields={**raw.fields, **fields})
+    raw_rules, changes = [], []
+    for name, raw in by_name.items():
+        paths = [(("known_issues", name, *key.split(".")), node) for key, node in raw.fields.items()]
         assignments = [Assignment(".".join(path), path, None, node) for path, node in paths]
-        if "issue" in draft.fields:
-            drafts.append(apply_rule_changes([replace(draft, fields={})], assignments)[0])
+        if "issue" in raw.fields:  # The fields are applied as changes, which nests their dotted keys.
+            raw_rules.append(apply_rule_changes([replace(raw, fields={})], assignments)[0])
         else:
             changes += assignments
-    return drafts, changes
+    return raw_rules, changes
 
 
-def apply_rule_changes(drafts: Iterable[RawRule], changes: Iterable[Assignment]) -> list[RawRule]:
+def apply_rule_changes(raw_rules: Iterable[RawRule], changes: Iterable[Assignment]) -> list[RawRule]:
     """Apply changes to the fields of rules. A change to an unknown name starts a new rule."""
-    found = {draft.name: draft for draft in drafts}
+    found = {raw.name: raw for raw in raw_rules}
     for change in changes:
         if len(change.path) < 3:
             hint = "write known_issues.NAME.enabled=false"
             change.node.fail(f"{change.key} needs a rule and a field", hint)
         _, name, field, *inner = change.path
-        draft = found.get(name) or RawRule(name, change.node.where, {})
+        raw = found.get(name) or RawRule(name, change.node.where, {})
         node = change.node
         if inner:  # A change such as `when.parallel.tp` sets that key in each of the field's mappings.
-            before = draft.fields.get(field, SourceValue(None, node.where))
-            items = [
-                SourceValue({**dict(dotted_items(item.entries(field))), ".".join(inner): node}, item.where)
-                for item in before.items() or [before]
-            ]
+            before = raw.fields.get(field, SourceValue(None, node.where))
+            items = []
+            for mapping in before.items() or [before]:
+                entries = dict(dotted_items(mapping.entries(field)))
+                items.append(SourceValue({**entries, ".".join(inner): node}, mapping.where))
             node = SourceValue(items, before.where) if isinstance(before.value, list) else items[0]
-        found[name] = replace(draft, fields={**draft.fields, field: node})
+        found[name] = replace(raw, fields={**raw.fields, field: node})
     return list(found.values())
 
 
-def read_rule(draft: RawRule, is_axis: Callable[[str], bool]) -> ParsedRule:
+def read_rule(raw: RawRule, is_axis: Callable[[str], bool]) -> ParsedRule:
     """Validate a rule's fields. `is_axis` recognises the paired axes that `when` may name."""
-    what = f"rule {draft.name}"
-    check_fields(draft.fields, list(FIELDS), what)
-    fields = {name: node for name, node in draft.fields.items() if node.value is not None}
+    what = f"rule {raw.name}"
+    check_fields(raw.fields, list(FIELDS), what)
+    fields = {name: node for name, node in raw.fields.items() if node.value is not None}
     for name in ("issue", "reason"):
         if name not in fields or not TEXT.read(fields[name], name).strip():
             hint = _ISSUE_HINT if name == "issue" else "say in a sentence what goes wrong"
-            raise ConfigError(draft.where, f"{what} has no {name}", hint)
+            raise ConfigError(raw.where, f"{what} has no {name}", hint)
     layer = read_layer(fields["set"].entries("set")) if "set" in fields else Layer()
     readers: dict[str, Callable[[SourceValue, str], Any]] = {
         "issue": lambda node, name: TEXT.read(node, name).strip(),
@@ -125,18 +125,19 @@ def read_rule(draft: RawRule, is_axis: Callable[[str], bool]) -> ParsedRule:
         "enabled": BOOLEAN.read,
     }
     values = {name: readers[name](node, name) for name, node in fields.items()}
-    rule = Rule(name=draft.name, origin=draft.where, link=_issue_link(fields["issue"]), **values)
-    _check_workaround(rule, draft, layer)
+    rule = Rule(name=raw.name, origin=raw.where, link=_issue_link(fields["issue"]), **values)
+    _check_workaround(rule, raw, layer)
     return ParsedRule(rule, layer)
 
 
-def _check_workaround(rule: Rule, draft: RawRule, layer: Layer) -> None:
+def _check_workaround(rule: Rule, raw: RawRule, layer: Layer) -> None:
     if rule.action == "workaround" and not rule.set:
-        raise ConfigError(draft.where, f"workaround {rule.name} has no `set`", "say which keys it changes")
-    if rule.set and "action" not in draft.fields:
-        draft.fields["set"].fail("`set` is for workarounds", "add `action: workaround`")
+        raise ConfigError(raw.where, f"workaround {rule.name} has no `set`", "say which keys it changes")
+    if rule.set and "action" not in raw.fields:
+        raw.fields["set"].fail("`set` is for workarounds", "add `action: workaround`")
     for assignment in layer.require_cell_keys("in a workaround"):
-        if assignment not in layer.values or assignment.value is UNSET or "." in assignment.path[-1]:
+        sets_value = assignment in layer.values and assignment.value is not UNSET
+        if not sets_value or "." in assignment.path[-1]:  # `Rule.set` cannot name a key that contains a dot.
             hint = "give values to the cell's own keys"
             assignment.node.fail(f"a workaround cannot change {assignment.key} this way", hint)
 

@@ -48,7 +48,7 @@ class RawSuite:
     block: Block = field(default_factory=Block)
     cases: dict[str, Block] = field(default_factory=dict)
     paired: dict[str, set[str]] = field(default_factory=dict)  # The values of `case` and of each paired axis.
-    raw_rules: list[RawRule] = field(default_factory=list)  # Its rules, in order of precedence.
+    raw_rules: list[RawRule] = field(default_factory=list)  # In order of precedence.
 
 
 def read_suite(name: str, path: Path | None, repository: ConfigRepository) -> RawSuite:
@@ -129,10 +129,10 @@ def _read_rows(node: SourceValue) -> tuple[SourceValue, ...]:
     return () if node.value == {} else tuple(item for item in node.items() if item.value is not None)
 
 
-def _require_unique_names(drafts: Iterable[RawRule]) -> list[RawRule]:
+def _require_unique_names(raw_rules: Iterable[RawRule]) -> list[RawRule]:
     found: dict[str, RawRule] = {}
-    for draft in drafts:
-        if (first := found.setdefault(draft.name, draft)) is not draft:
+    for raw in raw_rules:
+        if (first := found.setdefault(raw.name, raw)) is not raw:
             hint = "rename one; to change a rule, give only the fields that differ and no `issue`"
-            raise ConfigError(draft.where, f"rule {draft.name} is also defined at {first.where}", hint)
+            raise ConfigError(raw.where, f"rule {raw.name} is also defined at {first.where}", hint)
     return list(found.values())

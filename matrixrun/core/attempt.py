@@ -71,7 +71,7 @@ class Attempt:
 
 
 def fast_paths_dropped(before: Attempt, *, warm: bool, seeded: bool) -> str:
-    """Describe how a later attempt starts without this one's fast paths. Empty if it drops none."""
+    """Describe the fast paths that `before` used and a later attempt turns off. Return "" if none."""
     cold = ["cold"] if before.warm and not warm else []
     empty = ["with an empty compile cache"] if before.seeded and not seeded else []
     return " and ".join(cold + empty)

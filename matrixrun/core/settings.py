@@ -62,7 +62,7 @@ class Settings:
     leaks: Literal["report", "fail"] = _setting(
         "report", "`report` what a cell leaves behind, or `fail` the cell."
     )
-    # This is no longer a key of the run. It applies to stored cells whose config lacks the key.
+    # The field is no longer a key of the run. It applies to stored cells whose config lacks the key.
     compile_cache: Literal["private", "shared"] = "private"
     compile_cache_size: FileBytes = _setting(
         10 * 2**30,

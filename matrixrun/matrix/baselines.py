@@ -58,13 +58,13 @@ class _BaselineFinder:
         differing = {name: value for name, value in compare.items() if _differs(cell, name, value)}
         if not differing:
             return None
-        movable = {name: differing[name] for name in differing if name in cell.axes or self._axes_of(name)}
+        movable = {name: differing[name] for name in differing if name in cell.axes or self._find_axes(name)}
         if not movable:
             return self._in_other_case(cell, compare, set(compare))
         expected_id = format_id({**cell.axes, **movable})
         if expected_id in self._cells:
             return expected_id
-        free = set(compare).union(*(self._axes_of(name) for name in movable if name not in cell.axes))
+        free = set(compare).union(*(self._find_axes(name) for name in movable if name not in cell.axes))
         wanted = {name: value for name, value in compare.items() if name in movable or name not in differing}
         names = tuple(sorted(cell.axes.keys() - free))
         if same := self._candidates_for(wanted, free).get(names, {}).get(_values(cell, names)):
@@ -72,7 +72,7 @@ class _BaselineFinder:
         case_may_differ = "case" in movable or movable.keys().isdisjoint(cell.axes)
         if case_may_differ and (found := self._in_other_case(cell, compare, free)):
             return found
-        is_on_an_axis = any(name in cell.axes or self._axes_of(name) & cell.axes.keys() for name in movable)
+        is_on_an_axis = any(name in cell.axes or self._find_axes(name) & cell.axes.keys() for name in movable)
         return expected_id if is_on_an_axis else None
 
     def _in_other_case(self, cell: Cell, compare: Mapping[str, Any], free: set[str]) -> str | None:
@@ -102,7 +102,7 @@ class _BaselineFinder:
                     found.setdefault(names, {}).setdefault(_values(cell, names), []).append(cell)
         return self._candidates[cache_key]
 
-    def _axes_of(self, key: str) -> set[str]:
+    def _find_axes(self, key: str) -> set[str]:
         """Return the axes that change a key: directly, or through a group, a pairing, `adjust` or `${}`."""
         if key not in self._axes_by_key:
             cells = list(self._cells.values())

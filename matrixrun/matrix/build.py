@@ -18,7 +18,7 @@ from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
 from matrixrun.matrix.grid import AxisValue, Grid, Product, point_id
-from matrixrun.matrix.pytest_collection import AXIS, Collection
+from matrixrun.matrix.pytest_collection import AXIS, PytestCollector
 from matrixrun.matrix.suite_rules import SuiteRules
 
 _EMPTY: Mapping[str, Any] = {}  # Shared by all cells that have no patches or adjustments.
@@ -93,7 +93,7 @@ class CellBuilder:
         self.base_configs: dict[tuple[Any, ...], _BaseConfig] = {}  # By the choice of groups.
         self._loaded = loaded
         self._rules = rules
-        self._collection = Collection(loaded.repository.cwd)
+        self._collector = PytestCollector(loaded.repository.cwd)
         self._choices = {**loaded.base.choices, **grid.set.choices}
         self._defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
@@ -107,7 +107,8 @@ class CellBuilder:
         if driver_traits(config.resolver.get("driver")).collects_tests and config.resolver.get(AXIS) is None:
             if exclude and matches(exclude, config.value_before_collection):
                 return []
-            tests = self._collection.steps(config.resolve(), self.find_origin(point, product, "pytest.tests"))
+            origin = self.find_origin(point, product, "pytest.tests")
+            tests = self._collector.axis_values(config.resolve(), origin)
             return [cell for test in tests for cell in self.build((*point, test), product)]
         if exclude and matches(exclude, config.value):
             return []

@@ -38,11 +38,11 @@ def cover(matrix: Matrix, strength: int) -> Matrix:
     chosen = [cell for cells in groups.values() for cell in _choose_cells(cells, strength, setting)]
     kept, total = with_baselines(chosen, matrix), len(matrix.cells)
     unit = {1: "value of each axis", 2: "pair of values"}.get(strength, f"combination of {strength} values")
-    remark = (
+    notice = (
         f"{setting} keeps {len(kept):,} of {total:,} cells and leaves out {total - len(kept):,}."
         f" Every {unit} is still in some cell."
     )
-    return matrix.subset(kept, remark)
+    return matrix.subset(kept, notice)
 
 
 def _choose_cells(cells: list[Cell], strength: int, where: str) -> list[Cell]:

@@ -30,16 +30,16 @@ class Matrix:
 
     suites: tuple[Suite, ...]
     cells: tuple[Cell, ...]
-    remarks: tuple[str, ...] = ()  # Sentences for the user about the cells that were left out.
+    notices: tuple[str, ...] = ()  # Sentences for the user about the cells that were left out.
     left_out: int = 0  # The number of cells that filters, coverage or sharding removed.
-    unread: Mapping[str, str] = field(default_factory=dict)  # Why a model's config was not read, by its id.
+    read_errors: Mapping[str, str] = field(default_factory=dict)  # Why a model's config was not read.
     cwd: Path = field(default_factory=Path)  # The folder that the cells run in.
 
-    def subset(self, keys: Container[str], *remarks: str) -> "Matrix":
+    def subset(self, keys: Container[str], *notices: str) -> "Matrix":
         """Return a matrix of only the cells with these keys."""
         cells = tuple(cell for cell in self.cells if cell.key in keys)
         left_out = self.left_out + len(self.cells) - len(cells)
-        return replace(self, cells=cells, remarks=(*self.remarks, *remarks), left_out=left_out)
+        return replace(self, cells=cells, notices=(*self.notices, *notices), left_out=left_out)
 
 
 def expand(loaded: LoadedConfig, device: Device) -> Matrix:

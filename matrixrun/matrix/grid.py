@@ -145,7 +145,7 @@ def _apply_overrides(
             nested = [] if name in keys.GROUPS else [key for key in axes if key.startswith(f"{name}.")]
             axes = {key: axis for key, axis in axes.items() if key not in (name, *nested)}
             fixed += read_override(override) if is_key(name) else Layer()
-        elif not is_key(name):  # It selects values of a paired axis, which this case may not have.
+        elif not is_key(name):  # The name is a paired axis, which this case may not have.
             if name in axes:
                 labels = [_read_label(name, node, suite.paired[name]) for node in override.values]
                 options = tuple(option for option in axes[name].options if option.label in labels)

@@ -51,8 +51,8 @@ def with_model_sizes(matrix: Matrix, cwd: Path, *, for_run: bool) -> Matrix:
     files = read_models(sources, cwd, may_ask_hub)
     models = {key: _complete_model(config, files) for key, config in configs.items()}
     cells = [_with_sizes(cell, keys, models) for cell, keys in zip(matrix.cells, keys_by_cell, strict=True)]
-    unread = {source.name: model.problem for source, model in files.items() if model.problem}
-    return replace(matrix, cells=tuple(cells), unread=unread)
+    read_errors = {source.name: model.problem for source, model in files.items() if model.problem}
+    return replace(matrix, cells=tuple(cells), read_errors=read_errors)
 
 
 def _config_variants(cell: Cell) -> list[CellConfig]:

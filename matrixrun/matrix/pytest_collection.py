@@ -20,19 +20,20 @@ AXIS = "pytest.test"
 _COLLECT_SCRIPT = (
     "import sys; from matrixrun.cell.drivers.pytest.driver import collect; sys.exit(collect(*sys.argv[1:]))"
 )
-# With these, pytest has found tests, or has only failed to read some files.
-_USABLE_EXIT_CODES = (0, 1, 2, 5)
+_OK, _TESTS_FAILED, _INTERRUPTED, _NO_TESTS = 0, 1, 2, 5
+# After these exit codes pytest's list of tests is usable, even if some files failed to import.
+_USABLE_EXIT_CODES = (_OK, _TESTS_FAILED, _INTERRUPTED, _NO_TESTS)
 _LOG_TAIL_LINES = 15
 
 
-class Collection:
+class PytestCollector:
     """Caches collected tests by the keys that can affect them, so that pytest runs once for many cells."""
 
     def __init__(self, cwd: Path) -> None:
         self._cwd = cwd
         self._tests: dict[str, list[str]] = {}
 
-    def steps(self, config: Config, where: str) -> list[AxisValue]:
+    def axis_values(self, config: Config, where: str) -> list[AxisValue]:
         """Return the values of the axis for a cell. `where` is the config's location, for errors."""
         view = CellConfig(config)
         pytest, environment = view.pytest, view.environment
@@ -49,15 +50,14 @@ class Collection:
         with tempfile.TemporaryDirectory(prefix="matrixrun-") as work:
             listing, log = Path(work, "tests.json"), Path(work, "log")
             status = self._run_pytest(config, [str(listing), *arguments], log, where)
-            found = json.loads(listing.read_text()) if listing.exists() else {"tests": [], "unread": []}
+            found = json.loads(listing.read_text()) if listing.exists() else {"tests": [], "uncollected": []}
             log_tail = log.read_text(errors="replace").strip().splitlines()[-_LOG_TAIL_LINES:]
-        names = list(dict.fromkeys([*found["tests"], *found["unread"]]))
+        names = list(dict.fromkeys([*found["tests"], *found["uncollected"]]))
         if status in _USABLE_EXIT_CODES and names:
             return names
-        problem = "finds no tests" if status in (0, 5) else f"cannot list the tests (status {status})"
-        raise ConfigError(
-            where, f"`{' '.join(['pytest', *arguments])}` {problem}", "\n  ".join(log_tail) or None
-        )
+        is_empty, command = status in (_OK, _NO_TESTS), " ".join(["pytest", *arguments])
+        problem = "finds no tests" if is_empty else f"cannot list the tests (status {status})"
+        raise ConfigError(where, f"`{command}` {problem}", "\n  ".join(log_tail) or None)
 
     def _run_pytest(self, config: CellConfig, arguments: list[str], log: Path, where: str) -> int:
         """Run the collection with a cell's variables, since importing a test file may start Ray."""
@@ -66,16 +66,16 @@ class Collection:
         from matrixrun.node.messages import NodeSetup
 
         environment, timeout = config.environment, config.timeout.total or None
-        configured = environment.python and os.path.expanduser(environment.python)  # noqa: PTH111
-        python = (
-            configured and shutil.which(self._cwd / configured if "/" in configured else configured)
-        ) or sys.executable
+        python = sys.executable
+        if environment.python:
+            name = os.path.expanduser(environment.python)  # noqa: PTH111
+            python = str(shutil.which(self._cwd / name if "/" in name else name) or python)
         work, cwd = str(log.parent), str(self._cwd)
         setup = NodeSetup(work=work, cwd=cwd, environ=os.environ, causes={}, log_cap=0)
         env_vars.install_site(work)
         paths = [str(self._cwd / Path(path).expanduser()) for path in environment.paths or ()]
         env = {
-            **env_vars.base_variables(setup, str(python)),
+            **env_vars.base_variables(setup, python),
             **config.env,
             "PYTHONPATH": env_vars.python_path(setup, paths, config.env),
         }

@@ -30,7 +30,7 @@ def total_seconds(record: CellRecord) -> float:
 
 def format_location(node: str, gpus: Iterable[str]) -> str:
     ids = ",".join(gpus)
-    return " ".join(filter(None, (node, ids and f"GPU {ids}")))
+    return f"{node} GPU {ids}".lstrip() if ids else node
 
 
 def verdict_details(judgement: Judgement, folder: Path) -> list[Detail]:

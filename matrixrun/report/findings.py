@@ -26,7 +26,7 @@ class CellGroup:
     label: str  # A verdict, or "leak".
     text: str
     records: tuple[CellRecord, ...]
-    judgement: Judgement  # That of the first cell.
+    judgement: Judgement  # The first cell's judgement.
     explanation: str = ""  # Which axes separate these cells from those that passed.
     draft: str | None = None  # The YAML of a rule that would match these cells.
 
@@ -57,7 +57,7 @@ class Findings:
     outcome: str
     counts: dict[Verdict, int]  # Only the verdicts that occur, the worst first.
     failures: list[CellGroup]
-    remarks: list[CellGroup]  # Flaky cells, skipped cells and leaks.
+    other_groups: list[CellGroup]  # Flaky cells, skipped cells and leaks.
     warnings: list[str]
     rules: list[RuleUsage]
 
@@ -75,7 +75,7 @@ def collect_findings(run: Run, judged: JudgedCells) -> Findings:
         outcome=outcome,
         counts={verdict: counts[verdict] for verdict in VERDICT_ORDER if counts[verdict]},
         failures=failures,
-        remarks=_remarks(judged),
+        other_groups=_other_groups(judged),
         warnings=[
             *slowdown_warnings(run),
             *dict.fromkeys(notice.text for notice in run.notices if notice.warning),
@@ -116,7 +116,7 @@ def _failures(run: Run, judged: JudgedCells) -> list[CellGroup]:
     return groups + _group(without_cause)
 
 
-def _remarks(judged: JudgedCells) -> list[CellGroup]:
+def _other_groups(judged: JudgedCells) -> list[CellGroup]:
     members = []
     for record, judgement in judged:
         cause, reason = judgement.cause, judgement.reason
@@ -132,7 +132,7 @@ def _remarks(judged: JudgedCells) -> list[CellGroup]:
 
 
 def _group(members: Iterable[_GroupMember]) -> list[CellGroup]:
-    """CellGroup the members, the largest group first. A group shows the text of its first member."""
+    """Group the members, the largest group first. A group shows the text of its first member."""
     by_key: dict[tuple[str, str], list[_GroupMember]] = {}
     for member in members:
         by_key.setdefault((member.label, member.key), []).append(member)

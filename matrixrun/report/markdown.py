@@ -21,7 +21,7 @@ from matrixrun.results.run import CellRecord, Run
 FILE = "summary.md"
 MAX_BYTES = 60_000  # A comment on GitHub takes 65,536 characters.
 STEP_SUMMARY_BYTES = 2**20  # GitHub drops the whole of a step's summary if it is larger.
-_MAX_FAILURES, _MAX_REMARKS, _MAX_CELLS = 20, 30, 10
+_MAX_FAILURES, _MAX_NOTICES, _MAX_CELLS = 20, 30, 10
 _MAX_CODE_BLOCK = 4000
 _OUTCOME_ICONS = {"Passed": "✅", "Nothing ran": "⚠️"}
 
@@ -29,10 +29,10 @@ _OUTCOME_ICONS = {"Passed": "✅", "Nothing ran": "⚠️"}
 def render_summary(run: Run, findings: Findings) -> bytes:
     text = _headline(run, findings)
     failures = [_failure_block(run, group) for group in findings.failures[:_MAX_FAILURES]]
-    remarks = list(_remark_lines(run, findings))
+    notices = list(_notice_lines(run, findings))
     sections = (
         ("Failures, by cause", failures, len(findings.failures)),
-        ("Worth knowing", remarks[:_MAX_REMARKS], len(remarks)),
+        ("Worth knowing", notices[:_MAX_NOTICES], len(notices)),
     )
     for title, blocks, total in sections:
         text += f"\n### {title}\n\n" if blocks else ""
@@ -72,7 +72,7 @@ def _blocks_that_fit(blocks: Iterable[str], budget: int) -> Iterator[str]:
 def _headline(run: Run, findings: Findings) -> str:
     suites = _code_span(", ".join(suite.name for suite in run.started.suites))
     tally = ", ".join(f"{count:,} {verdict}" for verdict, count in findings.counts.items()) or "no cells"
-    elapsed = f" in {format_duration(run.ended.time - run.began)}" if run.ended else ""
+    elapsed = f" in {format_duration(run.ended.time - run.last_start)}" if run.ended else ""
     shard = f", shard {_code_span(run.started.settings.shard)}" if run.started.settings.shard else ""
     icon = _OUTCOME_ICONS.get(findings.outcome, "❌")
     text = f"## {icon} {findings.outcome}: {suites}{shard}\n\n{tally}{elapsed}.\n"
@@ -100,10 +100,10 @@ def _failure_block(run: Run, group: CellGroup) -> str:
     return "\n".join(lines) + "\n\n"
 
 
-def _remark_lines(run: Run, findings: Findings) -> Iterator[str]:
+def _notice_lines(run: Run, findings: Findings) -> Iterator[str]:
     for warning in findings.warnings:
         yield f"- **warning:** {_code_span(warning)}\n"
-    for group in findings.remarks:
+    for group in findings.other_groups:
         more = f" and {len(group.records) - 3:,} more" if len(group.records) > 3 else ""
         cells = ", ".join(_cell_label(run, record) for record in group.records[:3])
         yield f"- **{group.label}:** {_code_span(group.text)} in {cells}{more}\n"

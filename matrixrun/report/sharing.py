@@ -16,14 +16,14 @@ from matrixrun.scheduler.schedule import Schedule
 from matrixrun.scheduler.sharing import KEY, VALUE, Saving, estimate_saving, takes_whole_gpus
 
 
-def saving_of_plan(
+def estimate_plan_saving(
     cells: Sequence[Cell], schedule: Schedule, nodes: Sequence[Node], cluster: ClusterSettings
 ) -> Saving | None:
     jobs = [(job, CellConfig(cell.config)) for cell in cells if (job := schedule.jobs.get(cell.key))]
     return estimate_saving(jobs, nodes, cluster, schedule.makespan)
 
 
-def saving_of_run(run: Run) -> Saving | None:
+def estimate_run_saving(run: Run) -> Saving | None:
     """Estimate the saving from the cells' measured durations."""
     if not any(takes_whole_gpus(CellConfig(record.cell.config)) for record in run.records.values()):
         return None

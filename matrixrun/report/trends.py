@@ -78,7 +78,7 @@ def _failure_lines(run: Run, failures: Sequence[PersistentFailure]) -> Iterator[
 
 
 def _draft_group_rule(run: Run, group: Sequence[PersistentFailure]) -> str | None:
-    """Draft a rule for only these cells. A few are named by all axes, so that no new cell will match."""
+    """Draft a rule for only these cells. A small group is listed by all its axes, so no new cell matches."""
     first = group[0]
     if not first.cause or first.cause.type == LEAK or first.cell.outcomes[-1].verdict == "error":
         return None

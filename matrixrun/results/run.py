@@ -53,7 +53,7 @@ class Run:
 
     def __init__(self, started: events.RunStarted) -> None:
         self.started = started
-        self.began = started.time  # When the run started or was last resumed.
+        self.last_start = started.time  # When the run started or was last resumed.
         self.ended: events.RunEnded | None = None
         self.records: dict[str, CellRecord] = {}  # By `Cell.key`.
         self.notices: list[events.Noticed] = []
@@ -65,7 +65,7 @@ class Run:
             case events.CellPlanned():
                 self.records[event.cell.key] = CellRecord(event.cell, event.slot)
             case events.RunResumed():
-                self.began, self.ended = event.time, None
+                self.last_start, self.ended = event.time, None
                 for record in self.records.values():
                     record.running = None
             case events.Noticed():

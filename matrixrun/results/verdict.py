@@ -137,7 +137,7 @@ def _judge_pass(counted: list[Attempt], statuses: list[RuleStatus]) -> Judgement
 
 
 def _judge_failure(attempt: Attempt, statuses: list[RuleStatus], prefix: str) -> Judgement:
-    """Judge the last attempt of a failed round. `prefix` counts the rounds."""
+    """Judge the last attempt of a failed round. `prefix` is text that gives the count of rounds."""
     cause = attempt.cause
     assert cause is not None, "every failure is given a cause"
     workarounds = _applied_workarounds(attempt, statuses)

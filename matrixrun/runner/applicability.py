@@ -56,7 +56,7 @@ def without_baseline(cells: Sequence[Cell]) -> list[Cell]:
     return [cell for cell in cells if cell.baseline and cell.baseline not in keys]
 
 
-def comparison_remarks(cells: Sequence[Cell]) -> Iterator[str]:
+def comparison_notices(cells: Sequence[Cell]) -> Iterator[str]:
     """Describe the cells that `compare` cannot judge in this run."""
     if missing := without_baseline(cells):
         yield (

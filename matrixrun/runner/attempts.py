@@ -32,7 +32,7 @@ class RunningAttempt:
     facts: Facts
     workarounds: tuple[str, ...] = ()
     shared_gpu: bool = False
-    masker: Masker = NO_SECRETS  # It has the secrets that the node masks in the stored answers.
+    masker: Masker = NO_SECRETS  # For the secrets that the node masks in the stored answers.
 
 
 def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:

@@ -19,7 +19,7 @@ class ClusterState:
         self.nodes: dict[str, Node] = {}
         self._gpus: dict[str, dict[str, Gpu]] = {}
         self._quarantined_gpus: dict[str, dict[str, str]] = {}  # The reasons, by node and GPU.
-        self._lost_gpus: dict[str, set[str]] = {}  # These are quarantined too, but fit no budget.
+        self._lost_gpus: dict[str, set[str]] = {}  # Lost GPUs are quarantined too, but fit no budget.
         self._leased: dict[str, Node] = {}
 
     def add_node(self, node: Node) -> None:

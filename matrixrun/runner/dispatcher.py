@@ -121,7 +121,7 @@ class Dispatcher:
         for result in self._deadlines.overdue(now):
             self._on_result(result)
         self._record_ended(now)
-        if settings.budget and now - self._run.began > settings.budget:
+        if settings.budget and now - self._run.last_start > settings.budget:
             self.request_stop("budget")
         # At `max_failures`, start no new cells. Let running ones finish: their results are still useful.
         if not self.stop and settings.max_failures and self._lifecycle.red >= settings.max_failures:
@@ -200,7 +200,7 @@ class Dispatcher:
 
     def _start_prefetch(self, node: str, task: PrefetchTask) -> TaskRequest:
         task_id = next(self._task_ids)
-        prefix = f"preparations/{task.tag}-{int(self._run.began)}-{task_id}"
+        prefix = f"preparations/{task.tag}-{int(self._run.last_start)}-{task_id}"
         request = TaskRequest(id=task_id, task=task.kind, config=task.config.raw, path_prefix=prefix)
         logger.info("%s on %s (%s)", task, node, task.tag)
         # Two tasks may fetch different files of one model, and one notice is enough for both.

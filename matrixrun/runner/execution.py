@@ -65,14 +65,14 @@ def run_plan(
         )
         slots = plan.schedule.slots
         planned = (events.CellPlanned(cell=cell, slot=slots.get(cell.key)) for cell in plan.cells)
-        remarks = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.remarks)
+        notices = (events.Noticed(time=started.time, text=text, warning=False) for text in plan.notices)
         warnings = (
             events.Noticed(time=started.time, text=text) for text in (*session.warnings, *plan.warnings)
         )
         secrets = Secrets(arguments, plan.cells, session.environ)
         run = Run(secrets.mask_start(started))
         return execute_plan(
-            run, secrets, [started, *planned, *remarks, *warnings], plan, session, folder, stream
+            run, secrets, [started, *planned, *notices, *warnings], plan, session, folder, stream
         )
 
 
@@ -85,7 +85,7 @@ def execute_plan(
     folder: Path,
     stream: TextIO,
 ) -> FinishedRun:
-    """Emit the opening events and run the plan's jobs. However the run ends, its reports are written."""
+    """Emit the opening events and run the plan's jobs. The reports are written even if the run fails."""
     cells = {cell.key: cell for cell in plan.cells}
     with (
         masked_logs(secrets.mask),

@@ -134,7 +134,7 @@ def _merged_end(shards: list[_Shard]) -> Iterator[events.RunEnded]:
     """Yield the last event, or nothing if a shard was killed, since the merged run is then incomplete too."""
     count = shards[0].position[1]
     ends = [shard.run.ended for shard in shards if shard.run.ended]
-    time = max((end.time for end in ends), default=max(shard.run.began for shard in shards))
+    time = max((end.time for end in ends), default=max(shard.run.last_start for shard in shards))
     if missing := sorted(set(range(1, count + 1)) - {shard.position[0] for shard in shards}):
         detail = ", ".join(f"{number}/{count}" for number in missing)
         yield events.RunEnded(time=time, stop="shard_missing", detail=detail)

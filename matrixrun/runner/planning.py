@@ -47,7 +47,7 @@ class RunPlan:
     nodes: tuple[Node, ...]
     skips: Mapping[str, CellSkipped]
     notes: Mapping[str, Sequence[str]]  # By cell key: the rules that do not apply, or may not.
-    remarks: tuple[str, ...]  # Sentences about the cells that were left out.
+    notices: tuple[str, ...]  # Sentences about the cells that were left out.
     left_out: int
     schedule: Schedule
     unknowns: tuple[str, ...] = ()  # What is not known about the models.
@@ -92,7 +92,7 @@ def make_plan(
     today = date_from_timestamp(time.time())
     estimator = Estimator(history or History(), nodes, settings.repeat, environ)
     known_facts = facts_before_run(settings, matrix.cwd, environ)
-    skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.unread, nodes)
+    skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.read_errors, nodes)
     for cell in matrix.cells:
         key, config = cell.key, CellConfig(cell.config)
         if cell.rules:
@@ -116,8 +116,8 @@ def make_plan(
         nodes=nodes,
         skips=skips,
         notes=notes,
-        remarks=(*matrix.remarks, *_coverage_gaps(settings, skips)),
-        unknowns=tuple(unknowns.remarks()),
+        notices=(*matrix.notices, *_coverage_gaps(settings, skips)),
+        unknowns=tuple(unknowns.notices()),
         warnings=tuple(unknowns.warnings()),
         left_out=matrix.left_out,
         schedule=schedule(jobs, nodes, settings.cluster),
@@ -125,7 +125,7 @@ def make_plan(
 
 
 def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
-    """Return the matrix with the active workarounds applied to status config."""
+    """Return the matrix with the active workarounds applied to each cell's config."""
     today, known_facts = date_from_timestamp(time.time()), facts_before_run(settings, matrix.cwd)
     applied = (
         active_workarounds(cell, rule_statuses(cell, known_facts(cell), today)) for cell in matrix.cells

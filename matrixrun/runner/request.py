@@ -11,7 +11,7 @@ from matrixrun.config.search_path import conf_dirs
 from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
 from matrixrun.matrix.filters import select
-from matrixrun.runner.applicability import comparison_remarks, require_applicable
+from matrixrun.runner.applicability import comparison_notices, require_applicable
 from matrixrun.runner.validation import CellValidator
 from matrixrun.storage.history.records import History
 from matrixrun.storage.history.store import history_path, load_history
@@ -59,4 +59,4 @@ class RunRequest:
         for cell in matrix.cells:
             validator.validate_cell(cell)
         require_applicable(self.loaded, device, whole.cells)
-        return replace(matrix, remarks=(*matrix.remarks, *comparison_remarks(matrix.cells)))
+        return replace(matrix, notices=(*matrix.notices, *comparison_notices(matrix.cells)))

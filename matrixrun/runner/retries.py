@@ -33,7 +33,7 @@ class RetryDecision:
 
 @dataclass(frozen=True)
 class StartOptions:
-    """The fast paths that an attempt must do without, to find out whether they caused a failure."""
+    """The fast paths to turn off for an attempt, to find out whether they caused a failure."""
 
     empty_cache: bool = False
     cold: bool = False
@@ -42,7 +42,7 @@ class StartOptions:
 def next_start(attempts: Sequence[Attempt], config: CellConfig) -> StartOptions:
     """Return how to start the attempt that follows these, which are those of one round.
 
-    The compile cache is ruled out first and the warm start next, so that a pass says which was at fault.
+    The compile cache is ruled out first and the warm start next, so that a pass shows which was at fault.
     The last attempt that is allowed rules out both.
     """
     counted = [attempt for attempt in attempts if attempt.counts]

@@ -8,7 +8,7 @@ from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.job import QueuedJob, to_microcores
 
-UNLIMITED = 1 << 80  # The size of a logical GPU, and the bytes that a job books when it takes a GPU whole.
+UNLIMITED = 1 << 80  # The size of a logical GPU, and the bytes allocated to a job that takes a GPU whole.
 UNAVAILABLE = -1  # The free bytes of a GPU that cannot take a job, even one that needs 0 bytes.
 _VLLM_MEMORY_UTILIZATION = 0.92  # vLLM's default `gpu_memory_utilization`.
 _MAX_CONTEXT_BYTES = 3 * 2**30 // 4
@@ -74,7 +74,7 @@ class NodeAllocations:
         self._cards: list[int] = []
         self._foreign: dict[str, int] = {}  # The bytes that other processes use, by GPU id.
         self._job_counts: list[int] = []
-        self._booked_bytes: list[int] = []
+        self._allocated_bytes: list[int] = []
         self.set_node(node)
 
     def set_node(self, node: Node) -> None:
@@ -85,7 +85,7 @@ class NodeAllocations:
         new = [gpu for gpu in cards if gpu not in known]
         self.ids += new
         self._job_counts += [0] * len(new)
-        self._booked_bytes += [0] * len(new)
+        self._allocated_bytes += [0] * len(new)
         self._cards = [cards.get(gpu, UNAVAILABLE) for gpu in self.ids]
         foreign = [self._foreign.get(gpu, 0) for gpu in self.ids]
         sizes = list(zip(self._cards, foreign, strict=True))
@@ -123,7 +123,7 @@ class NodeAllocations:
         fitting.sort()
         return fitting
 
-    def book(self, queued: QueuedJob, gpus: list[int]) -> None:
+    def allocate(self, queued: QueuedJob, gpus: list[int]) -> None:
         self.held[queued] = gpus
         self.free.cores -= queued.cores
         self.free.memory -= queued.memory
@@ -135,10 +135,10 @@ class NodeAllocations:
         self._update_gpus(self.held.pop(queued), -1, -queued.gpu_bytes if queued.shares else -UNLIMITED)
 
     def copy(self) -> "NodeAllocations":
-        """Return a copy on which bookings can be tried."""
+        """Return a copy on which allocations can be tried."""
         other = copy.copy(self)
         other.held = dict(self.held)
-        other._job_counts, other._booked_bytes = list(self._job_counts), list(self._booked_bytes)
+        other._job_counts, other._allocated_bytes = list(self._job_counts), list(self._allocated_bytes)
         other.free = replace(self.free, whole=list(self.free.whole), shared=list(self.free.shared))
         return other
 
@@ -153,16 +153,12 @@ class NodeAllocations:
         return card - foreign - _context_bytes(card), together - foreign
 
     def _update_gpus(self, gpus: Iterable[int], more_jobs: int, more_bytes: int) -> None:
-        """Add to the job count and the booked bytes of these GPUs, and update their free bytes."""
-        job_counts, booked, whole, shared = (
-            self._job_counts,
-            self._booked_bytes,
-            self.free.whole,
-            self.free.shared,
-        )
+        """Add to the job count and the allocated bytes of these GPUs, and update their free bytes."""
+        job_counts, allocated = self._job_counts, self._allocated_bytes
+        whole, shared = self.free.whole, self.free.shared
         for gpu in gpus:
             job_counts[gpu] = count = job_counts[gpu] + more_jobs
-            booked[gpu] = taken = booked[gpu] + more_bytes
+            allocated[gpu] = taken = allocated[gpu] + more_bytes
             if count:
                 whole[gpu] = UNAVAILABLE
                 can_share = taken < UNLIMITED and count < self._cluster.max_per_gpu

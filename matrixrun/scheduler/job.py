@@ -28,7 +28,7 @@ class Placement(NamedTuple):
 
 
 class QueuedJob:
-    """A job inside the packer. Its amounts are integers, so booking and releasing it never drifts."""
+    """A job inside the packer. Its amounts are integers, so allocating and releasing it never drifts."""
 
     __slots__ = (
         "cores",

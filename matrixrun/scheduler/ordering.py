@@ -65,7 +65,7 @@ class OrderBuilder:
         return self.build(_DENSE if self._bound > _LONG_RUN * max(self._estimates, default=0) else _ROBUST)
 
     def build(self, weights: OrderingWeights) -> list[int]:
-        """Spread each class of jobs evenly over its period of the run, and sort by the resulting starts."""
+        """Spread each of four lists of jobs evenly between a start and an end time, and sort by start."""
         target_start = [0.0] * len(self.shares)
         full_node_end = self._bound * self._full_node_share
         whole = self._largest_first(self._whole, weights.whole_power)

@@ -155,7 +155,7 @@ class Packer:
         short_job = self._backlog.find(free, allocations.tags, reservation.deadline - now)
         side_job = self._backlog.find(spare, allocations.tags)
         if side_job and (short_job is None or side_job.priority < short_job.priority):
-            future.book(side_job, allocations.choose(side_job, spare))
+            future.allocate(side_job, allocations.choose(side_job, spare))
             return side_job, spare
         return (short_job, free) if short_job else None
 
@@ -179,7 +179,7 @@ class Packer:
         key, gpus, ids = queued.job.key, allocations.choose(queued, free), allocations.ids
         self._dequeue(key)
         queued.end = now + queued.estimate
-        allocations.book(queued, gpus)
+        allocations.allocate(queued, gpus)
         self._running[key] = (allocations, queued)
         return Placement(key, allocations.name, tuple([ids[gpu] for gpu in gpus]))
 
@@ -191,7 +191,7 @@ class Packer:
             self._cancel_reservation(self._reserved_for[queued])
 
     def _cancel_reservation(self, allocations: NodeAllocations) -> None:
-        """Cancel the node's reservation. A job that still needs one gets it before it is next overtaken."""
+        """Cancel the node's reservation. A job that still needs one gets it before the next backfill."""
         if reservation := self._reservations.pop(allocations, None):
             del self._reserved_for[reservation.queued]
         self._dirty.add(allocations)
@@ -205,7 +205,7 @@ def _plan_reservation(queued: QueuedJob, allocations: NodeAllocations, now: floa
             break
         future.release(running)
         deadline = max(deadline, running.end)
-    future.book(queued, future.choose(queued, future.free))
+    future.allocate(queued, future.choose(queued, future.free))
     return _Reservation(queued, deadline, future)
 
 

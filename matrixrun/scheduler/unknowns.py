@@ -17,8 +17,8 @@ _CHECKED_SIZES = ("heads", "layers", "weights")
 class Unknowns:
     """Counts the cells that a missing size affects, so that it is reported once for each model."""
 
-    def __init__(self, unread: Mapping[str, str], nodes: Sequence[Node]) -> None:
-        self._unread = unread  # Why a model's config could not be read, by model id.
+    def __init__(self, read_errors: Mapping[str, str], nodes: Sequence[Node]) -> None:
+        self._read_errors = read_errors  # Why a model's config could not be read, by model id.
         self._nodes = nodes
         self._whole_gpus: Counter[tuple[str, str]] = Counter()
         self._unchecked: Counter[tuple[str, str]] = Counter()
@@ -43,16 +43,16 @@ class Unknowns:
             for (name, why), count in self._whole_gpus.items()
         ]
 
-    def remarks(self) -> list[str]:
+    def notices(self) -> list[str]:
         """Return a message for each model whose missing sizes only make the plan less certain."""
         unchecked = [
             f"The fit of {plural(count, 'cell')} of {name} was not fully checked. Not known: {missing}."
-            + self._why_unread(name)
+            + self._describe_read_error(name)
             for (name, missing), count in self._unchecked.items()
         ]
         guessed = [
             f"The GPU budget of {plural(count, 'cell')} of {name} assumes a Llama's shape and no encoder."
-            + self._why_unread(name)
+            + self._describe_read_error(name)
             for name, count in self._guessed.items()
         ]
         return [*unchecked, *guessed]
@@ -60,13 +60,14 @@ class Unknowns:
     def _why_no_budget(self, config: CellConfig) -> str:
         if missing := gpu_budget.unknowns(config):
             names = (config.model.id, gpu_budget.draft_model(config))
-            unread = "".join(self._why_unread(name) for name in dict.fromkeys(names) if name)
-            return f"it does not know {', '.join(missing)}.{unread} State what is missing, or a budget."
+            errors = "".join(self._describe_read_error(name) for name in dict.fromkeys(names) if name)
+            return f"it does not know {', '.join(missing)}.{errors} State what is missing, or a budget."
         budget = gpu_budget.gpu_budget(config, [gpu for node in self._nodes for gpu in node.gpus[:1]]) or 0
         return (
             f"its estimate of {format_size(budget)} is more than a card has. "
             "A lower engine.max_model_len may help."
         )
 
-    def _why_unread(self, name: str) -> str:
-        return f" The config of {name} was not read: {self._unread[name]}." if name in self._unread else ""
+    def _describe_read_error(self, name: str) -> str:
+        error = self._read_errors.get(name)
+        return f" The config of {name} was not read: {error}." if error else ""

@@ -66,7 +66,7 @@ def test_rows_and_baselines_stay_and_the_rest_is_counted(project):
 
     assert {"s:vars.0=7", "s:vars.0=1,vars.1=1,vars.2=1"} <= keys
     assert set() < {cell.baseline for cell in matrix.cells if cell.baseline} <= keys
-    assert f"keeps {len(keys)} of 28 cells and leaves out {28 - len(keys)}" in matrix.remarks[0]
+    assert f"keeps {len(keys)} of 28 cells and leaves out {28 - len(keys)}" in matrix.notices[0]
 
 
 def test_a_cell_that_a_rule_skips_does_not_replace_one_that_runs(project):

@@ -100,7 +100,7 @@ def test_stated_sizes_win_and_only_they_are_in_the_history_key(project):
     (project.path / "m/config.json").unlink()
     (unread,) = plan(project, "model.heads=16").cells
     assert unread.config["model"]["layers"] is None
-    assert (cell.id, Fingerprints().of(cell)) == (unread.id, Fingerprints().of(unread))
+    assert (cell.id, Fingerprints().compute(cell)) == (unread.id, Fingerprints().compute(unread))
 
 
 def test_shards_do_not_depend_on_what_could_be_read(project):
@@ -211,8 +211,8 @@ def test_the_hub_is_asked_once_for_a_model_and_its_answer_is_kept(project, hub):
 )
 def test_only_a_transient_fault_of_the_hub_is_retried_and_only_twice(project, hub, faults, requests, known):
     hub.faults = faults
-    remarks = plan_json(project)["remarks"]
-    assert (hub.paths.count("/api/models/org/name"), "the hub gave" not in str(remarks)) == (requests, known)
+    notices = plan_json(project)["remarks"]
+    assert (hub.paths.count("/api/models/org/name"), "the hub gave" not in str(notices)) == (requests, known)
 
 
 @pytest.mark.ray

@@ -185,7 +185,7 @@ def test_a_run_that_was_resumed_and_then_killed_is_red():
     cell = b.cell()
     resumed = [events.RunEnded(time=1), events.RunResumed(time=2, nodes=())]
     run = b.run([cell], b.tried(cell, "passed"), resumed, ended=False)
-    assert (run.exit_code, run.began) == (1, 2)
+    assert (run.exit_code, run.start_time) == (1, 2)
 
 
 @pytest.mark.parametrize(

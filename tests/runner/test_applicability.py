@@ -146,7 +146,7 @@ def test_cells_that_would_wait_for_each_other_are_refused(request_for):
 
 
 @pytest.mark.parametrize(
-    ("rest", "overrides", "filters", "count", "remark"),
+    ("rest", "overrides", "filters", "count", "notice"),
     [
         (AXIS, [], {"cells": ["engine.eager=true"]}, 1, None),
         (PAIRED, [], {"only": ["mode=b"]}, 2, None),
@@ -159,10 +159,10 @@ def test_cells_that_would_wait_for_each_other_are_refused(request_for):
         (f"{AXIS}\nexclude: [{{device: cpu, engine.eager: false}}]", [], {}, 1, None),
     ],
 )
-def test_a_narrowed_run_is_accepted(request_for, rest, overrides, filters, count, remark):
+def test_a_narrowed_run_is_accepted(request_for, rest, overrides, filters, count, notice):
     matrix = request_for(f"{EAGER}\n  workload.checks.top_n: 9", rest, *overrides, **filters).matrix("cpu")
     assert len(matrix.cells) == count
-    assert [text[: len(remark or "")] for text in matrix.remarks] == ([remark] if remark else [])
+    assert [text[: len(notice or "")] for text in matrix.notices] == ([notice] if notice else [])
 
 
 def test_a_check_for_the_whole_suite_needs_only_one_cell_with_a_workload(request_for):

@@ -180,7 +180,7 @@ class _RunClock:
     def __init__(self, run: Run) -> None:
         busy_until = run.started.time
         self._segment_starts, self._segment_origins = [float("-inf")], [busy_until]
-        if run.began != run.started.time:
+        if run.last_start != run.started.time:
             attempts = [attempt for record in run.records.values() for attempt in record.attempts]
             for start, end in sorted((attempt.start, attempt.end) for attempt in attempts):
                 if start - busy_until > _MAX_PAUSE_SECONDS:

@@ -8,7 +8,7 @@ from matrixrun.report import describe
 from matrixrun.report.commands import rerun_command, rerun_parts, shell_line
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
-from matrixrun.report.sharing import saving_of_run, saving_text
+from matrixrun.report.sharing import estimate_run_saving, saving_text
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.screen import Line
 from matrixrun.report.text import format_duration, plural
@@ -37,7 +37,7 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
         if body:
             output += [[(title, "bold")], *body, []]
     output += _totals_lines(run, judged, folder, ascii_only)
-    if saving := saving_of_run(run):
+    if saving := estimate_run_saving(run):
         output.append([(saving_text(saving), "yellow")])
     return output
 
@@ -72,7 +72,7 @@ def _rule_draft_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool
 
 
 def _flaky_lines(run: Run, findings: Findings) -> list[Line]:
-    groups = (group for group in findings.remarks if group.label == "flaky")
+    groups = (group for group in findings.other_groups if group.label == "flaky")
     return _join_blocks(
         [lines.status_paragraph("flaky", "yellow", group.text) + _cell_lines(run, group) for group in groups]
     )
@@ -103,7 +103,7 @@ def _rule_lines(judged: JudgedCells) -> list[Line]:
 
 
 def _skip_lines(findings: Findings) -> list[Line]:
-    groups = (group for group in findings.remarks if group.label == "skipped")
+    groups = (group for group in findings.other_groups if group.label == "skipped")
     texts = (f"{plural(len(group.records), 'cell')}: {group.text}" for group in groups)
     return _join_blocks([lines.status_paragraph("skipped", "cyan", text) for text in texts])
 
@@ -115,7 +115,7 @@ def _totals_lines(run: Run, judged: JudgedCells, folder: Path, ascii_only: bool)
     else:
         outcomes = {ExitCode.OK: ("OK", "bold green"), ExitCode.NOTHING_RAN: ("NOTHING RAN", "bold yellow")}
         word, style = outcomes.get(run.exit_code, ("FAILED", lines.RED))
-    duration = f" in {format_duration(run.ended.time - run.began)}" if run.ended else ""
+    duration = f" in {format_duration(run.ended.time - run.last_start)}" if run.ended else ""
     output = [[(word, style), (": ", ""), *(lines.counts_line(counts) or [("no cells", "")]), (duration, "")]]
     if run.cut_short:
         output.append([(f"Cut short: {run.cut_short}", "")])

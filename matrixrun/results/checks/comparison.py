@@ -32,7 +32,7 @@ class StoredAnswers(NamedTuple):
     """One side of a comparison."""
 
     attempt: Attempt | None  # None if the cell did not run.
-    masker: Masker  # It has the secrets that the node masked in the answers.
+    masker: Masker  # The masker for the secrets that the node masked in the answers.
 
 
 def find_baseline_attempt(attempts: Sequence[Attempt], round: int) -> Attempt | None:

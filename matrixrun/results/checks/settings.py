@@ -60,7 +60,9 @@ def _parse_schema(key: str, setting: Any) -> "Validator":
     from referencing import Registry
 
     try:
-        schema = json.loads(setting) if isinstance(setting, str) else {} if setting is True else setting
+        if setting is True:
+            setting = {}
+        schema = json.loads(setting) if isinstance(setting, str) else setting
         if not isinstance(schema, dict):
             raise ValueError(f"expected a mapping, found {schema!r}")
         validator_class = validators.validator_for(schema, Draft202012Validator)
@@ -141,7 +143,7 @@ class Checks:
     max_load_seconds: float | None = _check(_quantity_parser("a duration such as 90s", parse_duration))
     max_peak_memory: float | None = _check(_parse_memory)
     max_peak_gpu_memory: float | None = _check(_parse_memory)
-    # The last three say how the answers are compared with those of a baseline cell.
+    # `exact`, `top_n` and `cosine` set how the answers are compared with those of a baseline cell.
     exact: bool | None = _check(_parse_flag)
     top_n: int | None = _check(_integer_parser(1), _GENERATING_TASKS)
     cosine: float | None = _check(_fraction_parser(MIN_COSINE), POOLING)

@@ -21,7 +21,7 @@ class FailureGroup:
     records: tuple[CellRecord, ...]
     explanation: str
     when: When
-    draft: str | None  # A rule in YAML. None for an `error` or a leak, which no rule can excuse.
+    draft: str | None  # A rule in YAML. None for an `error` or a leak, which no rule can cover.
 
 
 def failure_groups(
@@ -32,8 +32,9 @@ def failure_groups(
     groups: dict[tuple[bool, str], tuple[Cause, list[CellRecord]]] = {}
     for record, judgement in judged:
         if judgement.red and (cause := judgement.cause):
-            excusable = judgement.verdict != "error" and cause.type != LEAK
-            groups.setdefault((excusable, signature(cause)), (cause, []))[1].append(record)
+            can_have_rule = judgement.verdict != "error" and cause.type != LEAK
+            _, records = groups.setdefault((can_have_rule, signature(cause)), (cause, []))
+            records.append(record)
     if not groups:
         return []
     index = AxisIndex([record.cell for record, _ in judged])
@@ -44,7 +45,7 @@ def failure_groups(
     for record, _ in judged:
         suites[record.cell.suite] |= index.to_bitset([record.cell])
     results = []
-    for (excusable, _), (cause, records) in groups.items():
+    for (can_have_rule, _), (cause, records) in groups.items():
         cells = [record.cell for record in records]
         # A rule belongs to one suite, so cells of other suites are ignored.
         peers = sum(suites[suite] for suite in {cell.suite for cell in cells})
@@ -57,7 +58,7 @@ def failure_groups(
                 records=tuple(records),
                 explanation=_explain(condition, records, passed & peers, inconclusive, run.started.left_out),
                 when=condition.when,
-                draft=draft_rule(condition.when, cause, strict=strict) if excusable else None,
+                draft=draft_rule(condition.when, cause, strict=strict) if can_have_rule else None,
             )
         )
     return sorted(results, key=lambda group: -len(group.records))

@@ -34,7 +34,7 @@ class Fingerprints:
             lambda inferred: IdentityCache(functools.partial(_stated_model, inferred))
         )
 
-    def of(self, cell: Cell) -> str:
+    def compute(self, cell: Cell) -> str:
         """Return the cell's key in the history.
 
         It does not depend on timeouts, the retry policy, the estimate, the values of secrets, or what was

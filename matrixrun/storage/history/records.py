@@ -41,7 +41,8 @@ class CellHistory:
     @property
     def red_streak_start(self) -> int:
         """The index at which the current red streak starts, or `len(outcomes)` if there is none."""
-        return max((count for count, outcome in enumerate(self.outcomes, 1) if not outcome.red), default=0)
+        not_red = [index for index, outcome in enumerate(self.outcomes) if not outcome.red]
+        return not_red[-1] + 1 if not_red else 0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,7 +61,7 @@ class History:
     cells: Mapping[str, CellHistory] = field(default_factory=dict)  # By config fingerprint.
     rules: Mapping[str, PastRuleResult] = field(default_factory=dict)  # By "suite:name".
     problem: str | None = None  # Why the file could not be used.
-    read_only: bool = False  # The file is newer, unreadable or not a history, so it must not be replaced.
+    read_only: bool = False  # Set for a file that is unreadable, of a newer format, or not a history.
 
     def rule_result(self, suite: str, name: str) -> PastRuleResult | None:
         return self.rules.get(f"{suite}:{name}")

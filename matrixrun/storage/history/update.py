@@ -34,7 +34,7 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
         if judgement.verdict == "skipped" or not record.attempts:
             continue
         cell = record.cell
-        key, past = fingerprints.of(cell), fingerprints.find(cell, cells)
+        key, past = fingerprints.compute(cell), fingerprints.find(cell, cells)
         others = [outcome for outcome in past.outcomes if outcome.time != time] if past else []
         outcome = _outcome(time, name, record, judgement)
         cells[key] = CellHistory(

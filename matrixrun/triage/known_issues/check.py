@@ -26,13 +26,13 @@ _UNRELATED_CAUSES = (
 
 def check_rules(inventory: Inventory, patterns: ErrorPatterns, today: datetime.date) -> list[ConfigError]:
     problems = [*inventory.errors, *inventory.typos]
-    for draft in inventory.drafts:
-        if (reason := draft.fields.get("reason")) and reason.comment:
-            problem = f"rule {draft.name} has a reason that YAML cuts at {reason.comment[:40]!r}"
+    for raw in inventory.raw_rules:
+        if (reason := raw.fields.get("reason")) and reason.comment:
+            problem = f"rule {raw.name} has a reason that YAML cuts at {reason.comment[:40]!r}"
             problems.append(ConfigError(reason.where, problem, "put the reason in quotes"))
     for coverage in inventory.rules:
         rule = coverage.rule
-        # Users cannot edit packaged rules, and may include a file of them in which only a few apply.
+        # Packaged rules are checked only with the packaged suites, because users cannot edit them.
         if inventory.packaged or not _is_packaged(rule):
             found = [*_check_fields(rule, patterns, today), *_check_cells(coverage, inventory, today)]
             problems += [ConfigError(rule.origin, f"rule {rule.name} {text}", hint) for text, hint in found]
@@ -57,18 +57,19 @@ def _check_cells(coverage: RuleCoverage, inventory: Inventory, today: datetime.d
     rule = coverage.rule
     if not coverage.cells:
         # A shared rule may be for a suite that was not read, and a packaged one for users' suites.
-        is_shared = "known_issues" in Path(rule.origin).parts
-        if rule.enabled and (not is_shared or (inventory.complete and not inventory.packaged)):
+        in_shared_file = "known_issues" in Path(rule.origin).parts
+        if rule.enabled and (not in_shared_file or (inventory.complete and not inventory.packaged)):
             yield "matches no cell", "correct its `when`, or remove it"
         return
     if rule.action == "workaround" and not any(cell.patches.get(rule.name) for cell in coverage.cells):
         yield "changes no cell", "its values are already set, or axes override those keys"
-    shadows: dict[str, None] = {}
+    shadowed_by: dict[str, None] = {}
     for cell in coverage.cells:
-        if (shadow := _shadowing_rule(rule, cell, today)) is None:
+        if (other := _shadowing_rule(rule, cell, today)) is None:
             return
-        shadows[f"{shadow.name} ({shadow.origin})"] = None
-    yield f"is shadowed by {' and '.join(shadows)}, and never takes effect", "remove one, or narrow the other"
+        shadowed_by[f"{other.name} ({other.origin})"] = None
+    names = " and ".join(shadowed_by)
+    yield f"is shadowed by {names}, and never takes effect", "remove one, or narrow the other"
 
 
 def _shadowing_rule(rule: Rule, cell: Cell, today: datetime.date) -> Rule | None:
@@ -104,11 +105,12 @@ def _takes_precedence(other: Rule, rule: Rule, is_earlier: bool) -> bool:
 
 def _matches_superset(other: Rule, rule: Rule) -> bool:
     """Whether `other` matches every failure that `rule` matches."""
+    # A rule without `kind` matches every kind but a hang.
     if other.kind != rule.kind and (other.kind or rule.kind == "hang"):
         return False
     if other.error in (None, rule.error):
         return True
-    # Plain text can stand in for every message that contains it, unless `other` has anchors or lookarounds.
+    # A pattern that matches a text matches every message containing it, unless it has anchors or lookarounds.
     is_anchored = re.search(r"^/.*(?:[$^]|\(\?|\\[AZbB])", other.error or "")
     if rule.error is None or is_regex(rule.error) or is_anchored:
         return False

@@ -38,7 +38,7 @@ class Inventory:
 
     suites: Sequence[str]
     rules: Sequence[RuleCoverage]  # a cell is listed once for each device
-    drafts: Sequence[RawRule]
+    raw_rules: Sequence[RawRule]
     errors: Sequence[ConfigError]
     typos: Sequence[ConfigError]
     histories: Mapping[str, Path | None]  # by suite
@@ -70,7 +70,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
     repository = ConfigRepository(selection.config_dirs, selection.cwd)
     is_selected = _selects_cells(selection)
     names = project or repository.names("suite")
-    matrices, drafts, errors = list[Matrix](), list[RawRule](), list[ConfigError]()
+    matrices, raw_rules, errors = list[Matrix](), list[RawRule](), list[ConfigError]()
     histories: dict[str, Path | None] = {}
     typos: list[ConfigError] = []
     selections = [selection] if is_selected else [_with_suites(selection, [name]) for name in names]
@@ -85,7 +85,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
                     typos.append(ConfigError(find_origin(current.loaded, cell, "compare"), problem))
             for source in current.loaded.sources:
                 typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
-                drafts += source.raw_rules
+                raw_rules += source.raw_rules
                 histories[source.name] = history_path(current.settings, current.cwd)
         except ConfigError as error:
             if is_selected and not _is_file_error(error, selection):
@@ -101,17 +101,20 @@ def load_inventory(selection: RunRequest) -> Inventory:
     known = {rule_key(coverage.rule) for coverage in rules}
     for file in files:
         try:
-            pieces = repository.fragments(file, "known_issues", set())
-            in_file = [draft for piece in pieces for draft in read_raw_rules(split_rules(piece)[0])[0]]
-            unused = [draft for draft in in_file if (draft.where, draft.name) not in known]
-            rules += [RuleCoverage(read_rule(draft, lambda name: True).rule) for draft in unused]
-            drafts += unused
+            in_file = []
+            for fragment in repository.fragments(file, "known_issues", set()):
+                entries, _ = split_rules(fragment)
+                defined, _ = read_raw_rules(entries)
+                in_file += defined
+            unused = [raw for raw in in_file if (raw.where, raw.name) not in known]
+            rules += [RuleCoverage(read_rule(raw, lambda name: True).rule) for raw in unused]
+            raw_rules += unused
         except ConfigError as error:
             errors.append(error)
     return Inventory(
         suites=list({suite.name: None for matrix in matrices for suite in matrix.suites}),
         rules=rules,
-        drafts=list({(draft.where, draft.name): draft for draft in drafts}.values()),
+        raw_rules=list({(raw.where, raw.name): raw for raw in raw_rules}.values()),
         errors=list({str(error): error for error in errors}.values()),
         typos=list({str(error): error for error in typos}.values()),
         histories=histories,
@@ -127,9 +130,8 @@ def select_project_suites(selection: RunRequest) -> RunRequest:
 
 
 def _project_suites(selection: RunRequest) -> list[str]:
-    return list(
-        search_path.find_yaml_files(search_path.suite_dirs(selection.config_dirs, selection.cwd)[:-1])
-    )
+    *project_dirs, _packaged_dir = search_path.suite_dirs(selection.config_dirs, selection.cwd)
+    return list(search_path.find_yaml_files(project_dirs))
 
 
 def _selects_cells(selection: RunRequest) -> bool:

@@ -26,7 +26,7 @@ from matrixrun.runner.validation import CellValidator
 
 _ORIGIN = "shrink"
 _REDUCIBLE_PREFIXES = ("engine.", "ray_data.", "vars.", "env.", "parallel.", "workload.")
-# These are never removed: without them an engine takes nearly all memory, which on a CPU is the host's.
+# These keys are never removed: without them an engine takes nearly all memory, the host's on a CPU.
 MEMORY_KEYS = ("engine.kv_cache_memory_bytes", "engine.gpu_memory_utilization", "env.VLLM_CPU_KVCACHE_SPACE")
 
 

@@ -33,5 +33,5 @@ def collect(result_file: str, *arguments: str) -> int:
 
     collector = CollectorPlugin()
     status = collector.main(["--collect-only", "--quiet", "--quiet", *arguments])
-    Path(result_file).write_text(json.dumps({"tests": collector.tests, "unread": collector.uncollected}))
+    Path(result_file).write_text(json.dumps({"tests": collector.tests, "uncollected": collector.uncollected}))
     return status

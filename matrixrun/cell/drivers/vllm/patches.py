@@ -97,7 +97,7 @@ def clear_device_caches(platform: type) -> None:
 
 
 def record_server_temp_folder() -> None:
-    """Call in the fork server after its imports, for `use_attempt_temp_folder`."""
+    """Record the fork server's temp folder for `use_attempt_temp_folder`. Call this after the imports."""
     global _server_temp_folder
     _server_temp_folder = tempfile.gettempdir()
 

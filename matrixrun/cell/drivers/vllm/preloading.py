@@ -49,7 +49,7 @@ _NEVER_PRELOADED = ("flashinfer",)
 
 
 class _ImportDeferred(BaseException):
-    """Aborts an import. A module could catch an Exception, and record it as a missing feature."""
+    """Aborts an import. It is not an Exception, which a module could catch and treat as a missing feature."""
 
 
 def preload_vllm() -> None:
@@ -64,7 +64,7 @@ def preload_vllm() -> None:
         patches.precompute_compiler_hashes()
     patches.inspect_models_in_forks()
     patches.clear_device_caches(type(current_platform))
-    # Otherwise every fork's first collection walks all of these objects, and so copies their pages.
+    # Otherwise the first garbage collection in each fork touches these objects and copies their pages.
     gc.freeze()
     patches.record_server_temp_folder()
 

@@ -30,7 +30,7 @@ class RequestRefused(Exception):
 
 
 class InternalServerError(Exception):
-    """Raised when the server fails. By this name, diagnosis ranks it below the error in the server's log."""
+    """Raised when the server fails. The log parser knows this name as a wrapper of the server's own error."""
 
 
 class Client:
