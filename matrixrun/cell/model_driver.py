@@ -1,8 +1,9 @@
 """The base class of model drivers. It divides rows among replicas, and records answers and metrics."""
 
+import importlib
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -103,6 +104,13 @@ class ModelDriver(Driver):
 
 def _list_downloads(config: CellConfig) -> list[hub.Download]:
     return [*hub.list_downloads(config).values(), *adapters.list_downloads(config)]
+
+
+def import_available(modules: Iterable[str]) -> None:
+    """Import the modules, and skip those that this version of the engine lacks."""
+    for name in modules:
+        with suppress(ImportError):
+            importlib.import_module(name)
 
 
 def labels_of(config: Config) -> dict[str, str] | None:

@@ -58,7 +58,7 @@ class Cell:
             return self.suite
         if key in self.groups:
             return self.groups[key]
-        # Conditions see only stated sizes, so that they match the same cells with and without a network.
+        # Conditions see only configured sizes, so that they match the same cells with and without a network.
         found = None if key in self.inferred else lookup(self.config, key)
         return self.axes.get(key) if found is None else found
 

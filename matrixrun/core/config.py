@@ -99,10 +99,6 @@ class ParallelConfig(Section):
         return self.tp * self.pp
 
     @property
-    def min_replicas(self) -> int:
-        return self.replicas if isinstance(self.replicas, int) else self.replicas["min"]
-
-    @property
     def max_replicas(self) -> int:
         return self.replicas if isinstance(self.replicas, int) else self.replicas["max"]
 

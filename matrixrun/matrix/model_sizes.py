@@ -30,7 +30,7 @@ _ModelKey = tuple[Any, ...] | None
 def with_model_sizes(matrix: Matrix, cwd: Path, *, for_run: bool) -> Matrix:
     """Return the matrix with the sizes filled in, and with the reason for each model that was not read.
 
-    A model whose sizes are all stated is read only for a GPU budget, and only a run asks the hub for it.
+    A model whose sizes are all configured is read only for a GPU budget, and only a run asks the hub for it.
     """
     keys_by_cell = []
     configs: dict[_ModelKey, CellConfig] = {}
@@ -121,7 +121,7 @@ def _complete_model(config: CellConfig, files: Mapping[ModelSource, ModelFiles])
         source = _config_source(config)
         main = replace(files[_weights_source(config)], config=files[source].config)
         if main.config is None and _states_all_sizes(config.model) and not source.revision:
-            # A budget from the stated sizes alone would miss an encoder or a large vocabulary.
+            # A budget from the configured sizes alone would miss an encoder or a large vocabulary.
             main = replace(main, config=_packaged_configs().get(source.name))
     overrides, is_dummy = config.engine.get("hf_overrides"), config.engine.get("load_format") == "dummy"
     sizes = _compute_sizes(main, overrides if isinstance(overrides, dict) else {}, is_dummy)
@@ -129,8 +129,8 @@ def _complete_model(config: CellConfig, files: Mapping[ModelSource, ModelFiles])
         draft = _compute_sizes(files[draft_source], {}, is_dummy)
         if draft["weights"]:
             sizes["shape"]["draft"] = draft
-    stated = config.model.raw
-    return {**stated, **{name: value for name, value in sizes.items() if stated.get(name) is None}}
+    configured = config.model.raw
+    return {**configured, **{name: value for name, value in sizes.items() if configured.get(name) is None}}
 
 
 def _compute_sizes(files: ModelFiles, overrides: Mapping[str, Any], is_dummy: bool) -> dict[str, Any]:
@@ -150,15 +150,17 @@ def _with_sizes(cell: Cell, keys: list[_ModelKey], models: Mapping[_ModelKey, di
     """Return the cell with the sizes in its config, and in the patch of a workaround that changes them."""
     if not any(keys):
         return cell
-    stated = CellConfig(cell.config).model.raw
-    model, patches = models.get(keys[0], stated), cell.patches
+    configured = CellConfig(cell.config).model.raw
+    model, patches = models.get(keys[0], configured), cell.patches
     for rule_name, key in zip(cell.patches, keys[1:], strict=True):
         if key != keys[0]:
             patched = models.get(key) or CellConfig(cell.config_with([rule_name])).model.raw
             changed = [name for name in (*SIZES, "shape") if patched.get(name) != model.get(name)]
             size_patch = {f"model.{name}": patched.get(name) for name in changed}
             patches = {**patches, rule_name: {**patches[rule_name], **size_patch}}
-    if model == stated and patches is cell.patches:
+    if model == configured and patches is cell.patches:
         return cell
-    inferred = [key for name, key in _SIZE_KEYS.items() if stated[name] is None and model[name] is not None]
+    inferred = [
+        key for name, key in _SIZE_KEYS.items() if configured[name] is None and model[name] is not None
+    ]
     return replace(cell, config={**cell.config, "model": model}, patches=patches, inferred=tuple(inferred))

@@ -37,8 +37,8 @@ class RunningAttempt:
 
 def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
     """Set the budget that was reserved, which `auto` or a retry may have changed. Engines keep to it."""
-    stated = config.resources.gpu_memory
-    if stated != budget and (driver_traits(config.driver).needs_model or stated == "auto"):
+    configured = config.resources.gpu_memory
+    if configured != budget and (driver_traits(config.driver).needs_model or configured == "auto"):
         return config.with_value("resources.gpu_memory", budget)
     return config
 

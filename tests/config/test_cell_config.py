@@ -32,11 +32,11 @@ def test_every_key_reads_the_value_in_the_dict(raw):
         assert operator.attrgetter(key.stem)(config) is lookup(raw, key.stem)
 
 
-@pytest.mark.parametrize(("replicas", "bounds"), [(2, (2, 2)), ({"min": 1, "max": 4}, (1, 4))])
-def test_replicas_are_a_number_or_a_range(replicas, bounds):
+@pytest.mark.parametrize(("replicas", "maximum"), [(2, 2), ({"min": 1, "max": 4}, 4)])
+def test_replicas_are_a_number_or_a_range(replicas, maximum):
     parallel = CellConfig({"parallel": {"replicas": replicas}}).parallel
 
-    assert (parallel.min_replicas, parallel.max_replicas) == bounds
+    assert parallel.max_replicas == maximum
 
 
 def test_a_stored_config_that_lacks_a_key_gets_its_default_and_stays_unchanged():

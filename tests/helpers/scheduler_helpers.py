@@ -60,12 +60,12 @@ def clusters():
 def assert_not_overbooked(node, running, cluster, newest):
     """Check a node after `newest` started. `running` has the (demand, GPUs) of all its jobs, that one too."""
     demand, gpus = newest
-    assert sum(booked.cpus for booked, _ in running) <= node.cpus + 1e-9
-    assert sum(booked.memory for booked, _ in running) <= node.memory
+    assert sum(demand.cpus for demand, _ in running) <= node.cpus + 1e-9
+    assert sum(demand.memory for demand, _ in running) <= node.memory
     assert len(set(gpus)) == len(gpus) == demand.gpus
     cards = {gpu.id: gpu.memory for gpu in node.gpus}
     for gpu in gpus:
-        budgets = [booked.gpu_memory for booked, held in running if gpu in held]
+        budgets = [demand.gpu_memory for demand, held in running if gpu in held]
         if len(budgets) == 1:
             assert cards[gpu] is None or (demand.gpu_memory or demand.min_card) <= cards[gpu]
         else:

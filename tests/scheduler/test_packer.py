@@ -248,7 +248,7 @@ def test_no_sequence_of_calls_overbooks_a_node(node_choices, demand_choices, clu
         else:
             packer.drop_node("a")
             current_nodes.pop("a", None)
-            running = {key: booking for key, booking in running.items() if booking[1] != "a"}
+            running = {key: placement for key, placement in running.items() if placement[1] != "a"}
         if rng.random() < 0.7:
             take(now)
     take(120)

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 
 
 def model_shape(model: ModelConfig) -> Shape:
-    """Return the shape that was read from the model's files, or else a Llama's with the stated heads."""
+    """Return the shape that was read from the model's files, or else a Llama's with the configured heads."""
     if stored := model.raw.get("shape"):
         return Shape(**stored)
     hidden = (model.heads or model.kv_heads or 0) * (model.head_dim or 0)

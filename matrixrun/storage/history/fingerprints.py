@@ -31,7 +31,7 @@ class Fingerprints:
             lambda key: IdentityCache(functools.partial(_serialize, secrets, key))
         )
         self._model_filter = functools.cache(
-            lambda inferred: IdentityCache(functools.partial(_stated_model, inferred))
+            lambda inferred: IdentityCache(functools.partial(_model_as_written, inferred))
         )
 
     def compute(self, cell: Cell) -> str:
@@ -40,31 +40,31 @@ class Fingerprints:
         It does not depend on timeouts, the retry policy, the estimate, the values of secrets, or what was
         read from the model's files. It depends on `compile_cache` only where that is an axis.
         """
-        return self._hash(self._stated_config(cell))
+        return self._hash(self._config_as_written(cell))
 
     def find(self, cell: Cell, known: Mapping[str, CellHistory]) -> CellHistory | None:
         """Return the cell's history. A cell that is new to `auto` inherits that of its whole-GPU form."""
-        config = self._stated_config(cell)
+        config = self._config_as_written(cell)
         found = known.get(self._hash(config))
         if found is None and config.resources.gpu_memory == "auto":
             return known.get(self._hash(config.with_value("resources.gpu_memory", None)))
         return found
 
-    def _stated_config(self, cell: Cell) -> CellConfig:
+    def _config_as_written(self, cell: Cell) -> CellConfig:
         cell = self._unmasked.get(cell.key, cell)
-        stated, model = dict(cell.config), CellConfig(cell.config).model.raw
+        configured, model = dict(cell.config), CellConfig(cell.config).model.raw
         if "compile_cache" not in cell.axes:
-            stated.pop("compile_cache", None)
+            configured.pop("compile_cache", None)
         if cell.inferred or "shape" in model:
-            stated["model"] = self._model_filter(cell.inferred)(model)
-        return CellConfig(stated)
+            configured["model"] = self._model_filter(cell.inferred)(model)
+        return CellConfig(configured)
 
     def _hash(self, config: CellConfig) -> str:
         texts = sorted([self._serializer(key)(value) for key, value in config.raw.items()])
         return hashlib.sha256("".join(texts).encode()).hexdigest()[:20]
 
 
-def _stated_model(inferred: tuple[str, ...], model: Mapping[str, Any]) -> dict[str, Any]:
+def _model_as_written(inferred: tuple[str, ...], model: Mapping[str, Any]) -> dict[str, Any]:
     """Return the model section without the values that were read from the model's files."""
     return {
         key: None if f"model.{key}" in inferred else value for key, value in model.items() if key != "shape"

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from matrixrun.cell.driver import driver_traits
-from matrixrun.cell.drivers.vllm.offline import Vllm
-from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches, with_cwd
+from matrixrun.cell.drivers.vllm.offline import Vllm, to_prompt
+from matrixrun.cell.workload.rows import POOLING, Batch, load_batches, with_cwd
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
@@ -123,7 +123,7 @@ def _format_call(batch: Batch, adapters: list[str]) -> str:
         requests = (loras[row.adapter] if row.adapter else "None" for row in batch.rows)
         options += f", lora_request=[{', '.join(requests)}]"
     answer = "result.outputs" if batch.task in POOLING else "repr(result.outputs[0].text)"
-    prompts = _format_literal([_prompt(row, batch.task) for row in batch.rows], len("    prompts = "))
+    prompts = _format_literal([to_prompt(row, batch.task) for row in batch.rows], len("    prompts = "))
     return (
         f"    prompts = {prompts}\n"
         f"    for result in llm.{batch.task}(prompts, {options}):\n"
@@ -134,12 +134,6 @@ def _format_call(batch: Batch, adapters: list[str]) -> str:
 def _format_sampling(name: str, value: Any) -> str:
     is_structured = name == "structured_outputs"
     return f"{name}=StructuredOutputsParams(**{value!r})" if is_structured else _format_kwarg(name, value)
-
-
-def _prompt(row: Row, task: str) -> Any:
-    if row.tokens:
-        return {"prompt_token_ids": list(row.tokens)}
-    return row.conversation() if task == "chat" else row.prompt
 
 
 def _format_kwarg(name: str, value: Any) -> str:

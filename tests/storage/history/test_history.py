@@ -66,14 +66,14 @@ def test_a_secret_is_not_part_of_the_history_key():
 
 
 @pytest.mark.parametrize(
-    ("configured", "peak", "booked"),
+    ("configured", "peak", "expected"),
     [(None, 10 * GIB, 12 * GIB), (GIB, 10 * GIB, GIB), (None, 2**20, 0), (None, 60 * GIB, 64 * GIB)],
 )
-def test_peak_memory_is_reserved_unless_configured_and_is_capped_by_the_node(configured, peak, booked):
+def test_peak_memory_is_reserved_unless_configured_and_is_capped_by_the_node(configured, peak, expected):
     target = cell(set={"resources.memory": configured})
     history = history_after(*single_cell_runs(target, attempt(metrics={"peak_memory": peak})))
 
-    assert planned_job(history, target).demand.memory == booked
+    assert planned_job(history, target).demand.memory == expected
 
 
 def test_an_automatic_gpu_budget_is_learned_and_dropped_when_it_proves_too_small():

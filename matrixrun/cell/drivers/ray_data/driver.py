@@ -1,6 +1,5 @@
 """The driver that runs a workload through `ray.data.llm`, on a private Ray instance."""
 
-import importlib
 import json
 import logging
 import math
@@ -17,7 +16,7 @@ from matrixrun.cell.drivers.vllm import patches
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.drivers.vllm.offline import Vllm
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.model_driver import labelled, labels_of, tokens_of
+from matrixrun.cell.model_driver import import_available, labelled, labels_of, tokens_of
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
@@ -54,9 +53,7 @@ class RayData(Vllm):
         return {**super().variables(config), **private_ray.VARIABLES, "RAY_DATA_DISABLE_PROGRESS_BARS": "1"}
 
     def preload(self, config: Config) -> None:
-        for name in _MODULES:
-            with suppress(ImportError):
-                importlib.import_module(name)
+        import_available(_MODULES)
         super().preload(config)
 
     def run(self, config: Config) -> Metrics:

@@ -1,11 +1,10 @@
 """The driver that runs a workload on transformers, as a reference for answers or in place of vLLM."""
 
 import gc
-import importlib
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from matrixrun.cell import hub
@@ -13,7 +12,7 @@ from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers.transformers import engines
 from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.model_driver import Engine, ModelDriver, import_available
 from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.workload.rows import POOLING, load_batches
 from matrixrun.core.config import CellConfig
@@ -69,9 +68,7 @@ class Transformers(ModelDriver):
     def preload(self, config: Config) -> None:
         import torch
 
-        for name in _MODULES:
-            with suppress(ImportError):
-                importlib.import_module(name)
+        import_available(_MODULES)
         if torch.cuda.is_initialized():
             raise RuntimeError(
                 "importing transformers initialised CUDA, which a fork cannot use: set start=cold"

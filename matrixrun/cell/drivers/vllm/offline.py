@@ -118,7 +118,7 @@ class _OfflineEngine:
             options["lora_request"] = [
                 self._adapters[row.adapter] if row.adapter else None for row in batch.rows
             ]
-        prompts = [_prompt(row, batch.task) for row in batch.rows]
+        prompts = [to_prompt(row, batch.task) for row in batch.rows]
         # Each task is a method of the engine, of the same name.
         run_task = getattr(self._llm, batch.task)
         if batch.task in POOLING:
@@ -131,7 +131,7 @@ class _OfflineEngine:
         return [to_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
 
 
-def _prompt(row: Row, task: str) -> Any:
+def to_prompt(row: Row, task: str) -> Any:
     if row.tokens:
         return {"prompt_token_ids": list(row.tokens)}
     return row.conversation() if task == "chat" else row.prompt

@@ -1,6 +1,5 @@
 """The driver that runs a workload against `vllm serve`, over HTTP on loopback."""
 
-import importlib
 import json
 import multiprocessing
 import os
@@ -13,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
 from matrixrun.cell.drivers.vllm.serve_client import HOST, Client
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.model_driver import Engine
+from matrixrun.cell.model_driver import Engine, import_available
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.processes import describe_exit, wait_for_exit
 from matrixrun.cell.workload import adapters
@@ -75,9 +74,7 @@ class VllmServe(Vllm):
             raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
 
     def preload(self, config: Config) -> None:
-        for name in _MODULES:
-            with suppress(ImportError):
-                importlib.import_module(name)
+        import_available(_MODULES)
         super().preload(config)
 
     @contextmanager
