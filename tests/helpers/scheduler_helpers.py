@@ -60,12 +60,12 @@ def clusters():
 def assert_not_overbooked(node, running, cluster, newest):
     """Check a node after `newest` started. `running` has the (demand, GPUs) of all its jobs, that one too."""
     demand, gpus = newest
-    assert sum(demand.cpus for demand, _ in running) <= node.cpus + 1e-9
-    assert sum(demand.memory for demand, _ in running) <= node.memory
+    assert sum(other.cpus for other, _ in running) <= node.cpus + 1e-9
+    assert sum(other.memory for other, _ in running) <= node.memory
     assert len(set(gpus)) == len(gpus) == demand.gpus
     cards = {gpu.id: gpu.memory for gpu in node.gpus}
     for gpu in gpus:
-        budgets = [demand.gpu_memory for demand, held in running if gpu in held]
+        budgets = [other.gpu_memory for other, held in running if gpu in held]
         if len(budgets) == 1:
             assert cards[gpu] is None or (demand.gpu_memory or demand.min_card) <= cards[gpu]
         else:
