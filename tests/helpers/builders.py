@@ -108,7 +108,7 @@ def started(planned, /, **fields):
     return events.RunStarted(**{**defaults, **fields})
 
 
-def tried(cell, *attempts, finished=True):
+def attempt_events(cell, *attempts, finished=True):
     """Build the events of a cell's attempts, and number them. Give each as an Attempt or as its ending."""
     result = []
     for number, item in enumerate(attempts, 1):
@@ -124,7 +124,7 @@ def tried(cell, *attempts, finished=True):
     return [*result, events.CellFinished(cell=cell.key)] if finished else result
 
 
-def story(planned, /, *happened, ended=True, stop=None, **fields):
+def make_events(planned, /, *happened, ended=True, stop=None, **fields):
     """Build all events of a run. `happened` are events or lists of them, and `fields` go to RunStarted."""
     result = [started(planned, **fields), *(events.CellPlanned(cell=cell) for cell in planned)]
     for item in happened:
@@ -132,10 +132,10 @@ def story(planned, /, *happened, ended=True, stop=None, **fields):
     return [*result, events.RunEnded(time=START + 60, stop=stop)] if ended else result
 
 
-def replay(story, *listeners):
+def replay(all_events, *listeners):
     """Build a Run from these events. As in the dispatcher, it gets each event before the listeners do."""
-    run = Run(story[0])
-    for event in story:
+    run = Run(all_events[0])
+    for event in all_events:
         run.on_event(event)
         for listener in listeners:
             listener(event)
@@ -143,4 +143,4 @@ def replay(story, *listeners):
 
 
 def run(planned, /, *happened, **options):
-    return replay(story(planned, *happened, **options))
+    return replay(make_events(planned, *happened, **options))

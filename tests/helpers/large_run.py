@@ -49,7 +49,7 @@ TRENDS = {
 ANSWERS = ("The square is red.", "It is a green circle.", "The shape is a blue triangle.")
 
 
-def story(folder):
+def make_events(folder):
     """Return the run's events, and write the files that they refer to into the folder."""
     (suite := folder / "nightly.yaml").write_text(SUITE)
     plan = plan_request(RunRequest(overrides=[f"suite={suite}", "cluster=h100_x8", "history=null"]))
@@ -66,7 +66,7 @@ def story(folder):
             attempts.append(_attempt(folder, cell, number, cause, place))
             now += seconds + 2
         free.update(dict.fromkeys(slot.gpus, now))
-        *tried, finished = b.tried(cell, *attempts)
+        *tried, finished = b.attempt_events(cell, *attempts)
         differs = [events.CellCompared(cell=cell.key, baseline=cell.baseline, cause=DIFFERS)]
         later_events += [*tried, *(differs if _differs(cell) else ()), finished]
         if trend := TRENDS.get(_causes(cell)[0]):
@@ -132,4 +132,4 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir(parents=True)
     with Journal(target) as journal:
-        b.replay(story(target), journal)
+        b.replay(make_events(target), journal)

@@ -11,7 +11,7 @@ import sample_run
 @pytest.fixture
 def sample(tmp_path):
     """A run with every verdict, whose logs are in tmp_path."""
-    return b.replay(sample_run.story(tmp_path))
+    return b.replay(sample_run.make_events(tmp_path))
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ PATCH = b.rule(
 LOG = "loading\nTraceback (most recent call last):\n    return rows[3]\nIndexError: list index out of range\n"
 
 
-def story(folder):
+def make_events(folder):
     """Return the run's events, and write the logs that they refer to into the folder."""
     rules = {"known": (XFAIL,), "fixed": (XFAIL,), "barred": (SKIP,), "patched": (PATCH,)}
     names = [id.removeprefix("vars.n=") for id in VERDICTS]
@@ -62,26 +62,28 @@ def story(folder):
     mismatch = b.cause("row 2 differs from the baseline", type="Mismatch", kind="mismatch")
     facts = Facts(versions={"vllm": "0.32.0"}, placed=True, gpu=b.node(gpus=1).gpus[0])
     nodes = (b.node(gpus=2),)
-    start, *rest = b.story(
+    start, *rest = b.make_events(
         list(c.values()),
         events.CellSkipped(cell=c["barred"].key, reason=str(SKIP), rule=SKIP.name),
         events.CellSkipped(cell=c["unfit"].key, reason="needs 4 GPUs, and a node has 2"),
-        b.tried(c["passes"], b.attempt(gpus=("0", "1"), facts=facts, metrics={"tokens_per_second": 41.5})),
-        b.tried(c["leaks"], b.attempt(leaks=(Leak(kind="process", detail="pid 4242: sleep 1000"),))),
-        b.tried(c["patched"], b.attempt(workarounds=(PATCH.name,))),
-        b.tried(c["flakes"], b.attempt("failed", cause=port), "passed"),
-        b.tried(c["fails"], failure("fails")),
+        b.attempt_events(
+            c["passes"], b.attempt(gpus=("0", "1"), facts=facts, metrics={"tokens_per_second": 41.5})
+        ),
+        b.attempt_events(c["leaks"], b.attempt(leaks=(Leak(kind="process", detail="pid 4242: sleep 1000"),))),
+        b.attempt_events(c["patched"], b.attempt(workarounds=(PATCH.name,))),
+        b.attempt_events(c["flakes"], b.attempt("failed", cause=port), "passed"),
+        b.attempt_events(c["fails"], failure("fails")),
         events.RunEnded(time=b.START + 20, stop="terminated"),
         events.RunResumed(time=b.START + 30, nodes=nodes),
-        b.tried(c["fails_too"], failure("fails_too")),
-        b.tried(c["differs"], "passed", finished=False),
+        b.attempt_events(c["fails_too"], failure("fails_too")),
+        b.attempt_events(c["differs"], "passed", finished=False),
         events.CellCompared(cell=c["differs"].key, baseline=c["passes"].key, cause=mismatch),
         events.CellFinished(cell=c["differs"].key),
-        b.tried(c["hangs"], b.attempt("timeout", seconds=600, stacks=stacks)),
+        b.attempt_events(c["hangs"], b.attempt("timeout", seconds=600, stacks=stacks)),
         events.Noticed(time=b.START + 40, text="GPU 1 of node-1 is set aside: 20 GiB stay in use"),
-        b.tried(c["lost"], "error", "error"),
-        b.tried(c["known"], failure("known")),
-        b.tried(c["fixed"], "passed"),
+        b.attempt_events(c["lost"], "error", "error"),
+        b.attempt_events(c["known"], failure("known")),
+        b.attempt_events(c["fixed"], "passed"),
         events.TrendFound(cell=c["flakes"].key, text="flaky in 3 of 20 runs (15%)"),
         events.AttemptStarted(time=b.START + 50, cell=c["late"].key, number=1, node="node-1", gpus=("0",)),
         events.PhaseReached(time=b.START + 51, cell=c["late"].key, phase="load"),
@@ -101,4 +103,4 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir(parents=True)
     with Journal(target) as journal:
-        b.replay(story(target), journal)
+        b.replay(make_events(target), journal)

@@ -64,7 +64,7 @@ def dispatch(
 ):
     """Runs all cells to their end, and returns the run."""
     settings = Settings(device="cuda", **settings)
-    opening = builders.story(cells, ended=False, nodes=tuple(nodes), settings=settings)
+    opening = builders.make_events(cells, ended=False, nodes=tuple(nodes), settings=settings)
     run = Run(opening[0])
 
     def emit(event):

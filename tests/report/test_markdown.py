@@ -27,7 +27,7 @@ def render_html(run):
 
 def test_a_failure_shows_its_cause_condition_rerun_command_and_draft_rule():
     cells = [b.cell({"parallel.tp": tp, "vars.n": n}) for tp in (1, 2) for n in (1, 2)]
-    run = b.run(cells, *map(b.tried, cells, ["passed", "passed", "failed", "failed"]))
+    run = b.run(cells, *map(b.attempt_events, cells, ["passed", "passed", "failed", "failed"]))
     page = render_html(run)
 
     assert page.find("h2").text_content() == "❌ Failed: demo"
@@ -61,14 +61,16 @@ def test_a_rule_links_to_its_issue(sample):
 
 def test_a_green_run_is_two_lines():
     assert (
-        render_markdown(b.run([b.cell()], b.tried(b.cell(), "passed")))
+        render_markdown(b.run([b.cell()], b.attempt_events(b.cell(), "passed")))
         == "## ✅ Passed: `demo`\n\n1 passed in 1m00s.\n"
     )
 
 
 def test_a_repeated_cell_shows_its_failure_rate():
     rounds = [b.attempt("failed" if n == 2 else "passed", round=n) for n in range(1, 5)]
-    assert "failed in 1 of 4 rounds (25%)" in render_markdown(b.run([b.cell()], b.tried(b.cell(), *rounds)))
+    assert "failed in 1 of 4 rounds (25%)" in render_markdown(
+        b.run([b.cell()], b.attempt_events(b.cell(), *rounds))
+    )
 
 
 @seeded
@@ -83,7 +85,12 @@ def test_user_text_appears_only_inside_code_spans(text):
     cause, leaks = b.cause(text, type=text, code=text), (Leak(kind="shm", detail=text),)
     failure = b.attempt("failed", cause=cause, notes=(text,), leaks=leaks, log=text)
     notices = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
-    run_events = (b.tried(red, failure), b.tried(flaky, failure, "passed"), b.tried(known, failure), notices)
+    run_events = (
+        b.attempt_events(red, failure),
+        b.attempt_events(flaky, failure, "passed"),
+        b.attempt_events(known, failure),
+        notices,
+    )
     run = b.run([red, flaky, known], *run_events)
     page = render_html(run)
 
@@ -99,7 +106,7 @@ def test_thousands_of_long_failures_fit_a_comment_and_the_rest_are_counted():
         b.run(
             cells,
             *(
-                b.tried(cell, b.attempt("failed", cause=cause))
+                b.attempt_events(cell, b.attempt("failed", cause=cause))
                 for cell, cause in zip(cells, causes, strict=True)
             ),
         )

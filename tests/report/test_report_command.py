@@ -39,13 +39,13 @@ def store_run(name, attempts_by_value, shard=None, vllm="0.31.0", **options):
             if isinstance(spec, str)
             else spec
         )
-        run_events.append(b.tried(cell, *attempts))
+        run_events.append(b.attempt_events(cell, *attempts))
     defaults = {"arguments": ("suite=demo", *[f"shard={shard}"] * bool(shard))}
-    story = b.story(
+    all_events = b.make_events(
         cells, *run_events, settings=Settings(device="cpu", shard=shard), **{**defaults, **options}
     )
     with Journal(folder) as journal:
-        return b.replay(story, journal)
+        return b.replay(all_events, journal)
 
 
 def read_results(name):

@@ -57,7 +57,7 @@ def test_results_hold_the_verdicts_and_attempts(sample, tmp_path):
 
 def test_results_are_strict_json_whatever_the_values(tmp_path):
     cell = b.cell({"vars.a": float("inf"), "vars.b": "\udcff\n"})
-    write_reports(b.run([cell], b.tried(cell, b.attempt(metrics={"speed": float("nan")}))), tmp_path)
+    write_reports(b.run([cell], b.attempt_events(cell, b.attempt(metrics={"speed": float("nan")}))), tmp_path)
     (result,) = read_results(tmp_path)["cells"]
     assert result["axes"] == {"vars.a": "inf", "vars.b": "\udcff\n"}
     assert result["attempts"][0]["metrics"] == {"speed": "nan"}
@@ -65,7 +65,7 @@ def test_results_are_strict_json_whatever_the_values(tmp_path):
 
 def test_reports_rebuilt_from_the_events_are_the_same_bytes(tmp_path):
     with Journal(tmp_path) as journal:
-        write_reports(b.replay(sample_run.story(tmp_path), journal), tmp_path)
+        write_reports(b.replay(sample_run.make_events(tmp_path), journal), tmp_path)
     live = read_files(tmp_path)
     write_reports(read_run(tmp_path), tmp_path)
     assert read_files(tmp_path) == live
@@ -81,7 +81,7 @@ def test_a_failed_write_leaves_earlier_reports_unchanged(sample, tmp_path, file_
 
 def test_reports_are_refreshed_during_the_run_and_show_it_as_unfinished(tmp_path):
     cells = [b.cell({"vars.n": n}) for n in range(2)]
-    start, *planned = b.story(cells, ended=False)
+    start, *planned = b.make_events(cells, ended=False)
     run, now = Run(start), [0.0]
     refresher = PeriodicWriter(run, tmp_path, clock=lambda: now[0])
 
@@ -95,7 +95,7 @@ def test_reports_are_refreshed_during_the_run_and_show_it_as_unfinished(tmp_path
     assert read_files(tmp_path) == {}
     send(planned[1])
     assert read_results(tmp_path)["counts"]["not_run"] == 2
-    send(*b.tried(cells[0], "passed"), *b.tried(cells[1], "passed"))
+    send(*b.attempt_events(cells[0], "passed"), *b.attempt_events(cells[1], "passed"))
     now[0] = 1.0
     refresher.tick()
     assert (read_results(tmp_path)["counts"]["passed"], read_results(tmp_path)["exit_code"]) == (2, None)

@@ -16,7 +16,7 @@ LEAKY = b.attempt(leaks=(Leak(kind="process", detail="pid 7"),))
 
 def judge_cell(*attempts, rules=(), later_events=(), **options):
     cell = b.cell(rules=tuple(rules))
-    run = b.run([cell], b.tried(cell, *attempts), *later_events, **options)
+    run = b.run([cell], b.attempt_events(cell, *attempts), *later_events, **options)
     return run.judgement(run.records[cell.key])
 
 
@@ -147,12 +147,15 @@ def test_unfit_fail_makes_red_only_what_does_not_fit(rule, unfit, expected, code
 )
 def test_exit_codes(ending, options, code):
     cell = b.cell()
-    assert b.run([cell], b.tried(cell, ending, finished=ending != "interrupted"), **options).exit_code == code
+    assert (
+        b.run([cell], b.attempt_events(cell, ending, finished=ending != "interrupted"), **options).exit_code
+        == code
+    )
 
 
 def test_a_cell_is_not_run_until_a_resumed_run_finishes_it():
     cell = b.cell()
-    run = b.run([cell], b.tried(cell, "failed", finished=False), stop="interrupted")
+    run = b.run([cell], b.attempt_events(cell, "failed", finished=False), stop="interrupted")
     record = run.records[cell.key]
     assert label(run.judgement(record)) == "not_run"
     run.on_event(events.RunResumed(time=b.START + 100, nodes=()))
@@ -178,14 +181,14 @@ def test_an_unfinished_cell_says_why_the_run_stopped():
 
 
 def test_a_missing_shard_is_red_even_if_all_cells_passed():
-    assert b.run([b.cell()], b.tried(b.cell(), "passed"), stop="shard_missing").exit_code == 1
+    assert b.run([b.cell()], b.attempt_events(b.cell(), "passed"), stop="shard_missing").exit_code == 1
 
 
 def test_a_run_that_was_resumed_and_then_killed_is_red():
     cell = b.cell()
     resumed = [events.RunEnded(time=1), events.RunResumed(time=2, nodes=())]
-    run = b.run([cell], b.tried(cell, "passed"), resumed, ended=False)
-    assert (run.exit_code, run.start_time) == (1, 2)
+    run = b.run([cell], b.attempt_events(cell, "passed"), resumed, ended=False)
+    assert (run.exit_code, run.last_start) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +205,7 @@ def test_a_skip_rule_on_another_node_does_not_undo_a_failure(earlier, expected):
     rules = (b.rule(action="skip"), b.rule("other", action="skip"))
     cell = b.cell(rules=rules)
     skip = events.CellSkipped(cell=cell.key, reason="It is known.", rule="known_bug")
-    run = b.run([cell], b.tried(cell, earlier, finished=False), skip)
+    run = b.run([cell], b.attempt_events(cell, earlier, finished=False), skip)
     judgement = run.judgement(run.records[cell.key])
     assert label(judgement) == expected
     assert judgement.red or (judgement.reason, judgement.rules) == ("It is known.", rules[:1])
@@ -211,7 +214,7 @@ def test_a_skip_rule_on_another_node_does_not_undo_a_failure(earlier, expected):
 @pytest.mark.parametrize(("leaks", "expected"), [("fail", "FAILED"), ("report", "skipped")])
 def test_a_later_skip_keeps_a_leak_but_not_an_expected_failure(leaks, expected):
     cell = b.cell(rules=(b.rule(expires="2027-01-01"),))
-    earlier = b.tried(cell, b.attempt("failed", leaks=LEAKY.leaks), finished=False)
+    earlier = b.attempt_events(cell, b.attempt("failed", leaks=LEAKY.leaks), finished=False)
     run = b.run([cell], earlier, events.CellSkipped(cell=cell.key, reason=""), settings=Settings(leaks=leaks))
     assert label(run.judgement(run.records[cell.key])) == expected
 
@@ -336,7 +339,7 @@ def test_retries_and_comparisons_of_an_older_journal_belong_to_the_latest_attemp
     cell = b.cell()
     named = events.RetryDecided(cell=cell.key, again=False, reason="no", attempt=2)
     (record,) = b.run(
-        [cell], b.tried(cell, "failed", "passed", "passed"), named, compared(None)
+        [cell], b.attempt_events(cell, "failed", "passed", "passed"), named, compared(None)
     ).records.values()
     assert {number: retry.again for number, retry in record.retries.items()} == {1: True, 2: False}
     assert [attempt.ending for attempt in record.compared_attempts] == ["failed", "passed", "failed"]

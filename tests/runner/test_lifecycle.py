@@ -52,7 +52,9 @@ def execute(folder, cells, scripts, *, environ=PASSWORD, steps=None, **settings)
     if (folder / JOURNAL).exists():
         run, opening = read_run(folder), [events.RunResumed(time=builders.START, nodes=NODES)]
     else:
-        opening = builders.story(cells, ended=False, nodes=NODES, settings=Settings(device="cpu", **settings))
+        opening = builders.make_events(
+            cells, ended=False, nodes=NODES, settings=Settings(device="cpu", **settings)
+        )
         run = Run(opening[0])
 
     def outcome(request, node):

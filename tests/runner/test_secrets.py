@@ -83,9 +83,9 @@ def test_resume_and_rerun_leave_the_callers_folder_and_environment_alone(
 def test_resume_needs_a_secret_that_is_masked_in_the_answers_of_a_baseline_cell(tmp_path, monkeypatch):
     baseline = builders.cell({"vars.n": 0})
     cells = [baseline, builders.cell(baseline=baseline.key)]
-    passed = builders.tried(baseline, builders.attempt(out="out"))
+    passed = builders.attempt_events(baseline, builders.attempt(out="out"))
     with Journal(tmp_path) as journal:
-        builders.replay(builders.story(cells, passed, ended=False, secrets=("DB_PASSWORD",)), journal)
+        builders.replay(builders.make_events(cells, passed, ended=False, secrets=("DB_PASSWORD",)), journal)
     (tmp_path / "out").mkdir()
     (tmp_path / "out/outputs.jsonl").write_text('{"format": 1, "row": 1, "text": "***DB_PASSWORD***"}')
     monkeypatch.delenv("DB_PASSWORD", raising=False)

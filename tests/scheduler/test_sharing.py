@@ -14,7 +14,9 @@ def last_line(seconds, **changes):
     stated = {"device": "cuda", "driver": "vllm", "engine.max_model_len": 512, **changes}
     stated |= {f"model.{name}": value for name, value in SIZES.items()}
     cells = [builders.cell({"engine.seed": seed}, set=stated) for seed in range(4)]
-    attempts = [builders.tried(cell, builders.attempt(seconds=seconds, gpus=("0",))) for cell in cells]
+    attempts = [
+        builders.attempt_events(cell, builders.attempt(seconds=seconds, gpus=("0",))) for cell in cells
+    ]
     run = builders.run(cells, *attempts, nodes=(builders.node(gpus=1),))
     return "".join(text for text, _ in closing_lines(run, Path("reports"))[-1])
 

@@ -16,9 +16,9 @@ from matrixrun.storage.journal import Journal, read_run
 NOTICE = events.Noticed(time=b.START, text="later")
 
 
-def write_journal(folder, story):
+def write_journal(folder, all_events):
     with Journal(folder) as journal:
-        return b.replay(story, journal)
+        return b.replay(all_events, journal)
 
 
 def read_lines(folder):
@@ -30,10 +30,10 @@ def write_lines(folder, lines):
 
 
 def test_a_run_with_every_kind_of_event_reads_back_the_same(tmp_path):
-    story = sample_run.story(tmp_path)
-    assert {type(event) for event in story} == set(typing.get_args(events.Event))
-    assert vars(write_journal(tmp_path, story)) == vars(read_run(tmp_path))
-    assert len(read_lines(tmp_path)) == len(story)
+    all_events = sample_run.make_events(tmp_path)
+    assert {type(event) for event in all_events} == set(typing.get_args(events.Event))
+    assert vars(write_journal(tmp_path, all_events)) == vars(read_run(tmp_path))
+    assert len(read_lines(tmp_path)) == len(all_events)
 
 
 def test_a_stored_format_1_journal_can_be_read():
@@ -62,7 +62,7 @@ values = st.recursive(
 def test_any_config_round_trips_with_its_types_and_key_order(tmp_path_factory, values):
     folder = tmp_path_factory.mktemp("run")
     cells = [b.cell({"vars.n": n}, set={"vars.value": value}) for n, value in enumerate(values)]
-    write_journal(folder, b.story(cells))
+    write_journal(folder, b.make_events(cells))
     assert repr([record.cell for record in read_run(folder).records.values()]) == repr(cells)
     assert all(json.loads(line, parse_constant=pytest.fail)["format"] == 1 for line in read_lines(folder))
 
@@ -72,7 +72,7 @@ def test_metrics_keep_their_types(tmp_path):
         b.cell(),
         {"peak_memory": 2**30, "load_seconds": 2.0, "cached": True, "loss": float("nan")},
     )
-    write_journal(tmp_path, b.story([cell], b.tried(cell, b.attempt(metrics=metrics))))
+    write_journal(tmp_path, b.make_events([cell], b.attempt_events(cell, b.attempt(metrics=metrics))))
     (attempt,) = read_run(tmp_path).records[cell.key].attempts
     assert repr(attempt.metrics) == repr(metrics)
 
@@ -82,14 +82,14 @@ def test_a_cell_is_stored_as_a_delta_from_the_previous_one(tmp_path):
     cells = [
         b.cell({"vars.n": n}, set={"workload.data": ["row"] * 500}, rules=rules[: n % 2]) for n in range(9)
     ]
-    run = write_journal(tmp_path, b.story(cells))
+    run = write_journal(tmp_path, b.make_events(cells))
     assert max(map(len, read_lines(tmp_path)[2:])) < 200
     assert read_run(tmp_path).records == run.records
 
 
 def test_a_journal_truncated_at_any_byte_can_be_read_and_appended_to(tmp_path):
     cell = b.cell()
-    write_journal(tmp_path, b.story([cell], b.tried(cell, "passed")))
+    write_journal(tmp_path, b.make_events([cell], b.attempt_events(cell, "passed")))
     *earlier, last = read_lines(tmp_path)
     for size in range(len(last) + 1):
         complete = size >= len(last) - 1
@@ -102,13 +102,13 @@ def test_a_journal_truncated_at_any_byte_can_be_read_and_appended_to(tmp_path):
 
 
 def test_a_file_saved_by_an_editor_reads_the_same(tmp_path):
-    run = write_journal(tmp_path, sample_run.story(tmp_path))
+    run = write_journal(tmp_path, sample_run.make_events(tmp_path))
     write_lines(tmp_path, [b"\xef\xbb\xbf", *(line[:-1] + b"\r\n" for line in read_lines(tmp_path)), b"\r\n"])
     assert vars(read_run(tmp_path)) == vars(run)
 
 
 def test_unknown_events_and_fields_are_ignored_and_missing_fields_defaulted(tmp_path):
-    write_journal(tmp_path, b.story([b.cell()]))
+    write_journal(tmp_path, b.make_events([b.cell()]))
     added = b'{"format":1,"event":"Invented"}\n{"format":1,"event":"Noticed","time":1,"text":"x","new":[]}\n'
     write_lines(tmp_path, [*read_lines(tmp_path), added])
     assert read_run(tmp_path).notices == [events.Noticed(time=1, text="x", warning=True)]
@@ -129,7 +129,7 @@ def test_unknown_events_and_fields_are_ignored_and_missing_fields_defaulted(tmp_
     ],
 )
 def test_damage_in_the_middle_names_the_line(tmp_path, line, problem):
-    write_journal(tmp_path, b.story([b.cell()]))
+    write_journal(tmp_path, b.make_events([b.cell()]))
     *earlier, last = read_lines(tmp_path)
     write_lines(tmp_path, [*earlier, line + b"\n", last])
     with pytest.raises(ConfigError, match=rf"events\.jsonl:3: .*{problem}"):
@@ -144,7 +144,7 @@ def test_an_empty_file_holds_no_run(tmp_path):
 
 def test_a_failed_write_raises_once_and_is_retried_without_a_gap(tmp_path, file_size_limit):
     with Journal(tmp_path) as journal:
-        b.replay(b.story([b.cell()], ended=False), journal)
+        b.replay(b.make_events([b.cell()], ended=False), journal)
         before = read_lines(tmp_path)
         with file_size_limit(sum(map(len, before)) + 10):
             with pytest.raises(RunError, match=r"cannot write .*events\.jsonl"):

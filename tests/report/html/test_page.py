@@ -75,7 +75,7 @@ def open_report(context):
 def nightly_report(tmp_path_factory):
     """A folder that holds only report.html, as a CI server may serve it."""
     folder, alone = tmp_path_factory.mktemp("night"), tmp_path_factory.mktemp("alone")
-    write_reports(b.replay(large_run.story(folder)), folder)
+    write_reports(b.replay(large_run.make_events(folder)), folder)
     shutil.copy(folder / "report.html", alone)
     return alone
 
@@ -140,9 +140,11 @@ def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(open_rep
         b.attempt(ending, start=b.START + start, end=b.START + start + 25, gpus=("1",))
         for ending, start in (("failed", 0), ("passed", 75))
     ]
-    story = b.story([cell], b.tried(cell, *attempts), nodes=(b.node(gpus=2),))
-    story[1] = events.CellPlanned(cell=cell, slot=events.Slot(start=0, end=50, node="node-1", gpus=("1",)))
-    page = open_report(tmp_path, b.replay(story))
+    all_events = b.make_events([cell], b.attempt_events(cell, *attempts), nodes=(b.node(gpus=2),))
+    all_events[1] = events.CellPlanned(
+        cell=cell, slot=events.Slot(start=0, end=50, node="node-1", gpus=("1",))
+    )
+    page = open_report(tmp_path, b.replay(all_events))
     unused, used, _ = page.locator(".track").all()
     lane_box = used.locator(".lane").first.bounding_box()
 
@@ -279,7 +281,9 @@ def test_user_text_cannot_inject_markup(open_report, tmp_path):
         stacks="javascript:alert(1)",
     )
     run_events = [events.Noticed(time=0, text=text), events.TrendFound(cell=red.key, text=text)]
-    run = b.run([red, passing], b.tried(red, attempt), b.tried(passing, "passed"), run_events)
+    run = b.run(
+        [red, passing], b.attempt_events(red, attempt), b.attempt_events(passing, "passed"), run_events
+    )
     page = open_report(tmp_path, run, "#cell-0")
     cell = page.get_by_role("dialog")
 
@@ -307,7 +311,7 @@ def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(
     monkeypatch.setattr(data, "MAX_CELLS", 10_000)
     cells = [b.cell({"vars.a": n % 101, "vars.b": n // 101}) for n in range(10_100)]
     attempts = [b.attempt(start=b.START + n, end=b.START + n + 1) for n in range(len(cells) - 1)]
-    page = open_report(tmp_path, b.run(cells, *map(b.tried, cells, [*attempts, "failed"])))
+    page = open_report(tmp_path, b.run(cells, *map(b.attempt_events, cells, [*attempts, "failed"])))
 
     expect(page.locator("#matrix")).to_contain_text("the worst 10,000 cells")
     expect(page.locator("#cells tbody tr").first).to_contain_text("failed")

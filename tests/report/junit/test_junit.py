@@ -50,7 +50,7 @@ def failing_run(folder, log, line=None, count=1):
     (folder / "a.log").write_bytes(log)
     cells = [b.cell({"vars.n": n}) for n in range(count)]
     attempt = b.attempt("failed", cause=b.cause(line=line), log="a.log")
-    return b.run(cells, *(b.tried(cell, attempt) for cell in cells))
+    return b.run(cells, *(b.attempt_events(cell, attempt) for cell in cells))
 
 
 def test_it_is_valid_for_jenkins(sample, tmp_path):
@@ -143,7 +143,9 @@ def test_a_case_includes_the_details_needed_to_act(sample, tmp_path, name, text)
 )
 def test_an_incomplete_run_gets_an_aborted_error(tmp_path, finished, options, aborted):
     cell = b.cell()
-    tree = write_junit(b.run([cell], b.tried(cell, "passed", finished=finished), **options), tmp_path)
+    tree = write_junit(
+        b.run([cell], b.attempt_events(cell, "passed", finished=finished), **options), tmp_path
+    )
     assert len(tree.xpath("//error[@type='aborted']")) == int(tree.getroot().get("errors")) == aborted
 
 
@@ -162,7 +164,7 @@ def test_any_text_anywhere_leaves_the_verdicts_readable(tmp_path_factory, text, 
         leaks=(Leak(kind="shm", detail=text),),
     )
     skip = events.CellSkipped(cell=skipped.key, reason=text)
-    run_events = (b.tried(red, failure, failure), b.tried(flaky, failure, "passed"), skip)
+    run_events = (b.attempt_events(red, failure, failure), b.attempt_events(flaky, failure, "passed"), skip)
     write_reports(b.run([red, flaky, skipped], *run_events), folder)
     (suite,) = junitparser.JUnitXml.fromfile(str(folder / "junit.xml"))
     assert [[type(result).__name__ for result in case.result] for case in suite] == [
@@ -196,7 +198,7 @@ def test_many_failures_share_the_log_budget(tmp_path):
 
 def test_a_huge_message_is_cut_but_the_rerun_command_is_not(tmp_path):
     cell = b.cell({"vars.n": "x" * 5000})
-    run = b.run([cell], b.tried(cell, b.attempt("failed", cause=b.cause("<" * 10**6))))
+    run = b.run([cell], b.attempt_events(cell, b.attempt("failed", cause=b.cause("<" * 10**6))))
     failure = write_junit(run, tmp_path).find(".//failure")
     assert len(etree.tostring(failure)) < 12_000
     assert failure.text.endswith(f"--cell {cell.id}")
@@ -214,10 +216,10 @@ def test_a_log_cannot_attach_or_link_to_an_outside_file(tmp_path):
 
 def test_over_5000_cases_take_more_files_and_the_red_ones_are_in_the_first(tmp_path):
     cells = [b.cell({"vars.n": n}) for n in range(5000)]
-    first = write_junit(b.run(cells, b.tried(cells[-1], "failed"), ended=False), tmp_path).getroot()
+    first = write_junit(b.run(cells, b.attempt_events(cells[-1], "failed"), ended=False), tmp_path).getroot()
     assert [first.get(key) for key in ("tests", "failures", "errors")] == ["5000", "1", "1"]
     assert etree.parse(tmp_path / "junit-2.xml").getroot().get("tests") == "1"
-    write_junit(b.run(cells, *(b.tried(cell, "passed") for cell in cells)), tmp_path)
+    write_junit(b.run(cells, *(b.attempt_events(cell, "passed") for cell in cells)), tmp_path)
     assert not (tmp_path / "junit-2.xml").exists()
 
 

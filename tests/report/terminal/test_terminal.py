@@ -39,11 +39,11 @@ def summary_text(run, folder):
     return plain_text(closing_lines(run, folder)).lstrip("\n")
 
 
-def terminal_output(story, stream=None, *, at=0.0, close=True):
+def terminal_output(all_events, stream=None, *, at=0.0, close=True):
     """Return what the terminal prints for these events, with one tick `at` seconds into the run."""
-    stream, run, now = stream or io.StringIO(), Run(story[0]), [b.START]
+    stream, run, now = stream or io.StringIO(), Run(all_events[0]), [b.START]
     with TerminalReporter(run, FOLDER, stream, clock=lambda: now[0]) as terminal:
-        for event in story:
+        for event in all_events:
             run.on_event(event)
             terminal(event)
         now[0] += at
@@ -55,11 +55,14 @@ def terminal_output(story, stream=None, *, at=0.0, close=True):
 
 
 def test_a_run_with_every_verdict_matches_the_snapshot(tmp_path):
-    assert terminal_output(sample_run.story(tmp_path)) == (Path(__file__).parent / "terminal.txt").read_text()
+    assert (
+        terminal_output(sample_run.make_events(tmp_path))
+        == (Path(__file__).parent / "terminal.txt").read_text()
+    )
 
 
 def test_the_output_ends_with_the_summary_text(sample, tmp_path):
-    assert terminal_output(sample_run.story(tmp_path)).endswith(f"\n\n{summary_text(sample, FOLDER)}\n")
+    assert terminal_output(sample_run.make_events(tmp_path)).endswith(f"\n\n{summary_text(sample, FOLDER)}\n")
 
 
 @pytest.mark.parametrize(
@@ -73,17 +76,19 @@ def test_the_output_ends_with_the_summary_text(sample, tmp_path):
 )
 def test_the_summary_shows_the_runs_outcome(endings, options, word):
     cell = b.cell()
-    run_events = b.tried(cell, *endings) if endings else events.CellSkipped(cell=cell.key, reason="too large")
+    run_events = (
+        b.attempt_events(cell, *endings) if endings else events.CellSkipped(cell=cell.key, reason="too large")
+    )
     assert re.search(f"^{word}: 1 ", summary_text(b.run([cell], run_events, **options), FOLDER), re.MULTILINE)
 
 
 def test_hundreds_of_similar_skips_and_failures_are_collapsed():
     cells = [b.cell({"vars.n": n}) for n in range(500)]
     output = terminal_output(
-        b.story(cells, [events.CellSkipped(cell=cell.key, reason="needs a GPU") for cell in cells])
+        b.make_events(cells, [events.CellSkipped(cell=cell.key, reason="needs a GPU") for cell in cells])
     )
     assert "... and 498 more\n          needs a GPU" in output and len(output.splitlines()) < 15
-    closing = summary_text(b.run(cells, *(b.tried(cell, "failed") for cell in cells)), FOLDER)
+    closing = summary_text(b.run(cells, *(b.attempt_events(cell, "failed") for cell in cells)), FOLDER)
     assert closing.count("FAILED  IndexError") == 1 and "... and 495 more" in closing
 
 
@@ -93,7 +98,7 @@ def partly_finished_run():
     return [
         b.started(cells, makespan=300),
         *(events.CellPlanned(cell=cell, slot=slot) for cell, slot in zip(cells, slots, strict=True)),
-        *b.tried(cells[0], b.attempt(seconds=200)),
+        *b.attempt_events(cells[0], b.attempt(seconds=200)),
         events.AttemptStarted(time=b.START, cell=cells[1].key, number=1, node="node-1", gpus=("0", "1")),
         events.PhaseReached(time=b.START, cell=cells[1].key, phase="load"),
     ]
@@ -111,12 +116,12 @@ def test_plain_output_shows_progress_only_after_a_long_silence():
 
 
 def test_colour_needs_a_tty_respects_no_color_and_changes_no_text(tmp_path, monkeypatch):
-    story = sample_run.story(tmp_path)
-    plain, coloured = terminal_output(story), terminal_output(story, FakeTty())
+    all_events = sample_run.make_events(tmp_path)
+    plain, coloured = terminal_output(all_events), terminal_output(all_events, FakeTty())
     assert "\x1b" not in plain and COLOUR.search(coloured)
     assert all(line in COLOUR.sub("", coloured) for line in plain.splitlines())
     monkeypatch.setenv("NO_COLOR", "1")
-    assert not COLOUR.search(terminal_output(story, FakeTty()))
+    assert not COLOUR.search(terminal_output(all_events, FakeTty()))
 
 
 @pytest.mark.parametrize("stream", [FakeTty, io.StringIO])
@@ -130,12 +135,12 @@ def test_user_text_cannot_inject_control_codes_or_ci_commands(stream, text):
     )
     run_events = [
         events.CellSkipped(cell=skipped.key, reason=text),
-        *b.tried(red, failure, failure),
+        *b.attempt_events(red, failure, failure),
         events.Noticed(time=b.START, text=text),
         events.AttemptStarted(time=b.START, cell=running.key, number=1, node=text, gpus=(text,)),
         events.PhaseReached(time=b.START, cell=running.key, phase=text),
     ]
-    output = terminal_output(b.story([red, skipped, running], run_events), stream(), at=100)
+    output = terminal_output(b.make_events([red, skipped, running], run_events), stream(), at=100)
     if stream is FakeTty:
         output = re.sub(r"\x1b\[(0m|[12]m|(1;)?3[1-6]m|\?25[hl]|2K|1A)|\r", "", output)
     assert "0[bold]" in output
@@ -145,7 +150,7 @@ def test_user_text_cannot_inject_control_codes_or_ci_commands(stream, text):
 def test_an_ascii_stream_gets_escapes_and_a_command_that_still_works():
     cell = b.cell({"vars.n": "é"})
     output = terminal_output(
-        b.story([cell], b.tried(cell, "failed")), io.TextIOWrapper(io.BytesIO(), "ascii")
+        b.make_events([cell], b.attempt_events(cell, "failed")), io.TextIOWrapper(io.BytesIO(), "ascii")
     )
     assert "FAILED  vars.n=\\xe9" in output
     assert output.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 3

@@ -23,7 +23,7 @@ def groups_for(get_ending, axes=AXES):
     run_events = []
     for cell in cells:
         if (ending := get_ending(*cell.axes.values())) is not None:
-            run_events.append(b.tried(cell, {True: "failed", False: "passed"}.get(ending, ending)))
+            run_events.append(b.attempt_events(cell, {True: "failed", False: "passed"}.get(ending, ending)))
     return failure_groups(b.run(cells, *run_events))
 
 

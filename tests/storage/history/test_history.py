@@ -1,7 +1,7 @@
 """Tests of what the history records, and how it changes a plan."""
 
 import pytest
-from builders import GIB, START, attempt, cause, cell, node, rule, run, tried
+from builders import GIB, START, attempt, attempt_events, cause, cell, node, rule, run
 
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
@@ -19,7 +19,9 @@ def history_after(*runs):
     """Build a history from runs, each a list of (cell, *attempts). It is encoded and decoded after each."""
     history = History()
     for day, cells in enumerate(runs):
-        finished = run([entry[0] for entry in cells], *(tried(*entry) for entry in cells), time=START + day)
+        finished = run(
+            [entry[0] for entry in cells], *(attempt_events(*entry) for entry in cells), time=START + day
+        )
         history = decode(encode(update.with_run(history, finished, f"run-{day}")))
     return history
 
@@ -109,8 +111,10 @@ def test_a_cell_that_failed_starts_first_where_that_costs_nothing():
 
 def test_a_resumed_run_counts_once_and_an_unfinished_cell_not_at_all():
     other = cell({"vars.n": 2})
-    cut = run([CELL, other], tried(CELL, "passed"), tried(other, "interrupted", finished=False))
-    whole = run([CELL, other], tried(CELL, "passed"), tried(other, "interrupted", "passed"))
+    cut = run(
+        [CELL, other], attempt_events(CELL, "passed"), attempt_events(other, "interrupted", finished=False)
+    )
+    whole = run([CELL, other], attempt_events(CELL, "passed"), attempt_events(other, "interrupted", "passed"))
 
     history = update.with_run(History(), cut, "run")
     assert [recorded.id for recorded in history.cells.values()] == [CELL.id]

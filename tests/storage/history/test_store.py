@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from builders import START, attempt, cell, rule, run, tried
+from builders import START, attempt, attempt_events, cell, rule, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from project import Project
@@ -19,7 +19,9 @@ from matrixrun.storage.history.update import with_run
 
 def flaky_run(n):
     target = cell({"vars.n": n}, rules=(rule(),))
-    return run([target], tried(target, "failed", attempt(metrics={"peak_memory": 2**30})), time=START + n)
+    return run(
+        [target], attempt_events(target, "failed", attempt(metrics={"peak_memory": 2**30})), time=START + n
+    )
 
 
 VALID_HISTORY = encode(with_run(History(), flaky_run(1), "run"))

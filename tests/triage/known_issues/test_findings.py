@@ -21,7 +21,9 @@ def audit(tries, *, stop=None, **fields):
         cell = builders.cell(axes, rules=(probe,))
         copies = [dataclasses.replace(cell, id=f"{cell.id},try={n}") for n in range(len(letters))]
         trials.append(RuleTrial(cell, probe, tuple(copies)))
-        events += [builders.tried(c, OUTCOMES[e]) for c, e in zip(copies, letters, strict=True) if e != "."]
+        events += [
+            builders.attempt_events(c, OUTCOMES[e]) for c, e in zip(copies, letters, strict=True) if e != "."
+        ]
     run = builders.run([cell for trial in trials for cell in trial.lifted], *events, stop=stop)
     return evaluate_rule(rule, trials, run)
 

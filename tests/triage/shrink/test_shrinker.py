@@ -34,7 +34,9 @@ def shrink(project):
             run_events = []
             for cell in trials:
                 does_fail = fails(changed_settings(cell.config))
-                run_events += builders.tried(cell, "failed" if does_fail and not last.baseline else "passed")
+                run_events += builders.attempt_events(
+                    cell, "failed" if does_fail and not last.baseline else "passed"
+                )
                 if does_fail and cell.baseline:
                     run_events.append(
                         events.CellCompared(cell=cell.key, baseline=cell.baseline, cause=MISMATCH)
