@@ -59,14 +59,15 @@ PROGRAMS = {
         "bug",
     ),
     "process pool": (
-        "from concurrent.futures import ProcessPoolExecutor as P\nP(1).submit(float, 'x').result()",
+        "from concurrent.futures import ProcessPoolExecutor as P\nimport multiprocessing as m\n"
+        "P(1, m.get_context('fork')).submit(float, 'x').result()",
         "ValueError: could not convert string to float: 'x'",
         None,
         "bug",
     ),
     "child process, then its parent": (
-        "import multiprocessing as m\ndef f(): 1 / 0\np = m.Process(target=f); p.start(); p.join()\n"
-        "raise RuntimeError('no result')",
+        "import multiprocessing as m\ndef f(): 1 / 0\np = m.get_context('fork').Process(target=f)\n"
+        "p.start(); p.join()\nraise RuntimeError('no result')",
         "ZeroDivisionError: division by zero",
         "def f(): 1 / 0",
         "bug",
