@@ -116,8 +116,13 @@ def test_code_and_files_reach_the_nodes_and_logs_come_back(shared_workplace, clu
 def test_a_killed_nodes_cell_runs_on_a_node_that_joins(shared_workplace, cluster, start, signals):
     process = start()
     eventually(lambda: (signals / "a-1").exists() and (signals / "b-1").exists())
-    started = eventually(lambda: [e for e in events(shared_workplace) if e["event"] == "AttemptStarted"][1:])
-    victim, name = started[0]["node"][-6:], started[0]["cell"][-1]
+    eventually(lambda: [e for e in events(shared_workplace) if e["event"] == "AttemptStarted"][1:])
+    cells = {
+        e["node"][-6:]: e["cell"][-1] for e in events(shared_workplace) if e["event"] == "AttemptStarted"
+    }
+    # All nodes share one address, so an older Ray may attach the runner to any, and it dies with that one.
+    cells.pop(cluster.driver_node(process.pid), None)
+    victim, name = cells.popitem()
     orphan = Path("/proc", eventually((signals / f"{name}-1").read_text).strip())
 
     cluster.ask("kill", victim)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 ENVS = ROOT / ".venv/envs"
 # Other versions of Ray and vLLM may contact addresses that matrixrun does not know to block.
-NO_ROUTE_OUT = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# The environments are built without bytecode, so Python is allowed to save it for what they import.
+_SETUP = "unset PYTHONDONTWRITEBYTECODE && ip link set lo up"
+NO_ROUTE_OUT = ["unshare", "-rn", "sh", "-c", f'{_SETUP} && exec "$@"', "sh"]
 
 
 class Row(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -65,6 +66,11 @@ class RayCluster:
 
     def commands(self):
         return [_command_line(process) for process in self.processes()]
+
+    def driver_node(self, pid):
+        """Return the short id of the node whose raylet a Ray driver is attached to."""
+        (log,) = self._temp.glob(f"ray/session_latest/logs/python-core-driver-*_{pid}.log")
+        return re.search(r"Initializing worker .* node_id=(\w{6})", log.read_text())[1]
 
     def work_folders(self):
         return list((self._temp / "t").glob("mr-*"))

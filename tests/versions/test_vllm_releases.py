@@ -40,9 +40,7 @@ def run(tmp_path_factory, namespace):
         (project.path / "envs" / name).symlink_to(build(name, "vllm", row.version))
     for model in MODELS:
         hub.fetch(hub.Download(model, None, ("*.safetensors",), None))
-    # The environments are built without bytecode, so their first imports have to save it.
-    env = {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
-    outcome = project.run("suite=releases", prefix=NO_ROUTE_OUT, env=env, timeout=7200)
+    outcome = project.run("suite=releases", prefix=NO_ROUTE_OUT, env={"HF_HUB_OFFLINE": "1"}, timeout=7200)
     assert project.processes() == []
     return outcome
 
