@@ -85,7 +85,7 @@ def test_an_older_runner_says_that_it_cannot_send_the_clusters_token(join):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [OLDEST, NEWEST])
-def test_a_cell_gets_the_gpu_that_its_node_was_limited_to(join, workplace, release):
+def test_a_cell_gets_its_nodes_gpu_and_no_variable_that_ray_emptied(join, workplace, release):
     done = join(cluster=release, runner=release, gpus="5")
 
     assert done.returncode == 0, done.stdout + done.stderr
@@ -93,4 +93,4 @@ def test_a_cell_gets_the_gpu_that_its_node_was_limited_to(join, workplace, relea
     (cell,) = json.loads((folder / "results.json").read_text())["cells"]
     variables = Path(folder, cell["attempts"][0]["log"]).read_text().splitlines()
     assert "CUDA_VISIBLE_DEVICES=5" in variables
-    assert "HIP_VISIBLE_DEVICES=" not in variables
+    assert [line for line in variables if "_VISIBLE_" in line and line.endswith("=")] == []
