@@ -26,7 +26,6 @@ class _AttemptUsage:
     supervisor: int = 0  # The pid.
     by_pid: dict[int, int] = field(default_factory=dict)  # The last reading for each of its processes.
     peak: int = 0
-    attributed_peak: int = 0  # `peak` without what other visible processes added.
     foreign: float = 0.0  # See `TaskResult`.
     overruns: dict[int, Overrun] = field(default_factory=dict)  # Neighbours' overruns, by task id.
 
@@ -73,8 +72,8 @@ class GpuMonitor:
             return result
         processes.wait_until(lambda: not self._unreleased(usage), _RELEASE_TIMEOUT)
         # Samples can miss a peak that the engine itself has measured.
-        engine_peak = int(result.metrics.get("peak_gpu_memory", 0))
-        overrun = _find_overrun(usage.request, max(usage.attributed_peak, engine_peak))
+        peak = max(usage.peak, int(result.metrics.get("peak_gpu_memory", 0)))
+        overrun = _find_overrun(usage.request, peak)
         leaks = [_budget_leak(overrun)] if overrun else []
         leaks += [_with_memory(leak, usage.by_pid) for leak in result.leaks]
         leaks += [
@@ -87,7 +86,6 @@ class GpuMonitor:
         shares = [
             self._reported.get(gpu, 0) / (self._devices[gpu].gpu.memory or 1) for gpu in usage.used_before
         ]
-        peak = max(usage.peak, engine_peak)
         metrics = {"peak_gpu_memory": peak} if peak else {}
         return dataclasses.replace(
             result,
@@ -147,16 +145,14 @@ class GpuMonitor:
     def _record_usage(
         self, usage: _AttemptUsage, gpu: str, reading: MemoryReading, by_pid: Mapping[int, int]
     ) -> int:
-        """Update an attempt's peaks, and return the bytes that count against its budget now."""
+        """Update an attempt's peak, and return the bytes that count against its budget now."""
         self._pids_are_visible |= bool(by_pid)
         usage.by_pid.update(by_pid)
         used, before = sum(by_pid.values()), usage.used_before[gpu]
         # Without pids, the growth of the total is attributed to an attempt that has the GPU to itself.
-        growth = reading.used - before if usage.alone and not self._pids_are_visible else 0
-        usage.peak = max(usage.peak, used, growth)
-        if not used and growth:
+        if usage.alone and not self._pids_are_visible:
             used = reading.used - max(before, _used_by_visible_processes(reading))
-        usage.attributed_peak = max(usage.attributed_peak, used)
+        usage.peak = max(usage.peak, used)
         return used
 
     def _unreleased(self, usage: _AttemptUsage) -> dict[str, int]:
