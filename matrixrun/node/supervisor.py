@@ -197,7 +197,7 @@ class Supervisor:
                 or len(self._monitor.pids) > 1
                 or len(processes.descendants(os.getpid())) > 1
             ):
-                self._watchdog.on_error(now)
+                self._on_fault(now)
 
     def _scan_processes(self, now: float) -> None:
         for cause in self._monitor.scan(now):
@@ -213,7 +213,12 @@ class Supervisor:
         # The first death of a fault is its cause. Later ones follow from it.
         if not (self._child_death and self._watchdog.has_fault):
             self._child_death, self._child_death_at = cause, time.monotonic()
-        self._watchdog.on_error(time.monotonic())
+        self._on_fault(time.monotonic())
+
+    def _on_fault(self, now: float) -> None:
+        # To stop an engine is to kill its processes, and no rank waits for another after the last answer.
+        if self._phase != "shutdown":
+            self._watchdog.on_error(now)
 
     def _classify(self, alarm: Alarm | None) -> tuple[Ending, Cause | None]:
         """Decide how the task ended. This comes before any kill, whose errors must not become the cause."""

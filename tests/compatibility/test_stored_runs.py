@@ -26,6 +26,9 @@ def test_a_run_that_was_cut_short_resumes_from_its_stored_configs(project, sampl
 
 @pytest.mark.engine
 def test_a_stored_vllm_cell_resumes(project, samples):
+    project.env["VLLM_CPU_KVCACHE_SPACE"] = (
+        "1"  # The stored cell sets no limit, so vLLM would want all memory.
+    )
     outcome = resume(project, samples / "cut_short_vllm")
     assert outcome.verdicts == {"first": "failed", "vllm": "passed"}, outcome.output
 

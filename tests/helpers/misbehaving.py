@@ -277,6 +277,17 @@ def rank_dies_at_once():
     time.sleep(600)
 
 
+def kills_a_rank_at_shutdown():
+    from matrixrun.cell import channel
+
+    rank = subprocess.Popen(SLEEP)
+    channel.send(channel.PhaseStarted("shutdown"))
+    time.sleep(1)
+    rank.kill()
+    time.sleep(4)
+    rank.wait()
+
+
 def floods():
     block = "".join(f"token {n} of a long and dull answer\n" for n in range(1000))
     print("the first line")

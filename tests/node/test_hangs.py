@@ -23,6 +23,8 @@ SUITE = """
         set: {function: "misbehaving:run", vars.do: loses_a_rank_after_a_logged_error, timeout.silence: 100}
       compiles: {set: {function: "misbehaving:run", vars.do: compiles_in_silence}}
       spins: {set: {function: "misbehaving:run", vars.do: spins_beside_a_dead_rank, timeout.silence: 100}}
+      stops_slowly:
+        set: {function: "misbehaving:run", vars.do: kills_a_rank_at_shutdown, timeout.silence: 100}
       floods: {set: {command: [python, misbehaving.py, floods], timeout.silence: 100}}
       floods_for_ever: {set: {function: "misbehaving:run", vars.do: floods_for_ever}}
     """
@@ -97,3 +99,7 @@ def test_no_process_is_left(run, shared_workplace):
 def test_a_rank_that_is_killed_before_it_is_ever_seen_is_the_cause(run):
     cell = run.cells["dies_at_once"]
     assert (cell["verdict"], cell["cause"]["type"]) == ("failed", "SIGKILL")
+
+
+def test_a_rank_that_is_killed_while_the_engine_stops_fails_nothing(run):
+    assert run.verdicts["stops_slowly"] == "passed", run.cells["stops_slowly"]["reason"]

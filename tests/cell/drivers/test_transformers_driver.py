@@ -38,7 +38,8 @@ cases:
     matrix: {engine.config.hidden_act: [silu, tanh]}
   orphan:
     set: {compare: {engine.seed: 0}}
-    matrix: {engine.seed: [1]}
+    matrix: {engine.seed: [0, 1], vars.n: [1, 2]}
+    exclude: [{engine.seed: 0, vars.n: 2}]
   sampling:
     set:
       workload.checks.function: own:short
@@ -95,9 +96,9 @@ def test_a_wrong_activation_passes_every_check_and_fails_the_comparison(outcome)
 
 @pytest.mark.engine
 def test_a_missing_baseline_is_an_error(outcome):
-    cell = outcome.cells["orphan,engine.seed=1"]
+    cell = outcome.cells["orphan,engine.seed=1,vars.n=2"]
     assert cell["verdict"] == "error"
-    assert "the baseline case=orphan,engine.seed=0 is not in this run" in cell["reason"]
+    assert "the baseline case=orphan,engine.seed=0,vars.n=2 is not in this run" in cell["reason"]
 
 
 @pytest.mark.engine
