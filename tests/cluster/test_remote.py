@@ -138,7 +138,7 @@ def test_a_killed_nodes_cell_runs_on_a_node_that_joins(shared_workplace, cluster
     assert (lost["cause"]["type"], retry["node"][-6:]) == ("NodeLost", cluster.nodes[-1])
 
 
-def test_a_lease_that_another_tenant_blocks_warns_and_times_out(shared_workplace, cluster, start, signals):
+def test_a_lease_that_another_ray_job_blocks_warns_and_times_out(shared_workplace, cluster, start, signals):
     cluster.ask("hold", 2)
     run = shared_workplace.finish(start("cluster.lease_timeout=5s"))
     assert (run.code, set(run.verdicts.values())) == (1, {"error"})

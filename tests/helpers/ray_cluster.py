@@ -101,7 +101,7 @@ class _Commands:
         if not dashboard:
             for patch in ray_patches.MINIMAL_AGENT:
                 ray_patches.apply(patch)
-        self._ray, self._nodes, self._tenants = ray, {}, []
+        self._ray, self._nodes, self._placement_groups = ray, {}, []
         self._cluster = ray.cluster_utils.Cluster(shutdown_at_exit=False)
         self._add(num_cpus=0, include_dashboard=dashboard, dashboard_port=0, include_log_monitor=False)
         return self._cluster.address, self._cluster.webui_url
@@ -117,12 +117,12 @@ class _Commands:
     def hold(self, gpus):
         """Reserve GPUs, as another job on the cluster would."""
         self._connect()
-        self._tenants.append(self._ray.util.placement_group([{"GPU": 1}] * gpus))
-        assert self._tenants[-1].wait(60)
+        self._placement_groups.append(self._ray.util.placement_group([{"GPU": 1}] * gpus))
+        assert self._placement_groups[-1].wait(60)
 
     def release(self):
-        while self._tenants:
-            self._ray.util.remove_placement_group(self._tenants.pop())
+        while self._placement_groups:
+            self._ray.util.remove_placement_group(self._placement_groups.pop())
 
     def free_gpus(self):
         self._connect()
