@@ -69,7 +69,9 @@ class RayCluster:
 
     def driver_node(self, pid):
         """Return the short id of the node whose raylet a Ray driver is attached to."""
-        (log,) = self._temp.glob(f"ray/session_latest/logs/python-core-driver-*_{pid}.log")
+        # The runner connects to Ray from a child process.
+        patterns = (f"python-core-driver-*_{child.pid}.log" for child in psutil.Process(pid).children())
+        (log,) = (log for name in patterns for log in self._temp.glob(f"ray/session_latest/logs/{name}"))
         return re.search(r"Initializing worker .* node_id=(\w{6})", log.read_text())[1]
 
     def work_folders(self):

@@ -97,12 +97,12 @@ def test_an_edited_plugin_or_another_gpu_gets_no_stale_code(project, tmp_path_fa
 
 
 def test_a_failure_that_an_empty_cache_fixes_is_flaky_and_repairs_the_store(project):
-    outcome = run(project, "vars.name=poison,victim,victim2")
+    outcome = run(project, "vars.name=poison,victim")
     victim = outcome.cells["vars.name=victim"]
     assert victim["verdict"] == "flaky" and [a["seeded"] for a in victim["attempts"]] == [True, False]
     assert "with an empty compile cache" in victim["reason"] and "the kernel is corrupt" in victim["reason"]
-    assert outcome.verdicts["vars.name=victim2"] == "passed"
-    assert printed(outcome, "vars.name=victim2")["found"] == ["victim"]
+    later = run(project, "vars.name=later")
+    assert (later.verdicts, printed(later)["found"]) == ({"default": "passed"}, ["victim"])
 
 
 def assert_warned_once(outcome, *texts):

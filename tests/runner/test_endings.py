@@ -102,8 +102,11 @@ def test_a_failed_start_of_ray_is_retried_and_sigusr1_then_ends_the_run(workplac
 
 
 @pytest.mark.parametrize("name", ["SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGPWR", "SIGRTMIN"])
-def test_a_signal_that_would_end_the_process_is_a_request_to_stop(name):
+def test_a_signal_that_would_end_the_process_is_a_request_to_stop(name, request):
     number = signal.Signals[name]
+    # A shell starts a background job with SIGQUIT ignored.
+    inherited = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
     with caught_signals() as received:
         assert callable(signal.getsignal(number))
         signal.raise_signal(number)
