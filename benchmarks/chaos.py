@@ -183,7 +183,10 @@ def run_chaos(folder, cells, kills, seed):
     results = run.results["cells"]
     reported = Counter(cell["axes"]["vars.n"] for cell in results)
     in_junit = Counter(
-        case.name for suite in JUnitXml.fromfile(str(run.folder / "junit.xml")) for case in suite
+        case.name
+        for file in run.folder.glob("junit*.xml")
+        for suite in JUnitXml.fromfile(str(file))
+        for case in suite
     )
     recorded = Counter(tuple(map(int, line.split())) for line in attempt_log.read_text().splitlines())
     known = {(cell["axes"]["vars.n"], k + 1) for cell in results for k in range(len(cell["attempts"]))}
