@@ -235,7 +235,8 @@ def _check_ray() -> Iterator[HealthCheck]:
     name = f"Ray {version}".strip()
     try:
         work = make_work_folder()
-        with contextlib.closing(Janitor(work)), contextlib.closing(RayProcess.start(private_ray, work)):
+        # Ray starts an idle worker for each CPU, which could still be starting when Ray is stopped.
+        with contextlib.closing(Janitor(work)), contextlib.closing(RayProcess.start(private_ray, work, 0)):
             pass
     except (RunError, OSError) as error:
         advice = "It needs a loopback interface, a writable /tmp, and `pip install ray`."

@@ -27,7 +27,7 @@ _CONNECT_LIMITS = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout
 
 
 @contextlib.contextmanager
-def private_ray(work: str) -> Iterator[None]:
+def private_ray(work: str, cpus: int = 1) -> Iterator[None]:
     """Start a minimal Ray on loopback, which only carries messages between the runner and its actors."""
     env = {
         **ray_patches.LOOPBACK_ENV,
@@ -48,7 +48,7 @@ def private_ray(work: str) -> Iterator[None]:
         try:
             ray.init(
                 address="local",
-                num_cpus=1,
+                num_cpus=cpus,
                 num_gpus=0,
                 object_store_memory=_MIN_OBJECT_STORE_BYTES,
                 include_dashboard=False,
