@@ -10,6 +10,7 @@ from matrixrun.config import keys
 from matrixrun.config.layer import Layer, flatten, is_key, read_layer
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import AS_TYPED, TEXT
+from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.quantity import parse_size
 
@@ -132,12 +133,18 @@ def require_within_limit(lengths: Mapping[str, int], where: str, earlier_cells: 
     return total
 
 
+def replace_axes(axes: Mapping[str, Axis], later: Mapping[str, Axis]) -> dict[str, Axis]:
+    """Merge two sets of axes. A later axis takes the place of an earlier one, however each is spelt."""
+    by_key = {standard_key(name): axis for name, axis in (*axes.items(), *later.items())}
+    return {axis.name: axis for axis in by_key.values()}
+
+
 def require_disjoint_axes(axes: Iterable[Axis]) -> None:
     """Fail if two axes set the same key, since a cell's id would then show a value that it lacks."""
     owners: dict[str, Axis] = {}
     for axis in axes:
         for key in dict.fromkeys(assignment.key for option in axis.options for assignment in option.layer):
-            other = owners.setdefault(key, axis)
+            other = owners.setdefault(standard_key(key), axis)
             if other is not axis:
                 hint = f"choose among the values of {other.name} instead" if other.paired else None
                 problem = f"{key} is already moved by the axis {other.name} at {other.where}"

@@ -14,6 +14,7 @@ from typing import Any
 from matrixrun.cell.driver import implied_driver
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import ValueType
+from matrixrun.core.engine_spelling import written_path
 from matrixrun.core.errors import ConfigError, spelling_hint
 
 _MAX_CHARACTERS = 2**20
@@ -90,7 +91,7 @@ class Resolver:
     def get(self, key: str, default: Any = None) -> Any:
         """Return the resolved value of a dotted key."""
         found: Any = self.config
-        for part in key.split("."):
+        for part in written_path(self.config, key.split(".")):
             if type(found) is Deferred:
                 found = self.resolve(found)
             if type(found) is dict and part in found:

@@ -13,6 +13,7 @@ from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, ValueType, choice, list_of, optional
 from matrixrun.core.cause import KINDS
 from matrixrun.core.config import CellConfig
+from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
 
@@ -137,10 +138,10 @@ def find(name: str) -> Key | None:
 
 def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
     """Like `find`, but fail with a hint. `extra_names` are also valid here, and may be suggested."""
-    if name.replace("-", "_") == "engine.data_parallel_size":
+    if standard_key(name) == "engine.data_parallel_size":
         hint = "parallel.replicas is not the same: it starts separate engines, which share no experts"
         raise ConfigError(where, f"{name} is not supported: its ranks cannot be planned", hint)
-    if replacement := _RESERVED_KEYS.get(name.replace("-", "_")):
+    if replacement := _RESERVED_KEYS.get(standard_key(name.replace("-", "_"))):
         problem = f"{name} is set by matrixrun, which needs it for planning"
         raise ConfigError(where, problem, f"set {replacement} instead")
     key = find(name)

@@ -11,6 +11,7 @@ from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import AS_TYPED, TEXT, ValueType, optional
 from matrixrun.config.yaml_reader import MAX_DEPTH
 from matrixrun.core.cell import UNSET
+from matrixrun.core.engine_spelling import standard_key
 
 _OPTION = optional(TEXT)
 
@@ -186,4 +187,5 @@ def read_deletion(name: str, where: str) -> Layer:
 
 def keys_overlap(one: str, other: str) -> bool:
     """Return whether two dotted keys are equal, or one is inside the other."""
+    one, other = standard_key(one), standard_key(other)
     return one == other or one.startswith(f"{other}.") or other.startswith(f"{one}.")

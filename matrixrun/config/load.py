@@ -16,6 +16,7 @@ from matrixrun.config.search_path import SUFFIXES
 from matrixrun.config.suite import RawSuite, read_suite
 from matrixrun.config.value_types import TEXT
 from matrixrun.core.cell import assign_path
+from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
 
@@ -41,7 +42,7 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
     repository = ConfigRepository(config_dirs, cwd)
     # As in Hydra, the last override of a key wins.
-    arguments = {override_key(argument): argument for argument in overrides}
+    arguments = {standard_key(override_key(argument)): argument for argument in overrides}
     suite_override = (
         parse_override(arguments.pop("suite"), repository.names) if "suite" in arguments else None
     )

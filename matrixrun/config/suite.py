@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from matrixrun.config import keys
-from matrixrun.config.axis import Axis, read_axes
+from matrixrun.config.axis import Axis, read_axes, replace_axes
 from matrixrun.config.layer import Layer, read_layer
 from matrixrun.config.repository import ConfigRepository, Fragment, read_fragment
 from matrixrun.config.rules import RawRule, read_raw_rules
@@ -31,7 +31,7 @@ class Block:
     def __add__(self, later: "Block") -> "Block":
         return Block(
             self.set + later.set,
-            {**self.axes, **later.axes},
+            replace_axes(self.axes, later.axes),
             self.exclude + later.exclude,
             self.include + later.include,
             self.adjust + later.adjust,

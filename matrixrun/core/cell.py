@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from matrixrun.core import engine_spelling
 from matrixrun.core.rule import Rule
 
 Config = Mapping[str, Any]
@@ -72,6 +73,8 @@ class Cell:
 
 
 def lookup(config: Config, key: str) -> Any:
+    if key.startswith(engine_spelling.PREFIX):
+        return engine_spelling.argument_value(config.get("engine") or {}, key)
     found: Any = config
     for part in key.split("."):
         if not isinstance(found, Mapping):
@@ -87,11 +90,18 @@ def assign(config: Config, key: str, value: Any) -> Config:
 
 def assign_path(config: Config, path: Sequence[str], value: Any) -> dict[str, Any]:
     """Return a copy with one value set, or removed if it is UNSET. Unchanged parts are shared."""
+    if path[0] == "engine" and len(path) > 1 and type(config.get("engine")) is dict:
+        engine, inner_path = engine_spelling.prepare_assignment(config["engine"], path[1:])
+        return {**config, "engine": _assign_path(engine, inner_path, value)}
+    return _assign_path(config, path, value)
+
+
+def _assign_path(config: Config, path: Sequence[str], value: Any) -> dict[str, Any]:
     copy = dict(config)
     if len(path) > 1:
         inner = copy.get(path[0])
         if type(inner) is dict or value is not UNSET:
-            copy[path[0]] = assign_path(inner if type(inner) is dict else {}, path[1:], value)
+            copy[path[0]] = _assign_path(inner if type(inner) is dict else {}, path[1:], value)
     elif value is UNSET:
         copy.pop(path[0], None)
     else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Final
 
+from matrixrun.core import engine_spelling
 from matrixrun.core.quantity import parse_duration, parse_size
 
 UNKNOWN: Final = object()
@@ -46,6 +47,8 @@ def value_matches(key: str, expected: Any, actual: Any) -> bool:
         actual = actual.get("max")
     elif "." not in key and isinstance(actual, Mapping):
         actual = None  # A group for which no option was chosen.
+    elif key.startswith(engine_spelling.PREFIX) and not isinstance(expected, list | tuple):
+        expected = engine_spelling.condition_value(key, expected)
     if isinstance(expected, list | tuple):
         return expected == actual or any(value_matches(key, option, actual) for option in expected)
     if not isinstance(expected, str):
@@ -96,6 +99,9 @@ def is_glob(text: str) -> bool:
 
 def _compare(key: str, op: str, operand: str, actual: Any) -> bool:
     """Apply one comparison: to amounts where both sides have one, and otherwise to versions."""
+    if key.startswith(engine_spelling.PREFIX):
+        number = engine_spelling.condition_value(key, operand)
+        operand = str(number) if isinstance(number, int) else operand
     if op not in _ORDERINGS:
         same = operand == "null" if actual is None else _matches_text(key, operand, actual)
         return same == (op == "==")

@@ -15,6 +15,7 @@ from matrixrun.config.interpolation import Deferred, Resolver
 from matrixrun.config.layer import Assignment, Layer, keys_overlap
 from matrixrun.config.load import LoadedConfig
 from matrixrun.core.cell import UNSET, Cell, Config, assign_path
+from matrixrun.core.engine_spelling import PREFIX, argument_value, standard_key, written_path
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
 from matrixrun.matrix.grid import AxisValue, Grid, Product, point_id
@@ -53,6 +54,8 @@ class _LayeredConfig:
         """Return the value that a condition sees for a dotted key."""
         if key in keys.CELL_GROUPS:
             return self.base.groups.get(key)
+        if key.startswith(PREFIX):
+            return argument_value(self.resolver.config["engine"], key, self.resolver.resolve)
         return UNKNOWN if key.startswith("gpu.") else self.resolver.get(key)
 
     def value_before_collection(self, key: str) -> Any:
@@ -218,7 +221,7 @@ class CellBuilder:
 
 
 def _get_path(config: Any, path: Sequence[str]) -> Any:
-    for part in path:
+    for part in written_path(config, path):
         config = config.get(part) if type(config) is dict else None
     return config
 
@@ -238,6 +241,11 @@ def _adjusted_values(layers: _PointLayers) -> dict[str, Any]:
     return changed
 
 
+def _keeps_keys(key: str, old: Config, new: Config) -> bool:
+    kept = {standard_key(f"{key}.{name}") for name in new}
+    return all(standard_key(f"{key}.{name}") in kept for name in old)
+
+
 def _diff(before: Config, after: Config, prefix: str = "") -> dict[str, Any]:
     """Return the values, by dotted key, that turn `before` into `after`."""
     changed: dict[str, Any] = {}
@@ -246,7 +254,11 @@ def _diff(before: Config, after: Config, prefix: str = "") -> dict[str, Any]:
         if new is old or (new == old and type(new) is type(old)):
             continue
         # A dotted key can neither remove an entry nor name one with a dot, so such a mapping is set whole.
-        if type(new) is type(old) is dict and old.keys() <= new.keys() and "." not in "".join(new):
+        if (
+            type(new) is type(old) is dict
+            and _keeps_keys(prefix + name, old, new)
+            and "." not in "".join(new)
+        ):
             changed |= _diff(old, new, f"{prefix}{name}.")
         else:
             changed[prefix + name] = new

@@ -11,17 +11,20 @@ from matrixrun.config.axis import (
     Option,
     read_option,
     read_options,
+    replace_axes,
     require_disjoint_axes,
     require_within_limit,
 )
 from matrixrun.config.conditions import When, dotted_items, read_when
-from matrixrun.config.layer import Layer, flatten, is_key, keys_overlap, read_layer
+from matrixrun.config.layer import Assignment, Layer, flatten, is_key, keys_overlap, read_layer
 from matrixrun.config.load import LoadedConfig, read_override
 from matrixrun.config.overrides import Override
 from matrixrun.config.repository import ConfigRepository
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.suite import Block, RawSuite
 from matrixrun.config.value_types import TEXT, check_fields
+from matrixrun.core.cell import assign_path, lookup
+from matrixrun.core.engine_spelling import spelt_as_in, standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.masking import masked_label
 from matrixrun.core.when import is_glob, parse_comparisons
@@ -127,7 +130,8 @@ def _build_grid(
     for node in block.include:
         row = _read_row(node, suite, case, block)
         if row is not None and not _conflicts(row, fixed):
-            row_axes = [[value] for value in row if value.name not in overridden]
+            swept = {standard_key(name) for name in overridden}
+            row_axes = [[value] for value in row if standard_key(value.name) not in swept]
             row_axes += [_values_for_row(row, name, values[name]) for name in overridden]
             products.append(Product([*case_axis, *row_axes], included=True, where=node.where))
     exclude = _read_suite_condition(SourceValue(list(block.exclude), ""), suite, repository)
@@ -142,24 +146,28 @@ def _apply_overrides(
     axes, overridden, fixed = dict(block.axes), {}, Layer()
     for name, override in _flatten_overrides(overrides, block).items():
         if not override.values:  # `~name` deletes the axis, and any axes inside it.
-            nested = [] if name in keys.GROUPS else [key for key in axes if key.startswith(f"{name}.")]
-            axes = {key: axis for key, axis in axes.items() if key not in (name, *nested)}
+            prefix = f"{standard_key(name)}."
+            nested = (
+                [] if name in keys.GROUPS else [key for key in axes if standard_key(key).startswith(prefix)]
+            )
+            deleted = {standard_key(key) for key in (name, *nested)}
+            axes = {key: axis for key, axis in axes.items() if standard_key(key) not in deleted}
             fixed += read_override(override) if is_key(name) else Layer()
         elif not is_key(name):  # The name is a paired axis, which this case may not have.
             if name in axes:
                 labels = [_read_label(name, node, suite.paired[name]) for node in override.values]
                 options = tuple(option for option in axes[name].options if option.label in labels)
                 overridden[name] = replace(axes[name], options=options)
-        elif override.sweep or name in axes:
+        elif override.sweep or standard_key(name) in map(standard_key, axes):
             overridden[name] = Axis(name, read_options(name, override.values), override.where)
         else:
             fixed += read_override(override)
-    axes |= overridden
+    axes = replace_axes(axes, overridden)
     # Each fixed value is checked as an axis of one value, since it must not overlap an axis either.
     fixed_axes = {}
     for assignment in fixed:
         option = Option(None, Layer.from_assignments([assignment]))
-        fixed_axes[assignment.key] = Axis(assignment.key, (option,), assignment.node.where)
+        fixed_axes[standard_key(assignment.key)] = Axis(assignment.key, (option,), assignment.node.where)
     require_disjoint_axes([*sorted(axes.values(), key=lambda axis: not axis.paired), *fixed_axes.values()])
     return axes, list(overridden), fixed
 
@@ -169,10 +177,11 @@ def _flatten_overrides(overrides: Mapping[str, Override], block: Block) -> dict[
     flat = {}
     for name, override in overrides.items():
         if override.sweep or not override.values or not is_key(name):
-            flat[name] = override
+            flat[spelt_as_in(block.axes, name)] = override
             continue
-        for key, node in flatten({name: override.values[0]}, whole=block.axes).items():
-            flat[key] = Override(key, (node,), False, override.where)
+        entry = {spelt_as_in(block.axes, name): override.values[0]}
+        for key, node in flatten(entry, whole=block.axes).items():
+            flat[spelt_as_in(block.axes, key)] = Override(key, (node,), False, override.where)
     return flat
 
 
@@ -202,14 +211,20 @@ def _read_row(node: SourceValue, suite: RawSuite, case: str | None, block: Block
 def _conflicts(row: Sequence[AxisValue], layer: Layer) -> bool:
     """Return whether the row sets one of the layer's keys to another value."""
     return any(
-        in_row.written != in_layer.written
-        if in_row.key == in_layer.key
+        _standard_value(in_row) != _standard_value(in_layer)
+        if standard_key(in_row.key) == standard_key(in_layer.key)
         else keys_overlap(in_row.key, in_layer.key)
         for in_layer in layer
         for value in row
         for in_row in value.layer
         if (in_row.key in keys.GROUPS) == (in_layer.key in keys.GROUPS)
     )
+
+
+def _standard_value(assignment: Assignment) -> Any:
+    if not assignment.key.startswith("engine."):
+        return assignment.written
+    return lookup(assign_path({}, assignment.path, assignment.written), standard_key(assignment.key))
 
 
 def _values_for_row(row: Sequence[AxisValue], name: str, values: Sequence[AxisValue]) -> list[AxisValue]:
