@@ -75,6 +75,8 @@ class Driver:
     runs_command: ClassVar[bool] = False
     # Whether a cell without `pytest.test` expands into one cell for each test that pytest collects.
     collects_tests: ClassVar[bool] = False
+    # What the engine does beyond one answer for each row: `n`, `prompt_logprobs` and `row_sampling`.
+    supports: ClassVar[tuple[str, ...]] = ()
 
     def validate(self, config: Config) -> None:
         """Raise `mistakes.WorkloadError` for what this driver cannot do. Called before anything starts."""

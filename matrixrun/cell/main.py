@@ -40,15 +40,17 @@ def main() -> int:
 
 def _run(config: Config) -> Metrics:
     view = CellConfig(config)
-    if not driver_traits(view.driver).needs_model or not view.workload.checks.get("function"):
+    if not driver_traits(view.driver).needs_model:
         return driver_of(config).run(config)
-    from matrixrun.cell.workload import check_function
+    from matrixrun.cell.workload import check_function, scoring
 
-    # The function is imported first, so that a misspelt name fails before the engine starts.
-    check = check_function.prepare(view.workload)
+    # The user's functions are imported first, so that a misspelt name fails before the engine starts.
+    check = check_function.prepare(view.workload) if view.workload.checks.get("function") else None
+    score = scoring.prepare(view.workload) if view.workload.score else None
     metrics = driver_of(config).run(config)
-    check()
-    return metrics
+    if check:
+        check()
+    return {**metrics, **score()} if score else metrics
 
 
 def preload(config: Config) -> None:

@@ -11,7 +11,7 @@ from matrixrun.cell import channel, hub, outputs, replicas
 from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.sizing import memory
-from matrixrun.cell.workload import adapters
+from matrixrun.cell.workload import adapters, sending
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
 
@@ -22,7 +22,7 @@ class Engine(Protocol):
     """One running replica of a model."""
 
     def answer(self, batch: Batch) -> list[Answer]:
-        """Return one answer for each row, in any order."""
+        """Return one answer for each row, or `n` if its sampling has that, in any order."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,14 @@ class ModelDriver(Driver):
             for index, batch in enumerate(batches):
                 logprobs = max(top_n, batch.sampling.get("logprobs") or 0)
                 batches[index] = replace(batch, sampling={**batch.sampling, "logprobs": logprobs})
+        if cell.workload.checks.get("prompt_logprobs"):
+            batches = [replace(batch, sampling={"prompt_logprobs": 0, **batch.sampling}) for batch in batches]
         return batches
 
     def run(self, config: Config) -> Metrics:
         cell = CellConfig(config)
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
-        replica_count = self.copies(config)
+        replica_count, row_sampling = self.copies(config), "row_sampling" in self.supports
 
         @contextmanager
         def run_replica(replica: int, barrier: replicas.Barrier) -> Iterator[_ReplicaStats]:
@@ -83,10 +85,8 @@ class ModelDriver(Driver):
                 barrier("run")
                 start, tokens = time.monotonic(), 0
                 for batch in batches:
-                    if rows := tuple(
-                        row for row in batch.rows if (row.number - 1) % replica_count == replica
-                    ):
-                        answers = engine.answer(replace(batch, rows=rows))
+                    share = sending.rows_of_replica(batch, replica, replica_count)
+                    for answers in sending.answer_batch(engine.answer, share, row_sampling=row_sampling):
                         answers = [labelled(answer, labels) for answer in answers]
                         outputs.append(out, answers, phase=batch.phase, replica=replica)
                         tokens += sum(tokens_of(answer, batch) for answer in answers)

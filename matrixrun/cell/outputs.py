@@ -11,6 +11,8 @@ from typing import Any
 FILE = "outputs.jsonl"
 FORMAT = 1
 _VECTOR_FIELDS = ("embedding", "probabilities")
+# Most answers lack these fields, so a line has them only when they are set.
+_OPTIONAL_FIELDS = ("index", "tool_calls", "prompt_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,16 @@ class Answer:
     top_logprobs: list[list[list[float]]] | None = None
     embedding: list[float] | None = None  # For the task `embed`.
     probabilities: list[float] | None = None  # For the task `classify`.
+    index: int = 0  # Which of the row's `n` answers this is, from 0.
+    # Each call is `{name, arguments}`, with the arguments as the JSON text that the engine gave.
+    tool_calls: list[dict[str, str]] = field(default_factory=list)
+    # The log-probability of each of the prompt's tokens. The first has none.
+    prompt_logprobs: list[float | None] | None = None
+
+    def describe(self) -> str:
+        """Return the text and the tool calls, for a message or a report."""
+        calls = [f"{call['name']}({call['arguments']})" for call in self.tool_calls]
+        return " ".join([self.text, *calls] if self.text else calls)
 
     @property
     def vector(self) -> list[float]:
@@ -38,6 +50,9 @@ class Answer:
         if len(left) != len(right) or not (norms := math.hypot(*left) * math.hypot(*right)):
             return math.nan
         return sum(a * b for a, b in zip(left, right, strict=True)) / norms
+
+
+_FIELD_NAMES = tuple(entry.name for entry in fields(Answer))
 
 
 def begin() -> Path:
@@ -53,8 +68,11 @@ def append(out: Path, answers: Iterable[Answer], *, phase: int, replica: int) ->
     with (out / FILE).open("ab", buffering=0) as file:
         for answer in answers:
             stored = {"format": FORMAT, "phase": phase, "replica": replica, **vars(answer)}
-            for name in _VECTOR_FIELDS:
-                if stored[name]:  # JSON has no NaN or infinity.
+            for name in _OPTIONAL_FIELDS:
+                if not stored[name]:
+                    del stored[name]
+            for name in (*_VECTOR_FIELDS, "prompt_logprobs"):
+                if stored.get(name):  # JSON has no NaN or infinity.
                     stored[name] = [x if x is not None and math.isfinite(x) else None for x in stored[name]]
             file.write(json.dumps(stored).encode() + b"\n")
 
@@ -71,7 +89,7 @@ def read(out: Path, unmask: Callable[[str], str] = str) -> list[Answer]:
                 answers.append(_parse_answer(json.loads(unmask(line.decode()))))
             except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
                 raise ValueError(f"line {number} is not an answer of format {FORMAT}: {error}") from None
-    return sorted(answers, key=lambda answer: answer.row)
+    return sorted(answers, key=lambda answer: (answer.row, answer.index))
 
 
 def _parse_answer(stored: Any) -> Answer:
@@ -80,9 +98,11 @@ def _parse_answer(stored: Any) -> Answer:
         raise ValueError(f"its format is {stored['format']!r}")
     if not (isinstance(stored["row"], int) and isinstance(stored["text"], str)):
         raise ValueError("its row or text has the wrong type")
-    values = {
-        entry.name: stored[entry.name] for entry in fields(Answer) if stored.get(entry.name) is not None
-    }
+    values = {name: stored[name] for name in _FIELD_NAMES if stored.get(name) is not None}
+    values["index"] = int(values.get("index", 0))
+    values["tool_calls"] = [_parse_call(call) for call in values.get("tool_calls", ())]
+    if "prompt_logprobs" in values:
+        values["prompt_logprobs"] = [None if p is None else float(p) for p in values["prompt_logprobs"]]
     values["token_ids"] = [int(token) for token in values.get("token_ids", ())]
     if "top_logprobs" in values:
         values["top_logprobs"] = [
@@ -92,3 +112,9 @@ def _parse_answer(stored: Any) -> Answer:
         if name in values:
             values[name] = [math.nan if x is None else float(x) for x in values[name]]
     return Answer(**values)
+
+
+def _parse_call(stored: Any) -> dict[str, str]:
+    if not (isinstance(stored["name"], str) and isinstance(stored["arguments"], str)):
+        raise ValueError("the name and the arguments of a tool call must be text")
+    return {"name": stored["name"], "arguments": stored["arguments"]}

@@ -7,6 +7,7 @@ from typing import Literal
 from matrixrun.core.cause import Cause
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import RuleResult
+from matrixrun.core.scores import Scores
 
 # error:       matrixrun could not run or judge it, for example after a lost node or a failed download
 # skipped:     the cell's own code asked to be skipped
@@ -59,6 +60,7 @@ class Attempt:
     # The journal's reader would turn every metric into a float if `int` and `bool` were not listed.
     metrics: Mapping[str, float | int | bool] = field(default_factory=dict)
     rule_results: tuple[RuleResult, ...] = ()
+    scores: Scores | None = None  # Which rows it got right, if they were scored.
 
     @property
     def seconds(self) -> float:

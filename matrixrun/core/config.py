@@ -110,6 +110,18 @@ class WorkloadConfig(Section):
     task: str = _key("generate", "What is asked of the model.")
     rows: Count | None = _key(None, "How many rows are sent.")
     data: AsTyped = _key(None, "The rows, or where they come from.", wildcard="**")
+    columns: Mapping[str, str] = _key(
+        {}, "The column of the data that holds `prompt`, `expected` or another key of a row.", wildcard="*"
+    )
+    template: str | None = _key(None, "The prompt, in which `{name}` stands for a column of the data.")
+    few_shot: Mapping[str, AsTyped] = _key(
+        {}, "Solved examples before each prompt: how many `rows`, and from which `data`.", wildcard="**"
+    )
+    score: str | None = _key(
+        None,
+        "How answers are scored for the metric `accuracy`: `exact`, `contains`, `number`, `choice`,"
+        " `tool_call` or `module:function`.",
+    )
     sampling: Mapping[str, Argument] = _key({}, "Sampling parameters. Greedy by default.", wildcard="**")
     phases: Sequence[Argument] = _key([], "Phases that run in turn on one engine.")
     checks: Mapping[str, Argument] = _key({}, "Checks on the answers.", wildcard="**")

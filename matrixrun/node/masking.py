@@ -10,7 +10,7 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
-from matrixrun.cell import outputs
+from matrixrun.cell import outputs, score_file
 from matrixrun.core.files import atomic_write
 from matrixrun.core.masking import Masker
 from matrixrun.node.folders import make_accessible
@@ -64,7 +64,7 @@ def _mask_file(path: Path, masker: Masker) -> None:
         # The file is replaced and not edited, because it may be a hard link to one of the user's own.
         with atomic_write(path) as copy:
             os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
-            if path.name == outputs.FILE:
+            if path.name in (outputs.FILE, score_file.FILE):
                 # The checks parse this file next, and a password such as 123456 may be part of any number.
                 for line in map(os.fsdecode, file):
                     copy.write(os.fsencode(_JSON_STRING.sub(lambda match: masker.mask_text(match[0]), line)))

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from matrixrun.cell import score_file
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
@@ -49,10 +51,17 @@ def build_attempt(
     """Decide how the attempt ended. A pass must also meet the workload's checks."""
     request, ending, cause, notes = running.request, result.ending, result.cause, result.notes
     config, prefix = CellConfig(request.config), request.path_prefix
+    scores = None
     out_of_memory = ending == "failed" and cause is not None and cause.kind == "oom"
     if ending == "passed" and driver_traits(config.driver).needs_model:
         cause = run_checks(config, folder / prefix, result.metrics, cwd, running.masker)
         ending = "failed" if cause else ending
+        if not cause and (config.workload.score or (folder / prefix / score_file.FILE).exists()):
+            try:
+                scores = score_file.read_scores(folder / prefix)
+            except (OSError, ValueError) as error:
+                message = f"cannot read the scores: {error}"
+                ending, cause = "error", Cause(type="ScoringFailed", message=message, kind="assertion")
     elif ending in ("failed", "timeout") and result.lost_gpus:
         notes += tuple(f"Its GPU {gpu} was lost ({fault})." for gpu, fault in result.lost_gpus.items())
         ending = "displaced" if may_be_displaced else "error"
@@ -83,6 +92,7 @@ def build_attempt(
         facts=_with_relevant_versions(running.facts, running.cell),
         workarounds=running.workarounds,
         metrics=result.metrics,
+        scores=scores,
     )
 
 

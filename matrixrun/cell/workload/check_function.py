@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from matrixrun.cell import outputs
 from matrixrun.cell.driver import Failed, resolve
@@ -15,12 +16,17 @@ from matrixrun.core.config import WorkloadConfig
 _MAX_QUOTED = 300
 
 
+def import_function(reference: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = resolve(reference)
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"{reference} must be a plain function, or its body would not run")
+    return function
+
+
 def prepare(workload: WorkloadConfig) -> Callable[[], None]:
     """Import the user's function, and return a check to call once the answers are stored."""
     reference = workload.checks["function"]
-    function = resolve(reference)
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise TypeError(f"{reference} must be a plain function, or its body would not run")
+    function = import_function(reference)
     rows = {row.number: row for batch in load_batches(workload) for row in batch.rows}
 
     def check() -> None:

@@ -4,18 +4,19 @@ The cell and the runner's checks both load the rows from the config. The number 
 therefore does not depend on what a driver reports.
 """
 
-import base64
-import mimetypes
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError, require_keys, texts_of, whole
 from matrixrun.cell.workload.generators import generate
+from matrixrun.cell.workload.inputs import URL_PREFIXES, Batch, Row
 from matrixrun.cell.workload.prompt_files import ROW_KEYS, Entries, read_entries
 from matrixrun.core.config import CellConfig, WorkloadConfig
+
+__all__ = ["POOLING", "TASKS", "Batch", "Row", "load_batches", "with_cwd"]
 
 POOLING = ("embed", "classify")  # The tasks that return a vector and generate no text.
 TASKS = ("generate", "chat", *POOLING)
@@ -23,58 +24,6 @@ _MAX_ROWS = 1_000_000  # The runner holds all of a cell's rows in memory, to che
 _DEFAULT_SAMPLING = {"temperature": 0.0, "max_tokens": 32}
 _PHASE_KEYS = ("data", "rows", "sampling", "repeat")
 _CWD = "cwd"  # The entry that `with_cwd` adds to a workload.
-_URL_PREFIXES = ("data:", "http://", "https://")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """One input of a workload: a prompt or a conversation."""
-
-    number: int = 0  # Counts from 1, through all of a cell's batches.
-    prompt: str | None = None
-    messages: list[dict[str, Any]] = field(default_factory=list)  # The messages before the prompt.
-    images: tuple[str, ...] = ()  # Files or URLs.
-    tokens: tuple[int, ...] = ()  # A prompt as token ids, in place of `prompt`.
-    adapter: str | None = None  # A LoRA adapter.
-    expected: tuple[str, ...] = ()  # The answer must contain one of these.
-
-    @property
-    def asked(self) -> str:
-        """A key that is equal for rows with the same input, whatever their adapters."""
-        return repr((self.prompt, self.messages, self.images, self.tokens))
-
-    def conversation(self) -> list[dict[str, Any]]:
-        """Return the row as messages in OpenAI's chat format."""
-        if self.prompt is None:
-            return self.messages
-        parts = [{"type": "image_url", "image_url": {"url": _image_url(image)}} for image in self.images]
-        content = [*parts, {"type": "text", "text": self.prompt}] if parts else self.prompt
-        return [*self.messages, {"role": "user", "content": content}]
-
-    def question(self) -> str:
-        """Return the prompt or the last message as text, for an error message."""
-        if self.prompt is not None:
-            return self.prompt
-        if self.tokens:
-            return f"{len(self.tokens)} token ids from {self.tokens[0]}"
-        content = self.messages[-1].get("content")
-        if isinstance(content, list):
-            return " ".join(
-                str(part["text"]) for part in content if isinstance(part, dict) and "text" in part
-            )
-        return str(content)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Batch:
-    """Rows that are sent to the engine together."""
-
-    task: str
-    phase: int  # Counts from 1.
-    rows: tuple[Row, ...]
-    # vLLM's sampling parameters as JSON, with any constraint as `structured_outputs: {json|regex|choice}`.
-    # For the tasks in POOLING these are pooling parameters, and have no defaults.
-    sampling: Mapping[str, Any]
 
 
 def with_cwd(config: CellConfig, cwd: Path) -> CellConfig:
@@ -123,7 +72,9 @@ def _limit_rows(key: str, total: int) -> None:
 
 def _base_model_rows(rows: list[Row]) -> list[Row]:
     """Return the extra rows without an adapter that the check `adapters` compares the answers with."""
-    copies = {row.asked: replace(row, adapter=None, expected=()) for row in rows if row.adapter}
+    copies = {
+        row.asked: replace(row, adapter=None, expected=(), is_scored=False) for row in rows if row.adapter
+    }
     if not copies:
         return []
     existing = {row.asked for row in rows if not row.adapter}
@@ -189,14 +140,6 @@ def _parse_row(key: str, place: str, entry: Any, task: str, cwd: Path) -> Row:
     if task != "chat" and (messages or images):
         raise WorkloadError(key, f"{place} has messages or images, which need workload.task=chat")
     for image in images:
-        if not image.startswith(_URL_PREFIXES) and not (cwd / Path(image).expanduser()).is_file():
+        if not image.startswith(URL_PREFIXES) and not (cwd / Path(image).expanduser()).is_file():
             raise WorkloadError(key, f"{place}: there is no image file {image}")
     return Row(prompt=prompt, messages=messages, images=images, adapter=adapter, expected=expected)
-
-
-def _image_url(image: str) -> str:
-    """Return a URL as it is, and a file as a data URL."""
-    if image.startswith(_URL_PREFIXES):
-        return image
-    encoded = base64.b64encode(Path(image).expanduser().read_bytes()).decode()
-    return f"data:{mimetypes.guess_type(image)[0] or 'image/png'};base64,{encoded}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row
+from matrixrun.cell.workload.scorers import SCORERS, contains_words, parse_arguments
 from matrixrun.results.checks.quoting import MAX_QUOTED, masked, quote
 from matrixrun.results.checks.settings import Structure
 
@@ -44,22 +45,21 @@ def _dimensions(count: int, row: Row, answer: Answer) -> Mismatch:
 
 
 def _non_empty(_: bool, row: Row, answer: Answer) -> Mismatch:
-    return None if answer.text.strip() else ("some text", quote(answer.text))
+    return None if answer.text.strip() or answer.tool_calls else ("some text", quote(answer.text))
+
+
+def _tool_calls(_: bool, row: Row, answer: Answer) -> Mismatch:
+    if all(call["name"] and parse_arguments(call) is not None for call in answer.tool_calls):
+        return None
+    return "tool calls with a name and a JSON object as arguments", quote(answer.describe())
 
 
 def _expected(_: bool, row: Row, answer: Answer) -> Mismatch:
-    if not row.expected or any(_contains_words(answer.text, words) for words in row.expected):
+    if row.expected_calls is not None and not SCORERS["tool_call"](row, answer):
+        return quote(row.describe_expected()), quote(answer.describe())
+    if not row.expected or any(contains_words(answer.text, words) for words in row.expected):
         return None
-    return " or ".join(map(quote, row.expected)), quote(answer.text)
-
-
-def _contains_words(text: str, words: str) -> bool:
-    """Match whole words in any case, so "red" is not in "coloured". Chinese and the like match anywhere."""
-    words = words.strip().casefold()
-    letter = r"[0-9a-z\u00df-\u00f6\u00f8-\u052f]"  # Digits, Latin, Greek and Cyrillic.
-    before = f"(?<!{letter})" if re.match(letter, words[0]) else ""
-    after = f"(?!{letter})" if re.match(letter, words[-1]) else ""
-    return bool(re.search(before + r"\s+".join(map(re.escape, words.split())) + after, text.casefold()))
+    return " or ".join(map(quote, row.expected)), quote(answer.describe())
 
 
 def _contains(texts: tuple[str, ...], row: Row, answer: Answer) -> Mismatch:
@@ -117,6 +117,7 @@ CHECKS: dict[str, Callable[[Any, Row, Answer], Mismatch]] = {
     "finite": _finite,
     "dimensions": _dimensions,
     "non_empty": _non_empty,
+    "tool_calls": _tool_calls,
     "expected": _expected,
     "contains": _contains,
     "regex": _regex,

@@ -21,7 +21,9 @@ _T = TypeVar("_T")
 _Parser = Callable[[str, Any], _T]  # Takes a config key and its value. Raises WorkloadError.
 _GENERATING_TASKS = tuple(task for task in TASKS if task not in POOLING)
 _TEXT_TASKS = (*_GENERATING_TASKS, "classify")
-_FINISH_REASONS = ("stop", "length")
+_FINISH_REASONS = ("stop", "length", "tool_calls")
+# With a scorer, an answer that these checks would fail is one wrong answer, so they are off by default.
+_REPLACED_BY_SCORE = ("non_empty", "expected", "tool_calls")
 MIN_COSINE = 0.999
 COMPARISON_CHECKS = ("exact", "top_n", "cosine")
 
@@ -131,6 +133,7 @@ class Checks:
     dimensions: int | None = _check(_integer_parser(1), POOLING)
     non_empty: bool | None = _check(_parse_flag, _GENERATING_TASKS, on_by_default=True)
     structure: bool | None = _check(_parse_flag, _GENERATING_TASKS, on_by_default=True)
+    tool_calls: bool | None = _check(_parse_flag, ("chat",), on_by_default=True)
     expected: bool | None = _check(_parse_flag, _TEXT_TASKS, on_by_default=True)
     contains: tuple[str, ...] | None = _check(_parse_texts, _TEXT_TASKS)
     regex: re.Pattern[str] | None = _check(_parse_regex, _TEXT_TASKS)
@@ -175,7 +178,8 @@ def parse_checks(workload: WorkloadConfig) -> Checks:
     arguments = {}
     for name, check in declared.items():
         key, applies = f"workload.checks.{name}", workload.task in check["tasks"]
-        setting = workload.checks.get(name, applies and check["on_by_default"])
+        is_on = applies and check["on_by_default"] and not (workload.score and name in _REPLACED_BY_SCORE)
+        setting = workload.checks.get(name, is_on)
         if setting is None or setting is False:
             continue
         if not applies:

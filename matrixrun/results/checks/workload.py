@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from matrixrun.cell.workload import scoring
 from matrixrun.cell.workload.rows import Batch, Row, load_batches
 from matrixrun.core.config import WorkloadConfig
 from matrixrun.results.checks.settings import Checks, Structure, parse_checks, parse_structure
@@ -24,6 +25,7 @@ class Workload:
 def parse_workload(config: WorkloadConfig) -> Workload:
     """Read the rows and parse the checks. Raise WorkloadError for the first invalid value."""
     batches = load_batches(config)
+    scoring.validate(config, batches)
     checks = parse_checks(config)
     samplings = {batch.phase: batch.sampling for batch in batches}
     return Workload(batches, checks, {phase: parse_structure(values) for phase, values in samplings.items()})

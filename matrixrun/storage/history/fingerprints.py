@@ -1,5 +1,6 @@
 """Computes the key under which the history stores a cell. Stored histories depend on every detail of it."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -8,13 +9,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from matrixrun.core.cell import Cell
-from matrixrun.core.config import CellConfig
+from matrixrun.core.config import CellConfig, Section
 from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.core.secrets import find_secrets, placeholder
 from matrixrun.storage.history.records import CellHistory
 
 # These keys affect how a cell is scheduled and retried, and not what it does.
 _IGNORED_KEYS = frozenset({"timeout", "retry", "estimate"})
+# The keys that stored hashes cover, by section. Any other key is hashed only if it is not at its default.
+_ALWAYS_HASHED = {
+    "": "driver model parallel engine ray_data vars env workload compare command function pytest environment"
+    " start compile_cache resources",
+    "model": "id revision heads kv_heads layers head_dim weights dtype needs_gpu",
+    "parallel": "tp pp replicas",
+    "workload": "task rows data sampling phases checks",
+    "pytest": "tests args per test",
+    "environment": "python packages paths preload",
+    "resources": "gpus gpu_memory cpus memory",
+}
 _to_json = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -72,10 +84,23 @@ def _model_as_written(inferred: tuple[str, ...], model: Mapping[str, Any]) -> di
 
 
 def _serialize(environment_secrets: Mapping[str, str], key: str, value: Any) -> str:
-    if key in _IGNORED_KEYS:
+    section = _without_later_defaults({key: value}, CellConfig({}), "")
+    if key in _IGNORED_KEYS or not section:
         return ""
-    section = {key: value}
     return _to_json(_without_secrets(section, {**environment_secrets, **find_secrets(section)}))
+
+
+def _without_later_defaults(values: Mapping[str, Any], defaults: Section, path: str) -> dict[str, Any]:
+    """Leave out the keys that an earlier release lacked, if they are at their defaults."""
+    declared = {field.name for field in dataclasses.fields(defaults)}
+    always_hashed, kept = _ALWAYS_HASHED.get(path, "").split(), {}
+    for name, value in values.items():
+        default = getattr(defaults, name) if name in declared else dataclasses.MISSING
+        if isinstance(default, Section):
+            value, default = _without_later_defaults(value, default, f"{path}.{name}".lstrip(".")), {}
+        if name in always_hashed or value != default:
+            kept[name] = value
+    return kept
 
 
 def _without_secrets(value: Any, secrets: Mapping[str, str]) -> Any:
