@@ -2,11 +2,12 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 
 from packaging.version import Version
+
+from matrixrun.core import shell
 
 OLDEST_RAY = Version("2.47")
 _TOKEN_AUTH_SINCE = Version("2.52")
@@ -77,5 +78,5 @@ def _describe_mismatch(address: str, *, cluster: tuple[str, str], runner: tuple[
 
 def _install_command(ray_version: str) -> str:
     """Return a command that works without pip in the environment, since matrixrun depends on uv."""
-    python = shlex.quote(sys.executable)
+    python = shell.quote(sys.executable)
     return f"{python} -m uv pip install ray=={ray_version}"

@@ -1,7 +1,6 @@
 """The table of every key of a cell and of a run, derived from the fields that declare them in `core`."""
 
 import dataclasses
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import UnionType
@@ -12,6 +11,7 @@ from matrixrun.config import value_types
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, ValueType, choice, list_of, optional
 from matrixrun.core.cause import KINDS
+from matrixrun.core.close_match import closest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
@@ -153,7 +153,7 @@ def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
 
 def _suggest(name: str, extra_names: tuple[str, ...]) -> str:
     """Return a hint for a name that is not a key."""
-    root, _, rest = name.partition(".")
+    root = name.partition(".")[0]
     if root == "hydra":
         return "matrixrun is its own launcher; see reports.dir and cluster.address"
     if name.startswith("parallel.replicas."):
@@ -162,19 +162,13 @@ def _suggest(name: str, extra_names: tuple[str, ...]) -> str:
         return f"{root} is one value and has no keys"
     if name in SECTIONS:
         return spelling_hint("", (known for known in KEYS if known.startswith(f"{name}.")))
-    if replacement := _RESERVED_KEYS.get(f"engine.{name.rpartition('.')[2]}"):
+    if replacement := _RESERVED_KEYS.get(standard_key(f"engine.{name.rpartition('.')[2]}")):
         return f"did you mean {replacement!r}?"
     same_ending = [known for known in KEYS if known.endswith(f".{name}")]
     tails = {key.stem: name.split(".")[key.stem.count(".") + 1 :] for key in CELL_KEYS if key.is_open}
     open_names = [".".join((stem, *tail)) for stem, tail in tails.items() if tail]
-    # Only keys with a similar root are compared, or a long ending in common would decide the match.
-    near_roots = difflib.get_close_matches(root, ROOTS, n=1)
-    likely = [known for known in (*KEYS, *open_names) if known.partition(".")[0] in near_roots and rest]
-    suggestions = same_ending or difflib.get_close_matches(
-        name, likely or [*KEYS, *GROUPS, *extra_names], n=1
-    )
-    if suggestions:
-        return f"did you mean {suggestions[0]!r}?"
+    if near := next(iter(same_ending), None) or closest(name, [*KEYS, *GROUPS, *open_names, *extra_names]):
+        return f"did you mean {near!r}?"
     if root in SECTIONS:
         return _suggest(root, extra_names)
     return f"write vars.{name} for a value of your own, or engine.{name} for an argument of the engine"

@@ -1,7 +1,6 @@
 """Parses the values of command-line overrides with Hydra's grammar."""
 
 import re
-import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from hydra.grammar.gen.OverrideParser import OverrideParser
 from matrixrun.config import yaml_reader
 from matrixrun.config.axis import MAX_CELLS
 from matrixrun.config.source_value import SourceValue, Unquoted
+from matrixrun.core import shell
 from matrixrun.core.errors import ConfigError
 
 # One value of a sweep: either quoted, or free of the grammar's special characters.
@@ -115,9 +115,8 @@ def _parse_leniently(key: str, text: str, where: str, error: Exception) -> tuple
             pass
     quoted = types.QuotedString(text, types.Quote.single).with_quotes()
     argument = f"{key}={quoted}"
-    shell_argument = shlex.quote(argument) if re.search(r'["$`\\!]', argument) else f'"{argument}"'
     detail = str(error).partition(" expecting")[0][:160] or "it has a character that needs quotes"
-    hint = f"if the value is plain text, write {shell_argument}"
+    hint = f"if the value is plain text, write {shell.quote(argument)}"
     raise ConfigError(where, f"cannot be parsed: {detail}", hint)
 
 

@@ -1,11 +1,11 @@
 """Parses one command-line override."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from matrixrun.config.source_value import SourceValue
+from matrixrun.core import shell
 from matrixrun.core.errors import ConfigError
 
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^\s=~+<>!,]+)(?:=(.*))?", re.DOTALL)
@@ -46,7 +46,7 @@ def parse_override(argument: str, list_options: Callable[[str], Iterable[str]]) 
 
 def _syntax_hint(argument: str) -> str:
     if re.match(r"[\w.]+(?:[<>]|!=)", argument):
-        return f"to pick cells, write --only {shlex.quote(argument)}"
+        return f"to pick cells, write --only {shell.quote(argument)}"
     if re.fullmatch(r"[\w/-]+(?:\.ya?ml)?", argument):
         return f"for a suite, write suite={argument}"
     return "put no space around the =, and quote a value that contains spaces"

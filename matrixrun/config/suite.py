@@ -1,6 +1,5 @@
 """Reads a suite, merged with the files that it extends and with the project's rules."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from matrixrun.config.repository import ConfigRepository, Fragment, read_fragmen
 from matrixrun.config.rules import RawRule, read_raw_rules
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, check_fields
+from matrixrun.core.close_match import closest
 from matrixrun.core.errors import ConfigError
 
 CASE_FIELDS = ("description", "set", "matrix", "exclude", "include", "adjust")
@@ -112,7 +112,7 @@ def _read_block(
 ) -> Block:
     for name, node in entries.items():
         is_key = name.partition(".")[0] in keys.ROOTS
-        if is_key and not difflib.get_close_matches(name, fields, cutoff=0.8):
+        if is_key and not closest(name, fields, min_similarity=0.8):
             hint = f"put {name} under `set`, or under `matrix` as an axis"
             node.fail(f"{what} has no field {name!r}", hint)
     check_fields(entries, fields, what)

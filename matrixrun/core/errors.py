@@ -1,8 +1,9 @@
 """Error types and exit codes. The command line maps each error to its exit code."""
 
-import difflib
 from collections.abc import Iterable
 from enum import IntEnum
+
+from matrixrun.core.close_match import closest
 
 
 class ExitCode(IntEnum):
@@ -35,10 +36,10 @@ class RunError(Exception):
 
 
 def spelling_hint(name: str, known: Iterable[str]) -> str:
-    """Return a hint for a misspelt name: the closest known name, or else a list of them."""
+    """Return a hint for a misspelt name: a known name that is close, or else a list of them."""
     names = sorted(known)
-    if near := difflib.get_close_matches(name, names, n=1):
-        return f"did you mean {near[0]!r}?"
+    if near := closest(name, names):
+        return f"did you mean {near!r}?"
     if not names:
         return "there are none"
     return f"choose from {', '.join(names[:20])}" + (", ..." if len(names) > 20 else "")

@@ -1,15 +1,16 @@
 """Selects cells with `--only` and `--cell`. A filter never changes a cell."""
 
-import difflib
 import json
 import re
-import shlex
 from collections.abc import Callable, Sequence
 
 from matrixrun.config import keys
 from matrixrun.config.conditions import HARDWARE_KEYS, read_condition
 from matrixrun.config.source_value import SourceValue, Unquoted
+from matrixrun.core import shell
 from matrixrun.core.cell import Cell
+from matrixrun.core.close_match import closest
+from matrixrun.core.engine_spelling import spelt_as_in
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.when import value_matches
 from matrixrun.matrix.expand import Matrix
@@ -20,8 +21,6 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _TOKEN = re.compile(rf"(?<![^=,\[{{: ])(?:{_QUOTED})|.", re.DOTALL)
 _CONDITION = re.compile(r"\s*([\w.-]+)\s*(>=|<=|!=|==|>|<|=)\s*(.*?)\s*", re.DOTALL)
 _EQUALITY_OPERATORS = ("=", "==", "!=")
-# difflib would take minutes over 100,000 ids, so a hint compares only the starts of the likeliest ones.
-_MAX_HINT_CANDIDATES, _MAX_HINT_LENGTH = 200, 300
 
 _Predicate = Callable[[Cell], bool]
 
@@ -38,7 +37,7 @@ def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
         filters = [_parse_filter(text, matrix) for text in only]
         selected = [cell for cell in selected if any(matches(cell) for matches in filters)]
         if not selected:
-            flags = " ".join(f"--only {shlex.quote(text)}" for text in only)
+            flags = " ".join(f"--only {shell.quote(text)}" for text in only)
             return matrix.subset((), f"{flags} leaves no cell. Without it, `matrixrun plan` lists them.")
     return matrix.subset(with_baselines(selected, matrix))
 
@@ -65,7 +64,7 @@ def _find_keys(matrix: Matrix, names: Sequence[str]) -> set[str]:
         terms = [term.strip() for term in _split_at_commas(name)]
         sorted_name = ",".join(sorted(terms, key=lambda term: term.partition("=")[0]))
         if not (found := keys_by_name.get(name) or keys_by_name.get(sorted_name)):
-            raise ConfigError(f"--cell {shlex.quote(name)}", "no cell has this id", _id_hint(terms, matrix))
+            raise ConfigError(f"--cell {shell.quote(name)}", "no cell has this id", _id_hint(terms, matrix))
         cell_keys.update(found)
     return cell_keys
 
@@ -73,11 +72,10 @@ def _find_keys(matrix: Matrix, names: Sequence[str]) -> set[str]:
 def _id_hint(terms: Sequence[str], matrix: Matrix) -> str:
     if not matrix.cells:
         return "the matrix has no cells"
-    ranked = sorted(matrix.cells, key=lambda cell: -sum(term in cell.key for term in terms))
-    ids = [cell.id for cell in ranked[:_MAX_HINT_CANDIDATES]]
-    starts = [cell_id[:_MAX_HINT_LENGTH] for cell_id in ids]
-    (closest,) = difflib.get_close_matches(",".join(terms)[:_MAX_HINT_LENGTH], starts, n=1, cutoff=0)
-    return f"did you mean {shlex.quote(ids[starts.index(closest)])}? To pick by some axes only, use --only"
+    if near := closest(",".join(terms), (cell.id for cell in matrix.cells)):
+        return f"did you mean {shell.quote(near)}? To pick by some axes only, use --only"
+    example = max(matrix.cells, key=lambda cell: sum(term in cell.key for term in terms))
+    return f"an id names every axis, as in {shell.quote(example.id)}. To pick by some axes only, use --only"
 
 
 def _split_at_commas(text: str) -> list[str]:
@@ -94,7 +92,7 @@ def _split_at_commas(text: str) -> list[str]:
 
 def _parse_filter(text: str, matrix: Matrix) -> _Predicate:
     """Parse one `--only`, such as `parallel.tp=1,2,model=llava*`. All of its conditions must hold."""
-    where = f"--only {shlex.quote(text)}"
+    where = f"--only {shell.quote(text)}"
     conditions: list[tuple[str, str, list[str]]] = []  # The key, the operator and the values.
     for part in _split_at_commas(text):
         if match := _CONDITION.fullmatch(part):
@@ -110,6 +108,7 @@ def _parse_filter(text: str, matrix: Matrix) -> _Predicate:
 
 def _build_predicate(name: str, operator: str, values: list[str], matrix: Matrix, where: str) -> _Predicate:
     axes = {axis for cell in matrix.cells for axis in cell.axes}
+    name = spelt_as_in(axes, name)
     if name in HARDWARE_KEYS:
         raise ConfigError(where, f"{name} is not known until a cell is placed")
     if operator == "=" and re.match(r"[<>]\s*\d", values[0]):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from matrixrun.core import shell
 from matrixrun.core.errors import ConfigError, RunError
 from matrixrun.core.files import atomic_write, try_lock
 
@@ -53,7 +54,7 @@ def open_folder(path: Path | str) -> Iterator[Path]:
             raise ConfigError(str(path), "this is an audit's folder", "name a run's folder beside it")
         if not (folder / JOURNAL).is_file():
             latest = Path(path, "latest")
-            suggestion = f"did you mean {latest}?" if (latest / JOURNAL).is_file() else None
+            suggestion = f"did you mean {shell.quote(str(latest))}?" if (latest / JOURNAL).is_file() else None
             raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", suggestion)
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error

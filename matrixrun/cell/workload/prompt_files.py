@@ -1,7 +1,6 @@
 """Reads rows from JSON, CSV and text files, as editors and spreadsheets save them."""
 
 import csv
-import difflib
 import json
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.core.close_match import closest
 from matrixrun.core.files import open_regular_file
 
 ROW_KEYS = ("prompt", "messages", "images", "tokens", "adapter", "expected")
@@ -169,7 +169,7 @@ def _reject_misspelt_keys(key: str, place: str, names: Sequence[str]) -> None:
     for name in (name for name in names if name not in ROW_KEYS):
         # Datasets often have columns such as `token_count`, so `tokens` is not matched by its prefix.
         same_prefix = [known for known in absent if known != "tokens" and name.lower().startswith(known[:5])]
-        if near := difflib.get_close_matches(name.lower(), absent, cutoff=0.8) or same_prefix:
+        if near := closest(name.lower(), absent, min_similarity=0.8) or next(iter(same_prefix), None):
             raise WorkloadError(
-                key, f"{place} has the unknown key {name!r}, which is too similar to {near[0]!r} to ignore"
+                key, f"{place} has the unknown key {name!r}, which is too similar to {near!r} to ignore"
             )

@@ -3,9 +3,10 @@
 from collections import Counter
 from pathlib import Path
 
+from matrixrun.core import shell
 from matrixrun.core.errors import ExitCode
 from matrixrun.report import describe
-from matrixrun.report.commands import rerun_command, rerun_parts, shell_line
+from matrixrun.report.commands import rerun_command, rerun_parts
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
 from matrixrun.report.sharing import estimate_run_saving, saving_text
@@ -60,7 +61,7 @@ def _rule_draft_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool
         return []
     output = lines.paragraph(group.explanation, label="axes") if len(run.records) > 1 else []
     _, selector = rerun_parts(run, group.records[0].cell, ascii_only=ascii_only)
-    shrink = shell_line(["matrixrun", "shrink", str(folder)], ascii_only=ascii_only)
+    shrink = shell.join(["matrixrun", "shrink", str(folder)], ascii_only=ascii_only)
     # The draft is not indented, so that it can be pasted into a YAML file.
     draft = [[(line, "dim")] for line in group.draft.splitlines()]
     return [
@@ -126,7 +127,7 @@ def _totals_lines(run: Run, judged: JudgedCells, folder: Path, ascii_only: bool)
         ("Run the red cells", "rerun", red > 1),
     ):
         if applies:
-            command = shell_line(["matrixrun", subcommand, str(folder)], ascii_only=ascii_only)
+            command = shell.join(["matrixrun", subcommand, str(folder)], ascii_only=ascii_only)
             output.append([(f"{label}: ", "dim"), (command, "")])
     return output
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from matrixrun.core import shell
 from matrixrun.core.rule import Rule
-from matrixrun.report.commands import shell_line
 from matrixrun.report.text import plural
 from matrixrun.results.rule_status import is_expired
 from matrixrun.results.run import date_from_timestamp
@@ -95,7 +95,7 @@ def _lines(entry: RuleEntry, today: datetime.date) -> list[str]:
     if upstream and upstream.state == "closed":
         suites = [f"suite={','.join(entry.suites)}"] if entry.suites else []
         multirun = ["-m"] if len(entry.suites) > 1 else []
-        command = shell_line(["matrixrun", "audit", *suites, *multirun])
+        command = shell.join(["matrixrun", "audit", *suites, *multirun])
         rows["audit"] = f"closed does not mean fixed: {command}"
     head = f"{rule.name}  {', '.join([rule.action, *limits])}  {rule.origin}"
     return [head, *(f"  {label:<8}{text}" for label, text in rows.items())]

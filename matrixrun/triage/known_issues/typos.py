@@ -1,12 +1,13 @@
 """Finds `exclude` and `adjust` conditions that never match because of a typo in a free-form key."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 
 from matrixrun.config import keys
 from matrixrun.config.conditions import dotted_items
 from matrixrun.config.suite import RawSuite
 from matrixrun.core.cell import Cell
+from matrixrun.core.close_match import closest
+from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError
 
 
@@ -20,6 +21,7 @@ def find_key_typos(source: RawSuite, cells: Sequence[Cell]) -> Iterator[ConfigEr
     for condition in (item for when in (*excludes, *adjusts) if when for item in when.items()):
         for name, node in dotted_items(condition.entries("a condition")):
             key = keys.find(name)
-            if key and key.is_open and name not in axes and all(cell.value(name) is None for cell in cells):
-                for axis in difflib.get_close_matches(name, axes, n=1, cutoff=0.9):
-                    yield ConfigError(node.where, f"no cell has the key {name!r}", f"did you mean {axis!r}?")
+            is_free = key and key.is_open and standard_key(name) not in map(standard_key, axes)
+            axis = closest(name, axes, min_similarity=0.9) if is_free else None
+            if axis and all(cell.value(name) is None for cell in cells):
+                yield ConfigError(node.where, f"no cell has the key {name!r}", f"did you mean {axis!r}?")
