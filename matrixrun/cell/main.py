@@ -6,7 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from matrixrun.cell import channel
+from matrixrun.cell import channel, debugger
 from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
@@ -30,6 +30,7 @@ def main() -> int:
     except BaseException as error:
         traceback.print_exc()
         sys.stderr.flush()
+        debugger.post_mortem(error)
         status = error.code if isinstance(error, SystemExit) else None
         return status if isinstance(status, int) and 0 < status < 256 else 1
     # A child that the cell forked may return here too, and must not send its parent's result.

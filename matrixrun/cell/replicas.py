@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar, assert_never
 
-from matrixrun.cell import channel, shutdown
+from matrixrun.cell import channel, debugger, shutdown
 from matrixrun.cell.driver import Failed
 from matrixrun.cell.processes import describe_exit, wait_for_exit
 from matrixrun.core.cause import Cause
@@ -108,9 +108,10 @@ def _run_replica(
             barrier("shutdown", result)
             stopping.begin()
         pipe.send(_Exiting())
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        debugger.post_mortem(error)
         pipe.send(_Exiting())
 
 

@@ -9,6 +9,7 @@ COMMANDS = {
     "diagnose": "Name the root cause in any log.",
     "resume": "Run the cells that a run did not finish, in its folder.",
     "rerun": "Run the red cells of a run again, as a new run.",
+    "debug": "Run one cell in this terminal, with live output, standard input and pdb.",
     "report": "Rebuild a run's reports, merge shards, or compare two runs.",
     "check": "Validate every suite and its rules, without running anything.",
     "issues": "List the rules, with their links and last outcomes.",

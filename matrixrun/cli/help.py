@@ -13,6 +13,7 @@ _EXAMPLES = {
     "matrixrun suite=vlm parallel.tp=1,2 -m": "sweep a key",
     "matrixrun suite=vlm --only 'model=smol*'": "pick cells",
     "matrixrun plan suite=vlm cluster=h100_x8": "plan for other hardware",
+    "matrixrun debug suite=vlm --cell ID": "run one cell here, with pdb",
     "matrixrun diagnose engine.log": "find the root cause",
 }
 _OPTIONS = {

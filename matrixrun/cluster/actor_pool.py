@@ -17,7 +17,7 @@ from matrixrun.core.errors import RunError
 from matrixrun.core.logs import PACKAGE_LOGGER
 from matrixrun.core.machine import Node
 from matrixrun.node.log_forwarding import LogMessage
-from matrixrun.node.messages import FilePart, TaskRequest
+from matrixrun.node.messages import FilePart, Request
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class ActorPool:
         connection = _Connection(name, handle, make_node, time.monotonic())
         self._pending_calls[started] = self._connections[name] = connection
 
-    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+    def send(self, node: str, requests: Sequence[Request]) -> None:
         # A request that cannot be delivered means a dead actor, which the next poll reports.
         if node in self._unpolled:
             self._poll(node, requests)
@@ -108,7 +108,7 @@ class ActorPool:
         for name in list(self._connections):
             self.drop(name, "the run is over")
 
-    def _poll(self, node: str, requests: Sequence[TaskRequest]) -> None:
+    def _poll(self, node: str, requests: Sequence[Request]) -> None:
         connection = self._unpolled.pop(node)
         self._pending_calls[connection.handle.collect.remote(_POLL_SECONDS, requests)] = connection
 

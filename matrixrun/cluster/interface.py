@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from matrixrun.core.machine import Node
-from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
+from matrixrun.node.messages import GpuUsage, Phase, TaskResult
+from matrixrun.node.terminal_messages import InputWanted, TerminalOutput
 from matrixrun.scheduler.demand import Demand
 
 # Takes a node's name, and returns the ids of its GPUs that are in use or reserved.
@@ -37,7 +38,7 @@ class NodeLost:
 @dataclass(frozen=True)
 class NodeMessage:
     node: str
-    message: TaskResult | Phase | GpuUsage
+    message: TaskResult | Phase | GpuUsage | TerminalOutput | InputWanted
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,11 @@ ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeMessage | ClusterWarning
 class Cluster(Protocol):
     """Runs tasks on nodes, and leases their GPUs."""
 
-    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
-        """Start tasks. Each gets one `TaskResult` after its processes are gone, unless its node is lost."""
+    def send(self, node: str, requests: Sequence[Any]) -> None:
+        """Start tasks, or give input to a debugged one.
+
+        Each task gets one `TaskResult` after its processes are gone, unless its node is lost.
+        """
 
     def receive(self, seconds: float) -> list[ClusterEvent]:
         """Return new events, waiting up to `seconds` for the first."""

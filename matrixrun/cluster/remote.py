@@ -21,7 +21,7 @@ from matrixrun.cluster.local_machine import with_memory
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import Settings
-from matrixrun.node.messages import NodeSetup, TaskRequest
+from matrixrun.node.messages import NodeSetup, Request
 from matrixrun.scheduler.demand import Demand
 
 _NODE_CHECK_INTERVAL = 1.0
@@ -62,7 +62,7 @@ class RemoteCluster:
         self._actors = ActorPool(folder)
         self._agent_args = (setup, ray.put(project))
 
-    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+    def send(self, node: str, requests: Sequence[Request]) -> None:
         self._actors.send(node, requests)
 
     def receive(self, seconds: float) -> list[ClusterEvent]:

@@ -29,6 +29,15 @@ def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
     """Keep the cells that match any of `only` and are named in `cells`, and their baseline cells."""
     if not only and not cells:
         return matrix
+    selected = pick(matrix, only, cells)
+    if only and not selected:
+        flags = " ".join(f"--only {shell.quote(text)}" for text in only)
+        return matrix.subset((), f"{flags} leaves no cell. Without it, `matrixrun plan` lists them.")
+    return matrix.subset(with_baselines(selected, matrix))
+
+
+def pick(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> list[Cell]:
+    """Return the cells that match any of `only` and are named in `cells`, without their baseline cells."""
     selected = list(matrix.cells)
     if cells:
         named = _find_keys(matrix, cells)
@@ -36,10 +45,7 @@ def select(matrix: Matrix, only: Sequence[str], cells: Sequence[str]) -> Matrix:
     if only:
         filters = [_parse_filter(text, matrix) for text in only]
         selected = [cell for cell in selected if any(matches(cell) for matches in filters)]
-        if not selected:
-            flags = " ".join(f"--only {shell.quote(text)}" for text in only)
-            return matrix.subset((), f"{flags} leaves no cell. Without it, `matrixrun plan` lists them.")
-    return matrix.subset(with_baselines(selected, matrix))
+    return selected
 
 
 def with_baselines(cells: Sequence[Cell], matrix: Matrix) -> set[str]:

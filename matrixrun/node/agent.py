@@ -21,9 +21,10 @@ from matrixrun.node.folders import full_folder_cause, make_accessible
 from matrixrun.node.fork_server_pool import ForkServerPool
 from matrixrun.node.launch import Launcher
 from matrixrun.node.locks import claim_ports
-from matrixrun.node.messages import Message, NodeSetup, TaskRequest, TaskResult
+from matrixrun.node.messages import Message, NodeSetup, Request, TaskRequest, TaskResult
 from matrixrun.node.outbox import Outbox
 from matrixrun.node.supervisor_client import SupervisorClient
+from matrixrun.node.terminal_messages import TerminalInput
 from matrixrun.node.versions import package_versions
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Agent:
         self._gpu_monitor = GpuMonitor(scan, self._outbox.put)
         self._gpu_monitor.sample()
         self._supervisors = SupervisorClient(
-            ForkServerPool(setup), on_started=self._gpu_monitor.set_supervisor, on_phase=self._outbox.put
+            ForkServerPool(setup), on_started=self._gpu_monitor.set_supervisor, on_message=self._outbox.put
         )
         self._task_threads = ThreadPoolExecutor(1024)
         self._download_threads = ThreadPoolExecutor(_MAX_CONCURRENT_DOWNLOADS)
@@ -55,8 +56,11 @@ class Agent:
         self._last_heartbeat = time.monotonic()
         threading.Thread(target=self._monitor, daemon=True).start()
 
-    def accept(self, requests: Iterable[TaskRequest]) -> None:
+    def accept(self, requests: Iterable[Request]) -> None:
         for request in requests:
+            if isinstance(request, TerminalInput):
+                self._supervisors.send_input(request)
+                continue
             threads = self._download_threads if request.task == "download" else self._task_threads
             threads.submit(self._answer, request)
 

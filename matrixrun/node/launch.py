@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from matrixrun.cell import debugger
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.core.cell import Config, digest
@@ -76,6 +77,7 @@ class Launcher:
                 "RAY_AUTH_TOKEN": secrets.token_hex(16),
                 **env_vars.cache_variables(scratch),
                 **variables,
+                **({**debugger.VARIABLES, "TERM": request.terminal.name} if request.terminal else {}),
                 **cell.variables(dict(request.config)),
                 **config.env,
                 "PYTHONPATH": env_vars.python_path(setup, paths if is_attempt else (), config.env),
@@ -96,6 +98,7 @@ class Launcher:
             warm=request.warm,
             needs_result=command is None,
             py_spy=self._py_spy,
+            terminal=request.terminal,
         )
 
     def path_prefix(self, request: TaskRequest) -> str:

@@ -9,6 +9,7 @@ from matrixrun.cell.compile_ids import CompileIds
 from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
+from matrixrun.node.terminal_messages import InputWanted, TerminalInput, TerminalOutput, TerminalSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class TaskRequest:
     # `rebuild` starts empty, and on a pass replaces the entries that the cell would be seeded with.
     compile_cache: Literal["seeded", "shared", "private", "rebuild"] = "private"
     compile_ids: CompileIds = field(default_factory=CompileIds)
+    terminal: TerminalSpec | None = None  # Set only under `matrixrun debug`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,4 +111,5 @@ class FilePart:
     data: bytes
 
 
-Message = TaskResult | Phase | GpuUsage | FilePart
+Request = TaskRequest | TerminalInput
+Message = TaskResult | Phase | GpuUsage | FilePart | TerminalOutput | InputWanted

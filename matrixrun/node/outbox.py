@@ -7,13 +7,16 @@ from pathlib import Path
 
 from matrixrun.node.folders import remove_tree
 from matrixrun.node.messages import FilePart, Message, Phase
+from matrixrun.node.terminal_messages import TerminalOutput
 
 _PART_SIZE = 4 * 2**20
 _MAX_QUEUED_BYTES = 4 * _PART_SIZE
+# The user's terminal has to print all queued output before it shows the effect of a key.
+_MAX_QUEUED_OUTPUT = 2**16
 
 
 class Outbox:
-    """A thread-safe queue. `put` blocks a file part while too many bytes are queued."""
+    """A thread-safe queue. `put` blocks a file part or live output while too many bytes are queued."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -25,6 +28,9 @@ class Outbox:
             if isinstance(message, FilePart):
                 self._changed.wait_for(lambda: self._queued_bytes < _MAX_QUEUED_BYTES)
                 self._queued_bytes += len(message.data)
+            elif isinstance(message, TerminalOutput):
+                self._changed.wait_for(lambda: self._queued_bytes < _MAX_QUEUED_OUTPUT)
+                self._queued_bytes += len(message.text)
             self._messages.append(message)
             # A phase can wait for the next message, since a call through Ray costs as much as a short cell.
             if not isinstance(message, Phase):

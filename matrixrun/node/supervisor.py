@@ -28,6 +28,7 @@ from matrixrun.node.process_monitor import ProcessMonitor
 from matrixrun.node.shared_memory import SharedMemory
 from matrixrun.node.stacks import dump_stacks
 from matrixrun.node.supervisor_messages import ProcessSpec, SupervisorHeartbeat, SupervisorMessage
+from matrixrun.node.terminal import Terminal
 from matrixrun.node.watchdog import Alarm, Watchdog
 
 _POLL_INTERVAL = 0.2
@@ -64,6 +65,7 @@ class Supervisor:
         self._log = Log(f"{spec.path_prefix}.log", spec.log_cap, spec.secrets, patterns)
         self._start = time.time()
         self._watchdog = Watchdog(spec.timeout, time.monotonic())
+        self._terminal = spec.terminal and Terminal(spec.terminal, spec.task_id, spec.secrets, self._send)
         self._output, self._pid = self._fork()
         self._poller = select.poll()
         for descriptor in (self._output, self._signals.reader, connection.fileno()):
@@ -91,6 +93,8 @@ class Supervisor:
             cause = full if cause.kind == "crash" or cause.type == "NoResult" else cause
         # A cell that was cut short had no chance to clean up, so what it leaves is not a leak.
         self._clean_up(report_leaks=not self._interrupted and (alarm is None or alarm.limit == "exit"))
+        if self._terminal:
+            self._terminal.flush()
         cause = self._log.close(cause)
         self._notes += mask_files(self._spec.path_prefix, self._spec.secrets)
         if self._log.write_error:
@@ -99,16 +103,20 @@ class Supervisor:
 
     def _fork(self) -> tuple[int, int]:
         """Start the main process. Return the descriptor of its output, and its pid."""
-        reader, writer = os.pipe()
+        terminal = self._terminal
+        reader, writer = (terminal.reader, terminal.writer) if terminal else os.pipe()
         with contextlib.suppress(OSError):
             fcntl.fcntl(reader, _F_SETPIPE_SZ, _PIPE_SIZE)
         if not (pid := os.fork()):
+            if terminal:
+                terminal.connect_input()
             # A cell that kept the connection open would hide the supervisor's death from the agent.
             for descriptor in (self._connection.detach(), reader, self._channel):
                 os.close(descriptor)
             self._signals.close()
             run_child(self._spec, writer, self._warm)
-        os.close(writer)
+        if not terminal:
+            os.close(writer)
         self._shm.observe([pid])
         return reader, pid
 
@@ -124,16 +132,17 @@ class Supervisor:
     def _poll(self, seconds: float) -> bool:
         """Handle output, signals, exits and messages, waiting up to `seconds`. Return True after output."""
         chunk = b""
+        if self._terminal:
+            self._terminal.write_input()
         for descriptor, _ in self._poller.poll(seconds * 1000):
             if descriptor == self._signals.reader:
                 self._interrupted |= bool(self._signals.read() - {signal.SIGCHLD})
-            elif descriptor != self._output:  # The agent has closed the connection.
-                self._interrupted = True
-                self._poller.unregister(descriptor)
-            elif chunk := os.read(descriptor, _PIPE_SIZE):
+            elif descriptor != self._output:
+                self._read_connection()
+            elif chunk := self._terminal.read_output() if self._terminal else os.read(descriptor, _PIPE_SIZE):
                 self._log.write(chunk)
                 self._watchdog.on_output(chunk, time.monotonic())
-            else:
+            elif not self._terminal:
                 self._poller.unregister(descriptor)
         statuses, self._has_children = processes.reap_children()
         self._status = statuses.pop(self._pid, self._status)
@@ -144,6 +153,15 @@ class Supervisor:
             self._heartbeat_at = time.monotonic()
             self._send(SupervisorHeartbeat())
         return self._read_channel() or bool(chunk)
+
+    def _read_connection(self) -> None:
+        """Handle a debugged cell's input, or the agent's closing of the connection."""
+        with contextlib.suppress(ConnectionError):
+            if self._terminal and (data := self._connection.recv(_MAX_MESSAGE_BYTES)):
+                self._terminal.on_agent_data(data)
+                return
+        self._interrupted = True
+        self._poller.unregister(self._connection)
 
     def _read_channel(self) -> bool:
         """Handle the cell's new messages. Return whether there was anything to read."""

@@ -26,6 +26,7 @@ from matrixrun.node.supervisor_messages import (
     SupervisorStarted,
     decode_supervisor_message,
 )
+from matrixrun.node.terminal_messages import InputWanted, TerminalInput, TerminalOutput
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,10 @@ class SupervisorClient:
         self,
         servers: ForkServerPool,
         on_started: Callable[[int, int], None],  # Called with the task's id and the supervisor's pid.
-        on_phase: Callable[[Phase], None],
+        on_message: Callable[[Phase | TerminalOutput | InputWanted], None],
     ) -> None:
-        self._servers, self._on_started, self._on_phase = servers, on_started, on_phase
-        self._connections: set[socket.socket] = set()
+        self._servers, self._on_started, self._on_message = servers, on_started, on_message
+        self._connections: dict[int, socket.socket] = {}  # By task id.
         self.stopped = False
 
     def run(self, server: ServerSpec, spec: ProcessSpec) -> TaskResult:
@@ -62,7 +63,9 @@ class SupervisorClient:
                             logger.info("Task %d starts cold: %s", spec.task_id, reason)
                             slowdowns = (Slowdown(path="warm_start", reason=reason, seconds=seconds),)
                     case PhaseStarted(name):
-                        self._on_phase(Phase(spec.task_id, name))
+                        self._on_message(Phase(spec.task_id, name))
+                    case TerminalOutput() | InputWanted():
+                        self._on_message(message)
                     case SupervisorHeartbeat():
                         pass
                     case SupervisorFailed(error):
@@ -84,9 +87,15 @@ class SupervisorClient:
             id=spec.task_id, start=start, end=start, ending="error", cause=cause, warm=spec.warm, notes=notes
         )
 
+    def send_input(self, message: TerminalInput) -> None:
+        """Pass input to a debugged task, unless it has ended."""
+        if connection := self._connections.get(message.id):
+            with contextlib.suppress(OSError):
+                connection.sendall(json_lines.encode(message))
+
     def interrupt_running(self) -> None:
         """Make each supervisor end its task. It still sends a result."""
-        for connection in list(self._connections):
+        for connection in list(self._connections.values()):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_WR)
 
@@ -104,13 +113,13 @@ class SupervisorClient:
             return
         connection.settimeout(SupervisorHeartbeat.timeout)
         connection.sendall(json_lines.encode(spec))
-        self._connections.add(connection)
+        self._connections[spec.task_id] = connection
         try:
             if self.stopped:
                 self.interrupt_running()
             yield from _receive(connection)
         finally:
-            self._connections.discard(connection)
+            del self._connections[spec.task_id]
 
     def _wait_for_server(self, connection: socket.socket, spec: ProcessSpec, folder: Path) -> str | None:
         """Wait for the fork server to finish its imports. Return what went wrong, if it does not."""

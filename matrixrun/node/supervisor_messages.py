@@ -15,6 +15,7 @@ from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.core.config import TimeoutConfig
 from matrixrun.node.messages import TaskResult
+from matrixrun.node.terminal_messages import InputWanted, TerminalOutput, TerminalSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class ProcessSpec:
     warm: bool = False  # Whether to run the cell in the fork itself, if the server's imports allow that.
     needs_result: bool = False  # Whether exit status 0 is a pass only after a `channel.Result`.
     py_spy: str | None = None
+    terminal: TerminalSpec | None = None
 
     @property
     def timeout(self) -> TimeoutConfig:
@@ -83,7 +85,15 @@ class SupervisorHeartbeat:
     timeout: float = 60.0
 
 
-SupervisorMessage = SupervisorStarted | SupervisorHeartbeat | PhaseStarted | SupervisorFailed | TaskResult
+SupervisorMessage = (
+    SupervisorStarted
+    | SupervisorHeartbeat
+    | PhaseStarted
+    | SupervisorFailed
+    | TaskResult
+    | TerminalOutput
+    | InputWanted
+)
 
 
 def decode_server_setup(line: bytes) -> ServerSetup:
@@ -92,7 +102,7 @@ def decode_server_setup(line: bytes) -> ServerSetup:
 
 
 def decode_process_spec(line: bytes) -> ProcessSpec:
-    spec: ProcessSpec = json_lines.decode(line, ProcessSpec)
+    spec: ProcessSpec = json_lines.decode(line, ProcessSpec, nested=[TerminalSpec])
     return spec
 
 

@@ -13,14 +13,24 @@ def rerun_command(run: Run, cell: Cell, *, ascii_only: bool = False) -> str:
     return " ".join(rerun_parts(run, cell, ascii_only=ascii_only))
 
 
+def cell_commands(run: Run, cell: Cell, *, ascii_only: bool = False) -> dict[str, str]:
+    """Return the commands that a report gives with a failure, by their labels."""
+    rerun = rerun_command(run, cell, ascii_only=ascii_only)
+    return {"rerun": rerun, "debug": rerun.replace("matrixrun", "matrixrun debug", 1)}
+
+
 def rerun_parts(run: Run, cell: Cell, *, ascii_only: bool = False) -> tuple[str, str]:
     """Return the rerun command in two parts: the run's own command, and the `--cell` option."""
     ambiguous = any(
         suite.name != cell.suite and f"{suite.name}:{cell.id}" in run.records for suite in run.started.suites
     )
     name = cell.key if ambiguous or not cell.id else cell.id
-    selector = [f"--cell={name}"] if name.startswith("-") else ["--cell", name]
-    return run_command(run, ascii_only=ascii_only), shell.join(selector, ascii_only=ascii_only)
+    return run_command(run, ascii_only=ascii_only), cell_option(name, ascii_only=ascii_only)
+
+
+def cell_option(name: str, *, ascii_only: bool = False) -> str:
+    """Return the `--cell` option for a cell's id or key."""
+    return shell.join([f"--cell={name}"] if name.startswith("-") else ["--cell", name], ascii_only=ascii_only)
 
 
 def run_command(run: Run, *, ascii_only: bool = False) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from matrixrun.core.rule import Rule
 from matrixrun.report import describe
-from matrixrun.report.commands import rerun_command
+from matrixrun.report.commands import cell_commands
 from matrixrun.report.findings import CellGroup, Findings, failure_rate
 from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import clean_text, escape_ci_commands, format_duration, printable, shorten
@@ -92,8 +92,8 @@ def _failure_block(run: Run, group: CellGroup) -> str:
     if len(group.records) > _MAX_CELLS:
         lines.append(f"  - and {len(group.records) - _MAX_CELLS:,} more")
     # A truncated command or rule would do something else, so omit one that is too long.
-    if len(command := rerun_command(run, first.cell)) <= _MAX_CODE_BLOCK:
-        lines += ["", _code_block(command, "sh")]
+    for command in cell_commands(run, first.cell).values():
+        lines += ["", _code_block(command, "sh")] if len(command) <= _MAX_CODE_BLOCK else []
     if group.draft and len(group.draft) <= _MAX_CODE_BLOCK:
         draft = _code_block(group.draft, "yaml")
         lines += ["", "<details><summary>Draft rule</summary>", "", draft, "", "</details>"]

@@ -46,9 +46,15 @@ def run_request(request: RunRequest, stream: TextIO) -> FinishedRun:
 
 
 def run_plan(
-    plan: RunPlan, session: ClusterSession, arguments: tuple[str, ...], cwd: Path, stream: TextIO
+    plan: RunPlan,
+    session: ClusterSession,
+    arguments: tuple[str, ...],
+    cwd: Path,
+    stream: TextIO,
+    *,
+    progress: bool = True,
 ) -> FinishedRun:
-    """Start a new run of the plan, in a new folder."""
+    """Start a new run of the plan, in a new folder. `progress` is whether to print the run's progress."""
     session.prepare(plan)
     with create_folder(plan.settings.reports.dir, cwd) as folder:
         started = events.RunStarted(
@@ -72,7 +78,14 @@ def run_plan(
         secrets = Secrets(arguments, plan.cells, session.environ)
         run = Run(secrets.mask_start(started))
         return execute_plan(
-            run, secrets, [started, *planned, *notices, *warnings], plan, session, folder, stream
+            run,
+            secrets,
+            [started, *planned, *notices, *warnings],
+            plan,
+            session,
+            folder,
+            stream,
+            progress=progress,
         )
 
 
@@ -84,6 +97,8 @@ def execute_plan(
     session: ClusterSession,
     folder: Path,
     stream: TextIO,
+    *,
+    progress: bool = True,
 ) -> FinishedRun:
     """Emit the opening events and run the plan's jobs. The reports are written even if the run fails."""
     cells = {cell.key: cell for cell in plan.cells}
@@ -91,7 +106,7 @@ def execute_plan(
         masked_logs(secrets.mask),
         caught_signals() as signals,
         Journal(folder) as journal,
-        TerminalReporter(run, folder, stream) as terminal,
+        TerminalReporter(run, folder, stream, progress=progress) as terminal,
     ):
         bus = EventBus(run, secrets, journal, PeriodicWriter(run, folder), terminal)
         stop = None

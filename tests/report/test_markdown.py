@@ -33,8 +33,9 @@ def test_a_failure_shows_its_cause_condition_rerun_command_and_draft_rule():
     assert page.find("h2").text_content() == "❌ Failed: demo"
     assert page.find("h4").text_content() == "2 failed: IndexError: list index out of range"
     assert "fails exactly when parallel.tp>=2" in page.xpath("//li/code/text()")
-    command, draft = page.xpath("//pre/code/text()")
+    command, debug, draft = page.xpath("//pre/code/text()")
     assert command == rerun_command(run, cells[2]) + "\n"
+    assert debug == f"matrixrun debug {command.removeprefix('matrixrun ')}"
     assert 'when: {parallel.tp: ">=2"}' in draft
 
 

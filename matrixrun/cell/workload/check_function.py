@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import outputs
+from matrixrun.cell import debugger, outputs
 from matrixrun.cell.driver import Failed, resolve
 from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.cause import Cause
@@ -37,6 +37,7 @@ def prepare(workload: WorkloadConfig) -> Callable[[], None]:
                 problem = None if returned is None or returned else f"returned {returned!r}"
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
+                debugger.post_mortem(error)
                 problem = f"raised {traceback.format_exception_only(error)[-1].strip()}"
             if problem:
                 prompt, text = rows[answer.row].question()[:_MAX_QUOTED], answer.text[:_MAX_QUOTED]

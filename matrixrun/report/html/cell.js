@@ -60,6 +60,7 @@ function answersSection({ rows, total, compared }) {
 
 function showCell(cell) {
   const baseline = cellsByNumber.get(cell.baseline);
+  const rerun = cell.rerun.map(getString).join(" ");
   const config = Object.values({ ...run.config, ...cell.config }).map(getString).filter(Boolean).join("\n");
   setChildren(
     dialog,
@@ -68,7 +69,8 @@ function showCell(cell) {
       ["why", getString(cell.reason)],
       ...(cell.details ?? []).map(([label, text]) => [label, getString(text)]),
       ["baseline", baseline && cellLink(baseline)],
-      ["rerun", copyable(cell.rerun.map(getString).join(" "))],
+      ["rerun", copyable(rerun)],
+      ["debug", copyable(rerun.replace("matrixrun", "matrixrun debug"))],
     ]),
     cell.answers && answersSection(cell.answers),
     cell.attempts.map((attempt) => attemptSection(attempt, cell)),

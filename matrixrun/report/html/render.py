@@ -11,7 +11,7 @@ from typing import Any
 from matrixrun.core.masking import Secrets
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
-from matrixrun.report.commands import rerun_command, run_command
+from matrixrun.report.commands import cell_commands, run_command
 from matrixrun.report.findings import Findings, failure_rate
 from matrixrun.report.html.data import page_data
 from matrixrun.report.html.statuses import get_status
@@ -56,7 +56,7 @@ def render_page(
         is_web_link=describe.is_web_link,
         cell_name=lambda record: display_name(run, record.cell),
         cell_number=lambda record: numbers[record.cell.key],
-        rerun_command=lambda record: rerun_command(run, record.cell),
+        cell_commands=lambda record: cell_commands(run, record.cell),
         group_evidence=lambda group: describe.verdict_details(group.judgement, Path()),
         # The policy allows no fetches and only this style and script, so injected markup could not run.
         policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; "

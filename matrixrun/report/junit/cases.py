@@ -7,7 +7,7 @@ from typing import Literal
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
-from matrixrun.report.commands import rerun_command
+from matrixrun.report.commands import cell_commands
 from matrixrun.report.log_excerpt import read_excerpt
 from matrixrun.report.text import clean_text, format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
@@ -87,7 +87,9 @@ def _build_case(
     if judgement.red:
         kind = _FAILURE_TYPES[verdict]
         text = _fit_xml(f"{kind}: {shorten(reason, body_limit // 2)}\n{details}".rstrip(), body_limit)
-        text += f"\nrerun: {rerun_command(run, cell)}"
+        text += "".join(
+            f"\n{label}: {command}" for label, command in reversed(cell_commands(run, cell).items())
+        )
         outcome = CaseResult("error" if verdict == "error" else "failure", kind, _one_line(reason), text)
         if judgement.attempt and log_limit >= _MIN_LOG:
             output = _log_excerpt(judgement.attempt, folder, log_limit)

@@ -8,7 +8,7 @@ from typing import Self, TextIO
 from matrixrun.core import events
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
-from matrixrun.report.commands import rerun_command
+from matrixrun.report.commands import cell_commands
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.progress import Progress
 from matrixrun.report.terminal.screen import Line, open_screen
@@ -27,13 +27,19 @@ class TerminalReporter:
     """An event listener that prints. Entering it prints the header, and leaving removes the progress bar."""
 
     def __init__(
-        self, run: Run, folder: Path, stream: TextIO, clock: Callable[[], float] = time.time
+        self,
+        run: Run,
+        folder: Path,
+        stream: TextIO,
+        clock: Callable[[], float] = time.time,
+        *,
+        progress: bool = True,
     ) -> None:
         self._run = run
         self._folder = lines.relative_to_cwd(folder)
         self._screen = open_screen(stream)
         self._clock = clock
-        self._progress = Progress(run)
+        self._progress, self._shows_progress = Progress(run), progress
         self._pending_skips: list[CellRecord] = []
         self._last_drawn = 0.0
         self._last_written = clock()
@@ -73,6 +79,8 @@ class TerminalReporter:
     def tick(self) -> None:
         """Redraw the progress bar. Without a live terminal, print a status line after a long silence."""
         self._write()
+        if not self._shows_progress:
+            return
         now = self._clock()
         if self._screen.live:
             if abs(now - self._last_drawn) >= _REDRAW_SECONDS:
@@ -173,6 +181,6 @@ class TerminalReporter:
             retry = record.retries.get(record.last_number)
             if retry and not retry.again and len(record.attempts) > 1:
                 details.append(("note", f"Not retried again: {retry.reason}"))
-            details.append(("rerun", rerun_command(run, record.cell, ascii_only=self._screen.ascii_only)))
+            details += cell_commands(run, record.cell, ascii_only=self._screen.ascii_only).items()
             output += lines.detail_lines(details)
         return output

@@ -6,7 +6,7 @@ from pathlib import Path
 from matrixrun.core import shell
 from matrixrun.core.errors import ExitCode
 from matrixrun.report import describe
-from matrixrun.report.commands import rerun_command, rerun_parts
+from matrixrun.report.commands import cell_commands, rerun_parts
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
 from matrixrun.report.sharing import estimate_run_saving, saving_text
@@ -50,7 +50,7 @@ def _failure_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool) -
         *lines.detail_lines(detail for detail in details if detail[0] == "at"),
         *_cell_lines(run, group),
         *lines.detail_lines(detail for detail in details if detail[0] != "at"),
-        *lines.detail_lines([("rerun", rerun_command(run, group.records[0].cell, ascii_only=ascii_only))]),
+        *lines.detail_lines(cell_commands(run, group.records[0].cell, ascii_only=ascii_only).items()),
         *_rule_draft_lines(run, group, folder, ascii_only),
     ]
 

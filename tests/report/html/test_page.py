@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from matrixrun.core import events
 from matrixrun.core.attempt import Leak
 from matrixrun.core.machine import Facts
-from matrixrun.report.commands import rerun_command
+from matrixrun.report.commands import cell_commands
 from matrixrun.report.html import data
 from matrixrun.report.writer import write_reports
 
@@ -291,7 +291,7 @@ def test_user_text_cannot_inject_markup(open_report, tmp_path):
     expect(cell.locator("h2")).to_have_text(red.id)
     expect(cell.locator(".log mark")).to_have_text(text)
     expect(cell.locator(".answers")).to_contain_text(text)
-    assert cell.locator(".copyable pre").text_content() == rerun_command(run, red)
+    assert cell.locator(".copyable pre").all_text_contents() == list(cell_commands(run, red).values())
     assert f"{text}: {text}" in page.locator(".failure h3").all_text_contents()
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     assert set(page.eval_on_selector_all("a", "(links) => links.map((link) => link.protocol)")) == {"file:"}

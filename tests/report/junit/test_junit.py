@@ -200,8 +200,9 @@ def test_a_huge_message_is_cut_but_the_rerun_command_is_not(tmp_path):
     cell = b.cell({"vars.n": "x" * 5000})
     run = b.run([cell], b.attempt_events(cell, b.attempt("failed", cause=b.cause("<" * 10**6))))
     failure = write_junit(run, tmp_path).find(".//failure")
-    assert len(etree.tostring(failure)) < 12_000
+    assert len(etree.tostring(failure)) < 7_000 + 2 * len(cell.id)
     assert failure.text.endswith(f"--cell {cell.id}")
+    assert failure.text.count(f"--cell {cell.id}") == 2
 
 
 def test_a_log_cannot_attach_or_link_to_an_outside_file(tmp_path):

@@ -153,7 +153,7 @@ def test_an_ascii_stream_gets_escapes_and_a_command_that_still_works():
         b.make_events([cell], b.attempt_events(cell, "failed")), io.TextIOWrapper(io.BytesIO(), "ascii")
     )
     assert "FAILED  vars.n=\\xe9" in output
-    assert output.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 3
+    assert output.count("""--cell "$(printf 'vars.n=\\303\\251')\"""") == 5
 
 
 def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code_and_rich_is_not_loaded():

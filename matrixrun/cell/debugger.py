@@ -1,0 +1,35 @@
+"""Opens pdb under `matrixrun debug`, in the cell's main process or in a child such as an engine's worker."""
+
+import os
+import sys
+from typing import Any
+
+VARIABLES = {"MATRIXRUN_DEBUG": "1", "PYTHONBREAKPOINT": f"{__name__}.set_trace"}
+
+
+def is_enabled() -> bool:
+    return os.environ.get("MATRIXRUN_DEBUG") == "1"
+
+
+def set_trace(*, header: str | None = None, **options: Any) -> None:
+    """Stop in the caller. `breakpoint()` calls this."""
+    from matrixrun.cell.shared_pdb import SharedPdb
+
+    debugger = SharedPdb()
+    if header is not None:
+        debugger.message(header)
+    debugger.set_trace(sys._getframe(1), **options)
+
+
+def post_mortem(error: BaseException) -> None:
+    """Let the user inspect the frames of an error, if the cell is being debugged."""
+    if not is_enabled() or not isinstance(error, Exception):
+        return
+    from bdb import BdbQuit
+
+    from matrixrun.cell.shared_pdb import SharedPdb
+
+    if not isinstance(error, BdbQuit):
+        debugger = SharedPdb()
+        debugger.reset()
+        debugger.interaction(None, error.__traceback__)
