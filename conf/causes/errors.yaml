@@ -35,7 +35,7 @@ wrappers:
 symptoms:
   - /^(EOFError|BrokenPipeError|Connection(Reset|Refused|Aborted)Error|RemoteDisconnected|Empty)\b/
   - /^(TimeoutError|GetTimeoutError|RayChannelError|RayChannelTimeoutError|DistStoreError)\b/
-  - /^(APIConnectionError|InternalServerError|ServerDisconnectedError|RemoteProtocolError)\b/
+  - /^(APIConnectionError|InternalServerError|ServerDisconnectedError|ServerNotReady|RemoteProtocolError)\b/
   - /Connection (closed|reset) by (peer|remote)|Connection was likely closed|[Ff]ailed to recv|Broken pipe/
   - /Watchdog caught collective operation timeout|Timed out waiting|wait timeout after|Socket Timeout/
   - /remote process exit|NCCL communicator was aborted|Application timeout caused pair closure/

@@ -67,6 +67,11 @@ def send(message: CellMessage) -> None:
         os.close(descriptor)
 
 
+def note(text: str) -> None:
+    """Tell the user something about this attempt."""
+    print(text, flush=True)
+
+
 def decode(line: bytes) -> CellMessage:
     """Raises ValueError for a line that is no message, or has a field of the wrong type."""
     message: CellMessage = json_lines.decode(line.rpartition(_MESSAGE_START)[2], CellMessage, nested=[Cause])

@@ -29,4 +29,5 @@ def compile_ids(suite: str, config: CellConfig) -> CompileIds:
         return CompileIds(config.driver, digest(suite)[:8], digest(inputs)[:12])
     engine = {name: value for name, value in config.engine.items() if name not in _RUNTIME_ARGUMENTS}
     inputs = [config.driver, engine, config.parallel.raw, config.env, config.workload.task]
+    inputs += [config.server.command] if config.server.command else []
     return CompileIds("model", digest(config.model.id)[:8], digest(inputs)[:12])

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+from matrixrun.core.config import CellConfig
+
 Config = dict[str, Any]
 Metrics = dict[str, float]
 # vLLM's default batch limits differ between its `LLM` class, its API server and a bare engine.
@@ -18,6 +20,7 @@ BUILT_IN = {
     "vllm": "matrixrun.cell.drivers.vllm.offline:Vllm",
     "ray_data": "matrixrun.cell.drivers.ray_data.driver:RayData",
     "vllm_serve": "matrixrun.cell.drivers.vllm.serve:VllmServe",
+    "openai": "matrixrun.cell.drivers.openai.driver:OpenAI",
     "transformers": "matrixrun.cell.drivers.transformers.driver:Transformers",
     "python": "matrixrun.cell.drivers.python:Python",
     "pytest": "matrixrun.cell.drivers.pytest.driver:Pytest",
@@ -76,7 +79,13 @@ class Driver:
     # Whether a cell without `pytest.test` expands into one cell for each test that pytest collects.
     collects_tests: ClassVar[bool] = False
     # What the engine does beyond one answer for each row: `n`, `prompt_logprobs` and `row_sampling`.
+    # `load` and `server` mean that the driver reads `workload.load` and `server.*`.
     supports: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def loads_model(cls, config: CellConfig) -> bool:
+        """Return whether the model is loaded inside this cell, and so needs GPUs or memory there."""
+        return cls.needs_model
 
     def validate(self, config: Config) -> None:
         """Raise `mistakes.WorkloadError` for what this driver cannot do. Called before anything starts."""
@@ -123,6 +132,10 @@ def driver_traits(name: str) -> type[Driver]:
         return _load_class(name)
     except BadDriver:
         return Driver
+
+
+def loads_model(config: CellConfig) -> bool:
+    return driver_traits(config.driver).loads_model(config)
 
 
 def driver_names() -> set[str]:

@@ -2,13 +2,14 @@
 
 import importlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from matrixrun.cell import channel, hub, outputs, replicas
+from matrixrun.cell import channel, hub, measurements, outputs, replicas
 from matrixrun.cell.driver import Config, Driver, Metrics
+from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.workload import adapters, sending
@@ -25,11 +26,21 @@ class Engine(Protocol):
         """Return one answer for each row, or `n` if its sampling has that, in any order."""
 
 
+@runtime_checkable
+class MeasuringEngine(Engine, Protocol):
+    """An engine that measures a workload by itself."""
+
+    def begin(self, batches: Sequence[Batch]) -> None:
+        """Prepare for a workload. Nothing that happens before this returns is measured."""
+
+    def end(self, totals: Measurements) -> Measurements:
+        """Return what was measured since `begin`. `totals` has the answers' tokens, and the time taken."""
+
+
 @dataclass(frozen=True)
 class _ReplicaStats:
     load_seconds: float
-    answer_seconds: float
-    tokens: int
+    measured: Measurements
     metrics: Metrics
 
 
@@ -59,6 +70,9 @@ class ModelDriver(Driver):
         for download in _list_downloads(CellConfig(config)):
             hub.fetch(download)
 
+    def labels(self, config: Config) -> dict[str, str] | None:
+        return labels_of(config)
+
     def batches(self, config: Config) -> list[Batch]:
         """Return the workload's batches, asking for the log-probabilities that `compare` needs."""
         cell = CellConfig(config)
@@ -74,7 +88,7 @@ class ModelDriver(Driver):
 
     def run(self, config: Config) -> Metrics:
         cell = CellConfig(config)
-        batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
+        batches, out, labels = self.batches(config), outputs.begin(), self.labels(config)
         replica_count, row_sampling = self.copies(config), "row_sampling" in self.supports
 
         @contextmanager
@@ -82,24 +96,31 @@ class ModelDriver(Driver):
             start = time.monotonic()
             with self.engine(config) as engine:
                 load_seconds = time.monotonic() - start
+                share = [sending.rows_of_replica(batch, replica, replica_count) for batch in batches]
                 barrier("run")
+                if isinstance(engine, MeasuringEngine):
+                    engine.begin(batches)
                 start, tokens = time.monotonic(), 0
-                for batch in batches:
-                    share = sending.rows_of_replica(batch, replica, replica_count)
-                    for answers in sending.answer_batch(engine.answer, share, row_sampling=row_sampling):
+                for batch in share:
+                    for answers in sending.answer_batch(engine.answer, batch, row_sampling=row_sampling):
                         answers = [labelled(answer, labels) for answer in answers]
                         outputs.append(out, answers, phase=batch.phase, replica=replica)
                         tokens += sum(tokens_of(answer, batch) for answer in answers)
-                yield _ReplicaStats(load_seconds, time.monotonic() - start, tokens, self.measure())
+                measured = Measurements(tokens=tokens, seconds=time.monotonic() - start)
+                if isinstance(engine, MeasuringEngine):
+                    measured = engine.end(measured)
+                yield _ReplicaStats(load_seconds, measured, self.measure())
 
         channel.send(channel.PhaseStarted("load"))
         all_stats = replicas.run(run_replica, replica_count, ranks=memory.ranks_per_replica(cell))
-        seconds = max(stats.answer_seconds for stats in all_stats)
-        return {
+        metrics = {
             **{name: max(stats.metrics[name] for stats in all_stats) for name in all_stats[0].metrics},
             "load_seconds": round(max(stats.load_seconds for stats in all_stats), 3),
-            "tokens_per_second": round(sum(stats.tokens for stats in all_stats) / seconds, 3),
+            **measurements.to_metrics([stats.measured for stats in all_stats]),
         }
+        if note := measurements.describe_slow_client(metrics):
+            channel.note(note)
+        return metrics
 
 
 def _list_downloads(config: CellConfig) -> list[hub.Download]:

@@ -125,6 +125,20 @@ class WorkloadConfig(Section):
     sampling: Mapping[str, Argument] = _key({}, "Sampling parameters. Greedy by default.", wildcard="**")
     phases: Sequence[Argument] = _key([], "Phases that run in turn on one engine.")
     checks: Mapping[str, Argument] = _key({}, "Checks on the answers.", wildcard="**")
+    load: Mapping[str, Argument] = _key(
+        {}, "The `concurrency` or `rate` at which a server's latency is measured.", wildcard="**"
+    )
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class ServerConfig(Section):
+    """The server of the `openai` driver."""
+
+    url: str | None = _key(None, "A server that is running, such as `http://127.0.0.1:8000/v1`.")
+    command: Command | None = _key(None, "An argument list that starts a server on the port `{port}`.")
+    ready: str | None = _key(None, "The path that answers 200 once the server is up. Unset: `/v1/models`.")
+    ready_timeout: Seconds | None = _key(None, "The longest wait for that. Unset: only `timeout.*` ends it.")
+    api_key: str | None = _key(None, "The key that is sent with each request. It is a secret.")
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -196,6 +210,7 @@ class CellConfig(Section):
     parallel: ParallelConfig = _section(ParallelConfig)
     engine: Mapping[str, Argument] = _key({}, "Keyword arguments of the engine.", wildcard="**")
     ray_data: Mapping[str, Argument] = _key({}, "Arguments of Ray Data's processor.", wildcard="**")
+    server: ServerConfig = _section(ServerConfig)
     vars: Mapping[str, AsTyped] = _key({}, "Your own values.", wildcard="**")
     env: Mapping[str, str] = _key({}, "Environment variables.", wildcard="*")
     workload: WorkloadConfig = _section(WorkloadConfig)

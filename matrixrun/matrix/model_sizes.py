@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.driver import loads_model
 from matrixrun.cell.sizing.gpu_budget import draft_model
 from matrixrun.cell.sizing.model_config import apply_overrides, read_sizes
 from matrixrun.cell.sizing.shape import SIZES
@@ -66,7 +66,7 @@ def _states_all_sizes(model: ModelConfig) -> bool:
 
 def _model_key(config: CellConfig) -> _ModelKey:
     """Return a key that is equal for models of the same sizes, or None if nothing needs to be read."""
-    if not driver_traits(config.driver).needs_model:
+    if not loads_model(config):
         return None
     model, engine = config.model, config.engine
     has_budget = config.resources.gpu_memory and config.device != "cpu"

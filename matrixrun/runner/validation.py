@@ -33,6 +33,7 @@ class CellValidator:
         config = CellConfig(cell.config)
         try:
             self._require_driver_key(cell, config)
+            self._require_server(cell, config)
             if config.compare:
                 self._require_greedy_sampling(cell, config.workload)
             if driver_traits(config.driver).needs_model:
@@ -57,6 +58,18 @@ class CellValidator:
             problem = f"cell {cell.id} has no {name}, which the driver {config.driver} needs"
             hint = f"set `{name}`" + (", or a `command` or a `function`" if name == "model" else "")
             raise self._error(cell, "driver", problem, hint)
+
+    def _require_server(self, cell: Cell, config: CellConfig) -> None:
+        """Reject the keys that only a driver with a server reads."""
+        supported = driver_traits(config.driver).supports
+        for feature, key, values, drivers in (
+            ("load", "workload.load", config.workload.load, "vllm_serve or openai"),
+            ("server", "server", config.server.raw, "openai"),
+        ):
+            if feature not in supported:
+                for name in (name for name, value in values.items() if value is not None):
+                    problem = f"{key}.{name}: the driver {config.driver} would ignore it"
+                    raise self._error(cell, f"{key}.{name}", problem, f"set the driver to {drivers}")
 
     def _require_greedy_sampling(self, cell: Cell, workload: WorkloadConfig) -> None:
         samplings = [("workload.sampling.temperature", workload.sampling)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.driver import driver_traits, loads_model
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.gpu_budget import gpu_budget
 from matrixrun.core.config import CellConfig
@@ -34,7 +34,7 @@ class Demand:
 
 def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     """Return the cell's demand on these nodes. Without nodes, assume the largest cards and hosts."""
-    resources, is_model = config.resources, driver_traits(config.driver).needs_model
+    resources, is_model = config.resources, loads_model(config)
     gpus, cpus, host_memory = 0, 1, 0
     on_gpus = is_model and (config.device != "cpu" or config.model.needs_gpu)
     if is_model:
@@ -106,7 +106,7 @@ def estimate_seconds(config: CellConfig) -> float:
     if config.estimate is not None:
         return float(config.estimate)
     traits = driver_traits(config.driver)
-    if not traits.needs_model:
+    if not loads_model(config):
         return traits.default_estimate
     return float(round(traits.default_estimate + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
 
@@ -115,7 +115,7 @@ def why_unfit(
     config: CellConfig, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings
 ) -> str | None:
     """Return why the cell can never run on these nodes, with the numbers, or None if it can."""
-    if not driver_traits(config.driver).needs_model:
+    if not loads_model(config):
         return why_no_room(demand, nodes)
     reason = _why_indivisible(config) or why_no_room(demand, nodes)
     if reason is None and demand.gpu_memory is not None:

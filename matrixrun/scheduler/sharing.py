@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.driver import loads_model
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
@@ -28,11 +28,7 @@ class Saving:
 
 def takes_whole_gpus(config: CellConfig) -> bool:
     """Whether this is a model on GPUs for which the suite sets no budget."""
-    return (
-        driver_traits(config.driver).needs_model
-        and config.device != "cpu"
-        and config.resources.gpu_memory is None
-    )
+    return loads_model(config) and config.device != "cpu" and config.resources.gpu_memory is None
 
 
 def estimate_saving(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.driver import loads_model
 from matrixrun.cell.sizing import gpu_budget
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
@@ -26,7 +26,7 @@ class Unknowns:
 
     def add(self, config: CellConfig, demand: Demand) -> None:
         """Record a cell that is going to run with this demand."""
-        if not driver_traits(config.driver).needs_model or not (name := config.model.id):
+        if not loads_model(config) or not (name := config.model.id):
             return
         is_auto = demand.gpus and config.resources.gpu_memory == "auto"
         if is_auto and demand.gpu_memory is None and not needs_whole_gpus(config):

@@ -13,7 +13,7 @@ from matrixrun.cell import outputs
 pytestmark = pytest.mark.engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_DRIVERS = ("transformers", "vllm", "vllm_serve", "ray_data")
+MODEL_DRIVERS = ("transformers", "vllm", "vllm_serve", "openai", "ray_data")
 OTHER_DRIVERS = ("command", "python", "pytest")
 SUITE = """
 defaults: [_cpu, _self_]
@@ -28,13 +28,16 @@ cases:
         - {}
         - {rows: 1, sampling: {max_tokens: 6}}
       compare: {driver: transformers}
-    matrix: {driver: [transformers, vllm, vllm_serve, ray_data]}
+    matrix: {driver: [transformers, vllm, vllm_serve, openai, ray_data]}
   command: {set: {command: [python, -c, "import test_job; test_job.note()"]}}
   python: {set: {function: "test_job:note"}}
   pytest: {set: {pytest.tests: [test_job.py]}}
 adjust:
   - when: {driver: vllm_serve}
     set: {workload.sampling.stream: true}
+  - when: {driver: openai}
+    set:
+      server.command: [vllm, serve, "${model.id}", --host=127.0.0.1, "--port={port}", "{engine}"]
   - when: {driver: ray_data}
     set:
       ray_data: {batch_size: 2, tokenize_stage: false, detokenize_stage: false}

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
+from matrixrun.cell.drivers.openai.replies import parse_answers
+from matrixrun.cell.drivers.openai.server import Server, local_address
 from matrixrun.cell.drivers.vllm import releases
-from matrixrun.cell.drivers.vllm.serve import command_line
-from matrixrun.cell.drivers.vllm.serve_client import build_request, parse_answer
-from matrixrun.cell.workload.rows import Batch, Row
+from matrixrun.cell.drivers.vllm.serve import VllmApi, command_line
+from matrixrun.cell.workload.rows import Row
 from matrixrun.core.config import CellConfig
 
 
@@ -88,13 +89,14 @@ def test_a_flag_is_negated_only_where_that_form_exists(install, version, negated
     assert "--no-enable-prefix-caching" in words
 
 
-def test_an_older_server_is_asked_for_guided_decoding_and_for_tokens_through_logprobs(install):
+def test_an_older_server_is_asked_for_guided_decoding_and_for_tokens_through_logprobs(install, monkeypatch):
+    monkeypatch.setattr(Server, "read_optional", lambda *_: b"")
     install(0, 9, 2)
     row = Row(number=1, prompt="Hi")
     sampling = {"structured_outputs": {"regex": "a+"}}
 
-    body = build_request(Batch(task="generate", phase=1, sampling=sampling, rows=(row,)), row)
+    body = VllmApi(Server(local_address(1, None)), "generate", None).build_request(row, sampling)
 
     assert body == {"prompt": "Hi", "guided_regex": "a+", "logprobs": 0, "return_tokens_as_token_ids": True}
     reply = {"choices": [{"text": "aa", "logprobs": {"tokens": ["token_id:7", "token_id:0"]}}]}
-    assert parse_answer("generate", 1, [reply]).token_ids == [7, 0]
+    assert parse_answers("generate", 1, [reply])[0].token_ids == [7, 0]

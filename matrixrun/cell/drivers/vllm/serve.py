@@ -1,34 +1,30 @@
 """The driver that runs a workload against `vllm serve`, over HTTP on loopback."""
 
+import functools
 import json
-import multiprocessing
 import os
 import secrets
 import shlex
 import shutil
-import signal
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import channel, private_ray, shutdown
+from matrixrun.cell import private_ray
 from matrixrun.cell.driver import Config
+from matrixrun.cell.drivers.openai.api import Api
+from matrixrun.cell.drivers.openai.command import flag_value
+from matrixrun.cell.drivers.openai.driver import ServerDriver
+from matrixrun.cell.drivers.openai.server import HOST, Server, claim_port, local_address, start
 from matrixrun.cell.drivers.vllm import patches, releases
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
-from matrixrun.cell.drivers.vllm.serve_client import HOST, Client
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.model_driver import Engine, import_available
-from matrixrun.cell.outputs import Answer
-from matrixrun.cell.processes import describe_exit, wait_for_exit
+from matrixrun.cell.model_driver import import_available
 from matrixrun.cell.workload import adapters
-from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
 
 _CLI = "vllm.entrypoints.cli.main"
@@ -42,18 +38,25 @@ _MODULES = (
     "vllm.v1.engine.async_llm",
 )
 _ADDRESS_FLAGS = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "grpc", "headless")
-_MAX_CONCURRENT_REQUESTS = 64
-_POLL_SECONDS = 0.1
-_CRASH_WAIT_SECONDS = 1.0
-_STOP_SECONDS = 30.0
 
 
-class ServerDied(Exception):
-    """Raised if the server exits while it is needed. An error in its log outranks this one as the cause."""
+class VllmApi(Api):
+    """The requests of the installed release of vLLM."""
+
+    def translate(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
+        fields = dict(sampling)
+        if releases.lacks(releases.STRUCTURED_OUTPUTS):
+            fields |= releases.guided_fields(fields.pop("structured_outputs", None) or {})
+        return fields
+
+    def token_id_fields(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        if not releases.lacks(releases.RETURN_TOKEN_IDS):
+            return {"return_tokens_as_token_ids": True, "return_token_ids": True}
+        # Such a server gives token ids only with their log-probabilities.
+        return {"return_tokens_as_token_ids": True, "logprobs": body.get("logprobs") or 0}
 
 
-class VllmServe(Vllm):
-    memory_model = "vllm_api_server"
+class VllmServe(ServerDriver, Vllm):
     simpler_driver = "vllm"
     has_repro_script = False
 
@@ -68,46 +71,35 @@ class VllmServe(Vllm):
         if cell.engine.get("config") is not None:
             problem = "vllm_serve takes no config file: set its options as engine.* and parallel.* keys"
             raise WorkloadError("engine.config", problem)
-        if (task := cell.workload.task) in POOLING and any(
-            batch.sampling.get("stream") for batch in load_batches(cell.workload)
-        ):
-            raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
 
     def preload(self, config: Config) -> None:
         import_available(_MODULES)
         super().preload(config)
 
+    def api(self, server: Server, config: CellConfig) -> Api:
+        # The server knows its model by a local path, and answers with it if a request names none.
+        return VllmApi(server, config.workload.task, model=None)
+
     @contextmanager
-    def engine(self, config: Config) -> Iterator[Engine]:
-        cell = CellConfig(config)
-        port, api_key = _claim_port(self.copies(config)), secrets.token_hex(16)
-        arguments = command_line(engine_arguments(cell), adapters.adapter_folders(cell), port)
+    def server(self, config: CellConfig) -> Iterator[Server]:
+        port, api_key = claim_port(config.parallel.max_replicas), secrets.token_hex(16)
+        arguments = command_line(engine_arguments(config), adapters.adapter_folders(config), port)
         patches.use_attempt_temp_folder()
-        with private_ray.for_backend(cell):
+        with private_ray.for_backend(config):
             skip_garbage_collection = patches.install_fast_exit()
-            process = multiprocessing.get_context("fork").Process(
-                target=_run_server, args=(arguments, api_key)
-            )
-            process.start()
+            serve = functools.partial(_run_server, arguments, api_key)
             segments: set[Path] = set()
             try:
-                server = _ServerEngine(process, port, api_key)
-                server.wait_for_health()
-                segments = find_shared_memory()
-                yield server
-                server.require_alive("after its last answer")
+                with start(serve, local_address(port, api_key)) as server:
+                    try:
+                        server.wait_until_ready("/health")
+                        segments = find_shared_memory()
+                        yield server
+                    finally:
+                        skip_garbage_collection()
             finally:
-                skip_garbage_collection()
-                process.terminate()
-                stopped = wait_for_exit(process, _STOP_SECONDS)
-                process.kill()
-                process.join()
                 for segment in segments:
                     segment.unlink(missing_ok=True)
-            if not stopped:
-                shutdown.report(f"the server was still running {_STOP_SECONDS:g} s after SIGTERM")
-            elif process.exitcode and process.exitcode != -signal.SIGTERM:
-                shutdown.report(f"the server {describe_exit(process.exitcode)} while it shut down")
 
 
 def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], port: int) -> list[str]:
@@ -125,23 +117,10 @@ def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], 
         if isinstance(value, bool):
             arguments.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, list):
-            arguments += [f"--{flag}", *map(_flag_value, value)]
+            arguments += [f"--{flag}", *map(flag_value, value)]
         else:
-            arguments.append(f"--{flag}={_flag_value(value)}")
+            arguments.append(f"--{flag}={flag_value(value)}")
     return arguments
-
-
-def _flag_value(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _claim_port(replicas: int) -> int:
-    if replicas == 1:
-        return int(os.environ["MATRIXRUN_PORT"])
-    # Each replica has its own part of the attempt's ports, from VLLM_PORT on.
-    port = int(os.environ["VLLM_PORT"])
-    os.environ["VLLM_PORT"] = str(port + 1)
-    return port
 
 
 def _run_server(arguments: list[str], api_key: str) -> None:
@@ -162,37 +141,3 @@ def _run_server(arguments: list[str], api_key: str) -> None:
     script = shutil.which("vllm", path=Path(sys.executable).parent)
     command = [script] if script else [sys.executable, "-m", _CLI]
     os.execv(command[0], [*command, *arguments])
-
-
-class _ServerEngine:
-    """Sends rows to a server concurrently, and raises `ServerDied` if its process exits."""
-
-    def __init__(self, process: BaseProcess, port: int, api_key: str) -> None:
-        self._process, self._client = process, Client(port, api_key, channel.Heartbeat().beat)
-
-    def wait_for_health(self) -> None:
-        while not self._client.is_healthy():
-            self.require_alive("before it was healthy")
-            time.sleep(_POLL_SECONDS)
-
-    def require_alive(self, when: str = "while it was serving") -> None:
-        if (status := self._process.exitcode) is not None:
-            raise ServerDied(f"the server {describe_exit(status)} {when}") from None
-
-    def answer(self, batch: Batch) -> list[Answer]:
-        self._client.check_parameters(batch)
-        pool = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS)
-        try:
-            requests = [pool.submit(self._client.send, batch, row) for row in batch.rows]
-            pending = set(requests)
-            while pending:
-                self.require_alive()
-                done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
-                for request in done:
-                    # A crash first shows as a broken connection, but the exit status is the better error.
-                    if request.exception() and wait_for_exit(self._process, _CRASH_WAIT_SECONDS):
-                        self.require_alive()
-                    request.result()
-            return [request.result() for request in requests]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)

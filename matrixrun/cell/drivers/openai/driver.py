@@ -1,0 +1,118 @@
+"""The driver that runs a workload against any OpenAI-compatible server."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ClassVar
+from urllib.parse import urlsplit
+
+from matrixrun.cell import channel
+from matrixrun.cell.driver import Config
+from matrixrun.cell.drivers.openai import command
+from matrixrun.cell.drivers.openai.api import Api
+from matrixrun.cell.drivers.openai.client import Client
+from matrixrun.cell.drivers.openai.connection import Address
+from matrixrun.cell.drivers.openai.server import Server
+from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.workload.load import parse_load
+from matrixrun.cell.workload.rows import POOLING, load_batches
+from matrixrun.core.config import CellConfig
+
+
+class ServerDriver(ModelDriver):
+    """A driver whose engine is a server. A subclass only has to implement `server`."""
+
+    required_key = "model.id"
+    memory_model = "vllm_api_server"
+    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs", "load")
+
+    def server(self, config: CellConfig) -> AbstractContextManager[Server]:
+        """Start one server, or find it, and yield it once it is ready. Leaving stops what was started."""
+        raise NotImplementedError
+
+    def api(self, server: Server, config: CellConfig) -> Api:
+        return Api(server, config.workload.task, config.model.id)
+
+    def validate(self, config: Config) -> None:
+        cell = CellConfig(config)
+        load = parse_load(cell.workload, cell.parallel.max_replicas)
+        if (task := cell.workload.task) in POOLING and any(
+            batch.sampling.get("stream") for batch in load_batches(cell.workload)
+        ):
+            raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
+        if load and task not in POOLING and cell.workload.sampling.get("stream") is False:
+            raise WorkloadError("workload.sampling.stream", "under workload.load, answers are streamed")
+
+    @contextmanager
+    def engine(self, config: Config) -> Iterator[Engine]:
+        cell = CellConfig(config)
+        with self.server(cell) as server:
+            yield Client(server, self.api(server, cell), cell)
+
+
+class OpenAI(ServerDriver):
+    supports = (*ServerDriver.supports, "server")
+    # The server is a new program or is already running, so a fork of the cell cannot be what broke it.
+    warm_start_phases = ()
+
+    @classmethod
+    def loads_model(cls, config: CellConfig) -> bool:
+        return not config.server.url
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        cell = CellConfig(config)
+        server = cell.server
+        if server.url and server.command:
+            raise WorkloadError("server.url", "set server.url or server.command, but not both")
+        if server.url:
+            _validate_url(server.url)
+            if cell.parallel.world_size * cell.parallel.max_replicas > 1:
+                raise WorkloadError("server.url", "a running server cannot be given parallel.*")
+        elif server.command:
+            command.validate(server.command)
+        else:
+            raise WorkloadError("driver", "openai needs server.url, or a server.command that starts one")
+        if server.ready is not None and not (server.ready.startswith("/") and _is_one_word(server.ready)):
+            raise WorkloadError("server.ready", f"it must be a path, such as /health, not {server.ready!r}")
+        if server.api_key and not _is_one_word(server.api_key.strip()):
+            raise WorkloadError("server.api_key", "it must be ASCII, with no space or line break inside")
+
+    def fetch_key(self, config: Config) -> str | None:
+        return None  # `model.id` is only a name here. A command downloads what it needs.
+
+    def labels(self, config: Config) -> dict[str, str] | None:
+        return None
+
+    @contextmanager
+    def server(self, config: CellConfig) -> Iterator[Server]:
+        settings = config.server
+        api_key = settings.api_key and settings.api_key.strip()
+        if config.engine and not command.takes_engine(settings.command or ()):
+            unused = ", ".join(f"engine.{name}" for name in config.engine)
+            channel.note(f"The server was not given {unused}.")
+        with (
+            nullcontext(Server(Address(settings.url, api_key)))
+            if settings.url
+            else command.start(config, api_key)
+        ) as server:
+            server.wait_until_ready(settings.ready or f"{server.address.base}/models", settings.ready_timeout)
+            yield server
+
+
+def _validate_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not _is_one_word(url) or parts.query or parts.fragment:
+        raise WorkloadError("server.url", f"it must be like http://127.0.0.1:8000/v1, not {url!r}")
+    if "@" in parts.netloc:
+        raise WorkloadError("server.url", "it cannot hold a user or a password: set server.api_key")
+    if parts.path.rstrip("/").endswith(("/completions", "/embeddings")):
+        raise WorkloadError("server.url", "it must be the base of the endpoints, which usually ends in /v1")
+
+
+def _is_one_word(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
