@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import re
 import signal
@@ -47,7 +48,8 @@ class Process(NamedTuple):
 def read_proc_file(pid: int, name: str) -> bytes:
     """Return the content of /proc/PID/NAME, or no bytes if it cannot be read."""
     try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
+        with io.FileIO(f"/proc/{pid}/{name}") as file:
+            return file.readall()
     except OSError:
         return b""
 
@@ -170,6 +172,14 @@ def describe_exit(exit_code: int) -> str:
         return f"exited with status {exit_code}"
     names = {number.value: number.name for number in signal.Signals}
     return f"was killed by {names.get(-exit_code, -exit_code)}"
+
+
+def has_exited(child: int) -> bool:
+    """Return whether a child of this process has exited, without reaping it."""
+    try:
+        return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return True
 
 
 class Reaped(NamedTuple):

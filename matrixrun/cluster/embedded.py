@@ -105,7 +105,7 @@ class _EmbeddedCluster:
         events = self._actors.receive(seconds)
         # Ray restarts neither, and its calls would block for a minute or for ever.
         for pid, name in self._ray_servers.items():
-            if not (process := processes.get_process(pid)) or process.dead:
+            if processes.has_exited(pid):
                 raise RunError(f"lost the embedded Ray: its {name} died")
         if self._warning:
             events.append(ClusterWarning(self._warning))

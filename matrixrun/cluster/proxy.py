@@ -14,9 +14,11 @@ class ClusterProxy:
     def __init__(self, process: RayProcess) -> None:
         self._process = process
         self._nodes: set[str] = set()
+        self._has_wanted_gpus = False
 
     def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
-        self._process.call("send", node, requests)
+        # The dispatcher calls `receive` next, so both calls can share one round trip.
+        self._process.defer("send", node, requests)
 
     def receive(self, seconds: float) -> list[ClusterEvent]:
         events: list[ClusterEvent] = self._process.call("receive", seconds)
@@ -28,6 +30,9 @@ class ClusterProxy:
         return events
 
     def lease(self, waiting: Mapping[Demand, int], busy_gpus: BusyGpus) -> list[ClusterEvent]:
+        self._has_wanted_gpus |= bool(waiting)
+        if not self._has_wanted_gpus:
+            return []
         busy = {name: busy_gpus(name) for name in self._nodes}
         events: list[ClusterEvent] = self._process.call("lease", waiting, busy.__getitem__)
         return events

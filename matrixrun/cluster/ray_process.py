@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -36,6 +37,7 @@ _CODE = (
 
 # A function of a module's top level. Its context starts or joins Ray, and yields the object to be called.
 Opener = Callable[..., AbstractContextManager[Any]]
+_Call = tuple[str, tuple[Any, ...]]  # A method's name and its arguments.
 
 
 class TransientRayError(RunError):
@@ -49,6 +51,7 @@ class RayProcess:
         self.is_stopping = is_stopping
         self._connection, child_end = Pipe()
         self._awaiting_answer = False
+        self._deferred: list[_Call] = []
         path = json.dumps([os.fspath(folder) for folder in sys.path])
         try:
             with child_end:
@@ -91,7 +94,12 @@ class RayProcess:
         return retrying(start_once)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return self._exchange((method, arguments))
+        calls, self._deferred = [*self._deferred, (method, arguments)], []
+        return self._exchange(calls)
+
+    def defer(self, method: str, *arguments: Any) -> None:
+        """Make this call just before the next `call`, which also raises its error."""
+        self._deferred.append((method, arguments))
 
     def tree(self) -> list[processes.Process]:
         """Return the child process and its descendants."""
@@ -130,8 +138,9 @@ class RayProcess:
 
     def _wait_for_answer(self) -> None:
         # Polls are counted, because the clock would also count the time for which the run was suspended.
-        waited = 0.0
-        while not self._connection.poll(_POLL_SECONDS):
+        waited, poller = 0.0, select.poll()
+        poller.register(self._connection, select.POLLIN)
+        while not poller.poll(_POLL_SECONDS * 1000):
             waited += _POLL_SECONDS
             if waited > (_STOPPING_TIMEOUT if self.is_stopping() else _CALL_TIMEOUT):
                 raise RunError(f"Ray did not answer for {waited:.0f} s")
@@ -169,7 +178,12 @@ def _serve(connection: Connection) -> None:
     targets = []
     with contextlib.ExitStack() as stack:
         answer(lambda: targets.append(stack.enter_context(opener(*arguments))))
-        while request := connection.recv():
-            method, method_arguments = request
-            answer(getattr(targets[0], method), *method_arguments)
+        while calls := connection.recv():
+            answer(_make_calls, targets[0], calls)
         answer(stack.close)
+
+
+def _make_calls(target: Any, calls: list[_Call]) -> Any:
+    """Make the calls in order, and return the result of the last."""
+    results = [getattr(target, method)(*arguments) for method, arguments in calls]
+    return results[-1]

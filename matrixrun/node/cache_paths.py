@@ -5,6 +5,7 @@ each string, and wraps those in a CRC-32. Both stay valid if the new path has th
 CRC-32 as the old. Giving every attempt the very same path would need a mount, which most users may not make.
 """
 
+import functools
 import os
 import zlib
 from pathlib import Path
@@ -17,18 +18,25 @@ def interchangeable_path(prefix: str) -> Path:
     """Extend `prefix` with digits, to a multiple of a fixed length and a CRC-32 of zero."""
     start = os.fsencode(prefix)
     start += b"-" * (-(len(start) + _CRC_BITS) % _LENGTH_STEP)
+    _, digits = _reduce(_rows(), zlib.crc32(start + _suffix(0)), 0)
+    return Path(os.fsdecode(start + _suffix(digits)))
 
-    def path_with(bits: int) -> bytes:
-        return start + f"{bits:0{_CRC_BITS}b}".encode()
 
-    # A CRC is linear in its input, so Gaussian elimination finds the digits. Each row pairs a change of the
-    # CRC with the digits that make it.
-    plain = zlib.crc32(path_with(0))
+def _suffix(digits: int) -> bytes:
+    return f"{digits:0{_CRC_BITS}b}".encode()
+
+
+@functools.cache
+def _rows() -> list[tuple[int, int]]:
+    """Pair changes of the CRC with the digits that make them, by Gaussian elimination.
+
+    A CRC is linear in its input, so the rows are the same whatever comes before the digits.
+    """
+    plain = zlib.crc32(_suffix(0))
     rows: list[tuple[int, int]] = []
     for digit in range(_CRC_BITS):
-        rows.append(_reduce(rows, zlib.crc32(path_with(1 << digit)) ^ plain, 1 << digit))
-    _, digits = _reduce(rows, plain, 0)
-    return Path(os.fsdecode(path_with(digits)))
+        rows.append(_reduce(rows, zlib.crc32(_suffix(1 << digit)) ^ plain, 1 << digit))
+    return rows
 
 
 def _reduce(rows: list[tuple[int, int]], change: int, digits: int) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import gc
-import importlib
 import io
 import os
 import signal
@@ -66,7 +65,6 @@ def _exec_command(spec: ProcessSpec) -> int:
 
 def _run_warm(spec: ProcessSpec) -> int:
     sys.path[:0] = [path for path in spec.paths if path not in sys.path]
-    importlib.invalidate_caches()
     if tempfile := sys.modules.get("tempfile"):
         tempfile.tempdir = None  # type: ignore[attr-defined]
     # A fork reseeds Python's generator but not NumPy's, from which every cell would draw the same numbers.

@@ -60,7 +60,7 @@ class AttemptCache:
             self._problems.append(f"nothing could be read from it: {_describe_error(error)}")
             remove_tree(self.folder)
             self.folder.mkdir()
-        self._copied = _list_files(self.folder)
+        self._copied = _list_files(self.folder) if self._entries else {}
         if self._copied:
             logger.debug("Seeded task %d with %d compiled files", self._request.id, len(self._copied))
         self._accepts_kernels = mode in ("seeded", "shared") and not self._problems

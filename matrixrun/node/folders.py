@@ -6,7 +6,6 @@ import fcntl
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -19,6 +18,8 @@ _PROBE_BYTES = 1 << 16
 
 def make_work_folder() -> str:
     """Create a private temp folder and return a short path to it, which is a symlink if TMPDIR is long."""
+    import tempfile  # It imports `random`, whose hook would run at every fork of the fork server.
+
     folder = tempfile.mkdtemp(prefix="mr-")
     if len(os.fsencode(Path(folder).parent)) <= _MAX_BASE_LENGTH:
         return folder
@@ -32,6 +33,8 @@ def make_work_folder() -> str:
 
 def full_folder_cause(folder: str) -> Cause | None:
     """Return a cause if this temp folder has no room. A trial write also detects a quota."""
+    import tempfile
+
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(bytes(_PROBE_BYTES))
@@ -50,6 +53,9 @@ def cache_folder(environ: Mapping[str, str]) -> Path:
 
 
 def remove_tree(folder: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        Path(folder).rmdir()  # Most cache folders are empty, and this is one system call.
+        return
     shutil.rmtree(folder, ignore_errors=True)
     if not os.path.lexists(folder):
         return
@@ -59,17 +65,17 @@ def remove_tree(folder: str | Path) -> None:
 
 def make_accessible(folder: str | Path) -> None:
     """Give the owner full access to each folder of a tree. A cell may leave some that it cannot enter."""
-    _grant_access(Path(folder))
+    _grant_access(folder)
     for parent, names, _ in os.walk(folder):
         for name in names:
-            _grant_access(Path(parent, name))
+            _grant_access(f"{parent}/{name}")
 
 
-def _grant_access(path: Path) -> None:
+def _grant_access(path: str | Path) -> None:
     with contextlib.suppress(OSError):
-        mode = path.lstat().st_mode
+        mode = os.lstat(path).st_mode
         if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
-            path.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
+            Path(path).chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
 
 
 @contextlib.contextmanager

@@ -87,6 +87,8 @@ def _serve(listener: socket.socket, setup: ServerSetup) -> NoReturn:
     import_seconds = round(time.monotonic() - start, 3)
     sys.stdout.flush()
     sys.stderr.flush()
+    # A cell must find modules that were written after this process listed their folders.
+    importlib.invalidate_caches()
     # Otherwise the first garbage collection in each fork touches these objects and copies their pages.
     gc.freeze()
     signals = processes.SignalPipe(signal.SIGCHLD)

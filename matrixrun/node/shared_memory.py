@@ -13,6 +13,7 @@ from matrixrun.core.units import format_size
 _CLONE_NEWNS = 0x20000
 _MS_NOSUID, _MS_NODEV, _MS_BIND, _MS_REC, _MS_SLAVE = 2, 4, 4096, 16384, 1 << 19
 _IPC_RMID = 0
+_SYSTEM_V_TABLE = Path("/proc/sysvipc/shm")
 _MAX_BIND_MOUNTS = 500
 
 
@@ -65,7 +66,7 @@ class SharedMemory:
     def _remove_system_v_segments(self) -> list[str]:
         removed = []
         with contextlib.suppress(OSError):
-            for row in Path("/proc/sysvipc/shm").read_bytes().splitlines()[1:]:
+            for row in _SYSTEM_V_TABLE.read_bytes().splitlines()[1:]:
                 fields = row.split()
                 segment, length, creator, attached, changed_at = (int(fields[i]) for i in (1, 3, 4, 6, 13))
                 is_leaked = creator in self._pids_seen and changed_at >= self._started_at - 1 and not attached

@@ -1,7 +1,6 @@
 """Dumps the stack of each process of a hung attempt."""
 
 import shutil
-import subprocess
 import time
 from collections.abc import Sequence
 
@@ -36,6 +35,8 @@ def dump_stacks(tree: Sequence[Process], py_spy: str | None) -> tuple[str, str |
 
 
 def _run_py_spy(py_spy: str, pid: int) -> tuple[str, str | None]:
+    import subprocess  # It imports `threading`, whose hook would run at every fork of the fork server.
+
     try:
         command = [py_spy, "dump", "--pid", str(pid)]
         completed = subprocess.run(command, capture_output=True, timeout=_PY_SPY_TIMEOUT, check=False)
