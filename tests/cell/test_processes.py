@@ -70,3 +70,11 @@ def test_mapped_shared_memory_is_found_by_name_and_keeps_its_inode_once_deleted(
             assert [found for _, found in processes.mapped_shared_memory([os.getpid()], name)] == [inode]
     finally:
         path.unlink(missing_ok=True)
+
+
+def test_has_exited_leaves_the_child_to_be_reaped(shell_with_child):
+    shell, _ = shell_with_child
+    assert not processes.has_exited(shell.pid)
+    shell.kill()
+    assert processes.wait_until(lambda: processes.has_exited(shell.pid), 30)
+    assert shell.wait() == -9 and processes.has_exited(shell.pid)
