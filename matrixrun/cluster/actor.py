@@ -7,6 +7,7 @@ matrixrun only inside methods, after the code has been unpacked, and only from `
 import io
 import logging
 import os
+import pickle
 import re
 import sys
 import tempfile
@@ -59,11 +60,14 @@ class NodeActor:
     def accept(self, requests: Any) -> None:
         self._agent.accept(requests)
 
-    def collect(self, seconds: float, requests: Any) -> Any:
-        """Start the given tasks, and return pending messages, waiting up to `seconds`."""
-        self._agent.accept(requests)
+    def collect(self, seconds: float, requests: bytes) -> bytes:
+        """Start the given tasks, and return pending messages, waiting up to `seconds`.
+
+        Both lists are pickled, because Ray passes bytes on as they are, and its own pickler is slow.
+        """
+        self._agent.accept(pickle.loads(requests))
         messages = self._agent.collect(seconds)
-        return [*self._logs.drain(), *messages]
+        return pickle.dumps([*self._logs.drain(), *messages])
 
     def stop(self) -> None:
         if self._agent:

@@ -1,6 +1,7 @@
 """Starts one actor on each node, polls it for messages, and detects its loss."""
 
 import logging
+import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -110,7 +111,8 @@ class ActorPool:
 
     def _poll(self, node: str, requests: Sequence[Request]) -> None:
         connection = self._unpolled.pop(node)
-        self._pending_calls[connection.handle.collect.remote(_POLL_SECONDS, requests)] = connection
+        call = connection.handle.collect.remote(_POLL_SECONDS, pickle.dumps(requests))
+        self._pending_calls[call] = connection
 
     def _handle_response(self, ref: Any) -> list[ClusterEvent]:
         connection = self._pending_calls.pop(ref)
@@ -125,7 +127,7 @@ class ActorPool:
             logger.info("Node %s joined", connection.name)
             return [NodeJoined(make_node(response))]
         events: list[ClusterEvent] = []
-        for message in response:
+        for message in pickle.loads(response):
             match message:
                 case FilePart():
                     self._write_file_part(message)

@@ -13,7 +13,7 @@ from matrixrun.cell.driver import driver_traits
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
 from matrixrun.node import env_vars
-from matrixrun.node.compile_cache import AttemptCache
+from matrixrun.node.compile_cache import AttemptCache, open_store
 from matrixrun.node.devices import host, nvidia
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
 from matrixrun.node.environments import environment_key, resolve_interpreter
@@ -52,6 +52,7 @@ class Agent:
         self._download_threads = ThreadPoolExecutor(_MAX_CONCURRENT_DOWNLOADS)
         self._interpreters: dict[str, str] = {}  # By environment key.
         self._environments: dict[str, TaskResult] = {}  # The results of `environment` tasks, by interpreter.
+        self._store = open_store(setup.environ, setup.compile_cache_size)
         self._caches: dict[int, AttemptCache] = {}  # The caches of running attempts, by task id.
         self._last_heartbeat = time.monotonic()
         threading.Thread(target=self._monitor, daemon=True).start()
@@ -162,7 +163,8 @@ class Agent:
         launcher, config = self._launcher, CellConfig(request.config)
         python = self._interpreters[environment_key(request.config)]
         import_path = [*launcher.import_path(config), *self._environments[python].import_path]
-        cache = AttemptCache(self._setup, request, import_path, self._describe_platform(request, python))
+        platform = self._describe_platform(request, python)
+        cache = AttemptCache(self._setup, self._store, request, import_path, platform)
         with claim_ports() as first_port:
             variables = {
                 **env_vars.port_variables(first_port, driver_traits(config.driver)),

@@ -37,10 +37,15 @@ class AttemptCache:
     """The cache folder of one attempt. Call `seed` before the attempt starts, and `finish` after it."""
 
     def __init__(
-        self, setup: NodeSetup, request: TaskRequest, import_path: Sequence[str], platform: str
+        self,
+        setup: NodeSetup,
+        store: CompileStore,
+        request: TaskRequest,
+        import_path: Sequence[str],
+        platform: str,
     ) -> None:
         self._setup, self._request, self._import_path, self._platform = setup, request, import_path, platform
-        self._store = open_store(setup.environ, setup.compile_cache_size)
+        self._store = store
         self.folder = interchangeable_path(f"{os.path.realpath(setup.work)}/{request.id}-cache")
         self._lock = threading.Lock()
         self._entries: list[Entry] = []  # What the store had for this attempt when it began.

@@ -1,6 +1,7 @@
 """Turns a task request into the specs of its fork server and of its supervised process."""
 
 import contextlib
+import functools
 import os
 import secrets
 import sys
@@ -118,10 +119,14 @@ class Launcher:
         """Return `environment.paths` as absolute paths on this node."""
         paths = config.environment.paths
         return tuple(
-            self._setup.path_map.get(path)
-            or os.path.normpath(Path(self._setup.cwd, os.path.expanduser(path)))  # noqa: PTH111
+            self._setup.path_map.get(path) or _absolute_path(self._setup.cwd, path)
             for path in (["."] if paths is None else paths)
         )
+
+
+@functools.cache
+def _absolute_path(cwd: str, path: str) -> str:
+    return os.path.normpath(Path(cwd, os.path.expanduser(path)))  # noqa: PTH111
 
 
 def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerPool:
