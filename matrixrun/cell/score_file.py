@@ -4,7 +4,7 @@ Each row's line has its texts, so that a report needs neither the data nor the s
 """
 
 import json
-import statistics
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from itertools import islice
@@ -45,7 +45,7 @@ def write(out: Path, scored: Sequence[ScoredRow], *, rows: str, scorer: str, sam
     with (out / FILE).open("w") as file:
         file.write(json.dumps({"format": FORMAT, **vars(scores)}) + "\n")
         file.writelines(json.dumps(vars(row)) + "\n" for row in scored)
-    return statistics.fmean(row.share for row in scored)
+    return math.fsum(row.share for row in scored) / len(scored)
 
 
 def read_scores(out: Path) -> Scores:
