@@ -137,12 +137,12 @@ def condition_value(key: str, expected: Any) -> Any:
     return _standard_value(standard_name(name), expected)
 
 
-def expected_form(name: str) -> str | None:
-    """Describe how an argument is written if it cannot be plain text. `name` is its standard name."""
-    if _MAPPING_NAME.fullmatch(name) and name != "generation_config":
-        return 'a mapping, or JSON text such as {"key": 1}'
-    if _NUMBER_NAME.fullmatch(name) and name.startswith(("max_", "kv_cache_")):
-        return "a number such as 32000, 32k (32,000), 1.5k or 32K (32,768)"
+def expected_form(name: str, text: str) -> str | None:
+    """Describe the right form, if a keyword argument is text only because it could not be read."""
+    if _MAPPING_NAME.fullmatch(name) and text.lstrip().startswith("{"):
+        return 'a mapping, or JSON with its names in double quotes, such as {"method": "ngram"}'
+    if _NUMBER_NAME.fullmatch(name) and re.match(r"\s*\d", text):
+        return "a number. A lower-case k, m or g counts in thousands (25.6k), and K, M or G in 1024s (32K)"
     return None
 
 

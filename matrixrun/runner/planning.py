@@ -11,11 +11,12 @@ from pathlib import Path
 from matrixrun.cluster.local_machine import LocalMachine, choose_device
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.config import CellConfig
+from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts, Node
 from matrixrun.core.settings import Settings
 from matrixrun.matrix.coverage import cover
-from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.expand import Matrix, find_origin
 from matrixrun.matrix.model_sizes import with_model_sizes
 from matrixrun.node.environments import environment_key
 from matrixrun.node.versions import import_path, import_variables, installed_versions
@@ -28,6 +29,7 @@ from matrixrun.results.rule_status import (
     rule_statuses,
 )
 from matrixrun.results.run import date_from_timestamp
+from matrixrun.runner.engine_arguments import find_mistakes
 from matrixrun.runner.estimates import Estimator
 from matrixrun.runner.request import RunRequest
 from matrixrun.runner.shards import select_shard
@@ -78,7 +80,9 @@ def expand_for(
     if settings.shard:
         matrix = select_shard(matrix, settings.shard)
     # Sizes are read last, so that every machine makes the same shards, whether it reaches the hub or not.
-    return with_model_sizes(matrix, request.cwd, for_run=for_run), settings, nodes
+    matrix = with_model_sizes(matrix, request.cwd, for_run=for_run)
+    _require_valid_arguments(request, matrix, settings, nodes)
+    return matrix, settings, nodes
 
 
 def make_plan(
@@ -141,24 +145,49 @@ def facts_before_run(
     settings: Settings, cwd: Path, environ: Mapping[str, str] = os.environ
 ) -> Callable[[Cell], Facts]:
     """Return a function that gives a cell's facts. Only this interpreter's versions are known in advance."""
+    find_folders = _import_path_before_run(settings, cwd, environ)
+
+    @functools.cache
+    def facts(folders: tuple[str, ...] | None) -> Facts:
+        return Facts() if folders is None else Facts(versions=installed_versions(folders))
+
+    return lambda cell: facts(find_folders(cell))
+
+
+def _import_path_before_run(
+    settings: Settings, cwd: Path, environ: Mapping[str, str] = os.environ
+) -> Callable[[Cell], tuple[str, ...] | None]:
+    """Return a function that gives the folders that a cell imports from, or None if only its node knows."""
     inherited = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}  # noqa: PTH100
     interpreter_folders = [folder for folder in import_path() if folder not in inherited]
 
     @functools.cache
-    def local_facts(folders: tuple[str, ...]) -> Facts:
+    def local_folders(folders: tuple[str, ...]) -> tuple[str, ...]:
         own_folders = [str(cwd / os.path.expanduser(folder)) for folder in folders if folder]  # noqa: PTH111
-        return Facts(versions=installed_versions([*own_folders, *interpreter_folders]))
+        return (*own_folders, *interpreter_folders)
 
-    def facts(cell: Cell) -> Facts:
+    def find_folders(cell: Cell) -> tuple[str, ...] | None:
         config = CellConfig(cell.config)
         moves_site_packages = import_variables(config).keys() - {"PYTHONPATH"}
         if settings.cluster.address or environment_key(cell.config) != "own" or moves_site_packages:
-            return Facts()
+            return None
         paths = ["."] if config.environment.paths is None else config.environment.paths
         python_path = config.env.get("PYTHONPATH", environ.get("PYTHONPATH", ""))
-        return local_facts((*paths, *python_path.split(os.pathsep)))
+        return local_folders((*paths, *python_path.split(os.pathsep)))
 
-    return facts
+    return find_folders
+
+
+def _require_valid_arguments(
+    request: RunRequest, matrix: Matrix, settings: Settings, nodes: tuple[Node, ...]
+) -> None:
+    """Raise ConfigError for a mistake in `engine.*`. A skipped cell may be meant for another vLLM."""
+    if not (mistakes := find_mistakes(matrix.cells, _import_path_before_run(settings, matrix.cwd))):
+        return
+    plan = make_plan(matrix.subset(mistakes), settings, nodes)
+    if cell := next((cell for cell in plan.cells if cell.key not in plan.skips), None):
+        mistake = mistakes[cell.key]
+        raise ConfigError(find_origin(request.loaded, cell, mistake.key), mistake.problem, mistake.hint)
 
 
 def _coverage_gaps(settings: Settings, skips: Mapping[str, CellSkipped]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from matrixrun.cell import hub
 from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers.transformers import engines
-from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only
+from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only, misspelt_as
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver, import_available
 from matrixrun.cell.sizing import gpu_budget
@@ -47,6 +47,9 @@ class Transformers(ModelDriver):
         inline, task = cell.engine.get("config"), cell.workload.task
         if inline is not None and not (isinstance(inline, dict) and "model_type" in inline):
             raise WorkloadError("engine.config", "it must be a mapping with a model_type, such as llama")
+        for name in cell.engine:
+            if meant := misspelt_as(name):
+                raise WorkloadError(f"engine.{name}", "there is no such argument", name, [meant])
         known = () if task in POOLING else engines.SAMPLING_PARAMETERS
         for batch in load_batches(cell.workload):
             for name in batch.sampling:

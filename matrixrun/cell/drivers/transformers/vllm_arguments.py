@@ -4,6 +4,10 @@ They are listed here because vLLM may not be installed. `from_pretrained` gets e
 misspelt one is an error.
 """
 
+import functools
+
+from matrixrun.core.close_match import closest
+
 _PREFIXES = (
     *("enable_", "disable_", "max_", "kv_", "num_"),
     *("tokenizer", "worker_", "limit_mm_", "structured_outputs_"),
@@ -62,6 +66,20 @@ tool_strict_level trust_request_chat_template trust_request_mm_kwargs ubatch_siz
 use_replayssm use_tqdm_on_load use_v2_block_manager uvicorn_log_level video_pruning_method
 video_pruning_rate watermark watermark_config weight_transfer_config
 """
+# The names that the list above leaves out, and that suites often have. Some are `from_pretrained`'s own.
+_COMMON_NAMES = """
+attn_implementation config device_map enable_chunked_prefill enable_expert_parallel enable_lora
+enable_prefix_caching kv_cache_dtype kv_cache_memory_bytes limit_mm_per_prompt max_lora_rank max_loras
+max_model_len max_num_batched_tokens max_num_seqs quantization_config token tokenizer tokenizer_revision
+torch_dtype trust_remote_code
+"""
+
+
+@functools.cache
+def misspelt_as(name: str) -> str | None:
+    """Return the argument of which this name is a typo, if it is one."""
+    known = (_NAMES + _COMMON_NAMES).split()
+    return None if name in known else closest(name, known, min_similarity=0.9)
 
 
 def is_vllm_only(name: str) -> bool:

@@ -1,0 +1,53 @@
+"""Decides which of a cell's engine arguments are checked, and checks them if its vLLM is on this machine."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+from matrixrun.cell.drivers.vllm.argument_checks import (
+    ArgumentMistake,
+    argument_names,
+    find_unknown,
+    find_unreadable,
+)
+from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
+from matrixrun.core.rule import Rule
+from matrixrun.results.rule_status import matches_cause
+
+
+def names_to_check(cell: Cell) -> tuple[str, ...]:
+    """Return the names that the engine must know, whichever of the cell's rules turn out to apply."""
+    names = argument_names(CellConfig(cell.config))
+    for rule in cell.rules if names else ():
+        if rule.action == "workaround":
+            config = CellConfig(cell.config_with([rule.name]))
+            kept = argument_names(config) if config.driver == cell.config["driver"] else ()
+            names = tuple(name for name in names if name in kept)
+        elif rule.action == "xfail":
+            names = tuple(name for name in names if not _expects_refusal(rule, name))
+    return names
+
+
+def find_mistakes(
+    cells: Iterable[Cell], import_path: Callable[[Cell], tuple[str, ...] | None]
+) -> dict[str, ArgumentMistake]:
+    """Return the first mistake of each cell that has one. Without an `import_path`, a node checks names."""
+    find_once, mistakes = functools.cache(find_unknown), {}
+    for cell in cells:
+        config = CellConfig(cell.config)
+        mistake = find_unreadable(config)
+        if not mistake and (names := names_to_check(cell)) and (folders := import_path(cell)):
+            mistake = find_once(config.driver, names, folders)
+        if mistake:
+            mistakes[cell.key] = mistake
+    return mistakes
+
+
+def _expects_refusal(rule: Rule, name: str) -> bool:
+    """Return whether a rule describes the error that vLLM itself gives for an argument that it lacks."""
+    keyword = f"EngineArgs.__init__() got an unexpected keyword argument {name!r}"
+    flag = f"unrecognized arguments: --{name.replace('_', '-')}"
+    return matches_cause(rule, Cause(type="TypeError", message=keyword, kind="bug")) or matches_cause(
+        rule, Cause(type="UsageError", message=flag, kind="config")
+    )
