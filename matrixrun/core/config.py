@@ -9,11 +9,12 @@ in a run of 100,000 cells.
 
 # ruff: noqa: RUF009  (`_key` and `_section` return dataclass fields)
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from matrixrun.core.cell import assign
+from matrixrun.core.engine_spelling import standard_arguments
 from matrixrun.core.key_types import (
     Argument,
     AsTyped,
@@ -43,9 +44,9 @@ class Section:
 class _Entry:
     """A descriptor that reads a field from `raw`. A config stored before the key existed gets the default."""
 
-    def __init__(self, default: Any, section_type: type[Section] | None = None) -> None:
+    def __init__(self, default: Any, convert: Callable[[Any], Any] | None = None) -> None:
         self.default = default
-        self.section_type = section_type
+        self.convert = convert
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -54,16 +55,21 @@ class _Entry:
         if section is None:
             return self
         value = section.raw.get(self.name, self.default)
-        if self.section_type is not None:
-            value = self.section_type(value)
+        if self.convert is not None:
+            value = self.convert(value)
         # As with `cached_property`, later reads skip this method. A GPU budget reads over 100 values.
         section.__dict__[self.name] = value
         return value
 
 
-def _key(default: Any, help: str, wildcard: Literal["", "*", "**"] = "") -> Any:
+def _key(
+    default: Any,
+    help: str,
+    wildcard: Literal["", "*", "**"] = "",
+    convert: Callable[[Any], Any] | None = None,
+) -> Any:
     """Declare a key. With the wildcard `*` it holds entries of any name, and with `**` they may nest."""
-    return field(default=_Entry(default), metadata={"help": help, "wildcard": wildcard})
+    return field(default=_Entry(default, convert), metadata={"help": help, "wildcard": wildcard})
 
 
 def _section(section_type: type[Section]) -> Any:
@@ -208,7 +214,9 @@ class CellConfig(Section):
     )
     model: ModelConfig = _section(ModelConfig)
     parallel: ParallelConfig = _section(ParallelConfig)
-    engine: Mapping[str, Argument] = _key({}, "Keyword arguments of the engine.", wildcard="**")
+    engine: Mapping[str, Argument] = _key(
+        {}, "Keyword arguments of the engine.", wildcard="**", convert=standard_arguments
+    )
     ray_data: Mapping[str, Argument] = _key({}, "Arguments of Ray Data's processor.", wildcard="**")
     server: ServerConfig = _section(ServerConfig)
     vars: Mapping[str, AsTyped] = _key({}, "Your own values.", wildcard="**")

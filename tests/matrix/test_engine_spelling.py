@@ -86,7 +86,8 @@ def test_an_override_or_a_case_replaces_an_axis_of_another_spelling(project):
     ]
     assert list(project.cells(LENGTHS, "~engine.max_model_len")) == ["default"]
     assert lengths(project.matrix(LENGTHS + "cases: {a: {matrix: {engine.max_model_len: [5]}}}").cells) == [5]
-    assert "already moved" in project.error("matrix: {engine.a-b: [1], engine.a_b: [2]}")
+    assert list(project.cells("matrix: {engine.a-b: [1], engine.a_b: [2]}")) == ["engine.a_b=2"]
+    assert "already moved" in project.error("matrix: {engine.a-b: [1], pair: {x: {engine.a_b: 2}}}")
 
 
 def test_an_override_keeps_only_the_rows_that_agree_with_it(project):
@@ -126,9 +127,9 @@ def test_a_condition_looks_inside_json_text(project):
 
 
 def test_an_interpolation_and_a_baseline_find_another_spelling(project):
-    suite = "set: {engine.max_num_batched_tokens: '${engine.max_model_len}', compare: {engine.max_model_len: 2000}}"
+    suite = "set: {engine.max_tokens: '${engine.max_model_len}', compare: {engine.max_model_len: 2000}}"
     first, *others = project.matrix(LENGTHS + suite).cells
-    assert engine(first)["max_num_batched_tokens"] == 2000
+    assert engine(first)["max_tokens"] == 2000
     assert [cell.baseline for cell in (first, *others)] == [None, first.key, first.key]
 
 

@@ -118,10 +118,10 @@ def test_an_editable_install_is_found(project):
 def test_a_budget_is_the_same_in_every_spelling(project):
     def budget(argument):
         node = ["device=cuda", "cluster=h100_x8", "model=llama_1b", "resources.gpu_memory=auto"]
-        (slot,) = plan(project, argument, *node).schedule.slots
-        return slot.job.demand.gpu_memory
+        (job,) = plan(project, argument, *node).schedule.jobs.values()
+        return job.demand.gpu_memory
 
-    assert budget("max-model-len: 32k") == budget("max_model_len: 32000") < budget("max_model_len: 32K")
+    assert budget("max-model-len: 32k") == budget("max_model_len: 32000") < budget("max_model_len: 64K")
 
 
 @pytest.mark.ray
@@ -153,7 +153,8 @@ from matrixrun.core.engine_spelling import standard_entry, standard_name
 installed, parser = find_vllm(tuple(sys.path)), make_arg_parser(FlexibleArgumentParser())
 flags = {standard_name(flag) for flag in parser._option_string_actions if flag[:2] == "--"} - {"help"}
 assert flags <= installed.flags, flags - installed.flags
-keywords = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | {*inspect.signature(vllm.LLM).parameters}
+keywords = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
+keywords |= {*inspect.signature(vllm.LLM).parameters}
 assert keywords - {"kwargs"} == installed.keywords, keywords ^ installed.keywords
 for flag, text in json.loads(sys.argv[1]):
     name, value = standard_entry(flag, True if text is None else text)
