@@ -30,7 +30,7 @@ from matrixrun.node.folders import make_work_folder
 from matrixrun.node.janitor import Janitor
 from matrixrun.node.launch import prestart_servers
 from matrixrun.node.locks import claim
-from matrixrun.node.messages import NodeSetup, TaskRequest
+from matrixrun.node.messages import NodeSetup, Request
 from matrixrun.scheduler.demand import Demand
 
 
@@ -92,7 +92,7 @@ class _EmbeddedCluster:
             Leases(lambda width: _GpuLocks(node.name, uuids, width), wait_reason) if uuids else None
         )
 
-    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+    def send(self, node: str, requests: Sequence[Request]) -> None:
         self._actors.send(node, requests)
 
     def receive(self, seconds: float) -> list[ClusterEvent]:

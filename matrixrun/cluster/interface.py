@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from matrixrun.core.machine import Node
-from matrixrun.node.messages import GpuUsage, Phase, TaskResult
+from matrixrun.node.messages import GpuUsage, Phase, Request, TaskResult
 from matrixrun.node.terminal_messages import InputWanted, TerminalOutput
 from matrixrun.scheduler.demand import Demand
 
@@ -52,7 +52,7 @@ ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeMessage | ClusterWarning
 class Cluster(Protocol):
     """Runs tasks on nodes, and leases their GPUs."""
 
-    def send(self, node: str, requests: Sequence[Any]) -> None:
+    def send(self, node: str, requests: Sequence[Request]) -> None:
         """Start tasks, or give input to a debugged one.
 
         Each task gets one `TaskResult` after its processes are gone, unless its node is lost.

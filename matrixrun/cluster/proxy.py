@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from matrixrun.cluster.interface import BusyGpus, ClusterEvent, NodeJoined, NodeLost
 from matrixrun.cluster.ray_process import RayProcess
-from matrixrun.node.messages import TaskRequest
+from matrixrun.node.messages import Request
 from matrixrun.scheduler.demand import Demand
 
 
@@ -16,7 +16,7 @@ class ClusterProxy:
         self._nodes: set[str] = set()
         self._has_wanted_gpus = False
 
-    def send(self, node: str, requests: Sequence[TaskRequest]) -> None:
+    def send(self, node: str, requests: Sequence[Request]) -> None:
         # The dispatcher calls `receive` next, so both calls can share one round trip.
         self._process.defer("send", node, requests)
 
