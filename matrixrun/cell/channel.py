@@ -33,6 +33,13 @@ class LeakFound:
     detail: str
 
 
+@dataclass(frozen=True)
+class Note:
+    """A sentence that the reports show with the attempt."""
+
+    text: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The last message. It reports a pass unless `skipped` or `cause` is set."""
@@ -45,7 +52,7 @@ class Result:
     import_path: Sequence[str] = ()
 
 
-CellMessage = PhaseStarted | Progress | LeakFound | Result
+CellMessage = PhaseStarted | Progress | LeakFound | Note | Result
 
 
 def pin_path() -> None:
@@ -68,8 +75,9 @@ def send(message: CellMessage) -> None:
 
 
 def note(text: str) -> None:
-    """Tell the user something about this attempt."""
+    """Put a sentence in the attempt's log and in its reports."""
     print(text, flush=True)
+    send(Note(text))
 
 
 def decode(line: bytes) -> CellMessage:

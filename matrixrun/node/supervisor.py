@@ -194,6 +194,9 @@ class Supervisor:
                     self._monitor.sample_memory_soon()
             case channel.LeakFound(kind, detail):
                 self._add_leaks(kind, [detail])
+            case channel.Note(text):
+                if text not in self._notes:  # Each replica may send the same one.
+                    self._notes.append(text)
             case channel.Result():
                 self._result = message
                 self._watchdog.on_result(time.monotonic())

@@ -81,7 +81,7 @@ def test_a_running_server_gets_the_models_name_and_is_measured(run):
     (attempt,) = outcome.cells["running"]["attempts"]
     assert {request["model"] for request in stub.requests} == {"nobody/no-such-model"}
     assert min(attempt["metrics"][name] for name in ("ttft_p99", "latency_mean", "tokens_per_second")) > 0
-    assert "The server was not given engine.seed." in (outcome.folder / attempt["log"]).read_text()
+    assert "The server was not given engine.seed." in attempt["notes"]
 
 
 @pytest.mark.ray
