@@ -27,6 +27,7 @@ class Row:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Its own parameters, such as `tools`.
     # A later turn follows the row before it, whose answer is put into `messages` when the turn is sent.
     turn: int = 1
+    question_start: int = 0  # Where the row's own text starts in `prompt`, after the few-shot examples.
     is_scored: bool = True  # False for a row that is sent only for the sake of another.
 
     @property
@@ -45,7 +46,7 @@ class Row:
     def question(self) -> str:
         """Return the prompt or the last message as text, for an error message."""
         if self.prompt is not None:
-            return self.prompt
+            return self.prompt[self.question_start :]
         if self.tokens:
             return f"{len(self.tokens)} token ids from {self.tokens[0]}"
         content = self.messages[-1].get("content")
@@ -71,6 +72,7 @@ class Batch:
     # vLLM's sampling parameters as JSON, with any constraint as `structured_outputs: {json|regex|choice}`.
     # For the tasks in POOLING these are pooling parameters, and have no defaults.
     sampling: Mapping[str, Any]
+    notes: tuple[str, ...] = ()  # Sentences on what the data has and the rows leave out.
 
     def sampling_for(self, row: Row) -> Mapping[str, Any]:
         """Return the parameters of one row's request. The row's own replace those of the batch."""

@@ -4,19 +4,22 @@ The cell and the runner's checks both load the rows from the config. The number 
 therefore does not depend on what a driver reports.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell.mistakes import WorkloadError, require_keys, texts_of, whole
+from matrixrun.cell.mistakes import WorkloadError, require_keys, whole
+from matrixrun.cell.workload import data_sets, few_shot
+from matrixrun.cell.workload.few_shot import Examples
 from matrixrun.cell.workload.generators import generate
-from matrixrun.cell.workload.inputs import URL_PREFIXES, Batch, Row
-from matrixrun.cell.workload.prompt_files import ROW_KEYS, Entries, read_entries
+from matrixrun.cell.workload.inputs import Batch, Row
+from matrixrun.cell.workload.prompt_files import Entries, read_copy, read_entries
+from matrixrun.cell.workload.row_parser import Parsed, RowParser
 from matrixrun.core.config import CellConfig, WorkloadConfig
 
-__all__ = ["POOLING", "TASKS", "Batch", "Row", "load_batches", "with_cwd"]
+__all__ = ["POOLING", "TASKS", "Batch", "Row", "data_sources", "load_batches", "refresh_copy", "with_cwd"]
 
 POOLING = ("embed", "classify")  # The tasks that return a vector and generate no text.
 TASKS = ("generate", "chat", *POOLING)
@@ -35,14 +38,28 @@ def with_cwd(config: CellConfig, cwd: Path) -> CellConfig:
     return CellConfig({**config.raw, "workload": {**config.workload.raw, _CWD: str(cwd)}})
 
 
+def data_sources(workload: WorkloadConfig) -> Iterator[tuple[str, Any]]:
+    """Yield each value that says where rows come from, with its config key."""
+    phases = [phase for phase in workload.phases or [{}] if isinstance(phase, Mapping)]
+    if any("data" not in phase for phase in phases):
+        yield "workload.data", workload.data
+    yield from (("workload.phases", phase["data"]) for phase in phases if "data" in phase)
+    if "data" in workload.few_shot:
+        yield f"{few_shot.KEY}.data", workload.few_shot["data"]
+
+
+def refresh_copy(key: str, data: Any, cwd: Path) -> None:
+    """Read a data set again, since it may have changed since an earlier run."""
+    data_sets.find_copy(key, data, cwd, max_rows=_MAX_ROWS + 1, refresh=True)
+
+
 def load_batches(workload: WorkloadConfig) -> list[Batch]:
     """Return a batch for each repeat of each phase. Raise WorkloadError if the workload is invalid."""
-    task, cwd = workload.task, Path(workload.raw.get(_CWD, ""))
+    task = workload.task
     if task not in TASKS:
         raise WorkloadError("workload.task", f"there is no task named {task!r}", str(task), TASKS)
     if not isinstance(workload.phases, list):
         raise WorkloadError("workload.phases", "it must be a list")
-    shared_sampling = {**({} if task in POOLING else _DEFAULT_SAMPLING), **workload.sampling}
     phases: list[Any] = workload.phases or [{}]
     batches, first_number = [], 1
     for index, phase in enumerate(phases, 1):
@@ -52,15 +69,19 @@ def load_batches(workload: WorkloadConfig) -> list[Batch]:
         if (count := phase.get("rows", workload.rows)) is not None:
             count = whole(keys["rows"], "rows", count)
             _limit_rows(keys["rows"], first_number - 1 + count)
-        rows = _load_rows(keys["data"], phase.get("data", workload.data), count, task, cwd)
+        data = phase.get("data", workload.data)
+        examples = _load_examples(workload, keys["data"], data) if workload.few_shot else None
+        rows, notes = _load_rows(workload, keys["data"], data, count, examples)
         if workload.checks.get("adapters", True):
             rows += _base_model_rows(rows)
-        sampling = _merge_sampling(keys["sampling"], shared_sampling, phase.get("sampling", {}))
+        defaults = {} if task in POOLING else _DEFAULT_SAMPLING
+        shared = {**defaults, **(examples.default_sampling() if examples else {}), **workload.sampling}
+        sampling = _merge_sampling(keys["sampling"], shared, phase.get("sampling", {}))
         repeat = whole("workload.phases", "repeat", phase.get("repeat", 1))
         _limit_rows("workload.phases" if phase else "workload.data", first_number - 1 + repeat * len(rows))
         for _ in range(repeat):
             numbered = tuple(replace(row, number=number) for number, row in enumerate(rows, first_number))
-            batches.append(Batch(task=task, phase=index, rows=numbered, sampling=sampling))
+            batches.append(Batch(task=task, phase=index, rows=numbered, sampling=sampling, notes=notes))
             first_number += len(rows)
     return batches
 
@@ -73,7 +94,9 @@ def _limit_rows(key: str, total: int) -> None:
 def _base_model_rows(rows: list[Row]) -> list[Row]:
     """Return the extra rows without an adapter that the check `adapters` compares the answers with."""
     copies = {
-        row.asked: replace(row, adapter=None, expected=(), is_scored=False) for row in rows if row.adapter
+        row.asked: replace(row, adapter=None, expected=(), expected_calls=None, is_scored=False)
+        for row in rows
+        if row.adapter and row.turn == 1
     }
     if not copies:
         return []
@@ -85,61 +108,77 @@ def _merge_sampling(key: str, shared: Mapping[str, Any], overrides: Any) -> dict
     if not isinstance(overrides, Mapping):
         raise WorkloadError(key, f"sampling must be a mapping, not {overrides!r}")
     sampling = {**shared, **overrides}
-    if sampling.get("n", 1) != 1:
-        raise WorkloadError(key, "a row has one answer, so n must be 1: raise workload.rows instead")
+    whole(key, "n", sampling.get("n", 1))
     return sampling
 
 
-def _load_rows(key: str, data: Any, count: int | None, task: str, cwd: Path) -> list[Row]:
-    """Return all rows of `data`, or else `count` rows, repeating them if there are fewer."""
-    entries = islice(_load_entries(key, data, count, cwd), count or _MAX_ROWS + 1)
-    rows = [_parse_row(key, place, entry, task, cwd) for place, entry in entries]
-    if not rows:
-        raise WorkloadError(key, f"{data} has no rows" if isinstance(data, str) else "there are no rows")
-    return list(islice(cycle(rows), count or len(rows)))
+def _load_examples(workload: WorkloadConfig, key: str, data: Any) -> Examples:
+    """Load the examples from their own data, or else from the start of `data`."""
+    settings = workload.few_shot
+    require_keys(few_shot.KEY, "it", settings, ("rows", "data"))
+    count = whole(few_shot.KEY, "rows", settings.get("rows"))
+    if "data" in settings:
+        key, data = f"{few_shot.KEY}.data", settings["data"]
+    parsed, _ = _parse(workload, key, data, count, needs_solutions=True)
+    if len(parsed) < count:
+        raise WorkloadError(f"{few_shot.KEY}.rows", f"it is {count}, and the data has only {len(parsed)}")
+    return Examples(parsed, workload.task, workload.template)
 
 
-def _load_entries(key: str, data: Any, count: int | None, cwd: Path) -> Entries:
+def _load_rows(
+    workload: WorkloadConfig, key: str, data: Any, count: int | None, examples: Examples | None
+) -> tuple[list[Row], tuple[str, ...]]:
+    """Return all rows of `data`, or else `count` of them, repeated if there are fewer; and the notes."""
+    left_out = 0
+
+    def keep(parsed: Parsed) -> bool:
+        nonlocal left_out
+        is_example = examples is not None and examples.include(parsed.rows[0])
+        left_out += is_example
+        return not is_example
+
+    parsed, notes = _parse(workload, key, data, count, keep)
+    if left_out:
+        notes.append(f"rows that are also few-shot examples are left out: {left_out:,}")
+    name = data_sets.describe(data) if _is_file(data) else key
+    if not parsed:
+        problem = f"{name} has no rows" if _is_file(data) else "there are no rows"
+        raise WorkloadError(key, "; ".join([problem, *notes]))
+    records = [tuple(map(examples.put_before, each.rows)) if examples else each.rows for each in parsed]
+    rows = list(chain.from_iterable(islice(cycle(records), count or len(records))))
+    return rows, tuple(f"In {name}, {note}." for note in notes)
+
+
+def _parse(
+    workload: WorkloadConfig,
+    key: str,
+    data: Any,
+    count: int | None,
+    keep: Callable[[Parsed], bool] = bool,
+    *,
+    needs_solutions: bool = False,
+) -> tuple[list[Parsed], list[str]]:
+    cwd = Path(workload.raw.get(_CWD, ""))
+    parser = RowParser(key, workload, cwd, is_file=_is_file(data), needs_solutions=needs_solutions)
+    entries = _load_entries(key, data, count, cwd, parser.named_columns)
+    parsed = (parser.parse(place, entry) for place, entry in entries)
+    kept = list(islice((each for each in parsed if each and keep(each)), count or _MAX_ROWS + 1))
+    return kept, parser.finish()
+
+
+def _is_file(data: Any) -> bool:
+    return isinstance(data, str) or data_sets.needs_copy(data)
+
+
+def _load_entries(key: str, data: Any, count: int | None, cwd: Path, named_columns: list[str]) -> Entries:
+    if data_sets.needs_copy(data):
+        copy = data_sets.find_copy(key, data, cwd, max_rows=_MAX_ROWS + 1, refresh=False)
+        return read_copy(key, data_sets.describe(data), cwd / copy, named_columns)
     if isinstance(data, str):
-        return read_entries(key, Path(data).expanduser(), cwd)
+        return read_entries(key, Path(data).expanduser(), cwd, named_columns)
     if data is None or isinstance(data, Mapping):
         data = generate(key, {"generator": "openings"} if data is None else data, count)
     if not isinstance(data, list):
-        raise WorkloadError(key, f"data must be a list of rows, a file or {{generator: NAME}}, not {data!r}")
+        problem = "data must be a list of rows, a file, {dataset: NAME} or {generator: NAME}"
+        raise WorkloadError(key, f"{problem}, not {data!r}")
     return ((f"row {number}", entry) for number, entry in enumerate(data, 1))
-
-
-def _parse_row(key: str, place: str, entry: Any, task: str, cwd: Path) -> Row:
-    entry = {"prompt": entry} if isinstance(entry, str) else entry
-    require_keys(key, place, entry, ROW_KEYS)
-    prompt, messages = entry.get("prompt"), entry.get("messages") or []
-    images = texts_of(key, f"{place}: images", entry.get("images"))
-    expected = texts_of(key, f"{place}: expected", entry.get("expected"))
-    if not isinstance(messages, list) or not all(
-        isinstance(item, dict) and "role" in item for item in messages
-    ):
-        raise WorkloadError(key, f"{place}: messages must be a list of {{role, content}}")
-    tokens, adapter = entry.get("tokens"), entry.get("adapter")
-    if adapter is not None and not (isinstance(adapter, str) and adapter.strip()):
-        raise WorkloadError(
-            key, f"{place}: adapter must be a folder, a repository or random, not {adapter!r}"
-        )
-    if tokens is not None:
-        if not (
-            isinstance(tokens, list) and tokens and all(type(token) is int and token >= 0 for token in tokens)
-        ):
-            raise WorkloadError(key, f"{place}: tokens must be a list of token ids")
-        if task == "chat" or prompt or messages or images:
-            raise WorkloadError(
-                key, f"{place} has tokens, so it cannot be a chat or have a prompt, messages or images"
-            )
-        return Row(tokens=tuple(tokens), adapter=adapter, expected=expected)
-    has_only_messages = messages and prompt is None and not images
-    if not has_only_messages and not (isinstance(prompt, str) and prompt):
-        raise WorkloadError(key, f"{place} needs a prompt, as text")
-    if task != "chat" and (messages or images):
-        raise WorkloadError(key, f"{place} has messages or images, which need workload.task=chat")
-    for image in images:
-        if not image.startswith(URL_PREFIXES) and not (cwd / Path(image).expanduser()).is_file():
-            raise WorkloadError(key, f"{place}: there is no image file {image}")
-    return Row(prompt=prompt, messages=messages, images=images, adapter=adapter, expected=expected)
