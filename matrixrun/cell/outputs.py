@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,11 @@ class Answer:
     tool_calls: list[dict[str, str]] = field(default_factory=list)
     # The log-probability of each of the prompt's tokens. The first has none.
     prompt_logprobs: list[float | None] | None = None
+
+    def with_tool_calls(self, text: str, calls: list[dict[str, str]]) -> "Answer":
+        """Return the answer as a server gives it, once a parser has divided its text."""
+        reason = "tool_calls" if self.finish_reason == "stop" else self.finish_reason
+        return replace(self, text=text, tool_calls=calls, finish_reason=reason)
 
     def describe(self) -> str:
         """Return the text and the tool calls, for a message or a report."""

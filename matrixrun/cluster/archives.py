@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from matrixrun.cell.workload import data_sets
+from matrixrun.cell.workload.rows import data_sources
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
@@ -15,7 +17,7 @@ from matrixrun.core.units import format_size
 from matrixrun.node.project_archive import WORKING_FOLDER
 
 MAX_BYTES = 512 * 2**20
-_EXCLUDED_FOLDERS = {".git", "__pycache__", "node_modules"}
+_EXCLUDED_FOLDERS = {".git", "__pycache__", "node_modules", data_sets.FOLDER}
 
 
 def pack_code() -> bytes:
@@ -30,12 +32,20 @@ def pack_project(cells: Iterable[Cell], cwd: Path) -> tuple[bytes, dict[str, str
     """Return an archive of the user's files, and the path inside it of each of `environment.paths`."""
     folders: set[str] = set()
     prompt_files: set[str] = set()
+    copied: dict[str, tuple[str, object]] = {}
     for cell in cells:
         config = CellConfig(cell.config)
-        paths, data = config.environment.paths, config.workload.data
+        paths = config.environment.paths
         folders.update(["."] if paths is None else paths)
-        if isinstance(data, str):
-            prompt_files.add(data)
+        for key, data in data_sources(config.workload):
+            if data_sets.needs_copy(data):
+                copied[repr(data)] = key, data
+            elif isinstance(data, str):
+                prompt_files.add(data)
+    for key, data in copied.values():
+        prompt_files.add(str(data_sets.copy_path(key, data, cwd)))
+        # A cell finds the copy of a Parquet file by the file's hash.
+        prompt_files.update([data] if isinstance(data, str) else [])
     files, path_map = {}, {}
     for number, text in enumerate(sorted(folders)):
         folder = Path(os.path.normpath(cwd / os.path.expanduser(text)))  # noqa: PTH111

@@ -26,7 +26,9 @@ class Examples:
                 problem = f"example {number} has no answer; name its column in workload.columns.expected"
                 raise WorkloadError(KEY, problem)
             if len(example.rows) > 1 or row.tokens:
-                raise WorkloadError(KEY, f"example {number} has tokens or several turns, and not one question")
+                raise WorkloadError(
+                    KEY, f"example {number} has tokens or several turns, and not one question"
+                )
             self._solved.append((row, example.solution))
         self._asked = {row.asked for row, _ in self._solved}
         self._text = "".join(_join(row.prompt or "", answer) + _SEPARATOR for row, answer in self._solved)
@@ -46,7 +48,9 @@ class Examples:
             raise WorkloadError(KEY, "examples are text, and cannot come before a row of token ids")
         if self._task == "generate":
             return replace(row, prompt=f"{self._text}{row.prompt}", question_start=len(self._text))
-        system = next((at for at, each in enumerate(row.messages) if each["role"] != "system"), len(row.messages))
+        system = next(
+            (at for at, each in enumerate(row.messages) if each["role"] != "system"), len(row.messages)
+        )
         return replace(row, messages=[*row.messages[:system], *self._messages, *row.messages[system:]])
 
     def default_sampling(self) -> dict[str, list[str]]:

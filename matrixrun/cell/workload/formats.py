@@ -110,7 +110,8 @@ def _read_batch_request(record: Record, task: str) -> Entry:
     if url is not None and _BATCH_TASKS.get(str(url)) != task:
         needed = _BATCH_TASKS.get(str(url))
         raise record.error(
-            f"is a request for {url}, " + (f"which needs workload.task={needed}" if needed else "which no task sends")
+            f"is a request for {url}, "
+            + (f"which needs workload.task={needed}" if needed else "which no task sends")
         )
     # The cell has its own model, and the others only label a request.
     for name in ("model", "user", "metadata", "store"):

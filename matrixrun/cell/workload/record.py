@@ -94,4 +94,6 @@ def lettered(record: Record, choices: Sequence[Any]) -> str:
     """Return the choices on lines that start with A, B, C and so on."""
     if len(choices) > len(string.ascii_uppercase):
         raise record.error(f"has {len(choices)} choices, which is more than there are letters")
-    return "\n".join(f"{letter}. {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False))
+    return "\n".join(
+        f"{letter}. {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False)
+    )

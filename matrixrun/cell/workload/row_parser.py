@@ -94,9 +94,10 @@ class RowParser:
     def _apply_template(self, record: Record, entry: Entry) -> None:
         if (template := self._workload.template) is None:
             return
-        if "turns" in entry or (entry.get("messages") and "prompt" not in entry):
-            if "prompt" in self._template_columns or "turns" in entry:
-                raise WorkloadError("workload.template", f"{record.place} is a conversation, and has no prompt")
+        if "turns" in entry:
+            raise WorkloadError(
+                "workload.template", f"{record.place} has turns, and a template makes one prompt"
+            )
         known = {name: entry[name] for name in ("prompt", "choices") if name in entry}
         entry["prompt"] = fill_template(template, record, known)
 
@@ -136,7 +137,9 @@ class RowParser:
         for name in ("expected", "solution"):
             values = entry.get(name)
             answers[name] = values if isinstance(values, list) else [values] if len(turns) == 1 else values
-            if values is not None and not (isinstance(answers[name], list) and len(answers[name]) == len(turns)):
+            if values is not None and not (
+                isinstance(answers[name], list) and len(answers[name]) == len(turns)
+            ):
                 raise record.error(f"has {len(turns)} turns, so it needs a list of as many answers")
         rows: list[Row] = []
         for index, question in enumerate(turns):
@@ -156,9 +159,15 @@ class RowParser:
         if adapter is not None and not (isinstance(adapter, str) and adapter.strip()):
             problem = f"{place}: adapter must be a folder, a repository or random, not {adapter!r}"
             raise WorkloadError(key, problem)
-        common = {"adapter": adapter, "sampling": self._sampling(record, entry), **self._expected(record, entry)}
+        common = {
+            "adapter": adapter,
+            "sampling": self._sampling(record, entry),
+            **self._expected(record, entry),
+        }
         if tokens is not None:
-            if not (isinstance(tokens, list) and tokens and all(type(id) is int and id >= 0 for id in tokens)):
+            if not (
+                isinstance(tokens, list) and tokens and all(type(id) is int and id >= 0 for id in tokens)
+            ):
                 raise WorkloadError(key, f"{place}: tokens must be a list of token ids")
             if task == "chat" or prompt or messages or images:
                 raise record.error("has tokens, so it cannot be a chat or have a prompt, messages or images")

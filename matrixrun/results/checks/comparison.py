@@ -12,6 +12,7 @@ from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import TOP_N
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Row, load_batches, with_cwd
+from matrixrun.cell.workload.scorers import parse_arguments
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
@@ -20,6 +21,7 @@ from matrixrun.core.events import CellCompared
 from matrixrun.core.masking import Masker
 from matrixrun.results.checks.answer_checks import Mismatch
 from matrixrun.results.checks.evaluate import describe_mismatches
+from matrixrun.results.checks.prompt_logprobs import compare_prompt_logprobs
 from matrixrun.results.checks.quoting import masked, masking, quote
 from matrixrun.results.checks.settings import MIN_COSINE, Checks, parse_checks
 from matrixrun.results.verdict import last_of_each_round
@@ -70,14 +72,21 @@ def compare_attempts(
 
 def compare_answers(config: CellConfig, actual: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
     """Describe how the cell's answers differ from the baseline's, or return None if they agree."""
-    actual_rows = {answer.row: answer for answer in actual}
-    expected_rows = {answer.row: answer for answer in expected}
+    own = {(answer.row, answer.index): answer for answer in actual}
+    other = {(answer.row, answer.index): answer for answer in expected}
     checks = parse_checks(config.workload)
-    numbers = sorted({*actual_rows, *expected_rows})
-    mismatches = {n: _compare_answer(checks, actual_rows.get(n), expected_rows.get(n)) for n in numbers}
+    keys = sorted({*own, *other})
+    mismatches = {key: _compare_answer(checks, own.get(key), other.get(key)) for key in keys}
     rows = _load_rows(config) if any(mismatches.values()) else {}
-    failed = [(rows.get(n) or Row(number=n, prompt="?"), mismatches[n]) for n in numbers if mismatches[n]]
-    return describe_mismatches(failed, len(numbers))
+    # The next turn is asked after the first answer, so where those differ the questions do too.
+    differing = {key for key in own.keys() & other.keys() if own[key].text != other[key].text}
+    failed = []
+    for (number, _), mismatch in mismatches.items():
+        if mismatch:
+            row = rows.get(number) or Row(number=number, prompt="?")
+            if not any((earlier, 0) in differing for earlier in range(number - row.turn + 1, number)):
+                failed.append((row, mismatch))
+    return describe_mismatches(failed, len(keys))
 
 
 class _NoAnswers(Exception):
@@ -114,16 +123,30 @@ def _compare_answer(checks: Checks, actual: Answer | None, expected: Answer | No
         return ("an answer", "none") if expected else ("no answer", "one")
     if actual.vector or expected.vector:
         return _compare_vectors(checks, actual, expected)
+    if checks.prompt_logprobs and (
+        mismatch := compare_prompt_logprobs(actual, expected, checks.prompt_logprobs)
+    ):
+        return mismatch
     if actual.token_ids and expected.token_ids and actual.token_ids != expected.token_ids:
         top_n = None if checks.exact else checks.top_n or TOP_N
         reason = _compare_tokens(actual, expected, top_n)
     else:
         # Equal tokens can still be decoded wrongly.
         reason = None if actual.text == expected.text else "the text differs"
+        if _calls(actual) != _calls(expected):
+            return quote(expected.describe()), f"{quote(actual.describe())} (the tool calls differ)"
     if reason is None:
         return None
     start = max(_common_prefix_length(masked(actual.text), masked(expected.text)) - _CONTEXT_CHARACTERS, 0)
     return quote(expected.text, start), f"{quote(actual.text, start)} ({reason})"
+
+
+def _calls(answer: Answer) -> list[tuple[str, object]]:
+    """Return the tool calls with their arguments parsed, since each parser spaces them in its own way."""
+    parsed = ((call, parse_arguments(call)) for call in answer.tool_calls)
+    return [
+        (call["name"], call["arguments"] if arguments is None else arguments) for call, arguments in parsed
+    ]
 
 
 def _compare_tokens(actual: Answer, expected: Answer, top_n: int | None) -> str | None:

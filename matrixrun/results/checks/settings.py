@@ -25,7 +25,8 @@ _FINISH_REASONS = ("stop", "length", "tool_calls")
 # With a scorer, an answer that these checks would fail is one wrong answer, so they are off by default.
 _REPLACED_BY_SCORE = ("non_empty", "expected", "tool_calls")
 MIN_COSINE = 0.999
-COMPARISON_CHECKS = ("exact", "top_n", "cosine")
+_MAX_LOGPROB_DIFFERENCE = 0.2
+COMPARISON_CHECKS = ("exact", "top_n", "cosine", "prompt_logprobs")
 
 
 def _parse_flag(key: str, setting: Any) -> bool:
@@ -119,6 +120,11 @@ def _quantity_parser(
 _parse_memory = _quantity_parser("a size such as 20GiB", parse_size, above=1024)
 
 
+def _parse_logprob_difference(key: str, setting: Any) -> float:
+    parse_number = _quantity_parser("true, or a difference above 0", lambda text: None)
+    return _MAX_LOGPROB_DIFFERENCE if setting is True else parse_number(key, setting)
+
+
 def _check(parse: _Parser[Any], tasks: tuple[str, ...] = TASKS, *, on_by_default: bool = False) -> Any:
     """Declare a check, with the parser of its argument and the tasks that it applies to."""
     return field(default=None, metadata={"parse": parse, "tasks": tasks, "on_by_default": on_by_default})
@@ -146,10 +152,11 @@ class Checks:
     max_load_seconds: float | None = _check(_quantity_parser("a duration such as 90s", parse_duration))
     max_peak_memory: float | None = _check(_parse_memory)
     max_peak_gpu_memory: float | None = _check(_parse_memory)
-    # `exact`, `top_n` and `cosine` set how the answers are compared with those of a baseline cell.
+    # These last checks set how the answers are compared with those of a baseline cell.
     exact: bool | None = _check(_parse_flag)
     top_n: int | None = _check(_integer_parser(1), _GENERATING_TASKS)
     cosine: float | None = _check(_fraction_parser(MIN_COSINE), POOLING)
+    prompt_logprobs: float | None = _check(_parse_logprob_difference, _GENERATING_TASKS)
 
     def enabled(self) -> dict[str, Any]:
         """Return the argument of each check that is on, by the check's name."""

@@ -40,11 +40,15 @@ class RayData(Vllm):
     memory_model = "vllm_engine"
     simpler_driver = "vllm"
     has_repro_script = False
+    # Ray Data keeps only the first of a request's answers.
+    supports = ("row_sampling", "prompt_logprobs")
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
         super().validate(config)
-        processor_config.processor_arguments(cell, load_batches(cell.workload))
+        batches = load_batches(cell.workload)
+        processor_config.processor_arguments(cell, batches)
+        row_conversion.validate(batches)
 
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm", "ray", "pyarrow", "pandas")
@@ -60,13 +64,13 @@ class RayData(Vllm):
         """Run all batches as one dataset, because Ray Data starts new engines for each dataset."""
         cell = CellConfig(config)
         batches, out, labels = self.batches(config), outputs.begin(), labels_of(config)
-        batch_by_row = [batch for batch in batches for _ in batch.rows]
+        requests = [(batch, row) for batch in batches for row in batch.rows]
         start, first_start, last_end, tokens, replicas = time.time(), math.inf, 0.0, 0, 0
-        unanswered = set(range(len(batch_by_row)))
+        unanswered = set(range(len(requests)))
         with shutdown.Shutdown() as stopping, closing(_run_pipeline(cell, batches)) as results:
             for count, result in enumerate(results, 1):
-                batch = batch_by_row[result["id"]]
-                answer = row_conversion.to_answer(result, batch, cell.engine.get("max_model_len"))
+                batch, row = requests[result["id"]]
+                answer = row_conversion.to_answer(result, batch, row, cell.engine.get("max_model_len"))
                 outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
                 first_start, last_end = min(first_start, result["start"]), max(last_end, result["end"])
                 tokens += tokens_of(answer, batch)

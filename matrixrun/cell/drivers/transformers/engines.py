@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import channel
+from matrixrun.cell.drivers.transformers import tool_calls
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload.rows import Batch, Row
 
 SAMPLING_PARAMETERS = (
     *("temperature", "top_p", "top_k", "seed", "repetition_penalty", "max_tokens", "min_tokens"),
-    *("ignore_eos", "stop_token_ids", "allowed_token_ids", "logprobs"),
+    *("ignore_eos", "stop_token_ids", "allowed_token_ids", "logprobs", "prompt_logprobs"),
+    *("n", "stop", "tools", "tool_choice"),
 )
 _DEFAULT_BATCH_SIZE = 64
 
@@ -43,8 +45,8 @@ class _Engine:
         import torch
 
         if batch.task == "chat" and hasattr(self._tokenizer, "image_processor"):
-            return self._image_inputs(batch.rows[0])
-        prompts = [self._tokenize(row, batch.task) for row in batch.rows]
+            return self._image_inputs(batch.rows[0], batch.sampling.get("tools"))
+        prompts = [self._tokenize(row, batch) for row in batch.rows]
         # On a GPU this would be an assertion in a kernel, which names nothing.
         max_token, vocabulary = max(map(max, prompts)), self._model.get_input_embeddings().num_embeddings
         if max_token >= vocabulary:
@@ -58,15 +60,17 @@ class _Engine:
             for name, rows in columns.items()
         }
 
-    def _tokenize(self, row: Row, task: str) -> list[int]:
+    def _tokenize(self, row: Row, batch: Batch) -> list[int]:
         if row.tokens:
             return list(row.tokens)
-        if task != "chat":
+        if batch.task != "chat":
             return list(getattr(self._tokenizer, "tokenizer", self._tokenizer)(row.prompt)["input_ids"])
-        chat = self._tokenizer.apply_chat_template(row.conversation(), add_generation_prompt=True)
+        chat = self._tokenizer.apply_chat_template(
+            row.conversation(), tools=batch.sampling.get("tools"), add_generation_prompt=True
+        )
         return list(chat["input_ids"])
 
-    def _image_inputs(self, row: Row) -> dict[str, Any]:
+    def _image_inputs(self, row: Row, tools: Any) -> dict[str, Any]:
         from transformers.image_utils import load_image
 
         messages, images = [], []
@@ -76,7 +80,9 @@ class _Engine:
             images += [load_image(part["image_url"]["url"]) for part in parts if "image_url" in part]
             parts = [{"type": "image"} if "image_url" in part else part for part in parts]
             messages.append({**message, "content": parts})
-        text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = self._tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, tokenize=False
+        )
         bos_token = self._tokenizer.tokenizer.bos_token
         inputs = self._tokenizer(
             text=text,
@@ -111,18 +117,35 @@ class GenerationEngine(_Engine):
         if sampling.get("seed") is not None:
             torch.manual_seed(sampling["seed"])
         top_steps: list[Any] = []
+        count, prompt_length = sampling.get("n", 1), inputs["input_ids"].shape[1]
+        stop = sampling.get("stop") or ()
+        stop_texts = [stop] if isinstance(stop, str) else stop
+        prompt_logprobs = self._prompt_logprobs(batch) if "prompt_logprobs" in sampling else {}
+        stopped: dict[int, int] = {}  # How many tokens an answer had when it met a stop string, by its place.
+
+        def meets_stop_text(sequences: Any, scores: Any, **_: Any) -> Any:
+            for index, tokens in enumerate(sequences[:, prompt_length:].tolist()):
+                if index not in stopped and any(text in self._decode(tokens) for text in stop_texts):
+                    stopped[index] = len(tokens)
+            return torch.tensor(
+                [index in stopped for index in range(len(sequences))], device=sequences.device
+            )
 
         def after_step(module: Any, arguments: Any, output: Any) -> None:
             self._heartbeat.beat()
             if sampling.get("logprobs"):
                 top_steps.append(output.logits[:, -1].float().log_softmax(-1).topk(sampling["logprobs"]))
 
+        arguments = _generate_arguments(sampling, sorted(stop_tokens))
+        if stop_texts:
+            arguments["stopping_criteria"] = [meets_stop_text]
         with self._model.register_forward_hook(after_step):
-            sequences = self._model.generate(**inputs, **_generate_arguments(sampling, sorted(stop_tokens)))
+            sequences = self._model.generate(**inputs, **arguments)
         steps = [(top.indices.tolist(), top.values.tolist()) for top in top_steps]
-        generated = sequences[:, inputs["input_ids"].shape[1] :].tolist()
+        generated = sequences[:, prompt_length:].tolist()
         lengths = inputs["attention_mask"].sum(-1).tolist()
-        for index, (row, tokens) in enumerate(zip(batch.rows, generated, strict=True)):
+        for index, tokens in enumerate(generated):
+            row, tokens = batch.rows[index // count], tokens[: stopped.get(index)]
             end = next((position + 1 for position, token in enumerate(tokens) if token in stop_tokens), None)
             tokens = tokens[:end]
             top_logprobs = [
@@ -133,14 +156,28 @@ class GenerationEngine(_Engine):
                 ]
                 for ids, values in steps[: len(tokens)]
             ]
-            yield Answer(
+            text = self._decode(tokens[:-1] if end else tokens)
+            answer = Answer(
                 row=row.number,
-                text=self._decode(tokens[:-1] if end else tokens),
-                finish_reason="stop" if end else "length",
-                prompt_tokens=lengths[index],
+                index=index % count,
+                text=text[: min((text.index(each) for each in stop_texts if each in text), default=None)],
+                finish_reason="stop" if end or index in stopped else "length",
+                prompt_tokens=lengths[index // count],
                 token_ids=tokens,
                 top_logprobs=top_logprobs or None,
+                prompt_logprobs=prompt_logprobs.get(row.number),
             )
+            yield tool_calls.parse(answer) if sampling.get("tools") else answer
+
+    def _prompt_logprobs(self, batch: Batch) -> dict[int, list[float | None]]:
+        found: dict[int, list[float | None]] = {}
+        # Rows go one at a time, because the logits of all their positions would not fit in memory.
+        for row in batch.rows:
+            inputs = self._inputs(replace(batch, rows=(row,)))
+            logprobs = self._model(**inputs).logits[0, :-1].float().log_softmax(-1)
+            found[row.number] = [None, *logprobs.gather(-1, inputs["input_ids"][0, 1:, None])[:, 0].tolist()]
+            self._heartbeat.beat()
+        return found
 
     def _decode(self, tokens: Sequence[int]) -> str:
         if self._tokenizer is None:
@@ -156,6 +193,7 @@ def _generate_arguments(sampling: Mapping[str, Any], stop_tokens: list[int]) -> 
         "repetition_penalty": sampling.get("repetition_penalty"),
         "eos_token_id": stop_tokens or None,
         "pad_token_id": stop_tokens[0] if stop_tokens else 0,
+        "num_return_sequences": sampling.get("n"),
         "do_sample": bool(sampling["temperature"]),
     }
     if arguments["do_sample"]:

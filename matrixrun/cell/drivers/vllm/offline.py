@@ -1,32 +1,46 @@
 """The driver that runs a workload on vLLM's offline engine, `vllm.LLM`."""
 
+import functools
+import json
 import math
 import multiprocessing
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from matrixrun.cell import channel, private_ray, processes
 from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers.vllm import patches, preloading, releases
+from matrixrun.cell.drivers.vllm import patches, preloading, releases, tool_calls
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
+from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload import adapters
-from matrixrun.cell.workload.rows import POOLING, Batch, Row
-from matrixrun.core.config import CellConfig
+from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
+from matrixrun.core.config import CellConfig, WorkloadConfig
 
 _SETTLE_SECONDS = 0.1
 _SEGMENT_NAME = r"(?:psm_\w+|\S+-cpushm_\d+)$"
+# The fields of a chat request that `LLM.chat` takes once for all of its conversations.
+CHAT_ARGUMENTS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_NOT_SAMPLING = (*CHAT_ARGUMENTS, "tool_choice", "parallel_tool_calls")
 
 
 class Vllm(ModelDriver):
     required_key = "model.id"
     fills_gpu_budget = True
     has_repro_script = True
+    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs")
+
+    def validate(self, config: Config) -> None:
+        cell = CellConfig(config)
+        # The drivers that extend this one send their requests in other ways.
+        if cell.driver == "vllm":
+            for sampling in _distinct_samplings(json.dumps(cell.workload.raw)):
+                _validate_sampling(sampling, cell.engine)
 
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("vllm",)
@@ -55,18 +69,34 @@ class Vllm(ModelDriver):
             llm = _start_engine(cell)
             segments = find_shared_memory()
             try:
-                yield _OfflineEngine(llm, adapters.adapter_folders(cell))
+                yield _OfflineEngine(llm, adapters.adapter_folders(cell), cell.engine)
             finally:
                 skip_garbage_collection()
                 children = set(multiprocessing.active_children()) - set(earlier_children)
                 _shut_down(llm, children, segments)
 
 
+@functools.lru_cache(maxsize=16)
+def _distinct_samplings(workload: str) -> list[Mapping[str, Any]]:
+    """Return the requests of a workload, given as JSON, that differ in what is validated. Cells share it."""
+    batches = load_batches(WorkloadConfig(json.loads(workload)))
+    samplings = (batch.sampling_for(row) for batch in batches for row in batch.rows)
+    names = ("n", "temperature", "tool_choice", "parallel_tool_calls")
+    return list({repr([bool(each.get("tools")), *map(each.get, names)]): each for each in samplings}.values())
+
+
+def _validate_sampling(sampling: Mapping[str, Any], engine: Mapping[str, Any]) -> None:
+    tool_calls.require_parser(sampling, engine, "vllm")
+    if sampling.get("n", 1) > 1 and not sampling.get("temperature"):
+        raise WorkloadError("workload.sampling.n", "vLLM needs a temperature above 0 for several answers")
+
+
 def _start_engine(config: CellConfig) -> Any:
     from vllm import LLM
 
+    arguments = engine_arguments(config)
     try:
-        return LLM(**engine_arguments(config))
+        return LLM(**{name: arguments[name] for name in arguments if name not in tool_calls.SERVER_ARGUMENTS})
     except BaseException:
         # Nothing else would stop an engine core that did start, and this process would join it at exit.
         for child in multiprocessing.active_children():
@@ -100,10 +130,10 @@ def find_shared_memory() -> set[Path]:
 
 
 class _OfflineEngine:
-    def __init__(self, llm: Any, adapter_folders: dict[str, str]) -> None:
+    def __init__(self, llm: Any, adapter_folders: dict[str, str], arguments: Mapping[str, Any]) -> None:
         from vllm.lora.request import LoRARequest
 
-        self._llm = llm
+        self._llm, self._arguments = llm, arguments
         self._adapters = {
             name: LoRARequest(name, adapter_id, folder)
             for adapter_id, (name, folder) in enumerate(adapter_folders.items(), 1)
@@ -111,24 +141,54 @@ class _OfflineEngine:
         patches.call_after_each_step(llm, channel.Heartbeat().beat)
 
     def answer(self, batch: Batch) -> list[Answer]:
+        if batch.task in POOLING:
+            return self._pool(batch)
+        calls: dict[str, list[Row]] = {}
+        for row in batch.rows:
+            calls.setdefault(json.dumps(_chat_arguments(batch.sampling_for(row))), []).append(row)
+        return [answer for rows in calls.values() for answer in self._generate(batch, rows)]
+
+    def _pool(self, batch: Batch) -> list[Answer]:
         from vllm import PoolingParams
 
-        options: dict[str, Any] = {"use_tqdm": False}
-        if any(row.adapter for row in batch.rows):
-            options["lora_request"] = [
-                self._adapters[row.adapter] if row.adapter else None for row in batch.rows
-            ]
-        prompts = [to_prompt(row, batch.task) for row in batch.rows]
-        # Each task is a method of the engine, of the same name.
-        run_task = getattr(self._llm, batch.task)
-        if batch.task in POOLING:
-            if batch.sampling:  # In vLLM 0.8 and 0.9, `classify` has no such argument.
-                options["pooling_params"] = PoolingParams(**batch.sampling)
-            results = run_task(prompts, **options)
+        options: dict[str, Any] = {}
+        if any(row.sampling for row in batch.rows):
+            options["pooling_params"] = [PoolingParams(**batch.sampling_for(row)) for row in batch.rows]
+        elif batch.sampling:  # In vLLM 0.8 and 0.9, `classify` has no such argument.
+            options["pooling_params"] = PoolingParams(**batch.sampling)
+        results = self._run(batch.task, batch.rows, **options)
+        return [_pooling_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
+
+    def _generate(self, batch: Batch, rows: Sequence[Row]) -> list[Answer]:
+        """Answer rows that have the same chat arguments."""
+        chat, parser, defaults = _chat_arguments(batch.sampling_for(rows[0])), None, {}
+        if chat.get("tools"):
+            name = self._arguments["tool_call_parser"]
+            parser = tool_calls.ToolCallParser(name, self._llm.get_tokenizer(), chat["tools"])
+            defaults["skip_special_tokens"] = parser.skip_special_tokens
+        if any(row.sampling for row in rows):
+            parameters = [_sampling_params({**defaults, **batch.sampling_for(row)}) for row in rows]
         else:
-            results = run_task(prompts, _sampling_params(batch), **options)
-        to_answer = _pooling_answer if batch.task in POOLING else _generation_answer
-        return [to_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
+            parameters = _sampling_params({**defaults, **batch.sampling})
+        results = self._run(batch.task, rows, parameters, **chat)
+        answers = [
+            answer
+            for row, result in zip(rows, results, strict=True)
+            for answer in _generation_answers(row.number, result)
+        ]
+        return list(map(parser.parse, answers)) if parser else answers
+
+    def _run(self, task: str, rows: Sequence[Row], *arguments: Any, **options: Any) -> Any:
+        if any(row.adapter for row in rows):
+            options["lora_request"] = [self._adapters[row.adapter] if row.adapter else None for row in rows]
+        # Each task is a method of the engine, of the same name.
+        return getattr(self._llm, task)(
+            [to_prompt(row, task) for row in rows], *arguments, use_tqdm=False, **options
+        )
+
+
+def _chat_arguments(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: sampling[name] for name in CHAT_ARGUMENTS if name in sampling}
 
 
 def to_prompt(row: Row, task: str) -> Any:
@@ -137,10 +197,10 @@ def to_prompt(row: Row, task: str) -> Any:
     return row.conversation() if task == "chat" else row.prompt
 
 
-def _sampling_params(batch: Batch) -> Any:
+def _sampling_params(request: Mapping[str, Any]) -> Any:
     from vllm import sampling_params
 
-    sampling = dict(batch.sampling)
+    sampling = {name: value for name, value in request.items() if name not in _NOT_SAMPLING}
     if structured := sampling.pop("structured_outputs", None):
         if releases.lacks(releases.STRUCTURED_OUTPUTS):
             sampling["guided_decoding"] = sampling_params.GuidedDecodingParams(**structured)
@@ -158,16 +218,22 @@ def _pooling_answer(row: int, result: Any) -> Answer:
     )
 
 
-def _generation_answer(row: int, result: Any) -> Answer:
-    output = result.outputs[0]
-    return Answer(
-        row=row,
-        text=output.text,
-        finish_reason=output.finish_reason,
-        prompt_tokens=len(result.prompt_token_ids or ()),
-        token_ids=list(output.token_ids),
-        top_logprobs=None if output.logprobs is None else [_top_logprobs(entry) for entry in output.logprobs],
-    )
+def _generation_answers(row: int, result: Any) -> Iterator[Answer]:
+    tokens, prompt_logprobs = result.prompt_token_ids or (), None
+    if result.prompt_logprobs:
+        steps = zip(tokens, result.prompt_logprobs, strict=True)
+        prompt_logprobs = [candidates[token].logprob if candidates else None for token, candidates in steps]
+    for output in result.outputs:
+        yield Answer(
+            row=row,
+            index=output.index,
+            text=output.text,
+            finish_reason=output.finish_reason,
+            prompt_tokens=len(tokens),
+            token_ids=list(output.token_ids),
+            top_logprobs=None if output.logprobs is None else list(map(_top_logprobs, output.logprobs)),
+            prompt_logprobs=prompt_logprobs,
+        )
 
 
 def _top_logprobs(candidates: dict[int, Any]) -> list[list[float]]:
