@@ -6,17 +6,25 @@ workload's files or on the driver.
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matrixrun.cell.driver import BadDriver, driver_of, driver_traits
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.workload.rows import with_cwd
+from matrixrun.cell.workload import data_sets
+from matrixrun.cell.workload.rows import data_sources, refresh_copy, with_cwd
 from matrixrun.core.cell import Cell, digest, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.results.checks.settings import parse_checks
-from matrixrun.results.checks.workload import parse_workload
+from matrixrun.results.checks.workload import Workload, parse_workload
+
+
+class _Needs(NamedTuple):
+    """What a valid workload asks of the cells that have it."""
+
+    features: dict[str, str]  # The config key that asks for each, by its name in a driver's `supports`.
+    sampled_row: int | None  # The first row whose own parameters are not greedy.
 
 
 class CellValidator:
@@ -26,7 +34,9 @@ class CellValidator:
         self._cwd = cwd
         self._find_origin = find_origin  # Returns the `file:line` or argument that set a cell's key.
         self._digest: IdentityCache[Mapping[str, Any], str] = IdentityCache(digest)
-        self._valid_workloads: set[str] = set()
+        self._valid_workloads: dict[str, _Needs] = {}
+        self._refreshed: set[str] = set()
+        self.notices: dict[str, None] = {}  # What the workloads leave out of their data, each once.
 
     def validate_cell(self, cell: Cell) -> None:
         """Raise ConfigError, at the place that set the key at fault, if the cell cannot be run or judged."""
@@ -40,8 +50,8 @@ class CellValidator:
                 workload_digest = self._digest(config.workload.raw)
                 config = with_cwd(config, self._cwd)
                 if workload_digest not in self._valid_workloads:
-                    self._validate_workload(cell, config.workload)
-                    self._valid_workloads.add(workload_digest)
+                    self._valid_workloads[workload_digest] = self._validate_workload(cell, config.workload)
+                self._require_needs(cell, config, self._valid_workloads[workload_digest])
             elif config.compare:
                 parse_checks(config.workload)
             driver_of(config.raw).validate(dict(config.raw))
@@ -77,19 +87,34 @@ class CellValidator:
             if isinstance(phase, dict) and isinstance(phase.get("sampling"), dict):
                 samplings.append(("workload.phases", {**workload.sampling, **phase["sampling"]}))
         for key, sampling in samplings:
-            if (temperature := sampling.get("temperature")) and sampling.get("top_k") != 1:
+            if not _is_greedy(sampling):
+                temperature = sampling["temperature"]
                 problem = f"cell {cell.id} has temperature {temperature}, but compare needs greedy sampling"
                 hint = "set the temperature to 0, or drop the comparison with ~compare"
                 raise self._error(cell, key, problem, hint)
 
-    def _validate_workload(self, cell: Cell, config: WorkloadConfig) -> None:
+    def _require_needs(self, cell: Cell, config: CellConfig, needs: _Needs) -> None:
+        for feature, key in needs.features.items():
+            if feature not in driver_traits(config.driver).supports:
+                problem = f"{key}: the driver {config.driver} does not support {feature}"
+                raise self._error(cell, key, problem, "the drivers vllm, vllm_serve and transformers do")
+        if config.compare and needs.sampled_row:
+            problem = f"row {needs.sampled_row} has its own temperature, but compare needs greedy sampling"
+            raise self._error(cell, "workload.data", problem, "drop the comparison with ~compare")
+
+    def _validate_workload(self, cell: Cell, config: WorkloadConfig) -> _Needs:
         """Parse the workload, and reject a check that was asked for but applies to no row."""
+        for key, data in data_sources(config):
+            if data_sets.needs_copy(data) and repr(data) not in self._refreshed:
+                refresh_copy(key, data, self._cwd)
+                self._refreshed.add(repr(data))
         workload = parse_workload(config)
+        self.notices.update(dict.fromkeys(note for batch in workload.batches for note in batch.notes))
         rows, structures = workload.rows, workload.structures.values()
         for name, applies, hint in (
             (
                 "expected",
-                any(row.expected for row in rows),
+                any(row.expected or row.expected_calls is not None for row in rows),
                 "give rows `expected`, or use workload.checks.contains",
             ),
             ("adapters", any(row.adapter for row in rows), "give rows an `adapter`"),
@@ -100,6 +125,24 @@ class CellValidator:
                 raise self._error(
                     cell, key, f"{key}: it applies to no row, so this check could never fail", hint
                 )
+        return _find_needs(workload)
 
     def _error(self, cell: Cell, key: str, problem: str, hint: str | None = None) -> ConfigError:
         return ConfigError(self._find_origin(cell, key), problem, hint)
+
+
+def _find_needs(workload: Workload) -> _Needs:
+    features, sampled_row = {}, None
+    if workload.checks.prompt_logprobs:
+        features["prompt_logprobs"] = "workload.checks.prompt_logprobs"
+    for batch in workload.batches:
+        for row in batch.rows:
+            if batch.answer_count(row) > 1:
+                features.setdefault("n", "workload.data" if "n" in row.sampling else "workload.sampling.n")
+            if row.sampling and not _is_greedy(batch.sampling_for(row)):
+                sampled_row = sampled_row or row.number
+    return _Needs(features, sampled_row)
+
+
+def _is_greedy(sampling: Mapping[str, Any]) -> bool:
+    return not sampling.get("temperature") or sampling.get("top_k") == 1

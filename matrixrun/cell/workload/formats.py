@@ -117,7 +117,7 @@ def _read_batch_request(record: Record, task: str) -> Entry:
     for name in ("model", "user", "metadata", "store"):
         if body.pop(name, None) is not None:
             record.unread[f"body.{name}"] = None
-    found = {name: body.pop(name, None) for name in ("messages", "tools")}
+    found: Entry = {name: body.pop(name, None) for name in ("messages", "tools")}
     prompt = body.pop("input" if "input" in body else "prompt", None)
     if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
         found["tokens"] = prompt
@@ -131,10 +131,10 @@ def _read_batch_request(record: Record, task: str) -> Entry:
 
 def _add_choices(record: Record, entry: Entry) -> None:
     """List the choices under the question, and turn an expected position or label into a letter."""
-    choices = chats.decoded(entry["choices"])
+    choices: Any = chats.decoded(entry["choices"])
     labels: Any = None
     if isinstance(choices, dict):
-        choices, labels = choices.get("text"), choices.get("label")
+        labels, choices = choices.get("label"), choices.get("text")
     if not (isinstance(choices, list) and choices):
         raise record.error("has choices that are not a list")
     entry["choices"] = choices

@@ -98,7 +98,7 @@ class RowParser:
             raise WorkloadError(
                 "workload.template", f"{record.place} has turns, and a template makes one prompt"
             )
-        known = {name: entry[name] for name in ("prompt", "choices") if name in entry}
+        known: Entry = {name: entry[name] for name in ("prompt", "choices") if name in entry}
         entry["prompt"] = fill_template(template, record, known)
 
     def _take_messages(self, record: Record, entry: Entry) -> None:
@@ -133,17 +133,15 @@ class RowParser:
             raise record.error("has turns that are not a list of questions")
         if len(turns) > 1 and self._workload.task != "chat":
             raise record.error("has several turns, which need workload.task=chat")
-        answers = {}
+        answers: dict[str, list[Any]] = {}
         for name in ("expected", "solution"):
-            values = entry.get(name)
-            answers[name] = values if isinstance(values, list) else [values] if len(turns) == 1 else values
-            if values is not None and not (
-                isinstance(answers[name], list) and len(answers[name]) == len(turns)
-            ):
+            values = [None] * len(turns) if entry.get(name) in (None, []) else entry[name]
+            answers[name] = values if isinstance(values, list) else [values]
+            if len(answers[name]) != len(turns):
                 raise record.error(f"has {len(turns)} turns, so it needs a list of as many answers")
         rows: list[Row] = []
         for index, question in enumerate(turns):
-            own = {name: values[index] for name, values in answers.items() if values and values[index] != ""}
+            own = {name: values[index] for name, values in answers.items() if values[index] != ""}
             earlier = [{"role": "user", "content": turn} for turn in turns[:index]]
             shared = {name: value for name, value in entry.items() if name not in answers}
             turn = {**shared, **own, "prompt": question, "messages": [*entry["messages"], *earlier]}

@@ -9,8 +9,10 @@ from typing import Any
 import yaml
 
 from matrixrun.cell.driver import driver_traits
-from matrixrun.cell.drivers.vllm.offline import Vllm, to_prompt
+from matrixrun.cell.drivers.vllm.offline import CHAT_ARGUMENTS, NOT_SAMPLING, Vllm, to_prompt
+from matrixrun.cell.drivers.vllm.tool_calls import SERVER_ARGUMENTS
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches, with_cwd
+from matrixrun.cell.workload.sending import split_by_sampling
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
@@ -87,7 +89,7 @@ def write_report(result: ShrinkResult, folder: Path, cwd: Path) -> str:
 
 def repro_script(config: CellConfig) -> str:
     """Return a Python script that sends the cell's requests to vLLM, without matrixrun."""
-    batches = load_batches(config.workload)
+    batches = [part for batch in load_batches(config.workload) for part in split_by_sampling(batch)]
     env = {name: value for name, value in config.env.items() if not find_secrets({name: value})}
     tp, pp = config.parallel.tp, config.parallel.pp
     arguments = {
@@ -95,7 +97,7 @@ def repro_script(config: CellConfig) -> str:
         **({"revision": config.model.revision} if config.model.revision else {}),
         **({"tensor_parallel_size": tp} if tp > 1 else {}),
         **({"pipeline_parallel_size": pp} if pp > 1 else {}),
-        **config.engine,
+        **{name: value for name, value in config.engine.items() if name not in SERVER_ARGUMENTS},
     }
     adapters = list({row.adapter: None for batch in batches for row in batch.rows if row.adapter})
     imports = ["from vllm.lora.request import LoRARequest\n"] if adapters else []
@@ -115,9 +117,13 @@ def repro_script(config: CellConfig) -> str:
 
 
 def _format_call(batch: Batch, adapters: list[str]) -> str:
-    sampling = [_format_sampling(name, value) for name, value in batch.sampling.items()]
+    sampling = [
+        _format_sampling(name, value) for name, value in batch.sampling.items() if name not in NOT_SAMPLING
+    ]
     params = "pooling_params=PoolingParams" if batch.task in POOLING else "SamplingParams"
     options = f"{params}({', '.join(sampling)})"
+    for name in (name for name in CHAT_ARGUMENTS if name in batch.sampling):
+        options += f", {name}={batch.sampling[name]!r}"
     if adapters:
         loras = {name: f"LoRARequest({name!r}, {id}, {name!r})" for id, name in enumerate(adapters, 1)}
         requests = (loras[row.adapter] if row.adapter else "None" for row in batch.rows)

@@ -118,8 +118,8 @@ def _reducible_settings(cell: Cell) -> dict[str, Any]:
     return {
         key: value
         for key, value in changed_settings(cell.config).items()
-        # Checks are kept, because removing one would hide the failure without changing its cause.
-        if key.startswith(_REDUCIBLE_PREFIXES) and not key.startswith("workload.checks.")
+        # Checks and the scorer are kept, since removing one would hide the failure and leave its cause.
+        if key.startswith(_REDUCIBLE_PREFIXES) and not key.startswith(("workload.checks.", "workload.score"))
     }
 
 

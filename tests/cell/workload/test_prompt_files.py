@@ -64,7 +64,7 @@ def test_one_column_may_hold_any_delimiter(tmp_path):
         ("a.csv", b"prompt,expected,\na,b,c\n", r"a.csv:2 has more columns"),
         ("a.csv", b'Title\nprompt,notes\n"a\nb",\n,c\n', r"a.csv:5 needs a prompt"),
         ("a.csv", b'prompt\n"a\nb\nc\n', r"a.csv:2 is not CSV"),
-        ("a.csv", b"\nquestion,answer\na,b\n", r"a.csv:2 must be a header with a column named prompt"),
+        ("a.csv", b"\ntext,label\na,b\n", r"a.csv:2 must be a header with a column named prompt"),
         ("a.csv", b"prompt\r\ncaf\xe9\r\n", r"a.csv:2 is not UTF-8: save it as UTF-8"),
         ("a.xlsx", b"PK", r"save its sheet as CSV"),
         ("a.csv", b"", r"has no rows"),

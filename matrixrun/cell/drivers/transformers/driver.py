@@ -9,12 +9,14 @@ from typing import Any
 
 from matrixrun.cell import hub
 from matrixrun.cell.driver import Config, Metrics
-from matrixrun.cell.drivers.transformers import engines
+from matrixrun.cell.drivers.transformers import engines, tool_calls
 from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only, misspelt_as
+from matrixrun.cell.drivers.vllm.tool_calls import require_parser
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver, import_available
 from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.workload.rows import POOLING, load_batches
+from matrixrun.cell.workload.sending import split_by_sampling
 from matrixrun.core.config import CellConfig
 
 # transformers imports these only once they are used.
@@ -32,6 +34,7 @@ _DRIVER_ARGUMENTS = (
     "hf_overrides",
     "mm_processor_kwargs",
     "revision",
+    "tool_call_parser",
 )
 _TASK_CLASSES = {"embed": "AutoModel", "classify": "AutoModelForSequenceClassification"}
 
@@ -41,6 +44,7 @@ class Transformers(ModelDriver):
     single_device = True
     memory_model = "torch"
     weight_patterns = ("*.safetensors", "*.bin")
+    supports = ("n", "prompt_logprobs")
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
@@ -51,11 +55,18 @@ class Transformers(ModelDriver):
             if meant := misspelt_as(name):
                 raise WorkloadError(f"engine.{name}", "there is no such argument", name, [meant])
         known = () if task in POOLING else engines.SAMPLING_PARAMETERS
-        for batch in load_batches(cell.workload):
+        for batch in (part for whole in load_batches(cell.workload) for part in split_by_sampling(whole)):
             for name in batch.sampling:
                 if name not in known:
                     problem = f"the driver transformers has no sampling parameter {name!r} for {task}"
                     raise WorkloadError("workload.sampling", problem, name, known)
+            require_parser(batch.sampling, cell.engine, "transformers")
+            if batch.sampling.get("tools") and cell.engine["tool_call_parser"] != tool_calls.PARSER:
+                problem = f"the driver transformers has only the parser {tool_calls.PARSER}"
+                raise WorkloadError("engine.tool_call_parser", problem)
+            if batch.sampling.get("n", 1) > 1 and not batch.sampling["temperature"]:
+                problem = "transformers needs a temperature above 0 for several answers"
+                raise WorkloadError("workload.sampling.n", problem)
             if any(row.adapter for row in batch.rows):
                 raise WorkloadError("workload.data", "the driver transformers applies no adapters")
             if not _has_tokenizer(cell) and not all(row.tokens for row in batch.rows):

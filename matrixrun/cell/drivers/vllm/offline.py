@@ -26,7 +26,7 @@ _SETTLE_SECONDS = 0.1
 _SEGMENT_NAME = r"(?:psm_\w+|\S+-cpushm_\d+)$"
 # The fields of a chat request that `LLM.chat` takes once for all of its conversations.
 CHAT_ARGUMENTS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
-_NOT_SAMPLING = (*CHAT_ARGUMENTS, "tool_choice", "parallel_tool_calls")
+NOT_SAMPLING = (*CHAT_ARGUMENTS, "tool_choice", "parallel_tool_calls")
 
 
 class Vllm(ModelDriver):
@@ -200,7 +200,7 @@ def to_prompt(row: Row, task: str) -> Any:
 def _sampling_params(request: Mapping[str, Any]) -> Any:
     from vllm import sampling_params
 
-    sampling = {name: value for name, value in request.items() if name not in _NOT_SAMPLING}
+    sampling = {name: value for name, value in request.items() if name not in NOT_SAMPLING}
     if structured := sampling.pop("structured_outputs", None):
         if releases.lacks(releases.STRUCTURED_OUTPUTS):
             sampling["guided_decoding"] = sampling_params.GuidedDecodingParams(**structured)
