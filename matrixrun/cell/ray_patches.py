@@ -7,13 +7,12 @@ so its top level imports only the standard library and uses no recent syntax.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 logger = logging.getLogger(__name__)
@@ -108,8 +107,8 @@ def block_metadata_requests(ray: Any) -> None:
     apply(Patch(target, lambda original: lambda: "unknown", required=package is not None))
 
 
-def apply(patch: Patch) -> Callable[[], None]:
-    """Apply a patch, and return a function that undoes it. Raise RuntimeError if a safety patch fails."""
+def apply(patch: Patch) -> None:
+    """Apply a patch for the life of this process. Raise RuntimeError if a safety patch fails."""
     module, _, path = patch.target.partition(":")
     *parents, name = path.split(".")
     try:
@@ -122,16 +121,6 @@ def apply(patch: Patch) -> Callable[[], None]:
                 f" ({error}). Install a version of Ray that docs/versions.md lists."
             ) from error
         logger.info("Skipped the patch of %s: %s", patch.target, error)
-        return lambda: None
+        return
     setattr(owner, name, patch.replace(original))
     logger.debug("Patched %s", patch.target)
-    return lambda: setattr(owner, name, original)
-
-
-@contextlib.contextmanager
-def applied(*patches: Patch) -> Iterator[None]:
-    """Apply patches for the length of a `with` block."""
-    with contextlib.ExitStack() as stack:
-        for patch in patches:
-            stack.callback(apply(patch))
-        yield

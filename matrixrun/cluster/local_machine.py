@@ -2,7 +2,7 @@
 
 import os
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
@@ -57,8 +57,7 @@ class LocalMachine:
 
 def with_memory(gpu: Gpu, memory: int, to_run: bool) -> Gpu:
     """Apply `cluster.gpu_memory`. In a run, it cannot exceed the GPU's real memory."""
-    size = min(memory, gpu.memory) if to_run and gpu.memory else memory
-    return Gpu(id=gpu.id, memory=size, name=gpu.name, capability=gpu.capability)
+    return replace(gpu, memory=min(memory, gpu.memory) if to_run and gpu.memory else memory)
 
 
 def choose_device(settings: Settings, nodes: tuple[Node, ...]) -> Device:

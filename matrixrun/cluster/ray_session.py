@@ -44,27 +44,27 @@ def private_ray(work: str, cpus: int = 1) -> Iterator[None]:
         "RAY_JOB_ID": None,
         "RAY_ADDRESS": None,
     }
-    with _import_ray(env, embedded=True) as ray:
-        try:
-            ray.init(
-                address="local",
-                num_cpus=cpus,
-                num_gpus=0,
-                object_store_memory=_MIN_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=f"{work}/ray",
-                **_QUIET_OPTIONS,
-            )
-        except Exception as error:
-            # Ray reports a slow start as an Exception or a RuntimeError, so only lasting faults are named.
-            lasting = isinstance(error, OSError | ValueError) and not _is_network_fault(error)
-            raise (RunError if lasting else TransientRayError)(f"Ray did not start: {error}") from error
-        logger.info("Started a private Ray on loopback, in %s", work)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+    ray = _import_ray(env, embedded=True)
+    try:
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            num_gpus=0,
+            object_store_memory=_MIN_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=f"{work}/ray",
+            **_QUIET_OPTIONS,
+        )
+    except Exception as error:
+        # Ray reports a slow start as an Exception or a RuntimeError, so only lasting faults are named.
+        lasting = isinstance(error, OSError | ValueError) and not _is_network_fault(error)
+        raise (RunError if lasting else TransientRayError)(f"Ray did not start: {error}") from error
+    logger.info("Started a private Ray on loopback, in %s", work)
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -89,20 +89,20 @@ def _connect_to_ray(address: str) -> Iterator[None]:
     host, _, port = address.rpartition(":")
     if host in ("127.0.0.1", "localhost"):
         env |= ray_patches.LOOPBACK_ENV
-    with _import_ray(env, embedded=False) as ray:
-        try:
-            # A plain connection fails at once if nothing listens, whereas Ray would retry.
-            if host and port.isdigit():
-                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            ray.init(address=address, **_QUIET_OPTIONS)
-        except Exception as error:
-            message = explain_failed_connection(address, error, ray.__version__)
-            raise (TransientRayError if _is_network_fault(error) else RunError)(message) from error
-        logger.info("Connected to the Ray cluster at %s", address)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+    ray = _import_ray(env, embedded=False)
+    try:
+        # A plain connection fails at once if nothing listens, whereas Ray would retry.
+        if host and port.isdigit():
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, **_QUIET_OPTIONS)
+    except Exception as error:
+        message = explain_failed_connection(address, error, ray.__version__)
+        raise (TransientRayError if _is_network_fault(error) else RunError)(message) from error
+    logger.info("Connected to the Ray cluster at %s", address)
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _is_network_fault(error: Exception) -> bool:
@@ -113,8 +113,7 @@ def _is_network_fault(error: Exception) -> bool:
     return isinstance(error, ConnectionError | TimeoutError) or error.errno in unreachable
 
 
-@contextlib.contextmanager
-def _import_ray(env: Mapping[str, str | None], *, embedded: bool) -> Iterator[Any]:
+def _import_ray(env: Mapping[str, str | None], *, embedded: bool) -> Any:
     """Set the variables, or unset those that are None, and then import Ray and patch it."""
     for name, value in env.items():
         if value is None:
@@ -123,13 +122,13 @@ def _import_ray(env: Mapping[str, str | None], *, embedded: bool) -> Iterator[An
             os.environ[name] = value
     # That handler prints a native stack for a plain SIGTERM.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-    with contextlib.ExitStack() as stack:
-        try:
-            if embedded:
-                import_hook.install()
-            import ray
+    try:
+        if embedded:
+            import_hook.install()
+        import ray
 
-            stack.enter_context(ray_patches.applied(*(ray_patches.EMBEDDED if embedded else ())))
-        except (ImportError, RuntimeError) as error:
-            raise RunError(str(error)) from error
-        yield ray
+        for patch in ray_patches.EMBEDDED if embedded else ():
+            ray_patches.apply(patch)
+    except (ImportError, RuntimeError) as error:
+        raise RunError(str(error)) from error
+    return ray

@@ -128,11 +128,8 @@ def _live_nodes() -> dict[str, Mapping[str, Any]]:
         entries = ray.nodes()
     except Exception as error:
         raise RunError(f"lost the Ray cluster: {summarize_error(error)}") from error
-    return {_node_name(entry): entry for entry in entries if entry["Alive"] and entry["Resources"].get("CPU")}
-
-
-def _node_name(entry: Mapping[str, Any]) -> str:
-    return f"{entry['NodeManagerHostname']}-{entry['NodeID'][:6]}"
+    live = [entry for entry in entries if entry["Alive"] and entry["Resources"].get("CPU")]
+    return {f"{entry['NodeManagerHostname']}-{entry['NodeID'][:6]}": entry for entry in live}
 
 
 class _PlacementGroupLease:

@@ -30,9 +30,9 @@ _MIN_LENGTH = 6
 _MIN_LINE_LENGTH = 20
 
 
-def find_secrets(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+def find_secrets(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the secrets in an environment or a config, by dotted name."""
-    return dict(_walk(values, prefix))
+    return dict(_walk(values, ""))
 
 
 def secrets_in_words(words: Iterable[str]) -> Iterator[tuple[str, str]]:

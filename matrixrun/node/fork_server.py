@@ -29,13 +29,8 @@ from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node import guards
 from matrixrun.node.folders import file_identity
 from matrixrun.node.supervisor import Supervisor
-from matrixrun.node.supervisor_messages import (
-    ServerSetup,
-    SupervisorFailed,
-    SupervisorStarted,
-    decode_process_spec,
-    decode_server_setup,
-)
+from matrixrun.node.supervisor_messages import ProcessSpec, ServerSetup, SupervisorFailed, SupervisorStarted
+from matrixrun.node.terminal_messages import TerminalSpec
 
 _STDIN = 0
 _SUPERVISOR_EXIT_TIMEOUT = 5.0
@@ -47,7 +42,7 @@ def main() -> None:
     listener.set_inheritable(False)
     processes.daemonize()
     processes.become_subreaper()
-    setup = decode_server_setup(sys.stdin.buffer.readline())
+    setup: ServerSetup = json_lines.decode(sys.stdin.buffer.readline(), ServerSetup)
     if server := os.fork():
         listener.close()
         _guard(server, folder / "socket", setup.socket_identity)
@@ -130,7 +125,7 @@ def _supervise(
         started = SupervisorStarted(pid=os.getpid(), cold_reason=cold_reason, import_seconds=import_seconds)
         connection.sendall(json_lines.encode(started))
         with connection.makefile("rb") as stream:
-            spec = decode_process_spec(stream.readline())
+            spec: ProcessSpec = json_lines.decode(stream.readline(), ProcessSpec, nested=[TerminalSpec])
         Supervisor(connection, spec, patterns, spec.warm and not cold_reason).run()
         status = 0
     except BaseException as error:

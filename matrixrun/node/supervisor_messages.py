@@ -96,16 +96,6 @@ SupervisorMessage = (
 )
 
 
-def decode_server_setup(line: bytes) -> ServerSetup:
-    setup: ServerSetup = json_lines.decode(line, ServerSetup)
-    return setup
-
-
-def decode_process_spec(line: bytes) -> ProcessSpec:
-    spec: ProcessSpec = json_lines.decode(line, ProcessSpec, nested=[TerminalSpec])
-    return spec
-
-
 def decode_supervisor_message(line: bytes) -> SupervisorMessage:
     message: SupervisorMessage = json_lines.decode(line, SupervisorMessage, nested=[Cause, Leak])
     return message

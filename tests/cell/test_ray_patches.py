@@ -113,15 +113,14 @@ def test_a_run_with_an_unpatchable_ray_ends_with_a_clear_error(workplace):
     assert "Traceback" not in outcome.output
 
 
-def test_a_speed_patch_with_no_target_is_logged_and_the_others_apply_until_the_end(monkeypatch, caplog):
+def test_a_speed_patch_with_no_target_is_logged_and_the_others_apply(monkeypatch, caplog):
     stub = type(sys)("stub_ray")
     stub.present = 1
     monkeypatch.setitem(sys.modules, "stub_ray", stub)
     caplog.set_level(logging.INFO, "matrixrun")
 
-    patches = [ray_patches.Patch(f"stub_ray:{name}", lambda value: value + 1) for name in ("gone", "present")]
-    with ray_patches.applied(*patches):
-        assert (stub.present, hasattr(stub, "gone")) == (2, False)
+    for name in ("gone", "present"):
+        ray_patches.apply(ray_patches.Patch(f"stub_ray:{name}", lambda value: value + 1))
 
-    assert stub.present == 1
+    assert (stub.present, hasattr(stub, "gone")) == (2, False)
     assert "Skipped the patch of stub_ray:gone" in caplog.text

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import json
 import logging
-import os
 import re
 import ssl
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ import tenacity
 
 import matrixrun
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.files import atomic_write
 from matrixrun.core.rule import Rule
 from matrixrun.node.folders import cache_folder
 
@@ -82,11 +82,10 @@ class GitHub:
 
     def save_cache(self) -> None:
         """Write the cache. A failure is ignored, because it only means more requests next time."""
-        partial = self._cache_file.with_name(f".github-{os.getpid()}.part")
         with contextlib.suppress(OSError):
             self._cache_file.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps({"format": _CACHE_FORMAT, "issues": self._cache}))
-            partial.replace(self._cache_file)
+            with atomic_write(self._cache_file) as file:
+                file.write(json.dumps({"format": _CACHE_FORMAT, "issues": self._cache}).encode())
 
     def _serves(self, host: str) -> bool:
         """Whether the configured API serves the issues of this web host."""
