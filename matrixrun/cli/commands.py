@@ -11,6 +11,7 @@ COMMANDS = {
     "rerun": "Run the red cells of a run again, as a new run.",
     "debug": "Run one cell in this terminal, with live output, standard input and pdb.",
     "report": "Rebuild a run's reports, merge shards, or compare two runs.",
+    "accept": "Make a run's metrics the baseline of later runs.",
     "check": "Validate every suite and its rules, without running anything.",
     "issues": "List the rules, with their links and last outcomes.",
     "audit": "Test whether each rule is still needed.",

@@ -71,8 +71,9 @@ _READERS = {
     "driver": optional(ValueType(_read_driver, {"type": "string", "examples": list(BUILT_IN)}, is_text=True)),
     "command": value_types.COMMAND,
     "function": value_types.pattern("module:name", r"[\w./-]+:[\w.]+"),
-    "retry_kind": choice(*KINDS, "any"),
+    "retry_kind": choice(*(kind for kind in KINDS if kind != "regression"), "any"),
     "file": value_types.FILE,
+    "baseline": optional(value_types.FILE),  # Its entries are read as the values of their axes.
     "coverage": value_types.COVERAGE,
     "shard": value_types.SHARD,
 }

@@ -14,6 +14,8 @@ from matrixrun.core.cell import UNSET
 from matrixrun.core.engine_spelling import standard_key
 
 _OPTION = optional(TEXT)
+# The entries of these keys are axes with values, which name another cell.
+SIBLING_KEYS = ("compare", "baseline")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -109,7 +111,7 @@ def _holds_keys(name: str, inner: Mapping[str, SourceValue]) -> bool:
     if name.partition(".")[0] == "known_issues":
         return name.count(".") < 2
     key = keys.find(name)
-    if key is None or key.stem == "compare" or _is_open_mapping(name):
+    if key is None or key.stem in SIBLING_KEYS or _is_open_mapping(name):
         return True
     # Inside a value such as a JSON schema, a dot is a part of a name and not a separator.
     return key.is_nested and bool(inner) and all(part and "." not in part for part in inner)
@@ -141,14 +143,14 @@ def _read_assignment(name: str, node: SourceValue) -> Assignment:
     if _is_open_mapping(name):
         node.entries(name)  # Fails unless the value is a mapping.
         return Assignment(name, path, {}, node)
-    if not key.is_open or key.is_nested:
+    if not key.is_open or key.is_nested or name == key.stem:
         return Assignment(name, path, _read_value(name, node, key.type), node)
     entry = name.removeprefix(f"{key.stem}.")
     if key.stem == "env" and re.search(r"[=\s\0]", entry):
         node.fail(f"{entry!r} cannot be the name of an environment variable", "write NAME: value")
-    if key.stem == "compare":
+    if key.stem in SIBLING_KEYS:
         if node.blank:
-            node.fail(f"{name} has no baseline value", "write, for example, compare: {parallel.tp: 1}")
+            node.fail(f"{name} has no baseline value", f"write, for example, {key.stem}: {{parallel.tp: 1}}")
         # A baseline is read as a value of its axis, so null is a value here and not a removal.
         value = _read_assignment(entry, node).written if is_key(entry) else TEXT.read(node, name)
     else:

@@ -61,6 +61,8 @@ class Attempt:
     metrics: Mapping[str, float | int | bool] = field(default_factory=dict)
     rule_results: tuple[RuleResult, ...] = ()
     scores: Scores | None = None  # Which rows it got right, if they were scored.
+    hardware: str | None = None  # The model of its GPU, or without one of its processor.
+    workload: str | None = None  # A hash of the rows that it sent, and of how it sent them.
 
     @property
     def seconds(self) -> float:

@@ -17,6 +17,7 @@ KINDS = (
     "hang",
     "assertion",
     "mismatch",
+    "regression",
     "bug",
 )
 

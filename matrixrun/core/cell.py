@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from matrixrun.core import engine_spelling
+from matrixrun.core.baseline import GateBaseline
 from matrixrun.core.rule import Rule
 
 Config = Mapping[str, Any]
@@ -39,8 +40,19 @@ class Cell:
     patches: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Workarounds' changes, by rule.
     adjusted: Mapping[str, Any] = field(default_factory=dict)
     included: bool = False
-    baseline: str | None = None  # The key of the baseline cell.
+    baseline: str | None = None  # The key of the cell whose answers `compare` uses.
     inferred: tuple[str, ...] = ()  # The dotted keys whose values were read from the model's files.
+    gate_baseline: GateBaseline | None = None
+
+    @property
+    def sibling(self) -> str | None:
+        """The key of the cell whose metrics this one's are judged against."""
+        return self.gate_baseline.cell if self.gate_baseline else None
+
+    @property
+    def baselines(self) -> list[str]:
+        """The keys of the cells that must be in the run for this one to be judged."""
+        return [key for key in (self.baseline, self.sibling) if key]
 
     @property
     def key(self) -> str:

@@ -18,6 +18,7 @@ from matrixrun.core.engine_spelling import standard_arguments
 from matrixrun.core.key_types import (
     Argument,
     AsTyped,
+    Baseline,
     Command,
     Cores,
     Count,
@@ -224,6 +225,17 @@ class CellConfig(Section):
     workload: WorkloadConfig = _section(WorkloadConfig)
     compare: Mapping[str, AsTyped] = _key(
         {}, "Axes that must not change the answer, each with its baseline value.", wildcard="*"
+    )
+    gates: Mapping[str, AsTyped] = _key(
+        {},
+        "Limits on each metric: `min`, `max`, and against the baseline `max_drop` and `max_rise`.",
+        wildcard="**",
+    )
+    baseline: Baseline = _key(
+        None,
+        "A run's folder, a file that `accept` wrote, or the axes of a sibling. Unset: `baselines/SUITE.json`,"
+        " if it exists.",
+        wildcard="*",
     )
     command: Command | None = _key(None, "An argument list, run without a shell from the working folder.")
     function: FunctionName | None = _key(None, "`module:name`, called with the cell's config.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.baseline import GateResult
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.machine import Node
@@ -98,12 +99,13 @@ class RetryDecided:
 
 @dataclass(frozen=True, kw_only=True)
 class CellCompared:
-    """The answers of one attempt were compared with those of the cell's baseline cell."""
+    """A passed attempt was compared with its baseline and its limits: by its answers, its gates, or both."""
 
     cell: str
-    baseline: str
-    cause: Cause | None = None  # None if the answers agree.
-    judged: bool = True  # False if either cell has no answers.
+    baseline: str  # The key of the cell whose answers were used, or "" without `compare`.
+    cause: Cause | None = None  # None if the answers agree and the gates hold.
+    judged: bool = True  # False if an answer, a metric or the baseline was missing.
+    gates: tuple[GateResult, ...] = ()
     rule_results: tuple[RuleResult, ...] = ()
     attempt: int | None = None  # The attempt's number. In older journals, it is the latest one.
 

@@ -24,5 +24,6 @@ Command = Annotated[Sequence[str], "command"]
 FunctionName = Annotated[str, "function"]
 RetryKind = Annotated[str, "retry_kind"]
 FilePath = Annotated[str, "file"]
+Baseline = Annotated[str | Mapping[str, Any] | None, "baseline"]  # A path, or axes with their values.
 Coverage = Annotated[int, "coverage"]  # The strength: 2 is pairwise.
 Shard = Annotated[str, "shard"]  # Always spelt like "2/4".

@@ -1,4 +1,4 @@
-"""Finds the baseline cell of each cell that has `compare`."""
+"""Finds the sibling that a mapping of axes names, under `compare` or `baseline`."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import Any
 from matrixrun.config import keys
 from matrixrun.config.layer import is_key, keys_overlap
 from matrixrun.config.suite import RawSuite
+from matrixrun.core.baseline import GateBaseline
 from matrixrun.core.cell import Cell, lookup
-from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.when import value_matches
 from matrixrun.matrix.ids import format_id
@@ -18,28 +18,61 @@ _SAME_QUESTION = ("model.id", "workload.task", "workload.data", "workload.rows",
 
 
 def assign_baselines(cells: Mapping[str, Cell], suite: RawSuite) -> list[Cell]:
-    """Give each cell that has `compare` the key of its baseline cell, unless it is that cell itself.
+    """Give each cell the keys of the siblings that its `compare` and its `baseline` name.
 
-    If the baseline cell is excluded, the key is the one that it would have had.
+    For an excluded sibling, `compare` gets the key that it would have had. For `baseline`, the cell is new.
     """
-    compared = [(cell, compare) for cell in cells.values() if (compare := CellConfig(cell.config).compare)]
-    for name in {name for _, compare in compared for name in compare}:
-        _require_comparable(name, suite)
-    finder = _BaselineFinder(cells)
-    baselines = {
+    finder, assigned = _BaselineFinder(cells), dict(cells)
+    compared = {
         cell.id: found
-        for cell, compare in compared
-        if (found := finder.find(cell, compare)) not in (None, cell.id)
+        for cell, axes in _cells_with_axes(cells, "compare", suite)
+        if (found := finder.find(cell, axes)) not in (None, cell.id)
     }
-    _require_no_cycle(baselines, suite)
-    return [
-        replace(cell, baseline=f"{cell.suite}:{baselines[id]}") if id in baselines else cell
-        for id, cell in cells.items()
-    ]
+    _require_no_cycle(compared, suite)
+    for id, found in compared.items():
+        assigned[id] = replace(cells[id], baseline=f"{suite.name}:{found}")
+    for cell, axes in _cells_with_axes(cells, "baseline", suite):
+        found = finder.find(cell, axes)
+        if found and found in cells and found != cell.id:
+            baseline = GateBaseline(source=found, cell=f"{suite.name}:{found}")
+        else:
+            is_self = not any(_differs(cell, name, value) for name, value in axes.items())
+            baseline = GateBaseline(source=format_id(axes), is_self=is_self or found == cell.id)
+        assigned[cell.id] = replace(assigned[cell.id], gate_baseline=baseline)
+    return list(assigned.values())
+
+
+def connected_groups(links: Mapping[str, Iterable[str]]) -> list[list[str]]:
+    """Group the keys that are linked to each other, also through a key that has no entry of its own."""
+    parents: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while key in parents:
+            key = parents[key]
+        return key
+
+    for key, others in links.items():
+        for other in others:
+            if root(key) != root(other):
+                parents[root(key)] = root(other)
+    groups: dict[str, list[str]] = {}
+    for key in links:
+        groups.setdefault(root(key), []).append(key)
+    return list(groups.values())
+
+
+def _cells_with_axes(
+    cells: Mapping[str, Cell], key: str, suite: RawSuite
+) -> Sequence[tuple[Cell, Mapping[str, Any]]]:
+    """Return each cell in which this key names a sibling, with the axes that it gives."""
+    found = [(cell, axes) for cell in cells.values() if (axes := cell.config.get(key)) and type(axes) is dict]
+    for name in {name for _, axes in found for name in axes}:
+        _require_comparable(key, name, suite)
+    return found
 
 
 def has_value(cell: Cell, name: str, value: Any) -> bool:
-    """Whether the cell has the baseline value that `compare` gives for a key or an axis."""
+    """Whether the cell has the baseline value that is given for a key or an axis."""
     actual = cell.value(name)
     return value in (cell.axes.get(name, actual), actual) or value_matches(name, value, actual)
 
@@ -153,11 +186,11 @@ def _require_no_cycle(baselines: Mapping[str, str | None], suite: RawSuite) -> N
             raise ConfigError(_written_at(suite, "compare"), problem, "give them the same baseline values")
 
 
-def _require_comparable(name: str, suite: RawSuite) -> None:
+def _require_comparable(key: str, name: str, suite: RawSuite) -> None:
     if not (is_key(name) or name in suite.paired):
-        problem = f"compare names {name!r}, which is no key and no axis"
+        problem = f"{key} names {name!r}, which is no key and no axis"
         hint = spelling_hint(name, [*keys.KEYS, *suite.paired])
-        raise ConfigError(_written_at(suite, f"compare.{name}"), problem, hint)
+        raise ConfigError(_written_at(suite, f"{key}.{name}"), problem, hint)
 
 
 def _written_at(suite: RawSuite, key: str) -> str:

@@ -53,9 +53,10 @@ def with_baselines(cells: Sequence[Cell], matrix: Matrix) -> set[str]:
     queue, by_key = list(cells), {cell.key: cell for cell in matrix.cells}
     kept = {cell.key for cell in queue}
     for cell in queue:
-        if cell.baseline in by_key and cell.baseline not in kept:
-            kept.add(cell.baseline)
-            queue.append(by_key[cell.baseline])
+        for key in cell.baselines:
+            if key in by_key and key not in kept:
+                kept.add(key)
+                queue.append(by_key[key])
     return kept
 
 

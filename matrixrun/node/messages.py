@@ -71,6 +71,7 @@ class TaskResult:
     leaks: tuple[Leak, ...] = ()
     notes: tuple[str, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
+    processor: str | None = None  # A description of the node's.
     has_log: bool = False
     has_out: bool = False
     has_stacks: bool = False

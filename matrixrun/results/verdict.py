@@ -1,4 +1,4 @@
-"""Computes a cell's verdict from its attempts, its rules and the comparison with its baseline cell."""
+"""Computes a cell's verdict from its attempts, its rules, its gates and its baseline."""
 
 import datetime
 import itertools
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from matrixrun.core.attempt import Attempt, fast_paths_dropped
+from matrixrun.core.baseline import GateResult
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellCompared, CellSkipped
@@ -38,6 +39,7 @@ class Judgement:
     rules: tuple[Rule, ...] = ()  # The rules that affected the verdict.
     notes: tuple[str, ...] = ()  # Whole sentences.
     attempt: Attempt | None = None  # The attempt that decided the verdict.
+    gates: tuple[GateResult, ...] = ()
 
 
 def judge_skip(cell: Cell, skip: CellSkipped, settings: Settings) -> Judgement:
@@ -50,7 +52,7 @@ def judge_skip(cell: Cell, skip: CellSkipped, settings: Settings) -> Judgement:
 
 
 def with_comparison(attempt: Attempt, comparison: CellCompared | None) -> Attempt:
-    """Return the attempt as a failure if its answers differ from the baseline's, or were not compared."""
+    """Return the attempt as a failure if its answers differ, it breaks a gate, or it was not judged."""
     if attempt.ending != "passed" or comparison is None or comparison.cause is None:
         return attempt
     return replace(
@@ -78,7 +80,11 @@ def judge(
     rounds = last_of_each_round(counted)
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
     if failed:
-        prefix = f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 else ""
+        # A gate that judges all rounds together is recorded with only the last.
+        is_pooled = any(_failed_over_rounds(comparisons.get(attempt.number)) for attempt in failed)
+        prefix = (
+            f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 and not is_pooled else ""
+        )
         judgements = {
             attempt.number: _judge_failure(attempt, recorded_statuses(cell, attempt, today), prefix)
             for attempt in failed
@@ -91,15 +97,33 @@ def judge(
         judgement = replace(judgement, notes=notes, attempt=attempt)
     else:
         judgement = _judge_pass(counted, recorded_statuses(cell, counted[-1], today))
+    if comparisons:
+        judgement = replace(judgement, gates=_gate_results(rounds, comparisons))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
     if leaks and settings.leaks == "fail" and not judgement.red:
         cause = Cause(
             type=LEAK, message="; ".join(leak.detail for leak in leaks[:_MAX_LISTED_LEAKS]), kind="resources"
         )
-        return Judgement(
-            "failed", True, str(cause), cause, judgement.rules, judgement.notes, judgement.attempt
-        )
+        return replace(judgement, verdict="failed", red=True, reason=str(cause), cause=cause)
     return judgement
+
+
+def _gate_results(
+    rounds: Sequence[Attempt], comparisons: Mapping[int, CellCompared]
+) -> tuple[GateResult, ...]:
+    """Return each gate's result in the last round, or in an earlier one in which it did not hold."""
+    results: dict[str, GateResult] = {}
+    for comparison in (comparisons[attempt.number] for attempt in rounds if attempt.number in comparisons):
+        for gate in comparison.gates:
+            if gate.is_red or not (gate.metric in results and results[gate.metric].is_red):
+                results[gate.metric] = gate
+    return tuple(results.values())
+
+
+def _failed_over_rounds(comparison: CellCompared | None) -> bool:
+    return comparison is not None and any(
+        gate.state == "failed" and gate.rounds > 1 for gate in comparison.gates
+    )
 
 
 def _judge_pass(counted: list[Attempt], statuses: list[RuleStatus]) -> Judgement:

@@ -1,4 +1,4 @@
-"""Refuses a `compare` or a check that can apply to no cell, since it would pass without testing anything."""
+"""Refuses a sibling or a check that can apply to no cell, since it would pass without testing anything."""
 
 import contextlib
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.config.conditions import dotted_items
-from matrixrun.config.layer import keys_overlap
+from matrixrun.config.layer import SIBLING_KEYS, keys_overlap
 from matrixrun.config.load import LoadedConfig
 from matrixrun.config.overrides import Override
 from matrixrun.core.cell import Cell
@@ -23,7 +23,7 @@ from matrixrun.results.checks.settings import COMPARISON_CHECKS
 
 
 class _Use(NamedTuple):
-    """One entry of `compare` or of `workload.checks` in one case, and why it does not apply there."""
+    """One entry of `compare`, `baseline` or `workload.checks` in one case, and why it does not apply."""
 
     cell: Cell  # One of the cells that have the entry.
     key: str
@@ -57,11 +57,16 @@ def without_baseline(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def comparison_notices(cells: Sequence[Cell]) -> Iterator[str]:
-    """Describe the cells that `compare` cannot judge in this run."""
+    """Describe the cells that `compare` or `baseline` cannot judge in this run."""
     if missing := without_baseline(cells):
         yield (
             f"The baseline is not in this run for {plural(len(missing), 'cell')}, such as {missing[0].id},"
             " which is an error. --only keeps the baseline cells, and ~compare drops the comparison."
+        )
+    if new := [cell for cell in cells if _lacks_sibling(cell)]:
+        yield (
+            f"baseline finds no sibling for {plural(len(new), 'cell')}, such as {new[0].id}."
+            " Only fixed gates apply to those."
         )
     baselines = {cell.baseline for cell in cells}
     alone = [
@@ -74,12 +79,19 @@ def comparison_notices(cells: Sequence[Cell]) -> Iterator[str]:
         yield f"compare finds no baseline for {plural(len(alone), 'cell')}, such as {alone[0].id}."
 
 
+def _lacks_sibling(cell: Cell) -> bool:
+    baseline = cell.gate_baseline
+    return isinstance(cell.config.get("baseline"), dict) and not (
+        baseline and (baseline.cell or baseline.is_self)
+    )
+
+
 def _variants(
     loaded: LoadedConfig, device: Device, uses: list[_Use]
 ) -> Iterator[tuple[LoadedConfig, list[_Use]]]:
     """Yield the uses of this run, and then those of the whole suites on each device."""
     yield loaded, uses
-    axes = {"case", *(use.key.removeprefix("compare.") for use in uses if use.key.startswith("compare."))}
+    axes = {"case", *(use.key.partition(".")[2] for use in uses if use.key.startswith(SIBLING_KEYS))}
     for block in (block for suite in loaded.sources for block in (suite.block, *suite.cases.values())):
         axes.update(block.axes)
         axes.update(name for row in block.include for name, _ in dotted_items(row.entries("a row")))
@@ -99,36 +111,40 @@ def _narrows(override: Override, axes: set[str]) -> bool:
 
 def _find_uses(cells: Sequence[Cell]) -> Iterator[_Use]:
     by_suite: dict[str, list[Cell]] = defaultdict(list)
-    by_compare: dict[tuple[str, Any, str], list[Cell]] = defaultdict(list)
+    by_axes: dict[tuple[str, str, Any, str], list[Cell]] = defaultdict(list)
     checks: dict[tuple[str, Any, str, str | None], Cell] = {}
     for cell in cells:
         config, case = CellConfig(cell.config), cell.axes.get("case")
         by_suite[cell.suite].append(cell)
-        if config.compare:
-            by_compare[cell.suite, case, repr(config.compare)].append(cell)
+        for key in SIBLING_KEYS:
+            if (axes := cell.config.get(key)) and type(axes) is dict:
+                by_axes[key, cell.suite, case, repr(axes)].append(cell)
         for name, setting in config.workload.checks.items():
             if setting is not None and setting is not False:
                 checks.setdefault((cell.suite, case, name, _check_problem(name, config)), cell)
-    keys = {cell.key for cell in cells} if by_compare else set()
-    compared = {key for cell in cells if cell.baseline in keys for key in (cell.key, cell.baseline)}
-    for (suite, _, _), group in by_compare.items():
-        is_compared = any(cell.key in compared for cell in group)
+    keys = {cell.key for cell in cells} if by_axes else set()
+    compared = {
+        "compare": {key for cell in cells if cell.baseline in keys for key in (cell.key, cell.baseline)},
+        "baseline": {key for cell in cells if cell.sibling for key in (cell.key, cell.sibling)},
+    }
+    for (key, suite, _, _), group in by_axes.items():
+        is_compared = any(cell.key in compared[key] for cell in group)
         uses = [
-            _compare_use(group[0], name, value, by_suite[suite])
-            for name, value in CellConfig(group[0].config).compare.items()
+            _sibling_use(group[0], f"{key}.{name}", value, by_suite[suite])
+            for name, value in group[0].config[key].items()
         ]
         if is_compared or any(use.problem for use in uses):
             yield from (use for use in uses if is_compared or use.problem)
         else:
             problem = "no cell has a baseline cell, so nothing would be compared"
-            hint = "add an axis that changes it, under `matrix` or with -m, or drop it with ~compare"
+            hint = f"add an axis that changes it, under `matrix` or with -m, or drop it with ~{key}"
             yield from (_Use(use.cell, use.key, problem, hint) for use in uses)
     for (_, _, name, check_problem), cell in checks.items():
         yield _Use(cell, f"workload.checks.{name}", check_problem)
 
 
-def _compare_use(cell: Cell, name: str, value: Any, suite_cells: Sequence[Cell]) -> _Use:
-    key = f"compare.{name}"
+def _sibling_use(cell: Cell, key: str, value: Any, suite_cells: Sequence[Cell]) -> _Use:
+    name = key.partition(".")[2]
     if not any(name in other.axes or other.value(name) is not None for other in suite_cells):
         axes = {axis for other in suite_cells for axis in other.axes}
         return _Use(cell, key, f"no cell has the key {name!r}", spelling_hint(name, axes))

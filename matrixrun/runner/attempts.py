@@ -8,6 +8,7 @@ from packaging.utils import canonicalize_name
 
 from matrixrun.cell import score_file
 from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.workload.rows import with_cwd
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
@@ -17,6 +18,8 @@ from matrixrun.core.masking import NO_SECRETS, Masker
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import TaskRequest, TaskResult
 from matrixrun.results.checks.evaluate import run_checks
+from matrixrun.results.gates.metrics_file import read_metrics
+from matrixrun.results.gates.workload_digest import workload_digest
 from matrixrun.scheduler.allocations import is_filled
 
 _RECORDED_PACKAGES = ("python", "vllm", "torch", "ray", "transformers", "xgrammar")
@@ -51,11 +54,12 @@ def build_attempt(
     """Decide how the attempt ended. A pass must also meet the workload's checks."""
     request, ending, cause, notes = running.request, result.ending, result.cause, result.notes
     config, prefix = CellConfig(request.config), request.path_prefix
-    scores = None
+    scores, workload, metrics = None, None, result.metrics
     out_of_memory = ending == "failed" and cause is not None and cause.kind == "oom"
     if ending == "passed" and driver_traits(config.driver).needs_model:
         cause = run_checks(config, folder / prefix, result.metrics, cwd, running.masker)
         ending = "failed" if cause else ending
+        workload = None if cause else workload_digest(with_cwd(config, cwd).workload)
         if not cause and (config.workload.score or (folder / prefix / score_file.FILE).exists()):
             try:
                 scores = score_file.read_scores(folder / prefix)
@@ -70,6 +74,15 @@ def build_attempt(
         ending = "displaced" if may_be_displaced else ending
     elif ending in ("failed", "timeout") and request.task != "attempt":
         ending = "error"
+    if result.has_out:
+        try:
+            metrics = {**read_metrics(folder / prefix, metrics), **metrics}
+        except ValueError as error:
+            # A cell without gates may keep a file of this name for a purpose of its own.
+            if ending == "passed" and (config.gates or running.cell.gate_baseline):
+                ending, cause = "error", Cause(type="BadMetrics", message=str(error), kind="config")
+            else:
+                notes += (f"Its own metrics are left out: {error}.",)
     return Attempt(
         number=request.number,
         start=result.start,
@@ -91,9 +104,19 @@ def build_attempt(
         shared_gpu=running.shared_gpu,
         facts=_with_relevant_versions(running.facts, running.cell),
         workarounds=running.workarounds,
-        metrics=result.metrics,
+        metrics=metrics,
         scores=scores,
+        hardware=_hardware(running.facts, result),
+        workload=workload,
     )
+
+
+def _hardware(facts: Facts, result: TaskResult) -> str | None:
+    if facts.gpu is None:
+        return result.processor
+    name = facts.gpu.name or "a logical GPU"
+    # The size is rounded, since drivers of different versions reserve different amounts.
+    return f"{name} with {round(facts.gpu.memory / 2**30)} GiB" if facts.gpu.memory else name
 
 
 def _memory_contention(running: RunningAttempt, result: TaskResult) -> tuple[str, ...]:

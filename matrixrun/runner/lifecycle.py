@@ -10,6 +10,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
+from matrixrun.core.gates import ACCURACY
 from matrixrun.core.masking import Masker
 from matrixrun.core.rule import RuleResult
 from matrixrun.core.secrets import find_secrets
@@ -17,7 +18,8 @@ from matrixrun.results.checks.comparison import StoredAnswers, compare_attempts,
 from matrixrun.results.rule_status import evaluate_rules, recorded_statuses
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import last_of_each_round, with_comparison
-from matrixrun.runner.retries import RetryDecision, RetryPolicy, decide_after_mismatch
+from matrixrun.runner.further_rounds import FurtherRounds
+from matrixrun.runner.retries import RetryDecision, RetryPolicy, decide_after_comparison
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +47,18 @@ class CellLifecycle:
             for attempt in record.attempts:
                 self._retries.record(key, attempt)
         self._rounds: dict[str, int] = {}  # The round of each cell's queued or running attempt.
+        self._idle: set[str] = set()  # The cells that have no attempt to make.
+        self._further_rounds = FurtherRounds(run, cells, folder)
         self._waiting_for_baseline: dict[str, list[str]] = {}  # By the baseline cell's key.
         self.unfinished = sum(not record.finished for record in run.records.values())
         self.red = 0
 
     def round(self, cell: Cell) -> int:
         return self._rounds.get(cell.key, 1)
+
+    def has_attempt_due(self, key: str) -> bool:
+        """Whether an attempt of the cell is queued, delayed, running or waiting to be recorded."""
+        return key not in self._idle and not self._run.records[key].finished
 
     def attempts_in_round(self, cell: Cell) -> list[Attempt]:
         return _in_round(self._run.records[cell.key], self.round(cell))
@@ -74,7 +82,7 @@ class CellLifecycle:
         self.advance(cell.key)
 
     def advance(self, key: str) -> None:
-        """Queue the cell's next attempt, wait for its baseline cell, or finish it."""
+        """Queue the cell's next attempt, or go on to judge it."""
         cell, record = self._cells[key], self._run.records[key]
         rounds = last_of_each_round(record.attempts)
         for attempt in rounds:
@@ -84,12 +92,29 @@ class CellLifecycle:
         if len(rounds) < self._run.started.settings.repeat and not ended_early:
             self._queue(key, len(rounds) + 1, 0)
             return
-        for attempt in rounds:
-            if attempt.ending != "passed" or not cell.baseline:
+        self._idle.add(key)
+        if key in self._further_rounds:
+            self._on_idle(key)
+        else:
+            self._judge(key)
+
+    def _on_idle(self, key: str) -> None:
+        rounds, measured = self._further_rounds.on_idle(key)
+        for other, round in rounds.items():
+            self._queue(other, round, 0)
+        for other in measured:
+            if not self._run.records[other].finished:
+                self._judge(other)
+
+    def _judge(self, key: str) -> None:
+        """Compare each round that passed, and finish the cell unless it must wait or is retried."""
+        cell, record = self._cells[key], self._run.records[key]
+        for attempt in last_of_each_round(record.attempts):
+            if attempt.ending != "passed" or not (cell.baseline or _has_gates(cell, attempt)):
                 continue
-            baseline = self._run.records.get(cell.baseline)
+            baseline = self._run.records.get(cell.baseline or "")
             if baseline and not baseline.finished:
-                self._waiting_for_baseline.setdefault(cell.baseline, []).append(key)
+                self._waiting_for_baseline.setdefault(baseline.cell.key, []).append(key)
                 return
             if attempt.number not in record.comparisons:
                 self._compare(cell, attempt, baseline)
@@ -101,6 +126,7 @@ class CellLifecycle:
 
     def _queue(self, key: str, round: int, delay: float) -> None:
         self._rounds[key] = round
+        self._idle.discard(key)
         self._enqueue(key, delay)
 
     def _queue_retry(self, cell: Cell, attempt: Attempt) -> bool:
@@ -120,7 +146,7 @@ class CellLifecycle:
 
     def _decide_retry(self, cell: Cell, attempt: Attempt) -> RetryDecision:
         record = self._run.records[cell.key]
-        decide = decide_after_mismatch if attempt.number in record.comparisons else self._retries.decide
+        decide = decide_after_comparison if attempt.number in record.comparisons else self._retries.decide
         return decide(
             [*_in_round(record, attempt.round)[:-1], attempt],
             CellConfig(cell.config_with(attempt.workarounds)),
@@ -132,15 +158,33 @@ class CellLifecycle:
         self._emit(events.RetryDecided(cell=cell.key, attempt=attempt.number, **vars(decision)))
 
     def _compare(self, cell: Cell, attempt: Attempt, baseline: CellRecord | None) -> None:
+        """Record the gates' results, and the one cause that decides the verdict."""
+        gates = self._further_rounds.evaluator(cell).evaluate(attempt)
+        agreed = events.CellCompared(cell=cell.key, baseline=cell.baseline or "", attempt=attempt.number)
+        outcomes = [
+            *(dataclasses.replace(agreed, cause=cause) for cause in gates.regressions),
+            *(dataclasses.replace(agreed, cause=cause, judged=False) for cause in gates.errors),
+        ]
+        if cell.baseline and (answers := self._compare_answers(cell, attempt, baseline)).cause:
+            outcomes.append(answers)
+        outcomes = [
+            dataclasses.replace(outcome, rule_results=self._evaluate_rules(cell, attempt, outcome.cause))
+            for outcome in outcomes or [agreed]
+        ]
+        # A rule that covers one of the failures must not hide another.
+        deciding = min(outcomes, key=lambda outcome: _is_known_issue(cell, outcome))
+        self._emit(dataclasses.replace(deciding, gates=tuple(gates.results)))
+
+    def _compare_answers(
+        self, cell: Cell, attempt: Attempt, baseline: CellRecord | None
+    ) -> events.CellCompared:
         expected = None
         if baseline:
             other = find_baseline_attempt(baseline.attempts, attempt.round)
             other_cell = self._cells.get(baseline.cell.key, baseline.cell)
             expected = StoredAnswers(other, self.masker(other_cell, other.workarounds if other else ()))
         actual = StoredAnswers(attempt, self.masker(cell, attempt.workarounds))
-        comparison = compare_attempts(cell, actual, expected, self._folder, Path(self._run.started.folder))
-        results = self._evaluate_rules(cell, attempt, comparison.cause)
-        self._emit(dataclasses.replace(comparison, rule_results=results))
+        return compare_attempts(cell, actual, expected, self._folder, Path(self._run.started.folder))
 
     def _evaluate_rules(self, cell: Cell, attempt: Attempt, cause: Cause | None) -> tuple[RuleResult, ...]:
         """Evaluate the cell's rules on the real text of a cause, which the node found in a masked log."""
@@ -164,7 +208,20 @@ class CellLifecycle:
         self.unfinished -= 1
         self.red += self._run.judgement(self._run.records[key]).red
         for waiting in self._waiting_for_baseline.pop(key, []):
-            self.advance(waiting)
+            self._judge(waiting)
+        if key in self._further_rounds:
+            self._on_idle(key)
+
+
+def _has_gates(cell: Cell, attempt: Attempt) -> bool:
+    has_own = CellConfig(cell.config_with(attempt.workarounds)).gates
+    return bool(has_own or (cell.gate_baseline and ACCURACY in attempt.metrics))
+
+
+def _is_known_issue(cell: Cell, outcome: events.CellCompared) -> bool:
+    expecting = {rule.name for rule in cell.rules if rule.action in ("xfail", "flaky")}
+    matched = (result.rule for result in outcome.rule_results if result.matched and result.state == "active")
+    return outcome.judged and not expecting.isdisjoint(matched)
 
 
 def _in_round(record: CellRecord, round: int) -> list[Attempt]:

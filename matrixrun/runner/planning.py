@@ -33,6 +33,7 @@ from matrixrun.runner.engine_arguments import find_mistakes
 from matrixrun.runner.estimates import Estimator
 from matrixrun.runner.request import RunRequest
 from matrixrun.runner.shards import select_shard
+from matrixrun.runner.turn_groups import with_turns
 from matrixrun.scheduler.demand import compute_demand, why_unfit
 from matrixrun.scheduler.schedule import Schedule, schedule
 from matrixrun.scheduler.unknowns import Unknowns
@@ -124,7 +125,7 @@ def make_plan(
         unknowns=tuple(unknowns.notices()),
         warnings=tuple(unknowns.warnings()),
         left_out=matrix.left_out,
-        schedule=schedule(jobs, nodes, settings.cluster),
+        schedule=schedule(with_turns(jobs, matrix.cells, nodes, settings.repeat), nodes, settings.cluster),
     )
 
 

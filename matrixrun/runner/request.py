@@ -12,6 +12,7 @@ from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
 from matrixrun.matrix.filters import select
 from matrixrun.runner.applicability import comparison_notices, require_applicable
+from matrixrun.runner.gate_baselines import with_gate_baselines
 from matrixrun.runner.validation import CellValidator
 from matrixrun.storage.history.records import History
 from matrixrun.storage.history.store import history_path, load_history
@@ -55,8 +56,10 @@ class RunRequest:
         """Expand the suites for a device, apply the filters, and validate the cells that remain."""
         whole = expand(self.loaded, device)
         matrix = select(whole, self.only, self.cells)
-        validator = CellValidator(self.cwd, partial(find_origin, self.loaded))
+        origin = partial(find_origin, self.loaded)
+        validator = CellValidator(self.cwd, origin)
         for cell in matrix.cells:
             validator.validate_cell(cell)
         require_applicable(self.loaded, device, whole.cells)
+        matrix = with_gate_baselines(matrix, whole, self.cwd, origin)
         return replace(matrix, notices=(*matrix.notices, *comparison_notices(matrix.cells)))

@@ -146,14 +146,17 @@ class RetryPolicy:
         )
 
 
-def decide_after_mismatch(
+def decide_after_comparison(
     attempts: Sequence[Attempt], config: CellConfig, rules: list[RuleStatus]
 ) -> RetryDecision:
-    """Decide what follows the attempts of one round, of which the last differs from the baseline cell."""
+    """Decide what follows the attempts of one round, of which the last is a mismatch or a regression."""
     last = attempts[-1]
     if rule := _matching_rule(rules, "xfail", last):
         return RetryDecision(False, f"rule {rule.name} expects this failure")
     flaky = _matching_rule(rules, "flaky", last)
+    # Only a rule that is about this regression may retry it, and not one that covers any failure.
+    if last.cause and last.cause.kind == "regression" and not (flaky and (flaky.kind or flaky.error)):
+        return RetryDecision(False, "a lucky retry would hide the regression")
     again, reason = _retry_by_rule_or_kind(last, flaky, config.retry)
     if not again:
         return RetryDecision(False, reason)

@@ -5,11 +5,11 @@ which would then disagree, and a cell would run twice or not at all.
 """
 
 import heapq
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
+from matrixrun.matrix.baselines import connected_groups
 from matrixrun.matrix.expand import Matrix
 from matrixrun.scheduler.demand import compute_demand, estimate_seconds
 
@@ -29,20 +29,10 @@ def select_shard(matrix: Matrix, which: str) -> Matrix:
 
 
 def _baseline_groups(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Group each cell with its baseline, since it is compared with the baseline's stored answers."""
-    baselines = {cell.key: cell.baseline for cell in cells if cell.baseline}
-    groups = defaultdict(list)
-    for cell in cells:
-        groups[_root_baseline(cell.key, baselines)].append(cell)
-    return list(groups.values())
-
-
-def _root_baseline(key: str, baselines: Mapping[str, str]) -> str:
-    """Follow the baselines from this cell to the last one. In a cycle, return the smallest key."""
-    chain = [key]
-    while (baseline := baselines.get(chain[-1])) and baseline not in chain:
-        chain.append(baseline)
-    return min(chain[chain.index(baseline) :]) if baseline else chain[-1]
+    """Group each cell with its baselines, since it is judged against their stored answers and metrics."""
+    by_key = {cell.key: cell for cell in cells}
+    groups = connected_groups({key: cell.baselines for key, cell in by_key.items()})
+    return [[by_key[key] for key in group] for group in groups]
 
 
 def _sort_key(group: Sequence[Cell]) -> tuple[float, int, list[str]]:

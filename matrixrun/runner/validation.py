@@ -15,6 +15,7 @@ from matrixrun.cell.workload.rows import data_sources, refresh_copy, with_cwd
 from matrixrun.core.cell import Cell, digest, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.gates import parse_gates
 from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.results.checks.settings import parse_checks
 from matrixrun.results.checks.workload import Workload, parse_workload
@@ -33,6 +34,7 @@ class CellValidator:
     def __init__(self, cwd: Path, find_origin: Callable[[Cell, str], str]) -> None:
         self._cwd = cwd
         self._find_origin = find_origin  # Returns the `file:line` or argument that set a cell's key.
+        self._valid_gates: set[str] = set()
         self._digest: IdentityCache[Mapping[str, Any], str] = IdentityCache(digest)
         self._valid_workloads: dict[str, _Needs] = {}
         self._refreshed: set[str] = set()
@@ -43,6 +45,8 @@ class CellValidator:
         config = CellConfig(cell.config)
         try:
             self._require_driver_key(cell, config)
+            if config.gates or config.baseline:
+                self._validate_gates(cell, config)
             self._require_server(cell, config)
             if config.compare:
                 self._require_greedy_sampling(cell, config.workload)
@@ -80,6 +84,17 @@ class CellValidator:
                 for name in (name for name, value in values.items() if value is not None):
                     problem = f"{key}.{name}: the driver {config.driver} would ignore it"
                     raise self._error(cell, f"{key}.{name}", problem, f"set the driver to {drivers}")
+
+    def _validate_gates(self, cell: Cell, config: CellConfig) -> None:
+        if isinstance(config.baseline, str) and "baseline" in cell.axes:
+            hint = "give it one value under `set`, or choose it with `adjust`"
+            raise self._error(cell, "baseline", "the path of a baseline cannot be an axis", hint)
+        if (gates_digest := self._digest(config.gates)) not in self._valid_gates:
+            try:
+                parse_gates(config)
+            except ConfigError as error:
+                raise self._error(cell, error.where, f"{error.where}: {error.problem}", error.hint) from None
+            self._valid_gates.add(gates_digest)
 
     def _require_greedy_sampling(self, cell: Cell, workload: WorkloadConfig) -> None:
         samplings = [("workload.sampling.temperature", workload.sampling)]

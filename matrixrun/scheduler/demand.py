@@ -7,6 +7,7 @@ from matrixrun.cell.driver import driver_traits, loads_model
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.gpu_budget import gpu_budget
 from matrixrun.core.config import CellConfig
+from matrixrun.core.gates import is_timed
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
 from matrixrun.core.settings import ClusterSettings
@@ -51,21 +52,28 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
         budget = _auto_budget(config, gpus, nodes) if gpus else None
     else:
         budget = resources.gpu_memory
-    if is_model and needs_whole_gpus(config):
-        budget = None
+    min_card = 0
+    if needs_whole_gpus(config):
+        budget, min_card = None, budget if budget and gpus and not is_model else 0
+    if is_model and gpus and budget is None:
+        min_card = memory.min_gpu_memory(config, gpus)
     demand = Demand(
         gpus=gpus,
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources.cpus is None else resources.cpus,
         memory=host_memory if resources.memory is None else resources.memory,
-        min_card=memory.min_gpu_memory(config, gpus) if is_model and gpus and budget is None else 0,
+        min_card=min_card,
     )
+    if not gpus and resources.cpus is None and is_timed(config):
+        # Without a GPU, the time depends on the cores, so the cell takes all of a node's.
+        cores = (node.cpus for node in nodes if _fits_node(node, demand))
+        return replace(demand, cpus=max(cores, default=demand.cpus))
     return _clamp_to_host(config, demand, nodes) if on_gpus else demand
 
 
 def needs_whole_gpus(config: CellConfig) -> bool:
-    """Whether the cell checks its throughput, which another cell on the same GPU would distort."""
-    return bool(config.workload.checks.get("min_tokens_per_second"))
+    """Whether the cell checks its speed, which another cell on the same GPU would distort."""
+    return bool(config.workload.checks.get("min_tokens_per_second")) or is_timed(config)
 
 
 def _auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | None:

@@ -17,6 +17,7 @@ class Job:
     # Jobs start in order of rank, lowest first. Unranked jobs follow, by most GPUs and then longest.
     rank: float | None = None
     urgent: bool = False  # Asks `schedule` for an early rank. The packer itself ignores it.
+    turns: str | None = None  # The name of a group whose jobs run one at a time, on the same GPUs.
 
 
 class Placement(NamedTuple):

@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from matrixrun.core.events import Slot
@@ -14,6 +14,7 @@ from matrixrun.scheduler.demand import why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.lower_bound import lower_bound
 from matrixrun.scheduler.optimizer import OrderOptimizer
+from matrixrun.scheduler.turns import group_job, split_slot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +47,25 @@ def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSetting
         if reason := why_no_room(demand, nodes):
             key = next(job.key for job in jobs if job.demand == demand)
             raise ValueError(f"{key} cannot be scheduled: {reason}")
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        if job.turns:
+            groups.setdefault(job.turns, []).append(job)
+    jobs = [job for job in jobs if not job.turns] + [group_job(*group) for group in groups.items()]
     bound = lower_bound(jobs, nodes, cluster)
     starts, makespan = OrderOptimizer(jobs, nodes, cluster, bound).optimize()
+    slots = {
+        job.key: Slot(start=time, end=end, node=node, gpus=gpus) for job, time, end, node, gpus in starts
+    }
+    ranked = {start.job.key: start.job for start in starts}
+    for name, members in groups.items():
+        rank = ranked.pop(name).rank
+        for job, slot in split_slot(slots.pop(name), members):
+            slots[job.key], ranked[job.key] = slot, replace(job, rank=rank)
     return Schedule(
-        slots={
-            job.key: Slot(start=time, end=end, node=node, gpus=gpus) for job, time, end, node, gpus in starts
-        },
+        slots=slots,
         makespan=makespan,
         # Both add the same estimates in different orders, so equal sums may differ in the last digit.
         lower_bound=makespan if math.isclose(bound, makespan, rel_tol=1e-9) else bound,
-        jobs={start.job.key: start.job for start in starts},
+        jobs=ranked,
     )

@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from matrixrun.core.plural import plural
+
 _CGROUP_MOUNT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -14,6 +16,13 @@ def processor() -> str:
     """Return the CPU's architecture and instruction sets, for which C++ kernels are compiled."""
     features = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return f"{os.uname().machine}{features[1] if features else ''}"
+
+
+@functools.cache
+def description() -> str:
+    """Describe the processor, on which the timings of a cell without a GPU depend."""
+    model = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{plural(cores(), 'core')} of {' '.join(model[1].split()) if model else os.uname().machine}"
 
 
 def cores() -> float:

@@ -46,7 +46,7 @@ def describe_mismatches(mismatches: Sequence[tuple[Row, Mismatch]], total: int) 
     row, (expected, found) = failed[0]
     text = f"row {row.number} ({quote(row.question())}): expected {expected}, found {found}"
     if len(failed) > 1:
-        text += f"; {len(failed)} of {total} fail: {_format_rows([row.number for row, _ in failed])}"
+        text += f"; {len(failed)} of {total} fail: {format_rows([row.number for row, _ in failed])}"
     return text
 
 
@@ -84,9 +84,7 @@ def _check_count(rows: Mapping[int, Row], answers: Sequence[Answer]) -> str | No
         "several for": [number for number, count in counts.items() if count > 1],
         "unexpected": [number for number in counts if number not in rows],
     }
-    found = "; ".join(
-        f"{problem} {_format_rows(numbers)}" for problem, numbers in problems.items() if numbers
-    )
+    found = "; ".join(f"{problem} {format_rows(numbers)}" for problem, numbers in problems.items() if numbers)
     if not found:
         return None
     return f"expected one answer for each of {len(rows)} rows, found {len(answers)}: {found}"
@@ -131,7 +129,7 @@ def _check_metric(name: str, bound: float, metrics: Mapping[str, float]) -> str 
     return None if within_bound else f"{expected}, found {format_value(value)}"
 
 
-def _format_rows(numbers: Sequence[int]) -> str:
+def format_rows(numbers: Sequence[int]) -> str:
     listed = ", ".join(map(str, numbers[:_MAX_LISTED_ROWS])) + (
         ", ..." if len(numbers) > _MAX_LISTED_ROWS else ""
     )

@@ -14,8 +14,8 @@ from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.core.secrets import find_secrets, placeholder
 from matrixrun.storage.history.records import CellHistory
 
-# These keys affect how a cell is scheduled and retried, and not what it does.
-_IGNORED_KEYS = frozenset({"timeout", "retry", "estimate"})
+# These keys affect how a cell is scheduled, retried and judged, and not what it does.
+_IGNORED_KEYS = frozenset({"timeout", "retry", "estimate", "gates", "baseline"})
 # The keys that stored hashes cover, by section. Any other key is hashed only if it is not at its default.
 _ALWAYS_HASHED = {
     "": "driver model parallel engine ray_data vars env workload compare command function pytest environment"

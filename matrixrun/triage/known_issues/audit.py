@@ -104,10 +104,10 @@ def _cells_to_run(trials: Sequence[RuleTrial], matrix: Sequence[Cell]) -> list[C
     """Return the lifted cells, and the unchanged cells they are compared with: baselines and controls."""
     by_key = {cell.key: cell for cell in matrix}
     controls = [trial.cell.key for trial in trials if trial.has_control]
-    needed = [*controls, *(trial.cell.baseline for trial in trials)]
+    needed = [*controls, *(key for trial in trials for key in trial.cell.baselines)]
     others: dict[str, Cell] = {}
     for key in needed:
-        if key and key in by_key and key not in others:
+        if key in by_key and key not in others:
             others[key] = by_key[key]
-            needed.append(by_key[key].baseline)
+            needed += by_key[key].baselines
     return [*others.values(), *(cell for trial in trials for cell in trial.lifted)]

@@ -1,0 +1,1 @@
+"""Judges a cell's metrics by its gates, and against its baseline."""

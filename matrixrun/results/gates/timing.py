@@ -1,0 +1,44 @@
+"""Judges a time or a speed against its baseline, which takes several measurements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from matrixrun.core.gates import Limit
+from matrixrun.results.gates import significance
+
+MIN_ROUNDS = 3
+MAX_ROUNDS = 10
+# The test is made again after each further pair, so each look gets a part of the rate of false alarms.
+_SHARE_OF_EACH_LOOK = 1 / 4
+
+
+@dataclass(frozen=True)
+class TimingTest:
+    """The outcome for one limit."""
+
+    past_limit: bool
+    failed: bool
+    undecided: bool  # Whether another measurement should be taken first.
+
+
+def against_sibling(
+    limit: Limit, pairs: Sequence[tuple[float, float]], false_alarm_rate: float
+) -> TimingTest:
+    """Fail if the medians are past the limit and the change is real. Each pair has the cell's first."""
+    own, baseline = zip(*pairs, strict=True)
+    past_limit = limit.is_passed_by(median(own), median(baseline))
+    if len(pairs) < MIN_ROUNDS:
+        return TimingTest(past_limit, failed=False, undecided=True)
+    # Noise in a timing is proportional to it, and the logarithm also tames one very slow run.
+    scale = math.log if min(*own, *baseline) > 0 else float
+    p = significance.paired_t_p([limit.sign * (scale(ours) - scale(theirs)) for ours, theirs in pairs])
+    is_real = p <= _SHARE_OF_EACH_LOOK * false_alarm_rate
+    return TimingTest(past_limit, past_limit and is_real, past_limit and not is_real)
+
+
+def against_stored(limit: Limit, own: Sequence[float], baseline: float) -> TimingTest:
+    """Fail if the median is past the limit. Only the cell can be measured again."""
+    past_limit = limit.is_passed_by(median(own), baseline)
+    return TimingTest(past_limit, past_limit, past_limit and len(own) < MIN_ROUNDS)

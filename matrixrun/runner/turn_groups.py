@@ -1,0 +1,39 @@
+"""Marks the jobs that must take turns, because a gate compares their timings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from matrixrun.core.cell import Cell
+from matrixrun.core.config import CellConfig
+from matrixrun.core.gates import parse_gates
+from matrixrun.core.machine import Node
+from matrixrun.matrix.baselines import connected_groups
+from matrixrun.results.gates.timing import MIN_ROUNDS
+from matrixrun.scheduler.demand import why_no_room
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.turns import combined_demand
+
+
+def with_turns(jobs: list[Job], cells: Sequence[Cell], nodes: Sequence[Node], repeat: int) -> list[Job]:
+    """Return the jobs, with each sibling and the cells that are timed against it in one group."""
+    links = {cell.key: [cell.sibling] for cell in cells if cell.sibling and _compares_timings(cell)}
+    if not links:
+        return jobs
+    by_key = {job.key: job for job in jobs}
+    for keys in connected_groups({key: links.get(key, []) for key in by_key}):
+        members = [by_key[key] for key in keys]
+        # If no node suits them all, they run apart, and the gate reports that it got no pairs.
+        if len(members) == 1 or why_no_room(combined_demand([job.demand for job in members]), nodes):
+            continue
+        for job in members:
+            by_key[job.key] = replace(
+                job,
+                demand=combined_demand([job.demand]),
+                estimate=job.estimate * max(MIN_ROUNDS / repeat, 1),
+                turns=f"turns of {min(keys)}",
+            )
+    return list(by_key.values())
+
+
+def _compares_timings(cell: Cell) -> bool:
+    return any(gate.is_timing and gate.relative for gate in parse_gates(CellConfig(cell.config)))

@@ -1,0 +1,139 @@
+"""Runs the jobs whose timings are compared one at a time, on the same GPUs, in the order AB, BA, AB.
+
+The packer sees such a group as one job. The group keeps its place between the attempts, so that nothing else
+runs on those GPUs until it is measured.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from matrixrun.core.events import Slot
+from matrixrun.core.settings import ClusterSettings
+from matrixrun.scheduler.demand import Demand
+from matrixrun.scheduler.job import Job, Placement
+from matrixrun.scheduler.packer import Packer
+
+
+def combined_demand(demands: Sequence[Demand]) -> Demand:
+    """Return the least demand that meets each of these, with its GPUs taken whole."""
+    return Demand(
+        gpus=max(demand.gpus for demand in demands),
+        gpu_memory=None,
+        cpus=max(demand.cpus for demand in demands),
+        memory=max(demand.memory for demand in demands),
+        needs=frozenset().union(*(demand.needs for demand in demands)),
+        min_card=max(demand.gpu_bytes for demand in demands),
+    )
+
+
+def group_job(name: str, members: Sequence[Job]) -> Job:
+    return Job(
+        name,
+        combined_demand([job.demand for job in members]),
+        sum(job.estimate for job in members),
+        rank=min((job.rank for job in members if job.rank is not None), default=None),
+        urgent=any(job.urgent for job in members),
+    )
+
+
+def split_slot(slot: Slot, members: Iterable[Job]) -> Iterator[tuple[Job, Slot]]:
+    """Give each member a part of the group's slot, which stands for all of its turns."""
+    start = slot.start
+    for job in members:
+        yield job, replace(slot, start=start, end=start + job.estimate, gpus=slot.gpus[: job.demand.gpus])
+        start += job.estimate
+
+
+@dataclass(eq=False)
+class _Group:
+    name: str
+    jobs: dict[str, Job] = field(default_factory=dict)  # The latest job of each member, by key.
+    waiting: set[str] = field(default_factory=set)
+    turns_taken: Counter[str] = field(default_factory=Counter)
+    running: str | None = None
+    place: Placement | None = None
+
+
+class TurnTakingPacker(Packer):
+    """A packer that lets the jobs with the same `turns` take turns.
+
+    `is_due` says whether a job that is neither waiting nor running is about to be added again.
+    """
+
+    def __init__(self, cluster: ClusterSettings, is_due: Callable[[str], bool]) -> None:
+        super().__init__(cluster)
+        self._is_due = is_due
+        self._groups: dict[str, _Group] = {}  # By name.
+        self._group_of: dict[str, _Group] = {}  # By the key of a member.
+        self._unsettled: dict[_Group, None] = {}  # Those that changed, or hold a place with nothing running.
+
+    def add(self, job: Job) -> None:
+        if job.turns is None:
+            super().add(job)
+            return
+        group = self._group_of[job.key] = self._groups.setdefault(job.turns, _Group(job.turns))
+        group.jobs[job.key] = job
+        group.waiting.add(job.key)
+        self._unsettled[group] = None
+
+    def remove(self, key: str) -> None:
+        if group := self._group_of.get(key):
+            group.waiting.discard(key)
+            self._unsettled[group] = None
+        else:
+            super().remove(key)
+
+    def release(self, key: str) -> None:
+        if group := self._group_of.get(key):
+            group.running = None
+            self._unsettled[group] = None
+        else:
+            super().release(key)
+
+    def start_ready_jobs(self, now: float) -> list[Placement]:
+        unsettled, self._unsettled = self._unsettled, {}
+        placements = [turn for group in unsettled if (turn := self._settle(group))]
+        for placement in super().start_ready_jobs(now):
+            if group := self._groups.get(placement.key):
+                group.place = placement
+                placements.append(self._start_turn(group, placement))
+            else:
+                placements.append(placement)
+        return placements
+
+    def _settle(self, group: _Group) -> Placement | None:
+        """Start the group's next turn in its place, or else give the place up and queue for a new one."""
+        if group.running:
+            return None
+        if group.place and self._has_usable_place(group):
+            if group.waiting:
+                return self._start_turn(group, group.place)
+            if any(map(self._is_due, group.jobs)):
+                self._unsettled[group] = None
+                return None
+        group.place = None
+        super().release(group.name)
+        super().remove(group.name)
+        if group.waiting:
+            super().add(group_job(group.name, [group.jobs[key] for key in sorted(group.waiting)]))
+        return None
+
+    def _has_usable_place(self, group: _Group) -> bool:
+        """Whether the place suits every waiting member. Its node or a GPU may have been lost since."""
+        if group.name not in self._running:
+            return False
+        allocations, queued = self._running[group.name]
+        held = replace(queued.job.demand, needs=frozenset(allocations.tags))
+        if combined_demand([held, *(group.jobs[key].demand for key in group.waiting)]) != held:
+            return False
+        return all(allocations.empty.whole[gpu] >= held.min_card for gpu in allocations.held[queued])
+
+    def _start_turn(self, group: _Group, place: Placement) -> Placement:
+        fewest = min(group.turns_taken[key] for key in group.waiting)
+        # Reversing the order in every other round cancels a steady drift of the machine.
+        choose = max if fewest % 2 else min
+        key = group.running = choose(key for key in group.waiting if group.turns_taken[key] == fewest)
+        group.waiting.remove(key)
+        group.turns_taken[key] += 1
+        return place._replace(key=key, gpus=place.gpus[: group.jobs[key].demand.gpus])
