@@ -142,7 +142,7 @@ def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
     if standard_key(name) == "engine.data_parallel_size":
         hint = "parallel.replicas is not the same: it starts separate engines, which share no experts"
         raise ConfigError(where, f"{name} is not supported: its ranks cannot be planned", hint)
-    if replacement := _RESERVED_KEYS.get(standard_key(name.replace("-", "_"))):
+    if replacement := _RESERVED_KEYS.get(standard_key(name).replace("-", "_")):
         problem = f"{name} is set by matrixrun, which needs it for planning"
         raise ConfigError(where, problem, f"set {replacement} instead")
     key = find(name)

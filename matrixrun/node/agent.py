@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.drivers.vllm.argument_checks import find_unknown
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
 from matrixrun.node import env_vars
@@ -50,6 +51,7 @@ class Agent:
         )
         self._task_threads = ThreadPoolExecutor(1024)
         self._download_threads = ThreadPoolExecutor(_MAX_CONCURRENT_DOWNLOADS)
+        self._arguments_lock = threading.Lock()
         self._interpreters: dict[str, str] = {}  # By environment key.
         self._environments: dict[str, TaskResult] = {}  # The results of `environment` tasks, by interpreter.
         self._store = open_store(setup.environ, setup.compile_cache_size)
@@ -91,7 +93,10 @@ class Agent:
         """Run the task and queue its result. The runner waits for one, so any exception becomes a result."""
         start = time.time()
         try:
-            result = self._collect_files(request, self._gpu_monitor.finish_task(self._run_task(request)))
+            if request.task == "arguments":
+                result = self._check_arguments(request)
+            else:
+                result = self._collect_files(request, self._gpu_monitor.finish_task(self._run_task(request)))
         except BaseException as error:
             result = self._error_result(request, start, "finished", error)
         self._outbox.put(dataclasses.replace(result, end=time.time()))
@@ -135,6 +140,19 @@ class Agent:
         if self._setup.folder is None:
             self._outbox.move_files(Path(self._setup.work, "files"), [log, stacks, out])
         return dataclasses.replace(result, has_log=has_log, has_out=has_out, has_stacks=has_stacks)
+
+    def _check_arguments(self, request: TaskRequest) -> TaskResult:
+        """Check that the engine in the cell's environment takes its arguments. This starts no process."""
+        start, config = time.time(), CellConfig(request.config)
+        python = self._interpreters[environment_key(request.config)]
+        import_path = [*self._launcher.import_path(config), *self._environments[python].import_path]
+        # With the lock, the first check parses the engine's source and the others use its result.
+        with self._arguments_lock:
+            mistake = find_unknown(config.driver, request.argument_names, import_path)
+        cause = mistake.cause() if mistake else None
+        return TaskResult(
+            id=request.id, start=start, end=start, ending="error" if cause else "passed", cause=cause
+        )
 
     def _run_prefetch(self, request: TaskRequest) -> TaskResult:
         """Download a cell's files, or build its environment and list the packages in it."""

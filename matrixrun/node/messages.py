@@ -31,13 +31,14 @@ class NodeSetup:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskRequest:
-    """A request to build an environment, download a model or run an attempt."""
+    """A request to build an environment, check an engine's arguments, download a model or run an attempt."""
 
     id: int
-    task: Literal["environment", "download", "attempt"]
+    task: Literal["environment", "arguments", "download", "attempt"]
     config: Config
     path_prefix: str  # In the run's folder, the task has PREFIX.log, PREFIX.stacks.txt and PREFIX/.
     cell: str = ""  # The key of an attempt's cell.
+    argument_names: tuple[str, ...] = ()  # What the task `arguments` checks.
     number: int = 1
     gpus: tuple[str, ...] = ()
     gpu_budget: int | None = None

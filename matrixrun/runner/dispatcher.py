@@ -36,6 +36,7 @@ from matrixrun.runner.attempts import RunningAttempt, build_attempt, with_gpu_bu
 from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
 from matrixrun.runner.deadlines import Deadlines
+from matrixrun.runner.engine_arguments import names_to_check
 from matrixrun.runner.interruptions import EndedAttempts
 from matrixrun.runner.lifecycle import CellLifecycle
 from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
@@ -189,7 +190,8 @@ class Dispatcher:
         if demand.gpu_memory and needs_gpu_alone(self._run.records[key].attempts):
             demand = dataclasses.replace(demand, gpu_memory=None, min_card=demand.gpu_memory)
         workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
-        tags = self._prefetcher.add_cell(key, CellConfig(cell.config_with(workarounds)), demand)
+        config = CellConfig(cell.config_with(workarounds))
+        tags = self._prefetcher.add_cell(key, config, demand, names_to_check(cell))
         self._queued[key] = Job(key, dataclasses.replace(demand, needs=tags), job.estimate, job.rank)
         self._packer.add(self._queued[key])
 
@@ -201,7 +203,13 @@ class Dispatcher:
     def _start_prefetch(self, node: str, task: PrefetchTask) -> TaskRequest:
         task_id = next(self._task_ids)
         prefix = f"preparations/{task.tag}-{int(self._run.last_start)}-{task_id}"
-        request = TaskRequest(id=task_id, task=task.kind, config=task.config.raw, path_prefix=prefix)
+        request = TaskRequest(
+            id=task_id,
+            task=task.kind,
+            config=task.config.raw,
+            path_prefix=prefix,
+            argument_names=task.argument_names,
+        )
         logger.info("%s on %s (%s)", task, node, task.tag)
         # Two tasks may fetch different files of one model, and one notice is enough for both.
         announced = any(

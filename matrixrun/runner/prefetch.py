@@ -1,4 +1,7 @@
-"""Tracks what a node must have before a cell takes a GPU there: its environment, and then its downloads."""
+"""Tracks what a node must have before a cell takes a GPU there: its environment, and then its downloads.
+
+Once the environment is there, the node also checks that its engine takes the cell's arguments.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,19 +18,20 @@ from matrixrun.node.messages import TaskRequest
 from matrixrun.node.versions import import_variables
 from matrixrun.scheduler.demand import Demand, why_no_room
 
-_Kind = Literal["environment", "download"]
+_Kind = Literal["environment", "arguments", "download"]
 # A cell's variables with these prefixes decide where its files come from and where they are cached.
 _DOWNLOAD_VARIABLES = ("HF_", "XDG_", "HOME")
 
 
 @dataclass
 class PrefetchTask:
-    """One environment or one download, and its state on each node."""
+    """One environment, one check of arguments or one download, and its state on each node."""
 
     tag: str
     kind: _Kind
     config: CellConfig
-    environment: "PrefetchTask | None" = None  # The environment that a download runs in.
+    environment: "PrefetchTask | None" = None  # The environment that the other kinds need.
+    argument_names: tuple[str, ...] = ()
     cells: dict[str, Demand] = field(default_factory=dict)  # The queued cells that need it.
     ready: dict[str, Mapping[str, str]] = field(default_factory=dict)  # Package versions by node.
     pending: set[str] = field(default_factory=set)
@@ -37,6 +41,8 @@ class PrefetchTask:
     def __str__(self) -> str:
         if self.kind == "download":
             return f"Fetching {self.config.model.id}"
+        if self.kind == "arguments":
+            return f"Checking the arguments of {self.config.driver}"
         environment = self.config.environment
         packages = " ".join(f"{name}={version}" for name, version in environment.packages.items())
         return f"Preparing the environment {packages or environment.python or ''}".strip()
@@ -57,12 +63,18 @@ class Prefetcher:
         self._tasks_by_cell: dict[str, list[PrefetchTask]] = {}  # The environment first.
         self._changed = False
 
-    def add_cell(self, key: str, config: CellConfig, demand: Demand) -> frozenset[str]:
+    def add_cell(
+        self, key: str, config: CellConfig, demand: Demand, argument_names: tuple[str, ...] = ()
+    ) -> frozenset[str]:
         """Return the tags that the cell's node must have. Adding a cell again retries its failed tasks."""
         # Cells share an environment task only if they import the same packages, as it lists their versions.
         imports = digest([environment_key(config.raw), config.environment.paths, import_variables(config)])
         environment = self._task(f"environment-{imports}", "environment", config, None)
         tasks = [environment]
+        if argument_names:
+            tag = f"arguments-{digest([environment.tag, config.driver, argument_names])}"
+            tasks.append(self._task(tag, "arguments", config, environment))
+            tasks[-1].argument_names = argument_names
         if files := fetch_key(dict(with_cwd(config, self._cwd).raw)):
             variables = {
                 name: value for name, value in config.env.items() if name.startswith(_DOWNLOAD_VARIABLES)
