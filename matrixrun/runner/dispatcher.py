@@ -41,7 +41,8 @@ from matrixrun.runner.interruptions import EndedAttempts
 from matrixrun.runner.lifecycle import CellLifecycle
 from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
 from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
-from matrixrun.scheduler.packer import Job, Packer, Placement
+from matrixrun.scheduler.packer import Job, Placement
+from matrixrun.scheduler.turns import TurnTakingPacker
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +74,9 @@ class Dispatcher:
         self._run, self._cells, self._settings = run, cells, settings
         self._cluster, self._folder, self._emit, self._clock = cluster, folder, emit, clock
         self._jobs = compile_each_config_early(jobs, cells)
-        self._packer = Packer(settings.cluster)
-        self._state = ClusterState(self._packer, self._warn)
         self._lifecycle = CellLifecycle(run, cells, environ, folder, emit, self._enqueue_after)
+        self._packer = TurnTakingPacker(settings.cluster, self._lifecycle.has_attempt_due)
+        self._state = ClusterState(self._packer, self._warn)
         self._cwd = Path(run.started.folder)
         self._prefetcher = Prefetcher(self._cwd)
         self._task_ids = itertools.count(1)
@@ -192,7 +193,7 @@ class Dispatcher:
         workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
         config = CellConfig(cell.config_with(workarounds))
         tags = self._prefetcher.add_cell(key, config, demand, names_to_check(cell))
-        self._queued[key] = Job(key, dataclasses.replace(demand, needs=tags), job.estimate, job.rank)
+        self._queued[key] = dataclasses.replace(job, demand=dataclasses.replace(demand, needs=tags))
         self._packer.add(self._queued[key])
 
     def _dequeue(self, key: str) -> Job:
