@@ -64,6 +64,9 @@ def standard_arguments(engine: Mapping[str, Any]) -> dict[str, Any]:
 
 def standard_entry(name: str, value: Any) -> tuple[str, Any]:
     """Return one entry of `engine` as a keyword argument. Text that cannot be read is left as it is."""
+    # Most entries need nothing, and planning reads those of every cell several times.
+    if type(value) not in (str, dict) and _is_plain(name):
+        return name, value
     if _is_negated(name):
         if value is not None and not isinstance(value, bool):  # An example is `no_repeat_ngram_size`.
             return _with_underscores(name), value
@@ -165,6 +168,11 @@ def _with_underscores(name: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _is_negated(name: str) -> bool:
     return _with_underscores(name).startswith("no_")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_plain(name: str) -> bool:
+    return name == standard_name(name) and name not in _LIST_NAMES
 
 
 def _standard_value(name: str, value: Any) -> Any:

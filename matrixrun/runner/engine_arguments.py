@@ -18,7 +18,10 @@ from matrixrun.results.rule_status import matches_cause
 
 def names_to_check(cell: Cell) -> tuple[str, ...]:
     """Return the names that the engine must know, whichever of the cell's rules turn out to apply."""
-    names = argument_names(CellConfig(cell.config))
+    return _without_excused(cell, argument_names(CellConfig(cell.config)))
+
+
+def _without_excused(cell: Cell, names: tuple[str, ...]) -> tuple[str, ...]:
     for rule in cell.rules if names else ():
         if rule.action == "workaround":
             config = CellConfig(cell.config_with([rule.name]))
@@ -37,7 +40,11 @@ def find_mistakes(
     for cell in cells:
         config = CellConfig(cell.config)
         mistake = find_unreadable(config)
-        if not mistake and (names := names_to_check(cell)) and (folders := import_path(cell)):
+        if (
+            not mistake
+            and (names := _without_excused(cell, argument_names(config)))
+            and (folders := import_path(cell))
+        ):
             mistake = find_once(config.driver, names, folders)
         if mistake:
             mistakes[cell.key] = mistake

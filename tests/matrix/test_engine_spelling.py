@@ -8,6 +8,7 @@ from suite_project import Project
 from matrixrun.core.config import CellConfig
 from matrixrun.matrix.filters import select
 from matrixrun.storage.history.fingerprints import Fingerprints
+from matrixrun.triage.shrink.reductions import CellReducer
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 NGRAM_TEXT = """'{"method": "ngram", "num_speculative_tokens": 3}'"""
@@ -152,3 +153,11 @@ def test_the_id_and_the_history_key_are_those_of_the_releases(project):
     """
     cell = project.cell(suite)
     assert (cell.id, Fingerprints({}).compute(cell)) == ("engine.max-model-len=32k", "e8a3d12a7339152e7000")
+
+
+def test_shrink_keeps_a_memory_limit_in_any_spelling(project):
+    cell = project.cell("set: {command: [echo], engine.kv-cache-memory: 1G, engine.enforce-eager: true}")
+    reductions = CellReducer(project.request("suite=s"), cell, ()).reductions_from(cell)
+    assert [reduction.text for found in reductions.values() for reduction in found] == [
+        "~engine.enforce-eager"
+    ]

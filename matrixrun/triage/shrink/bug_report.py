@@ -15,6 +15,7 @@ from matrixrun.cell.workload.rows import POOLING, Batch, load_batches, with_cwd
 from matrixrun.cell.workload.sending import split_by_sampling
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
+from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.masking import Secrets
 from matrixrun.core.secrets import find_secrets
 from matrixrun.report.text import clean_text, plural, shorten
@@ -187,7 +188,7 @@ def _markdown(result: ShrinkResult, files: dict[str, str]) -> str:
     versions.append(f"device {config['device']}" + (f", {gpu.name}" if gpu and gpu.name else ""))
     summary = f"Found in {plural(result.trials, 'trial')}"
     summary += "." if result.finished else ". The search was interrupted, so it may shrink further."
-    if kept := [key for key in MEMORY_KEYS if key in changed_settings(config)]:
+    if kept := [key for key in changed_settings(config) if standard_key(key) in MEMORY_KEYS]:
         summary += f" Kept untested, to limit memory use: {', '.join(kept)}."
     sections = [
         ("Error", _code_block("text", error)),

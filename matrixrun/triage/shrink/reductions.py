@@ -15,6 +15,7 @@ from matrixrun.config.load import LoadedConfig
 from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Cell, Config, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
+from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError
 from matrixrun.matrix.build import CellBuilder
 from matrixrun.matrix.expand import find_point
@@ -80,7 +81,7 @@ class CellReducer:
     def _reduce_key(self, key: str, value: Any) -> Iterator[Reduction]:
         if key.startswith("parallel."):
             yield from (_set_to(key, size) for size in (1, 2) if isinstance(value, Mapping) or size < value)
-        elif key != "workload.rows" and key not in MEMORY_KEYS:
+        elif key != "workload.rows" and standard_key(key) not in MEMORY_KEYS:
             yield Reduction(key, f"~{key}", read_deletion(key, _ORIGIN))
         yield from self._along_axis(key, value)
 
