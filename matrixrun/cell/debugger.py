@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import TracebackType
 from typing import Any
 
 VARIABLES = {"MATRIXRUN_DEBUG": "1", "PYTHONBREAKPOINT": f"{__name__}.set_trace"}
@@ -21,9 +22,9 @@ def set_trace(*, header: str | None = None, **options: Any) -> None:
     debugger.set_trace(sys._getframe(1), **options)
 
 
-def post_mortem(error: BaseException) -> None:
-    """Let the user inspect the frames of an error, if the cell is being debugged."""
-    if not is_enabled() or not isinstance(error, Exception):
+def post_mortem(error: BaseException, frames: TracebackType | None = None) -> None:
+    """Let the user inspect an error's frames, or only the given ones, if the cell is being debugged."""
+    if not is_enabled() or isinstance(error, KeyboardInterrupt | SystemExit):
         return
     from bdb import BdbQuit
 
@@ -32,4 +33,4 @@ def post_mortem(error: BaseException) -> None:
     if not isinstance(error, BdbQuit):
         debugger = SharedPdb()
         debugger.reset()
-        debugger.interaction(None, error.__traceback__)
+        debugger.interaction(None, frames or error.__traceback__)

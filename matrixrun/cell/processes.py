@@ -147,6 +147,20 @@ def daemonize() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
+def set_foreground(group: int) -> int | None:
+    """Give the terminal on standard input to a process group. Return the group that had it, if any."""
+    # A background process that asks for the foreground is otherwise stopped.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    try:
+        previous = os.tcgetpgrp(0)
+        os.tcsetpgrp(0, group)
+    except OSError:
+        return None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return previous
+
+
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     """Poll until the condition holds or the time is up. Return whether it holds."""
     deadline, pause = time.monotonic() + seconds, 0.002

@@ -1,13 +1,17 @@
 """A pdb with which several processes of one cell take turns at the terminal."""
 
+import contextlib
 import fcntl
 import functools
 import multiprocessing
 import os
 import pdb
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
+
+from matrixrun.cell.processes import set_foreground
 
 
 class SharedPdb(pdb.Pdb):
@@ -24,7 +28,8 @@ class SharedPdb(pdb.Pdb):
     def interaction(self, *arguments: Any) -> None:
         with Path(os.environ.get("MATRIXRUN_CELL", __file__)).open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            super().interaction(*arguments)
+            with _in_foreground():
+                super().interaction(*arguments)
 
     def precmd(self, line: str) -> str:
         # Nothing echoes a piped command. Output would follow on the prompt's line, and hide a cause there.
@@ -33,6 +38,19 @@ class SharedPdb(pdb.Pdb):
         return super().precmd(line)
 
 
+@contextlib.contextmanager
+def _in_foreground() -> Iterator[None]:
+    """Take the terminal. A process in a group of its own, as in vLLM's tests, is stopped when it reads."""
+    previous = set_foreground(os.getpgrp())
+    try:
+        yield
+    finally:
+        if previous:
+            set_foreground(previous)
+
+
 @functools.cache
 def _standard_streams() -> tuple[TextIO, TextIO]:
-    return os.fdopen(0, closefd=False), os.fdopen(1, "w", buffering=1, closefd=False)
+    # A terminal can be written through descriptor 0, which pytest's `capfd` does not redirect.
+    output = 0 if os.isatty(0) else 1
+    return os.fdopen(0, closefd=False), os.fdopen(output, "w", buffering=1, closefd=False)

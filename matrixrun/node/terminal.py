@@ -3,11 +3,10 @@
 import contextlib
 import fcntl
 import os
-import signal
 import termios
 from collections.abc import Callable, Mapping, Sequence
 
-from matrixrun.cell import json_lines
+from matrixrun.cell import json_lines, processes
 from matrixrun.core.masking import Masker
 from matrixrun.node.terminal_messages import (
     ENCODING,
@@ -55,10 +54,7 @@ class Terminal:
             os.close(self._input)
             return
         os.setpgid(0, 0)
-        # A background process that asks for the foreground is otherwise stopped.
-        previous = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        os.tcsetpgrp(0, os.getpid())
-        signal.signal(signal.SIGTTOU, previous)
+        processes.set_foreground(os.getpid())
 
     def read_output(self) -> bytes:
         """Send the output that is waiting, and return it unmasked."""

@@ -32,6 +32,7 @@ CELLS = """
         fail(name)
 
     def work(rank):
+        os.setpgrp()
         breakpoint()
         return rank
 
