@@ -121,7 +121,10 @@ def _find_uses(cells: Sequence[Cell]) -> Iterator[_Use]:
                 by_axes[key, cell.suite, case, repr(axes)].append(cell)
         for name, setting in config.workload.checks.items():
             if setting is not None and setting is not False:
-                checks.setdefault((cell.suite, case, name, _check_problem(name, config)), cell)
+                key = f"workload.checks.{name}"
+                checks.setdefault((cell.suite, case, key, _check_problem(name, config)), cell)
+        if config.workload.score:
+            checks.setdefault((cell.suite, case, "workload.score", _score_problem(config)), cell)
     keys = {cell.key for cell in cells} if by_axes else set()
     compared = {
         "compare": {key for cell in cells if cell.baseline in keys for key in (cell.key, cell.baseline)},
@@ -139,8 +142,8 @@ def _find_uses(cells: Sequence[Cell]) -> Iterator[_Use]:
             problem = "no cell has a baseline cell, so nothing would be compared"
             hint = f"add an axis that changes it, under `matrix` or with -m, or drop it with ~{key}"
             yield from (_Use(use.cell, use.key, problem, hint) for use in uses)
-    for (_, _, name, check_problem), cell in checks.items():
-        yield _Use(cell, f"workload.checks.{name}", check_problem)
+    for (_, _, key, check_problem), cell in checks.items():
+        yield _Use(cell, key, check_problem)
 
 
 def _sibling_use(cell: Cell, key: str, value: Any, suite_cells: Sequence[Cell]) -> _Use:
@@ -152,6 +155,12 @@ def _sibling_use(cell: Cell, key: str, value: Any, suite_cells: Sequence[Cell]) 
         problem = f"no cell has the baseline value {format_term(name, value)}"
         return _Use(cell, key, problem, "add that value to the axis, or choose one that it has")
     return _Use(cell, key)
+
+
+def _score_problem(config: CellConfig) -> str | None:
+    if driver_traits(config.driver).needs_model:
+        return None
+    return f"the driver {config.driver} runs no workload, so there are no answers to score"
 
 
 def _check_problem(name: str, config: CellConfig) -> str | None:

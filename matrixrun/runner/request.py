@@ -62,4 +62,6 @@ class RunRequest:
             validator.validate_cell(cell)
         require_applicable(self.loaded, device, whole.cells)
         matrix = with_gate_baselines(matrix, whole, self.cwd, origin)
-        return replace(matrix, notices=(*matrix.notices, *comparison_notices(matrix.cells)))
+        return replace(
+            matrix, notices=(*matrix.notices, *validator.notices, *comparison_notices(matrix.cells))
+        )

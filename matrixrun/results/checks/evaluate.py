@@ -46,7 +46,8 @@ def describe_mismatches(mismatches: Sequence[tuple[Row, Mismatch]], total: int) 
     row, (expected, found) = failed[0]
     text = f"row {row.number} ({quote(row.question())}): expected {expected}, found {found}"
     if len(failed) > 1:
-        text += f"; {len(failed)} of {total} fail: {format_rows([row.number for row, _ in failed])}"
+        numbers = list(dict.fromkeys(row.number for row, _ in failed))
+        text += f"; {len(failed)} of {total} fail: {format_rows(numbers)}"
     return text
 
 
@@ -64,11 +65,11 @@ def _run_checks(
     answered = [(rows[answer.row], answer) for answer in answers if answer.row in rows]
     # Always check the count if there are no answers, since every other check would then pass.
     if workload.checks.count or not answered:
-        yield "count", _check_count(rows, answers)
+        yield "count", _check_count(workload, answers)
     for name, argument in workload.checks.enabled().items():
         if check_answer := answer_checks.CHECKS.get(name):
             mismatches = [(row, check_answer(argument, row, answer)) for row, answer in answered]
-            yield name, describe_mismatches(mismatches, len(rows))
+            yield name, describe_mismatches(mismatches, max(len(rows), len(answered)))
         elif name == "structure":
             yield name, describe_mismatches(_check_structure(workload, answered), len(rows))
         elif name == "adapters":
@@ -77,32 +78,42 @@ def _run_checks(
             yield name, _check_metric(name, argument, metrics)
 
 
-def _check_count(rows: Mapping[int, Row], answers: Sequence[Answer]) -> str | None:
+def _check_count(workload: Workload, answers: Sequence[Answer]) -> str | None:
+    needed = {row.number: batch.answer_count(row) for batch in workload.batches for row in batch.rows}
     counts = Counter(answer.row for answer in answers)
+    distinct = Counter(row for row, _ in {(answer.row, answer.index) for answer in answers})
+    has_several = any(count > 1 for count in needed.values())
+    too_many = [number for number, count in needed.items() if counts[number] > count]
     problems = {
-        "none for": [number for number in rows if number not in counts],
-        "several for": [number for number, count in counts.items() if count > 1],
-        "unexpected": [number for number in counts if number not in rows],
+        "none for": [number for number in needed if number not in counts],
+        "too few for": [number for number, count in needed.items() if 0 < distinct[number] < count],
+        "too many for" if has_several else "several for": too_many,
+        "unexpected": [number for number in counts if number not in needed],
     }
     found = "; ".join(f"{problem} {format_rows(numbers)}" for problem, numbers in problems.items() if numbers)
     if not found:
         return None
-    return f"expected one answer for each of {len(rows)} rows, found {len(answers)}: {found}"
+    each = "n answers" if has_several else "one answer"
+    return f"expected {each} for each of {len(needed)} rows, found {len(answers)}: {found}"
 
 
 def _check_structure(workload: Workload, answered: _AnsweredRows) -> list[tuple[Row, Mismatch]]:
-    by_row = {
-        row.number: workload.structures[batch.phase] for batch in workload.batches for row in batch.rows
-    }
-    return [(row, answer_checks.check_structure(by_row[row.number], row, answer)) for row, answer in answered]
+    # An answer that is a tool call has no text for the constraint to apply to.
+    return [
+        (row, answer_checks.check_structure(workload.structures[row.number], row, answer))
+        for row, answer in answered
+        if row.number in workload.structures and not answer.tool_calls
+    ]
 
 
 def _check_adapters(min_fraction: float, answered: _AnsweredRows) -> str | None:
     """Check that each adapter changes enough answers, so that a working one cannot hide an ignored one."""
-    for adapter in dict.fromkeys(row.adapter for row, _ in answered if row.adapter):
-        base = {row.asked: answer for row, answer in answered if not row.adapter}
-        adapted = [(row, answer) for row, answer in answered if row.adapter == adapter]
-        unchanged = [(row, answer) for row, answer in adapted if _same(answer, base.get(row.asked))]
+    # A later turn follows the adapter's own answer, so the base model is not asked the same.
+    first_turns = [(row, answer) for row, answer in answered if row.turn == 1]
+    for adapter in dict.fromkeys(row.adapter for row, _ in first_turns if row.adapter):
+        base = {(row.asked, answer.index): answer for row, answer in first_turns if not row.adapter}
+        adapted = [(row, answer) for row, answer in first_turns if row.adapter == adapter]
+        unchanged = [(row, each) for row, each in adapted if _same(each, base.get((row.asked, each.index)))]
         if (changed := len(adapted) - len(unchanged)) / len(adapted) < min_fraction:
             row, answer = unchanged[0]
             return (
@@ -116,7 +127,7 @@ def _check_adapters(min_fraction: float, answered: _AnsweredRows) -> str | None:
 def _same(answer: Answer, base: Answer | None) -> bool:
     if base is None:
         return True  # Without the base model's answer, no change can be shown.
-    return answer.cosine(base) >= MIN_COSINE if answer.vector else answer.text == base.text
+    return answer.cosine(base) >= MIN_COSINE if answer.vector else answer.describe() == base.describe()
 
 
 def _check_metric(name: str, bound: float, metrics: Mapping[str, float]) -> str | None:

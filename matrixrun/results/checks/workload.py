@@ -1,5 +1,7 @@
 """Parses a cell's `workload` into its rows and its checks."""
 
+import functools
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ class Workload:
 
     batches: Sequence[Batch]
     checks: Checks
-    structures: Mapping[int, Structure]  # The `structured_outputs` of each phase, by its number.
+    structures: Mapping[int, Structure]  # By row number, for the rows that have `structured_outputs`.
 
     @property
     def rows(self) -> list[Row]:
@@ -27,5 +29,17 @@ def parse_workload(config: WorkloadConfig) -> Workload:
     batches = load_batches(config)
     scoring.validate(config, batches)
     checks = parse_checks(config)
-    samplings = {batch.phase: batch.sampling for batch in batches}
-    return Workload(batches, checks, {phase: parse_structure(values) for phase, values in samplings.items()})
+    return Workload(batches, checks, _parse_structures(batches))
+
+
+def _parse_structures(batches: Sequence[Batch]) -> dict[int, Structure]:
+    # Checking a schema is slow, and many rows share one.
+    parse = functools.cache(lambda text: parse_structure({"structured_outputs": json.loads(text)}))
+    structures = {}
+    for batch in batches:
+        shared = parse(json.dumps(batch.sampling.get("structured_outputs")))
+        for row in batch.rows:
+            has_own = "structured_outputs" in row.sampling
+            if structure := parse(json.dumps(row.sampling["structured_outputs"])) if has_own else shared:
+                structures[row.number] = structure
+    return structures
