@@ -1,6 +1,7 @@
 """The dispatcher, which decides what starts when and where, and emits the run's events."""
 
 import dataclasses
+import functools
 import heapq
 import itertools
 import logging
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from matrixrun.cell.compile_ids import compile_ids
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cluster.interface import (
     Cluster,
     ClusterEvent,
@@ -33,6 +35,7 @@ from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
 from matrixrun.results.rule_status import active_workarounds, find_skip, rule_statuses
 from matrixrun.results.run import Run
 from matrixrun.runner.attempts import RunningAttempt, build_attempt, with_gpu_budget
+from matrixrun.runner.checking import PendingChecks
 from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
 from matrixrun.runner.deadlines import Deadlines
@@ -86,6 +89,7 @@ class Dispatcher:
         self._attempts_by_cell: dict[str, RunningAttempt] = {}
         self._prefetches: dict[int, RunningPrefetch] = {}  # By task id.
         self._deadlines, self._ended = Deadlines(clock()), EndedAttempts()
+        self._checks = PendingChecks()
         self._last_activity = self._last_lease = clock()
         self.stop: events.Stop | None = None
         for job in sorted(self._jobs.values(), key=lambda job: job.rank or 0):
@@ -97,7 +101,7 @@ class Dispatcher:
     @property
     def done(self) -> bool:
         return not self._lifecycle.unfinished or (
-            self.stop is not None and not self._attempts and not self._ended
+            self.stop is not None and not (self._attempts or self._checks or self._ended)
         )
 
     @property
@@ -122,6 +126,7 @@ class Dispatcher:
         now, settings = self._clock(), self._settings
         for result in self._deadlines.overdue(now):
             self._on_result(result)
+        self._record_checked()
         self._record_ended(now)
         if settings.budget and now - self._run.last_start > settings.budget:
             self.request_stop("budget")
@@ -143,6 +148,11 @@ class Dispatcher:
         for task_id, running in list(self._attempts.items()):
             result = TaskResult(id=task_id, start=running.start, end=self._clock(), ending="interrupted")
             self._on_attempt_result(result)
+        self._record_checked()
+        for running, result in self._checks.take_unchecked():
+            interrupted = dataclasses.replace(result, ending="interrupted")
+            attempt = build_attempt(running, interrupted, self._folder, self._cwd, may_be_displaced=False)
+            self._record(running.cell, attempt)
         self._record_ended(math.inf, abandoned=True)
 
     def _record_ended(self, now: float, *, abandoned: bool = False) -> None:
@@ -164,7 +174,7 @@ class Dispatcher:
         for node, batch in requests.items():
             self._deadlines.add(batch, now)
             self._cluster.send(node, batch)
-        if self._attempts or self._prefetches or self._delayed or self._ended:
+        if self._attempts or self._prefetches or self._delayed or self._checks or self._ended:
             self._last_activity = now
         elif now - self._last_activity > self._lease_timeout():
             self._fail_queued_cells(now)
@@ -312,13 +322,25 @@ class Dispatcher:
         del self._attempts_by_cell[key]
         self._packer.release(key)
         displacements = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
-        attempt = build_attempt(
-            running, result, self._folder, self._cwd, may_be_displaced=displacements < MAX_DISPLACEMENTS
+        may_be_displaced = displacements < MAX_DISPLACEMENTS
+        build = functools.partial(
+            build_attempt, running, result, self._folder, self._cwd, may_be_displaced=may_be_displaced
         )
-        if attempt.ending == "passed":
-            self._lifecycle.on_attempt_ended(running.cell, attempt)
+        if result.ending == "passed" and driver_traits(running.request.config["driver"]).needs_model:
+            self._checks.add(running, result, build)
+            self._record_checked()
         else:
-            self._ended.add(running.cell, attempt, self._clock())
+            self._record(running.cell, build())
+
+    def _record_checked(self) -> None:
+        for running, attempt in self._checks.take_checked():
+            self._record(running.cell, attempt)
+
+    def _record(self, cell: Cell, attempt: Attempt) -> None:
+        if attempt.ending == "passed":
+            self._lifecycle.on_attempt_ended(cell, attempt)
+        else:
+            self._ended.add(cell, attempt, self._clock())
 
     def _on_prefetch_result(self, result: TaskResult) -> None:
         self._deadlines.remove(result.id)

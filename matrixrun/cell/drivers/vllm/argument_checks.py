@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from matrixrun.cell.drivers.vllm.installed_arguments import InstalledVllm, find_vllm
+from matrixrun.cell.drivers.vllm.tool_calls import SERVER_ARGUMENTS
 from matrixrun.core.cause import Cause
 from matrixrun.core.close_match import closest
 from matrixrun.core.config import CellConfig
@@ -41,7 +42,10 @@ def argument_names(config: CellConfig) -> tuple[str, ...]:
     if config.driver not in CHECKED_DRIVERS:
         return ()
     names = []
+    parses_tool_calls = config.driver == "vllm" and config.workload.task == "chat"
     for name, value in config.engine.items():
+        if parses_tool_calls and name in SERVER_ARGUMENTS:
+            continue
         # The server is given no flag for these values.
         if not (config.driver == "vllm_serve" and value in (None, [])):
             names += [name, *(f"{name}.{inner}" for inner in (value if isinstance(value, dict) else ()))]
