@@ -15,6 +15,7 @@ import gpu
 import overhead
 import planning
 import schedules
+import serving
 from measuring import HEADER
 
 import matrixrun
@@ -28,6 +29,8 @@ PARTS = {
     "overhead": overhead.measure,
     "schedules": schedules.measure,
     "planning": planning.measure,
+    "streams": serving.measure_streams,
+    "serving": serving.measure,
 }
 
 

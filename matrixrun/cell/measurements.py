@@ -1,5 +1,6 @@
 """What an engine measured during a workload, and the metrics that follow from it."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,10 +59,10 @@ def to_metrics(replicas: Sequence[Measurements]) -> Metrics:
     }
 
 
-def describe_slow_client(metrics: Metrics) -> str | None:
+def describe_slow_client(metrics: Mapping[str, float]) -> str | None:
     """Return a sentence if the client lagged enough to distort the timings."""
     name = "ttft_p50" if "ttft_p50" in metrics else "latency_p50"
-    if "client_lag" not in metrics or metrics["client_lag"] <= max(_MIN_LAG, _MAX_LAG_SHARE * metrics[name]):
+    if not metrics.get("client_lag", 0) > max(_MIN_LAG, _MAX_LAG_SHARE * metrics.get(name, math.inf)):
         return None
     return (
         f"The client was the bottleneck: it saw events {metrics['client_lag'] * 1000:.1f} ms late on average,"

@@ -11,6 +11,7 @@ from matrixrun.diagnose.signature import signature
 from matrixrun.report import describe
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.html.statuses import VERDICT_ORDER
+from matrixrun.report.slow_clients import slow_client_warnings
 from matrixrun.report.slowdowns import slowdown_warnings
 from matrixrun.report.text import plural
 from matrixrun.results.failures.groups import failure_groups
@@ -78,6 +79,7 @@ def collect_findings(run: Run, judged: JudgedCells) -> Findings:
         other_groups=_other_groups(judged),
         warnings=[
             *slowdown_warnings(run),
+            *slow_client_warnings(run),
             *dict.fromkeys(notice.text for notice in run.notices if notice.warning),
         ],
         rules=_rule_usages(run, judged),

@@ -7,14 +7,16 @@ import multiprocessing
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, ClassVar
 
-from matrixrun.cell import channel, private_ray, processes
+from matrixrun.cell import channel, counters, private_ray, processes
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers.vllm import patches, preloading, releases, tool_calls
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
+from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver
 from matrixrun.cell.outputs import Answer
@@ -94,7 +96,8 @@ def _validate_sampling(sampling: Mapping[str, Any], engine: Mapping[str, Any]) -
 def _start_engine(config: CellConfig) -> Any:
     from vllm import LLM
 
-    arguments = engine_arguments(config)
+    # `LLM` keeps no counters by default.
+    arguments = {"disable_log_stats": False, **engine_arguments(config)}
     try:
         return LLM(**{name: arguments[name] for name in arguments if name not in tool_calls.SERVER_ARGUMENTS})
     except BaseException:
@@ -139,6 +142,20 @@ class _OfflineEngine:
             for adapter_id, (name, folder) in enumerate(adapter_folders.items(), 1)
         }
         patches.call_after_each_step(llm, channel.Heartbeat().beat)
+        self._first_counters: dict[str, float] = {}
+
+    def begin(self, batches: Sequence[Batch]) -> None:
+        self._first_counters = self._read_counters()
+
+    def end(self, totals: Measurements) -> Measurements:
+        return replace(totals, counters=counters.increase(self._first_counters, self._read_counters()))
+
+    def _read_counters(self) -> dict[str, float]:
+        # Older releases lack the method, and with `disable_log_stats` it would raise.
+        if not hasattr(self._llm.llm_engine, "get_metrics") or not self._llm.llm_engine.log_stats:
+            return {}
+        metrics = self._llm.get_metrics()
+        return counters.from_samples((each.name, each.value) for each in metrics if hasattr(each, "value"))
 
     def answer(self, batch: Batch) -> list[Answer]:
         if batch.task in POOLING:

@@ -52,6 +52,16 @@ def _patch(owner: Any, name: str, replace: Callable[[Any], Any], *, required: bo
 # Safety patches
 
 
+def skip_port_lookup() -> None:
+    """Stop a server from looking up, as it shuts down, which other process has its port.
+
+    It would find its forked engine core, which has inherited the socket, and crash if that exits meanwhile.
+    """
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and "find_process_using_port" in vars(module):
+            _patch(module, "find_process_using_port", lambda _: lambda port: None)
+
+
 @contextmanager
 def block_cuda_init(error: type[BaseException]) -> Iterator[None]:
     """Raise `error` in place of initialising CUDA. Forks cannot use CUDA once their parent has done so."""

@@ -135,6 +135,7 @@ def _run_server(arguments: list[str], api_key: str) -> None:
     if _CLI in sys.modules:
         # The command line would choose spawn, and every process of the engine would import vLLM again.
         os.environ.setdefault(patches.START_METHOD_VARIABLE, "fork")
+        patches.skip_port_lookup()
         sys.argv = ["vllm", *arguments]
         sys.modules[_CLI].main()
         return
