@@ -79,7 +79,7 @@ class Driver:
     # Whether a cell without `pytest.test` expands into one cell for each test that pytest collects.
     collects_tests: ClassVar[bool] = False
     # What the engine does beyond one answer for each row: `n`, `prompt_logprobs` and `row_sampling`.
-    # `load` and `server` mean that the driver reads `workload.load` and `server.*`.
+    # `load`, `lm_eval` and `server` mean that it reads `workload.load`, `workload.lm_eval` and `server`.
     supports: ClassVar[tuple[str, ...]] = ()
 
     @classmethod

@@ -17,7 +17,7 @@ from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
 
-CELL_GROUPS = ("model", "parallel", "engine", "workload")
+CELL_GROUPS = ("model", "parallel", "engine", "workload", "server")
 GROUPS = (*CELL_GROUPS, "cluster")
 
 

@@ -135,6 +135,9 @@ class WorkloadConfig(Section):
     load: Mapping[str, Argument] = _key(
         {}, "The `concurrency` or `rate` at which a server's latency is measured.", wildcard="**"
     )
+    lm_eval: Mapping[str, Argument] = _key(
+        {}, "The `tasks` and options of lm-evaluation-harness, run against the server.", wildcard="**"
+    )
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)

@@ -78,6 +78,7 @@ class CellValidator:
         supported = driver_traits(config.driver).supports
         for feature, key, values, drivers in (
             ("load", "workload.load", config.workload.load, "vllm_serve or openai"),
+            ("lm_eval", "workload.lm_eval", config.workload.lm_eval, "vllm_serve or openai"),
             ("server", "server", config.server.raw, "openai"),
         ):
             if feature not in supported:

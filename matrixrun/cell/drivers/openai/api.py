@@ -20,7 +20,7 @@ class Api:
     def __init__(self, server: Server, task: str, model: str | None) -> None:
         address = server.address
         self.path = address.base + _ENDPOINTS[task] if task in _ENDPOINTS else f"{address.root}/{task}"
-        self._task, self._model = task, model
+        self._task, self.model = task, model
         self.fields = _read_fields(
             server.read_optional("/openapi.json"), self.path.removeprefix(address.root)
         )
@@ -32,7 +32,7 @@ class Api:
             raise WorkloadError(f"workload.sampling.{unknown[0]}", f"{self.path} has no such parameter")
 
     def build_request(self, row: Row, sampling: Mapping[str, Any]) -> dict[str, Any]:
-        model = row.adapter or self._model
+        model = row.adapter or self.model
         body = {**({"model": model} if model else {}), **self.translate(sampling)}
         prompt = list(row.tokens) or row.prompt
         if self._task in POOLING:

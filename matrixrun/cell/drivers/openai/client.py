@@ -37,7 +37,7 @@ class Client:
         self._server, self._api, self._config = server, api, config
         self._load = parse_load(config.workload, config.parallel.max_replicas)
         # A gate on the share of failed requests means that the cell expects some.
-        self._counts_failures = bool(self._load and config.raw.get("gates", {}).get("error_rate"))
+        self._counts_failures = bool(self._load and config.gates.get("error_rate"))
         # A server that the cell did not start may remember the prompts of any earlier attempt.
         self._salts = prefix_cache.Salts(
             str(server.workloads or "") if server.process else secrets.token_hex()

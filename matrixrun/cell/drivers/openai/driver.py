@@ -1,13 +1,14 @@
 """The driver that runs a workload against any OpenAI-compatible server."""
 
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import ClassVar
 from urllib.parse import urlsplit
 
-from matrixrun.cell import channel
-from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers.openai import command
+from matrixrun.cell import channel, counters, outputs, replicas
+from matrixrun.cell.driver import Config, Metrics
+from matrixrun.cell.drivers.openai import command, harness
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.client import Client
 from matrixrun.cell.drivers.openai.connection import Address
@@ -24,7 +25,7 @@ class ServerDriver(ModelDriver):
 
     required_key = "model.id"
     memory_model = "vllm_api_server"
-    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs", "load")
+    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs", "load", "lm_eval")
 
     def server(self, config: CellConfig) -> AbstractContextManager[Server]:
         """Start one server, or find it, and yield it once it is ready. Leaving stops what was started."""
@@ -35,6 +36,8 @@ class ServerDriver(ModelDriver):
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
+        if cell.workload.lm_eval:
+            harness.validate(cell)
         load = parse_load(cell.workload, cell.parallel.max_replicas)
         if (task := cell.workload.task) in POOLING and any(
             batch.sampling.get("stream") for batch in load_batches(cell.workload)
@@ -42,6 +45,29 @@ class ServerDriver(ModelDriver):
             raise WorkloadError("workload.sampling.stream", f"the task {task} has nothing to stream")
         if load and task not in POOLING and cell.workload.sampling.get("stream") is False:
             raise WorkloadError("workload.sampling.stream", "under workload.load, answers are streamed")
+
+    def requires(self, config: Config) -> tuple[str, ...]:
+        return (*super().requires(config), *(["lm_eval"] if CellConfig(config).workload.lm_eval else []))
+
+    def run(self, config: Config) -> Metrics:
+        cell = CellConfig(config)
+        if not cell.workload.lm_eval:
+            return super().run(config)
+        out = outputs.begin()
+
+        @contextmanager
+        def evaluate(replica: int, barrier: replicas.Barrier) -> Iterator[Metrics]:
+            start = time.monotonic()
+            with self.server(cell) as server:
+                load_seconds = round(time.monotonic() - start, 3)
+                barrier("run")
+                before = server.read_counters()
+                metrics = harness.run(cell, server, self.api(server, cell), out)
+                counted = counters.with_rates(counters.increase(before, server.read_counters()))
+                yield {**metrics, **counted, "load_seconds": load_seconds}
+
+        channel.send(channel.PhaseStarted("load"))
+        return replicas.run(evaluate, 1, ranks=cell.parallel.world_size)[0]
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:

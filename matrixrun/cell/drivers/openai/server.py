@@ -1,5 +1,6 @@
 """Starts a server, waits until it is ready, and stops it. Nothing here sends a workload."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -86,6 +87,10 @@ class Server:
         except OSError:
             return b""
         return reply.body if reply.status == 200 else b""
+
+    def first_model(self) -> str:
+        reply = connection.get(self.address, f"{self.address.base}/models", _REPLY_SECONDS)
+        return str(json.loads(reply.body)["data"][0]["id"])
 
     def read_counters(self) -> dict[str, float]:
         return counters.from_prometheus(self.read_optional("/metrics").decode(errors="replace"))

@@ -8,7 +8,7 @@ import stub_server
 from project import Project
 
 from matrixrun.cell import outputs
-from matrixrun.cell.drivers.openai.command import fill
+from matrixrun.cell.drivers.openai.command import fill, takes_engine
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.runner.request import RunRequest
@@ -48,6 +48,11 @@ cases:
         - python -c "raise KeyError('lm_head')"; exec sleep 600
         - "{port}"
   dies: {set: {server.command: STUB, workload.data: [one die]}}
+  some_fail:
+    set:
+      server.command: STUB
+      workload: {data: [a, b, c, refuse], load.concurrency: 1}
+      gates.error_rate.max: 0.25
 """
 
 
@@ -163,3 +168,15 @@ URL = "server.url=http://127.0.0.1:1/v1"
 def test_bad_settings_are_refused_before_anything_starts(tmp_path, overrides, words):
     with pytest.raises(ConfigError, match=words):
         cells(tmp_path, *overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("sglang", "--tp-size=3"), ("trtllm", "--tp_size=3"), ("llama_cpp", "--model"), ("ray_serve", "-m")],
+)
+def test_a_packaged_server_chooses_the_driver_and_takes_the_engines_arguments(tmp_path, name, flag):
+    request = RunRequest(overrides=[f"server={name}", "model=smollm", "parallel.tp=3"], cwd=tmp_path)
+    (cell,) = request.matrix("cuda").cells
+    config = CellConfig(cell.config)
+    assert (config.driver, takes_engine(config.server.command)) == ("openai", True)
+    assert flag in config.server.command

@@ -1,0 +1,105 @@
+"""llama.cpp's server, and lm-evaluation-harness against vLLM's."""
+
+import json
+import shutil
+from importlib.util import find_spec
+
+import gguf_model
+import pytest
+from project import Project
+
+from matrixrun.cell import outputs, score_file
+
+pytestmark = pytest.mark.engine
+
+LLAMA_CPP = """
+set:
+  server: llama_cpp
+  model.id: ./smollm.gguf
+  engine: {threads: 1, ctx_size: 1024}
+  resources.memory: 1GiB
+  retry.attempts: 1
+cases:
+  chat:
+    set: {workload: chat, compare: {workload.sampling.stream: false}}
+    matrix: {workload.sampling.stream: [false, true]}
+  load:
+    set:
+      workload: {data: {generator: tokens, length: 8}, rows: 2, sampling.max_tokens: 4, load.concurrency: 2}
+      workload.checks.non_empty: false
+  damaged: {set: {model.id: ./damaged.gguf}}
+"""
+HARNESS = """
+defaults: [_cpu, _self_]
+set:
+  driver: vllm_serve
+  model: smollm
+  workload.lm_eval: {tasks: [written, chosen], include_path: tasks, filter: none}
+  workload.sampling.max_tokens: 1
+  env: {HF_DATASETS_OFFLINE: "1", HF_UPDATE_DOWNLOAD_COUNTS: "0", HF_DATASETS_CACHE: datasets}
+  retry.attempts: 1
+"""
+TASK = {
+    "dataset_path": "json",
+    "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}},
+    "test_split": "test",
+}
+TASKS = {
+    "written": {
+        "output_type": "generate_until",
+        "doc_to_text": "{{start}}",
+        "doc_to_target": " {{end}}",
+        "metric_list": [{"metric": "exact_match"}],
+    },
+    "chosen": {
+        "output_type": "multiple_choice",
+        "doc_to_text": "{{start}}",
+        "doc_to_choice": "{{[end, 'because']}}",
+        "doc_to_target": 0,
+        "metric_list": [{"metric": "acc"}],
+    },
+}
+ROWS = [("one two three four", "five"), ("Monday Tuesday Wednesday", "Thursday"), ("A B C D", "G")]
+
+
+def only_attempt(outcome, **axes):
+    (cell,) = (cell for cell in outcome.cells.values() if axes.items() <= cell["axes"].items())
+    (attempt,) = cell["attempts"]
+    return attempt, (outcome.folder / attempt["log"]).with_suffix("")
+
+
+@pytest.mark.skipif(not shutil.which("llama-server") or not find_spec("torch"), reason="needs llama.cpp")
+def test_llama_cpp_answers_as_the_model_does_and_a_damaged_file_is_the_cause(tmp_path):
+    project = Project(tmp_path)
+    gguf_model.convert("HuggingFaceTB/SmolLM2-135M-Instruct", project.path / "smollm.gguf")
+    project.write("damaged.gguf", "junk")
+    project.write("suites/llama.yaml", LLAMA_CPP)
+
+    outcome = project.run("suite=llama", "device=cpu", "leaks=fail")
+
+    verdicts = sorted((cell["axes"]["case"], cell["verdict"]) for cell in outcome.cells.values())
+    assert verdicts == [("chat", "passed")] * 2 + [("damaged", "failed"), ("load", "passed")], outcome.output
+    streamed = outputs.read(only_attempt(outcome, **{"workload.sampling.stream": True})[1])
+    assert (streamed[0].text, streamed[0].token_ids[:2]) == ("The capital of France is Paris.", [504, 3575])
+    metrics = only_attempt(outcome, case="load")[0]["metrics"]
+    assert metrics["tokens_per_second"] == pytest.approx(4 * metrics["requests_per_second"], rel=0.01)
+    assert "invalid magic characters" in only_attempt(outcome, case="damaged")[0]["cause"]["message"]
+
+
+@pytest.mark.skipif(not find_spec("lm_eval") or not find_spec("vllm"), reason="needs lm-eval and vLLM")
+def test_the_rows_of_lm_eval_are_the_attempts_scores(tmp_path):
+    project = Project(tmp_path)
+    project.write("rows.jsonl", "".join(json.dumps({"start": a, "end": b}) + "\n" for a, b in ROWS))
+    for name, task in TASKS.items():
+        project.write(f"tasks/{name}.yaml", json.dumps({"task": name, **TASK, **task}))
+    project.write("suites/harness.yaml", HARNESS)
+
+    outcome = project.run("suite=harness", "device=cpu", "leaks=fail")
+
+    assert outcome.code == 0, outcome.output
+    attempt, out = only_attempt(outcome)
+    assert score_file.read_scores(out).results() == [True, True, True, True, True, False]
+    wrong = score_file.read_rows(out, [5])[5]
+    assert (wrong.prompt, wrong.expected, wrong.answer) == ("A B C D", " G", " E")
+    figures = [attempt["metrics"][name] for name in ("accuracy", "chosen_acc", "written_exact_match")]
+    assert figures == pytest.approx([5 / 6, 1, 2 / 3])
