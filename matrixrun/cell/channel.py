@@ -11,6 +11,8 @@ from matrixrun.core.cause import Cause
 _HEARTBEAT_INTERVAL = 1.0
 # Each message starts with a tab, which its JSON never contains, to set it off from an unfinished line.
 _MESSAGE_START = b"\t"
+# A line of the log that starts like this begins the output of the test that it names, or ends one's.
+TEST_MARKER = "[matrixrun: test] "
 
 _pinned_path: str | None = None
 
@@ -40,6 +42,25 @@ class Note:
     text: str
 
 
+@dataclass(frozen=True)
+class PytestError:
+    cause: Cause  # The supervisor replaces it with the cause that it finds in the traceback, if any.
+    traceback: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PytestReport:
+    """What is known so far of a test or a subtest. The fields are those of `PytestResult`."""
+
+    name: str
+    subtest: str | None = None
+    outcome: str = "not_run"
+    seconds: float = 0.0
+    reason: str = ""
+    errors: Sequence[PytestError] = ()
+    properties: Sequence[Sequence[str]] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The last message. It reports a pass unless `skipped` or `cause` is set."""
@@ -52,7 +73,7 @@ class Result:
     import_path: Sequence[str] = ()
 
 
-CellMessage = PhaseStarted | Progress | LeakFound | Note | Result
+CellMessage = PhaseStarted | Progress | LeakFound | Note | PytestReport | Result
 
 
 def pin_path() -> None:
@@ -82,7 +103,9 @@ def note(text: str) -> None:
 
 def decode(line: bytes) -> CellMessage:
     """Raises ValueError for a line that is no message, or has a field of the wrong type."""
-    message: CellMessage = json_lines.decode(line.rpartition(_MESSAGE_START)[2], CellMessage, nested=[Cause])
+    message: CellMessage = json_lines.decode(
+        line.rpartition(_MESSAGE_START)[2], CellMessage, nested=[Cause, PytestError]
+    )
     json_lines.check_fields(message)
     return message
 

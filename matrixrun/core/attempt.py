@@ -6,6 +6,7 @@ from typing import Literal
 
 from matrixrun.core.cause import Cause
 from matrixrun.core.machine import Facts
+from matrixrun.core.pytest_result import PytestResult
 from matrixrun.core.rule import RuleResult
 from matrixrun.core.scores import Scores
 
@@ -60,6 +61,7 @@ class Attempt:
     # The journal's reader would turn every metric into a float if `int` and `bool` were not listed.
     metrics: Mapping[str, float | int | bool] = field(default_factory=dict)
     rule_results: tuple[RuleResult, ...] = ()
+    tests: tuple[PytestResult, ...] = ()  # Of a `pytest` cell.
     scores: Scores | None = None  # Which rows it got right, if they were scored.
     hardware: str | None = None  # The model of its GPU, or without one of its processor.
     workload: str | None = None  # A hash of the rows that it sent, and of how it sent them.

@@ -2,28 +2,58 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from matrixrun.cell.drivers.pytest.names import relative_to
 from matrixrun.config.layer import Assignment, Layer
 from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.pytest_result import PLANNED
 from matrixrun.matrix.grid import AxisValue
 from matrixrun.matrix.ids import format_term
 
 AXIS = "pytest.test"
-_COLLECT_SCRIPT = (
-    "import sys; from matrixrun.cell.drivers.pytest.driver import collect; sys.exit(collect(*sys.argv[1:]))"
-)
+_COLLECT_SCRIPT = "from matrixrun.cell.drivers.pytest.collector import main; main()"
 _OK, _TESTS_FAILED, _INTERRUPTED, _NO_TESTS = 0, 1, 2, 5
 # After these exit codes pytest's list of tests is usable, even if some files failed to import.
 _USABLE_EXIT_CODES = (_OK, _TESTS_FAILED, _INTERRUPTED, _NO_TESTS)
 _LOG_TAIL_LINES = 15
+_NO_GPU = re.compile(r"No CUDA GPUs are available|no CUDA-capable device|ErrorNoDevice|ERROR_NO_DEVICE")
+
+
+@dataclass(frozen=True)
+class CollectedTest:
+    """A test, file or folder that becomes one cell."""
+
+    name: str
+    marks: Mapping[str, Mapping[str, Any]]  # Those that all of its tests have, in the form of `pytest.marks`.
+    planned: Mapping[str, Any]  # What the cell needs to find the same tests in another process.
+
+
+@dataclass(frozen=True)
+class _Collection:
+    status: int
+    found: Mapping[str, Sequence[Mapping[str, Any]]]  # The fields of each `CollectedTest`, by `pytest.per`.
+    log: str
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether pytest could not even start, because a conftest.py starts CUDA."""
+        return (
+            not self.found.get("test")
+            and self.status not in (_OK, _NO_TESTS)
+            and bool(_NO_GPU.search(self.log))
+        )
 
 
 class PytestCollector:
@@ -31,33 +61,45 @@ class PytestCollector:
 
     def __init__(self, cwd: Path) -> None:
         self._cwd = cwd
-        self._tests: dict[str, list[str]] = {}
+        self._collections: dict[str, _Collection] = {}
 
     def axis_values(self, config: Config, where: str) -> list[AxisValue]:
         """Return the values of the axis for a cell. `where` is the config's location, for errors."""
-        view = CellConfig(config)
-        pytest, environment = view.pytest, view.environment
-        key = digest([pytest.tests, pytest.args, view.env, environment.python, environment.paths])
-        if key not in self._tests:
-            self._tests[key] = self._collect(view, where)
-        names = self._tests[key]
-        if pytest.per == "file":
-            names = list(dict.fromkeys(name.partition("::")[0] for name in names))
-        return [_axis_value(name, where) for name in names]
+        return [_axis_value(test, where) for test in self.collect(config, where)]
 
-    def _collect(self, config: CellConfig, where: str) -> list[str]:
-        arguments = [*config.pytest.tests, *config.pytest.args]
-        with tempfile.TemporaryDirectory(prefix="matrixrun-") as work:
-            listing, log = Path(work, "tests.json"), Path(work, "log")
-            status = self._run_pytest(config, [str(listing), *arguments], log, where)
-            found = json.loads(listing.read_text()) if listing.exists() else {"tests": [], "uncollected": []}
-            log_tail = log.read_text(errors="replace").strip().splitlines()[-_LOG_TAIL_LINES:]
-        names = list(dict.fromkeys([*found["tests"], *found["uncollected"]]))
-        if status in _USABLE_EXIT_CODES and names:
-            return names
-        is_empty, command = status in (_OK, _NO_TESTS), " ".join(["pytest", *arguments])
-        problem = "finds no tests" if is_empty else f"cannot list the tests (status {status})"
-        raise ConfigError(where, f"`{command}` {problem}", "\n  ".join(log_tail) or None)
+    def collect(self, config: Config, where: str) -> list[CollectedTest]:
+        view = CellConfig(config)
+        pytest, gpus = view.pytest, view.resources.gpus or 0
+        # On another node the project is in another folder.
+        tests = [
+            relative_to(self._cwd, name) if Path(name).is_relative_to(self._cwd) else name
+            for name in pytest.tests
+        ]
+        arguments = [*tests, *pytest.args]
+        collection = self._run_once(view, arguments, gpus, where)
+        if gpus and collection.needs_gpu:
+            collection = self._run_once(view, arguments, 0, where)
+        found = collection.found.get(pytest.per)
+        if gpus and collection.needs_gpu:
+            found = [{"name": ".", "marks": {}, "planned": {"is_listed": False}}]
+        elif not found or collection.status not in _USABLE_EXIT_CODES:
+            is_empty, command = collection.status in (_OK, _NO_TESTS), " ".join(["pytest", *arguments])
+            problem = "finds no tests" if is_empty else f"cannot list the tests (status {collection.status})"
+            log_tail = collection.log.strip().splitlines()[-_LOG_TAIL_LINES:]
+            raise ConfigError(where, f"`{command}` {problem}", "\n  ".join(log_tail) or None)
+        common = {"tests": tests, "cells": len(found), "hash_seed": _hash_seed(view)}
+        return [CollectedTest(test["name"], test["marks"], {**common, **test["planned"]}) for test in found]
+
+    def _run_once(self, config: CellConfig, arguments: list[str], gpus: int, where: str) -> _Collection:
+        key = digest([arguments, gpus, config.env, config.environment.python, config.environment.paths])
+        if key not in self._collections:
+            with tempfile.TemporaryDirectory(prefix="matrixrun-") as work:
+                result, log = Path(work, "tests.json"), Path(work, "log")
+                request = json.dumps({"result": str(result), "gpus": ",".join(_gpu_ids(gpus))})
+                status = self._run_pytest(config, [request, *arguments], log, where)
+                found = json.loads(result.read_text()) if result.exists() else {}
+                self._collections[key] = _Collection(status, found, log.read_text(errors="replace"))
+        return self._collections[key]
 
     def _run_pytest(self, config: CellConfig, arguments: list[str], log: Path, where: str) -> int:
         """Run the collection with a cell's variables, since importing a test file may start Ray."""
@@ -76,7 +118,11 @@ class PytestCollector:
         paths = [str(self._cwd / Path(path).expanduser()) for path in environment.paths or ()]
         env = {
             **env_vars.base_variables(setup, python),
+            # With this, torch checks for a GPU without initialising CUDA, as it does in a fork server.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             **config.env,
+            "PYTHONHASHSEED": _hash_seed(config),
+            "CUDA_VISIBLE_DEVICES": "",
             "PYTHONPATH": env_vars.python_path(setup, paths, config.env),
         }
         with log.open("wb") as output:
@@ -99,7 +145,24 @@ class PytestCollector:
             processes.kill_group(process)
 
 
-def _axis_value(name: str, where: str) -> AxisValue:
+def _gpu_ids(count: int) -> list[str]:
+    """Return the ids that let test files count as many GPUs as their cells get."""
+    from matrixrun.node.devices.nvidia import visible_ids
+
+    return (visible_ids(os.environ) or [str(number) for number in range(count)])[:count]
+
+
+def _hash_seed(config: CellConfig) -> str:
+    """Return one seed for planning and for every cell, so that a set has the same order in all of them."""
+    seed = config.env.get("PYTHONHASHSEED") or os.environ.get("PYTHONHASHSEED", "")
+    return seed if seed.isdigit() else "0"
+
+
+def _axis_value(test: CollectedTest, where: str) -> AxisValue:
     """Build the value without resolving interpolations, since a test's parameters may contain `${`."""
-    assignment = Assignment(AXIS, tuple(AXIS.split(".")), name, SourceValue(name, where))
-    return AxisValue(AXIS, name, format_term(AXIS, name), Layer(values=(assignment,)))
+    node = SourceValue(test.name, where)
+    assignments = tuple(
+        Assignment(f"pytest.{key}", ("pytest", key), value, node)
+        for key, value in (("test", test.name), (PLANNED, test.planned))
+    )
+    return AxisValue(AXIS, test.name, format_term(AXIS, test.name), Layer(values=assignments))

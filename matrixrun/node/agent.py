@@ -189,7 +189,7 @@ class Agent:
                 **env_vars.cache_variables(str(cache.folder)),
                 **env_vars.gpu_variables(self._devices),
             }
-            server = launcher.server_spec(config, python, request.warm)
+            server = launcher.server_spec(config, python, request.warm, request.gpus)
             cache.seed()
             self._caches[request.id] = cache
             try:

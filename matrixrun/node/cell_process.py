@@ -16,13 +16,30 @@ from matrixrun.core.cause import Cause
 from matrixrun.node.supervisor_messages import ProcessSpec
 
 
+class WarmStart(BaseException):
+    """Returns a warm attempt's process to the place where its fork server began to serve."""
+
+
 def run_child(spec: ProcessSpec, output: int, warm: bool) -> NoReturn:
-    """Run the task in this fork of the supervisor, with its output going to the descriptor `output`."""
-    status = 1
+    """Start the task in this fork of the supervisor, with its output going to the descriptor `output`."""
     try:
         _set_up_process(spec, output)
-        status = _run_warm(spec) if warm else _exec_command(spec)
+        if not warm:
+            os._exit(_exec_command(spec))
+        _set_up_interpreter(spec)
     except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    raise WarmStart
+
+
+def run_warm_cell() -> NoReturn:
+    status = 1
+    try:
+        status = main()
+        _run_exit_hooks()
+    except BaseException:
+        status = 1
         traceback.print_exc()
     finally:
         os._exit(status)
@@ -63,16 +80,13 @@ def _exec_command(spec: ProcessSpec) -> int:
         return 127
 
 
-def _run_warm(spec: ProcessSpec) -> int:
+def _set_up_interpreter(spec: ProcessSpec) -> None:
     sys.path[:0] = [path for path in spec.paths if path not in sys.path]
     if tempfile := sys.modules.get("tempfile"):
         tempfile.tempdir = None  # type: ignore[attr-defined]
     # A fork reseeds Python's generator but not NumPy's, from which every cell would draw the same numbers.
     if generator := sys.modules.get("numpy.random"):
         generator.seed()
-    status = main()
-    _run_exit_hooks()
-    return status
 
 
 def _run_exit_hooks() -> None:

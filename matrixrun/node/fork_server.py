@@ -8,25 +8,30 @@ The launched process only waits (see `processes.daemonize`). The guard, the fork
 subreapers. If the supervisor or the server dies, its parent inherits the cell's processes and kills them.
 """
 
+import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
+import json
 import os
 import select
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from matrixrun.cell import json_lines, processes
+from matrixrun.cell import fork_point, json_lines, processes
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import SHARED_SERVER_DRIVER
 from matrixrun.core.config import CellConfig
 from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node import guards
+from matrixrun.node.cell_process import WarmStart, run_warm_cell
 from matrixrun.node.folders import file_identity
 from matrixrun.node.supervisor import Supervisor
 from matrixrun.node.supervisor_messages import ProcessSpec, ServerSetup, SupervisorFailed, SupervisorStarted
@@ -34,21 +39,29 @@ from matrixrun.node.terminal_messages import TerminalSpec
 
 _STDIN = 0
 _SUPERVISOR_EXIT_TIMEOUT = 5.0
+_RESTARTED = "restarted"
 
 
 def main() -> None:
-    """The arguments are the server's folder and the listening socket's descriptor."""
+    """The arguments are the server's folder, the listening socket's descriptor, and maybe `_RESTARTED`."""
     folder, listener = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
-    processes.daemonize()
-    processes.become_subreaper()
+    is_restarted = sys.argv[3:] == [_RESTARTED]
+    if not is_restarted:
+        processes.daemonize()
+        processes.become_subreaper()
     setup: ServerSetup = json_lines.decode(sys.stdin.buffer.readline(), ServerSetup)
-    if server := os.fork():
+    cold_reason, import_seconds = json.load(sys.stdin.buffer) if is_restarted else (None, 0.0)
+    if not is_restarted and (server := os.fork()):
         listener.close()
         _guard(server, folder / "socket", setup.socket_identity)
     os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
     del sys.argv[1:]
-    _serve(listener, setup)
+    processes.become_subreaper()
+    if cold_reason:
+        _serve(listener, setup, cold_reason, import_seconds)
+    _preload_and_serve(folder, listener, setup)
+    run_warm_cell()
 
 
 def _guard(server: int, socket_path: Path, socket_identity: list[int] | None) -> NoReturn:
@@ -74,12 +87,55 @@ def _guard(server: int, socket_path: Path, socket_identity: list[int] | None) ->
     os._exit(0)
 
 
-def _serve(listener: socket.socket, setup: ServerSetup) -> NoReturn:
-    processes.become_subreaper()
+def _preload_and_serve(folder: Path, listener: socket.socket, setup: ServerSetup) -> None:
+    """Import the engine, and serve. This returns only in the process of a warm attempt."""
+    start, server, environ = time.monotonic(), os.getpid(), dict(os.environ)
+
+    def serve() -> None:
+        if setup.config is not None:
+            for module in CellConfig(setup.config).environment.preload:
+                importlib.import_module(module)
+            if _cuda_is_initialised():
+                raise fork_point.CannotFork("importing ahead initialised CUDA, which a fork cannot use")
+        with contextlib.suppress(WarmStart):
+            _serve(listener, setup, None, round(time.monotonic() - start, 3))
+
+    fork_point.install(serve)
+    sys.path[:0] = setup.paths
+    try:
+        cell.preload(dict(setup.config or {"driver": SHARED_SERVER_DRIVER}))
+        fork_point.reach()
+    except BaseException as error:
+        traceback.print_exc()
+        if os.getpid() != server:
+            os._exit(1)
+        reason = f"importing ahead failed with {type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, fork_point.CannotFork) else reason
+        lines = json_lines.encode(setup) + json_lines.encode([reason, round(time.monotonic() - start, 3)])
+        _restart(folder, listener, environ, lines)
+
+
+def _restart(folder: Path, listener: socket.socket, environ: dict[str, str], lines: bytes) -> NoReturn:
+    """Become a new interpreter that starts attempts cold, and give it `lines` as its input.
+
+    That undoes the imports. They may hold memory on a GPU, or have started threads and processes.
+    """
+    atexit._run_exitfuncs()
+    processes.kill_descendants()
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(lines)
+        file.seek(0)
+        os.dup2(file.fileno(), _STDIN)
+    listener.set_inheritable(True)
+    os.chdir(folder)
+    arguments = ["-m", "matrixrun.node.fork_server", str(folder), str(listener.fileno()), _RESTARTED]
+    os.execve(sys.executable, [sys.executable, *arguments], environ)
+
+
+def _serve(
+    listener: socket.socket, setup: ServerSetup, cold_reason: str | None, import_seconds: float
+) -> NoReturn:
     patterns = ErrorPatterns(setup.causes)
-    start = time.monotonic()
-    cold_reason = _preload(setup)
-    import_seconds = round(time.monotonic() - start, 3)
     sys.stdout.flush()
     sys.stderr.flush()
     # A cell must find modules that were written after this process listed their folders.
@@ -120,35 +176,21 @@ def _reap_supervisors(supervisors: dict[int, socket.socket]) -> None:
 def _supervise(
     connection: socket.socket, patterns: ErrorPatterns, cold_reason: str | None, import_seconds: float
 ) -> NoReturn:
-    status = 1
     try:
         started = SupervisorStarted(pid=os.getpid(), cold_reason=cold_reason, import_seconds=import_seconds)
         connection.sendall(json_lines.encode(started))
         with connection.makefile("rb") as stream:
             spec: ProcessSpec = json_lines.decode(stream.readline(), ProcessSpec, nested=[TerminalSpec])
         Supervisor(connection, spec, patterns, spec.warm and not cold_reason).run()
-        status = 0
+    except WarmStart:
+        raise
     except BaseException as error:
-        traceback.print_exc()
-        connection.sendall(json_lines.encode(SupervisorFailed(f"{type(error).__name__}: {error}")))
-    finally:
-        os._exit(status)
-
-
-def _preload(setup: ServerSetup) -> str | None:
-    """Import the engine. Return why forks of this process cannot run cells, or None if they can."""
-    if setup.config is None:
-        cell.preload({"driver": SHARED_SERVER_DRIVER})
-        return None
-    sys.path[:0] = setup.paths
-    try:
-        cell.preload(dict(setup.config))
-        for module in CellConfig(setup.config).environment.preload:
-            importlib.import_module(module)
-    except BaseException as error:
-        traceback.print_exc()
-        return f"importing ahead failed with {type(error).__name__}: {error}"
-    return "importing ahead initialised CUDA, which a fork cannot use" if _cuda_is_initialised() else None
+        try:
+            traceback.print_exc()
+            connection.sendall(json_lines.encode(SupervisorFailed(f"{type(error).__name__}: {error}")))
+        finally:
+            os._exit(1)
+    os._exit(0)
 
 
 def _cuda_is_initialised() -> bool:

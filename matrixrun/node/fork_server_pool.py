@@ -21,7 +21,7 @@ from matrixrun.node.supervisor_messages import ServerSetup
 
 logger = logging.getLogger(__name__)
 
-# A server with an engine imported takes about 1 GB.
+# A server with an engine imported takes about 1 GB. Each GPU that has servers of its own adds one to this.
 _MAX_IDLE_SERVERS = 4
 
 
@@ -33,6 +33,7 @@ class ServerSpec:
     variables: Mapping[str, str]
     config: Mapping[str, Any] | None = None  # See `ServerSetup`.
     paths: tuple[str, ...] = ()
+    cwd: str | None = None  # Unset: the server's own folder.
 
 
 class ForkServerPool:
@@ -43,6 +44,7 @@ class ForkServerPool:
         self._lock = threading.Lock()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._task_counts: Counter[Path] = Counter()  # By server folder, least recently used first.
+        self._gpus: set[str] = set()  # Those that have had servers of their own.
 
     def start(self, spec: ServerSpec) -> Path:
         """Start the server unless it is running, and return its folder without waiting for its imports."""
@@ -68,7 +70,7 @@ class ForkServerPool:
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
-                    cwd=folder,
+                    cwd=spec.cwd or folder,
                     env=variables,
                     pass_fds=[listener.fileno()],
                     start_new_session=True,
@@ -95,6 +97,7 @@ class ForkServerPool:
         with socket.socket(socket.AF_UNIX) as connection:
             with self._lock:
                 folder = self.start(spec)
+                self._gpus.update(filter(None, spec.variables.get("CUDA_VISIBLE_DEVICES", "").split(",")))
                 if connection.connect_ex(str(folder / "socket")):
                     self.retire(folder)
                     connection.connect(str(self.start(spec) / "socket"))
@@ -122,7 +125,7 @@ class ForkServerPool:
 
     def _retire_oldest(self) -> None:
         idle = [folder for folder, count in self._task_counts.items() if not count]
-        for folder in idle[:-_MAX_IDLE_SERVERS]:
+        for folder in idle[: -(_MAX_IDLE_SERVERS + len(self._gpus))]:
             self.retire(folder)
             del self._task_counts[folder]
             for server in [server for server in self._processes if server.poll() is not None]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from matrixrun.cell import debugger
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import Driver, driver_traits
+from matrixrun.cell.drivers.pytest.names import targets
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.secrets import find_secrets
@@ -37,7 +38,9 @@ class Launcher:
         self._secrets = find_secrets(setup.environ)
         self._py_spy = find_tool("py-spy")
 
-    def server_spec(self, config: CellConfig, python: str, warm: bool) -> ServerSpec:
+    def server_spec(
+        self, config: CellConfig, python: str, warm: bool, gpus: Sequence[str] = ()
+    ) -> ServerSpec:
         if not warm:
             return ServerSpec(python=sys.executable, variables={})
         env = {**cell.variables(dict(config.raw)), **config.env}
@@ -53,7 +56,16 @@ class Launcher:
             "env": config.env,
             "environment": {"preload": preload},
         }
-        return ServerSpec(python=python, variables=env, config=import_config, paths=self._paths(config))
+        if not traits.collects_tests:
+            return ServerSpec(python=python, variables=env, config=import_config, paths=self._paths(config))
+        # Test files are imported as in an attempt. They may count its GPUs, or keep their numbers.
+        import_config["pytest"] = {"tests": targets(config.pytest), "args": config.pytest.args}
+        env |= {
+            "PYTHONPATH": env_vars.python_path(self._setup, self._paths(config), config.env),
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            "MATRIXRUN_SHARED": self.shared_folder(python),
+        }
+        return ServerSpec(python=python, variables=env, config=import_config, cwd=self._setup.cwd)
 
     def process_spec(
         self,
@@ -130,12 +142,13 @@ def _absolute_path(cwd: str, path: str) -> str:
 
 
 def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerPool:
-    """Start the fork servers that these cells will use, unless an environment has to be built first."""
+    """Start the fork servers that these cells will use, unless they need an environment or a lease first."""
     env_vars.install_site(setup.work)
     servers, launcher = ForkServerPool(setup), Launcher(setup)
     for config in map(CellConfig, configs):
         python, build_command = resolve_interpreter(config.environment, setup)
-        for warm in {False, not build_command and can_start_warm(config.raw)}:
+        needs_lease = driver_traits(config.driver).collects_tests and config.resources.gpus
+        for warm in {False, not (build_command or needs_lease) and can_start_warm(config.raw)}:
             # The agent will get the same error when it starts the server, and will report it.
             with contextlib.suppress(OSError, ValueError):
                 servers.start(launcher.server_spec(config, python, warm))

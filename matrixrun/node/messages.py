@@ -9,6 +9,7 @@ from matrixrun.cell.compile_ids import CompileIds
 from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
+from matrixrun.core.pytest_result import PytestResult
 from matrixrun.node.terminal_messages import InputWanted, TerminalInput, TerminalOutput, TerminalSpec
 
 
@@ -84,6 +85,7 @@ class TaskResult:
     import_path: Sequence[str] = ()
     seeded: bool = False  # Whether it got files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
+    tests: tuple[PytestResult, ...] = ()
 
 
 @dataclass(frozen=True)

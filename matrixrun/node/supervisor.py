@@ -25,6 +25,7 @@ from matrixrun.node.log import Log
 from matrixrun.node.masking import mask_files
 from matrixrun.node.messages import TaskResult
 from matrixrun.node.process_monitor import ProcessMonitor
+from matrixrun.node.pytest_results import PytestResults
 from matrixrun.node.shared_memory import SharedMemory
 from matrixrun.node.stacks import dump_stacks
 from matrixrun.node.supervisor_messages import ProcessSpec, SupervisorHeartbeat, SupervisorMessage
@@ -63,6 +64,7 @@ class Supervisor:
         Path(spec.cell_file).write_text(json.dumps(spec.config))
         self._channel = os.open(spec.channel_file, os.O_RDONLY | os.O_CREAT, 0o600)
         self._log = Log(f"{spec.path_prefix}.log", spec.log_cap, spec.secrets, patterns)
+        self._tests = PytestResults(f"{spec.path_prefix}.log", spec.secrets, patterns)
         self._start = time.time()
         self._watchdog = Watchdog(spec.timeout, time.monotonic())
         self._terminal = spec.terminal and Terminal(spec.terminal, spec.task_id, spec.secrets, self._send)
@@ -87,6 +89,10 @@ class Supervisor:
     def run(self) -> None:
         alarm = self._wait()
         ending, cause = self._classify(alarm)
+        if self._tests.has_errors:
+            summary = self._tests.find_causes(self._log.cause())
+            # A crash or a timeout that follows a test's error remains the attempt's cause.
+            cause = summary if self._result and cause == self._result.cause else cause
         if cause and (full := full_folder_cause(self._spec.scratch)):
             self._notes.append(f"When it ended, {full.message}.")
             # A full disk shows as SIGBUS in a process that maps a file, or as a missing result.
@@ -197,6 +203,8 @@ class Supervisor:
             case channel.Note(text):
                 if text not in self._notes:  # Each replica may send the same one.
                     self._notes.append(text)
+            case channel.PytestReport():
+                self._tests.add(message)
             case channel.Result():
                 self._result = message
                 self._watchdog.on_result(time.monotonic())
@@ -338,6 +346,7 @@ class Supervisor:
             metrics={**metrics, **result.metrics},
             versions=result.versions,
             import_path=result.import_path,
+            tests=self._tests.results(),
         )
 
     def _add_leaks(self, kind: str, details: list[str]) -> None:

@@ -70,9 +70,13 @@ class SupervisorClient:
                         pass
                     case SupervisorFailed(error):
                         problem = error
-                    case TaskResult(leaks=leaks, notes=notes):
+                    case TaskResult(leaks=leaks, notes=notes, tests=tests):
                         return dataclasses.replace(
-                            message, leaks=tuple(leaks), notes=tuple(notes), slowdowns=slowdowns
+                            message,
+                            leaks=tuple(leaks),
+                            notes=tuple(notes),
+                            tests=tuple(tests),
+                            slowdowns=slowdowns,
                         )
                     case _:
                         assert_never(message)

@@ -14,6 +14,7 @@ from matrixrun.core.attempt import Leak
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.core.config import TimeoutConfig
+from matrixrun.core.pytest_result import PytestResult
 from matrixrun.node.messages import TaskResult
 from matrixrun.node.terminal_messages import InputWanted, TerminalOutput, TerminalSpec
 
@@ -97,5 +98,7 @@ SupervisorMessage = (
 
 
 def decode_supervisor_message(line: bytes) -> SupervisorMessage:
-    message: SupervisorMessage = json_lines.decode(line, SupervisorMessage, nested=[Cause, Leak])
+    message: SupervisorMessage = json_lines.decode(
+        line, SupervisorMessage, nested=[Cause, Leak, PytestResult]
+    )
     return message

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.pytest_result import PytestResult
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
 JudgedCells = list[tuple[CellRecord, Judgement]]
 Detail = tuple[str, str]  # A label and its text.
+_MAX_FAILED_TESTS = 5
 
 
 def judge_all(run: Run) -> JudgedCells:
@@ -40,10 +42,32 @@ def verdict_details(judgement: Judgement, folder: Path) -> list[Detail]:
     if cause and cause.code and cause.message:
         details.append(("at", cause.code))
     details += [("note", note) for note in (*judgement.notes, *(attempt.notes if attempt else ()))]
+    if attempt and _has_several_results(attempt):
+        failed = [test for test in attempt.tests if test.causes]
+        details += [("test", _describe_test(test)) for test in failed[:_MAX_FAILED_TESTS]]
     shown = " ".join((judgement.reason, *judgement.notes))
     details += [("rule", str(rule)) for rule in judgement.rules if rule.link not in shown]
     details = [(label, text) for label, text in details if text != judgement.reason]
     return details + (file_details(attempt, folder) if attempt else [])
+
+
+def pytest_details(attempt: Attempt) -> list[Detail]:
+    """Return the properties that the attempt's tests recorded, and each result that its verdict hides."""
+    has_several = _has_several_results(attempt)
+    details = []
+    for test in attempt.tests:
+        details += [("test", _describe_test(test))] if has_several else []
+        details += [("property", f"{name}={value}") for name, value in test.properties]
+    return details
+
+
+def _has_several_results(attempt: Attempt) -> bool:
+    return sum(max(len(test.causes), 1) for test in attempt.tests) > 1
+
+
+def _describe_test(test: PytestResult) -> str:
+    why = "; ".join(map(str, test.causes)) or test.reason
+    return f"{test.title} {test.outcome}" + (f": {why}" if why else "")
 
 
 def file_details(attempt: Attempt, folder: Path) -> list[Detail]:

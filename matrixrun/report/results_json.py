@@ -82,6 +82,7 @@ def _attempt_json(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
         "versions": attempt.facts.versions,
         "workarounds": attempt.workarounds,
         "metrics": attempt.metrics,
+        "tests": attempt.tests,
     }
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts
+from matrixrun.core.pytest_result import SEVERAL_FAILURES
 from matrixrun.core.rule import Action, Rule, RuleResult, State
 from matrixrun.core.when import UNKNOWN, matches
 
@@ -34,7 +36,7 @@ def rule_statuses(cell: Cell, facts: Facts, today: datetime.date) -> list[RuleSt
 
 
 def evaluate_rules(
-    cell: Cell, facts: Facts, cause: Cause | None, today: datetime.date
+    cell: Cell, facts: Facts, cause: Cause | None, today: datetime.date, errors: Sequence[Cause] = ()
 ) -> tuple[RuleResult, ...]:
     """Evaluate the cell's rules for the record of an attempt or a comparison. Pass unmasked values."""
     return tuple(
@@ -42,7 +44,7 @@ def evaluate_rules(
             rule=status.rule.name,
             state=status.state,
             why=status.why,
-            matched=cause is not None and matches_cause(status.rule, cause),
+            matched=cause is not None and matches_failure(status.rule, cause, errors),
         )
         for status in rule_statuses(cell, facts, today)
     )
@@ -108,6 +110,15 @@ def rule_status(rule: Rule, cell: Cell, facts: Facts, today: datetime.date) -> R
 
 def is_expired(rule: Rule, today: datetime.date) -> bool:
     return rule.expires is not None and today > datetime.date.fromisoformat(rule.expires)
+
+
+def matches_failure(rule: Rule, cause: Cause, errors: Sequence[Cause]) -> bool:
+    """Whether the rule matches an attempt's cause, and also each of the `errors` of its tests."""
+    if cause.type != SEVERAL_FAILURES or not errors:
+        return all(matches_cause(rule, each) for each in (cause, *errors))
+    if SEVERAL_FAILURES in (rule.error or ""):
+        return matches_cause(rule, cause)
+    return all(matches_cause(rule, each) for each in errors)
 
 
 def matches_cause(rule: Rule, cause: Cause) -> bool:

@@ -130,6 +130,8 @@ def _judge_pass(counted: list[Attempt], statuses: list[RuleStatus]) -> Judgement
     """Judge a cell in which no round failed. It may still be skipped, flaky or xpassed."""
     last = counted[-1]
     if last.ending == "skipped":
+        if expected := _expected_by_pytest(last, "xfailed"):
+            return Judgement("xfailed", reason=expected, attempt=last)
         return Judgement("skipped", reason="; ".join(last.notes), attempt=last)
     workarounds = _applied_workarounds(last, statuses)
     notes = tuple(
@@ -157,7 +159,18 @@ def _judge_pass(counted: list[Attempt], statuses: list[RuleStatus]) -> Judgement
             for rule in strict or xfails
         )
         return Judgement("xpassed", bool(strict), reason, None, (*xfails, *workarounds), notes, last)
+    if expected := _expected_by_pytest(last, "xpassed"):
+        return Judgement("xpassed", False, f"passed, but {expected}", None, workarounds, notes, last)
     return Judgement("passed", False, " ".join(notes), None, workarounds, notes, last)
+
+
+def _expected_by_pytest(attempt: Attempt, outcome: str) -> str | None:
+    """Explain an outcome that pytest's mark `xfail` gave, unless another test of the cell simply passed."""
+    tests = [test for test in attempt.tests if test.subtest is None]
+    reasons = dict.fromkeys(test.reason for test in tests if test.outcome == outcome)
+    if not reasons or any(test.outcome == "passed" for test in tests):
+        return None
+    return f"pytest expects it to fail: {'; '.join(filter(None, reasons))}".removesuffix(": ")
 
 
 def _judge_failure(attempt: Attempt, statuses: list[RuleStatus], prefix: str) -> Judgement:

@@ -101,6 +101,7 @@ def build_attempt(
         warm=result.warm,
         seeded=result.seeded,
         slowdowns=result.slowdowns,
+        tests=result.tests,
         shared_gpu=running.shared_gpu,
         facts=_with_relevant_versions(running.facts, running.cell),
         workarounds=running.workarounds,

@@ -12,6 +12,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.gates import ACCURACY
 from matrixrun.core.masking import Masker
+from matrixrun.core.pytest_result import causes_of
 from matrixrun.core.rule import RuleResult
 from matrixrun.core.secrets import find_secrets
 from matrixrun.results.checks.comparison import StoredAnswers, compare_attempts, find_baseline_attempt
@@ -188,12 +189,18 @@ class CellLifecycle:
 
     def _evaluate_rules(self, cell: Cell, attempt: Attempt, cause: Cause | None) -> tuple[RuleResult, ...]:
         """Evaluate the cell's rules on the real text of a cause, which the node found in a masked log."""
+        errors = causes_of(attempt.tests)
         if cause:
             masker = self.masker(cell, attempt.workarounds)
             unmask = masker.unmask_text
-            code = cause.code and unmask(cause.code)
-            cause = dataclasses.replace(
-                cause, type=unmask(cause.type), message=unmask(cause.message), code=code
+            cause, *errors = (
+                dataclasses.replace(
+                    each,
+                    type=unmask(each.type),
+                    message=unmask(each.message),
+                    code=each.code and unmask(each.code),
+                )
+                for each in (cause, *errors)
             )
             # An `error` may hold a placeholder copied from a report, or a secret in its URL encoding.
             # Either becomes the plain spelling, which is the one that the unmasked cause has.
@@ -202,7 +209,7 @@ class CellLifecycle:
                 for rule in cell.rules
             ]
             cell = dataclasses.replace(cell, rules=tuple(rules))
-        return evaluate_rules(cell, attempt.facts, cause, self._run.today)
+        return evaluate_rules(cell, attempt.facts, cause, self._run.today, errors)
 
     def _on_cell_ended(self, key: str) -> None:
         self.unfinished -= 1

@@ -166,6 +166,7 @@ def _attempt_details(record: CellRecord, attempt: Attempt) -> list[Detail]:
     if retry := record.retries.get(attempt.number):
         details.append(("retried" if retry.again else "not retried", retry.reason))
     details += describe.leak_details([attempt]) + [("note", note) for note in attempt.notes]
+    details += describe.pytest_details(attempt)
     details.append(("metrics", ", ".join(itertools.starmap(_format_metric, attempt.metrics.items()))))
     return [*details, ("versions", ", ".join(map(" ".join, (attempt.facts.versions or {}).items())))]
 

@@ -24,8 +24,8 @@ _TABLE = (
     ("displaced", "○", "amber", "Its GPU was lost, or another process was using its memory"),
     ("leak", "△", "amber", "It left a process, shared memory or GPU memory behind"),
     ("flaky", "≈", "amber", "It passed after a failure"),
-    ("xpassed", "↗", "amber", "It passed, and a rule allows for a failure"),
-    ("xfailed", "⊘", "blue", "It failed as a rule expects"),
+    ("xpassed", "↗", "amber", "It passed, and a rule or its pytest mark allows for a failure"),
+    ("xfailed", "⊘", "blue", "It failed as a rule or its pytest mark expects"),
     ("passed", "✓", "green", "It passed"),
     ("skipped", "–", "grey", "A rule skips it, or it cannot run here"),
 )

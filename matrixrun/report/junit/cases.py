@@ -17,6 +17,7 @@ from matrixrun.results.verdict import Judgement, Verdict
 _MAX_BODY, _MIN_BODY, _BODY_BUDGET = 4096, 768, 2**19
 _MAX_LOG, _MIN_LOG, _LOG_BUDGET = 32 * 1024, 512, 12 * 2**20
 _MAX_MESSAGE = 400
+_MAX_TESTS = 2**20
 
 # GitLab's parser treats `type` as a cast, so only these fixed values are ever written there.
 _FAILURE_TYPES: dict[Verdict, str] = {
@@ -100,6 +101,10 @@ def _build_case(
         outcome = CaseResult("skipped", prefix, _one_line(f"{prefix}: {reason}{links}"), text)
     elif reason or any(attempt.leaks or attempt.notes or not attempt.counts for attempt in record.attempts):
         output = _fit_xml(f"{verdict}: {reason}\n{details}" if reason else details, _MAX_BODY)
+    # The schema allows no properties and no nested results in a test case.
+    if judgement.attempt and (tests := describe.pytest_details(judgement.attempt)):
+        lines = "\n".join(f"{label}: {shorten(text, 1000)}" for label, text in tests)
+        output = f"{_fit_xml(lines, _MAX_TESTS)}\n{output}".rstrip()
     name = printable(cell.id or cell.suite)
     retries = _retry_outcomes(record, judgement)
     return JUnitCase(cell.suite, name, describe.total_seconds(record), outcome, retries, output)

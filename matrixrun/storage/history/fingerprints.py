@@ -11,6 +11,7 @@ from typing import Any
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig, Section
 from matrixrun.core.identity_cache import IdentityCache
+from matrixrun.core.pytest_result import PLANNED
 from matrixrun.core.secrets import find_secrets, placeholder
 from matrixrun.storage.history.records import CellHistory
 
@@ -69,6 +70,8 @@ class Fingerprints:
             configured.pop("compile_cache", None)
         if cell.inferred or "shape" in model:
             configured["model"] = self._model_filter(cell.inferred)(model)
+        if PLANNED in (pytest := configured.get("pytest", {})):
+            configured["pytest"] = {key: value for key, value in pytest.items() if key != PLANNED}
         return CellConfig(configured)
 
     def _hash(self, config: CellConfig) -> str:

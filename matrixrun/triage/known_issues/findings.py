@@ -8,10 +8,11 @@ from typing import Any, Literal
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
+from matrixrun.core.pytest_result import causes_of
 from matrixrun.core.rule import Rule
 from matrixrun.core.when import matches, parse_comparisons
 from matrixrun.results.failures.conditions import AxisIndex, When
-from matrixrun.results.rule_status import is_expired, matches_cause, rule_status
+from matrixrun.results.rule_status import is_expired, matches_failure, rule_status
 from matrixrun.results.run import Run
 
 State = Literal["needed", "unneeded", "narrower", "different", "untested"]
@@ -138,13 +139,13 @@ def _cell_result(rule: Rule, trial: RuleTrial, run: Run) -> _CellResult:
     for cell in trial.lifted:
         judgement = run.judgement(run.records[cell.key])
         verdict, attempt, cause = judgement.verdict, judgement.attempt, judgement.cause
-        if attempt is None or verdict in ("error", "skipped"):
+        if attempt is None or verdict in ("error", "skipped") or attempt.ending == "skipped":
             result.untested_reason = judgement.reason
         elif (status := rule_status(trial.probe, cell, attempt.facts, run.today)).state != "active":
             result.inactive_reason = f"it is dormant: {status.why}"
         elif cause is None or verdict == "flaky":
             result.passed.append(attempt)
-        elif matches_any or matches_cause(trial.probe, cause):
+        elif matches_any or matches_failure(trial.probe, cause, causes_of(attempt.tests)):
             result.reproduced.append(attempt)
         elif verdict == "xfailed":
             result.untested_reason = f"it fails earlier, with the error of rule {judgement.rules[0].name}"

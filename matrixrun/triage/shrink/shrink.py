@@ -66,14 +66,18 @@ def _pick_cell(run: Run, cell_id: str | None) -> CellRecord | None:
     """Return the named cell. By default, pick one with the most common failure, or else an xfailed one."""
     if cell_id is None:
         failed = (group.records[0] for group in failure_groups(run) if group.draft)
-        xfailed = (record for record in run.records.values() if run.judgement(record).verdict == "xfailed")
+        judged = ((record, run.judgement(record)) for record in run.records.values())
+        xfailed = (
+            record for record, judgement in judged if judgement.verdict == "xfailed" and judgement.cause
+        )
         return next(itertools.chain(failed, xfailed), None)
     matrix = Matrix(run.started.suites, tuple(record.cell for record in run.records.values()))
     named = select(matrix, (), [cell_id]).cells
     baselines = {cell.baseline for cell in named}
     records = [run.records[cell.key] for cell in named if cell.key not in baselines]
     for record in records:
-        if run.judgement(record).verdict in ("failed", "timeout", "xfailed"):
+        judgement = run.judgement(record)
+        if judgement.verdict in ("failed", "timeout", "xfailed") and judgement.cause:
             return record
     verdict = run.judgement(records[0]).verdict
     raise ConfigError(f"--cell {cell_id}", f"its verdict is {verdict}, so there is no failure to shrink")

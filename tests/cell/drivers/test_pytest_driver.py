@@ -120,7 +120,7 @@ def cells(tmp_path_factory):
         ("each", "test_fail", "failed", "Failed: not good enough"),
         ("each", "test_exit", "failed", "NoResult"),
         ("each", "test_skip", "skipped", "needs Hopper"),
-        ("each", "test_xfail", "skipped", "expects it to fail: old bug"),
+        ("each", "test_xfail", "xfailed", "expects it to fail: old bug"),
         ("each", "test_xpass", "failed", "XPASS(strict)"),
         ("each", "test_import.py", "failed", "ModuleNotFoundError: No module named 'no_such_module'"),
         ("each", "test_absent.py", "skipped", "could not import 'no_such_module'"),

@@ -1,37 +1,44 @@
 """The driver that runs one test, or one file of tests, with pytest in the cell's interpreter."""
 
-import json
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.core.config import CellConfig
+from matrixrun.core.pytest_result import PLANNED
+
+if TYPE_CHECKING:
+    from matrixrun.cell.drivers.pytest.runner import Runner
+
+# The session of a warm start. It begins in the fork server's `preload`, and so ends before `run` is called.
+_warm_runner: "Runner | None" = None
 
 
 class Pytest(Driver):
     needs_model = False
     default_estimate = 30.0
-    supports_warm_start = False
     collects_tests = True
 
     def requires(self, config: Config) -> tuple[str, ...]:
         return ("pytest",)
 
+    def variables(self, config: Config) -> dict[str, str]:
+        # With the seed that planning had, parameters that come from a set are in the same order.
+        planned = CellConfig(config).pytest.raw.get(PLANNED)
+        return {"PYTHONHASHSEED": planned["hash_seed"]} if planned else {}
+
+    def preload(self, config: Config) -> None:
+        from matrixrun.cell.drivers.pytest.warm_start import WarmRunner
+
+        global _warm_runner
+        _warm_runner = WarmRunner(CellConfig(config))
+        _warm_runner.run_session()
+
     def run(self, config: Config) -> Metrics:
-        from matrixrun.cell.drivers.pytest.plugins import RunnerPlugin
+        from matrixrun.cell.drivers.pytest.runner import Runner
 
-        cell = CellConfig(config)
-        runner = RunnerPlugin(config)
-        # Captured output would look like silence to the watchdog, and would be lost if the test hangs.
-        live = ["--capture=no", "-o", "log_cli=true"]
-        runner.raise_unless_passed(runner.main([runner.target, *live, *cell.pytest.args]))
+        runner = _warm_runner
+        if runner is None:
+            runner = Runner(CellConfig(config))
+            runner.run_session()
+        runner.raise_unless_passed()
         return {}
-
-
-def collect(result_file: str, *arguments: str) -> int:
-    """Write the tests that these arguments select to `result_file`. Return pytest's exit status."""
-    from matrixrun.cell.drivers.pytest.plugins import CollectorPlugin
-
-    collector = CollectorPlugin()
-    status = collector.main(["--collect-only", "--quiet", "--quiet", *arguments])
-    Path(result_file).write_text(json.dumps({"tests": collector.tests, "uncollected": collector.uncollected}))
-    return status

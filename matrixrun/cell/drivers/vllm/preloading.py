@@ -52,16 +52,19 @@ class _ImportDeferred(BaseException):
     """Aborts an import. It is not an Exception, which a module could catch and treat as a missing feature."""
 
 
-def preload_vllm() -> None:
-    """Import vLLM, and patch it to run in forks of this process."""
+def preload_vllm(*, changes_start_method: bool = True) -> None:
+    """Import vLLM, and patch it to run in forks of this process.
+
+    Forked workers on a CPU are not what vLLM would start, so a user's own tests do without them.
+    """
     from vllm import LLM  # noqa: F401
     from vllm.platforms import current_platform
 
     import_without_cuda(*_MODULES, *(_CPU_MODULES if current_platform.is_cpu() else _CUDA_MODULES))
-    if current_platform.is_cpu():
-        patches.keep_start_method(type(current_platform))
-    else:
+    if not current_platform.is_cpu():
         patches.precompute_compiler_hashes()
+    elif changes_start_method:
+        patches.keep_start_method(type(current_platform))
     patches.inspect_models_in_forks()
     patches.clear_device_caches(type(current_platform))
     # Otherwise the first garbage collection in each fork touches these objects and copies their pages.

@@ -1,0 +1,69 @@
+"""The process that lists the tests for planning. Its arguments are a JSON request and pytest's arguments."""
+
+import atexit
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from matrixrun.cell.drivers.pytest.marks import marks_of, needs_earlier_tests
+from matrixrun.cell.drivers.pytest.names import file_of
+from matrixrun.cell.drivers.pytest.session import (
+    SessionPlugin,
+    Wrapper,
+    leave_cache_unchanged,
+    move_junit_file,
+)
+
+
+class _Collector(SessionPlugin):
+    def __init__(self) -> None:
+        super().__init__()
+        self.options |= {"cov_source": [], "verbose": -2}
+        self.found: dict[str, list[dict[str, Any]]] = {"test": [], "file": []}  # By `pytest.per`.
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Wrapper:
+        outcome = yield
+        leave_cache_unchanged(session.config)
+        move_junit_file(session.config, None)
+        if not outcome.excinfo:
+            self.listing.finish(session)
+            self._divide_into_cells()
+        # pytest ends with several garbage collections, which take seconds with torch imported.
+        gc.freeze()
+
+    def _divide_into_cells(self) -> None:
+        listing = self.listing
+        marks = {name: marks_of(items[0]) for name, items in listing.tests.items()}
+        together = {file_of(name) for name, items in listing.tests.items() if needs_earlier_tests(items[0])}
+        for per, found in self.found.items():
+            cells: dict[str, dict[str, Any]] = {}  # The marks that all tests of each cell have.
+            for name in (*listing.tests, *listing.uncollected):
+                cell = file_of(name) if per == "file" or file_of(name) in together else name
+                own = marks.get(name, {})
+                cells[cell] = {
+                    key: mark for key, mark in cells.get(cell, own).items() if own.get(key) == mark
+                }
+            for cell, shared in cells.items():
+                planned = {**listing.describe(cell), "is_listed": cell not in listing.uncollected}
+                found.append({"name": cell, "marks": shared, "planned": planned})
+
+
+def main() -> NoReturn:
+    request = json.loads(sys.argv[1])
+    # torch and vLLM count GPUs by `os.environ` and NVML, so tests are parametrised as they are in the cell.
+    # CUDA reads the C library's copy of the variable, so it finds no GPU that it could take.
+    os.environ["CUDA_VISIBLE_DEVICES"] = request["gpus"]
+    os.putenv("CUDA_VISIBLE_DEVICES", "")
+    collector = _Collector()
+    status = collector.main(["--collect-only", *sys.argv[2:]])
+    Path(request["result"]).write_text(json.dumps(collector.found))
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    # An interpreter that exits would finalise torch for seconds, and wait for threads that a test file began.
+    os._exit(status)

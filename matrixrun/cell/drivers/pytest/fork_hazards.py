@@ -1,0 +1,106 @@
+"""Finds what collection has done that the forks of its process would lose, or would have to share."""
+
+import os
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from matrixrun.cell import processes
+from matrixrun.cell.drivers.pytest.import_state import access_mode, open_files
+from matrixrun.cell.fork_point import CannotFork
+
+_ATTEMPT_VARIABLES = {"MATRIXRUN_ATTEMPT", "MATRIXRUN_CELL", "MATRIXRUN_OUT", "MATRIXRUN_PORT", "MASTER_PORT"}
+_SESSION_END_HOOKS = ("pytest_sessionfinish", "pytest_unconfigure")
+# tqdm's thread only redraws progress bars that have fallen behind.
+_HARMLESS_THREADS = ("TMonitor",)
+
+
+class ForkHazards:
+    """Watches the process from its creation, before pytest starts, until `check`."""
+
+    def __init__(self, fixed_variables: Collection[str]) -> None:
+        self._variables_read: set[str] = set()
+        self._temp_folder_users: set[str] = set()
+        self._files_before = set(open_files())
+        self._folder = Path.cwd()
+        self._entries_before = set(self._folder.iterdir())
+        self._environ_type = type(os.environ)
+        self._get_temp_folder = tempfile.gettempdir
+        self._is_watching = True
+        watched, get_variable = _ATTEMPT_VARIABLES.difference(fixed_variables), self._environ_type.__getitem__
+
+        def note_and_get(environ: Any, name: str) -> str:
+            if name in watched:
+                self._variables_read.add(name)
+            return get_variable(environ, name)
+
+        os.environ.__class__ = type("_Environ", (self._environ_type,), {"__getitem__": note_and_get})
+        tempfile.gettempdir = self._note_temp_folder_user
+
+    def check(self, session: pytest.Session) -> None:
+        """Stop watching, and raise `CannotFork` for the first hazard."""
+        self._is_watching = False
+        os.environ.__class__ = self._environ_type
+        if tempfile.gettempdir == self._note_temp_folder_user:
+            tempfile.gettempdir = self._get_temp_folder
+        if hazard := next(self._find(session), None):
+            raise CannotFork(f"collecting the tests {hazard}")
+
+    def _note_temp_folder_user(self) -> str:
+        frame: Any = sys._getframe(1) if self._is_watching else None
+        while frame and frame.f_globals.get("__name__") in (
+            "tempfile",
+            "_pytest.tmpdir",
+            "_pytest.legacypath",
+        ):
+            frame = frame.f_back
+        if frame:
+            self._temp_folder_users.add(frame.f_code.co_filename)
+        return self._get_temp_folder()
+
+    def _find(self, session: pytest.Session) -> Iterator[str]:
+        if "flashinfer" in sys.modules:
+            yield "imported FlashInfer, which fixes the path of its compile cache"
+        for name in sorted(self._variables_read):
+            yield f"read {name}, which differs between attempts"
+        for thread in threading.enumerate():
+            if thread is not threading.main_thread() and type(thread).__name__ not in _HARMLESS_THREADS:
+                yield f"started the thread {thread.name!r}, which a fork would not have"
+        for process in processes.live_descendants():
+            if "multiprocessing.resource_tracker" not in process.command:
+                yield f"started a process, which all attempts would share: {process.command}"
+        for descriptor, target in open_files().items():
+            if descriptor not in self._files_before and (what := _describe_if_shared(descriptor, target)):
+                yield f"left {what} open, which all attempts would share"
+        # Libraries name the temp folder when they are imported, but only the tests' own code fills it.
+        test_folders = {item.path.parent for item in session.items}
+        for file in map(Path, sorted(self._temp_folder_users)):
+            if file.name == "conftest.py" or file.parent in test_folders:
+                yield f"used the temp folder in {file.name}, and all attempts would share its files"
+        hooks = (getattr(session.config.hook, name).get_hookimpls() for name in _SESSION_END_HOOKS)
+        if any(hook.plugin_name.endswith("conftest.py") for group in hooks for hook in group):
+            for path in sorted(set(self._folder.iterdir()) - self._entries_before):
+                if not path.name.startswith((".", "__pycache__")) and not self._is_from_matrixrun(path):
+                    yield f"created {path.name}, which a conftest.py may remove when the first attempt ends"
+
+    @staticmethod
+    def _is_from_matrixrun(path: Path) -> bool:
+        """Whether the path is the folder of a run, or of all runs. The runner makes it at the same time."""
+        return any(path.glob("events.jsonl")) or any(path.glob("*/events.jsonl"))
+
+
+def _describe_if_shared(descriptor: int, target: str) -> str | None:
+    if target == "anon_inode:[eventpoll]":
+        return "an event loop"
+    if target.startswith("socket:"):
+        with socket.socket(fileno=os.dup(descriptor)) as copy:
+            return "a socket" if copy.family in (socket.AF_INET, socket.AF_INET6) else None
+    # pytest's own writers, and logs, only append.
+    is_file = Path(f"/proc/self/fd/{descriptor}").is_file()
+    return f"the file {Path(target).name}" if is_file and access_mode(descriptor) == os.O_RDWR else None
