@@ -1,11 +1,14 @@
 import itertools
 import os
 import random
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import matrixrun
 from matrixrun.core import shell
 from matrixrun.report.text import escape_ci_commands, printable
 
@@ -61,3 +64,8 @@ def test_a_report_shows_a_command_unchanged():
 )
 def test_a_word_gets_the_plainest_quotes_that_work(word, quoted):
     assert shell.quote(word) == quoted
+
+
+def test_no_other_module_quotes_for_a_shell():
+    sources = Path(matrixrun.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if re.search(r"shlex\.(quote|join)", path.read_text())] == []

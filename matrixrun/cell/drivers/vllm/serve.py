@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import secrets
-import shlex
 import shutil
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import import_available
 from matrixrun.cell.workload import adapters
+from matrixrun.core import shell
 from matrixrun.core.config import CellConfig
 
 _CLI = "vllm.entrypoints.cli.main"
@@ -64,7 +64,7 @@ class VllmServe(ServerDriver, Vllm):
         cell = CellConfig(config)
         super().validate(config)
         for name in cell.engine:
-            if name.replace("-", "_") in _ADDRESS_FLAGS:
+            if name in _ADDRESS_FLAGS:
                 problem = "vllm_serve chooses how its server is reached: plain HTTP on loopback, with a key"
                 raise WorkloadError(f"engine.{name}", problem)
         # vLLM reads one config file, which here holds the API key. Planning could not see into another.
@@ -125,7 +125,7 @@ def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], 
 
 def _run_server(arguments: list[str], api_key: str) -> None:
     """Run `vllm` in this process if it was preloaded, or else replace this process with it."""
-    print(shlex.join(["vllm", *arguments]), flush=True)
+    print(shell.join(["vllm", *arguments]), flush=True)
     # The key goes in a file that only this user can read. Others could read a flag, and vLLM 0.26 hashes
     # VLLM_API_KEY into the name of its compile cache, so a new key there would compile everything again.
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", delete=False) as file:
