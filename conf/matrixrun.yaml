@@ -1,13 +1,5 @@
 # The defaults of every suite. A project's own conf/matrixrun.yaml is merged over this file, and may set
 # any key of a cell or of a run. docs/suites.md lists them all, with their defaults.
-defaults:
-  - model: null
-  - parallel: null
-  - engine: null
-  - workload: null
-  - cluster: null
-  - _self_
-
 start: warm
 timeout: {total: 30m, silence: 10m, grace: 15s}
 retry: {attempts: 3}

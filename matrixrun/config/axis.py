@@ -8,6 +8,7 @@ from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.layer import Layer, flatten, is_key, read_layer
+from matrixrun.config.project_keys import ProjectKeys
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import AS_TYPED, TEXT
 from matrixrun.core.engine_spelling import standard_key
@@ -33,10 +34,7 @@ class Axis:
     name: str
     options: tuple[Option, ...]
     where: str
-
-    @property
-    def paired(self) -> bool:
-        return not is_key(self.name)
+    paired: bool = False
 
     def find_option(self, node: SourceValue) -> Option:
         """Return the value of a paired axis that an `include` row or an override names."""
@@ -48,7 +46,7 @@ class Axis:
         return found
 
 
-def read_axes(entries: Mapping[str, SourceValue]) -> dict[str, Axis]:
+def read_axes(entries: Mapping[str, SourceValue], project: ProjectKeys) -> dict[str, Axis]:
     """Read the mapping under `matrix`."""
     paired = {name for name, node in entries.items() if _is_paired(name, node)}
     flat = flatten(entries, whole=paired)
@@ -64,16 +62,18 @@ def read_axes(entries: Mapping[str, SourceValue]) -> dict[str, Axis]:
         if name in ("suite", "case"):
             node.fail(f"{name} cannot be written as an axis", "use `cases`, or suite=a,b with -m")
         if name in paired:
-            options = tuple(_read_paired_option(name, label, values) for label, values in node.value.items())
+            options = tuple(
+                _read_paired_option(name, label, values, project) for label, values in node.value.items()
+            )
         elif not is_key(name) and any(isinstance(item.value, dict) for item in node.items()):
             hint = f"write {name}: {{wide: {{parallel.tp: 4}}, deep: {{parallel.pp: 4}}}}"
             node.fail(f"{name} is not a config key, and a paired axis needs a name for each value", hint)
         else:
-            options = read_options(name, node.items())
+            options = read_options(name, node.items(), project)
         if not options:
             hint = "list some, or remove it; [null] leaves the key unset"
             node.fail(f"the axis {name} has no values", hint)
-        axes[name] = Axis(name, options, node.where)
+        axes[name] = Axis(name, options, node.where, name in paired)
     return axes
 
 
@@ -88,23 +88,23 @@ def _is_paired(name: str, node: SourceValue) -> bool:
     return True
 
 
-def _read_paired_option(name: str, label: str, node: SourceValue) -> Option:
-    return Option(label, read_layer(node.entries(f"{name}.{label}")).require_cell_keys("an axis"))
+def _read_paired_option(name: str, label: str, node: SourceValue, project: ProjectKeys) -> Option:
+    return Option(label, read_layer(node.entries(f"{name}.{label}"), project).require_cell_keys("an axis"))
 
 
-def read_options(name: str, nodes: Iterable[SourceValue]) -> tuple[Option, ...]:
+def read_options(name: str, nodes: Iterable[SourceValue], project: ProjectKeys) -> tuple[Option, ...]:
     options = []
     for node in nodes:
         if node.blank and node.value is None:
             node.fail(f"a value of the axis {name} is empty", "remove it, or write null")
-        option = read_option(name, node)
+        option = read_option(name, node, project)
         option.layer.require_cell_keys("an axis")
         options.append(option)
     return tuple(options)
 
 
-def read_option(name: str, node: SourceValue) -> Option:
-    layer = read_layer({name: node})
+def read_option(name: str, node: SourceValue, project: ProjectKeys) -> Option:
+    layer = read_layer({name: node}, project)
     direct = next((assignment for assignment in layer if assignment.key == name), None)
     if direct is None:
         return Option(AS_TYPED.read(node, name), layer)

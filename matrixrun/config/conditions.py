@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from matrixrun.config import keys
+from matrixrun.config.layer import require_key
+from matrixrun.config.project_keys import NO_PROJECT_KEYS
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import AS_TYPED, COUNT, SIZE, TEXT, ValueType
 from matrixrun.core.when import is_glob, is_kept_as_typed, parse_amount, parse_comparisons, parse_version
@@ -17,7 +19,7 @@ _MISSPELT_OPERATOR = re.compile(r"\s*(=[<>]|=(?!=)|~=|<>|[≥≤≠]|[“”‘�
 
 
 def read_when(node: SourceValue, is_axis: Callable[[str], bool], *, hardware: bool = False) -> When:
-    """Read a `when`. `is_axis` recognises paired axes, and `hardware` allows the `gpu.*` keys."""
+    """Read a `when`. `is_axis` recognises paired axes and a project's own keys. `hardware` allows `gpu.*`."""
     when = []
     for item in node.items():
         conditions: dict[str, Any] = {}
@@ -59,9 +61,11 @@ def _key_type(
         return COUNT
     if name.startswith("known_issues."):
         return AS_TYPED
-    if name in _NAME_KEYS or (keys.find(name) is None and is_axis(name)):
+    if name in _NAME_KEYS:
         return TEXT
-    key = keys.require(name, node.where, (*_NAME_KEYS, *HARDWARE_KEYS, *axes))
+    if keys.find(name) is None and is_axis(name):
+        return AS_TYPED if "." in name.partition("@")[0] else TEXT
+    key = require_key(name, node.where, NO_PROJECT_KEYS, (*_NAME_KEYS, *HARDWARE_KEYS, *axes))
     if key in keys.RUN_KEYS and name != "device":
         node.fail(f"{name} is a key of the run, and of those only `device` can be matched")
     return key.type

@@ -1,39 +1,66 @@
-"""Resolves `${...}` as OmegaConf does, using its parser for everything but plain references.
+"""Resolves the `${...}` in a cell with OmegaConf, once for each distinct set of the values that they read."""
 
-Resolving through a DictConfig costs about a millisecond a cell, so templates are parsed once and resolved
-against plain dicts.
-"""
-
+import collections
+import datetime
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from matrixrun.cell.driver import implied_driver
 from matrixrun.config.source_value import SourceValue, Unquoted
-from matrixrun.config.value_types import ValueType
+from matrixrun.config.value_types import AS_TYPED, ValueType
 from matrixrun.core.engine_spelling import written_path
 from matrixrun.core.errors import ConfigError, spelling_hint
 
 _MAX_CHARACTERS = 2**20
 _MAX_DEPTH = 50
 
-_REFERENCE = re.compile(r"\$\{([A-Za-z_][\w.-]*)\}")
 _ESCAPE_HINT = "for the text itself, write \\${ in place of ${ (in YAML's double quotes, \\\\${)"
 _ABSENT: Any = object()
+# These parts of a path cannot be keys. One stands for a mapping's list of keys, and one for its choices.
+_KEYS, _CHOICES = "${keys}", "${choices}"
+_OWN_RESOLVERS = ("now", "hydra", "python_version", "oc.env")
+_HYDRA_KEYS = ("runtime.cwd", "runtime.choices", "job.name", "job.config_name")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
+class RunContext:
+    """What interpolations see besides their cell. It is the same for the whole run."""
+
+    cwd: Path
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    now: datetime.datetime = field(default_factory=lambda: datetime.datetime.now().astimezone())
+    results: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    resolver_cache: dict[str, Any] = field(
+        default_factory=lambda: collections.defaultdict(dict), init=False, repr=False
+    )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Deferred:
     """A value that can be read only once the rest of its cell is known."""
 
     node: SourceValue
     key: str
     type: ValueType
-    # At most one pair: the references that were last used, and the result. Cells that agree share it.
-    last_result: list[tuple[list[tuple[str, Any]], Any]] = field(default_factory=list, compare=False)
+
+
+class _Result(NamedTuple):
+    value: Any
+    # For a value that may differ in the next run: the value with such interpolations left as written.
+    stable: Any = _ABSENT
+
+
+class _Branch(NamedTuple):
+    """A step towards a cached result: the path that is read next, and what follows for each value of it."""
+
+    path: tuple[str, ...]
+    by_value: dict[Hashable, Any]
 
 
 def is_deferred(node: SourceValue) -> bool:
@@ -41,8 +68,10 @@ def is_deferred(node: SourceValue) -> bool:
     if isinstance(node.value, str):
         if "${" not in node.value:
             return False
+        from matrixrun.config.omegaconf_view import parse_template  # OmegaConf is slow to import.
+
         try:
-            _parse_template(node.value)
+            parse_template(node.value)
         except ValueError as error:
             node.fail(f"{node.display} is not a valid interpolation: {error}", _ESCAPE_HINT)
         return True
@@ -55,54 +84,30 @@ def is_mandatory(node: SourceValue) -> bool:
     return isinstance(node.value, Unquoted) and node.value == "???"
 
 
-@functools.cache
-def _parse_template(text: str) -> Any:
-    """Return alternating text and references, or OmegaConf's parse tree if the template has more syntax."""
-    parts = _REFERENCE.split(text)
-    if not any("${" in part for part in parts) and "\\${" not in text:
-        return parts
-    return _parse_tree(text, "configValue", "DEFAULT_MODE")
-
-
-def _parse_tree(text: str, rule: str, mode: str) -> Any:
-    from omegaconf.errors import GrammarParseError
-    from omegaconf.grammar_parser import parse
-
-    try:
-        return parse(text, parser_rule=rule, lexer_mode=mode)
-    except (GrammarParseError, RecursionError) as error:
-        raise ValueError(str(error).partition(" expecting")[0][:120]) from None
-
-
 class Resolver:
     """Reads a config that contains Deferred values, resolving only those that are asked for."""
 
     def __init__(
-        self, config: Mapping[str, Any], names: Mapping[str, Any], environ: Mapping[str, str] = os.environ
+        self,
+        config: Mapping[str, Any],
+        names: Mapping[str, Any],
+        context: RunContext,
+        groups: Mapping[str, str] | None = None,
     ) -> None:
-        self._environ = environ
         self.config = config
         self.names = names  # What `${...}` can refer to besides the config: suite, case, paired axes.
+        self.context = context
+        self.volatile: dict[str, Any] = {}  # The stable form of each value that may differ in the next run.
+        self._groups = groups
         self._resolved: dict[str, Any] = {}
         self._in_progress: list[Deferred] = []
-        self._references: list[tuple[str, Any]] = []
+        self._reads: dict[tuple[str, ...], Hashable] = {}  # What the current result has read so far.
         self._characters_used = 0
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return the resolved value of a dotted key."""
-        found: Any = self.config
-        for part in written_path(self.config, key.split(".")):
-            if type(found) is Deferred:
-                found = self.resolve(found)
-            if type(found) is dict and part in found:
-                found = found[part]
-            elif type(found) is list and part.isdecimal() and int(part) < len(found):
-                found = found[int(part)]
-            else:
-                return self.names.get(key, default)
-        if found is None and key == "driver":
-            return implied_driver(self.config)
-        return self.resolve(found)
+        found = self._find(key.split("."))
+        return default if found is _ABSENT else self.resolve(found)
 
     def resolve(self, value: Any) -> Any:
         if type(value) is dict:
@@ -110,11 +115,42 @@ class Resolver:
         if type(value) is not Deferred:
             return value
         if value.key not in self._resolved:
-            self._resolved[value.key] = self._read(value)
+            self._resolved[value.key] = self._resolve_deferred(value)
         return self._resolved[value.key]
 
-    def _read(self, value: Deferred) -> Any:
-        """Resolve one value, reusing its last result if everything that it refers to is unchanged."""
+    def observe(self, path: tuple[str, ...]) -> Any:
+        """Return the value at a path, and note that the current result depends on it."""
+        found: Any
+        if path[-1] == _KEYS:
+            mapping = self._find(path[:-1])
+            found = list(mapping) if type(mapping) is dict else []
+        elif path[0] == _CHOICES:
+            found = list((self._groups or {}).items())
+        else:
+            found = self._find(path)
+        if found is _ABSENT and any(name.startswith(f"{'.'.join(path)}.") for name in self.names):
+            found = {}
+        is_volatile = bool(self.volatile) and ".".join(written_path(self.config, path)) in self.volatile
+        self._reads[path] = (dict if type(found) is dict else repr(found), is_volatile)
+        return found
+
+    def _find(self, path: Sequence[str]) -> Any:
+        """Return the value at a path. The entries of a mapping are left unresolved."""
+        found: Any = self.config
+        for depth, part in enumerate(written_path(self.config, path), 1):
+            if type(found) is dict and part in found:
+                found = found[part]
+            elif type(found) is list and part.isdecimal() and int(part) < len(found):
+                found = found[int(part)]
+            else:
+                found = self.names.get(".".join(path[:depth]), _ABSENT)
+            if type(found) is Deferred:
+                found = _parts(found) if found in self._in_progress else self.resolve(found)
+                if type(found) is Deferred:
+                    found = self.resolve(found)
+        return implied_driver(self.config) if found is None and tuple(path) == ("driver",) else found
+
+    def _resolve_deferred(self, value: Deferred) -> Any:
         if is_mandatory(value.node):
             hint = f"give it one, as in {value.key}=VALUE; for the text itself, write '???' in quotes"
             value.node.fail(f"{value.key} is ???, so it needs a value", hint)
@@ -122,95 +158,178 @@ class Resolver:
         if value.key in keys:
             value.node.fail(f"interpolation goes in a circle: {' -> '.join([*keys, value.key])}")
         if len(keys) >= _MAX_DEPTH:
-            value.node.fail(f"interpolations refer to each other more than {_MAX_DEPTH} deep")
+            value.node.fail(f"interpolations refer to each other deeper than the limit of {_MAX_DEPTH}")
         self._in_progress.append(value)
-        cache = value.last_result
-        if not cache or any(self.get(path, _ABSENT) is not used for path, used in cache[0][0]):
-            outer_references, self._references = self._references, []
-            result = value.type.read(self._substitute(value.node, value.key), value.key)
-            cache[:] = [(self._references, result)]
-            self._references = outer_references
+        result, _ = self._cached(value, lambda: self._read(value))
         self._in_progress.pop()
-        return cache[0][1]
+        if result.stable is not _ABSENT:
+            self.volatile[value.key] = result.stable
+        return result.value
 
-    def _substitute(self, node: SourceValue, key: str) -> SourceValue:
-        """Replace the interpolations anywhere inside a value."""
-        value = node.value
-        if isinstance(value, list):
-            value = [self._substitute(item, f"{key}.{index}") for index, item in enumerate(value)]
-        elif isinstance(value, dict):
-            value = {name: self._substitute(item, f"{key}.{name}") for name, item in value.items()}
-        elif value is not None and "${" in value:
-            return SourceValue.from_json(self._evaluate(node, key), node.where)
-        else:
-            return node
-        return SourceValue(value, node.where)
+    def _cached(
+        self, name: Hashable, compute: Callable[[], _Result]
+    ) -> tuple[_Result, dict[tuple[str, ...], Hashable]]:
+        """Return a result and what it read. An earlier one is reused if it read the same values."""
+        outer_reads, self._reads = self._reads, {}
+        table, key = self.context.results, name
+        while type(found := table.get(key)) is _Branch:
+            self.observe(found.path)
+            table, key = found.by_value, self._reads[found.path]
+        if found is None:
+            known = len(self._reads)
+            found = compute()
+            for path, value in list(self._reads.items())[known:]:
+                branch = table[key] = _Branch(path, {})
+                table, key = branch.by_value, value
+            table[key] = found
+        reads, self._reads = self._reads, outer_reads
+        return found, reads
 
-    def _evaluate(self, node: SourceValue, key: str) -> Any:
-        """Evaluate one template. One that is a single reference keeps the type of what it refers to."""
-        parsed = _parse_template(node.value)
-        if not isinstance(parsed, list):
-            return self._visit(parsed, node, key)
-        if len(parsed) == 3 and not parsed[0] and not parsed[2]:
-            return self._dereference(parsed[1], node, key)
-        parts = [str(self._dereference(part, node, key)) if i % 2 else part for i, part in enumerate(parsed)]
-        return "".join(parts)
+    def _read(self, value: Deferred) -> _Result:
+        results: list[_Result] = []
 
-    def _dereference(self, name: str, node: SourceValue, key: str, default: Any = _ABSENT) -> Any:
-        """Return the value that `${name}` refers to. Leading dots make it relative to `key`."""
-        path = name.replace("[", ".").replace("]", "")
-        if dots := len(name) - len(name.lstrip(".")):
-            path = ".".join([*key.split(".")[:-dots], path.lstrip(".")])
-        found = self.get(path, _ABSENT)
-        self._references.append((path, found))
-        found = default if found is _ABSENT else found
-        if found is _ABSENT:
-            suggestion = spelling_hint(path, [*_all_keys(self.config), *self.names])
-            env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
-            hint = suggestion if suggestion.endswith("?") else env_hint
-            node.fail(f"${{{name}}} names no key", f"{hint}\n  {_ESCAPE_HINT}")
-        self._characters_used += len(str(found))
+        def resolved(tree: Any, node: SourceValue, key: str) -> Any:
+            results.append(self._evaluate(tree, node, key))
+            return results[-1].value
+
+        read = value.type.read(_substitute(value.node, value.key, resolved), value.key)
+        if all(result.stable is _ABSENT for result in results):
+            return _Result(read)
+        forms = (result.value if result.stable is _ABSENT else result.stable for result in results)
+        stable = _substitute(value.node, value.key, lambda *_: next(forms))
+        return _Result(read, AS_TYPED.read(stable, value.key))
+
+    def _evaluate(self, tree: Any, node: SourceValue, key: str) -> _Result:
+        """Evaluate one `${...}`. Each has its own cache, since a text may combine every axis."""
+
+        def compute() -> _Result:
+            evaluation = _Evaluation(self, node)
+            value = evaluation.run(tree, key)
+            reads_volatile = any(seen[1] for seen in self._reads.values())  # type: ignore[index]
+            is_volatile = reads_volatile or evaluation.is_volatile(has_inputs=bool(self._reads))
+            return _Result(value, tree.getText() if is_volatile else _ABSENT)
+
+        result, reads = self._cached((key, tree), compute)
+        self._reads |= reads
+        self._characters_used += len(str(result.value))
         if self._characters_used > _MAX_CHARACTERS:
             node.fail(f"interpolation exceeds the limit of {_MAX_CHARACTERS >> 20} MiB of text in one cell")
-        return found
+        return result
 
-    def _visit(self, tree: Any, node: SourceValue, key: str) -> Any:
-        """Evaluate an OmegaConf parse tree."""
-        from omegaconf.errors import OmegaConfBaseException
-        from omegaconf.grammar_visitor import GrammarVisitor
 
-        def decode(text: Any) -> Any:
-            if text is None:
-                return None
-            return self._visit(_parse_tree(str(text), "singleElement", "VALUE_MODE"), node, key)
+class _Evaluation:
+    """Serves OmegaConf while it evaluates one `${...}`, and turns its errors into ours."""
 
-        resolvers: dict[str, Callable[..., Any]] = {
-            "oc.env": functools.partial(_read_environment, self._environ, node),
-            "oc.select": lambda name, default=None: self._dereference(str(name), node, key, default),
-            "oc.decode": decode,
-        }
+    def __init__(self, resolver: Resolver, node: SourceValue) -> None:
+        self.resolver_cache = resolver.context.resolver_cache
+        self._resolver, self._node = resolver, node
+        self._calls: set[str] = set()
 
-        def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
-            if name not in resolvers:
-                node.fail(
-                    f"there is no resolver {name!r}", f"{spelling_hint(name, resolvers)}\n  {_ESCAPE_HINT}"
-                )
-            return resolvers[name](*args)
+    def run(self, tree: Any, key: str) -> Any:
+        from matrixrun.config import omegaconf_view
 
         try:
-            return GrammarVisitor(lambda name, _: self._dereference(name, node, key), call, None).visit(tree)
-        except (OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
-            raise ConfigError(node.where, f"cannot resolve {node.display}: {error}", _ESCAPE_HINT) from None
+            return omegaconf_view.evaluate(tree, tuple(key.split(".")), self)
+        except Exception as error:
+            # OmegaConf wraps whatever is raised beneath it.
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, ConfigError):
+                cause = cause.__context__
+            raise cause or self._explain(str(error).partition("\n")[0]) from None
+
+    def is_volatile(self, has_inputs: bool) -> bool:
+        """Return whether the next run may get another result from the same config.
+
+        A user's resolver that is given nothing from the config or the environment counts, since its text
+        already tells cells apart as well as its result does.
+        """
+        by_user = any(not name.startswith(("oc.", "hydra", "python_version")) for name in self._calls)
+        is_constant = not (has_inputs or "oc.env" in self._calls)
+        return bool(self._calls & {"now", "hydra:runtime.cwd"}) or (by_user and is_constant)
+
+    def read(self, path: tuple[str, ...]) -> Any:
+        if (found := self._resolver.observe(path)) is _ABSENT:
+            raise KeyError(path)
+        return found
+
+    def list_keys(self, path: tuple[str, ...]) -> list[str]:
+        return list(self._resolver.observe((*path, _KEYS)))
+
+    def call(self, name: str, arguments: tuple[Any, ...], registered: Callable[..., Any] | None) -> Any:
+        self._calls.add(name)
+        if name in _OWN_RESOLVERS:
+            return getattr(self, f"_{name.removeprefix('oc.')}")(*arguments)
+        if registered is None:
+            from matrixrun.config.omegaconf_view import resolver_names
+
+            hint = spelling_hint(name, {*_OWN_RESOLVERS, *resolver_names()})
+            self._node.fail(f"there is no resolver {name!r}", f"{hint}\n  {_ESCAPE_HINT}")
+        if name == "oc.decode":  # A value such as `vars.n: 5` may have been meant as text.
+            arguments = tuple(None if text is None else str(text) for text in arguments)
+        return registered(*arguments)
+
+    def _now(self, pattern: Any = "") -> str:
+        return self._resolver.context.now.strftime(str(pattern) or "%Y-%m-%d_%H-%M-%S")
+
+    def _python_version(self, level: str = "minor") -> str:
+        return ".".join(map(str, sys.version_info[: ("major", "minor", "micro").index(level) + 1]))
+
+    def _env(self, name: Any, default: Any = _ABSENT) -> str | None:
+        """OmegaConf's own reads `os.environ`, which lacks the secrets that `resume` is given."""
+        value = self._resolver.context.environ.get(str(name), default)
+        if value is _ABSENT:
+            hint = f"set it, or write ${{oc.env:{name},DEFAULT}}"
+            self._node.fail(f"the environment variable {name} is not set", hint)
+        return None if value is None else str(value)
+
+    def _hydra(self, key: str) -> Any:
+        self._calls.add(f"hydra:{key}")
+        if key == "runtime.cwd":
+            return str(self._resolver.context.cwd)
+        if key in ("job.name", "job.config_name") and "suite" in self._resolver.names:
+            return self.read(("suite",))
+        if f"{key}.".startswith("runtime.choices."):
+            choices = dict(self.read((_CHOICES,)))
+            return choices if key == "runtime.choices" else choices.get(key.removeprefix("runtime.choices."))
+        hint = (
+            "a cell finds its folder in $MATRIXRUN_OUT" if "dir" in key else spelling_hint(key, _HYDRA_KEYS)
+        )
+        raise ConfigError(self._node.where, f"${{hydra:{key}}} has no meaning here", hint)
+
+    def _explain(self, message: str) -> ConfigError:
+        if missing := re.search(r"Interpolation key '(.*)' not found", message):
+            name = missing[1]
+            suggestion = spelling_hint(name, [*_all_keys(self._resolver.config), *self._resolver.names])
+            env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
+            hint = suggestion if suggestion.endswith("?") else env_hint
+            return ConfigError(self._node.where, f"${{{name}}} names no key", f"{hint}\n  {_ESCAPE_HINT}")
+        return ConfigError(self._node.where, f"cannot resolve {self._node.display}: {message}", _ESCAPE_HINT)
 
 
-def _read_environment(
-    environ: Mapping[str, str], node: SourceValue, name: Any, default: Any = _ABSENT
-) -> str | None:
-    value = environ.get(str(name), default)
-    if value is _ABSENT:
-        hint = f"set it, or write ${{oc.env:{name},DEFAULT}}"
-        node.fail(f"the environment variable {name} is not set", hint)
-    return None if value is None else str(value)
+def _substitute(node: SourceValue, key: str, evaluate: Callable[[Any, SourceValue, str], Any]) -> SourceValue:
+    """Replace the interpolations anywhere inside a value."""
+    value = node.value
+    if isinstance(value, list):
+        value = [_substitute(item, f"{key}.{index}", evaluate) for index, item in enumerate(value)]
+    elif isinstance(value, dict):
+        value = {name: _substitute(item, f"{key}.{name}", evaluate) for name, item in value.items()}
+    elif value is not None and "${" in value:
+        from matrixrun.config.omegaconf_view import fill_template
+
+        return SourceValue.from_json(fill_template(value, lambda tree: evaluate(tree, node, key)), node.where)
+    else:
+        return node
+    return SourceValue(value, node.where)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parts(value: Deferred) -> Deferred | dict[str, Deferred]:
+    """Take apart a list or a mapping that is being resolved, so that its items can refer to each other."""
+    inner = value.node.value
+    if not isinstance(inner, list | dict):
+        return value
+    items = inner.items() if isinstance(inner, dict) else enumerate(inner)
+    return {str(name): Deferred(item, f"{value.key}.{name}", AS_TYPED) for name, item in items}
 
 
 def _all_keys(config: Mapping[str, Any]) -> list[str]:

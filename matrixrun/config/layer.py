@@ -1,19 +1,21 @@
 """Turns nested or dotted keys, from a file or an argument, into typed assignments that can be merged."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, is_deferred, is_mandatory
+from matrixrun.config.project_keys import NO_PROJECT_KEYS, ProjectKeys
 from matrixrun.config.source_value import SourceValue
-from matrixrun.config.value_types import AS_TYPED, TEXT, ValueType, optional
+from matrixrun.config.value_types import AS_TYPED, TEXT, ValueType
 from matrixrun.config.yaml_reader import MAX_DEPTH
 from matrixrun.core.cell import UNSET
 from matrixrun.core.engine_spelling import standard_key
+from matrixrun.core.errors import ConfigError
 
-_OPTION = optional(TEXT)
+INDEX = re.compile(r"-?\d+", re.ASCII)
 # The entries of these keys are axes with values, which name another cell.
 SIBLING_KEYS = ("compare", "baseline")
 
@@ -26,12 +28,18 @@ class Assignment:
     path: tuple[str, ...]  # The key's parts. A part may contain a dot, as in `compare.parallel.tp`.
     value: Any  # JSON, Deferred or UNSET.
     node: SourceValue
+    is_choice: bool = False  # Whether the key is a group. The value is then an option, or a tuple of them.
+    optional: bool = False  # Whether a choice is dropped if its option does not exist.
+    expected: SourceValue | None = None  # The value that `~key=value` requires.
+    needs_earlier: bool = False  # Whether its effect may depend on the earlier value. See merge.py.
 
     @property
     def written(self) -> Any:
         """The value, with interpolations left unresolved."""
         if type(self.value) is Deferred:
             return AS_TYPED.read(self.node, self.key)
+        if type(self.value) is tuple:
+            return list(self.value)
         return None if self.value is UNSET else self.value
 
 
@@ -55,11 +63,11 @@ class Layer:
     def from_assignments(cls, assignments: Iterable[Assignment]) -> "Layer":
         choices, values, run, rules = {}, [], [], []
         for assignment in assignments:
-            if assignment.key in keys.GROUPS:
+            if assignment.is_choice:
                 choices[assignment.key] = assignment
             elif assignment.path[0] == "known_issues":
                 rules.append(assignment)
-            elif assignment.path[0] in keys.RUN_ROOTS:
+            elif is_run_key(assignment.key):
                 run.append(assignment)
             else:
                 values.append(assignment)
@@ -73,10 +81,10 @@ class Layer:
         return self
 
 
-def read_layer(entries: Mapping[str, SourceValue]) -> Layer:
+def read_layer(entries: Mapping[str, SourceValue], project: ProjectKeys = NO_PROJECT_KEYS) -> Layer:
     flat = flatten(entries)
     return Layer.from_assignments(
-        _read_assignment(name, node) for name, node in flat.items() if not _is_empty(name, node)
+        _read_assignment(name, node, project) for name, node in flat.items() if not _is_empty(name, node)
     )
 
 
@@ -111,7 +119,11 @@ def _holds_keys(name: str, inner: Mapping[str, SourceValue]) -> bool:
     if name.partition(".")[0] == "known_issues":
         return name.count(".") < 2
     key = keys.find(name)
-    if key is None or key.stem in SIBLING_KEYS or _is_open_mapping(name):
+    if name.partition(".")[0] == "hydra" or (key is None and "." not in name):
+        return True
+    if key is None:
+        return bool(inner) and all(part and "." not in part for part in inner)
+    if key.stem in SIBLING_KEYS or _is_open_mapping(name):
         return True
     # Inside a value such as a JSON schema, a dot is a part of a name and not a separator.
     return key.is_nested and bool(inner) and all(part and "." not in part for part in inner)
@@ -121,30 +133,29 @@ def _is_empty(name: str, node: SourceValue) -> bool:
     """Return whether this is a section that was left empty, such as `engine:`, and so sets nothing."""
     if name in keys.GROUPS or _is_open_mapping(name):
         return node.value == [] or (node.value is None and node.blank)
-    return (name in keys.SECTIONS or name == "known_issues") and node.value in (None, [])
+    return (name in keys.SECTIONS or name in ("known_issues", "hydra")) and node.value in (None, [])
 
 
 def _is_open_mapping(name: str) -> bool:
     return name in keys.KEYS and keys.KEYS[name].default == {}
 
 
-def _read_assignment(name: str, node: SourceValue) -> Assignment:
+def _read_assignment(name: str, node: SourceValue, project: ProjectKeys) -> Assignment:
     """Check a dotted key, and read its value with the key's type."""
     path = tuple(name.split("."))
     if len(path) > MAX_DEPTH:
         node.fail(f"the key is nested deeper than the limit of {MAX_DEPTH} levels")
-    if path[0] == "known_issues":
+    if path[0] == "known_issues" or is_hydra_key(name):
         return Assignment(name, path, AS_TYPED.read(node, name), node)
-    if name in keys.GROUPS:
-        if isinstance(node.value, list):
-            node.fail(f"{name} takes one option", "several make an axis: put the key under `matrix`")
-        return Assignment(name, path, _read_value(name, node, _OPTION), node)
-    key = keys.require(name, node.where, ("suite", "case"))
+    if project.is_group(name) and (node.value is not None or name not in keys.KEYS or name in keys.GROUPS):
+        return Assignment(name, path, read_value(name, node, _OPTION), node, is_choice=True)
+    key = require_key(name, node.where, project, ("suite", "case"))
     if _is_open_mapping(name):
         node.entries(name)  # Fails unless the value is a mapping.
         return Assignment(name, path, {}, node)
     if not key.is_open or key.is_nested or name == key.stem:
-        return Assignment(name, path, _read_value(name, node, key.type), node)
+        value = read_value(name, node, key.type)
+        return Assignment(name, path, value, node, needs_earlier=_has_index(path) or is_mandatory(node))
     entry = name.removeprefix(f"{key.stem}.")
     if key.stem == "env" and re.search(r"[=\s\0]", entry):
         node.fail(f"{entry!r} cannot be the name of an environment variable", "write NAME: value")
@@ -152,9 +163,9 @@ def _read_assignment(name: str, node: SourceValue) -> Assignment:
         if node.blank:
             node.fail(f"{name} has no baseline value", f"write, for example, {key.stem}: {{parallel.tp: 1}}")
         # A baseline is read as a value of its axis, so null is a value here and not a removal.
-        value = _read_assignment(entry, node).written if is_key(entry) else TEXT.read(node, name)
+        value = _read_assignment(entry, node, project).written if is_key(entry) else TEXT.read(node, name)
     else:
-        value = UNSET if node.value is None else _read_value(name, node, key.type)
+        value = UNSET if node.value is None else read_value(name, node, key.type)
     return Assignment(name, _split_key(name, key), value, node)
 
 
@@ -162,7 +173,34 @@ def _split_key(name: str, key: keys.Key) -> tuple[str, ...]:
     return tuple(name.split(".", -1 if key.is_nested else key.name.count(".")))
 
 
-def _read_value(name: str, node: SourceValue, value_type: ValueType) -> Any:
+def _read_option(node: SourceValue, key: str) -> str | tuple[str, ...] | None:
+    if isinstance(node.value, list):
+        return tuple(TEXT.read(item, f"each option of {key}") for item in node.value)
+    return None if node.value is None else TEXT.read(node, key)
+
+
+_OPTION = ValueType(_read_option, {})
+
+
+def _has_index(path: Sequence[str]) -> bool:
+    return any(map(INDEX.fullmatch, path[1:]))
+
+
+def require_key(name: str, where: str, project: ProjectKeys, extra_names: tuple[str, ...] = ()) -> keys.Key:
+    """Return the built-in key or the project's that a name is a part of. It may name an element of a list."""
+    if keys.find(name) is None:
+        whole = re.split(rf"\.{INDEX.pattern}(?:\.|$)", name)[0]
+        if keys.find(whole) and not is_run_key(name):
+            return keys.Key(f"{whole}.**", AS_TYPED, None, "")
+        if own := project.find(name):
+            return own
+        if re.match(r"[\w-]+[/@]", name):
+            group = name.partition("@")[0]
+            raise ConfigError(where, f"there is no group {group!r}", f"its options would be in conf/{group}/")
+    return keys.require(name, where, extra_names)
+
+
+def read_value(name: str, node: SourceValue, value_type: ValueType) -> Any:
     if is_deferred(node) or (is_mandatory(node) and not name.startswith("workload.data")):
         return Deferred(node, name, value_type)
     return value_type.read(node, name)
@@ -173,18 +211,33 @@ def is_key(name: str) -> bool:
     return "." in name or name in keys.ROOTS or name == "known_issues"
 
 
-def read_deletion(name: str, where: str) -> Layer:
+def is_hydra_key(name: str) -> bool:
+    return name.startswith(("hydra.", "hydra/"))
+
+
+def is_run_key(name: str) -> bool:
+    return name.partition(".")[0] in keys.RUN_ROOTS or is_hydra_key(name)
+
+
+def read_deletion(
+    name: str, where: str, project: ProjectKeys = NO_PROJECT_KEYS, expected: SourceValue | None = None
+) -> Layer:
     """Return the layer for `~name`, which clears a group's choice, resets a key or removes an entry."""
     node = SourceValue(None, where)
     if name.startswith("known_issues.") and name.count(".") == 1:
-        return Layer.from_assignments(
-            [_read_assignment(f"{name}.enabled", SourceValue.from_json(False, where))]
-        )
-    if name in keys.GROUPS or name.startswith("known_issues."):
-        return Layer.from_assignments([_read_assignment(name, node)])
-    key = keys.require(name, where)
-    value = key.default if name == key.stem else UNSET
-    return Layer.from_assignments([Assignment(name, _split_key(name, key), value, node)])
+        return read_layer({f"{name}.enabled": SourceValue.from_json(False, where)})
+    if name.startswith("known_issues.") or is_hydra_key(name):
+        return read_layer({name: node})
+    found = []
+    if project.is_group(name):
+        found.append(Assignment(name, (name,), None, node, is_choice=True, expected=expected))
+        expected = None
+    if not found or (name in keys.KEYS and name not in keys.GROUPS):
+        key = require_key(name, where, project)
+        path, value = _split_key(name, key), key.default if name in keys.KEYS else UNSET
+        needs_earlier = expected is not None or _has_index(path)
+        found.append(Assignment(name, path, value, node, expected=expected, needs_earlier=needs_earlier))
+    return Layer.from_assignments(found)
 
 
 def keys_overlap(one: str, other: str) -> bool:

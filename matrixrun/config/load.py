@@ -1,21 +1,30 @@
 """The entry point of this package: turns command-line overrides into suites and the run's settings."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrixrun.config import keys
+from matrixrun.config import hydra_keys, keys
 from matrixrun.config.axis import require_within_limit
-from matrixrun.config.interpolation import Resolver
-from matrixrun.config.layer import Assignment, Layer, is_key, read_deletion, read_layer
+from matrixrun.config.compose import Composition
+from matrixrun.config.interpolation import RunContext
+from matrixrun.config.layer import (
+    Assignment,
+    Layer,
+    is_key,
+    is_run_key,
+    read_deletion,
+    read_layer,
+    require_key,
+)
 from matrixrun.config.overrides import Override, override_key, parse_override
-from matrixrun.config.repository import ConfigRepository
+from matrixrun.config.project_keys import NO_PROJECT_KEYS, ProjectKeys
+from matrixrun.config.repository import ConfigRepository, open_repository
+from matrixrun.config.run_settings import apply_to_settings, compose_for_run, merge_settings
 from matrixrun.config.search_path import SUFFIXES
 from matrixrun.config.suite import RawSuite, read_suite
 from matrixrun.config.value_types import TEXT
-from matrixrun.core.cell import assign_path
 from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.settings import Settings
@@ -32,15 +41,17 @@ class LoadedConfig:
     settings: Settings
     sources: tuple[RawSuite, ...]
     overrides: tuple[Override, ...]  # The overrides that change cells, one for each key.
-    base: Layer  # The primary config, matrixrun.yaml.
+    # By suite, the composition that the settings were read from. It has no options that vary between cells.
+    compositions: Mapping[str, Composition]
+    cluster: Layer  # The choice of the group `cluster`.
     repository: ConfigRepository
-    # The variables that `oc.env` reads in a cell.
-    environ: Mapping[str, str] = dataclasses.field(default_factory=lambda: os.environ, repr=False)
+    context: RunContext
 
 
 def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path], cwd: Path) -> LoadedConfig:
     """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
-    repository = ConfigRepository(config_dirs, cwd)
+    repository = open_repository(overrides, config_dirs, cwd)
+    project, context = repository.keys, RunContext(repository.cwd)
     # As in Hydra, the last override of a key wins.
     arguments = {standard_key(override_key(argument)): argument for argument in overrides}
     suite_override = (
@@ -50,29 +61,42 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
 
     def list_options(key: str) -> list[str]:
         named = {name for source in sources for name in source.paired.get(key, ())}
-        return repository.names(key) if key in keys.GROUPS else sorted(named)
+        return (
+            sorted(named) if named or not project.is_group(key) else repository.names(key.partition("@")[0])
+        )
 
     parsed: list[Override] = []
+
+    def add(override: Override) -> None:
+        if not is_run_key(override.key):
+            _require_known_key(override, sources, project)
+        parsed.append(override)
+        require_within_limit({item.key: len(item.values) for item in parsed if item.sweep}, override.where)
+
     for argument in arguments.values():
-        parsed.append(parse_override(argument, list_options))
-        sweep_lengths = {override.key: len(override.values) for override in parsed if override.sweep}
-        require_within_limit(sweep_lengths, parsed[-1].where)
-    run_overrides = [override for override in parsed if override.root in keys.RUN_ROOTS]
-    cell_overrides = [override for override in parsed if override.root not in keys.RUN_ROOTS]
-    for override in cell_overrides:
-        _require_known_key(override, sources)
-    base = repository.primary()
-    settings = _merge_settings(base, sources, sum(map(_run_layer, run_overrides), Layer()), repository)
+        add(parse_override(argument, list_options))
+    run_keys = _all_run_keys(sources, parsed, project)
+    hydra_keys.require_supported(run_keys)
+    if multirun := multirun or hydra_keys.asks_for_multirun(run_keys):
+        for key, entry in hydra_keys.sweeper_params(run_keys).items():
+            if standard_key(key.lstrip("+~")) not in arguments:
+                add(hydra_keys.as_override(key, entry, list_options))
+    cell_overrides = [override for override in parsed if not is_run_key(override.key)]
+    settings, cluster, compositions = merge_settings(
+        sources, _run_layer(parsed, project), _choices(parsed, sources, project), context
+    )
     sweeps = [override for override in (suite_override, *cell_overrides) if override and override.sweep]
     if sweeps and not multirun:
         hint = f"add -m (--multirun) to run every value, or quote a text: \"{sweeps[0].key}='a,b'\""
         raise ConfigError(sweeps[0].where, "this is a sweep over several values, and needs -m", hint)
-    if suite_override is None and _ADHOC_KEYS.isdisjoint(override.key for override in cell_overrides):
+    named = {override.key for override in cell_overrides}
+    chooses_own_option = any(project.is_group(key) for key in named.difference(keys.GROUPS))
+    if suite_override is None and _ADHOC_KEYS.isdisjoint(named) and not chooses_own_option:
         suites = ", ".join(repository.names("suite"))
         hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
         raise ConfigError("command line", "no suite is chosen", hint)
     _require_known_rules(cell_overrides, sources)
-    return LoadedConfig(settings, sources, tuple(cell_overrides), base, repository)
+    return LoadedConfig(settings, sources, tuple(cell_overrides), compositions, cluster, repository, context)
 
 
 def _read_suites(override: Override | None, repository: ConfigRepository) -> tuple[RawSuite, ...]:
@@ -88,14 +112,14 @@ def _read_suites(override: Override | None, repository: ConfigRepository) -> tup
     return tuple(read_suite(name, path, repository) for name, path in paths.items())
 
 
-def _require_known_key(override: Override, sources: Sequence[RawSuite]) -> None:
+def _require_known_key(override: Override, sources: Sequence[RawSuite], project: ProjectKeys) -> None:
     name = override.key
     paired = tuple({axis: None for source in sources for axis in source.paired})
     if name == "case" and name not in paired:
         raise ConfigError(override.where, "the suite has no cases")
     is_section = name in keys.SECTIONS or override.root == "known_issues"
-    if not (name in paired or (is_key(name) and is_section)):
-        keys.require(name, override.where, ("suite", *paired))
+    if not (name in paired or project.is_group(name) or (is_key(name) and is_section)):
+        require_key(name, override.where, project, ("suite", *paired))
 
 
 def _require_known_rules(overrides: Sequence[Override], sources: Sequence[RawSuite]) -> None:
@@ -109,40 +133,42 @@ def _require_known_rules(overrides: Sequence[Override], sources: Sequence[RawSui
             assignment.node.fail(f"there is no rule {name!r}", spelling_hint(name, known))
 
 
-def read_override(override: Override) -> Layer:
+def read_override(override: Override, project: ProjectKeys = NO_PROJECT_KEYS) -> Layer:
     """Return what the override sets with its first value."""
     if not override.values:
-        return read_deletion(override.key, override.where)
-    return read_layer({override.key: override.values[0]})
+        return read_deletion(override.key, override.where, project, override.expected)
+    return read_layer({override.key: override.values[0]}, project)
 
 
-def _run_layer(override: Override) -> Layer:
-    layer = read_override(override)
-    return layer.require_cell_keys("swept") if override.sweep else layer
+def _run_layer(overrides: Sequence[Override], project: ProjectKeys = NO_PROJECT_KEYS) -> Layer:
+    """Return what the overrides set for the whole run."""
+    layer = Layer()
+    for override in overrides:
+        if is_run_key(override.key) or override.key == "hydra":
+            found = read_override(override, project)
+            layer += found.require_cell_keys("swept") if override.sweep else found
+    return layer
 
 
-def _merge_settings(
-    base: Layer, sources: Sequence[RawSuite], cli_layer: Layer, repository: ConfigRepository
-) -> Settings:
-    """Merge the run's keys. Later wins: the primary config, the cluster file, suites, the command line."""
-    overridden = {assignment.key for assignment in cli_layer}
-    from_suites: dict[str, Assignment] = {}
-    for source in sources:
-        last_by_key = {assignment.key: assignment for assignment in source.block.set}
-        for key, assignment in last_by_key.items():
-            if assignment.path[0] not in keys.RUN_ROOTS or key in overridden:
-                continue
-            if (other := from_suites.setdefault(key, assignment)).written != assignment.written:
-                problem = f"{key} is {assignment.written!r} here but {other.written!r} at {other.node.where}"
-                assignment.node.fail(problem, f"a run has one {key}: choose it on the command line")
-    above_cluster = Layer.from_assignments(from_suites.values()) + cli_layer
-    cluster = Layer()
-    choice = (base + above_cluster).choices.get("cluster")
-    if choice and (name := Resolver({}, {}).resolve(choice.value)):
-        cluster = repository.option("cluster", name, choice.node)
-        for assignment in (*cluster.values, *cluster.rules):
-            assignment.node.fail(f"{assignment.key} is not a key of the run, so a cluster file cannot set it")
-    return _apply_to_settings(Settings(), base + cluster + above_cluster)
+def _choices(overrides: Sequence[Override], sources: Sequence[RawSuite], project: ProjectKeys) -> Layer:
+    """Return the choices that the overrides make for every cell. A group that is swept has no option."""
+    paired = {name for source in sources for name in source.paired}
+    layer = Layer()
+    for override in overrides:
+        if override.key not in paired and project.is_group(override.key):
+            fixed = dataclasses.replace(override, values=()) if override.sweep else override
+            layer += Layer(read_override(fixed, project).choices)
+    return layer
+
+
+def _all_run_keys(
+    sources: Sequence[RawSuite], overrides: Sequence[Override], project: ProjectKeys
+) -> list[Assignment]:
+    """Return the assignments to keys of the run, with the lowest precedence first, except the cluster's."""
+    compositions = [compose_for_run(source, _choices(overrides, sources, project)) for source in sources]
+    layers = [compositions[0].primary, *(composition.own for composition in compositions)]
+    layers += [*(source.block.set for source in sources), _run_layer(overrides, project)]
+    return [assignment for layer in layers for assignment in layer.run]
 
 
 def change_settings(settings: Settings, overrides: Sequence[str], allowed: Sequence[str]) -> Settings:
@@ -153,15 +179,4 @@ def change_settings(settings: Settings, overrides: Sequence[str], allowed: Seque
             hint = f"these can: {', '.join(f'{key}.*' if key == 'cluster' else key for key in allowed)}"
             problem = f"{override.key} cannot be changed in a run that has begun"
             raise ConfigError(override.where, problem, hint)
-    return _apply_to_settings(settings, sum(map(_run_layer, parsed), Layer()))
-
-
-def _apply_to_settings(settings: Settings, layer: Layer) -> Settings:
-    config = dataclasses.asdict(settings)
-    for assignment in layer.run:
-        config = assign_path(config, assignment.path, assignment.value)
-    values = Resolver(config, {}).resolve(config)
-    for name, value in values.items():
-        if isinstance(value, dict):
-            values[name] = dataclasses.replace(getattr(settings, name), **value)
-    return Settings(**values)
+    return apply_to_settings(settings, _run_layer(parsed), RunContext(Path.cwd()))

@@ -19,6 +19,8 @@ class Override:
     values: tuple[SourceValue, ...]  # Empty for a deletion.
     sweep: bool
     where: str  # The argument, for error messages.
+    adds: bool = False  # Whether it starts with `+`.
+    expected: SourceValue | None = None  # The value in `~key=value`.
 
     @property
     def root(self) -> str:
@@ -30,18 +32,24 @@ def override_key(argument: str) -> str:
     return argument.partition("=")[0].lstrip("+~")
 
 
-def parse_override(argument: str, list_options: Callable[[str], Iterable[str]]) -> Override:
+def parse_override(argument: str, list_options: Callable[[str], Iterable[str]], where: str = "") -> Override:
     """Parse an argument. `list_options` returns the names that `glob(...)` chooses from for a key."""
-    where = argument if len(argument) <= 200 else f"{argument[:200]}..."
+    where = where or (argument if len(argument) <= 200 else f"{argument[:200]}...")
     match = _ARGUMENT.fullmatch(argument)
     if match is None or (match[3] is None and match[1] != "~"):
         raise ConfigError(where, "an override is written key=value", _syntax_hint(argument))
     prefix, key, text = match.groups()
-    if prefix == "~":
+    key = re.sub(r"\[(-?\d+)\]", r".\1", key)
+    if prefix == "~" and text in (None, "", "null"):
         return Override(key, (), False, where)
     from matrixrun.config.override_values import parse_values  # Hydra is slow to import.
 
-    return Override(key, *parse_values(key, text, where, lambda: list(list_options(key))), where)
+    values, sweep = parse_values(key, text, where, lambda: list(list_options(key)))
+    if prefix != "~":
+        return Override(key, values, sweep, where, adds=bool(prefix))
+    if sweep:
+        raise ConfigError(where, "a deletion cannot be swept", f"write ~{key}")
+    return Override(key, (), False, where, expected=values[0])
 
 
 def _syntax_hint(argument: str) -> str:

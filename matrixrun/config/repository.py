@@ -1,24 +1,39 @@
-"""Finds and reads the config files of the project and the package, following their `defaults` lists."""
+"""Finds and reads the config files of the project, its plugins and the package."""
 
+import contextlib
+import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from matrixrun.config import keys, search_path
+from matrixrun.config import keys, plugins, search_path
 from matrixrun.config.layer import Layer, read_layer
+from matrixrun.config.overrides import override_key, parse_override
+from matrixrun.config.project_keys import ProjectKeys
 from matrixrun.config.source_value import SourceValue
-from matrixrun.config.value_types import TEXT
-from matrixrun.config.yaml_reader import MAX_DEPTH, Document, read_yaml
-from matrixrun.core.errors import spelling_hint
+from matrixrun.config.yaml_reader import Document, read_yaml
+from matrixrun.core.errors import ConfigError, spelling_hint
 
-_GROUP_FOLDERS = ("suite", "known_issues", *keys.GROUPS)
-_DEFAULTS_ITEM = re.compile(r"((?:(?:override|optional)\s+)*)(.*?)(?:@(?:_here_|_global_|))?\Z", re.DOTALL)
+if TYPE_CHECKING:
+    from matrixrun.config.defaults_list import DefaultsResolver
+
+# What a file can be a part of, besides a suite, a file of rules and the option of a built-in group.
+PRIMARY, OWN = "primary config", "own group"
+
 _SUFFIX_SPELLINGS = (*search_path.SUFFIXES, *map(str.upper, search_path.SUFFIXES))
+_PACKAGE_ROOT = re.compile(r"@(?:_global_\.)?([\w-]+)")
 
 
-@dataclass(frozen=True)
+class ConfigFile(NamedTuple):
+    group: str  # The top-level folder. Empty for a file directly in `conf`.
+    path: Path
+    model_id: str | None = None  # Set for an option of `model` that is a model's id, and so has no file.
+
+
+@dataclass(frozen=True, eq=False)
 class Fragment:
     """One file's own entries, or one choice in a `defaults` list."""
 
@@ -26,26 +41,60 @@ class Fragment:
     entries: Mapping[str, SourceValue]
 
 
+class Included(NamedTuple):
+    """A fragment, as a `defaults` list includes it."""
+
+    fragment: Fragment
+    owner: str  # PRIMARY, OWN, `suite`, `known_issues` or a built-in group.
+    file: ConfigFile | None  # None for a choice.
+    package: str
+    overrides: bool = False  # Whether a choice has the keyword `override`.
+    optional: bool = False
+
+
 class ConfigRepository:
     """The suites and group options on the search path. Each file is read once."""
 
-    def __init__(self, config_dirs: Sequence[Path], cwd: Path) -> None:
+    def __init__(
+        self, config_dirs: Sequence[Path], cwd: Path, added: Sequence[Path], arguments: Sequence[str]
+    ) -> None:
+        """`added` are the folders of plugins and of `hydra.searchpath`. `arguments` may name packages."""
         self.cwd = cwd.resolve()
-        self._conf_dirs = search_path.conf_dirs(config_dirs, cwd)
-        self._suite_dirs = search_path.suite_dirs(config_dirs, cwd)
+        self.conf_dirs = search_path.conf_dirs(config_dirs, cwd, added)
+        self.suite_dirs = search_path.suite_dirs(config_dirs, cwd, added)
+        *self._project_dirs, self._packaged_dir = search_path.conf_dirs(config_dirs, cwd)
+        self._arguments = arguments
         self._documents: dict[Path, Document] = {}
-        self._options: dict[tuple[str, str], Layer] = {}
+        self.find = functools.cache(self._find)
+        self.names = functools.cache(self._names)
+        self.read_fragment = functools.cache(self._read_fragment)
+        self.keys = ProjectKeys(lambda group: bool(self.names(group)), lambda root: root in self._packages)
+
+    @functools.cached_property
+    def defaults_resolver(self) -> "DefaultsResolver":
+        from matrixrun.config.defaults_list import DefaultsResolver  # Hydra is slow to import.
+
+        return DefaultsResolver(self)
 
     def display_name(self, path: Path) -> str:
         return str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path)
 
-    def names(self, group: str) -> list[str]:
+    def groups(self) -> list[str]:
+        return search_path.list_groups(self.conf_dirs)
+
+    def _names(self, group: str) -> list[str]:
         return list(search_path.find_yaml_files(self._folders(group)))
 
     def _folders(self, group: str) -> list[Path]:
-        return self._suite_dirs if group == "suite" else [conf / group for conf in self._conf_dirs]
+        return self.suite_dirs if group == "suite" else [conf / group for conf in self.conf_dirs]
 
-    def find(self, group: str, name: str, referrer: Path | None = None) -> Path | None:
+    def _find(self, group: str, name: str) -> ConfigFile | None:
+        if path := self.find_path(group, name):
+            return ConfigFile(group, path)
+        is_model_id = group == "model" and ("/" in name or (name and os.path.isdir(self.cwd / name)))  # noqa: PTH112
+        return ConfigFile(group, Path(name), name) if is_model_id else None
+
+    def find_path(self, group: str, name: str, referrer: Path | None = None) -> Path | None:
         """Return the file of a suite or an option, or None.
 
         `referrer` is the file whose `defaults` list asks. It is skipped, so a file can extend one of the same
@@ -63,120 +112,95 @@ class ConfigRepository:
         return next((path for path in paths if path != referrer and os.path.isfile(path)), None)  # noqa: PTH113
 
     def require(self, group: str, node: SourceValue, name: str) -> Path:
-        path = self.find(group, name)
-        if path is None:
-            if name.lower().endswith(search_path.SUFFIXES) and "/" in name:
-                node.fail(f"there is no file {name!r}", f"the working folder is {self.cwd}")
-            hint = spelling_hint(name.lower(), self.names(group))
-            if group == "model":
-                hint += f"\n  for a Hugging Face id that has no owner (org/name), write model.id={name}"
-            node.fail(f"there is no {group} {name!r}", hint)
+        if (path := self.find_path(group, name)) is None:
+            raise self.missing(group, name, node)
         return path
 
-    def option(self, group: str, name: str, node: SourceValue) -> Layer:
-        """Return what this option of a group sets. `node` is where it was chosen."""
-        if (group, name) not in self._options:
-            if group == "model" and self.find(group, name) is None and self._is_model_id(name):
-                layer = read_layer({"model.id": SourceValue(name, node.where)})
-            else:
-                layer = self._read_file(self.require(group, node, name), group)
-            if group != "cluster":
-                layer.require_cell_keys(f"in a {group} file")
-            self._options[group, name] = layer
-        return self._options[group, name]
+    def missing(self, group: str, name: str, node: SourceValue) -> ConfigError:
+        if name.lower().endswith(search_path.SUFFIXES) and "/" in name:
+            return ConfigError(node.where, f"there is no file {name!r}", f"the working folder is {self.cwd}")
+        hint = spelling_hint(name.lower(), self.names(group))
+        if group == "model":
+            hint += f"\n  for a Hugging Face id that has no owner (org/name), write model.id={name}"
+        return ConfigError(node.where, f"there is no {group or 'file'} {name!r}", hint)
 
-    def _is_model_id(self, name: str) -> bool:
-        return "/" in name or (bool(name) and os.path.isdir(self.cwd / name))  # noqa: PTH112
-
-    def primary(self) -> Layer:
+    def primary_files(self) -> list[ConfigFile]:
         """Return the defaults for every suite: the package's matrixrun.yaml, then the project's."""
-        names = [f"matrixrun{suffix}" for suffix in search_path.SUFFIXES]
-        paths = (conf / name for conf in reversed(self._conf_dirs) for name in names)
-        return sum((self._read_file(path, "") for path in paths if path.is_file()), Layer())
+        folders = [self._packaged_dir, *reversed(self._project_dirs)]
+        return [ConfigFile("", path) for path in search_path.primary_files(folders)]
 
     def project_rule_files(self) -> list[Path]:
-        *project_dirs, _packaged_dir = self._folders("known_issues")
-        return list(search_path.find_yaml_files(project_dirs).values())
+        return list(
+            search_path.find_yaml_files(conf / "known_issues" for conf in self._project_dirs).values()
+        )
 
-    def _read_file(self, path: Path, group: str) -> Layer:
-        return sum((read_fragment(fragment) for fragment in self.fragments(path, group, set())), Layer())
+    def includes(self, files: Sequence[ConfigFile]) -> list[Included]:
+        """Return these files and all that they always include, without the options of any group."""
+        included = self.defaults_resolver.resolve(files, {}).included
+        return [item for item in included if item.owner != OWN]
 
-    def fragments(
-        self, path: Path, group: str, seen: set[Path], ancestors: tuple[Path, ...] = ()
-    ) -> Iterator[Fragment]:
-        """Yield a file's entries and all that its `defaults` include, in merge order, except `seen` files."""
-        if path in seen:
-            return
-        seen.add(path)
+    def entries(self, file: ConfigFile) -> dict[str, SourceValue]:
+        # Keys that start with x- or a dot only hold anchors, as in Compose and GitLab files.
+        entries = self._root(file).items()
+        return {
+            name: node for name, node in entries if name != "defaults" and not name.startswith(("x-", "."))
+        }
+
+    def defaults(self, file: ConfigFile) -> list[SourceValue]:
+        return self._root(file).get("defaults", SourceValue(None, "")).items()
+
+    def package(self, file: ConfigFile) -> str | None:
+        """Return the name in the file's `# @package` header, if that moves it."""
+        package = None if file.model_id or file.group == "suite" else self._document(file.path).package
+        return None if package == "_group_" else package
+
+    def fragment(self, file: ConfigFile, package: str, chosen_at: str) -> Fragment:
+        """Return a file's entries as they apply in a package."""
+        entries = {"id": SourceValue(file.model_id, chosen_at)} if file.model_id else self.entries(file)
+        is_at_home = package == file.group or not (package or self.package(file))
+        if file.group == "suite" or (file.group in ("known_issues", *keys.GROUPS) and is_at_home):
+            return Fragment(file.group, entries)
+        return Fragment("", {f"{package}.{name}".lstrip("."): node for name, node in entries.items()})
+
+    def _read_fragment(self, fragment: Fragment) -> Layer:
+        entries = {_qualify_key(fragment.group, name): node for name, node in fragment.entries.items()}
+        return read_layer(entries, self.keys)
+
+    def _root(self, file: ConfigFile) -> Mapping[str, SourceValue]:
+        return (
+            {}
+            if file.model_id
+            else self._document(file.path).root.entries(f"a {file.group or 'config'} file")
+        )
+
+    def _document(self, path: Path) -> Document:
         if path not in self._documents:
             self._documents[path] = read_yaml(path, self.display_name(path))
-        document = self._documents[path]
-        entries = document.root.entries(f"a {group or 'config'} file")
-        # Keys that start with x- or a dot only hold anchors, as in Compose and GitLab files.
-        own_entries = {name: node for name, node in entries.items() if not name.startswith(("x-", "."))}
-        defaults = own_entries.pop("defaults", SourceValue(None, "")).items()
-        if not any(item.value == "_self_" for item in defaults):
-            defaults = [*defaults, SourceValue("_self_", "")]
-        for item in defaults:
-            if item.value == "_self_":
-                yield _apply_package_header(group, document, own_entries)
-                continue
-            for found in self._resolve_default(item, group, path):
-                if isinstance(found, Fragment):
-                    yield found
-                    continue
-                included_group, included = found
-                if included in (*ancestors, path):
-                    cycle = " -> ".join(map(self.display_name, (*ancestors, path, included)))
-                    item.fail(f"`defaults` lists include each other in a circle: {cycle}")
-                if len(ancestors) >= MAX_DEPTH:
-                    item.fail(f"`defaults` are nested deeper than the limit of {MAX_DEPTH} files")
-                yield from self.fragments(included, included_group, seen, (*ancestors, path))
+        return self._documents[path]
 
-    def _resolve_default(
-        self, item: SourceValue, own_group: str, path: Path
-    ) -> Iterator[Fragment | tuple[str, Path]]:
-        """Yield what a `defaults` item refers to: choices of options, and files with their groups."""
-        for is_optional, group, value in _parse_default(item, own_group):
-            if group == "suite" and own_group != "suite":
-                item.fail("only a suite can extend a suite")
-            referrer = path if group == own_group else None
-            names = [TEXT.read(option, "an option in defaults") for option in value.items()]
-            found = {name: self.find(group, name, referrer) for name in names}
-            if is_optional and not any(found.values()):
-                continue
-            if group in keys.GROUPS and group != own_group:
-                yield Fragment("", {group: replace(value, blank=False)})
-                continue
-            for name, file in found.items():
-                if file or not is_optional:
-                    yield group, file or self.require(group, item, name)
+    @functools.cached_property
+    def _packages(self) -> set[str]:
+        """The top-level keys that a header, a `defaults` list or an argument places a file under."""
+        texts = [argument.partition("=")[0] for argument in self._arguments]
+        for path in search_path.find_yaml_files([*self.conf_dirs[:-1], *self.suite_dirs[:-1]], ".").values():
+            with contextlib.suppress(ConfigError):  # A broken file is reported when it is used.
+                file = ConfigFile("", path)
+                texts.append(f"@{self.package(file) or ''}")
+                for item in self.defaults(file):
+                    texts += item.value if isinstance(item.value, dict) else [str(item.value)]
+        return {root for text in texts for root in _PACKAGE_ROOT.findall(text)}
 
 
-def _parse_default(item: SourceValue, own_group: str) -> Iterator[tuple[bool, str, SourceValue]]:
-    """Yield (is optional, group, options). `override` is ignored, since later items win anyway."""
-    pairs = item.value.items() if isinstance(item.value, dict) else [(TEXT.read(item, "defaults"), None)]
-    for text, value in pairs:
-        modifiers, name = _DEFAULTS_ITEM.findall(text)[0]
-        group, _, option = re.sub("^suites(?=/|$)", "suite", name.removeprefix("/")).partition("/")
-        if value is None:
-            group, option = (group, option) if option and group in _GROUP_FOLDERS else (own_group, name)
-        elif option or group not in _GROUP_FOLDERS:
-            item.fail(f"there is no group {name!r}", spelling_hint(name, _GROUP_FOLDERS))
-        yield "optional" in modifiers, group, value or SourceValue(option, item.where)
-
-
-def _apply_package_header(group: str, document: Document, entries: Mapping[str, SourceValue]) -> Fragment:
-    package = document.package
-    if group == "suite" or package in (None, "_group_", group):
-        return Fragment(group, entries)
-    if package == "_global_":
-        return Fragment("", entries)
-    return Fragment("", {f"{package}.{name}": node for name, node in entries.items()})
-
-
-def read_fragment(fragment: Fragment) -> Layer:
-    return read_layer({_qualify_key(fragment.group, name): node for name, node in fragment.entries.items()})
+def open_repository(overrides: Sequence[str], config_dirs: Sequence[Path], cwd: Path) -> ConfigRepository:
+    """Return the repository for a command line, with the folders of `hydra.searchpath` and of plugins."""
+    override = None
+    for argument in overrides:
+        if override_key(argument) == plugins.SEARCHPATH:
+            override = next(iter(parse_override(argument, lambda key: ()).values), SourceValue([], argument))
+    imported = plugins.import_plugins(cwd.resolve())
+    primary_files = search_path.primary_files(search_path.conf_dirs(config_dirs, cwd))
+    added = [*plugins.read_searchpath(primary_files, cwd, override), *imported]
+    return ConfigRepository(config_dirs, cwd, added, overrides)
 
 
 def _qualify_key(group: str, name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from matrixrun.config.conditions import dotted_items, read_when
 from matrixrun.config.layer import Assignment, Layer, read_layer
+from matrixrun.config.project_keys import NO_PROJECT_KEYS, ProjectKeys
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.cause import KINDS
@@ -101,7 +102,9 @@ def apply_rule_changes(raw_rules: Iterable[RawRule], changes: Iterable[Assignmen
     return list(found.values())
 
 
-def read_rule(raw: RawRule, is_axis: Callable[[str], bool]) -> ParsedRule:
+def read_rule(
+    raw: RawRule, is_axis: Callable[[str], bool], project: ProjectKeys = NO_PROJECT_KEYS
+) -> ParsedRule:
     """Validate a rule's fields. `is_axis` recognises the paired axes that `when` may name."""
     what = f"rule {raw.name}"
     check_fields(raw.fields, list(FIELDS), what)
@@ -110,11 +113,11 @@ def read_rule(raw: RawRule, is_axis: Callable[[str], bool]) -> ParsedRule:
         if name not in fields or not TEXT.read(fields[name], name).strip():
             hint = _ISSUE_HINT if name == "issue" else "say in a sentence what goes wrong"
             raise ConfigError(raw.where, f"{what} has no {name}", hint)
-    layer = read_layer(fields["set"].entries("set")) if "set" in fields else Layer()
+    layer = read_layer(fields["set"].entries("set"), project) if "set" in fields else Layer()
     readers: dict[str, Callable[[SourceValue, str], Any]] = {
         "issue": lambda node, name: TEXT.read(node, name).strip(),
         "reason": lambda node, name: " ".join(TEXT.read(node, name).split()),
-        "when": lambda node, _: read_when(node, is_axis, hardware=True),
+        "when": lambda node, _: read_when(node, lambda name: name in project or is_axis(name), hardware=True),
         "versions": _read_versions,
         "error": _read_error,
         "kind": choice(*KINDS).read,

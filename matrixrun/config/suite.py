@@ -6,8 +6,10 @@ from pathlib import Path
 
 from matrixrun.config import keys
 from matrixrun.config.axis import Axis, read_axes, replace_axes
+from matrixrun.config.compose import Composer
 from matrixrun.config.layer import Layer, read_layer
-from matrixrun.config.repository import ConfigRepository, Fragment, read_fragment
+from matrixrun.config.project_keys import ProjectKeys
+from matrixrun.config.repository import ConfigFile, ConfigRepository, Fragment
 from matrixrun.config.rules import RawRule, read_raw_rules
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import TEXT, check_fields
@@ -44,6 +46,7 @@ class RawSuite:
 
     name: str
     file: str
+    composer: Composer
     description: str = ""
     block: Block = field(default_factory=Block)
     cases: dict[str, Block] = field(default_factory=dict)
@@ -53,20 +56,31 @@ class RawSuite:
 
 def read_suite(name: str, path: Path | None, repository: ConfigRepository) -> RawSuite:
     """Read a suite. With no path, return the ad hoc suite, which overrides alone describe."""
-    source = RawSuite(name, repository.display_name(path) if path else "")
-    seen: set[Path] = set()
+    file = ConfigFile("suite", path) if path else None
+    source = RawSuite(name, repository.display_name(path) if path else "", Composer(repository, file))
     project_rules: list[RawRule] = []
     suite_rules: list[RawRule] = []
     included_rules: list[RawRule] = []
-    for file in repository.project_rule_files():
-        for fragment in repository.fragments(file, "known_issues", seen):
-            project_rules += _merge_fragment(source, fragment)
-    fragments = list(repository.fragments(path, "suite", seen)) if path else []
-    for fragment in fragments:
-        rules = suite_rules if fragment.group == "suite" else included_rules
-        rules += _merge_fragment(source, fragment)
+    files = [ConfigFile("known_issues", path) for path in repository.project_rule_files()]
+    included = repository.includes([*files, *([file] if file else [])])
+    for fragment, owner, included_file, *_ in included:
+        if owner == "suite" and included_file is None:
+            # The composer applies a choice in `defaults`. Here it only replaces an earlier one in `set`.
+            kept = {key: old for key, old in source.block.set.choices.items() if key not in fragment.entries}
+            source.block = replace(source.block, set=replace(source.block.set, choices=kept))
+            continue
+        rules = (
+            project_rules
+            if owner != "suite"
+            else suite_rules
+            if fragment.group == "suite"
+            else included_rules
+        )
+        rules += _merge_fragment(source, fragment, repository)
     source.raw_rules = _require_unique_names([*suite_rules, *project_rules, *included_rules])
-    if path and not any(fragment.entries for fragment in fragments):
+    if path and not any(item.fragment.entries for item in included if item.owner == "suite"):
+        if file and any(isinstance(item.value, dict) for item in repository.defaults(file)):
+            return source  # Its options may set everything.
         hint = "give it a `set` with a command, a function or a model"
         raise ConfigError(source.file, "the suite is empty", hint)
     return source
@@ -87,28 +101,37 @@ def split_rules(fragment: Fragment) -> tuple[dict[str, SourceValue], Fragment]:
     return rules, Fragment(fragment.group, rest)
 
 
-def _merge_fragment(source: RawSuite, fragment: Fragment) -> list[RawRule]:
+def _merge_fragment(source: RawSuite, fragment: Fragment, repository: ConfigRepository) -> list[RawRule]:
     """Merge a fragment into the suite, and return the rules that it defines."""
     rule_entries, rest = split_rules(fragment)
     rules, changes = read_raw_rules(rule_entries)
     source.block += Block(Layer(rules=tuple(changes)))
     if rest.group != "suite":
-        source.block += Block(read_fragment(rest))
+        source.block += Block(repository.read_fragment(rest))
         return rules
-    entries = rest.entries
-    source.block += _read_block(entries, SUITE_FIELDS, "a suite", source)
+    entries, project = dict(rest.entries), repository.keys
+    source.block += Block(read_layer({name: entries.pop(name) for name in rest.entries if _is_hydra(name)}))
+    source.block += _read_block(entries, SUITE_FIELDS, "a suite", source, project)
     if "description" in entries and entries["description"].value is not None:
         source.description = TEXT.read(entries["description"], "description").strip()
     for name, node in entries["cases"].entries("cases").items() if "cases" in entries else ():
-        block = _read_block(node.entries(f"case {name}"), CASE_FIELDS, f"case {name}", source)
+        block = _read_block(node.entries(f"case {name}"), CASE_FIELDS, f"case {name}", source, project)
         block = replace(block, set=block.set.require_cell_keys("in a case"))
         source.cases[name] = source.cases.get(name, Block()) + block
         source.paired.setdefault("case", set()).add(name)
     return rules
 
 
+def _is_hydra(name: str) -> bool:
+    return name.partition(".")[0] == "hydra"
+
+
 def _read_block(
-    entries: Mapping[str, SourceValue], fields: tuple[str, ...], what: str, source: RawSuite
+    entries: Mapping[str, SourceValue],
+    fields: tuple[str, ...],
+    what: str,
+    source: RawSuite,
+    project: ProjectKeys,
 ) -> Block:
     for name, node in entries.items():
         is_key = name.partition(".")[0] in keys.ROOTS
@@ -117,12 +140,17 @@ def _read_block(
             node.fail(f"{what} has no field {name!r}", hint)
     check_fields(entries, fields, what)
     parts = {name: entries.get(name, SourceValue(None, "")) for name in fields}
-    axes = read_axes(parts["matrix"].entries("matrix"))
+    axes = read_axes(parts["matrix"].entries("matrix"), project)
     for axis in axes.values():
         if axis.paired:
             source.paired.setdefault(axis.name, set()).update(option.label for option in axis.options)
     exclude, include, adjust = (_read_rows(parts[name]) for name in ("exclude", "include", "adjust"))
-    return Block(read_layer(parts["set"].entries("set")), axes, exclude, include, adjust)
+    layer = read_layer(parts["set"].entries("set"), project)
+    for group, choice in layer.choices.items():
+        if isinstance(choice.node.value, list):
+            hint = "several make an axis: put the key under `matrix`. To merge them, list them in `defaults`"
+            choice.node.fail(f"{group} takes one option", hint)
+    return Block(layer, axes, exclude, include, adjust)
 
 
 def _read_rows(node: SourceValue) -> tuple[SourceValue, ...]:

@@ -1,6 +1,6 @@
 """Builds the cell at one point of a grid, by applying layers of config in order of precedence.
 
-The order is: defaults, groups, the suite's `set`, `adjust`, the axis values, and the other overrides.
+The order is: defaults, options, the suite's `set`, `adjust`, the axis values, and the other overrides.
 The first three are merged once for each choice of groups, and configs share every part that they have in
 common. That keeps a cell at tens of microseconds and a few kilobytes.
 """
@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 from matrixrun.cell.driver import driver_traits
 from matrixrun.config import keys
-from matrixrun.config.interpolation import Deferred, Resolver
+from matrixrun.config.compose import Composition
+from matrixrun.config.interpolation import Deferred, Resolver, RunContext
 from matrixrun.config.layer import Assignment, Layer, keys_overlap
 from matrixrun.config.load import LoadedConfig
+from matrixrun.config.merge import settle
+from matrixrun.config.run_settings import require_same_run_keys
 from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.engine_spelling import PREFIX, argument_value, standard_key, written_path
 from matrixrun.core.settings import Device
@@ -33,7 +36,7 @@ class _BaseConfig:
     config: Config
     deferred: tuple[Assignment, ...]  # The assignments that hold an interpolation.
     layer: Layer
-    environ: Mapping[str, str]
+    context: RunContext
 
 
 class _LayeredConfig:
@@ -45,14 +48,20 @@ class _LayeredConfig:
         config, deferred = base.config, base.deferred
         for layer in layers:
             for assignment in layer.values:
+                if assignment.needs_earlier:
+                    plain = settle(assignment, config, Resolver(config, names, base.context, base.groups).get)
+                    if plain is None:
+                        continue
+                    assignment = plain
                 config = assign_path(config, assignment.path, assignment.value)
                 if type(assignment.value) is Deferred:
                     deferred += (assignment,)
-        self.base, self.deferred, self.resolver = base, deferred, Resolver(config, names, base.environ)
+        self.base, self.deferred = base, deferred
+        self.resolver = Resolver(config, names, base.context, base.groups)
 
     def value(self, key: str) -> Any:
         """Return the value that a condition sees for a dotted key."""
-        if key in keys.CELL_GROUPS:
+        if key in keys.CELL_GROUPS or key in self.base.groups:
             return self.base.groups.get(key)
         if key.startswith(PREFIX):
             return argument_value(self.resolver.config["engine"], key, self.resolver.resolve)
@@ -93,14 +102,18 @@ class CellBuilder:
 
     def __init__(self, grid: Grid, loaded: LoadedConfig, device: Device, rules: SuiteRules) -> None:
         self.grid = grid
-        self.base_configs: dict[tuple[Any, ...], _BaseConfig] = {}  # By the choice of groups.
+        self.base_configs: dict[Composition, _BaseConfig] = {}
         self._loaded = loaded
         self._rules = rules
         self._collector = PytestCollector(loaded.repository.cwd)
-        self._choices = {**loaded.base.choices, **grid.set.choices}
-        self._defaults: Config = {"device": device}
+        self._choices = {**grid.set.choices, **loaded.cluster.choices}
+        # Hydra appends new groups in the order of the arguments, whichever of them are axes.
+        self._positions = {override.key: index for index, override in enumerate(loaded.overrides)}
+        self._conditional_deletions = [choice for choice in grid.fixed.choices.values() if choice.expected]
+        defaults: Config = {"device": device}
         for key in keys.CELL_KEYS:
-            self._defaults = assign_path(self._defaults, key.stem.split("."), key.default)
+            defaults = assign_path(defaults, key.stem.split("."), key.default)
+        self._defaults = _BaseConfig({}, defaults, (), Layer(), loaded.context)
 
     def build(self, point: Sequence[AxisValue], product: Product) -> list[Cell]:
         """Return the point's cell, no cell if it is excluded, or one for each test that pytest collects."""
@@ -167,62 +180,54 @@ class CellBuilder:
         return _PointLayers(adjustments, pinned, unadjusted, final)
 
     def _apply(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> _LayeredConfig:
-        """Apply the layers to the base config of the groups that they choose."""
-        choices = self._choices
+        """Apply the layers to the base config of the options that they choose."""
+        for deletion in self._conditional_deletions:
+            chosen = self._compose(layers[:-1], names).groups.get(deletion.key)
+            if deletion.expected and chosen != deletion.expected.value:
+                deletion.node.fail(f"{deletion.key} has the option {chosen or 'null'}, so it is not deleted")
+        composition = self._compose(layers, names)
+        if composition not in self.base_configs:
+            self.base_configs[composition] = self._base_config(composition)
+        return _LayeredConfig(self.base_configs[composition], layers, names)
+
+    def _compose(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> Composition:
+        choices, composer = self._choices, self.grid.suite.composer
         for layer in layers:
             if layer.choices:
                 choices = {**choices, **layer.choices}
-        options = {group: choice.value for group, choice in choices.items() if group != "cluster"}
-        if Deferred in map(type, options.values()):
-            # An option that is named by an interpolation is resolved in a config that has no groups yet.
-            options = _LayeredConfig(self._base_config({}, choices), layers, names).resolver.resolve(options)
-        return _LayeredConfig(self._base_config(options, choices), layers, names)
+        if len(choices) > 1:
+            choices = dict(sorted(choices.items(), key=lambda item: self._positions.get(item[0], -1)))
+        while (composition := composer.compose(choices)).deferred:
+            # An option that is named by an interpolation is resolved without the built-in groups' options.
+            below = [composition.primary, composition.own, self.grid.set]
+            config = _LayeredConfig(self._defaults, [*below, *layers], names).resolver.config
+            options = {
+                **composition.groups,
+                **{key: item.value for key, item in composition.deferred.items()},
+            }
+            for group, choice in composition.deferred.items():
+                # As in a `defaults` list, a group's name alone stands for its option.
+                named = {key: option for key, option in options.items() if f"${{{key}}}" in choice.node.value}
+                resolver = Resolver({**config, **named}, names, self._loaded.context, composition.groups)
+                choices = {**choices, group: composer.follow(choice, resolver)}
+        return composition
 
-    def _base_config(
-        self, options: Mapping[str, str | None], choices: Mapping[str, Assignment]
-    ) -> _BaseConfig:
-        defaults, environ = self._loaded.base.choices, self._loaded.environ
-        # A group is open if it is null only by default. Another group's option may then choose for it.
-        open_groups = [
-            group for group, name in options.items() if not name and choices[group] is defaults.get(group)
-        ]
-        cache_key = (*options.items(), *open_groups)
-        if cache_key not in self.base_configs:
-            loaded_options = self._load_options(options, choices, open_groups)
-            groups, layer = {}, self._loaded.base
-            for group in keys.CELL_GROUPS:
-                if group in loaded_options:
-                    groups[group], option_layer = loaded_options[group]
-                    layer += option_layer
-            layer += self.grid.set
-            merged = _LayeredConfig(_BaseConfig({}, self._defaults, (), Layer(), environ), [layer], {})
-            self.base_configs[cache_key] = _BaseConfig(
-                groups, merged.resolver.config, merged.deferred, layer, environ
-            )
-        return self.base_configs[cache_key]
-
-    def _load_options(
-        self, options: Mapping[str, str | None], choices: Mapping[str, Assignment], open_groups: Sequence[str]
-    ) -> dict[str, tuple[str, Layer]]:
-        """Return the name and the layer of each group's option, and of the options that those choose."""
-        decided = set(options).difference(open_groups)
-        queue = [(group, name, choices[group].node) for group, name in options.items() if name is not None]
-        loaded_options = {}
-        for group, name, node in queue:
-            layer = self._loaded.repository.option(group, name, node)
-            loaded_options[group] = (name, layer)
-            for other_group, choice in layer.choices.items():
-                if other_group not in decided and (
-                    option := Resolver({}, {}, self._loaded.environ).resolve(choice.value)
-                ):
-                    decided.add(other_group)
-                    queue.append((other_group, option, choice.node))
-        return loaded_options
+    def _base_config(self, composition: Composition) -> _BaseConfig:
+        for problem in composition.problems:
+            raise problem
+        require_same_run_keys(composition, self._loaded.compositions[self.grid.suite.name])
+        layer = composition.primary + composition.built_in + composition.own + self.grid.set
+        merged = _LayeredConfig(self._defaults, [layer], {})
+        groups = {group: option for group, option in composition.groups.items() if group != "cluster"}
+        return _BaseConfig(groups, merged.resolver.config, merged.deferred, layer, self._loaded.context)
 
 
 def _get_path(config: Any, path: Sequence[str]) -> Any:
     for part in written_path(config, path):
-        config = config.get(part) if type(config) is dict else None
+        if type(config) is list and part.isdecimal() and int(part) < len(config):
+            config = config[int(part)]
+        else:
+            config = config.get(part) if type(config) is dict else None
     return config
 
 

@@ -58,7 +58,7 @@ def expand(loaded: LoadedConfig, device: Device) -> Matrix:
             Suite(name=suite.name, file=suite.file, description=suite.description, rules=rules.all())
         )
         all_builders += builders
-    _require_deleted_keys_exist(loaded, all_builders)
+    _require_overridden_keys_exist(loaded, all_builders)
     logger.debug("expanded %d suites into %d cells for %s", len(suites), len(cells), device)
     return Matrix(tuple(suites), tuple(cells))
 
@@ -84,24 +84,41 @@ def find_origin(loaded: LoadedConfig, cell: Cell, key: str) -> str:
     return builder.find_origin(point, product, key)
 
 
-def _require_deleted_keys_exist(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> None:
-    """Reject `~key` for an entry that nothing sets, as Hydra does, since the name is most likely misspelt."""
+def _require_overridden_keys_exist(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> None:
+    """Reject `~key`, or an own key without `+`, if nothing sets it. Its name is most likely misspelt."""
+    project = loaded.repository.keys
+    listed = {group for builder in builders for found in builder.base_configs for group in found.listed}
+    paired = {name for suite in loaded.sources for name in suite.paired}
     for override in loaded.overrides:
-        key = keys.find(override.key)
-        if override.values or key is None or key.stem == override.key:
+        name, key = override.key, keys.find(override.key)
+        if override.adds or name in (*keys.GROUPS, *keys.KEYS, *listed, *paired):
             continue
-        assigned = _assigned_keys(loaded, builders)
-        if not any(keys_overlap(name, override.key) for name in assigned):
-            raise ConfigError(
-                override.where, f"nothing sets {override.key}", spelling_hint(override.key, assigned)
-            )
+        if override.values and project.is_group(name):
+            group = name.partition("@")[0]
+            others = [
+                other for other in listed if other.partition("@")[0] == group and other not in keys.GROUPS
+            ]
+            if others and name not in _assigned_keys(loaded, builders):
+                hint = f"{spelling_hint(name, others)}\n  to add it, write +{name}"
+                raise ConfigError(override.where, f"no `defaults` list has {name}", hint)
+        elif name in project if key is None else not override.values:
+            assigned = _assigned_keys(loaded, builders)
+            if not any(
+                other == name or (keys_overlap(other, name) and not project.is_group(other))
+                for other in assigned
+            ):
+                hint = spelling_hint(name, assigned) + (
+                    f"\n  to add it, write +{name}" if override.values else ""
+                )
+                raise ConfigError(override.where, f"nothing sets {name}", hint)
 
 
 def _assigned_keys(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> set[str]:
     """Return the keys that a group, `set`, `adjust`, an axis or a row of `include` assigns."""
     layers = [base.layer for builder in builders for base in builder.base_configs.values()]
     layers += [adjustment.layer for builder in builders for adjustment in builder.grid.adjust]
-    assigned = {assignment.key for layer in layers for assignment in layer.values}
+    assigned = {assignment.key for layer in layers for assignment in layer if not assignment.is_choice}
+    assigned.update(group for builder in builders for group in builder.grid.set.choices)
     for suite in loaded.sources:
         for block in (suite.block, *suite.cases.values()):
             assigned.update(block.axes)

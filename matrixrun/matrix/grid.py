@@ -19,6 +19,7 @@ from matrixrun.config.conditions import When, dotted_items, read_when
 from matrixrun.config.layer import Assignment, Layer, flatten, is_key, keys_overlap, read_layer
 from matrixrun.config.load import LoadedConfig, read_override
 from matrixrun.config.overrides import Override
+from matrixrun.config.project_keys import ProjectKeys
 from matrixrun.config.repository import ConfigRepository
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.suite import Block, RawSuite
@@ -116,19 +117,20 @@ def _build_grid(
     repository: ConfigRepository,
 ) -> Grid:
     where = suite.file or "command line"
+    project = repository.keys
     lengths = {name: len(axis.options) for name, axis in block.axes.items()}
     for name, override in overrides.items():
-        if is_key(name) or name in block.axes:
+        if name in block.axes or not _is_paired(name, suite, project):
             lengths[name] = len(override.values) or 1
     require_within_limit(lengths, where)
-    axes, overridden, fixed = _apply_overrides(suite, block, overrides)
+    axes, overridden, fixed = _apply_overrides(suite, block, overrides, project)
     case_axis = [] if case is None else [[_axis_value("case", Option(case, Layer()))]]
     values = {name: [_axis_value(name, option) for option in axis.options] for name, axis in axes.items()}
     products = []
     if block.axes or not block.include:
         products.append(Product([*case_axis, *values.values()], included=False, where=where))
     for node in block.include:
-        row = _read_row(node, suite, case, block)
+        row = _read_row(node, suite, case, block, project)
         if row is not None and not _conflicts(row, fixed):
             swept = {standard_key(name) for name in overridden}
             row_axes = [[value] for value in row if standard_key(value.name) not in swept]
@@ -139,29 +141,36 @@ def _build_grid(
     return Grid(suite, block.set, adjust, exclude, fixed, tuple(products))
 
 
+def _is_paired(name: str, suite: RawSuite, project: ProjectKeys) -> bool:
+    """Return whether an override names a paired axis, which may be that of another suite in the run."""
+    return name in suite.paired or not (is_key(name) or name in project)
+
+
 def _apply_overrides(
-    suite: RawSuite, block: Block, overrides: Mapping[str, Override]
+    suite: RawSuite, block: Block, overrides: Mapping[str, Override], project: ProjectKeys
 ) -> tuple[dict[str, Axis], list[str], Layer]:
     """Return the axes after the overrides, the names of the overridden ones, and the other overrides."""
     axes, overridden, fixed = dict(block.axes), {}, Layer()
-    for name, override in _flatten_overrides(overrides, block).items():
+    for name, override in _flatten_overrides(overrides, suite, block, project).items():
         if not override.values:  # `~name` deletes the axis, and any axes inside it.
             prefix = f"{standard_key(name)}."
             nested = (
-                [] if name in keys.GROUPS else [key for key in axes if standard_key(key).startswith(prefix)]
+                []
+                if project.is_group(name) and name not in keys.KEYS
+                else [key for key in axes if standard_key(key).startswith(prefix)]
             )
             deleted = {standard_key(key) for key in (name, *nested)}
             axes = {key: axis for key, axis in axes.items() if standard_key(key) not in deleted}
-            fixed += read_override(override) if is_key(name) else Layer()
-        elif not is_key(name):  # The name is a paired axis, which this case may not have.
+            fixed += Layer() if _is_paired(name, suite, project) else read_override(override, project)
+        elif _is_paired(name, suite, project):  # This case may not have the axis.
             if name in axes:
                 labels = [_read_label(name, node, suite.paired[name]) for node in override.values]
                 options = tuple(option for option in axes[name].options if option.label in labels)
                 overridden[name] = replace(axes[name], options=options)
         elif override.sweep or standard_key(name) in map(standard_key, axes):
-            overridden[name] = Axis(name, read_options(name, override.values), override.where)
+            overridden[name] = Axis(name, read_options(name, override.values, project), override.where)
         else:
-            fixed += read_override(override)
+            fixed += read_override(override, project)
     axes = replace_axes(axes, overridden)
     # Each fixed value is checked as an axis of one value, since it must not overlap an axis either.
     fixed_axes = {}
@@ -172,11 +181,13 @@ def _apply_overrides(
     return axes, list(overridden), fixed
 
 
-def _flatten_overrides(overrides: Mapping[str, Override], block: Block) -> dict[str, Override]:
+def _flatten_overrides(
+    overrides: Mapping[str, Override], suite: RawSuite, block: Block, project: ProjectKeys
+) -> dict[str, Override]:
     """Split mappings into dotted keys, so that `parallel={tp:2}` overrides the axis `parallel.tp`."""
     flat = {}
     for name, override in overrides.items():
-        if override.sweep or not override.values or not is_key(name):
+        if override.sweep or not override.values or _is_paired(name, suite, project):
             flat[spelt_as_in(block.axes, name)] = override
             continue
         entry = {spelt_as_in(block.axes, name): override.values[0]}
@@ -190,19 +201,21 @@ def _axis_value(name: str, option: Option) -> AxisValue:
     return AxisValue(name, label, format_term(name, label), option.layer)
 
 
-def _read_row(node: SourceValue, suite: RawSuite, case: str | None, block: Block) -> list[AxisValue] | None:
+def _read_row(
+    node: SourceValue, suite: RawSuite, case: str | None, block: Block, project: ProjectKeys
+) -> list[AxisValue] | None:
     """Read a row of `include`. Return None if it is for another case."""
     row = []
     for name, entry in flatten(node.entries("a row of include"), whole=block.axes).items():
         if name == "case" and suite.cases:
             if _read_label(name, entry, set(suite.cases)) != case:
                 return None
-        elif name in block.axes and not is_key(name):
+        elif name in block.axes and block.axes[name].paired:
             row.append(_axis_value(name, block.axes[name].find_option(entry)))
         else:
-            if not is_key(name):
+            if not (is_key(name) or name in project):
                 keys.require(name, entry.where, tuple(block.axes))
-            row.append(_axis_value(name, read_option(name, entry)))
+            row.append(_axis_value(name, read_option(name, entry, project)))
             row[-1].layer.require_cell_keys("in a row")
     require_disjoint_axes(Axis(value.name, (Option(value.label, value.layer),), node.where) for value in row)
     return row
@@ -217,7 +230,7 @@ def _conflicts(row: Sequence[AxisValue], layer: Layer) -> bool:
         for in_layer in layer
         for value in row
         for in_row in value.layer
-        if (in_row.key in keys.GROUPS) == (in_layer.key in keys.GROUPS)
+        if in_row.is_choice == in_layer.is_choice
     )
 
 
@@ -240,19 +253,22 @@ def _read_adjustment(node: SourceValue, suite: RawSuite, repository: ConfigRepos
     if "set" not in entries:
         node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
     when = _read_suite_condition(entries.get("when", SourceValue(None, node.where)), suite, repository)
-    return Adjustment(when, read_layer(entries["set"].entries("set")).require_cell_keys("adjusted"))
+    return Adjustment(
+        when, read_layer(entries["set"].entries("set"), repository.keys).require_cell_keys("adjusted")
+    )
 
 
 def _read_suite_condition(node: SourceValue, suite: RawSuite, repository: ConfigRepository) -> When:
     """Read a condition of `exclude` or `adjust`. Unlike a rule's, it may name only options that exist."""
-    when = read_when(node, suite.paired.__contains__)
+    when = read_when(node, lambda name: name in suite.paired or name in repository.keys)
     for condition in node.items():
         for name, expected in dotted_items(condition.entries("a condition")):
             for item in expected.items():
                 if not isinstance(item.value, str) or is_glob(item.value) or parse_comparisons(item.value):
                     continue
-                if name in keys.CELL_GROUPS:
-                    repository.option(name, str(item.value), item)
-                elif name in suite.paired:
+                group = name.partition("@")[0]
+                if name in suite.paired:
                     _read_label(name, item, suite.paired[name])
+                elif repository.keys.is_group(name) and not repository.find(group, str(item.value)):
+                    raise repository.missing(group, str(item.value), item)
     return when

@@ -28,7 +28,7 @@ class SuiteRules:
 
     def all(self) -> tuple[Rule, ...]:
         """Return the rules of the whole suite, and then those that only some of the built cells have."""
-        changes = self._loaded.base.rules + self._suite.block.set.rules
+        changes = self._loaded.compositions[self._suite.name].primary.rules + self._suite.block.set.rules
         for override in self._loaded.overrides:
             if override.key.startswith("known_issues") and not override.sweep:
                 changes += read_override(override).rules
@@ -50,7 +50,11 @@ class SuiteRules:
                 raise ConfigError(raw.where, f"there is no rule {raw.name!r} to change", hint)
             in_suite_file = raw.where.rpartition(":")[0] == self._suite.file
             rules.append(
-                read_rule(raw, self._suite.paired.__contains__ if in_suite_file else self._is_paired_axis)
+                read_rule(
+                    raw,
+                    self._suite.paired.__contains__ if in_suite_file else self._is_paired_axis,
+                    self._loaded.repository.keys,
+                )
             )
         return tuple(rules)
 
@@ -64,7 +68,7 @@ class SuiteRules:
         axes = {name for suite in self._loaded.sources for name in suite.paired}
         for name in repository.names("suite"):
             try:
-                axes.update(read_suite(name, repository.find("suite", name), repository).paired)
+                axes.update(read_suite(name, repository.find_path("suite", name), repository).paired)
             except ConfigError:
                 continue  # A broken suite is reported when it is run or checked, and must not stop this one.
         return axes

@@ -48,7 +48,8 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         request = _stored_request(run, (), restorer)
 
         def read_suites() -> Matrix:
-            loaded = dataclasses.replace(request.loaded, environ=restorer.environ)
+            context = dataclasses.replace(request.loaded.context, environ=restorer.environ)
+            loaded = dataclasses.replace(request.loaded, context=context)
             return expand(loaded, settings.device or "cpu")
 
         unfinished = [record.cell for record in run.records.values() if not record.finished]

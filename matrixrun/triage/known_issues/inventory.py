@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrixrun.config import search_path
-from matrixrun.config.repository import ConfigRepository
+from matrixrun.config.repository import ConfigFile, open_repository
 from matrixrun.config.rules import RawRule, read_raw_rules, read_rule
 from matrixrun.config.suite import split_rules
 from matrixrun.core.cell import Cell
@@ -67,7 +67,7 @@ def rule_key(rule: Rule) -> tuple[str, str]:
 def load_inventory(selection: RunRequest) -> Inventory:
     """Load the selected suites, or else all of them. An error in one does not stop the others."""
     project = _project_suites(selection)
-    repository = ConfigRepository(selection.config_dirs, selection.cwd)
+    repository = open_repository(selection.overrides, selection.config_dirs, selection.cwd)
     is_selected = _selects_cells(selection)
     names = project or repository.names("suite")
     matrices, raw_rules, errors = list[Matrix](), list[RawRule](), list[ConfigError]()
@@ -102,12 +102,12 @@ def load_inventory(selection: RunRequest) -> Inventory:
     for file in files:
         try:
             in_file = []
-            for fragment in repository.fragments(file, "known_issues", set()):
-                entries, _ = split_rules(fragment)
+            for included in repository.includes([ConfigFile("known_issues", file)]):
+                entries, _ = split_rules(included.fragment)
                 defined, _ = read_raw_rules(entries)
                 in_file += defined
             unused = [raw for raw in in_file if (raw.where, raw.name) not in known]
-            rules += [RuleCoverage(read_rule(raw, lambda name: True).rule) for raw in unused]
+            rules += [RuleCoverage(read_rule(raw, lambda name: True, repository.keys).rule) for raw in unused]
             raw_rules += unused
         except ConfigError as error:
             errors.append(error)
