@@ -15,6 +15,7 @@ from matrixrun.core.close_match import closest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.pytest_marks import MARKS, is_mark_key
 from matrixrun.core.settings import Settings
 
 CELL_GROUPS = ("model", "parallel", "engine", "workload", "server")
@@ -157,6 +158,8 @@ def _suggest(name: str, extra_names: tuple[str, ...]) -> str:
     root = name.partition(".")[0]
     if root == "hydra":
         return "matrixrun is its own launcher; see reports.dir and cluster.address"
+    if name == MARKS or is_mark_key(name):
+        return f"{MARKS}.NAME is read from the tests, and can be used only in conditions and in ${{...}}"
     if name.startswith("parallel.replicas."):
         return "give both at once: parallel.replicas={min:1,max:2}"
     if (parent := KEYS.get(root)) and not parent.is_open:

@@ -9,6 +9,7 @@ from matrixrun.config.conditions import HARDWARE_KEYS
 from matrixrun.config.suite import CASE_FIELDS, SUITE_FIELDS
 from matrixrun.config.value_types import BOOLEAN, COUNT, TEXT, choice, optional
 from matrixrun.core.cause import KINDS
+from matrixrun.core.pytest_marks import MARKS
 from matrixrun.core.rule import Action
 
 Schema = Mapping[str, Any]
@@ -67,7 +68,9 @@ def _document(title: str, root: Schema) -> Schema:
         "set": _key_mapping(_key_ref, nested_rules, _dotted_rules()),
         "row": _key_mapping(_key_ref, nested_rules, {**_dotted_rules(), paired_name: text}),
         "matrix": _key_mapping(_axis_schema, {}, {**rule_overrides, paired_name: paired_axis}),
-        "when": _one_or_more(_key_mapping(_condition_schema, hardware, {**rule_overrides, paired_name: {}})),
+        "when": _one_or_more(
+            _key_mapping(_condition_schema, hardware, {**rule_overrides, **_marks(""), paired_name: {}})
+        ),
         "rule": _rule_schema(),
         "rules": _mapping({}, _rules_under("")),
     }
@@ -147,7 +150,17 @@ def _axis_schema(name: str) -> Schema:
 def _condition_schema(name: str) -> Schema:
     if name not in keys.SECTIONS:
         return {}
-    return {"anyOf": [_key_mapping(_condition_schema, {}, {}, f"{name}."), {"not": {"type": "object"}}]}
+    return {
+        "anyOf": [
+            _key_mapping(_condition_schema, {}, _marks(f"{name}."), f"{name}."),
+            {"not": {"type": "object"}},
+        ]
+    }
+
+
+def _marks(prefix: str) -> Schema:
+    """Return the pattern of a test's marks, if they lie under `prefix`. Only conditions can name them."""
+    return {rf"^{re.escape(MARKS.removeprefix(prefix))}(\.|$)": {}} if MARKS.startswith(prefix) else {}
 
 
 def _key_help(name: str) -> str | None:

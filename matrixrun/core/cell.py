@@ -89,9 +89,12 @@ def lookup(config: Config, key: str) -> Any:
         return engine_spelling.argument_value(config.get("engine") or {}, key)
     found: Any = config
     for part in key.split("."):
-        if not isinstance(found, Mapping):
+        if isinstance(found, Mapping):
+            found = found.get(part)
+        elif isinstance(found, list) and part.isdecimal() and int(part) < len(found):
+            found = found[int(part)]
+        else:
             return None
-        found = found.get(part)
     return found
 
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Final
 
 from matrixrun.core import engine_spelling
+from matrixrun.core.pytest_marks import MARKS
 from matrixrun.core.quantity import parse_duration, parse_size
 
 UNKNOWN: Final = object()
@@ -47,6 +48,9 @@ def value_matches(key: str, expected: Any, actual: Any) -> bool:
         actual = actual.get("max")
     elif "." not in key and isinstance(actual, Mapping):
         actual = None  # A group for which no option was chosen.
+    elif key.rpartition(".")[0] == MARKS and not isinstance(expected, list | tuple):
+        # A mark is true if the test has it. Otherwise it is unset, and also false.
+        actual = True if actual else False if expected is False else None
     elif key.startswith(engine_spelling.PREFIX) and not isinstance(expected, list | tuple):
         expected = engine_spelling.condition_value(key, expected)
     if isinstance(expected, list | tuple):

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell.drivers.pytest.names import relative_to
+from matrixrun.cell.drivers.pytest.names import contains, relative_to, targets
 from matrixrun.config.layer import Assignment, Layer
 from matrixrun.config.source_value import SourceValue
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.pytest_marks import MARKS, Marks, merge_marks
 from matrixrun.core.pytest_result import PLANNED
 from matrixrun.matrix.grid import AxisValue
 from matrixrun.matrix.ids import format_term
@@ -36,7 +37,7 @@ class CollectedTest:
     """A test, file or folder that becomes one cell."""
 
     name: str
-    marks: Mapping[str, Mapping[str, Any]]  # Those that all of its tests have, in the form of `pytest.marks`.
+    marks: Marks
     planned: Mapping[str, Any]  # What the cell needs to find the same tests in another process.
 
 
@@ -66,6 +67,20 @@ class PytestCollector:
     def axis_values(self, config: Config, where: str) -> list[AxisValue]:
         """Return the values of the axis for a cell. `where` is the config's location, for errors."""
         return [_axis_value(test, where) for test in self.collect(config, where)]
+
+    def marks_layer(self, config: Config, where: str) -> Layer:
+        """Return the layer that gives its marks to a cell that names its own test, file or folder."""
+        view = CellConfig(config)
+        named = relative_to(self._cwd, view.pytest.test or ".")
+        listing = view.with_value("pytest.tests", targets(view.pytest)).with_value("pytest.per", "test")
+        marks = merge_marks(
+            [
+                test.marks
+                for test in self.collect(listing.raw, where)
+                if contains(named, test.name) or contains(test.name, named)
+            ]
+        )
+        return Layer(values=(Assignment(MARKS, tuple(MARKS.split(".")), marks, SourceValue(named, where)),))
 
     def collect(self, config: Config, where: str) -> list[CollectedTest]:
         view = CellConfig(config)
@@ -163,6 +178,6 @@ def _axis_value(test: CollectedTest, where: str) -> AxisValue:
     node = SourceValue(test.name, where)
     assignments = tuple(
         Assignment(f"pytest.{key}", ("pytest", key), value, node)
-        for key, value in (("test", test.name), (PLANNED, test.planned))
+        for key, value in (("test", test.name), ("marks", test.marks), (PLANNED, test.planned))
     )
     return AxisValue(AXIS, test.name, format_term(AXIS, test.name), Layer(values=assignments))

@@ -97,4 +97,4 @@ def _debug_settings(settings: Settings) -> Settings:
 
 def _notice() -> str:
     keys = " Ctrl-C goes to the cell, and Ctrl-\\ ends it at any time." if os.isatty(0) else ""
-    return f"Debugging: the cell runs once, with no time limit, and is not added to the history.{keys}"
+    return f"Debugging: timeouts, retries, repeats and the history are off.{keys}"

@@ -210,3 +210,37 @@ def test_each_report_gives_the_command_of_a_failure(project):
     assert run_piped(project, shlex.split(command)[1:], b"a line\n")[0] == 0
     assert (project.path / "reports/latest").resolve() == outcome.folder
     assert (project.path / "reports/history.json").read_bytes() == history
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("start", ["warm", "cold"])
+def test_pdb_opens_in_a_pytest_test_and_at_each_failure(project, start):
+    tests = """
+        import unittest, pytest
+
+        def test_stops(capfd):
+            size = 21
+            breakpoint()
+            pytest.fail("too small")
+
+        class TestCase(unittest.TestCase):
+            def test_later(self):
+                word = "ab"
+                self.assertEqual(word, "c")
+    """
+    project.write("test_it.py", tests)
+    with Terminal(project, "debug", "driver=pytest", "pytest.per=file", f"start={start}") as terminal:
+        terminal.answer("(Pdb) ", "p size * 2")
+        terminal.expect("42")
+        terminal.answer("(Pdb) ", "c")
+        terminal.expect("Failed: too small")
+        terminal.answer("(Pdb) ", "p size * 3")
+        terminal.expect("63")
+        terminal.answer("(Pdb) ", "q")
+        terminal.answer("(Pdb) ", "p word * 2")
+        terminal.expect("'abab'")
+        terminal.answer("(Pdb) ", "c")
+        assert terminal.finish() == 1
+    (attempt,) = stored(project)[1][0]["attempts"]
+    assert attempt["warm"] == (start == "warm")
+    assert attempt["cause"]["message"].endswith("in different ways: test_stops, TestCase::test_later")

@@ -70,8 +70,10 @@ class Fingerprints:
             configured.pop("compile_cache", None)
         if cell.inferred or "shape" in model:
             configured["model"] = self._model_filter(cell.inferred)(model)
-        if PLANNED in (pytest := configured.get("pytest", {})):
-            configured["pytest"] = {key: value for key, value in pytest.items() if key != PLANNED}
+        if {PLANNED, "marks"} & (pytest := configured.get("pytest", {})).keys():
+            configured["pytest"] = {
+                key: value for key, value in pytest.items() if key not in (PLANNED, "marks")
+            }
         return CellConfig(configured)
 
     def _hash(self, config: CellConfig) -> str:

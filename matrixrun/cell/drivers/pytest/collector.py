@@ -18,6 +18,7 @@ from matrixrun.cell.drivers.pytest.session import (
     leave_cache_unchanged,
     move_junit_file,
 )
+from matrixrun.core.pytest_marks import Marks, merge_marks
 
 
 class _Collector(SessionPlugin):
@@ -42,16 +43,13 @@ class _Collector(SessionPlugin):
         marks = {name: marks_of(items[0]) for name, items in listing.tests.items()}
         together = {file_of(name) for name, items in listing.tests.items() if needs_earlier_tests(items[0])}
         for per, found in self.found.items():
-            cells: dict[str, dict[str, Any]] = {}  # The marks that all tests of each cell have.
+            cells: dict[str, list[Marks]] = {}  # The marks of each cell's tests.
             for name in (*listing.tests, *listing.uncollected):
                 cell = file_of(name) if per == "file" or file_of(name) in together else name
-                own = marks.get(name, {})
-                cells[cell] = {
-                    key: mark for key, mark in cells.get(cell, own).items() if own.get(key) == mark
-                }
-            for cell, shared in cells.items():
+                cells.setdefault(cell, []).append(marks.get(name, {}))
+            for cell, tests in cells.items():
                 planned = {**listing.describe(cell), "is_listed": cell not in listing.uncollected}
-                found.append({"name": cell, "marks": shared, "planned": planned})
+                found.append({"name": cell, "marks": merge_marks(tests), "planned": planned})
 
 
 def main() -> NoReturn:

@@ -11,6 +11,7 @@ import pytest
 from matrixrun.cell import channel, debugger
 from matrixrun.cell.driver import Failed, Skip
 from matrixrun.cell.drivers.pytest import names
+from matrixrun.cell.drivers.pytest.debugging import Debugging
 from matrixrun.cell.drivers.pytest.listing import NotAsPlanned
 from matrixrun.cell.drivers.pytest.live_output import LiveOutput
 from matrixrun.cell.drivers.pytest.marks import missed_dependency
@@ -110,11 +111,9 @@ class Runner(SessionPlugin):
         if len(session.items) == 1 and not session.items[0].get_closest_marker("xfail"):
             config.option.forked = False
         self._report_timeouts()
+        if debugger.is_enabled():
+            config.pluginmanager.register(Debugging(config))
         channel.send(channel.PhaseStarted("run"))
-
-    def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
-        if call.when != "collect" and isinstance(call.excinfo, pytest.ExceptionInfo):
-            debugger.post_mortem(call.excinfo.value)
 
     def _record_uncollected(self, session: pytest.Session) -> None:
         """Record the cell's own files that failed or skipped whole, and make pytest forget the others."""
