@@ -67,9 +67,10 @@ def standard_entry(name: str, value: Any) -> tuple[str, Any]:
     # Most entries need nothing, and planning reads those of every cell several times.
     if type(value) not in (str, dict) and _is_plain(name):
         return name, value
+    # Only a switch has these forms. `no_repeat_ngram_size` and SGLang's `ep` keep their names.
+    if (_is_negated(name) or _with_underscores(name) == "ep") and not isinstance(value, bool | None):
+        return _with_underscores(name), value
     if _is_negated(name):
-        if value is not None and not isinstance(value, bool):  # An example is `no_repeat_ngram_size`.
-            return _with_underscores(name), value
         value = None if value is None else not value
     name = standard_name(name)
     value = _standard_value(name, value)

@@ -39,7 +39,7 @@ def lengths(cells):
         ("kv-cache-memory: 2G", {"kv_cache_memory_bytes": 2**31}),
         ("no-enable-prefix-caching: true", {"enable_prefix_caching": False}),
         ("no_enforce_eager: false", {"enforce_eager": True}),
-        ("no_repeat_ngram_size: 2", {"no_repeat_ngram_size": 2}),
+        ("no_repeat_ngram_size: 2, ep: 4", {"no_repeat_ngram_size": 2, "ep": 4}),
         (f"speculative-config: {NGRAM_TEXT}", {"speculative_config": NGRAM}),
         ("""x_config: '{"a": 80m, "b": "80m"}'""", {"x_config": {"a": 80_000_000, "b": "80m"}}),
         ("x_config.a-b: 1K, x_config.model: 135M", {"x_config": {"a-b": 1024, "model": "135M"}}),
