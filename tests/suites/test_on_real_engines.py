@@ -63,6 +63,7 @@ def plugin():
         ("lora", {"passed": 1, "xfailed": 1, "skipped": 4}),
         ("embed", {"passed": 5, "skipped": 3}),
         ("long_batches", {"passed": 2, "xfailed": 1, "skipped": 3}),
+        ("features", {"passed": 4}),
         ("transformers", {"passed": 4}),
     ],
 )

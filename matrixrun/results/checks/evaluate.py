@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from matrixrun.cell import outputs
@@ -30,7 +31,9 @@ def run_checks(
     try:
         workload = parse_workload(with_cwd(config, cwd).workload)
         with masking(masker):
-            for name, problem in _run_checks(workload, out, metrics, masker):
+            # lm-evaluation-harness sends its own rows, and their scores are the evidence of a pass.
+            on_answers = () if config.workload.lm_eval else _check_answers(workload, out, metrics, masker)
+            for name, problem in chain(on_answers, _check_metrics(workload, metrics)):
                 if problem:
                     return Cause(type="CheckFailed", message=f"{name}: {problem}", kind="assertion")
     except WorkloadError as error:
@@ -51,7 +54,7 @@ def describe_mismatches(mismatches: Sequence[tuple[Row, Mismatch]], total: int) 
     return text
 
 
-def _run_checks(
+def _check_answers(
     workload: Workload, out: Path, metrics: Mapping[str, float], masker: Masker
 ) -> Iterator[tuple[str, str | None]]:
     """Yield each check's name and its problem, or None if it passes."""
@@ -65,7 +68,7 @@ def _run_checks(
     answered = [(rows[answer.row], answer) for answer in answers if answer.row in rows]
     # Always check the count if there are no answers, since every other check would then pass.
     if workload.checks.count or not answered:
-        yield "count", _check_count(workload, answers)
+        yield "count", _check_count(workload, answers, metrics.get("failed_requests", 0))
     for name, argument in workload.checks.enabled().items():
         if check_answer := answer_checks.CHECKS.get(name):
             mismatches = [(row, check_answer(argument, row, answer)) for row, answer in answered]
@@ -74,18 +77,24 @@ def _run_checks(
             yield name, describe_mismatches(_check_structure(workload, answered), len(rows))
         elif name == "adapters":
             yield name, _check_adapters(argument, answered)
-        elif name.startswith(("min_", "max_")):
+
+
+def _check_metrics(workload: Workload, metrics: Mapping[str, float]) -> Iterator[tuple[str, str | None]]:
+    for name, argument in workload.checks.enabled().items():
+        if name.startswith(("min_", "max_")):
             yield name, _check_metric(name, argument, metrics)
 
 
-def _check_count(workload: Workload, answers: Sequence[Answer]) -> str | None:
+def _check_count(workload: Workload, answers: Sequence[Answer], failed_requests: float) -> str | None:
     needed = {row.number: batch.answer_count(row) for batch in workload.batches for row in batch.rows}
     counts = Counter(answer.row for answer in answers)
     distinct = Counter(row for row, _ in {(answer.row, answer.index) for answer in answers})
     has_several = any(count > 1 for count in needed.values())
     too_many = [number for number, count in needed.items() if counts[number] > count]
+    missing = [number for number in needed if number not in counts]
     problems = {
-        "none for": [number for number in needed if number not in counts],
+        # A request may fail only under a gate on `error_rate`, which then judges how many did.
+        "none for": [] if answers and len(missing) == failed_requests else missing,
         "too few for": [number for number, count in needed.items() if 0 < distinct[number] < count],
         "too many for" if has_several else "several for": too_many,
         "unexpected": [number for number in counts if number not in needed],

@@ -96,6 +96,12 @@ def test_the_counters_of_replicas_are_added_and_leave_out_the_warm_up(run):
 
 
 @pytest.mark.ray
+def test_a_gate_on_the_error_rate_allows_some_requests_to_fail(run):
+    assert run[0].verdicts["some_fail"] == "passed", run[0].output
+    assert run[0].cells["some_fail"]["attempts"][0]["metrics"]["error_rate"] == 0.25
+
+
+@pytest.mark.ray
 def test_the_key_is_in_no_file_of_the_run(run):
     files = [path for path in run[0].folder.rglob("*") if path.is_file()]
     assert [path for path in files if KEY.encode() in path.read_bytes()] == []
