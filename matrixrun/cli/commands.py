@@ -22,7 +22,18 @@ COMMANDS = {
     "completion": "Print a completion script for bash, zsh or fish.",
 }
 
-FLAGS_WITH_VALUE = {"--only", "--cell", "--cfg", "-c", "--config-dir", "-cd", "--into", "--compare"}
+FLAGS_WITH_VALUE = {
+    "--only",
+    "--cell",
+    "--cfg",
+    "-c",
+    "--info",
+    "-i",
+    "--config-dir",
+    "-cd",
+    "--into",
+    "--compare",
+}
 
 
 def find_config_dirs(words: list[str]) -> list[Path]:

@@ -21,6 +21,7 @@ _OPTIONS = {
     "--only FILTER": "Pick cells by their keys.",
     "--cell ID": "Pick one cell.",
     "--cfg job": "Print each cell's config in place of running it.",
+    "--info": "Show the search path, the chosen files and each value's origin.",
     "--config-dir DIR": "Also look here for suites and groups.",
     "-v, --verbose": "Log what the runner and the nodes do, on stderr.",
     "--version": "Print the version.",

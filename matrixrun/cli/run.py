@@ -3,8 +3,10 @@
 import sys
 
 from matrixrun.cli.arguments import Arguments, Parser, add_selection, make_request
-from matrixrun.cli.output import print_text, publish_summary
-from matrixrun.core.errors import ExitCode
+from matrixrun.cli.output import publish_summary
+from matrixrun.core.errors import ConfigError, ExitCode, spelling_hint
+
+_TOPICS = ("all", "searchpath", "defaults", "defaults-tree", "config")
 
 
 def add_arguments(parser: Parser) -> None:
@@ -13,16 +15,29 @@ def add_arguments(parser: Parser) -> None:
         "--cfg", "-c", choices=["job"], help="print each cell's config in place of running it"
     )
     parser.add_argument("--resolve", action="store_true", help="accepted as in Hydra: --cfg always resolves")
+    parser.add_argument(
+        "--info",
+        "-i",
+        nargs="?",
+        const="all",
+        metavar="TOPIC",
+        help=f"show where the config comes from, and run nothing: {', '.join(_TOPICS)}",
+    )
 
 
 def execute(arguments: Arguments) -> ExitCode:
+    topic = "config" if arguments.cfg else arguments.info
+    if topic and (
+        "=" in topic or topic.startswith("~")
+    ):  # argparse took the override after --info for a topic.
+        topic, arguments.overrides = "all", [topic, *arguments.overrides]
     request = make_request(arguments)
-    if arguments.cfg:
-        from matrixrun.report.resolved_config import as_yaml
-        from matrixrun.runner.planning import expand_locally, with_workarounds
+    if topic is not None:
+        if topic not in _TOPICS:
+            raise ConfigError(f"--info {topic}", "there is no such topic", spelling_hint(topic, _TOPICS))
+        from matrixrun.cli.info import print_info
 
-        matrix, settings, _ = expand_locally(request)
-        print_text(as_yaml(with_workarounds(matrix, settings)).rstrip("\n"))
+        print_info(request, topic)
         return ExitCode.OK
     from matrixrun.runner.execution import run_request
 

@@ -1,6 +1,7 @@
 """`matrixrun schema`: prints the JSON Schema of suites or of rule files."""
 
 import json
+from pathlib import Path
 
 from matrixrun.cli.arguments import Arguments, Parser
 from matrixrun.cli.output import write
@@ -21,6 +22,9 @@ def execute(arguments: Arguments) -> ExitCode:
 
 
 def schema_text(kind: str) -> str:
+    from matrixrun.config import keys
     from matrixrun.config.schema import rules_schema, suite_schema
+    from matrixrun.config.search_path import list_options
 
-    return json.dumps(suite_schema() if kind == "suite" else rules_schema()) + "\n"
+    own = sorted(list_options([], Path.cwd()).keys() - {"suite", "known_issues", *keys.ROOTS})
+    return json.dumps(suite_schema(own) if kind == "suite" else rules_schema(own)) + "\n"

@@ -1,9 +1,8 @@
 """Puts the files that Hydra selects into matrixrun's order of precedence, once for each choice of options."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from matrixrun.config import keys
 from matrixrun.config.interpolation import Deferred, Resolver
@@ -12,9 +11,13 @@ from matrixrun.config.plugins import SEARCHPATH
 from matrixrun.config.repository import OWN, PRIMARY, ConfigFile, ConfigRepository, Included
 from matrixrun.core.errors import ConfigError
 
+if TYPE_CHECKING:
+    from matrixrun.config.defaults_list import DefaultsList
+
 Choices = Mapping[str, Assignment]
 
 _MAX_PASSES = 20
+_ORDER = (PRIMARY, "cluster", *keys.CELL_GROUPS, OWN, "suite")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +31,7 @@ class Composition:
     deferred: Choices  # The choices that depend on the cell, and so have not been followed.
     groups: Mapping[str, str]  # The option of each group that has one.
     listed: frozenset[str]  # The groups that are in a file's `defaults` list.
-    included: Sequence[Included]
+    included: Sequence[Included]  # In order of precedence.
     problems: Sequence[ConfigError]  # Why no cell can be built from it.
 
 
@@ -39,8 +42,7 @@ class Composer:
         self._repository = repository
         self._files = [*repository.primary_files(), *([suite] if suite else [])]
         self._cache: dict[tuple[Any, ...], Composition] = {}
-        self._resolve = functools.cache(self._resolve_options)
-        self._nodes: Choices = {}
+        self._resolved: dict[tuple[Any, ...], DefaultsList] = {}
 
     def compose(self, choices: Choices) -> Composition:
         """Compose with these choices, which take precedence over those that the files make."""
@@ -62,8 +64,7 @@ class Composer:
         in_force: Choices = given
         by_options: dict[str, Assignment] = {}
         for _ in range(_MAX_PASSES):
-            self._nodes = in_force
-            resolved = self._resolve(tuple((group, _option(choice)) for group, choice in in_force.items()))
+            resolved = self._resolve(in_force)
             chosen = {**self._choices_of_files(resolved.included), **given}
             if _same({**chosen, **by_options}, in_force):
                 self._add_choices_of_options(resolved.included, chosen, by_options)
@@ -72,9 +73,12 @@ class Composer:
             in_force = updated
         raise ConfigError(list(in_force.values())[-1].node.where, "the options choose each other in a circle")
 
-    def _resolve_options(self, options: tuple[tuple[str, Any], ...]) -> Any:
-        choices = {group: (option, self._nodes[group].node) for group, option in options}
-        return self._repository.defaults_resolver.resolve(self._files, choices)
+    def _resolve(self, choices: Choices) -> "DefaultsList":
+        key = tuple((group, _option(choice)) for group, choice in choices.items())
+        if key not in self._resolved:
+            options = {group: (_option(choice), choice.node) for group, choice in choices.items()}
+            self._resolved[key] = self._repository.defaults_resolver.resolve(self._files, options)
+        return self._resolved[key]
 
     def _choices_of_files(self, included: Sequence[Included]) -> dict[str, Assignment]:
         """Later wins, but only `override` undoes what an option such as an experiment chose."""
@@ -103,7 +107,7 @@ class Composer:
                 if group not in chosen and choice.value is not None:
                     by_options.setdefault(group, choice)
 
-    def _arrange(self, resolved: Any, choices: Choices) -> Composition:
+    def _arrange(self, resolved: "DefaultsList", choices: Choices) -> Composition:
         layers = dict.fromkeys((PRIMARY, OWN, *keys.GROUPS), Layer())
         for item in resolved.included:
             if item.owner == "suite" and item.file:
@@ -134,7 +138,7 @@ class Composer:
                 if option and option != "???"
             },
             listed=frozenset(resolved.options.keys() - resolved.appended),
-            included=resolved.included,
+            included=sorted(resolved.included, key=lambda item: _ORDER.index(item.owner)),
             problems=resolved.problems,
         )
 

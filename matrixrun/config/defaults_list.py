@@ -63,7 +63,7 @@ class DefaultsResolver:
                 hint = spelling_hint(key, listed) if listed else "to add the group, leave out `override`"
                 problem = f"cannot override {key}: no `defaults` list has it"
                 walk.problems.append(ConfigError(walk.nodes[key].where, problem, hint))
-        options = {item.get_override_key(): item.value for item in walk.groups}
+        options = {item.get_override_key(): None if item.is_deleted() else item.value for item in walk.groups}
         return DefaultsList(list(self._flatten(walk.tree, "", set())), options, appended, walk.problems)
 
     def _run(

@@ -197,6 +197,8 @@ def require_key(name: str, where: str, project: ProjectKeys, extra_names: tuple[
         if re.match(r"[\w-]+[/@]", name):
             group = name.partition("@")[0]
             raise ConfigError(where, f"there is no group {group!r}", f"its options would be in conf/{group}/")
+        rest = "".join(name.partition(".")[1:])
+        extra_names += tuple(group + rest for group in project.list_groups() if project.find(group))
     return keys.require(name, where, extra_names)
 
 

@@ -17,6 +17,7 @@ class ProjectKeys:
 
     has_folder: Callable[[str], bool] = lambda group: False  # Whether the group has a folder of options.
     has_package: Callable[[str], bool] = lambda root: False  # Whether a file is placed under this key.
+    list_groups: Callable[[], list[str]] = list  # For hints.
 
     def is_group(self, name: str) -> bool:
         """Return whether the name, such as `dataset`, `db/engine` or `engine@vars.draft`, takes an option."""

@@ -68,7 +68,9 @@ class ConfigRepository:
         self.find = functools.cache(self._find)
         self.names = functools.cache(self._names)
         self.read_fragment = functools.cache(self._read_fragment)
-        self.keys = ProjectKeys(lambda group: bool(self.names(group)), lambda root: root in self._packages)
+        self.keys = ProjectKeys(
+            lambda group: bool(self.names(group)), lambda root: root in self._packages, self.groups
+        )
 
     @functools.cached_property
     def defaults_resolver(self) -> "DefaultsResolver":

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from matrixrun.config import keys, rules
 from matrixrun.config.conditions import HARDWARE_KEYS
 from matrixrun.config.suite import CASE_FIELDS, SUITE_FIELDS
-from matrixrun.config.value_types import BOOLEAN, COUNT, TEXT, choice, optional
+from matrixrun.config.value_types import BOOLEAN, COUNT, TEXT, choice, list_of, optional
 from matrixrun.core.cause import KINDS
 from matrixrun.core.pytest_marks import MARKS
 from matrixrun.core.rule import Action
@@ -39,22 +39,26 @@ _FIELD_HELP = {
 }
 
 
-def suite_schema() -> Schema:
-    return _document("A matrixrun suite", _block_schema(SUITE_FIELDS, {**_ANCHOR_KEYS, **_dotted_rules()}))
+def suite_schema(own_groups: Collection[str] = ()) -> Schema:
+    patterns = {**_ANCHOR_KEYS, **_dotted_rules(), r"^hydra(\.|$)": {}}
+    return _document("A matrixrun suite", _block_schema(SUITE_FIELDS, patterns), own_groups)
 
 
-def rules_schema() -> Schema:
+def rules_schema(own_groups: Collection[str] = ()) -> Schema:
     properties = {"defaults": {"description": _FIELD_HELP["defaults"]}, "known_issues": _ref("rules")}
     by_name = _rules_under(r"(?!x-|defaults$|known_issues(\.|$))")
     root = _mapping(properties, {**_ANCHOR_KEYS, **by_name, **_dotted_rules()})
-    return _document("A file of matrixrun rules", root)
+    return _document("A file of matrixrun rules", root, own_groups)
 
 
-def _document(title: str, root: Schema) -> Schema:
+def _document(title: str, root: Schema, own_groups: Collection[str]) -> Schema:
     """Complete a root schema with the definitions that it refers to."""
     text = optional(TEXT).schema
+    names = ["hydra", *(name for name in own_groups if re.fullmatch(r"[\w-]+", name))]
     # Which names are paired axes depends on other files, so any name without a dot may be one.
-    paired_name = "^(?!({})$)[\\w-]+$".format("|".join(sorted({*keys.ROOTS, "known_issues"})))
+    paired_name = "^(?!({})$)[\\w-]+$".format("|".join(sorted({*keys.ROOTS, "known_issues", *names})))
+    # A project's groups and their keys, `group/nested`, `group@package`, and an element of a list.
+    own: Schema = {rf"^({'|'.join(names)})(\.|$)|^[\w-]+[/@]|\.-?\d+(\.|$)": {}}
     paired_axis = {
         "type": "object",
         "additionalProperties": _ref("set"),
@@ -65,11 +69,13 @@ def _document(title: str, root: Schema) -> Schema:
     nested_rules = {"known_issues": _ref("rules")}
     definitions = {
         **{f"key.{name}": _value_schema(name) for name in _ALL_KEYS},
-        "set": _key_mapping(_key_ref, nested_rules, _dotted_rules()),
-        "row": _key_mapping(_key_ref, nested_rules, {**_dotted_rules(), paired_name: text}),
-        "matrix": _key_mapping(_axis_schema, {}, {**rule_overrides, paired_name: paired_axis}),
+        "set": _key_mapping(_key_ref, nested_rules, {**own, **_dotted_rules()}),
+        "row": _key_mapping(_key_ref, nested_rules, {**own, **_dotted_rules(), paired_name: text}),
+        "matrix": _key_mapping(_axis_schema, {}, {**own, **rule_overrides, paired_name: paired_axis}),
         "when": _one_or_more(
-            _key_mapping(_condition_schema, hardware, {**rule_overrides, **_marks(""), paired_name: {}})
+            _key_mapping(
+                _condition_schema, hardware, {**own, **rule_overrides, **_marks(""), paired_name: {}}
+            )
         ),
         "rule": _rule_schema(),
         "rules": _mapping({}, _rules_under("")),
@@ -134,7 +140,7 @@ def _value_schema(name: str) -> Schema:
     if key and key.default != {}:
         return {}
     inner = {"anyOf": [{"type": "object"}, _EMPTY]} if key else _key_mapping(_key_ref, {}, {}, f"{name}.")
-    return {"anyOf": [inner, TEXT.schema]} if name in keys.GROUPS else inner
+    return {"anyOf": [inner, list_of(TEXT).schema]} if name in keys.GROUPS else inner
 
 
 def _key_ref(name: str) -> Schema:

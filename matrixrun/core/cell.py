@@ -23,6 +23,7 @@ class Suite:
     file: str
     description: str = ""
     rules: tuple[Rule, ...] = ()  # In order of precedence, including the disabled ones.
+    now: float | None = field(default=None, compare=False)  # The time that `${now:}` gave, if it was used.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,6 +44,8 @@ class Cell:
     baseline: str | None = None  # The key of the cell whose answers `compare` uses.
     inferred: tuple[str, ...] = ()  # The dotted keys whose values were read from the model's files.
     gate_baseline: GateBaseline | None = None
+    # The values that may differ in the next run, by dotted key, with `${now:}` and the like left as written.
+    volatile: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def sibling(self) -> str | None:

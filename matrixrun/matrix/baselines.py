@@ -67,7 +67,8 @@ def _cells_with_axes(
     """Return each cell in which this key names a sibling, with the axes that it gives."""
     found = [(cell, axes) for cell in cells.values() if (axes := cell.config.get(key)) and type(axes) is dict]
     for name in {name for _, axes in found for name in axes}:
-        _require_comparable(key, name, suite)
+        if not any(name in cell.groups for cell in cells.values()):
+            _require_comparable(key, name, suite)
     return found
 
 

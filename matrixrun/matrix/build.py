@@ -137,6 +137,12 @@ class CellBuilder:
                 return assignment.node.where
         return product.where
 
+    def trace(self, point: Sequence[AxisValue]) -> tuple[Composition, list[Assignment]]:
+        """Return the files and the assignments that give a point its config."""
+        layers = self._layers(point)
+        composition = self._compose([*layers.adjustments, *layers.pinned], layers.final.resolver.names)
+        return composition, layers.assignments()
+
     def _build_cell(self, point: Sequence[AxisValue], product: Product, layers: _PointLayers) -> Cell:
         adjustments, pinned, _, final = layers
         config = final.resolve()
@@ -169,6 +175,7 @@ class CellBuilder:
             patches=patches or _EMPTY,
             adjusted=_adjusted_values(layers) if adjustments else _EMPTY,
             included=product.included,
+            volatile=final.resolver.volatile or _EMPTY,
         )
 
     def _layers(self, point: Sequence[AxisValue]) -> _PointLayers:
@@ -182,7 +189,10 @@ class CellBuilder:
     def _apply(self, layers: Sequence[Layer], names: Mapping[str, Any]) -> _LayeredConfig:
         """Apply the layers to the base config of the options that they choose."""
         for deletion in self._conditional_deletions:
-            chosen = self._compose(layers[:-1], names).groups.get(deletion.key)
+            others = {
+                key: choice for key, choice in self.grid.fixed.choices.items() if choice is not deletion
+            }
+            chosen = self._compose([*layers[:-1], Layer(others)], names).groups.get(deletion.key)
             if deletion.expected and chosen != deletion.expected.value:
                 deletion.node.fail(f"{deletion.key} has the option {chosen or 'null'}, so it is not deleted")
         composition = self._compose(layers, names)

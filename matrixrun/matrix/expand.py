@@ -1,23 +1,21 @@
 """Expands the loaded suites and overrides into cells."""
 
 import logging
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from matrixrun.config import keys
 from matrixrun.config.axis import require_within_limit
-from matrixrun.config.conditions import dotted_items
-from matrixrun.config.layer import keys_overlap
 from matrixrun.config.load import LoadedConfig
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.config import CellConfig
-from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Device
 from matrixrun.matrix.baselines import assign_baselines
 from matrixrun.matrix.build import CellBuilder
 from matrixrun.matrix.grid import AxisValue, Grid, Product, build_grids, point_id
 from matrixrun.matrix.ids import format_id
+from matrixrun.matrix.override_check import require_overridden_keys_exist
 from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
 
@@ -54,11 +52,12 @@ def expand(loaded: LoadedConfig, device: Device) -> Matrix:
         rules = SuiteRules(suite, loaded)
         builders = [CellBuilder(grid, loaded, device, rules) for grid in grids]
         cells += assign_baselines(_build_distinct_cells(builders), suite)
+        now = loaded.context.now.timestamp() if any(cell.volatile for cell in cells) else None
         suites.append(
-            Suite(name=suite.name, file=suite.file, description=suite.description, rules=rules.all())
+            Suite(name=suite.name, file=suite.file, description=suite.description, rules=rules.all(), now=now)
         )
         all_builders += builders
-    _require_overridden_keys_exist(loaded, all_builders)
+    require_overridden_keys_exist(loaded, all_builders)
     logger.debug("expanded %d suites into %d cells for %s", len(suites), len(cells), device)
     return Matrix(tuple(suites), tuple(cells))
 
@@ -82,48 +81,6 @@ def find_origin(loaded: LoadedConfig, cell: Cell, key: str) -> str:
     grid, product, point = find_point(loaded, cell)
     builder = CellBuilder(grid, loaded, CellConfig(cell.config).device, SuiteRules(grid.suite, loaded))
     return builder.find_origin(point, product, key)
-
-
-def _require_overridden_keys_exist(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> None:
-    """Reject `~key`, or an own key without `+`, if nothing sets it. Its name is most likely misspelt."""
-    project = loaded.repository.keys
-    listed = {group for builder in builders for found in builder.base_configs for group in found.listed}
-    paired = {name for suite in loaded.sources for name in suite.paired}
-    for override in loaded.overrides:
-        name, key = override.key, keys.find(override.key)
-        if override.adds or name in (*keys.GROUPS, *keys.KEYS, *listed, *paired):
-            continue
-        if override.values and project.is_group(name):
-            group = name.partition("@")[0]
-            others = [
-                other for other in listed if other.partition("@")[0] == group and other not in keys.GROUPS
-            ]
-            if others and name not in _assigned_keys(loaded, builders):
-                hint = f"{spelling_hint(name, others)}\n  to add it, write +{name}"
-                raise ConfigError(override.where, f"no `defaults` list has {name}", hint)
-        elif name in project if key is None else not override.values:
-            assigned = _assigned_keys(loaded, builders)
-            if not any(
-                other == name or (keys_overlap(other, name) and not project.is_group(other))
-                for other in assigned
-            ):
-                hint = spelling_hint(name, assigned) + (
-                    f"\n  to add it, write +{name}" if override.values else ""
-                )
-                raise ConfigError(override.where, f"nothing sets {name}", hint)
-
-
-def _assigned_keys(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> set[str]:
-    """Return the keys that a group, `set`, `adjust`, an axis or a row of `include` assigns."""
-    layers = [base.layer for builder in builders for base in builder.base_configs.values()]
-    layers += [adjustment.layer for builder in builders for adjustment in builder.grid.adjust]
-    assigned = {assignment.key for layer in layers for assignment in layer if not assignment.is_choice}
-    assigned.update(group for builder in builders for group in builder.grid.set.choices)
-    for suite in loaded.sources:
-        for block in (suite.block, *suite.cases.values()):
-            assigned.update(block.axes)
-            assigned.update(name for row in block.include for name, _ in dotted_items(row.entries("a row")))
-    return assigned
 
 
 def _build_distinct_cells(builders: Iterable[CellBuilder]) -> dict[str, Cell]:

@@ -19,7 +19,7 @@ from matrixrun.matrix.ids import format_term
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A token is one character, or a quoted string that begins where a value may begin.
 _TOKEN = re.compile(rf"(?<![^=,\[{{: ])(?:{_QUOTED})|.", re.DOTALL)
-_CONDITION = re.compile(r"\s*([\w.-]+)\s*(>=|<=|!=|==|>|<|=)\s*(.*?)\s*", re.DOTALL)
+_CONDITION = re.compile(r"\s*([\w./@-]+)\s*(>=|<=|!=|==|>|<|=)\s*(.*?)\s*", re.DOTALL)
 _EQUALITY_OPERATORS = ("=", "==", "!=")
 
 _Predicate = Callable[[Cell], bool]
@@ -125,7 +125,13 @@ def _build_predicate(name: str, operator: str, values: list[str], matrix: Matrix
         nodes = [_parse_value(item, where) for item in items]
     else:
         nodes = [SourceValue(operator + _unquote(item), where) for item in items]
-    expected = [read_condition(name, node, axes.__contains__, axes) for node in nodes]
+
+    def is_own(key: str) -> bool:
+        """Return whether the key is a paired axis, or a group or a key of the project's."""
+        is_built_in = key.partition(".")[0] in keys.ROOTS
+        return key in axes or (not is_built_in and any(cell.value(key) is not None for cell in matrix.cells))
+
+    expected = [read_condition(name, node, is_own, axes) for node in nodes]
     # `read_condition` accepts any entry of an open key such as `engine`, and is not called for a mapping.
     key = keys.find(name)
     may_be_misspelt = name not in axes and (not nodes or (key and key.is_open and None not in expected))

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from matrixrun.config.load import LoadedConfig, load
 from matrixrun.config.overrides import override_key
+from matrixrun.config.repository import open_repository
 from matrixrun.config.search_path import conf_dirs
+from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
 from matrixrun.matrix.filters import select
@@ -43,7 +45,11 @@ class RunRequest:
 
     @property
     def conf_dirs(self) -> list[Path]:
-        return conf_dirs(self.config_dirs, self.cwd)
+        """The folders whose `causes` apply. `resume` needs them even if the config no longer loads."""
+        try:
+            return open_repository(self.overrides, self.config_dirs, self.cwd).conf_dirs
+        except ConfigError:
+            return conf_dirs(self.config_dirs, self.cwd)
 
     @property
     def arguments(self) -> tuple[str, ...]:

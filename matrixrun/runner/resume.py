@@ -1,6 +1,7 @@
 """Resumes an earlier run, or selects its cells to run them again."""
 
 import dataclasses
+import datetime
 import sys
 import time
 from collections.abc import Sequence
@@ -49,6 +50,8 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
 
         def read_suites() -> Matrix:
             context = dataclasses.replace(request.loaded.context, environ=restorer.environ)
+            if now := next((suite.now for suite in run.started.suites if suite.now), None):
+                context = dataclasses.replace(context, now=datetime.datetime.fromtimestamp(now).astimezone())
             loaded = dataclasses.replace(request.loaded, context=context)
             return expand(loaded, settings.device or "cpu")
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from matrixrun.core.cell import Cell
+from matrixrun.core.cell import Cell, assign
 from matrixrun.core.config import CellConfig, Section
 from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.core.pytest_result import PLANNED
@@ -50,8 +50,8 @@ class Fingerprints:
     def compute(self, cell: Cell) -> str:
         """Return the cell's key in the history.
 
-        It does not depend on timeouts, the retry policy, the estimate, the values of secrets, or what was
-        read from the model's files. It depends on `compile_cache` only where that is an axis.
+        It does not depend on timeouts, the retry policy, the estimate, the values of secrets, `${now:}`,
+        or what was read from the model's files. It depends on `compile_cache` only where that is an axis.
         """
         return self._hash(self._config_as_written(cell))
 
@@ -65,9 +65,12 @@ class Fingerprints:
 
     def _config_as_written(self, cell: Cell) -> CellConfig:
         cell = self._unmasked.get(cell.key, cell)
-        configured, model = dict(cell.config), CellConfig(cell.config).model.raw
+        configured = dict(cell.config)
+        for key, written in cell.volatile.items():
+            configured = dict(assign(configured, key, written))
         if "compile_cache" not in cell.axes:
             configured.pop("compile_cache", None)
+        model = CellConfig(configured).model.raw
         if cell.inferred or "shape" in model:
             configured["model"] = self._model_filter(cell.inferred)(model)
         if {PLANNED, "marks"} & (pytest := configured.get("pytest", {})).keys():
