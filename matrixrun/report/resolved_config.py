@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import yaml
 
@@ -42,7 +43,7 @@ def _comment(text: str) -> str:
     return f"# {text if text.isprintable() else ascii(text)}"
 
 
-def _value_lines(mapping: yaml.Node, prefix: str = "") -> Iterator[tuple[str, int]]:
+def _value_lines(mapping: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
     """Yield each dotted key, with the line that a comment on its value can follow."""
     for key, value in mapping.value:
         if isinstance(value, yaml.MappingNode) and value.value:
