@@ -1,6 +1,7 @@
-"""`matrixrun init`: writes an example suite, a file of rules and their schemas."""
+"""`matrixrun init`: writes a first suite, a file of rules and their schemas."""
 
 import os
+from fnmatch import fnmatch
 from pathlib import Path
 
 from matrixrun.cli.arguments import Arguments, Parser
@@ -41,6 +42,32 @@ exclude:  # Drops cells of the product.
 # matrix:
 #   engine.enable_prefix_caching: [false, true]  # engine.* goes to the engine as keyword arguments.
 """
+_TESTS_SUITE = """\
+# yaml-language-server: $schema=../conf/schema/suite.json
+#
+#   matrixrun plan suite=example                      shows the cells, one for each test
+#   matrixrun suite=example                           runs them
+#   matrixrun suite=example 'pytest.args=[-k,lora]'   runs some of them
+#   matrixrun debug suite=example --cell ID           runs one in this terminal, with pdb
+description: This project's pytest tests
+
+set:  # What every cell has.
+  driver: pytest  # It runs what plain `pytest` collects here. For less, set pytest.tests: [tests/unit].
+  timeout.total: 30m  # For each test.
+
+adjust:  # Changes the cells that match.
+  # A test sees only the GPUs that it asks for: one, or two with @pytest.mark.distributed(num_gpus=2).
+  - when: {device: cuda}
+    set:
+      resources.gpus: ${oc.select:pytest.marks.distributed.num_gpus,1}
+
+# To run each test with several settings, and to leave out those with @pytest.mark.slow:
+#
+# matrix:
+#   env.VLLM_ATTENTION_BACKEND: [FLASH_ATTN, FLASHINFER]
+# exclude:
+#   - {pytest.marks.slow: true}
+"""
 _RULES = """\
 # yaml-language-server: $schema=../schema/rules.json
 #
@@ -56,19 +83,41 @@ _RULES = """\
 #   kind: compile
 #   strict: false  # A race does not happen every time.
 """
+# These are pytest's defaults, and the files that can only be there to change them.
+_TEST_FILES = ("test_*.py", "*_test.py", "conftest.py", "pytest.ini", "pytest.toml")
+_SKIPPED_FOLDERS = (".*", "*.egg", "build", "dist", "node_modules", "venv")
+_ENVIRONMENT_FILES = {"pyvenv.cfg", "conda-meta"}
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.epilog = "It writes into the working folder, and leaves every file that exists as it is."
+    parser.epilog = (
+        "It writes into the working folder, and leaves every file that exists as it is."
+        " If the folder has pytest tests, the suite runs them."
+    )
 
 
 def execute(arguments: Arguments) -> ExitCode:
-    files = {"suites/example.yaml": _SUITE, "conf/known_issues/project.yaml": _RULES}
+    files = {"suites/example.yaml": _TESTS_SUITE if _has_tests() else _SUITE, "conf/known_issues/project.yaml": _RULES}
     files |= {f"conf/schema/{kind}.json": schema_text(kind) for kind in KINDS}
     for name, text in files.items():
         print_text(_create(Path(name), text))
     print_text("\nNext: matrixrun suite=example\nRuns are written to reports/, which git should ignore.")
     return ExitCode.OK
+
+
+def _has_tests() -> bool:
+    """Look for tests by their files' names, since pytest's collection would run the project's code."""
+    for parent, folders, files in os.walk(os.curdir):
+        if parent != os.curdir and _ENVIRONMENT_FILES & {*folders, *files}:
+            folders.clear()
+        elif any(_matches(name, _TEST_FILES) for name in files):
+            return True
+        folders[:] = [name for name in folders if not _matches(name, _SKIPPED_FOLDERS)]
+    return False
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def _create(path: Path, text: str) -> str:

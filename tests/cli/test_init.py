@@ -65,3 +65,31 @@ def test_the_commented_examples_load_and_meet_the_schemas_that_their_files_name(
         "cells"
     ]
     assert [cell["rules"] for cell in cells] == [["compile_cache_race"]] * 2
+
+
+def test_the_suite_of_a_project_with_tests_runs_them_on_the_gpus_of_their_marks(cli):
+    Path("tests/unit").mkdir(parents=True)
+    Path("tests/unit/test_it.py").write_text(
+        "from pytest import mark\n"
+        "def test_one(): pass\n"
+        "@mark.distributed(num_gpus=2)\ndef test_two(): pass\n"
+        "@mark.slow\ndef test_slow(): pass\n"
+    )
+    cli("init")
+
+    def gpus(*overrides):
+        cells = json.loads(cli("plan", "suite=example", *overrides, "--json")[1])["cells"]
+        return [(cell["axes"]["pytest.test"].partition("::")[2], len(cell["gpus"])) for cell in cells]
+
+    assert gpus("cluster=l4_x4") == [("test_one", 1), ("test_two", 2), ("test_slow", 1)]
+    SUITE.write_text(SUITE.read_text() + uncommented(SUITE.read_text(), "matrix:"))
+    jsonschema.validate(yaml.safe_load(SUITE.read_text()), json.loads(Path("conf/schema/suite.json").read_text()))
+    assert gpus("device=cpu") == [("test_one", 0), ("test_two", 0)] * 2
+
+
+def test_the_tests_of_an_environment_or_a_hidden_folder_are_not_the_projects(cli):
+    for name in ("env/pyvenv.cfg", "env/lib/test_a.py", ".tox/test_b.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    cli("init")
+    assert "command" in yaml.safe_load(SUITE.read_text())["set"]
