@@ -97,7 +97,10 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Arguments) -> ExitCode:
-    files = {"suites/example.yaml": _TESTS_SUITE if _has_tests() else _SUITE, "conf/known_issues/project.yaml": _RULES}
+    files = {
+        "suites/example.yaml": _TESTS_SUITE if _has_tests() else _SUITE,
+        "conf/known_issues/project.yaml": _RULES,
+    }
     files |= {f"conf/schema/{kind}.json": schema_text(kind) for kind in KINDS}
     for name, text in files.items():
         print_text(_create(Path(name), text))

@@ -8,7 +8,8 @@ from matrixrun.config import keys
 from matrixrun.config.layer import require_key
 from matrixrun.config.project_keys import NO_PROJECT_KEYS
 from matrixrun.config.source_value import SourceValue, Unquoted
-from matrixrun.config.value_types import AS_TYPED, COUNT, SIZE, TEXT, ValueType
+from matrixrun.config.value_types import ARGUMENT, AS_TYPED, COUNT, SIZE, TEXT, ValueType
+from matrixrun.core.pytest_marks import is_mark_key
 from matrixrun.core.when import is_glob, is_kept_as_typed, parse_amount, parse_comparisons, parse_version
 
 When = tuple[Mapping[str, Any], ...]
@@ -59,6 +60,8 @@ def _key_type(
         return HARDWARE_KEYS[name]
     if name in ("parallel.replicas.min", "parallel.replicas.max"):
         return COUNT
+    if is_mark_key(name):
+        return ARGUMENT
     if name.startswith("known_issues."):
         return AS_TYPED
     if name in _NAME_KEYS:

@@ -83,7 +83,9 @@ def test_the_suite_of_a_project_with_tests_runs_them_on_the_gpus_of_their_marks(
 
     assert gpus("cluster=l4_x4") == [("test_one", 1), ("test_two", 2), ("test_slow", 1)]
     SUITE.write_text(SUITE.read_text() + uncommented(SUITE.read_text(), "matrix:"))
-    jsonschema.validate(yaml.safe_load(SUITE.read_text()), json.loads(Path("conf/schema/suite.json").read_text()))
+    jsonschema.validate(
+        yaml.safe_load(SUITE.read_text()), json.loads(Path("conf/schema/suite.json").read_text())
+    )
     assert gpus("device=cpu") == [("test_one", 0), ("test_two", 0)] * 2
 
 
