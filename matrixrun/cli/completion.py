@@ -104,10 +104,12 @@ def _override_candidates(previous: list[str], word: str) -> Iterator[str]:
     name = written.lstrip("+~")
     if equals:
         done = values[: values.rfind(",") + 1]
-        known = options.get(name) or (_choices(keys.KEYS[name].type.schema) if name in keys.KEYS else ())
+        known = options.get(name.partition("@")[0]) or (
+            _choices(keys.KEYS[name].type.schema) if name in keys.KEYS else ()
+        )
         yield from (f"{written}={done}{value}" for value in known if value not in done.split(","))
         return
-    names = [f"{group}=" for group in ("suite", *keys.GROUPS)]
+    names = [f"{group}=" for group in options if group != "known_issues"]
     names += [f"{key.stem}{'.' if key.is_open else '='}" for key in keys.KEYS.values()]
     for full_name in names:
         # One level at a time keeps the list short.

@@ -59,7 +59,7 @@ class DefaultsResolver:
             appended -= set(listed)
             walk = self._run(files, {**late, **choices}, appended)
         for key in walk.unused_overrides():
-            if key not in choices:
+            if key not in choices or choices[key][0]:
                 hint = spelling_hint(key, listed) if listed else "to add the group, leave out `override`"
                 problem = f"cannot override {key}: no `defaults` list has it"
                 walk.problems.append(ConfigError(walk.nodes[key].where, problem, hint))

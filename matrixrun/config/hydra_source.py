@@ -1,7 +1,6 @@
 """Serves our files to Hydra. It gets only their `defaults` lists and packages, so values keep their lines."""
 
 import copy
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -117,7 +116,10 @@ class FileSource(ConfigSource):
 
     def _read_defaults(self, file: ConfigFile) -> Iterator[InputDefault]:
         listed: dict[str, GroupItem] = {}
-        for node in self.repository.defaults(file):
+        nodes = self.repository.defaults(file)
+        for repeated in [node for node in nodes if node.value == "_self_"][1:]:
+            repeated.fail("_self_ is listed twice")
+        for node in nodes:
             is_deferred(node)  # Fails on bad syntax.
             pairs = node.value if isinstance(node.value, dict) else {TEXT.read(node, "defaults"): None}
             for text, value in pairs.items():
@@ -199,7 +201,8 @@ class FileSource(ConfigSource):
         path: Path | None = None
         if file.group in ("", *_FIXED_FOLDERS) and package in _NO_PACKAGE and "${" not in name:
             path = self.repository.find_path(file.group, name.lstrip("/"), file.path)
-            is_elsewhere = "/" in name and self.find(name.lstrip("/"))
+            folder = name.lstrip("/").rpartition("/")[0]
+            is_elsewhere = self.is_group(folder) if folder else name[0] == "/" and self.is_config(name[1:])
             if file.group and (path or not is_elsewhere):
                 yield from self._extension(
                     file.group, replace(node, value=name.lstrip("/")), is_optional, file
@@ -212,7 +215,7 @@ class FileSource(ConfigSource):
                 node, file
             )
         else:
-            absolute = f"/{name.lstrip('/')}" if file.group == "suite" and os.sep in name else name
+            absolute = f"/{name.lstrip('/')}" if file.group == "suite" and "/" in name else name
             yield FileItem(path=absolute, package=package, optional=is_optional).at(node, file)
 
     def _has_complete_keys(self, file: ConfigFile) -> bool:

@@ -18,7 +18,7 @@ from matrixrun.config.layer import (
     read_layer,
     require_key,
 )
-from matrixrun.config.overrides import Override, override_key, parse_override
+from matrixrun.config.overrides import Override, latest_overrides, override_key, parse_override
 from matrixrun.config.project_keys import NO_PROJECT_KEYS, ProjectKeys
 from matrixrun.config.repository import ConfigRepository, open_repository
 from matrixrun.config.run_settings import apply_to_settings, compose_for_run, merge_settings
@@ -52,11 +52,8 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     """Read the suites that the overrides select. A sweep is an error unless `multirun` is set."""
     repository = open_repository(overrides, config_dirs, cwd)
     project, context = repository.keys, RunContext(repository.cwd)
-    # As in Hydra, the last override of a key wins.
-    arguments = {standard_key(override_key(argument)): argument for argument in overrides}
-    suite_override = (
-        parse_override(arguments.pop("suite"), repository.names) if "suite" in arguments else None
-    )
+    suite_arguments = [argument for argument in overrides if override_key(argument) == "suite"]
+    suite_override = parse_override(suite_arguments[-1], repository.names) if suite_arguments else None
     sources = _read_suites(suite_override, repository)
 
     def list_options(key: str) -> list[str]:
@@ -73,13 +70,15 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
         parsed.append(override)
         require_within_limit({item.key: len(item.values) for item in parsed if item.sweep}, override.where)
 
-    for argument in arguments.values():
-        add(parse_override(argument, list_options))
+    arguments = [argument for argument in overrides if argument not in suite_arguments]
+    for override in latest_overrides(arguments, list_options):
+        add(override)
+    given = {standard_key(override.key) for override in parsed}
     run_keys = _all_run_keys(sources, parsed, project)
     hydra_keys.require_supported(run_keys)
-    if multirun := multirun or hydra_keys.asks_for_multirun(run_keys):
+    if multirun := hydra_keys.asks_for_multirun(run_keys) or multirun:
         for key, entry in hydra_keys.sweeper_params(run_keys).items():
-            if standard_key(key.lstrip("+~")) not in arguments:
+            if standard_key(key.lstrip("+~")) not in given:
                 add(hydra_keys.as_override(key, entry, list_options))
     cell_overrides = [override for override in parsed if not is_run_key(override.key)]
     settings, cluster, compositions = merge_settings(
@@ -144,7 +143,7 @@ def _run_layer(overrides: Sequence[Override], project: ProjectKeys = NO_PROJECT_
     """Return what the overrides set for the whole run."""
     layer = Layer()
     for override in overrides:
-        if is_run_key(override.key) or override.key == "hydra":
+        if is_run_key(override.key):
             found = read_override(override, project)
             layer += found.require_cell_keys("swept") if override.sweep else found
     return layer

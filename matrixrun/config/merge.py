@@ -1,5 +1,6 @@
-"""Applies the assignments that depend on the earlier value: to an element of a list, `???`, `~key=value`."""
+"""Applies the assignments that depend on the earlier value: to a part of it, `???` and `~key=value`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,33 +12,39 @@ from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import AS_TYPED
 from matrixrun.core.cell import UNSET, Config
 from matrixrun.core.engine_spelling import written_path
+from matrixrun.core.errors import ConfigError
 
 
-def settle(assignment: Assignment, config: Config, get: Callable[[str], Any]) -> Assignment | None:
-    """Return the plain assignment that this one amounts to in a config, or None if it changes nothing.
-
-    `get` returns the resolved value of a key in that config.
-    """
+def settle(assignment: Assignment, config: Config, get: Callable[[str], Any]) -> list[Assignment]:
+    """Return the plain assignments that this one amounts to. `get` returns a resolved value of the config."""
     key, path, node = assignment.key, assignment.path, assignment.node
     declared = keys.find(key)
-    if assignment.expected is not None:
-        value_type = declared.type if declared else AS_TYPED
-        written = AS_TYPED.read(assignment.expected, key)
-        if get(key) not in (written, assignment.expected.value) and get(key) != value_type.read(
-            assignment.expected, key
-        ):
-            node.fail(f"{key} has another value, so it is not deleted", f"to delete it anyway, write ~{key}")
+    if assignment.expected and not _is_equal(get(key), assignment.expected, key):
+        node.fail(f"{key} has another value, so it is not deleted", f"to delete it anyway, write ~{key}")
     found: Any = config
+    copies = []
     for depth, part in enumerate(written_path(config, path)):
+        if type(found) is Deferred and not isinstance(found.node.value, list):
+            # As in OmegaConf, a change to a part of `${other}` applies to a copy of what that is by now.
+            with contextlib.suppress(ConfigError):
+                copies.append(Assignment(found.key, path[:depth], get(found.key), found.node))
+                found = copies[-1].value
         if type(found) in (list, Deferred) and INDEX.fullmatch(part):
-            return _assign_element(assignment, found, depth)
+            return [*copies, _assign_element(assignment, found, depth)]
         found = found.get(part, UNSET) if type(found) is dict else UNSET
     if declared is None and path[0] in keys.ROOTS:
         node.fail(f"{key} is an element of a list, but there is no such list")
     # As in OmegaConf, `???` asks for a value and does not discard one.
     is_request = type(assignment.value) is Deferred and is_mandatory(node)
-    has_value = found is not UNSET and not (declared and not declared.is_open and found == declared.default)
-    return None if is_request and has_value else assignment
+    has_value = found is not UNSET and not (declared and key == declared.stem and found == declared.default)
+    return [] if is_request and has_value else [*copies, assignment]
+
+
+def _is_equal(value: Any, expected: SourceValue, key: str) -> bool:
+    if value in (expected.value, AS_TYPED.read(expected, key)):
+        return True
+    declared = keys.find(key)
+    return declared is not None and value == declared.type.read(expected, key)
 
 
 def _assign_element(assignment: Assignment, earlier: Any, depth: int) -> Assignment:

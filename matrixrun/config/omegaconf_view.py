@@ -7,6 +7,7 @@ goes through the caller, which thereby learns what the result depends on.
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ from omegaconf.grammar_parser import parse
 from omegaconf.grammar_visitor import GrammarVisitor
 
 KeyPath = tuple[str, ...]
+
+_FRAMES_PER_EVALUATION = 60
 
 
 class Reader(Protocol):
@@ -52,7 +55,13 @@ def evaluate(tree: Any, key: KeyPath, reader: Reader) -> Any:
     parent = _View((), None, reader)
     for length in range(1, len(key)):
         parent = _View(key[:length], parent, reader)
-    return _to_json(parent.resolve_parse_tree(tree, node=AnyNode(None, key[-1], parent), key=key[-1]))
+    # An interpolation that refers to another calls this function again, and the caller limits that depth.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _FRAMES_PER_EVALUATION)
+    try:
+        return _to_json(parent.resolve_parse_tree(tree, node=AnyNode(None, key[-1], parent), key=key[-1]))
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def resolver_names() -> list[str]:
@@ -74,6 +83,10 @@ class _View(DictConfig):
         super().__init__(None, key=path[-1] if path else None, parent=parent)
         self.__dict__["_content"] = _Entries(self, path, reader)
         self._metadata.resolver_cache = reader.resolver_cache
+
+    def _get_full_key(self, key: Any) -> str:
+        """OmegaConf's own reads the entry, which may be the one that is being resolved."""
+        return ".".join([*self.__dict__["_content"].path, *([] if key in (None, "") else [str(key)])])
 
     def _evaluate_custom_resolver(
         self, key: Any, node: Node, inter_type: str, inter_args: tuple[Any, ...], inter_args_str: KeyPath

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -162,6 +162,8 @@ class ConfigRepository:
         is_at_home = package == file.group or not (package or self.package(file))
         if file.group == "suite" or (file.group in ("known_issues", *keys.GROUPS) and is_at_home):
             return Fragment(file.group, entries)
+        if package and (root := package.partition(".")[0]) not in keys.ROOTS and not self.names(root):
+            self._packages.add(root)  # The suite that names it may lie outside the search path.
         return Fragment("", {f"{package}.{name}".lstrip("."): node for name, node in entries.items()})
 
     def _read_fragment(self, fragment: Fragment) -> Layer:
@@ -182,14 +184,14 @@ class ConfigRepository:
 
     @functools.cached_property
     def _packages(self) -> set[str]:
-        """The top-level keys that a header, a `defaults` list or an argument places a file under."""
+        """The top-level keys that a header or a `group@package` places a file under."""
         texts = [argument.partition("=")[0] for argument in self._arguments]
         for path in search_path.find_yaml_files([*self.conf_dirs[:-1], *self.suite_dirs[:-1]], ".").values():
             with contextlib.suppress(ConfigError):  # A broken file is reported when it is used.
                 file = ConfigFile("", path)
                 texts.append(f"@{self.package(file) or ''}")
-                for item in self.defaults(file):
-                    texts += item.value if isinstance(item.value, dict) else [str(item.value)]
+                texts += (item.value for item in self.defaults(file) if isinstance(item.value, str))
+                texts += _all_keys(self._document(path).root)
         return {root for text in texts for root in _PACKAGE_ROOT.findall(text)}
 
 
@@ -203,6 +205,14 @@ def open_repository(overrides: Sequence[str], config_dirs: Sequence[Path], cwd: 
     primary_files = search_path.primary_files(search_path.conf_dirs(config_dirs, cwd))
     added = [*plugins.read_searchpath(primary_files, cwd, override), *imported]
     return ConfigRepository(config_dirs, cwd, added, overrides)
+
+
+def _all_keys(node: SourceValue) -> Iterator[str]:
+    if isinstance(node.value, dict):
+        yield from node.value
+    if isinstance(node.value, dict | list):
+        for inner in node.value.values() if isinstance(node.value, dict) else node.value:
+            yield from _all_keys(inner)
 
 
 def _qualify_key(group: str, name: str) -> str:

@@ -78,7 +78,7 @@ def apply_to_settings(settings: Settings, layer: Layer, context: RunContext) -> 
     for assignment in layer.run:
         if is_hydra_key(assignment.key):
             continue
-        if plain := settle(assignment, config, Resolver(config, {}, context).get):
+        for plain in settle(assignment, config, Resolver(config, {}, context).get):
             config = assign_path(config, plain.path, plain.value)
     values = Resolver(config, {}, context).resolve(config)
     for name, value in values.items():

@@ -27,7 +27,7 @@ _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\u
 # Text pasted from a web page or a document may hold spaces that YAML treats as letters.
 _SPECIAL_SPACES = "\xa0\u2002\u2003\u2009\u200b\u202f\u3000"
 _SPECIAL_INDENT = re.compile(f"^[ -]*[{_SPECIAL_SPACES}]|:[{_SPECIAL_SPACES}]")
-_PACKAGE_HEADER = re.compile(r"\A(?:\s*(?:#.*|---)\n)*?\s*#\s*@package\s+(\S+)")
+_PACKAGE_HEADER = re.compile(r"\A(?:\s*(?:#.*|---)\n)*?\s*#\s*@package[ \t]+(\S+)")
 _ACCIDENTAL_COMMENT = re.compile(r"\s*(#(?:\d|[0-9a-fA-F]{6}\b).*)")  # An issue number or a colour.
 _COMPLETE_VALUE = re.compile(r"[\d.]+\w{0,3}|true|false")  # No `#` could be a part of these values.
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"

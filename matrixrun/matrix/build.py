@@ -47,15 +47,16 @@ class _LayeredConfig:
     def __init__(self, base: _BaseConfig, layers: Iterable[Layer], names: Mapping[str, Any]) -> None:
         config, deferred = base.config, base.deferred
         for layer in layers:
-            for assignment in layer.values:
-                if assignment.needs_earlier:
-                    plain = settle(assignment, config, Resolver(config, names, base.context, base.groups).get)
-                    if plain is None:
-                        continue
-                    assignment = plain
-                config = assign_path(config, assignment.path, assignment.value)
-                if type(assignment.value) is Deferred:
-                    deferred += (assignment,)
+            for written in layer.values:
+                assignments: Iterable[Assignment] = (written,)
+                if written.needs_earlier or (deferred and _is_inside(written, deferred)):
+                    assignments = settle(
+                        written, config, Resolver(config, names, base.context, base.groups).get
+                    )
+                for assignment in assignments:
+                    config = assign_path(config, assignment.path, assignment.value)
+                    if type(assignment.value) is Deferred:
+                        deferred += (assignment,)
         self.base, self.deferred = base, deferred
         self.resolver = Resolver(config, names, base.context, base.groups)
 
@@ -230,6 +231,11 @@ class CellBuilder:
         merged = _LayeredConfig(self._defaults, [layer], {})
         groups = {group: option for group, option in composition.groups.items() if group != "cluster"}
         return _BaseConfig(groups, merged.resolver.config, merged.deferred, layer, self._loaded.context)
+
+
+def _is_inside(assignment: Assignment, others: Iterable[Assignment]) -> bool:
+    path = assignment.path
+    return any(len(other.path) < len(path) and other.path == path[: len(other.path)] for other in others)
 
 
 def _get_path(config: Any, path: Sequence[str]) -> Any:

@@ -103,6 +103,19 @@ def test_a_copy_of_an_option_chooses_nothing_for_the_cell(project):
     assert (config["vars"], config["engine"]) == ({"draft": {"engine": {"seed": 2}, "id": "a/b"}}, {})
 
 
+def test_a_part_of_an_interpolated_value_can_be_overridden(project):
+    suite = (
+        "set: {command: [a], vars: {table: {a: 1}, items: [1, 2], t: '${vars.table}', i: '${vars.items}'}}"
+    )
+    variables = project.cell(suite, "vars.t.b=2", "vars.i.0=3").config["vars"]
+    assert variables == {"table": {"a": 1}, "items": [1, 2], "t": {"a": 1, "b": 2}, "i": [3, 2]}
+
+
+def test_a_package_can_be_an_axis(project):
+    cells = project.cells("set: {command: [a], spare.rows: 1}\nmatrix: {dataset@spare: [poems]}")
+    assert cells["dataset@spare=poems"].config["spare"] == {"path": "poems.jsonl", "rows": 1}
+
+
 def test_a_base_that_two_files_extend_is_merged_once(project):
     project.write("suites/base.yaml", "set: {vars.a: base}")
     project.write("suites/one.yaml", "defaults: [base]\nset: {vars.a: one}")
@@ -119,6 +132,9 @@ def test_a_base_that_two_files_extend_is_merged_once(project):
         ("~command.1=a vars.n=4", "command", ["echo", "4"]),
         ("workload.phases.0.rows=7", "workload.phases", [{"rows": 7}]),
         ("engine.logit_bias.5=1", "engine.logit_bias", {"5": 1}),
+        ("vars.t={a:1} vars.t={b:2}", "vars.t", {"a": 1, "b": 2}),
+        ("engine=small engine={seed:5}", "engine.max_num_seqs", 2),
+        ("engine@engine=small", "engine.seed", 1),
         ("vars.n=???", "vars.n", 1),
         ("~timeout.total=1m", "timeout.total", 1800),
         ("~engine=quick", "engine", {}),
@@ -173,6 +189,7 @@ def test_a_bad_override_is_named(project, argument, expected):
         ("engine: smal", "'small'"),
         ("cluster: l4", "no cluster"),
         ("nothing", "no file 'nothing'"),
+        ("_self_", "twice"),
         ("_self_@vars", "not an item"),
         ("override hydra/sweeper: optuna", "cannot be changed"),
     ],

@@ -81,6 +81,22 @@ def test_a_failed_resolver_is_named_with_its_line(project, resolvers, template, 
     assert expected in error
 
 
+def test_interpolations_can_be_nested_up_to_the_limit(project):
+    def chain(length):
+        links = "".join(f"  vars.a{n}: ${{vars.a{n + 1}}}\n" for n in range(length))
+        return f"set:\n  command: [a]\n{links}  vars.a{length}: end"
+
+    assert project.cell(chain(50)).value("vars.a0") == "end"
+    assert "limit of 50" in project.error(chain(51))
+
+
+def test_a_deprecated_key_gives_the_new_one_and_warns(project):
+    with pytest.warns(UserWarning, match="'vars.old' is deprecated.*'vars.new'"):
+        assert (
+            project.cell(COMMAND, "vars.old=${oc.deprecated:vars.new}", "vars.new=1").value("vars.old") == 1
+        )
+
+
 def test_a_result_is_reused_only_for_the_same_inputs(project):
     suite = """
         set: {command: [a], vars: {x: '${vars.${vars.name}}', keys: '${oc.dict.keys:engine}'}}
