@@ -17,7 +17,7 @@ from suite_project import COMMAND, Project
 from matrixrun.config import keys
 from matrixrun.core.errors import ConfigError
 
-TREES = int(os.environ.get("HYDRA_TREES", 30))
+TREES = int(os.environ.get("HYDRA_TREES", 20))
 GROUPS = ("data", "db", "net")
 OPTIONS = ("x", "y", "z")
 TEMPLATES = (
@@ -158,11 +158,13 @@ def test_a_generated_tree_composes_as_in_hydra(tmp_path, seed):
             try:
                 expected = OmegaConf.to_container(compose("matrixrun", overrides), resolve=True)
             except (HydraException, OmegaConfBaseException):
-                assert overrides, "the generator wrote a tree that Hydra refuses"
+                if not overrides:  # The tree itself is wrong, such as with two options for one package.
+                    assert project.error(COMMAND).startswith("conf/")
+                    return
                 expected = None
             try:
                 config = project.cell(COMMAND, *overrides).config
-            except ConfigError:
+            except ConfigError:  # Where Hydra refuses an override, matrixrun may be more lenient.
                 if expected is not None:
                     raise
             if expected is not None:

@@ -56,7 +56,7 @@ def test_every_packaged_option_loads(project):
     options = search_path.list_options([], project.folder)
     for group in keys.GROUPS:
         for name in options[group]:
-            assert project.cell(COMMAND, f"{group}={name}")
+            assert project.cell(COMMAND, "model=a/b", f"{group}={name}")
 
 
 def test_run_keys_come_from_the_cluster_the_suite_and_the_command_line_in_that_order(project):
