@@ -19,6 +19,8 @@ from matrixrun.config.merge import settle
 from matrixrun.config.run_settings import require_same_run_keys
 from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.engine_spelling import PREFIX, argument_value, standard_key, written_path
+from matrixrun.core.errors import ConfigError
+from matrixrun.core.pytest_marks import MARKS, is_mark_key
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
 from matrixrun.matrix.grid import AxisValue, Grid, Product, point_id
@@ -70,15 +72,28 @@ class _LayeredConfig:
 
     def value_before_collection(self, key: str) -> Any:
         """Like `value`, for a pytest cell whose tests have not been listed yet."""
-        return UNKNOWN if key == AXIS else self.value(key)
+        return UNKNOWN if key == AXIS or is_mark_key(key) else self.value(key)
 
-    def resolve(self) -> Config:
-        """Return the finished config, with its interpolations resolved and its driver named."""
+    def resolve(self, *, before_collection: bool = False) -> Config:
+        """Return the finished config, with its interpolations resolved and its driver named.
+
+        Before collection, it leaves out the values that cannot do without a test's marks.
+        """
         config = unresolved = self.resolver.config
         for assignment in self.deferred:
             # A later layer may have replaced the interpolation.
             if _get_path(unresolved, assignment.path) is assignment.value:
-                value = self.resolver.resolve(assignment.value)
+                try:
+                    value = self.resolver.resolve(assignment.value)
+                except ConfigError as error:
+                    if not (before_collection and MARKS in error.problem):
+                        raise
+                    # A resolver that has failed still counts the value as being resolved.
+                    self.resolver = Resolver(
+                        unresolved, self.resolver.names, self.base.context, self.base.groups
+                    )
+                    config = assign_path(config, assignment.path, UNSET)
+                    continue
                 removes_entry = value is None and assignment.key.startswith(("env.", "environment.packages."))
                 config = assign_path(config, assignment.path, UNSET if removes_entry else value)
         return config if config.get("driver") else {**config, "driver": self.resolver.get("driver")}
@@ -96,6 +111,10 @@ class _PointLayers(NamedTuple):
         """Return all assignments to the cell's keys, with the lowest precedence first."""
         layers = (self.final.base.layer, *self.adjustments, *self.pinned)
         return [assignment for layer in layers for assignment in layer.values]
+
+    def rule_changes(self) -> tuple[Assignment, ...]:
+        layers = (self.final.base.layer, *self.adjustments, *self.pinned)
+        return tuple([change for layer in layers for change in layer.rules])
 
 
 class CellBuilder:
@@ -121,13 +140,18 @@ class CellBuilder:
         layers = self._layers(point)
         config = layers.final
         exclude = () if product.included else self.grid.exclude
-        if driver_traits(config.resolver.get("driver")).collects_tests and config.resolver.get(AXIS) is None:
+        is_pytest = driver_traits(config.resolver.get("driver")).collects_tests
+        if is_pytest and config.resolver.get(AXIS) is None:
             if exclude and matches(exclude, config.value_before_collection):
                 return []
             origin = self.find_origin(point, product, "pytest.tests")
-            tests = self._collector.axis_values(config.resolve(), origin)
+            tests = self._collector.axis_values(config.resolve(before_collection=True), origin)
             return [cell for test in tests for cell in self.build((*point, test), product)]
-        if exclude and matches(exclude, config.value):
+        if is_pytest and config.resolver.get(MARKS) is None and self._reads_marks(layers):
+            origin = self.find_origin(point, product, AXIS)
+            marks = self._collector.marks_layer(config.resolve(before_collection=True), origin)
+            layers = self._layers(point, marks)
+        if exclude and matches(exclude, layers.final.value):
             return []
         return [self._build_cell(point, product, layers)]
 
@@ -144,15 +168,27 @@ class CellBuilder:
         composition = self._compose([*layers.adjustments, *layers.pinned], layers.final.resolver.names)
         return composition, layers.assignments()
 
+    def _reads_marks(self, layers: _PointLayers) -> bool:
+        """Whether a cell that names its test needs collection, which is slow and may work only on a node."""
+        rules = self._rules.with_changes(layers.rule_changes())
+        whens = [
+            self.grid.exclude,
+            *(item.when for item in self.grid.adjust),
+            *(parsed.rule.when for parsed in rules),
+        ]
+        assignments = [*layers.assignments(), *(change for parsed in rules for change in parsed.layer)]
+        return any(is_mark_key(key) for when in whens for conditions in when for key in conditions) or any(
+            MARKS in str(assignment.written)
+            for assignment in assignments
+            if type(assignment.value) is Deferred
+        )
+
     def _build_cell(self, point: Sequence[AxisValue], product: Product, layers: _PointLayers) -> Cell:
         adjustments, pinned, _, final = layers
         config = final.resolve()
-        rule_changes = [
-            change for layer in (final.base.layer, *adjustments, *pinned) for change in layer.rules
-        ]
         matching = [
             parsed
-            for parsed in self._rules.with_changes(tuple(rule_changes))
+            for parsed in self._rules.with_changes(layers.rule_changes())
             if parsed.rule.enabled and matches(parsed.rule.when, final.value) is not False
         ]
         patches = {}
@@ -179,9 +215,9 @@ class CellBuilder:
             volatile=final.resolver.volatile or _EMPTY,
         )
 
-    def _layers(self, point: Sequence[AxisValue]) -> _PointLayers:
+    def _layers(self, point: Sequence[AxisValue], *extra: Layer) -> _PointLayers:
         names = {value.name: value.label for value in point} | {"suite": self.grid.suite.name}
-        pinned = [*[value.layer for value in point], self.grid.fixed]
+        pinned = [*[value.layer for value in point], *extra, self.grid.fixed]
         unadjusted = self._apply(pinned, names)
         adjustments = [item.layer for item in self.grid.adjust if matches(item.when, unadjusted.value)]
         final = self._apply([*adjustments, *pinned], names) if adjustments else unadjusted
