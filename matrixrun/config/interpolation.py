@@ -4,8 +4,6 @@ import collections
 import datetime
 import functools
 import os
-import re
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,17 +13,14 @@ from matrixrun.cell.driver import implied_driver
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.config.value_types import AS_TYPED, ValueType
 from matrixrun.core.engine_spelling import written_path
-from matrixrun.core.errors import ConfigError, spelling_hint
 
 _MAX_CHARACTERS = 2**20
 _MAX_DEPTH = 50
 
-_ESCAPE_HINT = "for the text itself, write \\${ in place of ${ (in YAML's double quotes, \\\\${)"
-_ABSENT: Any = object()
-# These parts of a path cannot be keys. One stands for a mapping's list of keys, and one for its choices.
-_KEYS, _CHOICES = "${keys}", "${choices}"
-_OWN_RESOLVERS = ("now", "hydra", "python_version", "oc.env")
-_HYDRA_KEYS = ("runtime.cwd", "runtime.choices", "job.name", "job.config_name")
+ESCAPE_HINT = "for the text itself, write \\${ in place of ${ (in YAML's double quotes, \\\\${)"
+ABSENT: Any = object()
+# These parts of a path cannot be keys. They stand for a mapping's list of keys, and for the cell's options.
+KEYS, CHOICES = "${keys}", "${choices}"
 
 
 @dataclass(frozen=True)
@@ -50,10 +45,14 @@ class Deferred:
     type: ValueType
 
 
+# By path: the value that was read, in a form that can be hashed, and whether it may differ in the next run.
+_Reads = dict[tuple[str, ...], tuple[Hashable, bool]]
+
+
 class _Result(NamedTuple):
     value: Any
     # For a value that may differ in the next run: the value with such interpolations left as written.
-    stable: Any = _ABSENT
+    stable: Any = ABSENT
 
 
 class _Branch(NamedTuple):
@@ -73,7 +72,7 @@ def is_deferred(node: SourceValue) -> bool:
         try:
             parse_template(node.value)
         except ValueError as error:
-            node.fail(f"{node.display} is not a valid interpolation: {error}", _ESCAPE_HINT)
+            node.fail(f"{node.display} is not a valid interpolation: {error}", ESCAPE_HINT)
         return True
     inner = node.value.values() if isinstance(node.value, dict) else node.value or ()
     return sum(map(is_deferred, inner)) > 0  # Unlike `any`, this checks the syntax of every item.
@@ -101,13 +100,13 @@ class Resolver:
         self._groups = groups
         self._resolved: dict[str, Any] = {}
         self._in_progress: list[Deferred] = []
-        self._reads: dict[tuple[str, ...], Hashable] = {}  # What the current result has read so far.
+        self._reads: _Reads = {}  # What the current result has read so far.
         self._characters_used = 0
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return the resolved value of a dotted key."""
         found = self._find(key.split("."))
-        return default if found is _ABSENT else self.resolve(found)
+        return default if found is ABSENT else self.resolve(found)
 
     def resolve(self, value: Any) -> Any:
         if type(value) is dict:
@@ -121,14 +120,14 @@ class Resolver:
     def observe(self, path: tuple[str, ...]) -> Any:
         """Return the value at a path, and note that the current result depends on it."""
         found: Any
-        if path[-1] == _KEYS:
+        if path[-1] == KEYS:
             mapping = self._find(path[:-1])
             found = list(mapping) if type(mapping) is dict else []
-        elif path[0] == _CHOICES:
+        elif path[0] == CHOICES:
             found = list((self._groups or {}).items())
         else:
             found = self._find(path)
-        if found is _ABSENT and any(name.startswith(f"{'.'.join(path)}.") for name in self.names):
+        if found is ABSENT and any(name.startswith(f"{'.'.join(path)}.") for name in self.names):
             found = {}
         is_volatile = bool(self.volatile) and ".".join(written_path(self.config, path)) in self.volatile
         self._reads[path] = (dict if type(found) is dict else repr(found), is_volatile)
@@ -143,7 +142,7 @@ class Resolver:
             elif type(found) is list and part.isdecimal() and int(part) < len(found):
                 found = found[int(part)]
             else:
-                found = self.names.get(".".join(path[:depth]), _ABSENT)
+                found = self.names.get(".".join(path[:depth]), ABSENT)
             if type(found) is Deferred:
                 found = _parts(found) if found in self._in_progress else self.resolve(found)
                 if type(found) is Deferred:
@@ -162,13 +161,11 @@ class Resolver:
         self._in_progress.append(value)
         result, _ = self._cached(value, lambda: self._read(value))
         self._in_progress.pop()
-        if result.stable is not _ABSENT:
+        if result.stable is not ABSENT:
             self.volatile[value.key] = result.stable
         return result.value
 
-    def _cached(
-        self, name: Hashable, compute: Callable[[], _Result]
-    ) -> tuple[_Result, dict[tuple[str, ...], Hashable]]:
+    def _cached(self, name: Hashable, compute: Callable[[], _Result]) -> tuple[_Result, _Reads]:
         """Return a result and what it read. An earlier one is reused if it read the same values."""
         outer_reads, self._reads = self._reads, {}
         table, key = self.context.results, name
@@ -193,9 +190,9 @@ class Resolver:
             return results[-1].value
 
         read = value.type.read(_substitute(value.node, value.key, resolved), value.key)
-        if all(result.stable is _ABSENT for result in results):
+        if all(result.stable is ABSENT for result in results):
             return _Result(read)
-        forms = (result.value if result.stable is _ABSENT else result.stable for result in results)
+        forms = (result.value if result.stable is ABSENT else result.stable for result in results)
         stable = _substitute(value.node, value.key, lambda *_: next(forms))
         return _Result(read, AS_TYPED.read(stable, value.key))
 
@@ -203,11 +200,13 @@ class Resolver:
         """Evaluate one `${...}`. Each has its own cache, since a text may combine every axis."""
 
         def compute() -> _Result:
-            evaluation = _Evaluation(self, node)
+            from matrixrun.config.resolvers import Evaluation  # OmegaConf is slow to import.
+
+            evaluation = Evaluation(self, node)
             value = evaluation.run(tree, key)
-            reads_volatile = any(seen[1] for seen in self._reads.values())  # type: ignore[index]
+            reads_volatile = any(is_volatile for _, is_volatile in self._reads.values())
             is_volatile = reads_volatile or evaluation.is_volatile(has_inputs=bool(self._reads))
-            return _Result(value, tree.getText() if is_volatile else _ABSENT)
+            return _Result(value, tree.getText() if is_volatile else ABSENT)
 
         result, reads = self._cached((key, tree), compute)
         self._reads |= reads
@@ -215,95 +214,6 @@ class Resolver:
         if self._characters_used > _MAX_CHARACTERS:
             node.fail(f"interpolation exceeds the limit of {_MAX_CHARACTERS >> 20} MiB of text in one cell")
         return result
-
-
-class _Evaluation:
-    """Serves OmegaConf while it evaluates one `${...}`, and turns its errors into ours."""
-
-    def __init__(self, resolver: Resolver, node: SourceValue) -> None:
-        self.resolver_cache = resolver.context.resolver_cache
-        self._resolver, self._node = resolver, node
-        self._calls: set[str] = set()
-
-    def run(self, tree: Any, key: str) -> Any:
-        from matrixrun.config import omegaconf_view
-
-        try:
-            return omegaconf_view.evaluate(tree, tuple(key.split(".")), self)
-        except Exception as error:
-            # OmegaConf wraps whatever is raised beneath it.
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, ConfigError):
-                cause = cause.__context__
-            raise cause or self._explain(str(error).partition("\n")[0]) from None
-
-    def is_volatile(self, has_inputs: bool) -> bool:
-        """Return whether the next run may get another result from the same config.
-
-        A user's resolver that is given nothing from the config or the environment counts, since its text
-        already tells cells apart as well as its result does.
-        """
-        by_user = any(not name.startswith(("oc.", "hydra", "python_version")) for name in self._calls)
-        is_constant = not (has_inputs or "oc.env" in self._calls)
-        return bool(self._calls & {"now", "hydra:runtime.cwd"}) or (by_user and is_constant)
-
-    def read(self, path: tuple[str, ...]) -> Any:
-        if (found := self._resolver.observe(path)) is _ABSENT:
-            raise KeyError(path)
-        return found
-
-    def list_keys(self, path: tuple[str, ...]) -> list[str]:
-        return list(self._resolver.observe((*path, _KEYS)))
-
-    def call(self, name: str, arguments: tuple[Any, ...], registered: Callable[..., Any] | None) -> Any:
-        self._calls.add(name)
-        if name in _OWN_RESOLVERS:
-            return getattr(self, f"_{name.removeprefix('oc.')}")(*arguments)
-        if registered is None:
-            from matrixrun.config.omegaconf_view import resolver_names
-
-            hint = spelling_hint(name, {*_OWN_RESOLVERS, *resolver_names()})
-            self._node.fail(f"there is no resolver {name!r}", f"{hint}\n  {_ESCAPE_HINT}")
-        if name == "oc.decode":  # A value such as `vars.n: 5` may have been meant as text.
-            arguments = tuple(None if text is None else str(text) for text in arguments)
-        return registered(*arguments)
-
-    def _now(self, pattern: Any = "") -> str:
-        return self._resolver.context.now.strftime(str(pattern) or "%Y-%m-%d_%H-%M-%S")
-
-    def _python_version(self, level: str = "minor") -> str:
-        return ".".join(map(str, sys.version_info[: ("major", "minor", "micro").index(level) + 1]))
-
-    def _env(self, name: Any, default: Any = _ABSENT) -> str | None:
-        """OmegaConf's own reads `os.environ`, which lacks the secrets that `resume` is given."""
-        value = self._resolver.context.environ.get(str(name), default)
-        if value is _ABSENT:
-            hint = f"set it, or write ${{oc.env:{name},DEFAULT}}"
-            self._node.fail(f"the environment variable {name} is not set", hint)
-        return None if value is None else str(value)
-
-    def _hydra(self, key: str) -> Any:
-        self._calls.add(f"hydra:{key}")
-        if key == "runtime.cwd":
-            return str(self._resolver.context.cwd)
-        if key in ("job.name", "job.config_name") and "suite" in self._resolver.names:
-            return self.read(("suite",))
-        if f"{key}.".startswith("runtime.choices."):
-            choices = dict(self.read((_CHOICES,)))
-            return choices if key == "runtime.choices" else choices.get(key.removeprefix("runtime.choices."))
-        hint = (
-            "a cell finds its folder in $MATRIXRUN_OUT" if "dir" in key else spelling_hint(key, _HYDRA_KEYS)
-        )
-        raise ConfigError(self._node.where, f"${{hydra:{key}}} has no meaning here", hint)
-
-    def _explain(self, message: str) -> ConfigError:
-        if missing := re.search(r"Interpolation key '(.*)' not found", message):
-            name = missing[1]
-            suggestion = spelling_hint(name, [*_all_keys(self._resolver.config), *self._resolver.names])
-            env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
-            hint = suggestion if suggestion.endswith("?") else env_hint
-            return ConfigError(self._node.where, f"${{{name}}} names no key", f"{hint}\n  {_ESCAPE_HINT}")
-        return ConfigError(self._node.where, f"cannot resolve {self._node.display}: {message}", _ESCAPE_HINT)
 
 
 def _substitute(node: SourceValue, key: str, evaluate: Callable[[Any, SourceValue, str], Any]) -> SourceValue:
@@ -330,10 +240,3 @@ def _parts(value: Deferred) -> Deferred | dict[str, Deferred]:
         return value
     items = inner.items() if isinstance(inner, dict) else enumerate(inner)
     return {str(name): Deferred(item, f"{value.key}.{name}", AS_TYPED) for name, item in items}
-
-
-def _all_keys(config: Mapping[str, Any]) -> list[str]:
-    nested = [
-        f"{name}.{key}" for name, inner in config.items() if type(inner) is dict for key in _all_keys(inner)
-    ]
-    return [*config, *nested]

@@ -62,11 +62,15 @@ def expand(loaded: LoadedConfig, device: Device) -> Matrix:
     return Matrix(tuple(suites), tuple(cells))
 
 
+def point_ids(cell: Cell) -> set[str]:
+    """Return the ids that the cell's point may have. A collected pytest test is not part of the point."""
+    return {cell.id, format_id({name: value for name, value in cell.axes.items() if name != AXIS})}
+
+
 def find_point(loaded: LoadedConfig, cell: Cell) -> tuple[Grid, Product, tuple[AxisValue, ...]]:
     """Return the grid, the product and the point that a cell was built from."""
     suite = next(suite for suite in loaded.sources if suite.name == cell.suite)
-    # A collected pytest test is part of the cell's id, but not of the point's.
-    ids = (cell.id, format_id({name: value for name, value in cell.axes.items() if name != AXIS}))
+    ids = point_ids(cell)
     return next(
         (grid, product, point)
         for grid in build_grids(suite, loaded)

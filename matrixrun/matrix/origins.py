@@ -12,9 +12,8 @@ from matrixrun.core.cell import UNSET, Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.engine_spelling import standard_key
 from matrixrun.matrix.build import CellBuilder
+from matrixrun.matrix.expand import point_ids
 from matrixrun.matrix.grid import build_grids, point_id
-from matrixrun.matrix.ids import format_id
-from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.matrix.suite_rules import SuiteRules
 
 _ELEMENT = re.compile(rf"\.{INDEX.pattern}(?:\.|$)")
@@ -42,9 +41,7 @@ def trace(loaded: LoadedConfig, cells: Sequence[Cell], arguments: Collection[str
     for suite in loaded.sources:
         by_point: dict[str, list[Cell]] = {}
         for cell in (cell for cell in cells if cell.suite == suite.name):
-            # A collected pytest test is part of the cell's id, but not of the point's.
-            without_test = format_id({name: value for name, value in cell.axes.items() if name != AXIS})
-            for id in {cell.id, without_test}:
+            for id in point_ids(cell):
                 by_point.setdefault(id, []).append(cell)
         for grid in build_grids(suite, loaded) if by_point else ():
             builder = CellBuilder(grid, loaded, CellConfig(cells[0].config).device, SuiteRules(suite, loaded))
