@@ -44,11 +44,12 @@ def merge_settings(
     above_cluster = Layer.from_assignments(from_suites.values()) + cli_layer
     chosen = cluster = Layer()
     if choice := (primary + above_cluster).choices.get("cluster"):
-        chosen = Layer({"cluster": sources[0].composer.follow(choice, Resolver({}, {}, context))})
+        groups = compositions[sources[0].name].groups
+        choice = sources[0].composer.follow(choice, Resolver(groups, {}, context, groups))
+        chosen = Layer({"cluster": choice})
         composition = compose_for_run(sources[0], cli_choices + chosen)
-        for problem_found in composition.problems:
-            if problem_found.where == choice.node.where and "cluster" in problem_found.problem:
-                raise problem_found
+        if choice.value and "cluster" not in composition.groups:
+            raise next(error for error in composition.problems if error.where == choice.node.where)
         cluster = composition.cluster
         for assignment in (*cluster.values, *cluster.rules):
             assignment.node.fail(f"{assignment.key} is not a key of the run, so a cluster file cannot set it")

@@ -8,6 +8,7 @@ from matrixrun.config import keys
 from matrixrun.config.axis import Axis, read_axes, replace_axes
 from matrixrun.config.compose import Composer
 from matrixrun.config.layer import Layer, read_layer
+from matrixrun.config.plugins import SEARCHPATH
 from matrixrun.config.project_keys import ProjectKeys
 from matrixrun.config.repository import ConfigFile, ConfigRepository, Fragment
 from matrixrun.config.rules import RawRule, read_raw_rules
@@ -77,6 +78,9 @@ def read_suite(name: str, path: Path | None, repository: ConfigRepository) -> Ra
             else included_rules
         )
         rules += _merge_fragment(source, fragment, repository)
+    for assignment in source.block.set.run:
+        if assignment.key == SEARCHPATH:
+            assignment.node.fail(f"{SEARCHPATH} can be set only in conf/matrixrun.yaml")
     source.raw_rules = _require_unique_names([*suite_rules, *project_rules, *included_rules])
     if path and not any(item.fragment.entries for item in included if item.owner == "suite"):
         if file and any(isinstance(item.value, dict) for item in repository.defaults(file)):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 
+import jsonschema
 import pytest
 import yaml
 from project import Project
@@ -94,6 +95,16 @@ def test_info_shows_where_each_value_came_from(project):
     config = yaml.safe_load(outcome.output[outcome.output.index("# s:default") :])
     assert config["dataset"]["note"] == "two\nlines"
     assert not (project.path / "b").exists()
+
+
+def test_the_schema_knows_the_groups_of_its_project(project):
+    project.write("conf/dataset/news.yaml", "rows: 3")
+    schema = jsonschema.Draft7Validator(json.loads(project.run("schema").output))
+    matrix = {"dataset": ["news"], "engine@vars.draft": ["eager"]}
+    schema.validate(
+        {"matrix": matrix, "set": {"dataset.rows": 1, "command.0": "a"}, "hydra": {"mode": "RUN"}}
+    )
+    assert not schema.is_valid({"set": {"datset.rows": 1}})
 
 
 @pytest.mark.ray

@@ -116,6 +116,22 @@ def test_a_package_can_be_an_axis(project):
     assert cells["dataset@spare=poems"].config["spare"] == {"path": "poems.jsonl", "rows": 1}
 
 
+def test_the_cluster_can_be_named_after_an_option(project):
+    project.write("conf/matrixrun.yaml", "defaults: [{dataset: news}, {optional cluster: '${dataset}'}]")
+    project.write("conf/cluster/news.yaml", "gpus: 3")
+    gpus = [
+        project.request("command=a", f"dataset={name}").settings.cluster.gpus for name in ("news", "poems")
+    ]
+    assert gpus == [3, None]
+
+
+def test_a_searchpath_that_comes_too_late_is_refused(project):
+    text = "hydra: {searchpath: [conf]}"
+    project.write("conf/dataset/late.yaml", GLOBAL + text)
+    assert project.error(COMMAND + text).startswith("suites/s.yaml:2: hydra.searchpath can be set only in")
+    assert project.error(COMMAND, "+dataset=late").startswith("conf/dataset/late.yaml:2: hydra.searchpath")
+
+
 def test_a_base_that_two_files_extend_is_merged_once(project):
     project.write("suites/base.yaml", "set: {vars.a: base}")
     project.write("suites/one.yaml", "defaults: [base]\nset: {vars.a: one}")
