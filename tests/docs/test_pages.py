@@ -32,7 +32,7 @@ DATA = {
     "jpg": b"\xff\xd8\xff",
     "txt": b"Hello\n",
     "csv": b"prompt,expected\nHello,there\n",
-    "jsonl": b'{"prompt": "Hello", "expected": "there"}\n',
+    "jsonl": b"".join(b'{"question": "%d and 0?", "answer": "#### %d"}\n' % (n, n) for n in range(9)),
 }
 PLACEHOLDER = re.compile(r"^\[|\.\.\.|…|(?<![\w.])[A-Z][A-Z_]+(?![\w=./-])|\$(?!\{)|^<.*>$")
 FILE_NAME = re.compile(r".*\.(py|ya?ml|jsonl?|html|xml|md|log|txt)")
