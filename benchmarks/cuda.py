@@ -167,16 +167,18 @@ class Benchmark:
         )
 
     def _xdist_at_most_workers(self) -> float:
-        """Return the time of the last count of workers before one that runs out of memory."""
+        """Return the time of the last count of workers before one that fails."""
 
         def attempt(workers: int) -> float | None:
             try:
                 seconds = self._pytest("suite=mixed", workers)
             except RuntimeError as error:
-                if not any(text in str(error) for text in ("out of memory", "Free memory on device")):
-                    raise
-                seconds = None
-            print(f"  xdist -n{workers}: {seconds or 'out of memory'}", file=sys.stderr, flush=True)
+                # vLLM may report a lack of memory only as a failed start, so the text cannot decide.
+                log = self.folder / f"xdist-n{workers}.log"
+                log.write_text(str(error))
+                print(f"  xdist -n{workers}: failed, see {log}", file=sys.stderr, flush=True)
+                return None
+            print(f"  xdist -n{workers}: {seconds:.1f} s", file=sys.stderr, flush=True)
             return seconds
 
         if best := attempt(3):
