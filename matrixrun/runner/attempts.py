@@ -23,6 +23,14 @@ from matrixrun.results.gates.workload_digest import workload_digest
 from matrixrun.scheduler.allocations import is_filled
 
 _RECORDED_PACKAGES = ("python", "vllm", "torch", "ray", "transformers", "xgrammar")
+# These causes leave a row without a score. An error that the engine logged has a type of its own.
+_UNSCORED_CAUSES = (
+    "RequestRefused",
+    "RequestFailed",
+    "InternalServerError",
+    "ServerDisconnectedError",
+    "ScoringFailed",
+)
 
 
 @dataclass
@@ -74,6 +82,8 @@ def build_attempt(
         ending = "displaced" if may_be_displaced else ending
     elif ending in ("failed", "timeout") and request.task != "attempt":
         ending = "error"
+    if ending == "failed" and _could_not_be_scored(config, cause):
+        ending = "error"
     if result.has_out:
         try:
             metrics = {**read_metrics(folder / prefix, metrics), **metrics}
@@ -110,6 +120,11 @@ def build_attempt(
         hardware=_hardware(running.facts, result),
         workload=workload,
     )
+
+
+def _could_not_be_scored(config: CellConfig, cause: Cause | None) -> bool:
+    is_scored = bool(config.workload.score or config.workload.lm_eval)
+    return is_scored and cause is not None and cause.type in _UNSCORED_CAUSES
 
 
 def _hardware(facts: Facts, result: TaskResult) -> str | None:

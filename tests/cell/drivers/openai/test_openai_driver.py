@@ -53,6 +53,19 @@ cases:
       server.command: STUB
       workload: {data: [a, b, c, refuse], load.concurrency: 1}
       gates.error_rate.max: 0.25
+  breaks: {set: {server.command: STUB, workload.data: [one break]}}
+  scored:
+    set: {server.command: STUB, workload.score: contains}
+    matrix:
+      fault:
+        refused: {workload.data: [{prompt: one refuse, expected: one}]}
+        broken: {workload.data: [{prompt: one break, expected: one}]}
+        cut: {workload.data: [{prompt: one cut, expected: one}]}
+        dead: {workload.data: [{prompt: one die, expected: one}]}
+        counted:
+          workload.data: [{prompt: one, expected: one}, {prompt: refuse, expected: one}]
+          workload.load.concurrency: 1
+          gates.error_rate.max: 0.5
 """
 
 
@@ -119,12 +132,31 @@ def test_the_key_is_in_no_file_of_the_run(run):
         ("never_ready", "/v1/models answers HTTP 503: loading"),
         ("hangs_after_error", "lm_head"),
         ("dies", "killed by SIGKILL while it was serving"),
+        ("breaks", "in the stream: it broke"),
     ],
 )
 def test_a_fault_of_the_server_is_the_cause(run, case, words):
     cell = run[0].cells[case]
     assert cell["verdict"] == "failed"
     assert words in cell["attempts"][0]["cause"]["message"]
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    ("fault", "verdict", "type"),
+    [
+        ("refused", "error", "RequestRefused"),
+        ("broken", "error", "InternalServerError"),
+        ("cut", "error", "ServerDisconnectedError"),
+        ("counted", "error", "ScoringFailed"),
+        ("dead", "failed", "ServerDied"),
+    ],
+)
+def test_a_failed_request_of_a_scored_workload_is_an_error_and_no_wrong_answer(run, fault, verdict, type):
+    (cell,) = (cell for cell in run[0].cells.values() if cell["axes"].get("fault") == fault)
+    (attempt,) = cell["attempts"]
+    assert (cell["verdict"], attempt["cause"]["type"]) == (verdict, type)
+    assert "accuracy" not in attempt["metrics"]
 
 
 def cells(tmp_path, *overrides):
