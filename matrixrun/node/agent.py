@@ -139,7 +139,9 @@ class Agent:
         has_log, has_out, has_stacks = log.is_file(), out.is_dir(), stacks.is_file()
         if self._setup.folder is None:
             self._outbox.move_files(Path(self._setup.work, "files"), [log, stacks, out])
-        return dataclasses.replace(result, has_log=has_log, has_out=has_out, has_stacks=has_stacks)
+        return dataclasses.replace(
+            result, has_log=has_log, has_out=has_out, has_stacks=has_stacks, processor=host.description()
+        )
 
     def _check_arguments(self, request: TaskRequest) -> TaskResult:
         """Check that the engine in the cell's environment takes its arguments. This starts no process."""
