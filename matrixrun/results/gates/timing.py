@@ -11,7 +11,7 @@ from matrixrun.results.gates import significance
 MIN_ROUNDS = 3
 MAX_ROUNDS = 10
 # The test is made again after each further pair, so each look gets a part of the rate of false alarms.
-_SHARE_OF_EACH_LOOK = 1 / 4
+_SHARE_OF_EACH_LOOK = 1 / (MAX_ROUNDS - MIN_ROUNDS + 1)
 
 
 @dataclass(frozen=True)
