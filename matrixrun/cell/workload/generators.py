@@ -18,6 +18,11 @@ _OPENINGS = (
     "The three primary colours are red,",
     "To make a cup of tea, first boil the",
 )
+_COPYING_ROWS = 200
+_WORDS = (
+    *("cup", "hat", "box", "car", "pen", "bag", "door", "book", "ball", "coat", "chair", "lamp"),
+    *("tree", "fish", "bird", "rain", "sun", "road", "ship", "wall", "milk", "salt", "king", "farm"),
+)
 
 
 def generate(key: str, source: Mapping[str, Any], count: int | None) -> list[Any]:
@@ -56,6 +61,19 @@ def openings(count: int | None) -> list[Any]:
     return list(_OPENINGS)
 
 
+def copying(count: int | None, *, seed: int) -> list[Any]:
+    """Return a line of words and its copy without the last word, which is the expected text.
+
+    Even a small model gets most of these right with one token, so they can measure accuracy on a CPU.
+    """
+    draw, rows = random.Random(seed).random, []
+    for _ in range(count or _COPYING_ROWS):
+        unused = list(_WORDS)
+        *words, last = (unused.pop(int(draw() * len(unused))) for _ in range(4))
+        rows.append({"prompt": f"{' '.join(words)} {last}\n{' '.join(words)}", "expected": last})
+    return rows
+
+
 def colours(count: int | None) -> list[Any]:
     """Return images of one colour each, with the colour's name as the expected text."""
     rows = []
@@ -86,6 +104,7 @@ def _solid_png_url(rgb: tuple[int, int, int], side: int) -> str:
 # Each generator's function, and the defaults of its options.
 _GENERATORS: dict[str, tuple[Callable[..., list[Any]], dict[str, int]]] = {
     "colours": (colours, {}),
+    "copying": (copying, {"seed": 0}),
     "openings": (openings, {}),
     "tokens": (tokens, {"length": 32, "vocabulary": 1000, "seed": 0}),
 }
