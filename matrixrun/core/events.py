@@ -3,7 +3,7 @@
 The journal stores the names of these classes and of their fields, so they must not be renamed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -126,6 +126,24 @@ class TrendFound:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PastMetrics:
+    """What a cell measured in one run."""
+
+    time: float
+    run: str  # The name of the run's folder.
+    red: bool
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricHistoryFound:
+    """The history has a cell's metrics from earlier runs. `runs` ends with this one."""
+
+    cell: str
+    runs: tuple[PastMetrics, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Noticed:
     """A message about the whole run, such as a quarantined GPU, a pending lease or a lost node."""
 
@@ -153,6 +171,7 @@ Event = (
     | CellCompared
     | CellFinished
     | TrendFound
+    | MetricHistoryFound
     | Noticed
     | RunEnded
 )

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
@@ -82,12 +82,17 @@ def is_timing(metric: str) -> bool:
     return not _TIME_WORDS.isdisjoint(re.split(r"[^a-z]+", metric.lower()))
 
 
+def metric_unit(metric: str) -> Literal["s", "B", ""]:
+    """Return the unit that the metric's name gives, if any."""
+    return "s" if _IN_SECONDS.fullmatch(metric) else "B" if _IN_BYTES.fullmatch(metric) else ""
+
+
 def format_metric(metric: str, value: float) -> str:
-    """Format a value, with its unit if the metric's name gives it."""
-    if _IN_BYTES.fullmatch(metric) and math.isfinite(value) and abs(value) >= 2**20:
+    unit = metric_unit(metric)
+    if unit == "B" and math.isfinite(value) and abs(value) >= 2**20:
         return format_size(value)
     number = f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
-    return f"{number} s" if _IN_SECONDS.fullmatch(metric) else number
+    return f"{number} s" if unit == "s" else number
 
 
 def _parse_entries(entries: Mapping[str, Any], prefix: str) -> Iterator[Gate]:

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.baseline import WrongAnswer
 from matrixrun.core.pytest_result import PytestResult
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
 JudgedCells = list[tuple[CellRecord, Judgement]]
 Detail = tuple[str, str]  # A label and its text.
+_MAX_WRONG_ANSWERS = 3
 _MAX_FAILED_TESTS = 5
 
 
@@ -36,11 +38,13 @@ def format_location(node: str, gpus: Iterable[str]) -> str:
 
 
 def verdict_details(judgement: Judgement, folder: Path) -> list[Detail]:
-    """Return the details that explain a verdict: source line, notes, rules, and files under `folder`."""
+    """Return what explains a verdict: source line, wrong rows, notes, rules, and files under `folder`."""
     details = []
     cause, attempt = judgement.cause, judgement.attempt
     if cause and cause.code and cause.message:
         details.append(("at", cause.code))
+    wrong = [answer for gate in judgement.gates for answer in gate.examples][:_MAX_WRONG_ANSWERS]
+    details += [("wrong", _describe_wrong_answer(answer)) for answer in wrong]
     details += [("note", note) for note in (*judgement.notes, *(attempt.notes if attempt else ()))]
     if attempt and _has_several_results(attempt):
         failed = [test for test in attempt.tests if test.causes]
@@ -68,6 +72,10 @@ def _has_several_results(attempt: Attempt) -> bool:
 def _describe_test(test: PytestResult) -> str:
     why = "; ".join(map(str, test.causes)) or test.reason
     return f"{test.title} {test.outcome}" + (f": {why}" if why else "")
+
+
+def _describe_wrong_answer(answer: WrongAnswer) -> str:
+    return f"row {answer.row} ({answer.prompt!r}): expected {answer.expected!r}, found {answer.answer!r}"
 
 
 def file_details(attempt: Attempt, folder: Path) -> list[Detail]:

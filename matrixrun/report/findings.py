@@ -10,6 +10,7 @@ from matrixrun.core.rule import Rule
 from matrixrun.diagnose.signature import signature
 from matrixrun.report import describe
 from matrixrun.report.describe import JudgedCells
+from matrixrun.report.gates import GatedCell, gated_cells, noise_warnings
 from matrixrun.report.html.statuses import VERDICT_ORDER
 from matrixrun.report.slow_clients import slow_client_warnings
 from matrixrun.report.slowdowns import slowdown_warnings
@@ -60,6 +61,7 @@ class Findings:
     failures: list[CellGroup]
     other_groups: list[CellGroup]  # Flaky cells, skipped cells and leaks.
     warnings: list[str]
+    gated: list[GatedCell]
     rules: list[RuleUsage]
 
 
@@ -79,9 +81,11 @@ def collect_findings(run: Run, judged: JudgedCells) -> Findings:
         other_groups=_other_groups(judged),
         warnings=[
             *slowdown_warnings(run),
+            *noise_warnings(judged),
             *slow_client_warnings(run),
             *dict.fromkeys(notice.text for notice in run.notices if notice.warning),
         ],
+        gated=gated_cells(judged),
         rules=_rule_usages(run, judged),
     )
 
@@ -89,10 +93,15 @@ def collect_findings(run: Run, judged: JudgedCells) -> Findings:
 def failure_rate(record: CellRecord) -> str:
     """Describe how many rounds of `repeat` failed. As in the verdict, a round's last attempt decides."""
     rounds = {attempt.round: attempt for attempt in record.attempts if attempt.counts}.values()
-    if len(rounds) <= 1:
+    if len(rounds) <= 1 or _has_regressed(record):
         return ""
     failed = sum(attempt.ending not in ("passed", "skipped") for attempt in rounds)
     return f"failed in {failed} of {len(rounds)} rounds ({failed / len(rounds):.0%})"
+
+
+def _has_regressed(record: CellRecord) -> bool:
+    """Whether a gate failed. Its rounds are measurements, which pass as attempts."""
+    return any(gate.is_red for comparison in record.comparisons.values() for gate in comparison.gates)
 
 
 def _failures(run: Run, judged: JudgedCells) -> list[CellGroup]:

@@ -8,6 +8,7 @@ from matrixrun.core.gates import format_metric
 from matrixrun.report.describe import JudgedCells
 from matrixrun.results.run import CellRecord
 
+GatedCell = tuple[CellRecord, tuple[GateResult, ...]]
 _WORST_FIRST = ("failed", "error", "noisy", "new", "passed")
 
 
@@ -20,7 +21,7 @@ class GateText(NamedTuple):
     limits: str
 
 
-def gated_cells(judged: JudgedCells) -> list[tuple[CellRecord, tuple[GateResult, ...]]]:
+def gated_cells(judged: JudgedCells) -> list[GatedCell]:
     """Return the cells that have gates, the worst first. Those with a baseline precede their siblings."""
     cells = [(record, judgement.gates) for record, judgement in judged if judgement.gates]
     return sorted(cells, key=lambda cell: min(map(_rank, cell[1])))
@@ -37,7 +38,7 @@ def gate_text(gate: GateResult) -> GateText:
 
 
 def describe_gate(gate: GateResult) -> str:
-    """Return one line such as "ttft_p99 0.9 s, baseline 0.6 s (+50.0%), max_rise 5%"."""
+    """Return one line such as "ttft_p99 0.9 s, baseline 0.6 s (+50.0%); max_rise 5%"."""
     text = gate_text(gate)
     parts = [f"{gate.metric} {text.value}"]
     if text.baseline:

@@ -14,6 +14,7 @@ from matrixrun.core.rule import Rule
 from matrixrun.report import describe
 from matrixrun.report.commands import cell_commands
 from matrixrun.report.findings import CellGroup, Findings, failure_rate
+from matrixrun.report.gates import gate_text
 from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import clean_text, escape_ci_commands, format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
@@ -22,7 +23,8 @@ FILE = "summary.md"
 MAX_BYTES = 60_000  # A comment on GitHub takes 65,536 characters.
 STEP_SUMMARY_BYTES = 2**20  # GitHub drops the whole of a step's summary if it is larger.
 _MAX_FAILURES, _MAX_NOTICES, _MAX_CELLS = 20, 30, 10
-_MAX_CODE_BLOCK = 4000
+_MAX_CODE_BLOCK, _MAX_GATES = 4000, 60
+_GATE_HEADINGS = "| Cell | Metric | Value | Baseline | Change | Limits | Result |\n" + "|---" * 7 + "|\n"
 _OUTCOME_ICONS = {"Passed": "✅", "Nothing ran": "⚠️"}
 
 
@@ -30,8 +32,10 @@ def render_summary(run: Run, findings: Findings) -> bytes:
     text = _headline(run, findings)
     failures = [_failure_block(run, group) for group in findings.failures[:_MAX_FAILURES]]
     notices = list(_notice_lines(run, findings))
+    gates = list(_gate_rows(run, findings))
     sections = (
         ("Failures, by cause", failures, len(findings.failures)),
+        ("Gates", gates[:_MAX_GATES], len(gates)),
         ("Worth knowing", notices[:_MAX_NOTICES], len(notices)),
     )
     for title, blocks, total in sections:
@@ -98,6 +102,20 @@ def _failure_block(run: Run, group: CellGroup) -> str:
         draft = _code_block(group.draft, "yaml")
         lines += ["", "<details><summary>Draft rule</summary>", "", draft, "", "</details>"]
     return "\n".join(lines) + "\n\n"
+
+
+def _gate_rows(run: Run, findings: Findings) -> Iterator[str]:
+    """Yield a table's row for each gated metric. The first comes with the headings."""
+    headings = _GATE_HEADINGS
+    for record, gates in findings.gated:
+        for gate in gates:
+            texts = (display_name(run, record.cell), gate.metric, *gate_text(gate))
+            result = f"**{gate.state}**" if gate.is_red else gate.state
+            columns = [text and _code_span(text, 200) for text in texts]
+            columns.append(f"{result}: {_code_span(gate.detail, 200)}" if gate.detail else result)
+            # A bar ends a table's cell even inside a code span.
+            yield headings + "| " + " | ".join(column.replace("|", "\\|") for column in columns) + " |\n"
+            headings = ""
 
 
 def _notice_lines(run: Run, findings: Findings) -> Iterator[str]:

@@ -51,6 +51,7 @@ def _cell_json(run: Run, record: CellRecord, judgement: Judgement) -> dict[str, 
         "rules": [rule.name for rule in judgement.rules],
         "links": {rule.name: rule.link for rule in judgement.rules},
         "notes": judgement.notes,
+        "gates": judgement.gates,
         "trend": record.trend or None,
         "rerun": rerun_command(run, cell),
         "folder": cell.folder if record.attempts else None,
@@ -82,6 +83,7 @@ def _attempt_json(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
         "versions": attempt.facts.versions,
         "workarounds": attempt.workarounds,
         "metrics": attempt.metrics,
+        "hardware": attempt.hardware,
         "tests": attempt.tests,
     }
 

@@ -1,39 +1,64 @@
-"""Reports what the history shows about a run's cells: flaky rates and persistent failures."""
+"""Reports what the history shows about a run's cells: flaky rates, persistent failures and metrics."""
 
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from matrixrun.core.events import TrendFound
+from matrixrun.core.events import Event, MetricHistoryFound, PastMetrics, TrendFound
 from matrixrun.core.plural import plural
 from matrixrun.diagnose.signature import signature
-from matrixrun.report.describe import judge_all
+from matrixrun.report.describe import JudgedCells, judge_all
 from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import printable, shorten
 from matrixrun.results.failures.conditions import AxisIndex
 from matrixrun.results.failures.rule_draft import draft_rule
+from matrixrun.results.metrics import typical_metrics
 from matrixrun.results.run import Run
 from matrixrun.results.verdict import LEAK
 from matrixrun.storage.history.records import History
 from matrixrun.storage.history.store import load_history
-from matrixrun.storage.history.trends import FlakyCell, PersistentFailure, flaky_cells, persistent_failures
+from matrixrun.storage.history.trends import (
+    FlakyCell,
+    PersistentFailure,
+    flaky_cells,
+    measured_runs,
+    persistent_failures,
+)
 
 _MAX_FLAKY, _MAX_GROUPS, _MAX_CELLS = 50, 10, 5
+_MAX_METRIC_HISTORIES, _MAX_RUNS = 100, 20
 
 
-def trend_events(run: Run, path: Path) -> list[TrendFound]:
-    """Return a trend for each red or flaky cell. As events, trends also appear in rebuilt reports."""
-    keys = {
-        record.cell.key
-        for record, judgement in judge_all(run)
-        if judgement.red or judgement.verdict == "flaky"
-    }
-    if not keys:
+def trend_events(run: Run, path: Path) -> list[Event]:
+    """Return the trends of red, flaky and measured cells. As events, they also appear in rebuilt reports."""
+    judged = judge_all(run)
+    keys = {record.cell.key for record, judgement in judged if judgement.red or judgement.verdict == "flaky"}
+    measured = _measured_cells(judged)
+    if not (keys or measured):
         return []
     history = load_history(path)
     texts = {flaky.cell.key: _describe_flaky(flaky) for flaky in flaky_cells(history, keys) if flaky.runs > 1}
     texts |= {failure.cell.key: _describe_failure(failure) for failure in persistent_failures(history, keys)}
-    return [TrendFound(cell=key, text=text) for key, text in texts.items()]
+    trends = [TrendFound(cell=key, text=text) for key, text in texts.items()]
+    return [*trends, *_metric_histories(history, measured, run.started.time)]
+
+
+def _measured_cells(judged: JudgedCells) -> set[str]:
+    """Return the cells whose metrics are drawn over history. Red and gated cells are taken first."""
+    measured = [(record, judgement) for record, judgement in judged if typical_metrics(record.attempts)]
+    measured.sort(key=lambda cell: (not cell[1].red, not cell[1].gates))
+    return {record.cell.key for record, _ in measured[:_MAX_METRIC_HISTORIES]}
+
+
+def _metric_histories(history: History, keys: set[str], until: float) -> Iterator[MetricHistoryFound]:
+    for key, outcomes in measured_runs(history, keys).items():
+        runs = [
+            PastMetrics(time=past.time, run=past.run, red=past.red, metrics=past.metrics)
+            for past in outcomes
+            if past.time <= until
+        ]
+        if len(runs) > 1:
+            yield MetricHistoryFound(cell=key, runs=tuple(runs[-_MAX_RUNS:]))
 
 
 def render_trends(run: Run, history: History) -> str:

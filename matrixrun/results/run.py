@@ -36,6 +36,7 @@ class CellRecord:
     last_number: int = 0  # The number of the latest attempt, which may still be running.
     finished: bool = False
     trend: str = ""  # What the history shows, such as "flaky in 3 of 20 runs".
+    metric_history: tuple[events.PastMetrics, ...] = ()
 
     @property
     def traits(self) -> type[Driver]:
@@ -97,6 +98,8 @@ class Run:
                 record.finished = True
             case events.TrendFound():
                 record.trend = event.text
+            case events.MetricHistoryFound():
+                record.metric_history = event.runs
 
     def judgement(self, record: CellRecord) -> Judgement:
         settings = self.started.settings

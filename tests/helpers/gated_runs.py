@@ -38,7 +38,7 @@ class GatedProject:
             *expand_for(RunRequest(overrides=["suite=demo", *overrides], cwd=self.path, **request), nodes)
         )
 
-    def run(self, measure, *overrides, name="run", steps=None, nodes=NODES, **request):
+    def run(self, measure, *overrides, name="run", steps=None, nodes=NODES, day=0, **request):
         """Start a run in the folder `name`, or resume the one there. With `steps`, stop after that many."""
         folder = self.path / name
         if (folder / JOURNAL).exists():
@@ -55,7 +55,9 @@ class GatedProject:
                 "suites": plan.suites,
                 "folder": str(self.path),
             }
-            opening = builders.make_events(plan.cells, ended=False, **fields)
+            opening = builders.make_events(
+                plan.cells, ended=False, time=builders.START - 86400 * (30 - day), **fields
+            )
             run = Run(opening[0])
 
         def outcome(request, node):

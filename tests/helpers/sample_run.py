@@ -85,6 +85,15 @@ def make_events(folder):
         b.attempt_events(c["known"], failure("known")),
         b.attempt_events(c["fixed"], "passed"),
         events.TrendFound(cell=c["flakes"].key, text="flaky in 3 of 20 runs (15%)"),
+        events.MetricHistoryFound(
+            cell=c["flakes"].key,
+            runs=tuple(
+                events.PastMetrics(
+                    time=b.START - 86400 * days, run=f"run-{days}", red=False, metrics={"n": days}
+                )
+                for days in (1, 0)
+            ),
+        ),
         events.AttemptStarted(time=b.START + 50, cell=c["late"].key, number=1, node="node-1", gpus=("0",)),
         events.PhaseReached(time=b.START + 51, cell=c["late"].key, phase="load"),
         events.AttemptEnded(cell=c["late"].key, attempt=b.attempt("interrupted", phase="load")),

@@ -12,6 +12,8 @@ const getString = (index) => run.strings[index];
 // The other scripts rely on the cells being sorted worst first.
 run.cells.forEach((cell) => { cell.status = run.statuses[cell.status]; });
 
+const cellsByNumber = new Map(run.cells.map((cell) => [cell.number, cell]));
+
 function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {

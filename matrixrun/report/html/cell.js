@@ -1,6 +1,5 @@
 // The dialog with one cell's details. The URL's fragment opens it, so that a link to a cell can be shared.
 
-const cellsByNumber = new Map(run.cells.map((cell) => [cell.number, cell]));
 const dialog = byId("cell");
 
 function definitionList(pairs) {
@@ -58,6 +57,15 @@ function answersSection({ rows, total, compared }) {
   ];
 }
 
+function turnedWrongSection({ rows, total }) {
+  const body = rows.map(([row, ...texts]) => element("tr", {}, element("td", { class: "narrow" }, `${row}`), texts.map((text) => element("td", {}, getString(text)))));
+  return [
+    element("h3", {}, "Rows that turned wrong"),
+    table("list answers", ["Row", "Prompt", "Expected", "This cell"], body),
+    total > rows.length && element("p", { class: "muted" }, `${rows.length} of ${plural(total, "row")}. The numbers of all are in results.json.`),
+  ];
+}
+
 function showCell(cell) {
   const baseline = cellsByNumber.get(cell.baseline);
   const rerun = cell.rerun.map(getString).join(" ");
@@ -72,6 +80,7 @@ function showCell(cell) {
       ["rerun", copyable(rerun)],
       ["debug", copyable(rerun.replace("matrixrun", "matrixrun debug"))],
     ]),
+    cell.turnedWrong && turnedWrongSection(cell.turnedWrong),
     cell.answers && answersSection(cell.answers),
     cell.attempts.map((attempt) => attemptSection(attempt, cell)),
     element("h3", {}, "Config"),

@@ -1,7 +1,6 @@
 """Builds the JSON that the page's scripts read: the cells, their axes, and when and where each ran."""
 
 import bisect
-import itertools
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,15 @@ from typing import Any
 from matrixrun.cell.driver import driver_traits
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.config import CellConfig
+from matrixrun.core.gates import format_metric
 from matrixrun.core.masking import Secrets
-from matrixrun.core.units import format_size
 from matrixrun.report import describe
 from matrixrun.report.commands import rerun_parts
 from matrixrun.report.describe import Detail, JudgedCells
 from matrixrun.report.findings import failure_rate
+from matrixrun.report.gates import describe_gate
 from matrixrun.report.html.attachments import EvidenceReader
+from matrixrun.report.html.metrics import chart_data
 from matrixrun.report.html.statuses import STATUSES, get_status
 from matrixrun.report.html.string_table import StringTable, format_value
 from matrixrun.report.terminal.lines import display_name
@@ -44,7 +45,8 @@ def page_data(run: Run, judged: JudgedCells, folder: Path, secrets: Secrets) -> 
         record, judgement = judged[number]
         embed_files = judgement.cause or position < cells_with_cause + _MAX_PASSED_WITH_EVIDENCE
         cell = builder.cell_data(record, judgement, evidence if embed_files else None)
-        cells.append({"number": number, "baseline": numbers.get(record.cell.baseline or ""), **cell})
+        baseline = numbers.get(record.cell.baseline or record.cell.sibling or "")
+        cells.append({"number": number, "baseline": baseline, **cell})
     axes = [{"key": format_value(key, 100), "values": list(values)} for key, values in builder.axes.items()]
     sizes = [len(values) for values in builder.axes.values()]
     return {
@@ -55,6 +57,7 @@ def page_data(run: Run, judged: JudgedCells, folder: Path, secrets: Secrets) -> 
         "tracks": builder.track_names(),
         "config": builder.base_config,
         "cells": cells,
+        "charts": chart_data(run, judged),
         "strings": builder.string_table.strings,
     }
 
@@ -99,11 +102,20 @@ class _DataBuilder:
         if judgement.attempt and judgement.verdict != "flaky":
             data["decidingAttempt"] = judgement.attempt.number
         details = [("rounds", failure_rate(record)), ("history", record.trend)]
+        details += [("gate", describe_gate(gate)) for gate in judgement.gates]
         details += [("note", note) for note in judgement.notes]
         details += [("rule", str(rule)) for rule in judgement.rules]
         if len(attempts) < len(record.attempts):
             details.append(("note", f"Only the last {len(attempts)} attempts are shown here."))
         data |= self._details_data(details)
+        if judgement.gates:
+            data["gated"] = [gate.metric for gate in judgement.gates]
+        for gate in (gate for gate in judgement.gates if gate.examples):
+            rows = [
+                [wrong.row, *map(add_string, (wrong.prompt, wrong.expected, wrong.answer))]
+                for wrong in gate.examples
+            ]
+            data["turnedWrong"] = {"rows": rows, "total": len(gate.turned_wrong)}
         if slot:
             data["slot"] = {
                 "start": round(slot.start, 3),
@@ -167,12 +179,9 @@ def _attempt_details(record: CellRecord, attempt: Attempt) -> list[Detail]:
         details.append(("retried" if retry.again else "not retried", retry.reason))
     details += describe.leak_details([attempt]) + [("note", note) for note in attempt.notes]
     details += describe.pytest_details(attempt)
-    details.append(("metrics", ", ".join(itertools.starmap(_format_metric, attempt.metrics.items()))))
+    metrics = (f"{name} {format_metric(name, value)}" for name, value in attempt.metrics.items())
+    details.append(("metrics", ", ".join(metrics)))
     return [*details, ("versions", ", ".join(map(" ".join, (attempt.facts.versions or {}).items())))]
-
-
-def _format_metric(name: str, value: float) -> str:
-    return f"{name} {format_size(value)}" if name.endswith(("memory", "bytes")) else f"{name} {value:g}"
 
 
 class _RunClock:

@@ -13,6 +13,7 @@ from matrixrun.core.plural import plural
 from matrixrun.report import describe
 from matrixrun.report.commands import cell_commands, run_command
 from matrixrun.report.findings import Findings, failure_rate
+from matrixrun.report.gates import gate_text
 from matrixrun.report.html.data import page_data
 from matrixrun.report.html.statuses import get_status
 from matrixrun.report.terminal.lines import display_name
@@ -21,7 +22,7 @@ from matrixrun.results.run import Run
 
 FILE = "report.html"
 _HERE = Path(__file__).parent
-_SCRIPTS = ("base.js", "matrix.js", "timeline.js", "cell.js")
+_SCRIPTS = ("base.js", "matrix.js", "charts.js", "timeline.js", "cell.js")
 # Matches one comparison in an explanation, such as `parallel.tp>=2`.
 _COMPARISON = re.compile(r"""(?<!\S)([\w.]+[<>]?=(?:'[^']*'|"[^"]*"|\S*[^\s,;]))""")
 
@@ -51,6 +52,8 @@ def render_page(
         gpus=sum(len(node.gpus) for node in run.started.nodes),
         command=run_command(run),
         shown=len(data["cells"]),
+        charts=data["charts"],
+        gate_text=gate_text,
         get_status=get_status,
         failure_rate=failure_rate,
         is_web_link=describe.is_web_link,

@@ -1,10 +1,12 @@
 """Converts each cell to one JUnit test case, with at most one verdict element."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.baseline import GateResult
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
 from matrixrun.report.commands import cell_commands
@@ -49,6 +51,7 @@ class JUnitCase:
     outcome: CaseResult | None = None
     retries: tuple[CaseResult, ...] = ()
     output: str = ""
+    properties: tuple[tuple[str, str], ...] = ()  # Names and values.
 
     @property
     def red(self) -> bool:
@@ -59,8 +62,9 @@ class JUnitCase:
         """An upper bound on the bytes that this case takes in the file."""
         outcomes = (self.outcome, *self.retries) if self.outcome else self.retries
         children = "".join(outcome.message + outcome.body for outcome in outcomes)
-        text = self.suite + self.name + self.output + children
-        return _xml_size(text) + 5 * text.count('"') + 150 * (1 + len(outcomes))
+        properties = "".join(self.name + name + value for name, value in self.properties)
+        text = self.suite + self.name + self.output + children + properties
+        return _xml_size(text) + 5 * text.count('"') + 150 * (1 + len(outcomes)) + 50 * len(self.properties)
 
 
 def build_cases(run: Run, judged: describe.JudgedCells, folder: Path) -> list[JUnitCase]:
@@ -107,7 +111,22 @@ def _build_case(
         output = f"{_fit_xml(lines, _MAX_TESTS)}\n{output}".rstrip()
     name = printable(cell.id or cell.suite)
     retries = _retry_outcomes(record, judgement)
-    return JUnitCase(cell.suite, name, describe.total_seconds(record), outcome, retries, output)
+    properties = tuple(item for gate in judgement.gates for item in _gate_properties(gate))
+    return JUnitCase(cell.suite, name, describe.total_seconds(record), outcome, retries, output, properties)
+
+
+def _gate_properties(gate: GateResult) -> Iterator[tuple[str, str]]:
+    """Yield the gate's numbers without units or rounding, since programs read them."""
+    values = {
+        "": gate.value,
+        ".baseline": gate.baseline,
+        ".limits": ", ".join(gate.limits) or None,
+        ".smallest_drop": gate.smallest_drop,
+        ".state": gate.state,
+    }
+    for suffix, value in values.items():
+        if value is not None:
+            yield printable(gate.metric) + suffix, str(value)
 
 
 def _details_text(record: CellRecord, judgement: Judgement) -> str:

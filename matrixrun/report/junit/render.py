@@ -86,6 +86,8 @@ def _suite_element(run: Run, name: str, cases: list[JUnitCase]) -> ET.Element:
         [_test_case(case) for case in cases],
         timestamp=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
         file=_suite_file(run, name),
+        # Jenkins's schema allows properties only on a suite, so each is named after its case.
+        properties={f"{case.name}:{key}": value for case in cases for key, value in case.properties},
     ).build_xml_doc()
     del suite.attrib["disabled"]
     suite.set("time", _total_time(cases))

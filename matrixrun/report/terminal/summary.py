@@ -11,6 +11,7 @@ from matrixrun.report.describe import JudgedCells
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
 from matrixrun.report.sharing import estimate_run_saving, saving_text
 from matrixrun.report.terminal import lines
+from matrixrun.report.terminal.gates import gate_lines
 from matrixrun.report.terminal.screen import Line
 from matrixrun.report.text import format_duration, plural
 from matrixrun.results.run import Run
@@ -27,6 +28,7 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
         block.insert(0, [])  # An empty line separates the failures.
     sections = {
         "Failures, by cause": _join_blocks(failures),
+        "Gates": gate_lines(run, findings),
         "Worth knowing": _flaky_lines(run, findings)
         + _leak_lines(run, judged)
         + _rule_lines(judged)

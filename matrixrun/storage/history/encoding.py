@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -36,6 +37,7 @@ def encode(history: History) -> bytes:
             "peak_gpu_memory": outcome.peak_gpu_memory,
             "cause": outcome.cause and causes.setdefault(outcome.cause, len(causes)),
             "versions": versions.setdefault(tuple(outcome.versions.items()), len(versions)),
+            "metrics": outcome.metrics or None,
         }
         return {name: value for name, value in fields.items() if value is not None}
 
@@ -81,6 +83,8 @@ def decode(content: bytes) -> History:
                 if "cause" in outcome:
                     outcome["cause"] = causes[outcome["cause"]]
                 _check_ranges(outcome)
+                if not all(map(math.isfinite, outcome.get("metrics", {}).values())):
+                    raise ValueError("a metric is not finite")
         for rule in data["rules"].values():
             _check_ranges(rule)
         return msgspec.convert({"cells": cells, "rules": data["rules"]}, History)

@@ -22,6 +22,7 @@ class PastResult:
     peak_gpu_memory: int | None = None
     cause: Cause | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

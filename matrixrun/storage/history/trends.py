@@ -1,4 +1,4 @@
-"""Finds trends across runs: flaky cells and persistent failures."""
+"""Finds trends across runs: flaky cells, persistent failures and metrics."""
 
 import itertools
 from collections import defaultdict
@@ -73,6 +73,15 @@ def persistent_failures(history: History, keys: Collection[str] | None = None) -
             )
         )
     return sorted(failures, key=lambda failure: (failure.since.time, failure.cell.key))
+
+
+def measured_runs(history: History, keys: Collection[str]) -> dict[str, list[PastResult]]:
+    """Return each cell's runs that have metrics, oldest first, also from before a change to its config."""
+    runs = {}
+    for configs in _configs_by_cell(history, keys):
+        by_time = {outcome.time: outcome for cell in configs for outcome in cell.outcomes if outcome.metrics}
+        runs[configs[0].key] = [by_time[time] for time in sorted(by_time)]
+    return runs
 
 
 def _configs_by_cell(history: History, keys: Collection[str] | None) -> list[list[CellHistory]]:

@@ -9,6 +9,7 @@ from statistics import median
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
+from matrixrun.results.metrics import typical_metrics
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.history.fingerprints import Fingerprints
@@ -70,6 +71,7 @@ def _outcome(time: float, name: str, record: CellRecord, judgement: Judgement) -
         peak_gpu_memory=_peak(passed, "peak_gpu_memory"),
         cause=judgement.cause and _shortened(judgement.cause),
         versions=dict((judgement.attempt or record.attempts[-1]).facts.versions or {}),
+        metrics=typical_metrics(record.attempts),
     )
 
 

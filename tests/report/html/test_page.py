@@ -8,6 +8,7 @@ import builders as b
 import large_run
 import pytest
 import sample_run
+from gated_runs import GatedProject
 from playwright.sync_api import expect, sync_playwright
 
 from matrixrun.core import events
@@ -15,7 +16,9 @@ from matrixrun.core.attempt import Leak
 from matrixrun.core.machine import Facts
 from matrixrun.report.commands import cell_commands
 from matrixrun.report.html import data
+from matrixrun.report.trends import trend_events
 from matrixrun.report.writer import write_reports
+from matrixrun.storage.history.store import record_run
 
 # Unless these are disabled, Chromium contacts Google's servers.
 DISABLED_FEATURES = "gpu quic background-networking component-update sync"
@@ -317,3 +320,49 @@ def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(
     expect(page.locator("#cells tbody tr").first).to_contain_text("failed")
     assert page.locator("#grid button.red").count() == page.locator("#tracks .bar.red").count() == 1
     assert page.locator("*").count() < 6000
+
+
+SWEEP = """
+    set:
+      model: {id: org/model, heads: 8, kv_heads: 8, layers: 2, head_dim: 8, weights: 1MiB, dtype: bfloat16}
+      workload: {data: [{prompt: q, expected: "4"}], score: exact}
+      baseline: {vars.v: old}
+      gates: {ttft_p99: {max: 2s, max_rise: 10%}}
+    matrix: {vars.v: [old, new], vars.concurrency: [32, 1, 8]}
+"""
+
+
+def test_gates_a_sweep_and_the_history_of_each_metric(open_report, tmp_path):
+    project, history = GatedProject(tmp_path, SWEEP), tmp_path / "history.json"
+    for day in range(4):
+
+        def measure(vars, round, day=day):
+            load, is_worse = vars["concurrency"], vars["v"] == "new" and day == 3
+            latency = (0.4 + load / 40 + day / 100) * (1.3 if is_worse else 1.02 if vars["v"] == "new" else 1)
+            rows = [n >= (30 if is_worse and load == 32 else 10) for n in range(100)]
+            speed = {
+                "tokens_per_second": 128 * load / latency,
+                "latency_p50": latency,
+                "ttft_p99": latency / 4,
+            }
+            return {"rows": rows, **speed, MARKUP: 1}
+
+        run = project.run(measure, name=f"day-{day}", day=day)
+        record_run(history, run, f"day-{day}")
+    for event in trend_events(run, history):
+        run.on_event(event)
+    page = open_report(tmp_path / "day-3", run)
+
+    expect(page.locator("#gates tbody").first).to_contain_text(
+        re.compile(r"ttft_p99\s+0.39975 s\s*0.3075 s\s*\+30.0%")
+    )
+    expect(page.locator("#sweeps .series")).to_have_count(2)
+    expect(page.locator("#sweeps .series").first.locator("text")).to_have_text(["1", "8", "32"])
+    page.get_by_label("Up").select_option(label="ttft_p99")
+    expect(page.locator("#sweeps svg")).to_have_attribute("aria-label", "ttft_p99 against tokens_per_second")
+    accuracy = page.locator("#histories figure").first
+    expect(accuracy.locator("circle")).to_have_count(4)
+    expect(accuracy.locator("circle.red")).to_have_count(1)
+    assert page.evaluate(FIND_LOW_CONTRAST) == []
+    page.locator("#sweeps .series").last.locator("circle").last.click()
+    expect(page.locator("dialog")).to_contain_text(re.compile("Rows that turned wrong.*q11"))
