@@ -4,6 +4,7 @@ python benchmarks/cuda.py [SIDE...] [--folder DIR]
 
 With --folder, the times and the caches are kept there, so that the sides can be run one at a time. A side
 that needs filled caches uses those that the side with empty caches left. BENCH_MODEL names the model.
+The side `driver` runs the test file of the side `pytest` under matrixrun. BENCH_TESTS cuts both short.
 """
 
 import argparse
@@ -17,12 +18,23 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from measuring import HEADER, MATRIXRUN, Row, pytest_command, speedup_row, wall_time, write_configs
+from measuring import (
+    HEADER,
+    MATRIXRUN,
+    PYTEST_OPTIONS,
+    Row,
+    pytest_command,
+    speedup_row,
+    wall_time,
+    write_configs,
+)
 
 from matrixrun.node.devices.host import cores
 from matrixrun.node.devices.nvidia import find_gpus
 
 _MODEL = os.environ.get("BENCH_MODEL", "unsloth/Llama-3.2-1B-Instruct")
+_CELLS = 24
+_TESTS = min(int(os.environ.get("BENCH_TESTS", _CELLS)), _CELLS)
 _SHARED = """
 set:
   model: MODEL
@@ -82,7 +94,7 @@ def test_generate(n):
         gc.collect()
 """
 _AUTO = "resources.gpu_memory=auto"
-_WORK = "24 vLLM cells on one GPU"
+_WORK = f"{_CELLS} vLLM cells on one GPU"
 # Each row: matrixrun's side, the peer's side, their descriptions, and the target.
 _ROWS = (
     ("defaults", "pytest", "defaults, empty caches", "pytest, an engine per test", 1.8),
@@ -92,6 +104,11 @@ _ROWS = (
     ("auto-filled", "xdist-filled", "`auto`, filled caches", "xdist, tuned by hand, filled caches", 1.4),
     ("mixed", "xdist-mixed", "`auto`, mixed sizes", "xdist at the most workers that pass", 2),
 )
+
+
+def _time_name(side: str) -> str:
+    """Return the name under which a side's time is kept, so that only equal numbers of tests are compared."""
+    return f"{side} of {_TESTS}" if side in ("pytest", "driver") and _TESTS < _CELLS else side
 
 
 class Benchmark:
@@ -107,7 +124,8 @@ class Benchmark:
             "auto-empty": lambda: self._matrixrun("suite=alike", _AUTO, empty=True),
             "auto-filled": lambda: self._matrixrun("suite=alike", _AUTO),
             "mixed": lambda: self._matrixrun("suite=mixed", _AUTO),
-            "pytest": lambda: self._pytest("suite=alike", 0, empty=True),
+            "pytest": lambda: self._pytest("suite=alike", 0, empty=True, count=_TESTS),
+            "driver": self._pytest_driver,
             "xdist-empty": lambda: self._pytest("suite=alike", workers, empty=True),
             "xdist-filled": lambda: self._pytest("suite=alike", workers),
             "xdist-mixed": self._xdist_at_most_workers,
@@ -122,12 +140,15 @@ class Benchmark:
 
             snapshot_download(_MODEL)
         for side in sides:
-            times[side] = self.sides[side]()
-            print(f"  {side}: {times[side]:.1f} s", file=sys.stderr, flush=True)
+            times[_time_name(side)] = seconds = self.sides[side]()
+            print(f"  {side}: {seconds:.1f} s", file=sys.stderr, flush=True)
             file.write_text(json.dumps(times))
+        rows = [(ours, theirs, f"{_WORK}: {work}", *rest) for ours, theirs, work, *rest in _ROWS]
+        unchanged = f"{_TESTS} vLLM tests, unchanged, under the driver `pytest`"
+        rows.append((_time_name("driver"), _time_name("pytest"), unchanged, "plain pytest", 1))
         return [
-            speedup_row(f"{_WORK}: {work}", against, target, [times[ours]], [times[theirs]])
-            for ours, theirs, work, against, target in _ROWS
+            speedup_row(work, against, target, [times[ours]], [times[theirs]])
+            for ours, theirs, work, against, target in rows
             if ours in times and theirs in times
         ]
 
@@ -138,17 +159,25 @@ class Benchmark:
             raise SystemExit("The caches are not filled: run the side with empty caches first.")
         return self.folder / name
 
-    def _matrixrun(self, *overrides: str, empty: bool = False) -> float:
-        env = {**os.environ, "MATRIXRUN_CACHE": str(self._cache(".cache", empty=empty))}
+    def _matrixrun(
+        self, *overrides: str, empty: bool = False, count: int = _CELLS, cache: str = ".cache"
+    ) -> float:
+        env = {**os.environ, "MATRIXRUN_CACHE": str(self._cache(cache, empty=empty))}
         seconds = wall_time([*MATRIXRUN, *overrides], self.folder, env)
         cells = json.loads((self.folder / "reports/latest/results.json").read_text())["cells"]
         found = [(cell["verdict"], cell["attempts"][-1]["warm"]) for cell in cells if cell["attempts"]]
-        if found != [("passed", True)] * 24:
-            raise RuntimeError(f"not every cell passed warm: {found}")
+        if found != [("passed", True)] * count:
+            raise RuntimeError(f"not every cell passed warm, in {seconds:.1f} s: {found}")
         return seconds
 
-    def _pytest(self, suite: str, workers: int, *, empty: bool = False) -> float:
-        write_configs(self.folder, suite)
+    def _pytest_driver(self) -> float:
+        write_configs(self.folder, "suite=alike", count=_TESTS)
+        overrides = ["pytest.tests=test_peer.py", f"pytest.args={json.dumps(PYTEST_OPTIONS)}"]
+        overrides += ["resources.gpus=1", "cluster.gpus=1", "history=null", "env.HF_HUB_OFFLINE='1'"]
+        return self._matrixrun(*overrides, empty=True, count=_TESTS, cache=".driver-cache")
+
+    def _pytest(self, suite: str, workers: int, *, empty: bool = False, count: int = _CELLS) -> float:
+        write_configs(self.folder, suite, count=count)
         cache = self._cache(".peer-cache", empty=empty)
         env = {
             **os.environ,
@@ -194,7 +223,7 @@ def measure(quick: bool) -> list[Row]:
     with tempfile.TemporaryDirectory() as name:
         benchmark = Benchmark(Path(name))
         return benchmark.run(
-            [side for side in benchmark.sides if not (quick and side in ("defaults", "pytest"))]
+            [side for side in benchmark.sides if not (quick and side in ("defaults", "pytest", "driver"))]
         )
 
 

@@ -15,6 +15,17 @@ from matrixrun.runner.planning import plan_request
 from matrixrun.runner.request import RunRequest
 
 MATRIXRUN = [sys.executable, "-m", "matrixrun"]
+# These make pytest fastest: it loads only the plugins named with -p, and writes no cache.
+PYTEST_OPTIONS = [
+    "-q",
+    "--disable-plugin-autoload",
+    "-p",
+    "no:cacheprovider",
+    "-c",
+    os.devnull,
+    "--rootdir",
+    ".",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +66,7 @@ def wall_time(command: Sequence[str], cwd: Path, env: Mapping[str, str] | None =
 
 
 def pytest_command(*arguments: str) -> list[str]:
-    """Return pytest's fastest command line: it loads only the plugins named with -p, and writes no cache."""
-    quiet = ["-q", "--disable-plugin-autoload", "-p", "no:cacheprovider", "-c", os.devnull, "--rootdir", "."]
-    return [sys.executable, "-m", "pytest", *quiet, *arguments]
+    return [sys.executable, "-m", "pytest", *PYTEST_OPTIONS, *arguments]
 
 
 def install_into(folder: str | Path, *arguments: str) -> None:
@@ -66,10 +75,10 @@ def install_into(folder: str | Path, *arguments: str) -> None:
     wall_time([find_tool("uv") or "uv", *install, *arguments], Path.cwd())
 
 
-def write_configs(folder: Path, *overrides: str) -> None:
-    """Write the cells' configs to cells.json, so that a peer does the same work."""
+def write_configs(folder: Path, *overrides: str, count: int | None = None) -> None:
+    """Write the first `count` cells' configs, or all, to cells.json, so that a peer does the same work."""
     cells = plan_request(RunRequest(overrides=overrides, multirun=True, cwd=folder)).cells
-    (folder / "cells.json").write_text(json.dumps([cell.config for cell in cells]))
+    (folder / "cells.json").write_text(json.dumps([cell.config for cell in cells[:count]]))
 
 
 def time_alternately(sides: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
