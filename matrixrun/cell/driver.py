@@ -62,7 +62,7 @@ class Driver:
     supports_warm_start: ClassVar[bool] = True
     # The phases in which a warm start can be the cause of a failure, so that the retry starts cold.
     warm_start_phases: ClassVar[tuple[str, ...]] = ("start", "load")
-    # Whether the model runs on one device only, so that cells with tp or pp above 1 are skipped.
+    # Whether the model runs on one device only, so that cells with tp, pp or dp above 1 are skipped.
     single_device: ClassVar[bool] = False
     # Whether the engine uses up any GPU budget, so that its peak does not show how much it needs.
     fills_gpu_budget: ClassVar[bool] = False
@@ -86,6 +86,11 @@ class Driver:
     def loads_model(cls, config: CellConfig) -> bool:
         """Return whether the model is loaded inside this cell, and so needs GPUs or memory there."""
         return cls.needs_model
+
+    @classmethod
+    def why_refused(cls, config: CellConfig) -> str | None:
+        """Return why the engine would refuse this combination of values. Planning then skips the cell."""
+        return None
 
     def validate(self, config: Config) -> None:
         """Raise `mistakes.WorkloadError` for what this driver cannot do. Called before anything starts."""

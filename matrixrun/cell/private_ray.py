@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 from matrixrun.cell import processes, ray_patches
 from matrixrun.cell.driver import Failed
+from matrixrun.cell.sizing import memory
 from matrixrun.core.config import CellConfig
 
 VARIABLES = {
@@ -34,14 +35,14 @@ _SEGMENT_PATTERN = r"psm_|sem\.|\S+-cpushm_"
 
 
 def is_backend(config: CellConfig) -> bool:
-    return bool(config.engine.get("distributed_executor_backend") == "ray")
+    return "ray" in map(config.engine.get, ("distributed_executor_backend", "data_parallel_backend"))
 
 
 def for_backend(config: CellConfig) -> AbstractContextManager[object]:
-    """Run a Ray for vLLM's `ray` executor backend, if the cell uses that backend."""
+    """Run a Ray for vLLM's `ray` backends, if the cell uses one."""
     if not is_backend(config):
         return nullcontext()
-    return start(cpus=config.parallel.world_size + 1, store=SMALL_STORE)
+    return start(cpus=memory.ranks_per_replica(config) + config.parallel.dp, store=SMALL_STORE)
 
 
 @contextmanager

@@ -115,6 +115,7 @@ RUN_KEYS = tuple(declared_keys(Settings()))
 _RESERVED_KEYS = {
     "engine.tensor_parallel_size": "parallel.tp",
     "engine.pipeline_parallel_size": "parallel.pp",
+    "engine.data_parallel_size": "parallel.dp",
     "engine.tp": "parallel.tp",
     "engine.pp": "parallel.pp",
     "engine.replicas": "parallel.replicas",
@@ -140,9 +141,6 @@ def find(name: str) -> Key | None:
 
 def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
     """Like `find`, but fail with a hint. `extra_names` are also valid here, and may be suggested."""
-    if standard_key(name) == "engine.data_parallel_size":
-        hint = "parallel.replicas is not the same: it starts separate engines, which share no experts"
-        raise ConfigError(where, f"{name} is not supported: its ranks cannot be planned", hint)
     if replacement := _RESERVED_KEYS.get(standard_key(name).replace("-", "_")):
         problem = f"{name} is set by matrixrun, which needs it for planning"
         raise ConfigError(where, problem, f"set {replacement} instead")

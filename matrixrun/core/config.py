@@ -98,11 +98,12 @@ class ParallelConfig(Section):
 
     tp: Count = _key(1, "Tensor parallel size.")
     pp: Count = _key(1, "Pipeline parallel size.")
+    dp: Count = _key(1, "Data parallel size: the copies of the model inside one engine.")
     replicas: Replicas = _key(1, "Copies of the engine, or `{min, max}`, which reserves resources for `max`.")
 
     @property
     def world_size(self) -> int:
-        """The number of ranks in one replica."""
+        """The number of ranks that one copy of the model is split over."""
         return self.tp * self.pp
 
     @property
@@ -181,7 +182,7 @@ class EnvironmentConfig(Section):
 class ResourcesConfig(Section):
     """What the cell reserves on its node."""
 
-    gpus: CountOrZero | None = _key(None, "GPUs. Unset: tp × pp × replicas for a model driver, else 0.")
+    gpus: CountOrZero | None = _key(None, "GPUs. Unset: tp × pp × dp × replicas for a model, else 0.")
     gpu_memory: GpuBudget | None = _key(None, "Memory per GPU, or `auto`. With it, cells share a GPU.")
     cpus: Cores | None = _key(None, "Host cores. Fractions are allowed.")
     memory: MemoryBytes | None = _key(None, "Host memory.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.driver import loads_model
+from matrixrun.cell.sizing import ranks
 from matrixrun.cell.sizing.gpu_budget import draft_model
 from matrixrun.cell.sizing.model_config import apply_overrides, read_sizes
 from matrixrun.cell.sizing.shape import SIZES
@@ -30,7 +31,8 @@ _ModelKey = tuple[Any, ...] | None
 def with_model_sizes(matrix: Matrix, cwd: Path, *, for_run: bool) -> Matrix:
     """Return the matrix with the sizes filled in, and with the reason for each model that was not read.
 
-    A model whose sizes are all configured is read only for a GPU budget, and only a run asks the hub for it.
+    A model whose sizes are all configured is read only for a GPU budget or for a parallel layout that depends
+    on its shape, and only a run asks the hub for it.
     """
     keys_by_cell = []
     configs: dict[_ModelKey, CellConfig] = {}
@@ -70,7 +72,7 @@ def _model_key(config: CellConfig) -> _ModelKey:
         return None
     model, engine = config.model, config.engine
     has_budget = config.resources.gpu_memory and config.device != "cpu"
-    if not model.id or (not has_budget and _states_all_sizes(model)):
+    if not model.id or (not has_budget and _states_all_sizes(model) and not ranks.depend_on_model(config)):
         return None
     return (*model.raw.values(), *[f"{name}={engine[name]}" for name in _ENGINE_KEYS if name in engine])
 

@@ -41,8 +41,9 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     if is_model:
         replicas, ranks = config.parallel.max_replicas, memory.ranks_per_replica(config)
         if on_gpus:
-            # Each rank keeps a core busy. With several ranks, the scheduler is a busy process of its own.
-            gpus, cpus = replicas * ranks, replicas * (ranks + (ranks > 1))
+            # Each rank keeps a core busy. A scheduler of several ranks is a busy process of its own.
+            schedulers = config.parallel.dp if ranks > config.parallel.dp else 0
+            gpus, cpus = replicas * ranks, replicas * (ranks + schedulers)
             host_memory = replicas * memory.gpu_replica_host_bytes(config)
         else:
             cpus, host_memory = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
@@ -125,7 +126,8 @@ def why_unfit(
     """Return why the cell can never run on these nodes, with the numbers, or None if it can."""
     if not loads_model(config):
         return why_no_room(demand, nodes)
-    reason = _why_indivisible(config) or why_no_room(demand, nodes)
+    reason = _why_indivisible(config) or driver_traits(config.driver).why_refused(config)
+    reason = reason or why_no_room(demand, nodes)
     if reason is None and demand.gpu_memory is not None:
         # The budget may fit the card while the weights do not, so the weights are checked separately.
         return why_no_room(
@@ -164,8 +166,8 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
 def _why_indivisible(config: CellConfig) -> str | None:
     model, tp, pp = config.model, config.parallel.tp, config.parallel.pp
     heads, kv_heads, layers = model.heads, model.kv_heads, model.layers
-    if driver_traits(config.driver).single_device and config.parallel.world_size > 1:
-        return f"the driver {config.driver} runs a model on one device, so it has no tp or pp"
+    if driver_traits(config.driver).single_device and config.parallel.world_size * config.parallel.dp > 1:
+        return f"the driver {config.driver} runs a model on one device, so it has no tp, pp or dp"
     if heads and heads % tp:
         return f"the model's {heads} attention heads are not divisible by tp={tp}"
     # vLLM splits KV heads between the ranks, or copies them when there are fewer than ranks.

@@ -57,7 +57,7 @@ def test_a_changed_copy_shares_the_other_sections(raw):
     before = copy.deepcopy(raw)
     changed = CellConfig(raw).with_value("parallel.tp", 4)
 
-    assert changed.raw == {**before, "parallel": {"tp": 4, "pp": 3, "replicas": 1}}
+    assert changed.raw == {**before, "parallel": {**before["parallel"], "tp": 4}}
     assert changed.raw["model"] is raw["model"]
     assert raw == before
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from matrixrun.cell.driver import driver_traits
-from matrixrun.cell.sizing import memory
+from matrixrun.cell.sizing import memory, ranks
 from matrixrun.cell.sizing.memory import GIB
 from matrixrun.cell.sizing.shape import Shape, model_shape, positive_int
 from matrixrun.cell.workload.rows import POOLING
@@ -108,7 +108,7 @@ def draft_model(config: CellConfig) -> str | None:
 def memory_by_purpose(config: CellConfig, limits: BatchLimits) -> dict[str, int]:
     """Return the bytes that one rank needs apart from its KV cache, by purpose."""
     shape = model_shape(config.model)
-    weights = memory.loaded_weights(config, config.model) / config.parallel.world_size
+    weights = memory.replica_weights(config) / memory.ranks_per_replica(config)
     if memory.is_plain_torch(config):
         return {
             "weights": int(weights * _SPLIT_WEIGHT_MARGIN),
@@ -153,8 +153,10 @@ def _activations(config: CellConfig, shape: Shape, tokens: int) -> int:
     tp = config.parallel.tp
     values = 3 * shape.intermediate / tp + 6 * shape.hidden
     if shape.experts:
-        routed = shape.active_experts * (3 * shape.expert_intermediate / tp + 2 * shape.hidden)
-        values = max(values, routed + 6 * shape.hidden)
+        slices = 1 if config.engine.get("enable_expert_parallel") else ranks.expert_ranks(config)
+        routed = shape.active_experts * (3 * shape.expert_intermediate / slices + 2 * shape.hidden)
+        # The experts are given the tokens of all data parallel ranks at once.
+        values = max(values, config.parallel.dp * routed + 6 * shape.hidden)
     total = tokens * values
     if shape.latent:
         # Latent attention expands up to 64k cached tokens into keys and values at once.

@@ -3,7 +3,8 @@
 import math
 
 from matrixrun.cell.driver import driver_traits
-from matrixrun.cell.sizing.shape import dtype_bytes, model_shape, positive_int
+from matrixrun.cell.sizing import ranks
+from matrixrun.cell.sizing.shape import dtype_bytes, is_dense, model_shape, positive_int
 from matrixrun.core.config import CellConfig, ModelConfig, WorkloadConfig
 
 GIB = 2**30
@@ -35,6 +36,18 @@ def loaded_weights(config: CellConfig, model: ModelConfig) -> int:
     return int(weights * activation_bytes(config) // stored_width)
 
 
+def replica_weights(config: CellConfig) -> int:
+    """Return the bytes of the weights on all ranks of a replica, which share one copy of the experts."""
+    shape, copies = model_shape(config.model), ranks.weight_copies(config)
+    eplb = config.engine.get("eplb_config")
+    redundant = positive_int(eplb.get("num_redundant_experts")) if isinstance(eplb, dict) else None
+    expert_copies = 1 + (redundant or 0) / (shape.experts or 1)
+    # Written as a difference, this is exact for an engine of one copy.
+    return int(
+        loaded_weights(config, config.model) * (copies - shape.expert_share * (copies - expert_copies))
+    )
+
+
 def activation_bytes(config: CellConfig) -> int:
     """Return the bytes of one activation. By default, vLLM loads float32 weights as 16 bits."""
     default = dtype_bytes(config.model.dtype) if is_plain_torch(config) else None
@@ -46,8 +59,10 @@ def min_gpu_memory(config: CellConfig, gpus: int) -> int:
     engine = config.engine
     if engine.get("quantization") or engine.get("cpu_offload_gb"):
         return 0
-    shards = max(config.parallel.world_size, gpus // config.parallel.max_replicas)
-    return loaded_weights(config, config.model) // shards
+    # A model whose experts were not counted may consist of little else, and then its ranks share one copy.
+    is_counted = is_dense(config.model) or model_shape(config.model).experts
+    weights = replica_weights(config) if is_counted else loaded_weights(config, config.model)
+    return weights // max(ranks_per_replica(config), gpus // config.parallel.max_replicas)
 
 
 def max_length(config: CellConfig) -> int | None:
@@ -72,7 +87,8 @@ def kv_cache_bytes(config: CellConfig, rows: int | None = None) -> int | None:
     # transformers cannot make rows wait for room in the cache, so each row gets the full configured length.
     full_length = positive_int(engine.get("max_model_len")) if is_plain_torch(config) else None
     tokens = max(_TYPICAL_TOKENS, length, rows * (full_length or _known_row_length(config.workload)))
-    return per_token * (min(tokens, rows * length) + _SPARE_TOKENS)
+    own_tokens = math.ceil(min(tokens, rows * length) / ranks.decode_context_size(config))
+    return per_token * (own_tokens + _SPARE_TOKENS)
 
 
 def cpu_replica_bytes(config: CellConfig) -> int:
@@ -82,7 +98,7 @@ def cpu_replica_bytes(config: CellConfig) -> int:
     except (ValueError, OverflowError):
         cache = 0
     # The weights take more than their stored size if `engine.dtype` is wider, and never less.
-    weights = max(config.model.weights or 0, loaded_weights(config, config.model))
+    weights = max(config.model.weights or 0, replica_weights(config))
     return weights + ranks_per_replica(config) * (_CPU_RANK_BYTES + cache)
 
 
@@ -92,13 +108,13 @@ def gpu_replica_host_bytes(config: CellConfig) -> int:
     per_rank = _GPU_RANK_HOST_BYTES + (
         int(offloaded_gib * GIB) if isinstance(offloaded_gib, int | float) else 0
     )
-    return ranks_per_replica(config) * per_rank + (0 if is_plain_torch(config) else _FRONTEND_BYTES)
+    frontends = 0 if is_plain_torch(config) else config.parallel.dp
+    return ranks_per_replica(config) * per_rank + frontends * _FRONTEND_BYTES
 
 
 def ranks_per_replica(config: CellConfig) -> int:
     """Return the number of worker processes in one replica. Each has its own device."""
-    context_parallel = positive_int(config.engine.get("prefill_context_parallel_size")) or 1
-    return config.parallel.world_size * context_parallel
+    return config.parallel.world_size * ranks.weight_copies(config)
 
 
 def _kv_bytes_per_token(config: CellConfig, model: ModelConfig) -> int:

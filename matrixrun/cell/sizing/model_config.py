@@ -1,5 +1,6 @@
 """Reads a model's sizes from its config.json or params.json, whatever its family calls them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,8 @@ _LENGTH_KEYS = (
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder", "generator")
 _ENCODER_SECTIONS = ("vision_config", "vision_encoder", "visual", "audio_config", "encoder")
 _RECURRENT_KEYS = ("mamba", "ssm_", "linear_attn", "linear_conv", "conv_L_cache", "state_size", "lru_width")
+# A config may leave the number of experts to the default of its class, or give it for each layer.
+_EXPERT_WORDS = re.compile("expert|moe|mixtral|llama4", re.IGNORECASE)
 # These families have two matrices in a feed-forward block. The others have a third, the gate.
 _UNGATED_FAMILIES = frozenset(
     {"bart", "bert", "bloom", "distilbert", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpnet"}
@@ -126,6 +129,11 @@ def read_sizes(config: Json, dtype: str | None = None) -> dict[str, Any]:
     if hidden and layers:
         sizes["shape"] = _shape(config, text, hidden)
         sizes["weights"] = _weight_bytes(config, text, sizes)
+        if sizes["shape"].get("experts"):
+            experts = _routed_expert_parameters(text, sizes["shape"], layers) * _block_width(
+                config, text, sizes
+            )
+            sizes["shape"]["expert_share"] = round(experts / sizes["weights"], 4)
     return sizes
 
 
@@ -197,6 +205,7 @@ def _shape(config: Json, text: Json, hidden: int) -> dict[str, Any]:
     }
     optional = {
         "max_length": _max_length(text),
+        "uncounted_experts": experts <= 1 and bool(_EXPERT_WORDS.search(repr(text))),
         "latent": _latent_width(text),
         "recurrent": any(name.startswith(_RECURRENT_KEYS) for name in text),
         "quantized": bool(_quantization(config, text)),
@@ -275,11 +284,15 @@ def _weight_bytes(config: Json, text: Json, sizes: Json) -> int:
         layer = encoder["hidden"] * (4 * encoder["hidden"] + 2 * encoder["intermediate"])
         projector = encoder["hidden"] * encoder["merge"] * hidden + hidden * hidden
         unquantized += encoder["layers"] * layer + projector
-    width = dtype_bytes(sizes["dtype"]) or 2
-    quantization = _quantization(config, text)
-    # Scales and zero points add up to half a bit to each quantized weight.
-    block_width = (_quantized_bits(quantization) + 0.5) / 8 if quantization else width
-    return int(blocks * block_width + unquantized * width)
+    return int(blocks * _block_width(config, text, sizes) + unquantized * (dtype_bytes(sizes["dtype"]) or 2))
+
+
+def _block_width(config: Json, text: Json, sizes: Json) -> float:
+    """Return the bytes of one weight in an attention or feed-forward block."""
+    if quantization := _quantization(config, text):
+        # Scales and zero points add up to half a bit to each quantized weight.
+        return (_quantized_bits(quantization) + 0.5) / 8
+    return dtype_bytes(sizes["dtype"]) or 2
 
 
 def _attention_parameters(text: Json, sizes: Json) -> int:
@@ -296,13 +309,28 @@ def _attention_parameters(text: Json, sizes: Json) -> int:
 
 def _feed_forward_parameters(text: Json, shape: Json, layers: int) -> int:
     """Count the feed-forward parameters of all layers, with their experts."""
-    column = (2 if str(text.get("model_type")) in _UNGATED_FAMILIES else 3) * int(shape["hidden"])
+    column = _column_parameters(text, shape)
     if not shape.get("experts"):
         return int(layers * column * shape["intermediate"])
-    steps = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
-    step = max(positive_int(text.get(name)) or 1 for name in steps)
-    sparse = max(layers - (positive_int(text.get("first_k_dense_replace")) or 0), 0) // step
+    sparse = _sparse_layers(text, layers)
     experts = shape["experts"] + (positive_int(text.get("n_shared_experts")) or 0)
     shared = positive_int(text.get("shared_expert_intermediate_size")) or 0
     columns = sparse * (experts * shape["expert_intermediate"] + shared)
     return int(column * (columns + (layers - sparse) * shape["intermediate"]))
+
+
+def _routed_expert_parameters(text: Json, shape: Json, layers: int) -> int:
+    columns = _sparse_layers(text, layers) * shape["experts"] * shape["expert_intermediate"]
+    return int(columns * _column_parameters(text, shape))
+
+
+def _column_parameters(text: Json, shape: Json) -> int:
+    """Count the parameters that one unit of a feed-forward block's intermediate size takes."""
+    return (2 if str(text.get("model_type")) in _UNGATED_FAMILIES else 3) * int(shape["hidden"])
+
+
+def _sparse_layers(text: Json, layers: int) -> int:
+    """Count the layers that have experts."""
+    steps = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
+    step = max(positive_int(text.get(name)) or 1 for name in steps)
+    return max(layers - (positive_int(text.get("first_k_dense_replace")) or 0), 0) // step

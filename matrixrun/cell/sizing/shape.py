@@ -23,6 +23,8 @@ class Shape(NamedTuple):
     experts: int = 0
     active_experts: int = 0
     expert_intermediate: int = 0
+    expert_share: float = 0.0  # The part of the weights that the routed experts take.
+    uncounted_experts: bool = False  # Whether the config speaks of experts, but gives no number of them.
     latent: int = 0  # The width of a token in the cache of multi-head latent attention.
     recurrent: bool = False  # Whether any layer keeps a state for each sequence, as Mamba's do.
     quantized: bool = False
@@ -34,10 +36,21 @@ class Shape(NamedTuple):
 
 def model_shape(model: ModelConfig) -> Shape:
     """Return the shape that was read from the model's files, or else a Llama's with the configured heads."""
-    if stored := model.raw.get("shape"):
-        return Shape(**stored)
+    if shape := known_shape(model):
+        return shape
     hidden = (model.heads or model.kv_heads or 0) * (model.head_dim or 0)
     return Shape(hidden=hidden, intermediate=4 * hidden, vocabulary=_DEFAULT_VOCABULARY)
+
+
+def known_shape(model: ModelConfig) -> Shape | None:
+    stored = model.raw.get("shape")
+    return Shape(**stored) if stored else None
+
+
+def is_dense(model: ModelConfig) -> bool:
+    """Whether the model's config was read, and shows that it is no mixture of experts."""
+    shape = known_shape(model)
+    return shape is not None and not (shape.experts or shape.uncounted_experts)
 
 
 def dtype_bytes(dtype: object) -> int | None:

@@ -79,7 +79,8 @@ def write_report(result: ShrinkResult, folder: Path, cwd: Path) -> str:
     config = with_cwd(CellConfig(result.cell.config), cwd)
     secrets = Secrets(cells=[result.cell])
     files = {"suite.yaml": yaml.safe_dump(secrets.mask(_minimal_suite(result)), sort_keys=False, width=1000)}
-    if driver_traits(config.driver).has_repro_script:
+    # The script has one `LLM`, and data parallelism needs one in each rank's process.
+    if driver_traits(config.driver).has_repro_script and config.parallel.dp == 1:
         files["repro.py"] = repro_script(config)
     files["report.md"] = _markdown(result, files)
     files = secrets.mask(files)

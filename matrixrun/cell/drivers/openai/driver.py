@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from matrixrun.cell import channel, counters, outputs, replicas
 from matrixrun.cell.driver import Config, Metrics
-from matrixrun.cell.drivers.openai import command, harness
+from matrixrun.cell.drivers.openai import command, harness, ray_serve
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.client import Client
 from matrixrun.cell.drivers.openai.connection import Address
@@ -93,10 +93,12 @@ class OpenAI(ServerDriver):
             raise WorkloadError("server.url", "set server.url or server.command, but not both")
         if server.url:
             _validate_url(server.url)
-            if cell.parallel.world_size * cell.parallel.max_replicas > 1:
+            if cell.parallel.world_size * cell.parallel.dp * cell.parallel.max_replicas > 1:
                 raise WorkloadError("server.url", "a running server cannot be given parallel.*")
         elif server.command:
             command.validate(server.command)
+            if cell.parallel.dp > 1 and ray_serve.__name__ in server.command:
+                raise WorkloadError("parallel.dp", "server=ray_serve has no data parallelism: use vllm_serve")
         else:
             raise WorkloadError("driver", "openai needs server.url, or a server.command that starts one")
         if server.ready is not None and not (server.ready.startswith("/") and _is_one_word(server.ready)):

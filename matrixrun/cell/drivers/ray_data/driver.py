@@ -12,11 +12,12 @@ from typing import Any
 from matrixrun.cell import channel, outputs, private_ray, shutdown
 from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers.ray_data import processor_config, row_conversion
-from matrixrun.cell.drivers.vllm import patches
-from matrixrun.cell.drivers.vllm.arguments import engine_arguments
+from matrixrun.cell.drivers.vllm import parallel_limits, patches
+from matrixrun.cell.drivers.vllm.arguments import engine_arguments, release_first_port
 from matrixrun.cell.drivers.vllm.offline import Vllm
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import import_available, labelled, labels_of, tokens_of
+from matrixrun.cell.sizing import memory
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
@@ -42,6 +43,10 @@ class RayData(Vllm):
     has_repro_script = False
     # Ray Data keeps only the first of a request's answers.
     supports = ("row_sampling", "prompt_logprobs")
+
+    @classmethod
+    def why_refused(cls, config: CellConfig) -> str | None:
+        return parallel_limits.why_refused(config) or parallel_limits.why_not_on_ray_backend(config)
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
@@ -95,9 +100,11 @@ def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dic
 
     processors = processor_config.processor_arguments(config, batches)
     engine = engine_arguments(config)
-    if config.device == "cpu" and config.parallel.world_size > 1:
-        # Ray Data would choose the ray backend, which vLLM does not have on a CPU.
+    ranks = memory.ranks_per_replica(config)
+    if ranks > config.parallel.world_size or (config.device == "cpu" and ranks > 1):
+        # Ray Data would choose by tp and pp alone, and vLLM does not have its choice, `ray`, on a CPU.
         engine.setdefault("distributed_executor_backend", "mp")
+    release_first_port(config)
     patches.use_attempt_temp_folder()
     _cache_model_info(config, engine)
     cpus = processor_config.required_cpus(config, processors)

@@ -6,6 +6,7 @@ from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError, whole
 from matrixrun.cell.private_ray import SMALL_STORE
+from matrixrun.cell.sizing.memory import ranks_per_replica
 from matrixrun.cell.workload.rows import POOLING, Batch, Row
 from matrixrun.core.config import CellConfig
 
@@ -98,8 +99,9 @@ def _build_arguments(
             problem = f"this workload (task {task}) {'needs' if needed else 'has no input for'} that stage"
             raise WorkloadError(f"ray_data.{name}", problem)
         arguments[name] = False if stage is None else {"concurrency": maximum, **stage}
-    if not _gpu_count(config):
-        arguments["placement_group_config"] = _without_gpus(
+    # Ray Data would make a bundle only for each rank of tp and pp, and give each a GPU.
+    if not _gpu_count(config) or ranks_per_replica(config) > config.parallel.world_size:
+        arguments["placement_group_config"] = _with_bundles(
             config, options.get("placement_group_config") or {}
         )
     return arguments
@@ -134,13 +136,13 @@ def _gpu_count(config: CellConfig) -> int:
     if config.device == "cpu" and not config.model.needs_gpu:
         return 0
     gpus = config.resources.gpus
-    return config.parallel.world_size * config.parallel.max_replicas if gpus is None else int(gpus)
+    return ranks_per_replica(config) * config.parallel.max_replicas if gpus is None else int(gpus)
 
 
 def _bundles(config: CellConfig, placement: Any) -> list[Mapping[str, float]]:
     if isinstance(placement, Mapping):
         per_rank = placement.get("bundle_per_worker") or {"CPU": 1, "GPU": 1}
-        bundles = placement.get("bundles") or [per_rank] * config.parallel.world_size
+        bundles = placement.get("bundles") or [per_rank] * ranks_per_replica(config)
         if isinstance(bundles, list) and all(
             isinstance(bundle, Mapping) and all(isinstance(amount, int | float) for amount in bundle.values())
             for bundle in bundles
@@ -155,8 +157,11 @@ def _per_replica(config: CellConfig, processor: Mapping[str, Any], resource: str
     return sum(bundle.get(resource, 0) for bundle in bundles)
 
 
-def _without_gpus(config: CellConfig, placement: Any) -> dict[str, Any]:
-    bundles = [{**bundle, "CPU": bundle.get("CPU") or 1, "GPU": 0} for bundle in _bundles(config, placement)]
+def _with_bundles(config: CellConfig, placement: Any) -> dict[str, Any]:
+    """Return the placement with each rank's bundle spelt out."""
+    bundles = _bundles(config, placement)
+    if not _gpu_count(config):
+        bundles = [{**bundle, "CPU": bundle.get("CPU") or 1, "GPU": 0} for bundle in bundles]
     return {
         **{key: value for key, value in placement.items() if key != "bundle_per_worker"},
         "bundles": bundles,

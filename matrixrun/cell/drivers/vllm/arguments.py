@@ -28,6 +28,7 @@ def engine_arguments(config: CellConfig) -> dict[str, Any]:
         "revision": config.model.revision,
         "tensor_parallel_size": config.parallel.tp,
         "pipeline_parallel_size": config.parallel.pp,
+        **({"data_parallel_size": config.parallel.dp} if config.parallel.dp > 1 else {}),
         **({"runner": "pooling"} if config.workload.task in POOLING else {}),
         **config.engine,
         **hub.vllm_paths(config),
@@ -36,6 +37,12 @@ def engine_arguments(config: CellConfig) -> dict[str, Any]:
         stored_weights = hub.stored_weight_bytes(Path(hub.local_paths(config)["model"]))
         arguments |= memory_limits(config, _first_gpu(), stored_weights)
     return releases.adapt_engine(arguments, config)
+
+
+def release_first_port(config: CellConfig) -> None:
+    """Let the kernel choose the ports of data parallel ranks, which would all take VLLM_PORT at once."""
+    if config.parallel.dp > 1:
+        os.environ.pop("VLLM_PORT", None)
 
 
 def memory_limits(config: CellConfig, gpu: Gpu, stored_weights: int | None) -> dict[str, Any]:

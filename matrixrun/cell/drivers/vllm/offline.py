@@ -14,11 +14,18 @@ from typing import Any, ClassVar
 
 from matrixrun.cell import channel, counters, private_ray, processes
 from matrixrun.cell.driver import Config
-from matrixrun.cell.drivers.vllm import patches, preloading, releases, tool_calls
+from matrixrun.cell.drivers.vllm import (
+    data_parallel,
+    parallel_limits,
+    patches,
+    preloading,
+    releases,
+    tool_calls,
+)
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments
 from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.model_driver import Engine, MeasuringEngine, ModelDriver
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
@@ -36,6 +43,10 @@ class Vllm(ModelDriver):
     fills_gpu_budget = True
     has_repro_script = True
     supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs")
+
+    @classmethod
+    def why_refused(cls, config: CellConfig) -> str | None:
+        return parallel_limits.why_refused(config) or parallel_limits.why_no_offline_data_parallel(config)
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
@@ -65,17 +76,26 @@ class Vllm(ModelDriver):
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
         patches.use_attempt_temp_folder()
-        with private_ray.for_backend(cell):
-            skip_garbage_collection = patches.install_fast_exit()
-            earlier_children = multiprocessing.active_children()
-            llm = _start_engine(cell)
-            segments = find_shared_memory()
-            try:
-                yield _OfflineEngine(llm, adapters.adapter_folders(cell), cell.engine)
-            finally:
-                skip_garbage_collection()
-                children = set(multiprocessing.active_children()) - set(earlier_children)
-                _shut_down(llm, children, segments)
+        open_llm, dp = functools.partial(_open_llm, cell), cell.parallel.dp
+        with (
+            private_ray.for_backend(cell),
+            data_parallel.start(open_llm, dp, _split_calls) if dp > 1 else open_llm() as engine,
+        ):
+            yield engine
+
+
+@contextmanager
+def _open_llm(config: CellConfig) -> Iterator[MeasuringEngine]:
+    skip_garbage_collection = patches.install_fast_exit()
+    earlier_children = multiprocessing.active_children()
+    llm = _start_engine(config)
+    segments = find_shared_memory()
+    try:
+        yield _OfflineEngine(llm, adapters.adapter_folders(config), config.engine)
+    finally:
+        skip_garbage_collection()
+        children = set(multiprocessing.active_children()) - set(earlier_children)
+        _shut_down(llm, children, segments)
 
 
 @functools.lru_cache(maxsize=16)
@@ -98,6 +118,7 @@ def _start_engine(config: CellConfig) -> Any:
 
     # `LLM` keeps no counters by default.
     arguments = {"disable_log_stats": False, **engine_arguments(config)}
+    arguments.pop("data_parallel_size", None)  # `LLM` refuses it, and reads VLLM_DP_SIZE.
     try:
         return LLM(**{name: arguments[name] for name in arguments if name not in tool_calls.SERVER_ARGUMENTS})
     except BaseException:
@@ -160,10 +181,7 @@ class _OfflineEngine:
     def answer(self, batch: Batch) -> list[Answer]:
         if batch.task in POOLING:
             return self._pool(batch)
-        calls: dict[str, list[Row]] = {}
-        for row in batch.rows:
-            calls.setdefault(json.dumps(_chat_arguments(batch.sampling_for(row))), []).append(row)
-        return [answer for rows in calls.values() for answer in self._generate(batch, rows)]
+        return [answer for call in _split_calls(batch) for answer in self._generate(call)]
 
     def _pool(self, batch: Batch) -> list[Answer]:
         from vllm import PoolingParams
@@ -176,8 +194,9 @@ class _OfflineEngine:
         results = self._run(batch.task, batch.rows, **options)
         return [_pooling_answer(row.number, result) for row, result in zip(batch.rows, results, strict=True)]
 
-    def _generate(self, batch: Batch, rows: Sequence[Row]) -> list[Answer]:
+    def _generate(self, batch: Batch) -> list[Answer]:
         """Answer rows that have the same chat arguments."""
+        rows = batch.rows
         chat, parser, defaults = _chat_arguments(batch.sampling_for(rows[0])), None, {}
         if chat.get("tools"):
             name = self._arguments["tool_call_parser"]
@@ -202,6 +221,14 @@ class _OfflineEngine:
         return getattr(self._llm, task)(
             [to_prompt(row, task) for row in rows], *arguments, use_tqdm=False, **options
         )
+
+
+def _split_calls(batch: Batch) -> list[Batch]:
+    """Return a batch for each call of `LLM`, whose rows have the same chat arguments."""
+    calls: dict[str, list[Row]] = {}
+    for row in batch.rows:
+        calls.setdefault(json.dumps(_chat_arguments(batch.sampling_for(row))), []).append(row)
+    return [replace(batch, rows=tuple(rows)) for rows in calls.values()]
 
 
 def _chat_arguments(sampling: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.command import flag_value
 from matrixrun.cell.drivers.openai.driver import ServerDriver
 from matrixrun.cell.drivers.openai.server import HOST, Server, claim_port, local_address, start
-from matrixrun.cell.drivers.vllm import patches, releases
-from matrixrun.cell.drivers.vllm.arguments import engine_arguments
+from matrixrun.cell.drivers.vllm import parallel_limits, patches, releases
+from matrixrun.cell.drivers.vllm.arguments import engine_arguments, release_first_port
 from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import import_available
@@ -60,6 +60,10 @@ class VllmServe(ServerDriver, Vllm):
     simpler_driver = "vllm"
     has_repro_script = False
 
+    @classmethod
+    def why_refused(cls, config: CellConfig) -> str | None:
+        return parallel_limits.why_refused(config)
+
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
         super().validate(config)
@@ -84,6 +88,7 @@ class VllmServe(ServerDriver, Vllm):
     def server(self, config: CellConfig) -> Iterator[Server]:
         port, api_key = claim_port(config.parallel.max_replicas), secrets.token_hex(16)
         arguments = command_line(engine_arguments(config), adapters.adapter_folders(config), port)
+        release_first_port(config)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(config):
             skip_garbage_collection = patches.install_fast_exit()
@@ -106,6 +111,9 @@ def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], 
     """Convert an engine's keyword arguments, and its LoRA adapters, into arguments of `vllm`."""
     # Otherwise the model's own sampling defaults would apply, which they do under no other driver.
     options = {"generation_config": "vllm", **engine, "host": HOST, "port": port}
+    if "data_parallel_size" in options:
+        # vLLM would start an API server for each rank, and the cell has reserved no cores for them.
+        options.setdefault("api_server_count", 1)
     if adapter_folders:
         modules = [{"name": name, "path": path} for name, path in adapter_folders.items()]
         options["lora_modules"] = [*(options.get("lora_modules") or ()), *modules]
