@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -105,6 +106,9 @@ def block_metadata_requests(ray: Any) -> None:
     package = next((name for since, name in _METADATA_PACKAGES if not version or version >= since), None)
     target = f"{package or 'ray._private'}.usage.usage_lib:get_cloud_from_metadata_requests"
     apply(Patch(target, lambda original: lambda: "unknown", required=package is not None))
+    # A node that has the resource TPU asks for the TPU's type and name as it starts.
+    if os.path.exists(f"{ray.__path__[0]}/_private/accelerators/tpu.py"):  # noqa: PTH110
+        apply(Patch("ray._private.accelerators.tpu:_get_tpu_metadata", _no_op, required=True))
 
 
 def apply(patch: Patch) -> None:

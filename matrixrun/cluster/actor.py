@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 _DEVICE_VARIABLE = re.compile(
-    r"\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|ONEAPI_DEVICE_SELECTOR|RBLN_DEVICES"
+    r"\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|ONEAPI_DEVICE_SELECTOR|ZE_AFFINITY_MASK|RBLN_DEVICES"
 )
 
 
@@ -43,11 +43,10 @@ class NodeActor:
         self._logs = LogForwarder(log_level)
 
     def describe(self) -> Any:
-        """Return the ids in CUDA_VISIBLE_DEVICES, or None if it is unset, and the node's real GPUs."""
-        from matrixrun.node.devices import nvidia
+        """Return the node's hardware, as a `ray_nodes.Description`."""
+        from matrixrun.node.devices.vendors import describe_machine
 
-        ids = nvidia.visible_ids(os.environ)
-        return ids, [card.gpu for card in (nvidia.find_gpus(ids) or {}).values()]
+        return describe_machine(os.environ)
 
     def start_agent(self, setup: Any, project: bytes | None) -> Any:
         from matrixrun.node.agent import Agent
@@ -88,8 +87,8 @@ def _restore_device_variables() -> None:
             del os.environ[name]
 
 
-def gpu_ids() -> list[str]:
+def gpu_ids(resource: str) -> list[str]:
     """Return the ids of a placement group's GPUs. Run it as a Ray task inside that group."""
     import ray
 
-    return [str(gpu_id) for gpu_id in ray.get_gpu_ids()]
+    return [str(gpu_id) for gpu_id in ray.get_runtime_context().get_accelerator_ids()[resource]]

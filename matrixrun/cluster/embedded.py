@@ -89,7 +89,7 @@ class _EmbeddedCluster:
         # No other job uses this Ray. Leases are needed only for real GPUs, which other runs may want.
         wait_reason = "another matrixrun on this machine holds them"
         self._leases = (
-            Leases(lambda width: _GpuLocks(node.name, uuids, width), wait_reason) if uuids else None
+            Leases(lambda bundle: _GpuLocks(node.name, uuids, bundle.width), wait_reason) if uuids else None
         )
 
     def send(self, node: str, requests: Sequence[Request]) -> None:

@@ -36,6 +36,13 @@ class NodeLost:
 
 
 @dataclass(frozen=True)
+class NodeReleased:
+    """The run has left an idle node, so that it can scale down. It joins again if a waiting cell fits it."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class NodeMessage:
     node: str
     message: TaskResult | Phase | GpuUsage | TerminalOutput | InputWanted
@@ -46,7 +53,7 @@ class ClusterWarning:
     text: str
 
 
-ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeMessage | ClusterWarning
+ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeReleased | NodeMessage | ClusterWarning
 
 
 class Cluster(Protocol):
@@ -62,7 +69,7 @@ class Cluster(Protocol):
         """Return new events, waiting up to `seconds` for the first."""
 
     def lease(self, waiting: Mapping[Demand, int], busy_gpus: BusyGpus) -> list[ClusterEvent]:
-        """Request GPUs for the waiting cells, which are counted by demand, and release idle GPUs."""
+        """Request GPUs and nodes for the waiting cells, which are counted by demand. Release idle GPUs."""
 
     def stop(self) -> None:
         """Interrupt all tasks. Each still gets its result."""

@@ -11,13 +11,23 @@ from typing import Protocol
 
 from matrixrun.cluster.interface import BusyGpus, ClusterEvent, ClusterWarning, GpusLeased
 from matrixrun.core.machine import Gpu, Node
+from matrixrun.core.plural import plural
 from matrixrun.scheduler.demand import Demand, why_no_room
 
 logger = logging.getLogger(__name__)
 
 _IDLE_TIMEOUT = 2.0
 _WARN_AFTER = 3.0
-_MAX_PENDING_PER_WIDTH = 16
+_MAX_PENDING_PER_BUNDLE = 16
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The GPUs of one node that a lease asks for."""
+
+    width: int  # The number of GPUs.
+    gpu_type: str | None = None
+    unfit_nodes: frozenset[str] = frozenset()  # The nodes with that many GPUs that do not suit the cell.
 
 
 class LeaseRequest(Protocol):
@@ -38,15 +48,15 @@ class _Lease:
 
 
 class Leases:
-    """The run's leases by node, and its pending requests by width, which is their number of GPUs."""
+    """The run's leases by node, and its pending requests by bundle."""
 
-    def __init__(self, make_request: Callable[[int], LeaseRequest], wait_reason: str) -> None:
+    def __init__(self, make_request: Callable[[Bundle], LeaseRequest], wait_reason: str) -> None:
         self._make_request = make_request
         self._wait_reason = wait_reason  # The likely cause of a long wait, for the warning.
         self._nodes: dict[str, Node] = {}
         self._held: dict[str, list[_Lease]] = {}
-        self._pending: dict[int, list[LeaseRequest]] = {}
-        self._warn_at: dict[int, float] = {}
+        self._pending: dict[Bundle, list[LeaseRequest]] = {}
+        self._warn_at: dict[Bundle, float] = {}
 
     def add_node(self, node: Node) -> None:
         self._nodes[node.name], self._held[node.name] = node, []
@@ -55,6 +65,9 @@ class Leases:
         self._nodes.pop(name, None)
         for lease in self._held.pop(name, []):
             lease.request.release()
+
+    def holds_gpus(self, name: str) -> bool:
+        return bool(self._held.get(name))
 
     def close(self) -> None:
         self._update_requests(Counter())
@@ -67,13 +80,18 @@ class Leases:
         demands = {demand: count for demand, count in waiting.items() if demand.gpus}
         changed = {name for name in self._held if self._release_idle(name, demands, busy_gpus(name), now)}
         free = [self._leased_node(name, exclude=busy_gpus(name)) for name in self._held]
-        wanted: Counter[int] = Counter()
+        wanted: Counter[Bundle] = Counter()
         for demand, count in demands.items():
             if why_no_room(demand, free):
-                wanted[demand.gpus] += count
+                wanted[self._bundle(demand)] += count
         self._update_requests(wanted)
         changed |= self._collect_granted(now)
         return [*(GpusLeased(self._leased_node(name)) for name in changed), *self._wait_warnings(now)]
+
+    def _bundle(self, demand: Demand) -> Bundle:
+        wide_enough = (node for node in self._nodes.values() if len(node.gpus) >= demand.gpus)
+        unfit = frozenset(node.name for node in wide_enough if why_no_room(demand, [node]))
+        return Bundle(demand.gpus, unfit_nodes=unfit)
 
     def _release_idle(self, name: str, demands: Iterable[Demand], busy: set[str], now: float) -> bool:
         leases, node = self._held[name], self._leased_node(name)
@@ -89,17 +107,18 @@ class Leases:
             leases.remove(lease)
         return bool(idle)
 
-    def _update_requests(self, wanted: Counter[int]) -> None:
-        """Cancel or add requests, the widest first, until each width has the wanted number."""
-        for width in sorted(wanted.keys() | self._pending.keys(), reverse=True):
-            requests, count = self._pending.pop(width, []), min(wanted[width], _MAX_PENDING_PER_WIDTH)
+    def _update_requests(self, wanted: Counter[Bundle]) -> None:
+        """Cancel or add requests until each bundle has the wanted number. The hardest to place go first."""
+        bundles = wanted.keys() | self._pending.keys()
+        for bundle in sorted(bundles, key=lambda one: (one.width, len(one.unfit_nodes)), reverse=True):
+            requests, count = self._pending.pop(bundle, []), min(wanted[bundle], _MAX_PENDING_PER_BUNDLE)
             for request in requests[count:]:
                 request.release()
-            added = [self._make_request(width) for _ in range(count - len(requests))]
+            added = [self._make_request(bundle) for _ in range(count - len(requests))]
             if added:
-                logger.debug("Requested %d more leases of width %d", len(added), width)
+                logger.debug("Requested %d more leases of %s", len(added), bundle)
             if count:
-                self._pending[width] = requests[:count] + added
+                self._pending[bundle] = requests[:count] + added
 
     def _collect_granted(self, now: float) -> set[str]:
         """Turn granted requests into leases, and return the names of their nodes."""
@@ -115,17 +134,20 @@ class Leases:
         return changed
 
     def _wait_warnings(self, now: float) -> list[ClusterWarning]:
-        """Warn once about each long wait for more GPUs than the run holds on any one node."""
-        max_held = max((len(self._leased_node(name).gpus) for name in self._held), default=0)
+        """Warn once about each long wait for more GPUs than the run holds on any one suitable node."""
+        held = {name: len(self._leased_node(name).gpus) for name in self._held}
         self._warn_at = {
-            width: self._warn_at.get(width, now + _WARN_AFTER) for width in self._pending if width > max_held
+            bundle: self._warn_at.get(bundle, now + _WARN_AFTER)
+            for bundle in self._pending
+            if all(count < bundle.width or name in bundle.unfit_nodes for name, count in held.items())
         }
         warnings = []
-        for width, deadline in self._warn_at.items():
+        for bundle, deadline in self._warn_at.items():
             if now > deadline:
-                self._warn_at[width] = math.inf
-                gpus = "1 GPU" if width == 1 else f"{width} GPUs of one node"
-                warnings.append(ClusterWarning(f"Waiting for a lease on {gpus}: {self._wait_reason}."))
+                self._warn_at[bundle] = math.inf
+                gpus = plural(bundle.width, f"{bundle.gpu_type or ''} GPU".strip())
+                where = " of one node" if bundle.width > 1 else ""
+                warnings.append(ClusterWarning(f"Waiting for a lease on {gpus}{where}: {self._wait_reason}."))
         return warnings
 
     def _leased_node(self, name: str, exclude: Container[str] = ()) -> Node:

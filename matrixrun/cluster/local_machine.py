@@ -2,31 +2,36 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import Device, Settings
-from matrixrun.node.devices import host, nvidia
+from matrixrun.node.devices import host
+from matrixrun.node.devices.interface import ALL_GPUS, GpuDevice
+from matrixrun.node.devices.vendors import scan_machine
 
 
 @dataclass(frozen=True)
 class LocalMachine:
     """The GPUs of the machine that the runner is on."""
 
-    visible_ids: list[str] | None  # From CUDA_VISIBLE_DEVICES. None if that is unset.
-    devices: dict[str, nvidia.GpuDevice] | None  # The visible GPUs by id. None if the machine has no GPU.
-    faults: dict[str, str] = field(default_factory=dict)  # NVML's error for each visible GPU that is lost.
+    visible_ids: list[str] | None  # From the device's visibility variable. None if that is unset.
+    devices: dict[str, GpuDevice] | None  # The visible GPUs by id. None if the machine has no GPU.
+    faults: dict[str, str] = field(default_factory=dict)  # The error for each visible GPU that is lost.
+    device: Device = "cuda"
 
     @classmethod
-    def detect(cls) -> "LocalMachine":
-        ids = nvidia.visible_ids(os.environ)
-        scan = nvidia.scan_gpus(ids)
-        return cls(ids, scan.devices, scan.faults)
+    def detect(cls, device: Device | None = None) -> "LocalMachine":
+        device, scan = scan_machine(os.environ, device)
+        return cls(scan.visible_ids, scan.devices, scan.faults, device)
 
     def describe_faults(self) -> list[str]:
+        driver = f"The {accelerator(self.device).name} driver"
         return [
-            f"{'The NVIDIA driver' if id == nvidia.ALL_GPUS else f'GPU {id}'} does not answer ({fault})"
+            f"{driver if id == ALL_GPUS else f'GPU {id}'} does not answer ({fault})"
             for id, fault in self.faults.items()
         ]
 
@@ -38,21 +43,40 @@ class LocalMachine:
         if self.faults and not real and needs_real_gpus:
             faults = "; ".join(self.describe_faults())
             raise RunError(f"no GPU of this machine works: {faults}. To run on the CPU, set device=cpu.")
-        # With no hardware, the visible ids are logical GPUs, which `device=cuda` or `cluster.gpus` uses.
+        # With no hardware, the visible ids are logical GPUs, which `device` or `cluster.gpus` uses.
         logical = [Gpu(id=id) for id in self.visible_ids or ()] if self.devices is None else []
         count = cluster.gpus
         if count is None:
-            count = {"cpu": 0, "cuda": len(real or logical), None: len(real)}[settings.device]
+            count = {"cpu": 0, None: len(real)}.get(settings.device, len(real or logical))
         gpus = (real or logical)[:count]
         can_simulate = not to_run or (self.devices is None and not logical)
         if can_simulate and len(gpus) < count:
             gpus = [Gpu(id=str(number), memory=real[0].memory if real else None) for number in range(count)]
         if cluster.gpu_memory:
             gpus = [with_memory(gpu, cluster.gpu_memory, to_run) for gpu in gpus]
-        node_count = 1 if to_run and real and gpus else cluster.nodes or 1
+        uses_real_gpus = to_run and real and gpus
+        declared_types = () if uses_real_gpus else cluster.gpu_types or ()
+        types: list[tuple[str, ...]] = [(name,) for name in declared_types] or [common_name(gpus or real)]
+        node_count = 1 if uses_real_gpus else cluster.nodes or len(types)
         names = [socket.gethostname()] if node_count == 1 else [f"node-{n}" for n in range(node_count)]
         cpus, memory = cluster.cpus or host.cores(), cluster.memory or host.memory()
-        return tuple(Node(name=name, cpus=cpus, memory=memory, gpus=tuple(gpus)) for name in names)
+        return tuple(
+            Node(
+                name=name,
+                cpus=cpus,
+                memory=memory,
+                gpus=tuple(gpus),
+                device=self.device,
+                gpu_types=types[number % len(types)] if gpus else (),
+            )
+            for number, name in enumerate(names)
+        )
+
+
+def common_name(gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    """Return the name of the GPUs as a tuple of one, or an empty tuple unless they all have that name."""
+    names = {gpu.name for gpu in gpus}
+    return tuple(filter(None, names)) if len(names) == 1 else ()
 
 
 def with_memory(gpu: Gpu, memory: int, to_run: bool) -> Gpu:
@@ -61,4 +85,4 @@ def with_memory(gpu: Gpu, memory: int, to_run: bool) -> Gpu:
 
 
 def choose_device(settings: Settings, nodes: tuple[Node, ...]) -> Device:
-    return settings.device or ("cuda" if any(node.gpus for node in nodes) else "cpu")
+    return settings.device or next((node.device for node in nodes if node.gpus), "cpu")

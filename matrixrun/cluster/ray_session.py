@@ -120,11 +120,12 @@ def _import_ray(env: Mapping[str, str | None], *, embedded: bool) -> Any:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    # Ray refuses to run beside AMD GPUs if this is set, as it is under SLURM. Cells still get it.
+    os.environ.pop("ROCR_VISIBLE_DEVICES", None)
     # That handler prints a native stack for a plain SIGTERM.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     try:
-        if embedded:
-            import_hook.install()
+        import_hook.install()
         import ray
 
         for patch in ray_patches.EMBEDDED if embedded else ():

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from matrixrun.core.settings import Device
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
     """One GPU. A logical GPU, which stands for no real device, has no name and may have no memory."""
 
-    id: str  # An opaque entry of CUDA_VISIBLE_DEVICES.
+    id: str  # An opaque entry of the vendor's visibility variable, such as CUDA_VISIBLE_DEVICES.
     memory: int | None = None
     name: str | None = None
     capability: str | None = None
@@ -22,6 +24,8 @@ class Node:
     cpus: float
     memory: int
     gpus: tuple[Gpu, ...] = ()
+    device: Device = "cuda"  # The device of its GPUs.
+    gpu_types: tuple[str, ...] = ()  # The names that hold for all of its GPUs: Ray's, and the vendor's.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (`_setting` returns a dataclass field)
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from matrixrun.core.key_types import (
     Shard,
 )
 
-Device = Literal["cuda", "cpu"]
+Device = Literal["cuda", "rocm", "xpu", "npu", "hpu", "tpu", "cpu"]
 
 
 def _setting(default: Any, help: str) -> Any:
@@ -36,9 +37,15 @@ class ClusterSettings:
     gpu_memory: MemoryBytes | None = _setting(None, "Memory per GPU.")
     cpus: Cores | None = _setting(None, "Cores per node.")
     memory: MemoryBytes | None = _setting(None, "Host memory per node.")
+    gpu_types: Sequence[str] | None = _setting(
+        None, "The type of GPU of each node in turn, such as `[H100, L4]`. Unset: detected."
+    )
     headroom: Fraction = _setting(0.1, "The share of a shared GPU that is kept free.")
     max_per_gpu: Count = _setting(16, "The maximum number of cells on one GPU.")
     lease_timeout: Seconds = _setting(600.0, "How long to wait for GPUs that other jobs are using.")
+    idle_timeout: Seconds = _setting(
+        30.0, "How long the run stays on a Ray node that it does not need. 0 keeps every node to the end."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +60,9 @@ class ReportSettings:
 class Settings:
     """The settings that all cells of a run share."""
 
-    device: Device | None = _setting(None, "`cuda` or `cpu`. Unset: detected.")
+    device: Device | None = _setting(
+        None, "`cuda`, `rocm`, `xpu`, `npu`, `hpu`, `tpu` or `cpu`. Unset: detected."
+    )
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     reports: ReportSettings = field(default_factory=ReportSettings)
     unfit: Literal["skip", "fail"] = _setting(

@@ -15,11 +15,13 @@ from typing import Any
 from matrixrun.cell.drivers.pytest.names import contains, relative_to, targets
 from matrixrun.config.layer import Assignment, Layer
 from matrixrun.config.source_value import SourceValue
+from matrixrun.core.accelerators import accelerator, parse_ids, visibility_variables
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.pytest_marks import MARKS, Marks, merge_marks
 from matrixrun.core.pytest_result import PLANNED
+from matrixrun.core.settings import Device
 from matrixrun.matrix.grid import AxisValue
 from matrixrun.matrix.ids import format_term
 
@@ -106,11 +108,20 @@ class PytestCollector:
         return [CollectedTest(test["name"], test["marks"], {**common, **test["planned"]}) for test in found]
 
     def _run_once(self, config: CellConfig, arguments: list[str], gpus: int, where: str) -> _Collection:
-        key = digest([arguments, gpus, config.env, config.environment.python, config.environment.paths])
+        key = digest(
+            [
+                arguments,
+                gpus,
+                accelerator(config.device).name,
+                config.env,
+                config.environment.python,
+                config.environment.paths,
+            ]
+        )
         if key not in self._collections:
             with tempfile.TemporaryDirectory(prefix="matrixrun-") as work:
                 result, log = Path(work, "tests.json"), Path(work, "log")
-                request = json.dumps({"result": str(result), "gpus": ",".join(_gpu_ids(gpus))})
+                request = json.dumps({"result": str(result), "visible": _visible_gpus(config.device, gpus)})
                 status = self._run_pytest(config, [request, *arguments], log, where)
                 found = json.loads(result.read_text()) if result.exists() else {}
                 self._collections[key] = _Collection(status, found, log.read_text(errors="replace"))
@@ -137,7 +148,7 @@ class PytestCollector:
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             **config.env,
             "PYTHONHASHSEED": _hash_seed(config),
-            "CUDA_VISIBLE_DEVICES": "",
+            **visibility_variables(config.device, ()),
             "PYTHONPATH": env_vars.python_path(setup, paths, config.env),
         }
         with log.open("wb") as output:
@@ -160,11 +171,10 @@ class PytestCollector:
             processes.kill_group(process)
 
 
-def _gpu_ids(count: int) -> list[str]:
-    """Return the ids that let test files count as many GPUs as their cells get."""
-    from matrixrun.node.devices.nvidia import visible_ids
-
-    return (visible_ids(os.environ) or [str(number) for number in range(count)])[:count]
+def _visible_gpus(device: Device, count: int) -> dict[str, str]:
+    """Return the variables that let test files count as many GPUs as their cells get."""
+    ids = parse_ids(os.environ.get(accelerator(device).variable)) or [str(number) for number in range(count)]
+    return visibility_variables(device, ids[:count])
 
 
 def _hash_seed(config: CellConfig) -> str:

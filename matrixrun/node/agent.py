@@ -15,8 +15,9 @@ from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
 from matrixrun.node import env_vars
 from matrixrun.node.compile_cache import AttemptCache, open_store
-from matrixrun.node.devices import host, nvidia
+from matrixrun.node.devices import host
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
+from matrixrun.node.devices.vendors import scan_machine
 from matrixrun.node.environments import environment_key, resolve_interpreter
 from matrixrun.node.folders import full_folder_cause, make_accessible
 from matrixrun.node.fork_server_pool import ForkServerPool
@@ -42,7 +43,7 @@ class Agent:
         env_vars.install_site(setup.work)
         self._setup = setup
         self._launcher, self._outbox = Launcher(setup), Outbox()
-        scan = nvidia.scan_gpus(nvidia.visible_ids(setup.environ))
+        _, scan = scan_machine(setup.environ, setup.device)
         self._devices = scan.devices or {}
         self._gpu_monitor = GpuMonitor(scan, self._outbox.put)
         self._gpu_monitor.sample()

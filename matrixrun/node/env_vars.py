@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matrixrun.cell import import_hook, ray_patches
 from matrixrun.cell.driver import Driver
-from matrixrun.node.devices.nvidia import GpuDevice
+from matrixrun.node.devices.interface import GpuDevice
 from matrixrun.node.messages import NodeSetup
 
 # Ray sets these for its workers and jobs. They would misconfigure a second Ray inside the cell.

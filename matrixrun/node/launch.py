@@ -12,6 +12,7 @@ from matrixrun.cell import debugger
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.cell.drivers.pytest.names import targets
+from matrixrun.core.accelerators import accelerator, visibility_variables
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.secrets import find_secrets
@@ -27,7 +28,16 @@ _PREFETCH_TIMEOUT = {"total": 4 * 3600.0, "silence": None, "grace": None}
 
 def can_start_warm(config: Config) -> bool:
     view = CellConfig(config)
-    return view.start == "warm" and driver_traits(view.driver).supports_warm_start
+    traits = driver_traits(view.driver)
+    # A fork server can keep its imports from opening a device only through `torch.cuda`.
+    if not accelerator(view.device).uses_torch_cuda and _imports_in_advance(view):
+        return False
+    return view.start == "warm" and traits.supports_warm_start
+
+
+def _imports_in_advance(config: CellConfig) -> bool:
+    traits = driver_traits(config.driver)
+    return traits.needs_model or traits.preload is not Driver.preload or bool(config.environment.preload)
 
 
 class Launcher:
@@ -48,7 +58,7 @@ class Launcher:
             env["PYTHONPATH"] = env_vars.python_path(self._setup, (), env)
         traits, preload = driver_traits(config.driver), config.environment.preload
         # If nothing is imported in advance, one server can serve cells whose variables differ.
-        if not traits.needs_model and traits.preload is Driver.preload and not preload:
+        if not _imports_in_advance(config):
             return ServerSpec(python=python, variables=env_vars.startup_variables(env))
         import_config = {
             "driver": config.driver,
@@ -62,7 +72,7 @@ class Launcher:
         import_config["pytest"] = {"tests": targets(config.pytest), "args": config.pytest.args}
         env |= {
             "PYTHONPATH": env_vars.python_path(self._setup, self._paths(config), config.env),
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            **visibility_variables(config.device, gpus),
             "MATRIXRUN_SHARED": self.shared_folder(python),
         }
         return ServerSpec(python=python, variables=env, config=import_config, cwd=self._setup.cwd)
@@ -94,7 +104,7 @@ class Launcher:
                 **cell.variables(dict(request.config)),
                 **config.env,
                 "PYTHONPATH": env_vars.python_path(setup, paths if is_attempt else (), config.env),
-                "CUDA_VISIBLE_DEVICES": ",".join(request.gpus),
+                **visibility_variables(config.device, request.gpus),
                 "MATRIXRUN_ATTEMPT": str(request.number),
                 "MATRIXRUN_OUT": prefix,
                 "MATRIXRUN_SHARED": self.shared_folder(python),

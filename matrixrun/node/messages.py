@@ -10,6 +10,7 @@ from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.core.pytest_result import PytestResult
+from matrixrun.core.settings import Device
 from matrixrun.node.terminal_messages import InputWanted, TerminalInput, TerminalOutput, TerminalSpec
 
 
@@ -23,6 +24,7 @@ class NodeSetup:
     causes: Mapping[str, Any]  # The patterns for finding a cause in a log.
     log_cap: int
     compile_cache_size: int = 0
+    device: Device = "cuda"
     # The time by the node's clock, before any import of a cell's code.
     started: float = field(default_factory=time.time)
     folder: str | None = None  # The run's folder. A node that cannot write to it sends `FilePart`s instead.
@@ -80,7 +82,7 @@ class TaskResult:
     foreign: float = 0.0  # The largest fraction of one of its GPUs that other programs used.
     # The overruns of other attempts on its GPUs. This is empty if it exceeded its own budget too.
     overruns: tuple[Overrun, ...] = ()
-    lost_gpus: Mapping[str, str] = field(default_factory=dict)  # NVML's error for each that it lost.
+    lost_gpus: Mapping[str, str] = field(default_factory=dict)  # The driver's error for each that it lost.
     versions: Mapping[str, str] = field(default_factory=dict)
     import_path: Sequence[str] = ()
     seeded: bool = False  # Whether it got files from the compile cache.
@@ -103,7 +105,7 @@ class GpuUsage:
     gpu: str
     foreign: int  # Bytes in use outside the budgets of the running cells.
     holders: str  # A description of the other programs that use the most.
-    fault: str | None = None  # NVML's error, if the whole GPU is lost.
+    fault: str | None = None  # The driver's error, if the whole GPU is lost.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellSkipped
@@ -187,10 +188,12 @@ def _format_hardware(nodes: Sequence[Node]) -> str:
 
 def _format_node_kind(node: Node) -> str:
     cards = Counter(gpu.memory for gpu in node.gpus)
+    noun = "GPU" if node.device == "cuda" else accelerator(node.device).name
     gpus = [
-        plural(count, "GPU") + (f" of {format_size(card)}" if card else "") for card, count in cards.items()
+        plural(count, noun) + (f" of {format_size(card)}" if card else "") for card, count in cards.items()
     ]
+    gpu_type = f" ({node.gpu_types[0]})" if node.gpu_types else ""
     return (
-        f"{', '.join(gpus or ['no GPU'])}, "
+        f"{', '.join(gpus or ['no GPU'])}{gpu_type}, "
         f"{plural(node.cpus, 'core')} and {format_size(node.memory)} of memory"
     )

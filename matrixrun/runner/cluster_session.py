@@ -12,11 +12,13 @@ from matrixrun.cell.main import requires
 from matrixrun.cluster.archives import pack_project
 from matrixrun.cluster.embedded import embedded_cluster
 from matrixrun.cluster.interface import Cluster
-from matrixrun.cluster.local_machine import LocalMachine
+from matrixrun.cluster.local_machine import LocalMachine, choose_device
 from matrixrun.cluster.proxy import ClusterProxy
+from matrixrun.cluster.ray_nodes import cluster_device
 from matrixrun.cluster.ray_process import RayProcess
 from matrixrun.cluster.ray_session import joined_cluster
 from matrixrun.config.causes import load_causes
+from matrixrun.core import gpu_types
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
@@ -51,7 +53,7 @@ class ClusterSession:
             compile_cache_size=settings.compile_cache_size,
         )
         self._stack = contextlib.ExitStack()
-        self._machine = LocalMachine.detect()
+        self._machine = LocalMachine.detect(settings.device)
         self._project = b""
         self.nodes: tuple[Node, ...] = ()
         faults = () if settings.cluster.address else self._machine.describe_faults()
@@ -66,11 +68,17 @@ class ClusterSession:
             self._remote = RayProcess.start(joined_cluster, cluster.address, self._settings)
             stack.callback(self._remote.close)
             self.nodes = self._remote.call("discover_nodes")
-            # With `cluster.gpus`, the user declares larger nodes that the autoscaler has not added yet.
-            if (cluster.gpus or 0) > max((len(node.gpus) for node in self.nodes), default=0):
-                self.nodes += LocalMachine(None, None).nodes(self._settings, to_run=False)
+            self.nodes += self._nodes_to_come()
             self._stack = stack.pop_all()
         return self
+
+    def _nodes_to_come(self) -> tuple[Node, ...]:
+        """Return the nodes that `cluster.*` declares and that the autoscaler has not added yet."""
+        if not self._settings.cluster.gpus:
+            return ()
+        device = self.nodes[0].device if self.nodes else cluster_device(self._settings, ())
+        declared = LocalMachine(None, None, device=device).nodes(self._settings, to_run=False)
+        return tuple(node for node in declared if not any(_stands_for(other, node) for other in self.nodes))
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
@@ -78,6 +86,7 @@ class ClusterSession:
     def prepare(self, plan: RunPlan) -> None:
         """Pack the project for a remote cluster, or check that the drivers' modules are installed here."""
         cells = _cells_by_start(plan)
+        self._setup = dataclasses.replace(self._setup, device=choose_device(plan.settings, plan.nodes))
         if self._settings.cluster.address:
             self._project, path_map = pack_project(cells, self.cwd)
             self._setup = dataclasses.replace(self._setup, path_map=path_map)
@@ -102,6 +111,11 @@ class ClusterSession:
             first = [cell.config for cell in _cells_by_start(plan)[:_PRESTARTED_CELLS]]
             with embedded_cluster(self._machine, self.nodes, setup, first, is_stopping) as cluster:
                 yield cluster
+
+
+def _stands_for(present: Node, declared: Node) -> bool:
+    has_type = all(gpu_types.matches(name, present.gpu_types) for name in declared.gpu_types)
+    return has_type and len(present.gpus) >= len(declared.gpus)
 
 
 def _cells_by_start(plan: RunPlan) -> list[Cell]:

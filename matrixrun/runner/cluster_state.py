@@ -76,6 +76,9 @@ class ClusterState:
     def fits(self, demand: Demand, node: str) -> bool:
         return why_no_room(demand, [self.nodes[node]]) is None
 
+    def has_room(self, demand: Demand) -> bool:
+        return why_no_room(demand, list(self.nodes.values())) is None
+
     def why_waiting(self, demand: Demand) -> str:
         """Return the likely reason that a queued cell has not been placed."""
         filled = [text for gpus in self._quarantined_gpus.values() for text in gpus.values()]

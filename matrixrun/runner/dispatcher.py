@@ -22,6 +22,7 @@ from matrixrun.cluster.interface import (
     NodeJoined,
     NodeLost,
     NodeMessage,
+    NodeReleased,
 )
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
@@ -183,7 +184,8 @@ class Dispatcher:
         ready = {
             demand: count
             for demand, count in self._packer.waiting().items()
-            if demand.gpus and self._prefetcher.is_ready(demand)
+            # A cell that fits no present node must ask for one before anything can be prefetched for it.
+            if self._prefetcher.is_ready(demand) or not self._state.has_room(demand)
         }
         for event in self._cluster.lease(ready, self._state.unavailable_gpus):
             self._on_cluster_event(event)
@@ -305,6 +307,9 @@ class Dispatcher:
                 self._state.set_leased_gpus(node)
             case NodeLost(name, reason):
                 self._on_node_lost(name, reason)
+            case NodeReleased(name):
+                self._state.remove_node(name)
+                self._prefetcher.reset_node(name)
             case ClusterWarning(text):
                 self._warn(text)
 

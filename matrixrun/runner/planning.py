@@ -63,7 +63,8 @@ def plan_request(request: RunRequest) -> RunPlan:
 
 def expand_locally(request: RunRequest) -> tuple[Matrix, Settings, tuple[Node, ...]]:
     """Expand the cells for this machine, or the one that `cluster.*` describes. No cluster is contacted."""
-    return expand_for(request, LocalMachine.detect().nodes(request.settings, to_run=False), for_run=False)
+    machine = LocalMachine.detect(request.settings.device)
+    return expand_for(request, machine.nodes(request.settings, to_run=False), for_run=False)
 
 
 def expand_for(

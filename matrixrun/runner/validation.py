@@ -12,6 +12,7 @@ from matrixrun.cell.driver import BadDriver, driver_of, driver_traits
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.workload import data_sets
 from matrixrun.cell.workload.rows import data_sources, refresh_copy, with_cwd
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.cell import Cell, digest, lookup
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
@@ -48,6 +49,7 @@ class CellValidator:
             if config.gates or config.baseline:
                 self._validate_gates(cell, config)
             self._require_server(cell, config)
+            self._require_gpu_keys(cell, config)
             if config.compare:
                 self._require_greedy_sampling(cell, config.workload)
             if driver_traits(config.driver).needs_model:
@@ -85,6 +87,11 @@ class CellValidator:
                 for name in (name for name, value in values.items() if value is not None):
                     problem = f"{key}.{name}: the driver {config.driver} would ignore it"
                     raise self._error(cell, f"{key}.{name}", problem, f"set the driver to {drivers}")
+
+    def _require_gpu_keys(self, cell: Cell, config: CellConfig) -> None:
+        if (variable := accelerator(config.device).variable) in config.env:
+            problem = f"env.{variable} is set by matrixrun, which assigns the GPUs of device={config.device}"
+            raise self._error(cell, f"env.{variable}", problem, "set resources.gpus instead")
 
     def _validate_gates(self, cell: Cell, config: CellConfig) -> None:
         if isinstance(config.baseline, str) and "baseline" in cell.axes:

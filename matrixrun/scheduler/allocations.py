@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from matrixrun.core.gpu_types import node_tags
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.job import QueuedJob, to_microcores
@@ -66,7 +67,7 @@ class NodeAllocations:
 
     def __init__(self, node: Node, cluster: ClusterSettings) -> None:
         self.name = node.name
-        self.tags: set[str] = set()
+        self.tags = set(node_tags(node.gpu_types))
         self.ids: list[str] = []
         self.held: dict[QueuedJob, list[int]] = {}  # The GPUs of each running job.
         self._cluster = cluster

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from matrixrun.cell.driver import loads_model
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
@@ -28,7 +29,8 @@ class Saving:
 
 def takes_whole_gpus(config: CellConfig) -> bool:
     """Whether this is a model on GPUs for which the suite sets no budget."""
-    return loads_model(config) and config.device != "cpu" and config.resources.gpu_memory is None
+    can_share = config.device != "cpu" and accelerator(config.device).is_monitored
+    return loads_model(config) and can_share and config.resources.gpu_memory is None
 
 
 def estimate_saving(

@@ -13,7 +13,7 @@ from project import Project
 from matrixrun.cli import health_checks
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.core.machine import Gpu
-from matrixrun.node.devices.nvidia import MemoryReading
+from matrixrun.node.devices.interface import MemoryReading
 
 GIB = 2**30
 

@@ -108,8 +108,8 @@ class _Commands:
         self._add(num_cpus=0, include_dashboard=dashboard, dashboard_port=0, include_log_monitor=False)
         return self._cluster.address, self._cluster.webui_url
 
-    def add(self, cpus, gpus):
-        node = self._add(num_cpus=cpus, num_gpus=gpus)
+    def add(self, cpus, gpus, resources=None):
+        node = self._add(num_cpus=cpus, num_gpus=gpus, resources=resources)
         self._nodes[node.node_id[:6]] = node
         return node.node_id[:6]
 
@@ -121,6 +121,34 @@ class _Commands:
         self._connect()
         self._placement_groups.append(self._ray.util.placement_group([{"GPU": 1}] * gpus))
         assert self._placement_groups[-1].wait(60)
+
+    def hold_devices(self, resource, count):
+        """Take devices with an actor, as another job would, and return their ids."""
+        self._connect()
+        ray = self._ray
+
+        class Holder:
+            def ids(self):
+                return ray.get_runtime_context().get_accelerator_ids()[resource]
+
+        self._holder = ray.remote(num_cpus=0, resources={resource: count})(Holder).remote()
+        return ray.get(self._holder.ids.remote())
+
+    def idle_nodes(self):
+        """Return the nodes that the autoscaler sees as idle, and so may remove."""
+        states = self._autoscaler_view().node_states
+        return [state.node_id.hex()[:6] for state in states if state.idle_duration_ms]
+
+    def pending_bundles(self):
+        """Return the bundles of placement groups that the autoscaler is asked to find nodes for."""
+        gangs = self._autoscaler_view().pending_gang_resource_requests
+        return [dict(request.resources_bundle) for gang in gangs for request in gang.requests]
+
+    def _autoscaler_view(self):
+        from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+        self._connect()
+        return get_cluster_resource_state(self._ray._private.worker.global_worker.gcs_client)
 
     def release(self):
         while self._placement_groups:

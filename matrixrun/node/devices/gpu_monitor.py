@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from matrixrun.cell import processes
 from matrixrun.core.attempt import Leak
 from matrixrun.core.units import format_size
-from matrixrun.node.devices.nvidia import GpuLost, GpuScan, MemoryReading
+from matrixrun.node.devices.interface import GpuLost, GpuScan, MemoryReading
 from matrixrun.node.messages import GpuUsage, Overrun, TaskRequest, TaskResult
 
-# NVML's totals fluctuate by about this much without any allocation.
+# A GPU's totals fluctuate by about this much without any allocation.
 _NOISE = 128 * 2**20
 _RELEASE_TIMEOUT = 20.0
 
@@ -38,13 +38,13 @@ class GpuMonitor:
 
     def __init__(self, scan: GpuScan, send: Callable[[GpuUsage], None]) -> None:
         self._devices, self._send = scan.devices or {}, send
-        self._faults = dict(scan.faults)  # NVML's error for each GPU that does not answer.
+        self._faults = dict(scan.faults)  # The error for each GPU that does not answer.
         self._task_gpus: dict[int, tuple[str, ...]] = {}
         self._lock = threading.Lock()
         self._usages: dict[int, _AttemptUsage] = {}
         self._reported: dict[str, int] = {}  # The last `GpuUsage.foreign` of each GPU.
         self._used_when_idle: dict[str, int] = {}
-        self._pids_are_visible = False  # Whether NVML has ever listed a process of an attempt.
+        self._pids_are_visible = False  # Whether a reading has ever listed a process of an attempt.
         for gpu, fault in self._faults.items():
             send(GpuUsage(gpu, 0, "", fault))
 

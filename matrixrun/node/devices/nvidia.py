@@ -1,40 +1,26 @@
 """Finds NVIDIA GPUs and reads their memory use. No other module uses NVML."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from matrixrun.core.accelerators import ACCELERATORS, parse_ids
 from matrixrun.core.machine import Gpu
+from matrixrun.node.devices.interface import ALL_GPUS, GpuDevice, GpuLost, GpuScan, MemoryReading
 
 # NVML's error codes.
 _NOT_SUPPORTED = 3
 _LOST = (15, 16)  # The GPU has fallen off the bus, or needs a reset.
 _BROKEN_DRIVER = (*_LOST, 18, 999)  # Also a library that does not match the driver, and an unknown error.
 
-ALL_GPUS = "all"
 
-
-class GpuLost(Exception):
-    """Raised if a GPU no longer answers. The message is NVML's."""
-
-
-@dataclass(frozen=True)
-class MemoryReading:
-    """The bytes of a GPU that are in use."""
-
-    used: int
-    by_pid: Mapping[int, int]  # In a container, the pids may be the host's, or missing.
-
-
-class GpuDevice:
+class NvidiaGpu(GpuDevice):
     """A physical GPU or a MIG instance, with its NVML handle."""
 
     def __init__(self, nvml: Any, handle: Any, id: str) -> None:
         self._nvml, self._handle = nvml, handle
-        self.uuid = str(nvml.nvmlDeviceGetUUID(handle))
+        uuid = str(nvml.nvmlDeviceGetUUID(handle))
         try:
             capability = "{}.{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(handle))
         except nvml.NVMLError:
@@ -43,7 +29,9 @@ class GpuDevice:
         memory = self._memory_info()
         self._has_own_memory = memory is not None
         name = str(nvml.nvmlDeviceGetName(handle))
-        self.gpu = Gpu(id=id, memory=memory.total if memory else None, name=name, capability=capability)
+        super().__init__(
+            Gpu(id=id, memory=memory.total if memory else None, name=name, capability=capability), uuid
+        )
 
     def size_unknown_to_engines(self) -> int | None:
         """Return the bytes that CUDA sees, if an engine that asks NVML about the card would not get them."""
@@ -75,21 +63,8 @@ class GpuDevice:
             return None
 
 
-@dataclass(frozen=True)
-class GpuScan:
-    """A machine's visible GPUs, by id."""
-
-    devices: dict[str, GpuDevice] | None = None  # The GPUs that work. None on a machine without any.
-    faults: dict[str, str] = field(default_factory=dict)  # NVML's error for the others, or for `ALL_GPUS`.
-
-
-def visible_ids(environ: Mapping[str, str]) -> list[str] | None:
-    """Return the entries of CUDA_VISIBLE_DEVICES, or None if it is unset."""
-    if "CUDA_VISIBLE_DEVICES" not in environ:
-        return None
-    entries = (entry.strip() for entry in environ["CUDA_VISIBLE_DEVICES"].split(","))
-    # CUDA stops reading at an empty or negative entry.
-    return list(dict.fromkeys(itertools.takewhile(lambda entry: entry[:1] not in ("", "-"), entries)))
+def scan(environ: Mapping[str, str]) -> GpuScan:
+    return scan_gpus(parse_ids(environ.get(ACCELERATORS["cuda"].variable)))
 
 
 def find_gpus(ids: list[str] | None) -> dict[str, GpuDevice] | None:
@@ -106,17 +81,18 @@ def scan_gpus(ids: list[str] | None) -> GpuScan:
         count = nvml.nvmlDeviceGetCount()
     except Exception as error:  # A missing module, a missing driver and missing permissions mean no GPUs.
         is_broken = _code(error) in _BROKEN_DRIVER and ids != []
-        return GpuScan({}, {ALL_GPUS: str(error)}) if is_broken else GpuScan()
+        return GpuScan({}, {ALL_GPUS: str(error)}, ids) if is_broken else GpuScan(visible_ids=ids)
     if not count:
-        return GpuScan()
-    devices, faults = {}, {}
+        return GpuScan(visible_ids=ids)
+    devices: dict[str, GpuDevice] = {}
+    faults = {}
     for id in _all_ids(nvml, count) if ids is None else ids:
         try:
             if (handle := _find_handle(nvml, count, id)) is not None:
-                devices[id] = GpuDevice(nvml, handle, id)
+                devices[id] = NvidiaGpu(nvml, handle, id)
         except (nvml.NVMLError, GpuLost) as error:
             faults[id] = str(error)
-    return GpuScan(devices, faults)
+    return GpuScan(devices, faults, ids)
 
 
 def _all_ids(nvml: Any, count: int) -> list[str]:

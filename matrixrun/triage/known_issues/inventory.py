@@ -9,6 +9,7 @@ from matrixrun.config import search_path
 from matrixrun.config.repository import ConfigFile, open_repository
 from matrixrun.config.rules import RawRule, read_raw_rules, read_rule
 from matrixrun.config.suite import split_rules
+from matrixrun.core.accelerators import ACCELERATORS
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.rule import Rule
@@ -64,6 +65,14 @@ def rule_key(rule: Rule) -> tuple[str, str]:
     return rule.origin, rule.name
 
 
+def _devices(selection: RunRequest) -> list[Device]:
+    """Return the devices to expand a suite for. Each takes time, so a rare one must be named by a rule."""
+    conditions = repr(
+        [raw.fields.get("when") for source in selection.loaded.sources for raw in source.raw_rules]
+    )
+    return [*_DEVICES, *(name for name in ACCELERATORS if name not in _DEVICES and repr(name) in conditions)]
+
+
 def load_inventory(selection: RunRequest) -> Inventory:
     """Load the selected suites, or else all of them. An error in one does not stop the others."""
     project = _project_suites(selection)
@@ -76,7 +85,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
     selections = [selection] if is_selected else [_with_suites(selection, [name]) for name in names]
     for current in selections:
         try:
-            devices = [current.settings.device] if current.settings.device else _DEVICES
+            devices = [current.settings.device] if current.settings.device else _devices(current)
             expanded = [current.matrix(device) for device in devices]
             matrices += expanded
             for matrix in expanded:

@@ -56,8 +56,10 @@ def main() -> NoReturn:
     request = json.loads(sys.argv[1])
     # torch and vLLM count GPUs by `os.environ` and NVML, so tests are parametrised as they are in the cell.
     # CUDA reads the C library's copy of the variable, so it finds no GPU that it could take.
-    os.environ["CUDA_VISIBLE_DEVICES"] = request["gpus"]
-    os.putenv("CUDA_VISIBLE_DEVICES", "")
+    for name, value in request["visible"].items():
+        hidden = os.environ.get(name, value)
+        os.environ[name] = value
+        os.putenv(name, hidden)
     collector = _Collector()
     status = collector.main(["--collect-only", *sys.argv[2:]])
     Path(request["result"]).write_text(json.dumps(collector.found))
