@@ -89,7 +89,7 @@ def make_events(folder):
             cell=c["flakes"].key,
             runs=tuple(
                 events.PastMetrics(
-                    time=b.START - 86400 * days, run=f"run-{days}", red=False, metrics={"n": days}
+                    time=b.START - 86400 * days, run=f"run-{days}", red=False, metrics={"n": days / 2}
                 )
                 for days in (1, 0)
             ),
