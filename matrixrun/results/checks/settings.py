@@ -185,7 +185,7 @@ def parse_checks(workload: WorkloadConfig) -> Checks:
     arguments = {}
     for name, check in declared.items():
         key, applies = f"workload.checks.{name}", workload.task in check["tasks"]
-        is_on = applies and check["on_by_default"] and not (workload.score and name in _REPLACED_BY_SCORE)
+        is_on = applies and check["on_by_default"] and name not in _unsuited_checks(workload)
         setting = workload.checks.get(name, is_on)
         if setting is None or setting is False:
             continue
@@ -193,6 +193,15 @@ def parse_checks(workload: WorkloadConfig) -> Checks:
             raise WorkloadError(key, f"it is for the task {' or '.join(check['tasks'])}, not {workload.task}")
         arguments[name] = check["parse"](key, setting)
     return Checks(**arguments)
+
+
+def _unsuited_checks(workload: WorkloadConfig) -> tuple[str, ...]:
+    """Return the checks that are on by default, but that a healthy model would fail on this workload."""
+    if workload.score:
+        return _REPLACED_BY_SCORE
+    # A model may continue random tokens with white space, and a load sends enough rows for that to happen.
+    is_random = isinstance(workload.data, Mapping) and workload.data.get("generator") == "tokens"
+    return ("non_empty",) if is_random and workload.load else ()
 
 
 def parse_structure(sampling: Mapping[str, Any]) -> Structure:

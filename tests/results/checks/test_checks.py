@@ -74,6 +74,18 @@ def test_blank_text_fails_by_default(tmp_path):
     assert check_texts(tmp_path, ["a", " \n"], data=["p", "q"]).startswith("non_empty: row 2 ('q')")
 
 
+@pytest.mark.parametrize(
+    ("workload", "fails"),
+    [
+        ({}, True),
+        ({"load": {"concurrency": 2}}, False),
+        ({"load": {"concurrency": 2}, "checks": {"non_empty": True}}, True),
+    ],
+)
+def test_random_tokens_under_a_load_may_be_continued_with_white_space(tmp_path, workload, fails):
+    assert bool(check_texts(tmp_path, ["a", " "], data={"generator": "tokens"}, rows=2, **workload)) == fails
+
+
 def test_contains_requires_every_text_in_every_answer(tmp_path):
     message = check_texts(tmp_path, ["blue sky!", "red sky"], checks={"contains": ["sky", "!"]})
     assert message == "contains: row 2 ('Blood?'): expected text that contains '!', found 'red sky'"
