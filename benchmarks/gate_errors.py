@@ -16,6 +16,7 @@ from measuring import Row
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.baseline import GateBaseline, Measurement
 from matrixrun.core.cell import Cell
+from matrixrun.core.plural import plural
 from matrixrun.core.scores import Scores
 from matrixrun.results.gates.evaluate import GateEvaluator
 from matrixrun.results.gates.timing import MAX_ROUNDS
@@ -32,7 +33,7 @@ def is_red(
     own: _Side, baseline: list[Attempt], sibling: _Side | None, cells: int, gates: dict[str, Any]
 ) -> bool:
     """Measure a cell until its gates are decided. A sibling's further attempts are added to `baseline`."""
-    stored = () if sibling else (Measurement(metrics=baseline[0].metrics, scores=baseline[0].scores),)
+    stored = () if sibling else tuple(Measurement(metrics=a.metrics, scores=a.scores) for a in baseline)
     gate_baseline = GateBaseline(
         source="old",
         cell="s:old" if sibling else None,
@@ -83,6 +84,7 @@ class Scenario:
     regression: float
     has_sibling: bool
     gates: dict[str, Any]
+    stored_rounds: int = 1
 
     def red_share(self, runs: int, *, cells: int, measured: int, regression: float) -> float:
         """Return the share of runs of `cells` cells in which one of the first `measured` is red."""
@@ -90,7 +92,8 @@ class Scenario:
         for _ in range(runs):
             # All cells share one baseline, so a lucky baseline counts against each of them.
             old = self.make_side(draw, 0)
-            baseline, sibling = [_attempt(old, 1)], old if self.has_sibling else None
+            baseline = [_attempt(old, round) for round in range(1, self.stored_rounds + 1)]
+            sibling = old if self.has_sibling else None
             sides = (self.make_side(draw, regression) for _ in range(measured))
             red += any(is_red(side, baseline, sibling, cells, self.gates) for side in sides)
         return red / runs
@@ -102,12 +105,13 @@ def accuracy_scenario(name: str, *, has_sibling: bool, repeats_itself: bool = Fa
     )
 
 
-def timing_scenario(noise: float, slowdown: float) -> Scenario:
+def timing_scenario(noise: float, slowdown: float, *, stored_rounds: int = 0) -> Scenario:
     def make_side(draw: random.Random, slower: float) -> _Side:
         return lambda: {"metrics": {"latency_p50": (1 + slower) * math.exp(draw.gauss(0, noise))}}
 
-    name = f"Latency with {noise:.0%} of noise and a limit of 5%, against a sibling"
-    return Scenario(name, make_side, slowdown, True, _TIMING_GATES)
+    baseline = plural(stored_rounds, "stored round") if stored_rounds else "a sibling"
+    name = f"Latency with {noise:.0%} of noise and a limit of 5%, against {baseline}"
+    return Scenario(name, make_side, slowdown, not stored_rounds, _TIMING_GATES, max(stored_rounds, 1))
 
 
 SCENARIOS = (
@@ -118,6 +122,8 @@ SCENARIOS = (
     ),
     timing_scenario(0.02, 0.1),
     timing_scenario(0.05, 0.2),
+    timing_scenario(0.02, 0.1, stored_rounds=3),
+    timing_scenario(0.02, 0.1, stored_rounds=1),
 )
 
 

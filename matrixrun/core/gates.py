@@ -67,6 +67,11 @@ class Gate:
     def relative(self) -> list[Limit]:
         return [limit for limit in self.limits if limit.needs_baseline]
 
+    @property
+    def has_paired_test(self) -> bool:
+        """Whether a drop is judged by the rows that changed. A `max_drop` takes the place of that test."""
+        return self.metric == ACCURACY and all(limit.name != "max_drop" for limit in self.limits)
+
 
 def parse_gates(config: CellConfig) -> list[Gate]:
     """Return the cell's gates. Raise ConfigError, with the key at fault as its place."""

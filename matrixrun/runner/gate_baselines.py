@@ -80,14 +80,14 @@ class _StoredBaselines:
 
 def _count_tests(cell: Cell, baseline: GateBaseline) -> int:
     config = CellConfig(cell.config)
-    if baseline.cell is None:
-        return any(measurement.scores for measurement in baseline.measurements)
+    if not (baseline.cell or baseline.measurements):
+        return 0
     try:
         gates = parse_gates(config)
     except ConfigError:
         return 0  # Only the selected cells are validated.
-    has_own_limit = any(gate.metric == ACCURACY and gate.relative for gate in gates)
-    is_scored = bool(config.workload.score or config.workload.raw.get("lm_eval"))
+    has_own_limit = any(gate.metric == ACCURACY and not gate.has_paired_test for gate in gates)
+    is_scored = bool(config.workload.score or config.workload.lm_eval)
     return (is_scored and not has_own_limit) + sum(len(gate.relative) for gate in gates if gate.is_timing)
 
 

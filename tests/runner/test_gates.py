@@ -256,13 +256,66 @@ def test_a_stored_timing_needs_the_same_rows_and_hardware(project):
 
 
 @pytest.mark.parametrize(
-    ("speeds", "verdict", "rounds"), [([99], "passed", 1), ([80, 99], "passed", 3), ([80], "failed", 3)]
+    "change",
+    [
+        "workload.data=[{prompt:other,expected:'4'}]",
+        "workload.data=[{prompt:q,expected:'4',sampling:{max_tokens:3}}]",
+        "workload.sampling.max_tokens=3",
+    ],
 )
-def test_a_timing_past_a_stored_baseline_is_measured_again(project, speeds, verdict, rounds):
+@pytest.mark.parametrize("metric", ["speed", "hits"])
+def test_no_metric_is_compared_with_one_of_another_workload(project, metric, change):
+    project.write(MODEL)
+    measure = by_side(*[{**rows(), metric: 1}] * 2)
+    project.run(measure, name="before")
+    run = project.run(measure, "baseline=before", f"gates.{metric}.max_drop=5%", change)
+    judgement = judgements(run)[NEW]
+    assert (judgement.verdict, judgement.gates[-1].state) == ("error", "error")
+    assert "has other rows, sampling parameters or load" in judgement.gates[-1].detail
+
+
+@pytest.mark.parametrize(
+    ("limit", "old", "new", "verdict"),
+    [
+        ("max_drop=0.2", rows(), rows(range(1, 31)), "passed"),
+        ("max_drop=0.01", rows(), rows(range(1, 4)), "failed"),
+        ("max_rise=0.1", rows(), rows(range(1, 31)), "failed"),
+        ("max_rise=0.1", rows(range(1, 31)), rows(), "failed"),
+        ("max_rise=0.1", rows(range(1, 11)), rows(), "passed"),
+        ("min=0.5", rows(), rows(range(1, 31)), "failed"),
+    ],
+)
+def test_only_max_drop_takes_the_place_of_the_paired_test(project, limit, old, new, verdict):
+    project.write(MODEL)
+    run = project.run(by_side(old, new), SIBLING, f"gates.accuracy.{limit}")
+    assert judgements(run)[NEW].verdict == verdict
+
+
+@pytest.mark.parametrize("baseline", [SIBLING, "baseline=before"])
+def test_many_cells_share_the_false_alarms_of_a_run_also_in_a_rerun_of_one(project, baseline):
+    project.write(MODEL.replace("[old, new]", f"[old, new], vars.n: {list(range(25))}"))
+    project.run(by_side(rows(), rows()), name="before")
+    cells = project.plan(baseline, "gates.speed.max_drop=5%", only=[f"{NEW},vars.n=0"]).cells
+    tests = 2 * (25 if baseline == SIBLING else 50)
+    assert {cell.gate_baseline.false_alarm_rate for cell in cells} == {0.05 / tests}
+
+
+@pytest.mark.parametrize(
+    ("speeds", "state", "rounds"),
+    [
+        ([99], "passed", 1),
+        ([80, 99], "passed", 3),
+        ([80], "failed", 3),
+        ([80, 84, 78, 81, 80, 82, 79], "failed", 5),
+        ([80, 90, 110] * 4, "noisy", 10),
+    ],
+)
+def test_a_timing_past_a_stored_baseline_is_measured_again(project, speeds, state, rounds):
     project.run(by_side({"speed": 100}, {"speed": 100}), name="before")
     measure = by_side({"speed": 100}, [{"speed": speed} for speed in speeds])
     run = project.run(measure, "baseline=before", "gates.speed.max_drop=5%")
-    assert (judgements(run)[NEW].verdict, len(attempts_of(run))) == (verdict, rounds)
+    assert (judgements(run)[NEW].gates[0].state, len(attempts_of(run))) == (state, rounds)
+    assert judgements(run)[NEW].red == (state == "failed")
 
 
 def latencies(*values):

@@ -94,18 +94,18 @@ class GateEvaluator:
         """Return the gate's result, and a sentence for each limit that it breaks."""
         value = attempt.metrics[gate.metric]
         problems: list[str] = []
-        is_paired = gate.metric == ACCURACY and not gate.relative
+        is_paired = gate.has_paired_test
         if not (self._theirs or self._has_sibling):
             if (gate.relative or self._cell.gate_baseline) and not self._baseline.is_self:
                 result = replace(result, state="new")
         elif not (gate.relative or (is_paired and attempt.scores)):
             result = self._beside_baseline(result, is_paired)
-        elif not (is_paired or gate.is_timing):
+        elif not ((is_paired and attempt.scores) or gate.is_timing):
             result, problems = self._compare_value(gate, attempt, result)
         elif attempt is not self._last or (gate.is_timing and self._has_failed_round):
             result = self._beside_baseline(result, is_paired=False)
         elif is_paired:
-            result, problems = self._compare_rows(result, outcome)
+            result, problems = self._compare_rows(gate, result, outcome)
         else:
             result, problems = self._compare_timing(gate, result, outcome)
         broken = [limit for limit in gate.fixed if limit.is_passed_by(value)]
@@ -124,6 +124,8 @@ class GateEvaluator:
         self, gate: Gate, attempt: Attempt, result: GateResult
     ) -> tuple[GateResult, list[str]]:
         value, baseline = attempt.metrics[gate.metric], median(self._baseline_values(gate.metric))
+        if not (gate.metric == ACCURACY and attempt.scores):
+            self._require_same_workload()
         result = replace(result, baseline=baseline)
         broken = [limit for limit in gate.relative if limit.is_passed_by(value, baseline)]
         problems = [self._describe_change(result, limit) for limit in broken]
@@ -134,7 +136,9 @@ class GateEvaluator:
                 problems.append(_describe_rows(result, test))
         return result, problems
 
-    def _compare_rows(self, result: GateResult, outcome: GateOutcome) -> tuple[GateResult, list[str]]:
+    def _compare_rows(
+        self, gate: Gate, result: GateResult, outcome: GateOutcome
+    ) -> tuple[GateResult, list[str]]:
         baseline = fmean(self._baseline_values(ACCURACY))
         value = fmean(_value(attempt, ACCURACY, "the attempt") for attempt in self._own)
         test = self._test_rows(self._own)
@@ -152,12 +156,14 @@ class GateEvaluator:
                 f"{change}, a real drop by the paired test (p = {test.p:.2g})",
                 _describe_rows(result, test),
             ]
+        broken = [limit for limit in gate.relative if limit.is_passed_by(value, baseline)]
+        problems = [self._describe_change(result, limit) for limit in broken]
         if test.smallest_drop > baseline:
-            return replace(result, detail=f"{counts}; too few rows are right to see any drop"), []
+            return replace(result, detail=f"{counts}; too few rows are right to see any drop"), problems
         detail = (
             f"{counts}; the smallest drop that it could have seen is {test.smallest_drop * 100:.1f} points"
         )
-        return replace(result, detail=detail, smallest_drop=test.smallest_drop), []
+        return replace(result, detail=detail, smallest_drop=test.smallest_drop), problems
 
     def _test_rows(self, attempts: Sequence[Attempt]) -> PairedTest:
         own = [attempt.scores for attempt in attempts if attempt.scores]
@@ -190,21 +196,22 @@ class GateEvaluator:
     ) -> tuple[GateResult, list[str]]:
         theirs = self._baseline_values(gate.metric)
         own = [_value(attempt, gate.metric, "the attempt") for attempt in self._own]
+        rate = self._baseline.false_alarm_rate
         if self._has_sibling:
             pairs = self._pairs(gate.metric, outcome)
             own, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            rate = self._baseline.false_alarm_rate
             tests = {limit: timing.against_sibling(limit, pairs, rate) for limit in gate.relative}
             detail = f"medians of {len(pairs)} pairs, taken in turns"
         else:
-            self._require_same_conditions()
-            tests = {limit: timing.against_stored(limit, own, median(theirs)) for limit in gate.relative}
+            self._require_same_hardware()
+            self._require_same_workload()
+            tests = {limit: timing.against_stored(limit, own, theirs, rate) for limit in gate.relative}
             detail = f"the median of {len(own)} rounds" if len(own) > 1 else ""
         outcome.undecided |= any(test.undecided for test in tests.values())
         result = replace(result, value=median(own), baseline=median(theirs), rounds=len(own), detail=detail)
         if any(test.past_limit and not test.failed for test in tests.values()):
-            detail += "; it is past the limit, but the pairs differ too much to show that the change is real"
-            result = replace(result, state="noisy", detail=detail)
+            doubt = "it is past the limit, but the rounds differ too much to show that the change is real"
+            result = replace(result, state="noisy", detail="; ".join(filter(None, [detail, doubt])))
         return result, [self._describe_change(result, limit) for limit, test in tests.items() if test.failed]
 
     def _pairs(self, metric: str, outcome: GateOutcome) -> list[tuple[float, float]]:
@@ -225,14 +232,18 @@ class GateEvaluator:
             )
         return pairs
 
-    def _require_same_conditions(self) -> None:
-        """Check what a stored timing was measured on. A run of an earlier release did not record that."""
-        own = self._last
+    def _require_same_hardware(self) -> None:
+        """Check what a stored baseline was measured on. A run of an earlier release did not record that."""
+        own = self._last.hardware
         for other in self._theirs:
-            if other.hardware and own.hardware and other.hardware != own.hardware:
-                raise self._incomparable(f"other hardware ({other.hardware} against {own.hardware})")
-            if other.workload and own.workload and other.workload != own.workload:
-                raise self._incomparable("other rows, sampling parameters or load")
+            if other.hardware and own and other.hardware != own:
+                raise self._incomparable(f"other hardware ({other.hardware} against {own})")
+
+    def _require_same_workload(self) -> None:
+        """Check what a stored baseline was asked. A sibling's workload may differ on purpose."""
+        own = self._last.workload
+        if own and any(other.workload not in (None, own) for other in self._baseline.measurements):
+            raise self._incomparable("other rows, sampling parameters or load")
 
     def _baseline_values(self, metric: str) -> list[float]:
         subject = f"the baseline {self._baseline.source}"

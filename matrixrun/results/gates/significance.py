@@ -1,10 +1,10 @@
-"""One-sided statistical tests on paired differences."""
+"""One-sided statistical tests, of whether a change is more than noise."""
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean, pvariance, stdev
 
 _MAX_EXACT_ROWS = 400
 _POWER = 0.8
@@ -26,10 +26,19 @@ def sign_flip_p(differences: Iterable[int]) -> float:
 
 def paired_t_p(differences: Sequence[float]) -> float:
     """Return the chance of a mean this high by Student's t-test, if the true mean were 0."""
-    mean, spread = fmean(differences), stdev(differences)
-    if spread == 0:
-        return 0.0 if mean > 0 else 1.0
-    return _t_tail(mean / spread * math.sqrt(len(differences)), len(differences) - 1)
+    count = len(differences)
+    return _t_p(fmean(differences), stdev(differences) / math.sqrt(count), count - 1)
+
+
+def unpaired_t_p(own: Sequence[float], other: Sequence[float]) -> float:
+    """Return the chance of a mean this far above the other's by Student's t-test, if both were the same.
+
+    The sides are taken to be equally noisy, so one of them may be a single value.
+    """
+    degrees = len(own) + len(other) - 2
+    variance = sum(len(side) * pvariance(side) for side in (own, other)) / degrees
+    error = math.sqrt(variance * (1 / len(own) + 1 / len(other)))
+    return _t_p(fmean(own) - fmean(other), error, degrees)
 
 
 def smallest_drop(rows: int, flip_rate: float, level: float) -> float:
@@ -53,6 +62,12 @@ def _chances_of_sums(sizes: tuple[tuple[int, int], ...]) -> dict[int, float]:
                 combined[key] = combined.get(key, 0.0) + chance * own_chance
         chances = combined
     return chances
+
+
+def _t_p(difference: float, standard_error: float, degrees: int) -> float:
+    if standard_error == 0:
+        return 0.0 if difference > 0 else 1.0
+    return _t_tail(difference / standard_error, degrees)
 
 
 def _t_tail(t: float, degrees: int) -> float:

@@ -1,6 +1,7 @@
 """Judges a time or a speed against its baseline, which takes several measurements."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -10,7 +11,7 @@ from matrixrun.results.gates import significance
 
 MIN_ROUNDS = 3
 MAX_ROUNDS = 10
-# The test is made again after each further pair, so each look gets a part of the rate of false alarms.
+# The test is made again after each further round, so each look gets a part of the rate of false alarms.
 _SHARE_OF_EACH_LOOK = 1 / (MAX_ROUNDS - MIN_ROUNDS + 1)
 
 
@@ -31,14 +32,30 @@ def against_sibling(
     past_limit = limit.is_passed_by(median(own), median(baseline))
     if len(pairs) < MIN_ROUNDS:
         return TimingTest(past_limit, failed=False, undecided=True)
+    ours, theirs = _comparable(limit, own, baseline)
+    p = significance.paired_t_p(list(map(operator.sub, ours, theirs)))
+    return _decide(past_limit, p, false_alarm_rate)
+
+
+def against_stored(
+    limit: Limit, own: Sequence[float], baseline: Sequence[float], false_alarm_rate: float
+) -> TimingTest:
+    """Fail if the medians are past the limit and the change is real. Only the cell can be measured again."""
+    past_limit = limit.is_passed_by(median(own), median(baseline))
+    if len(own) < MIN_ROUNDS:
+        return TimingTest(past_limit, failed=False, undecided=past_limit)
+    return _decide(
+        past_limit, significance.unpaired_t_p(*_comparable(limit, own, baseline)), false_alarm_rate
+    )
+
+
+def _comparable(limit: Limit, *sides: Sequence[float]) -> list[list[float]]:
+    """Return each side's values on a scale on which higher is worse, and noise has one size."""
     # Noise in a timing is proportional to it, and the logarithm also tames one very slow run.
-    scale = math.log if min(*own, *baseline) > 0 else float
-    p = significance.paired_t_p([limit.sign * (scale(ours) - scale(theirs)) for ours, theirs in pairs])
+    scale = math.log if min(map(min, sides)) > 0 else float
+    return [[limit.sign * scale(value) for value in side] for side in sides]
+
+
+def _decide(past_limit: bool, p: float, false_alarm_rate: float) -> TimingTest:
     is_real = p <= _SHARE_OF_EACH_LOOK * false_alarm_rate
-    return TimingTest(past_limit, past_limit and is_real, past_limit and not is_real)
-
-
-def against_stored(limit: Limit, own: Sequence[float], baseline: float) -> TimingTest:
-    """Fail if the median is past the limit. Only the cell can be measured again."""
-    past_limit = limit.is_passed_by(median(own), baseline)
-    return TimingTest(past_limit, past_limit, past_limit and len(own) < MIN_ROUNDS)
+    return TimingTest(past_limit, failed=past_limit and is_real, undecided=past_limit and not is_real)
