@@ -9,7 +9,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ExitCode
-from matrixrun.results.verdict import Judgement, judge, judge_skip, with_comparison
+from matrixrun.results.verdict import Judgement, failed_over_rounds, judge, judge_skip, with_comparison
 
 _STOP_REASONS: dict[events.Stop, str] = {
     "interrupted": "the run was interrupted",
@@ -45,8 +45,16 @@ class CellRecord:
 
     @property
     def compared_attempts(self) -> list[Attempt]:
-        """The attempts, with those whose comparison failed shown as failures."""
-        return [with_comparison(attempt, self.comparisons.get(attempt.number)) for attempt in self.attempts]
+        """The attempts, with those whose comparison failed shown as failures.
+
+        If a gate failed over all rounds, the earlier ones are left out, since they did not pass that gate.
+        """
+        attempts = [
+            with_comparison(attempt, self.comparisons.get(attempt.number)) for attempt in self.attempts
+        ]
+        if any(map(failed_over_rounds, self.comparisons.values())):
+            return [attempt for attempt in attempts if attempt.ending != "passed"]
+        return attempts
 
 
 class Run:

@@ -81,7 +81,7 @@ def judge(
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
     if failed:
         # A gate that judges all rounds together is recorded with only the last.
-        is_pooled = any(_failed_over_rounds(comparisons.get(attempt.number)) for attempt in failed)
+        is_pooled = any(failed_over_rounds(comparisons.get(attempt.number)) for attempt in failed)
         prefix = (
             f"failed in {len(failed)} of {len(rounds)} rounds: " if len(rounds) > 1 and not is_pooled else ""
         )
@@ -120,7 +120,8 @@ def _gate_results(
     return tuple(results.values())
 
 
-def _failed_over_rounds(comparison: CellCompared | None) -> bool:
+def failed_over_rounds(comparison: CellCompared | None) -> bool:
+    """Whether a gate failed that judges all rounds together."""
     return comparison is not None and any(
         gate.state == "failed" and gate.rounds > 1 for gate in comparison.gates
     )

@@ -1,7 +1,9 @@
 """Each report gives a gated metric beside its baseline."""
 
 import json
+import shutil
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import pytest
 from gated_runs import GatedProject
@@ -9,7 +11,9 @@ from gated_runs import GatedProject
 from matrixrun.report.terminal.summary import closing_lines
 from matrixrun.report.trends import trend_events
 from matrixrun.report.writer import write_reports
-from matrixrun.storage.history.store import record_run
+from matrixrun.results.failures.groups import failure_groups
+from matrixrun.storage.history.store import load_history, record_run
+from matrixrun.storage.history.trends import flaky_cells
 
 SUITE = """
     set:
@@ -65,6 +69,16 @@ def test_junit(reported):
     }
     assert (properties["vars.v=new:ttft_p99"], properties["vars.v=new:ttft_p99.baseline"]) == ("0.52", "0.5")
     assert properties["vars.v=new:accuracy.state"] == "failed"
+    assert [child.tag for child in root.find("testsuite")] == ["properties", "testcase", "testcase"]
+
+
+def test_a_regression_over_several_rounds_is_not_called_flaky(reported, tmp_path):
+    run, _ = reported
+    (group,) = failure_groups(run)
+    assert len(group.records[0].attempts) == 3
+    assert (group.explanation, "strict" in group.draft) == ("fails exactly when vars.v=new", False)
+    record_run(tmp_path / "history.json", run, "run")
+    assert flaky_cells(load_history(tmp_path / "history.json")) == []
 
 
 def test_the_history_of_a_metric_becomes_an_event_once_it_has_two_runs(tmp_path):
@@ -77,3 +91,15 @@ def test_the_history_of_a_metric_becomes_an_event_once_it_has_two_runs(tmp_path)
             [[(past.run, past.metrics) for past in event.runs] for event in trend_events(run, history)]
         )
     assert found == [[], [[("day-0", {"loss": 3}), ("day-1", {"loss": 2.5})]]]
+
+
+def test_a_history_from_before_metrics_were_kept_gains_them_and_loses_nothing(reported, tmp_path):
+    path = shutil.copy(
+        Path(__file__).parents[1] / "storage/history/stored/format-1.json", tmp_path / "h.json"
+    )
+    before = load_history(path).cells
+    record_run(path, reported[0], "run")
+    after = load_history(path).cells
+    assert before and all(after[key] == cell for key, cell in before.items())
+    added = [cell.outcomes[0].metrics["ttft_p99"] for key, cell in after.items() if key not in before]
+    assert sorted(added) == [0.5, 0.52]
