@@ -21,7 +21,7 @@ from matrixrun.cell.processes import wait_until
 from matrixrun.cell.workload.rows import load_batches
 from matrixrun.core.config import CellConfig
 
-_MODEL = "distilbert/distilgpt2"
+MODEL = "distilbert/distilgpt2"
 _STREAMS = 512
 _PROMPT_TOKENS, _ANSWER_TOKENS, _CONCURRENCY, _REQUESTS = 64, 16, 4, 24
 _VLLM = str(Path(sys.executable).with_name("vllm"))
@@ -75,7 +75,7 @@ def measure_streams(quick: bool) -> list[Row]:
 
 def measure(quick: bool) -> list[Row]:
     engine = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=134217728"]
-    with _server([_VLLM, "serve", _MODEL, "--host=127.0.0.1", "--port={port}", *engine]) as server:
+    with running_server([_VLLM, "serve", MODEL, "--host=127.0.0.1", "--port={port}", *engine]) as server:
         rows = [_compare("real vLLM", server, 1 if quick else 4)]
     with _timed_server(ttft=0.1, gap=0.02) as server:
         return [*rows, _compare("a stub with fixed timings", server, 1)]
@@ -84,7 +84,7 @@ def measure(quick: bool) -> list[Row]:
 def _compare(name: str, server: Server, repeats: int) -> Row:
     ours, theirs = [], []
     for seed in range(repeats):
-        ours.append(_ours(server, _MODEL, _REQUESTS, _CONCURRENCY, _ANSWER_TOKENS))
+        ours.append(_ours(server, MODEL, _REQUESTS, _CONCURRENCY, _ANSWER_TOKENS))
         theirs.append(_theirs(server, seed))
         print(
             f"  { ({metric: (ours[-1][metric], theirs[-1][metric]) for metric in _NAMES}) }", file=sys.stderr
@@ -123,7 +123,7 @@ def _ours(server: Server, model: str, requests: int, concurrency: int, tokens: i
 def _theirs(server: Server, seed: int) -> Mapping[str, float]:
     options = {
         "base-url": server.address.url.removesuffix("/v1"),
-        "model": _MODEL,
+        "model": MODEL,
         "dataset-name": "random",
         "random-input-len": _PROMPT_TOKENS,
         "random-output-len": _ANSWER_TOKENS,
@@ -146,11 +146,11 @@ def _theirs(server: Server, seed: int) -> Mapping[str, float]:
 
 def _timed_server(ttft: float, gap: float) -> AbstractContextManager[Server]:
     script = str(Path(__file__).with_name("timed_server.py"))
-    return _server([sys.executable, script, "{port}", str(ttft), str(gap)])
+    return running_server([sys.executable, script, "{port}", str(ttft), str(gap)])
 
 
 @contextmanager
-def _server(command: Sequence[str]) -> Iterator[Server]:
+def running_server(command: Sequence[str]) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -11,9 +11,11 @@ import budgets
 import cuda
 import dispatching
 import engines
+import gate_errors
 import gpu
 import overhead
 import planning
+import planted_faults
 import schedules
 import serving
 from measuring import HEADER
@@ -31,6 +33,8 @@ PARTS = {
     "planning": planning.measure,
     "streams": serving.measure_streams,
     "serving": serving.measure,
+    "gates": gate_errors.measure,
+    "faults": planted_faults.measure,
 }
 
 
