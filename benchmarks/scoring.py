@@ -14,10 +14,10 @@ from matrixrun.core.config import CellConfig
 from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.storage.journal import read_run
 
-_ROWS = (1_000, 25_000, 100_000)
+_ROWS = (1_000, 50_000, 100_000)
 _MAX_GROWTH = 1.25
 _MAX_WAIT_SECONDS = 1.0
-_SHORT_CELLS = 400
+_SHORT_CELLS = 300
 # The driver has no model, so that only matrixrun's own work is measured.
 _DRIVER = """
 import time
@@ -50,13 +50,13 @@ cases:
     set: {function: "adder:short", estimate: 1s}
     matrix: {vars.n: %s}
 """
-# The runner's own peak, without Ray's processes, is only known inside it.
+# The runner's own usage, without Ray's processes, is only known inside it.
 _RUNNER = """
 import resource, sys
 from matrixrun.cli.main import main
 status = main(sys.argv[1:])
 usage = resource.getrusage(resource.RUSAGE_SELF)
-open("usage", "w").write(f"{usage.ru_maxrss * 1024}")
+open("usage", "w").write(f"{usage.ru_utime + usage.ru_stime} {usage.ru_maxrss * 1024}")
 sys.exit(status)
 """
 
@@ -65,9 +65,11 @@ def measure(quick: bool) -> list[Row]:
     with tempfile.TemporaryDirectory(dir="/tmp", prefix="b") as name:  # Ray's socket paths must be short.
         folder = Path(name)
         env = _write_project(folder)
-        costs = [_cost(folder, env, count) for count in _ROWS]
+        rounds = [[_cost(folder, env, count) for count in _ROWS] for _ in range(1 if quick else 2)]
+        # Other work on the machine only adds to a cost, so the least is the best estimate.
+        costs = [min(runs) for runs in zip(*rounds, strict=True)]
         rows = [
-            _growth_row("time", [cost[0] for cost in costs], "s", 1),
+            _growth_row("CPU time", [cost[0] for cost in costs], "s", 1),
             _growth_row("the runner's peak memory", [cost[1] for cost in costs], "MiB", 2**20),
             _growth_row("the cell's peak memory", [cost[2] for cost in costs], "MiB", 2**20),
         ]
@@ -88,7 +90,7 @@ def _write_project(folder: Path) -> dict[str, str]:
 
 
 def _cost(folder: Path, env: dict[str, str], count: int) -> tuple[float, int, int]:
-    """Return the seconds of a run of one scored cell, and the peak bytes of the runner and of the cell."""
+    """Run one scored cell. Return the CPU seconds of the runner and the cell, and the peak bytes of each."""
     story = "A shop keeps its jars on two shelves, and counts them each evening. " * 3
     with (folder / "sums.jsonl").open("w") as file:
         for total in range(1, count + 1):
@@ -99,7 +101,10 @@ def _cost(folder: Path, env: dict[str, str], count: int) -> tuple[float, int, in
     metrics = cell["attempts"][0]["metrics"]
     if metrics["accuracy"] != 0.75:
         raise RuntimeError(f"three answers in four are right, and the accuracy is {metrics['accuracy']}")
-    return seconds, int((folder / "usage").read_text()), metrics["peak_memory"]
+    runner_seconds, runner_bytes = (folder / "usage").read_text().split()
+    cost = float(runner_seconds) + metrics["cpu_seconds"], int(runner_bytes), metrics["peak_memory"]
+    print(f"  {count:,} rows: {seconds:.1f} s in all, {cost}", file=sys.stderr, flush=True)
+    return cost
 
 
 def _growth_row(what: str, values: list[float], unit: str, scale: float) -> Row:

@@ -18,6 +18,8 @@ wrappers:
   - '/^RuntimeError: cancelled$/'
   - /(?i)\b(server|engine|worker|process|proc|scheduler|actor)\b.{0,60}\b((exited|died|terminated) (unexpectedly|abruptly|before|during|with (exit|code|status))|is dead)/
   - /Server failed to start in time|Initialization failed\. Please see|Capture cuda graph failed/
+  # lm-evaluation-harness, whose traceback lacks the server's reply
+  - /^(ClientResponseError|ContentTypeError|HTTPError)\b.*\/v1\/(chat\/)?completions/
   # Ray
   - /^(RayTaskError|RayActorError|ActorDiedError|ActorUnavailableError|WorkerCrashedError)\b/
   - /^(UserCodeException|RayDataUserCodeException|SystemException|TrainingFailedError|WorkerGroupError)\b/
@@ -36,6 +38,7 @@ symptoms:
   - /^(EOFError|BrokenPipeError|Connection(Reset|Refused|Aborted)Error|RemoteDisconnected|Empty)\b/
   - /^(TimeoutError|GetTimeoutError|RayChannelError|RayChannelTimeoutError|DistStoreError)\b/
   - /^(APIConnectionError|InternalServerError|ServerDisconnectedError|ServerNotReady|RemoteProtocolError)\b/
+  - /^RequestFailed\b/
   - /Connection (closed|reset) by (peer|remote)|Connection was likely closed|[Ff]ailed to recv|Broken pipe/
   - /Watchdog caught collective operation timeout|Timed out waiting|wait timeout after|Socket Timeout/
   - /remote process exit|NCCL communicator was aborted|Application timeout caused pair closure/

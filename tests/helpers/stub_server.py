@@ -36,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, body):
         data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
+        self.send_header("Content-Type", "text/plain" if isinstance(body, str) else "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
@@ -76,6 +77,8 @@ class Handler(BaseHTTPRequestHandler):
         words = [f"{word} " for word in (prompt.split() if isinstance(prompt, str) else prompt)]
         if "refuse " in words:
             return self.reply(400, {"error": {"message": "the prompt is too long"}})
+        if "garble " in words:
+            return self.reply(200, {"error": {"message": "it broke"}})
         usage = {"prompt_tokens": len(words), "completion_tokens": len(words)}
         if not body.get("stream"):
             choice = {"text": "".join(words), "finish_reason": "length"}

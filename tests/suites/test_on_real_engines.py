@@ -72,6 +72,21 @@ def test_a_packaged_suite_passes_on_a_cpu(tmp_path, suite, verdicts):
     assert (outcome.code, Counter(outcome.verdicts.values())) == (0, verdicts), outcome.output
 
 
+def test_a_feature_that_is_off_is_red_although_the_answers_are_right(tmp_path):
+    off = ("engine.enable_prefix_caching=false", "engine.speculative_config=null")
+    outcome = Project(tmp_path).run("suite=features", "device=cpu", *off, timeout=1500)
+
+    assert (outcome.code, len(outcome.cells)) == (1, 4), outcome.output
+    expected = {
+        "prefix_cache": ("failed", "prefix_cache_hit_rate"),
+        "speculation": ("error", "speculative_acceptance_rate"),
+    }
+    for cell in outcome.cells.values():
+        verdict, metric = expected[cell["axes"]["case"]]
+        assert (cell["verdict"], [attempt["ending"] for attempt in cell["attempts"]]) == (verdict, ["passed"])
+        assert metric in cell["reason"]
+
+
 def test_faults_that_keep_the_shape_are_caught_by_the_reference(tmp_path):
     project = Project(tmp_path)
     project.write("suites/planted.yaml", PLANTED)

@@ -13,6 +13,7 @@ from matrixrun.cell.driver import Metrics
 from matrixrun.cell.drivers.openai import harness_results
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.command import flag_value
+from matrixrun.cell.drivers.openai.harness_log import HarnessLog
 from matrixrun.cell.drivers.openai.server import Server
 from matrixrun.cell.mistakes import WorkloadError, require_keys, texts_of
 from matrixrun.core import shell
@@ -79,14 +80,20 @@ def run(config: CellConfig, server: Server, api: Api, out: Path) -> Metrics:
     # The harness reaches the server directly, as the cell's own client does. Its downloads may use a proxy.
     direct = filter(None, (urlsplit(server.address.url).hostname, *map(os.getenv, ("no_proxy", "NO_PROXY"))))
     variables = {"OPENAI_API_KEY": server.address.api_key or "none", "no_proxy": ",".join(direct)}
-    with subprocess.Popen(command, env={**os.environ, **variables}) as harness:
-        try:
-            while not processes.wait_until(lambda: harness.poll() is not None, _POLL_SECONDS):
-                server.require_alive()
-        finally:
-            harness.kill()
+    harness = subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, errors="replace")
+    log = HarnessLog(harness.stderr or ())
+    try:
+        while not processes.wait_until(lambda: harness.poll() is not None, _POLL_SECONDS):
+            server.require_alive()
+            log.raise_for_bad_reply()
+    finally:
+        harness.kill()
+        harness.wait()
+        log.wait_for_end()
+    log.raise_for_bad_reply()
     if harness.returncode:
         server.raise_if_dying()
+        log.raise_for_bad_status()
         raise HarnessFailed(f"the process of lm_eval {processes.describe_exit(harness.returncode)}")
     return harness_results.record(folder, out, settings.get("metric"), settings.get("filter"))
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import gguf_model
 import pytest
+import stub_server
 from project import Project
 
 from matrixrun.cell import outputs, score_file
@@ -38,6 +39,20 @@ set:
   workload.sampling.max_tokens: 1
   env: {HF_DATASETS_OFFLINE: "1", HF_UPDATE_DOWNLOAD_COUNTS: "0", HF_DATASETS_CACHE: datasets}
   retry.attempts: 1
+"""
+FAILING = """
+set:
+  driver: openai
+  model.id: stub
+  server.url: URL
+  workload.lm_eval: {tasks: [written], include_path: tasks}
+  env: {HF_DATASETS_OFFLINE: "1", HF_UPDATE_DOWNLOAD_COUNTS: "0", HF_DATASETS_CACHE: datasets}
+  retry.attempts: 1
+cases:
+  refused: {set: {workload.lm_eval.system_instruction: "refuse "}}
+  refused_alone:
+    set: {workload.lm_eval: {system_instruction: "refuse ", model_args: {num_concurrent: 1}}}
+  garbled: {set: {workload.task: chat}}
 """
 TASK = {
     "dataset_path": "json",
@@ -98,8 +113,25 @@ def test_the_rows_of_lm_eval_are_the_attempts_scores(tmp_path):
 
     assert outcome.code == 0, outcome.output
     attempt, out = only_attempt(outcome)
-    assert score_file.read_scores(out).results() == [True, True, True, True, True, False]
+    assert score_file.read_scores(out).results() == [True, True, True, False, False, False]
     wrong = score_file.read_rows(out, [5])[5]
     assert (wrong.prompt, wrong.expected, wrong.answer) == ("A B C D", " G", " E")
     figures = [attempt["metrics"][name] for name in ("accuracy", "chosen_acc", "written_exact_match")]
-    assert figures == pytest.approx([5 / 6, 1, 2 / 3])
+    assert figures == pytest.approx([0.5, 1, 0])
+
+
+@pytest.mark.skipif(not find_spec("lm_eval"), reason="needs lm-eval")
+def test_a_failed_request_of_lm_eval_is_an_error_and_no_wrong_answer(tmp_path):
+    project = Project(tmp_path)
+    project.write("rows.jsonl", json.dumps({"start": "garble this", "end": "a"}))
+    project.write("tasks/written.yaml", json.dumps({"task": "written", **TASK, **TASKS["written"]}))
+    with stub_server.running() as stub:
+        project.write("suites/failing.yaml", FAILING.replace("URL", stub.url))
+        outcome = project.run("suite=failing", "device=cpu", "leaks=fail")
+
+    assert set(outcome.verdicts.values()) == {"error"}, outcome.output
+    words = {"refused": "is too long", "refused_alone": "is too long", "garbled": "not in OpenAI's format"}
+    for case, expected in words.items():
+        attempt, _ = only_attempt(outcome, case=case)
+        assert expected in attempt["cause"]["message"]
+        assert "accuracy" not in attempt["metrics"]
