@@ -127,7 +127,7 @@ def _compare_answer(checks: Checks, actual: Answer | None, expected: Answer | No
         mismatch := compare_prompt_logprobs(actual, expected, checks.prompt_logprobs)
     ):
         return mismatch
-    if actual.token_ids and expected.token_ids and actual.token_ids != expected.token_ids:
+    if actual.token_ids and expected.token_ids and not _have_same_tokens(actual, expected):
         top_n = None if checks.exact else checks.top_n or TOP_N
         reason = _compare_tokens(actual, expected, top_n)
     else:
@@ -139,6 +139,13 @@ def _compare_answer(checks: Checks, actual: Answer | None, expected: Answer | No
         return None
     start = max(_common_prefix_length(masked(actual.text), masked(expected.text)) - _CONTEXT_CHARACTERS, 0)
     return quote(expected.text, start), f"{quote(actual.text, start)} ({reason})"
+
+
+def _have_same_tokens(one: Answer, other: Answer) -> bool:
+    """Allow for the token that ends an answer, which has no text. llama.cpp leaves it out of a stream."""
+    shorter, longer = sorted((one.token_ids, other.token_ids), key=len)
+    ended_alike = one.finish_reason == other.finish_reason == "stop" and one.text == other.text
+    return shorter == longer or (ended_alike and shorter == longer[:-1])
 
 
 def _calls(answer: Answer) -> list[tuple[str, object]]:

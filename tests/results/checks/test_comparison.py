@@ -68,6 +68,13 @@ def test_after_a_near_tie_an_answer_may_stop_by_itself():
     assert compare(answer([1, 5], [2], finish_reason="stop"), answer([1, 2, 3], [5])) is None
 
 
+def test_a_server_may_leave_out_the_token_that_ends_an_answer():
+    whole = answer([1, 2, 0], finish_reason="stop", text="1 2")
+    assert compare(answer([1, 2], finish_reason="stop"), whole) is None
+    assert "2 tokens against 3" in compare(answer([1, 2], finish_reason="length"), whole)
+    assert "2 tokens against 3" in compare(answer([1, 2], finish_reason="stop", text="1"), whole)
+
+
 def test_a_long_answer_is_shown_where_it_differs():
     message = compare(answer([1] * 500 + [22]), answer([1] * 500 + [33]))
     assert "1 33', found ...'" in message

@@ -5,7 +5,9 @@ import sys
 import threading
 from collections.abc import Iterable
 
-_BAD_STATUS = re.compile(r"(?:API request failed(?:!| with error message:) |\] Exception:)(.*)[.,] [Rr]etrying")
+_BAD_STATUS = re.compile(
+    r"(?:API request failed(?:!| with error message:) |\] Exception:)(.*)[.,] [Rr]etrying"
+)
 # The harness gives such a row an empty answer and goes on, which would count as a wrong answer.
 _BAD_REPLY = re.compile(r"Could not parse generations: (.*)")
 _MAX_LENGTH = 1000
