@@ -17,6 +17,7 @@ import overhead
 import planning
 import planted_faults
 import schedules
+import scoring
 import serving
 from measuring import HEADER
 
@@ -33,6 +34,7 @@ PARTS = {
     "planning": planning.measure,
     "streams": serving.measure_streams,
     "serving": serving.measure,
+    "scoring": scoring.measure,
     "gates": gate_errors.measure,
     "faults": planted_faults.measure,
 }
