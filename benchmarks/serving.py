@@ -76,7 +76,7 @@ def measure_streams(quick: bool) -> list[Row]:
 def measure(quick: bool) -> list[Row]:
     engine = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=134217728"]
     with running_server([_VLLM, "serve", MODEL, "--host=127.0.0.1", "--port={port}", *engine]) as server:
-        rows = [_compare("real vLLM", server, 1 if quick else 4)]
+        rows = [_compare("real vLLM", server, 1 if quick else 3)]
     with _timed_server(ttft=0.1, gap=0.02) as server:
         return [*rows, _compare("a stub with fixed timings", server, 1)]
 

@@ -80,6 +80,7 @@ def run(config: CellConfig, server: Server, api: Api, out: Path) -> Metrics:
     # The harness reaches the server directly, as the cell's own client does. Its downloads may use a proxy.
     direct = filter(None, (urlsplit(server.address.url).hostname, *map(os.getenv, ("no_proxy", "NO_PROXY"))))
     variables = {"OPENAI_API_KEY": server.address.api_key or "none", "no_proxy": ",".join(direct)}
+    variables["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Otherwise `datasets` reports each data set that it loads.
     harness = subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, errors="replace")
     log = HarnessLog(harness.stderr or ())
     try:

@@ -1,4 +1,4 @@
-"""llama.cpp's server, and lm-evaluation-harness against vLLM's."""
+"""The servers of llama.cpp and vLLM under the driver `openai`, and the real lm-evaluation-harness."""
 
 import json
 import shutil
@@ -29,6 +29,21 @@ cases:
       workload: {data: {generator: tokens, length: 8}, rows: 2, sampling.max_tokens: 4, load.concurrency: 2}
       workload.checks.non_empty: false
   damaged: {set: {model.id: ./damaged.gguf}}
+"""
+VLLM = """
+defaults: [_cpu, _self_]
+set:
+  driver: openai
+  model: smollm
+  workload: chat
+  server:
+    command: [vllm, serve, "${model.id}", --host=127.0.0.1, "--port={port}", "{engine}"]
+    ready: /health
+  workload.score: contains
+  retry.attempts: 1
+cases:
+  load: {set: {workload.load: {concurrency: 2, warmup: 1}}}
+  too_long: {set: {workload.sampling.max_tokens: 100000}}
 """
 HARNESS = """
 defaults: [_cpu, _self_]
@@ -99,6 +114,21 @@ def test_llama_cpp_answers_as_the_model_does_and_a_damaged_file_is_the_cause(tmp
     metrics = only_attempt(outcome, case="load")[0]["metrics"]
     assert metrics["tokens_per_second"] == pytest.approx(4 * metrics["requests_per_second"], rel=0.01)
     assert "invalid magic characters" in only_attempt(outcome, case="damaged")[0]["cause"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+def test_a_command_starts_vllm_and_a_request_that_it_refuses_is_an_error(tmp_path):
+    project = Project(tmp_path)
+    project.write("suites/command.yaml", VLLM)
+
+    outcome = project.run("suite=command", "device=cpu", "leaks=fail")
+
+    assert outcome.verdicts == {"load": "passed", "too_long": "error"}, outcome.output
+    metrics = only_attempt(outcome, case="load")[0]["metrics"]
+    assert metrics["accuracy"] == 1
+    assert 0 < metrics["ttft_p50"] < metrics["latency_p50"]
+    assert "100000" in only_attempt(outcome, case="too_long")[0]["cause"]["message"]
 
 
 @pytest.mark.skipif(not find_spec("lm_eval") or not find_spec("vllm"), reason="needs lm-eval and vLLM")
