@@ -4,7 +4,8 @@
     python benchmarks/causes.py speed [--megabytes 100 1000]
 
 A label is {file, root_type, root_contains, kinds}, with a null root_type for a healthy log. A cause is
-right if it has that type and holds that text in its type, message or source line.
+right if it holds that text in its type, message or source line, and has that type. An error that the log
+prints without a type may have any.
 """
 
 import argparse
@@ -50,11 +51,13 @@ METHODS: dict[str, Callable[[Path], Cause | None]] = {
 }
 
 
-def is_correct(cause: Cause | None, label: dict[str, Any]) -> bool:
+def is_correct(cause: Cause | None, label: dict[str, Any], folder: Path) -> bool:
     if cause is None:
         return False
     text = f"{cause.type}: {cause.message}\n{cause.code or ''}"
-    return cause.type == label["root_type"] and label["root_contains"] in text
+    type = label["root_type"]
+    has_type = type.startswith("SIG") or type.encode() in (folder / label["file"]).read_bytes()
+    return (cause.type == type or not has_type) and label["root_contains"] in text
 
 
 def accuracy(folder: Path) -> int:
@@ -65,7 +68,7 @@ def accuracy(folder: Path) -> int:
     misses = []
     for name, method in METHODS.items():
         found = {label["file"]: method(folder / label["file"]) for label in labels}
-        right_causes = [label for label in failures if is_correct(found[label["file"]], label)]
+        right_causes = [label for label in failures if is_correct(found[label["file"]], label, folder)]
         right_kinds = [
             label for label in failures if (cause := found[label["file"]]) and cause.kind in label["kinds"]
         ]

@@ -28,6 +28,8 @@ wrappers:
   - /^(BackendCompilerFailed|InductorError|InternalTorchDynamoError|LoweringException|SubprocException)\b/
   - /^(ChildFailedError|ProcessRaisedException|ProcessExitedException)\b/
   - /Caught \w+ in (DataLoader worker|replica|pin memory)/
+  # Launchers and build tools
+  - /^Error. .*(srun. error|make(\[\d+\])?. \*\*\*|ninja. build stopped|Process completed with exit code)/
   # Python
   - /^(_?RemoteTraceback|BrokenProcessPool|(Base)?ExceptionGroup|RetryError)\b/
   - /^CalledProcessError. Command .* (returned non-zero exit status|died with)/
@@ -35,6 +37,7 @@ wrappers:
 
 # Errors that a process gets when another one fails. One is the cause unless another error explains it.
 symptoms:
+  - /^(TimeLimit|JobCancelled|SignalException)\b/
   - /^(EOFError|BrokenPipeError|Connection(Reset|Refused|Aborted)Error|RemoteDisconnected|Empty)\b/
   - /^(TimeoutError|GetTimeoutError|RayChannelError|RayChannelTimeoutError|DistStoreError)\b/
   - /^(APIConnectionError|InternalServerError|ServerDisconnectedError|ServerNotReady|RemoteProtocolError)\b/
@@ -45,7 +48,9 @@ symptoms:
 
 # Never a cause. These are also looked for in the line before a traceback, and in its files' paths.
 noise:
-  - /^(KeyboardInterrupt|SystemExit|GeneratorExit|CancelledError)\b/
+  - /^(KeyboardInterrupt|SystemExit|GeneratorExit|CancelledError|ClientDisconnect)\b/
+  # Ctrl-C under torchrun, and scancel
+  - '/^SignalException: .* got signal: 2$|^Error: .*(JOB|STEP) \S+ ON \S+ CANCELLED AT/'
   - /^Exception ignored\b|^Error in (atexit|sys\.excepthook)|^--- Logging error ---/
   - /Event loop is closed|(after|at) interpreter shutdown|sys\.meta_path is None/
   - /^(ContextTerminated|ZMQError. Context was terminated)/

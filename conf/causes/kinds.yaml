@@ -13,13 +13,20 @@ kinds:
   - kind: assertion
     error: /^Failed:(?! Timeout)/
   - kind: hang
-    error: '/^Failed: Timeout/'
+    error: '/^(Failed: Timeout|TimeLimit:)/'
+  - kind: compile
+    error: '/^CompilerError: (?!.*Killed signal)/'
+  - kind: crash
+    error: /^(SignalException|JobCancelled|HeapCorruption):/
+  - kind: cuda
+    error: /^GpuFault:(?!.*OUT_OF_RESOURCES)/
 
   - kind: oom
     error:
       - /^(OutOfMemoryError|_?(Array)?MemoryError|bad_alloc|ObjectStoreFullError)\b/
       - /(?i)out of memory|can(no|')t allocate memory|not enough memory|oom[-_]kill|std::bad_alloc/
       - /_ALLOC_FAILED|OUT_OF_MEMORY|RESOURCE_EXHAUSTED|cudaErrorMemoryAllocation/
+      - /OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|[Ff]ailed to allocate|Killed signal terminated program/
       - /running low on memory|killed due to memory pressure/
       - /No available memory for the cache blocks|KV cache is needed|can be stored in KV cache/
       - /(Free|Available) memory on .{0,80} is less than|memory capacity is unbalanced/
@@ -43,13 +50,16 @@ kinds:
       - /(?i)exceeds the total number of available|larger than the number of available|placement group/
       - /No CUDA GPUs are available|no CUDA-capable device|invalid device ordinal|Found no NVIDIA driver/
       - /busy or unavailable|Failed to infer device type|local rank \d+ is out of bounds/
-      - /^(OutOfDiskError|(Task|Actor)UnschedulableError)\b/
+      - /No (HIP|ROCm|XPU|NPU|suitable|available)? ?(GPU|device|accelerator)s?\b.{0,40}(available|found|detected)/
+      - /(?i)\b(CUDA|GPU|XPU|NPU|HPU|ROCm)( device)?s? (is |are )?(not available|unavailable)|no ROCm-capable|device count is zero/
+      - /Attempting to deserialize object on a CUDA device|[Qq]uota exceeded|Thread creation failed/
+      - /^(OutOfDiskError|ResourcesPending|(Task|Actor)UnschedulableError)\b/
 
   - kind: cuda
     error: /illegal (memory access|instruction was)|device-side assert|unspecified launch failure|ECC error/
 
   - kind: dependency
-    error: /^(ModuleNotFoundError|ImportError|PackageNotFoundError|LoaderError|CommandNotFound)\b/
+    error: /^(ModuleNotFoundError|ImportError|PackageNotFoundError|LoaderError|CommandNotFound)\b|No module named|cannot import name|OMP. Error .15/
 
   - kind: distributed
     error:
@@ -98,6 +108,7 @@ kinds:
       - /(?i)\b(CUDA|HIP|cuDNN|cutlass)( driver| runtime| unknown)? (error|failure)\b|Triton Error \[/
       - /^(AcceleratorError|CUDAError|NVMLError\w*)\b|CU(BLAS|DNN|SOLVER)_STATUS_|no kernel image/
       - /CUDA driver initialization failed|cudaGetDeviceCount|CUDA_ERROR_/
+      - /UR_RESULT_ERROR_|ZE_RESULT_ERROR_|HSA_STATUS_ERROR|hipError[A-Z]|HIPBLAS_STATUS_|ACL stream synchronize failed/
 
   - kind: compile
     through: /torch/_inductor/|triton/(compiler|backends)/|triton/runtime/(build|cache)|flashinfer/jit//

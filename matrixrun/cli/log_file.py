@@ -25,7 +25,7 @@ _ENCODING_SAMPLE = re.compile(
 def diagnose_log(stream: BufferedReader, patterns: ErrorPatterns) -> Cause | None:
     """Return the root cause in a saved log. Raise OSError if it cannot be read."""
     chunks = iter(partial(stream.read, _CHUNK_SIZE), b"")
-    analyser = LogAnalyser(patterns)
+    analyser = LogAnalyser(patterns, may_be_healthy=True)
     for chunk in _to_utf8(_gunzip(stream) if stream.peek(2).startswith(b"\x1f\x8b") else chunks):
         analyser.feed(chunk)
     return analyser.close()

@@ -1,7 +1,7 @@
 """Reads `conf/causes`: the patterns with which the log analyser recognises wrappers, noise and kinds."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,18 @@ from matrixrun.config.value_types import check_fields
 from matrixrun.config.yaml_reader import read_yaml
 from matrixrun.core.cause import KINDS
 from matrixrun.core.errors import spelling_hint
-from matrixrun.diagnose.patterns import KIND_CONDITIONS, PATTERN_LISTS, compile_pattern
+from matrixrun.diagnose.patterns import EFFECTS, KIND_CONDITIONS, PATTERN_LISTS, compile_pattern
 
 
 def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
     """Return the JSON data for `ErrorPatterns`, merged from all folders. An earlier folder's kinds go
     first."""
-    data: dict[str, list[Any]] = {key: [] for key in (*PATTERN_LISTS, "kinds")}
+    readers: dict[str, Callable[[SourceValue], Any]] = {
+        **dict.fromkeys(PATTERN_LISTS, _read_pattern),
+        "messages": _read_message,
+        "kinds": _read_kind,
+    }
+    data: dict[str, list[Any]] = {key: [] for key in readers}
     for conf_dir in conf_dirs:
         for path in sorted((conf_dir / "causes").glob("*")):
             if path.suffix not in SUFFIXES or path.name.startswith("."):
@@ -26,8 +31,22 @@ def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
             entries = read_yaml(path, str(name)).root.entries("a file of causes")
             check_fields(entries, list(data), "a file of causes")
             for key, node in entries.items():
-                data[key] += map(_read_kind if key == "kinds" else _read_pattern, node.items())
+                data[key] += map(readers[key], node.items())
     return data
+
+
+def _read_message(node: SourceValue) -> dict[str, str]:
+    entries = node.entries("an entry of `messages`")
+    check_fields(entries, ("type", "text", "match", "effect"), "an entry of `messages`")
+    if not {"type", "text"} <= entries.keys():
+        hint = "for example: {type: LicenceError, text: licence has expired}"
+        node.fail("an entry of `messages` needs `type` and `text`", hint)
+    if (effect := entries.get("effect")) and effect.value not in EFFECTS:
+        effect.fail(f"{effect.display} is not an effect", f"use {', '.join(EFFECTS)}")
+    entry = {key: _read_pattern(value) for key, value in entries.items()}
+    if entry["text"][0] == entry["text"][-1] == "/":
+        entries["text"].fail("`text` is plain text, not a /regex/", "put the regex in `match`")
+    return entry
 
 
 def _read_kind(node: SourceValue) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from matrixrun.diagnose.scanner import LineScanner
 class LogAnalyser:
     """Analyses a log in chunks of any size. The result does not depend on the chunk boundaries."""
 
-    def __init__(self, patterns: ErrorPatterns) -> None:
-        self._scanner = LineScanner()
+    def __init__(self, patterns: ErrorPatterns, *, may_be_healthy: bool = False) -> None:
+        """Unless the log `may_be_healthy`, its program has failed, which a rejected request can explain."""
+        self._may_be_healthy = may_be_healthy
+        self._scanner = LineScanner(entry.text for entry in patterns.messages)
         self._parser = LogParser(patterns)
 
     @property
@@ -38,7 +40,7 @@ class LogAnalyser:
         parser = self._parser.copy() if pending else self._parser
         for item in pending:
             parser.read(item)
-        return parser.cause()
+        return parser.cause(may_be_healthy=self._may_be_healthy)
 
     def close(self) -> Cause | None:
         self.feed(b"\n")

@@ -23,6 +23,12 @@ _BACKGROUND = re.compile(
 )
 _ABOUT_FAILURE = re.compile(r"(?i)fail|error|exception|retry|could ?n[o']t|cannot|unable|ignor|falling back")
 _RECOVERING = re.compile(r"(?i)\b(?:retrying|will retry|ignoring|falling back|continuing)\b")
+# A program that catches an error prints it after words such as "Error:" or "Failed to load the model:".
+_CAUGHT = re.compile(
+    r"(?i)[^\"{]{0,100}?(?<![\w'=-])(?:error|exception|fatal|failed|failure)"
+    r"(?: (?:occurred|encountered|while|during|when|in|on|at|to|for|with|\w+ing)\b[^:\"{]{0,120})?"
+    r" *:\s+\W*[a-z]"
+)
 _NO_PROGRESS = re.compile(
     r"(?i)error|exception|fail|warn|shut(?:ting )?down|terminat|abort|exit|kill|signal|waiting|no available"
     r"|^frame #|^@|^File |^Thread 0x|^[^a-z0-9]*$|NCCL|\" 5\d\d |throughput: 0\.0 |CUDA_|TORCH|^Extension mod"
@@ -57,6 +63,13 @@ def get_specificity(patterns: ErrorPatterns, text: str) -> Specificity:
         quotes_message = _RELAYED.search(text) and not QUOTED_ERROR.search(text, 1)
         return Specificity.SYMPTOM if quotes_message else Specificity.WRAPPER
     return Specificity.SYMPTOM if patterns.is_symptom(text) else Specificity.ROOT
+
+
+def reports_error(text: str, level: Level) -> bool:
+    """Whether a line reports an error that was caught, and does not say that the program goes on."""
+    if level in _BELOW_ERROR or _RECOVERING.search(text):
+        return False
+    return level is Level.ERROR or _CAUGHT.match(text) is not None
 
 
 def is_progress(line: Line, level: Level) -> bool:

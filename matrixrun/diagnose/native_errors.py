@@ -4,6 +4,8 @@ import re
 import signal
 from typing import NamedTuple
 
+from matrixrun.diagnose.patterns import ErrorPatterns
+from matrixrun.diagnose.prefixes import Level
 from matrixrun.diagnose.ranking import Specificity
 
 
@@ -12,6 +14,7 @@ class NativeError(NamedTuple):
     message: str
     specificity: Specificity = Specificity.ROOT
     from_worker: bool = False  # the error is about a worker, even if another process printed it
+    fatal: bool = True
 
 
 _SIGNALS = {
@@ -39,7 +42,7 @@ _SIGNAL_RECEIVED = re.compile(
     r"|!+ Segfault encountered"
 )
 _SHELL_REPORT = re.compile(
-    rf"(?:\S+: line \d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)({_DESCRIPTION})\b"
+    rf"(?:\S+: line \d+: +\d+ |srun: error: \S+ tasks? [\d,-]+: |\[\d+\]\+? +(?:\d+ )?)({_DESCRIPTION})\b"
     rf"|({_DESCRIPTION})(?: +\(core dumped\).*)?$"
 )
 _WORKER_DIED = re.compile(
@@ -50,38 +53,22 @@ _WORKER_DIED = re.compile(
 )
 _CPP_TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']+)'")
 _CPP_WHAT = re.compile(r"(?:Unhandled exception: (\S+)\. )?what\(\): +(.+)")
-_ERROR_MESSAGES = [
-    (type, re.compile(pattern))
-    for type, pattern in (
-        ("DistBackendError", r"watchdog thread terminated with exception: (.+)"),
-        ("DistBackendError", r"(Watchdog caught collective operation timeout.*)"),
-        ("OutOfMemoryError", r"(\d+ Workers \(tasks / actors\) killed due to memory pressure.*)"),
-        ("OutOfMemoryError", r"(Detected \d+ oom[-_]kill event.*|Out of memory: Killed process.*)"),
-        ("WatchdogTimeout", r"(Watchdog timeout \(.*)"),
-        ("CheckFailed", r"(Check failed: .+)"),
-        # The pattern has libc's quotes. A CUDA kernel's assertion uses others, and Python raises it later.
-        ("CheckFailed", r"^\S+: \S+:\d+: .*(Assertion `.+' failed)"),
-        ("Panic", r"^(thread '.{0,100}' (?:\(\d+\) )?panicked at .+)"),
-        ("LLVMError", r"^LLVM ERROR: (.+)"),
-        ("CUDAError", r"^(?:Failed: )?((?:CUDA|Cuda|HIP) error\b.+)"),
-        ("LoaderError", r"^\S+: ((?:symbol lookup error|error while loading shared libraries): .+)"),
-        ("ModuleNotFoundError", r"^\S*python[\d.]*: (No module named .+)"),
-        ("FileNotFoundError", r"^\S*python[\d.]*: (can't open file .+)"),
-        ("CommandNotFound", r"^\S+: (?:line \d+: )?(\S+: command not found)$"),
-        ("UsageError", r"^[\w.-]+(?: [\w.-]+){0,2}: error: ((?:unrecognized |the following )?argument.+)"),
-    )
-]
-# A script continues after these errors, unless it runs with `set -e`.
-NON_FATAL_TYPES = ("CommandNotFound", "Panic", "CUDAError")
 # This one search rejects nearly every line before the slower patterns run.
-_PREFILTER = re.compile(
-    r"rror|ERROR|SIG|ignal|fault|died|illed|ailed|terminate|what\(|Watchdog|panicked|core dumped|^Aborted"
-    r"|oom[-_]kill|not found|No module|can't open"
-)
+_PREFILTER = re.compile(r"rror|SIG|ignal|fault|died|illed|ailed|terminate|what\(|core dumped|^Aborted")
 
 
-def find_native_error(text: str) -> NativeError | None:
+def find_native_error(patterns: ErrorPatterns, text: str, level: Level) -> NativeError | None:
     """Return the error on this line. A C++ exception has no message until its `what():` line."""
+    # A record below ERROR may quote an error that the program handles, or a user's prompt.
+    may_be_error = level in (Level.NONE, Level.ERROR)
+    for entry in patterns.messages:
+        applies = entry.text in text and (may_be_error or entry.effect == "waiting")
+        if applies and (message := entry.message_in(text)):
+            return NativeError(entry.type, message, fatal=entry.effect == "fatal")
+    return _find_crash(text) if may_be_error else None
+
+
+def _find_crash(text: str) -> NativeError | None:
     if not _PREFILTER.search(text):
         return None
     if match := _FAULT_HANDLER.search(text):
@@ -97,9 +84,6 @@ def find_native_error(text: str) -> NativeError | None:
         return NativeError(match[1].rpartition("::")[2], "", Specificity.SYMPTOM)
     if match := _CPP_WHAT.search(text):
         return NativeError(_demangle(match[1]) if match[1] else "", match[2])
-    for type, pattern in _ERROR_MESSAGES:
-        if match := pattern.search(text):
-            return NativeError(type, match[1])
     if _WORKER_DIED.search(text):
         death = find_signal(text) or NativeError("WorkerDied", text, Specificity.SYMPTOM)
         return death._replace(from_worker=True)

@@ -5,34 +5,33 @@ import re
 from dataclasses import dataclass, field, replace
 
 from matrixrun.core.cause import Cause
+from matrixrun.diagnose import messages
+from matrixrun.diagnose.builds import COMPILER_ERROR, BuildTracker
 from matrixrun.diagnose.classify import (
     get_printed_as,
     get_specificity,
     inherit_kind,
     is_progress,
     prefer_outer,
+    reports_error,
 )
-from matrixrun.diagnose.native_errors import NON_FATAL_TYPES, NativeError, find_native_error, find_signal
+from matrixrun.diagnose.messages import MAX_MESSAGE, MAX_MESSAGE_LINES
+from matrixrun.diagnose.native_errors import NativeError, find_native_error, find_signal
 from matrixrun.diagnose.patterns import QUOTED_ERROR, ErrorPatterns
 from matrixrun.diagnose.prefixes import Level, Line, LogSource, PrefixParser, log_level
 from matrixrun.diagnose.ranking import ErrorRanking, LogError, PrintedAs, Specificity
 from matrixrun.diagnose.scanner import RawLine, SkippedLines
+from matrixrun.diagnose.shutdown import Shutdown, find_shutdown
 from matrixrun.diagnose.tracebacks import ChainLink, LineType, ParsedException, Preamble, TracebackReader
 
-MAX_MESSAGE = 2000
-_MAX_MESSAGE_LINES = 8
 _MAX_SOURCES = 256
 _MAX_QUOTES = 4
-_SHUTDOWN_LINES = 10
 
 # multiprocessing's header and SGLang's prefix, which show that a child process printed the traceback.
 _CHILD_PROCESS = re.compile(r"(?P<multiprocessing>Process) \S.{0,80}:$|\[[\d :.-]+(?: [A-Z_]{2,8}\d+)+\]")
 _PROGRESS_BAR = re.compile(r"^(?!.*(?:Error|Traceback)).{0,200}?(?:\d%\||% Completed \||\dit \[)")
-_SHUTDOWN = re.compile(r"\[shutdown\].*(?:trigger|send sigterm)|Shutdown initiated")
-_INCOMPLETE_MESSAGE = re.compile(r"[:,(\[{]$|^$|validation errors? for \S+$")
-# Lines which show that a logged error was not fatal: a server rejected one request, or the test passed.
-_RECOVERED = re.compile(r'HTTP/[\d.]+" 4\d\d\b|(?:^|\.py::\S+ )(?:PASSED|XFAIL)\b')
-_RAY_DEATH_REASON = re.compile(r"The actor (?:is dead|died) because")
+_REJECTED_REQUEST = re.compile(r'HTTP/[\d.]+" 4\d\d\b')
+_PASSED_TEST = re.compile(r"(?:^|\.py::\S+ )(?:PASSED|XFAIL)\b")
 _PYTEST_SECTION = re.compile(
     r"=+ (?P<failures>FAILURES|ERRORS) =+$|_{3,} .+ _{3,}$|(?P<other>-+ Captured .+ -+|=+ .+ =+)$"
 )
@@ -51,7 +50,14 @@ class _SourceState:
     exception: ParsedException | None = None  # the last exception of that chain
     lines_since: int = 0  # lines of text since that exception
     in_message: bool = False  # the root's message may continue on the next line
+    after_blank_line: bool = False
+    heading: LogError | None = None  # the last line, if it reports an error and may introduce a traceback
     quoting: bool = False  # the traceback being read is part of the root's message
+
+    def take_build(self, build: LogError | None) -> None:
+        """Replace the root by its amended form, whose message is complete."""
+        if build and self.chain_root and self.chain_root.order == build.order:
+            self.chain_root, self.in_message = build, False
 
 
 class LogParser:
@@ -66,7 +72,8 @@ class LogParser:
         self._error_count = 0
         self._progress_lines = 0  # the count of lines of ordinary output so far
         self._replaying = False  # reading the context of skipped lines
-        self._shutdown_at: int | None = None  # `_progress_lines` at the start of an orderly shutdown
+        self._shutdown: Shutdown | None = None
+        self._builds = BuildTracker()
         self._cpp_exception = ""  # the type that the next `what():` line belongs to
         self._pytest_failed = False
         self._in_pytest_failures = False  # inside pytest's FAILURES or ERRORS section
@@ -75,14 +82,15 @@ class LogParser:
     def copy(self) -> "LogParser":
         other = copy.copy(self)
         other.ranking = self.ranking.copy()
+        other._builds = copy.copy(self._builds)
         other._prefixes = copy.copy(self._prefixes)
         other._states = {
             source: replace(state, reader=copy.copy(state.reader)) for source, state in self._states.items()
         }
         return other
 
-    def cause(self) -> Cause | None:
-        return self.ranking.cause(self._progress_lines)
+    def cause(self, *, may_be_healthy: bool) -> Cause | None:
+        return self.ranking.cause(self._progress_lines, may_be_healthy=may_be_healthy)
 
     def read(self, item: RawLine | SkippedLines) -> None:
         if isinstance(item, RawLine):
@@ -101,6 +109,8 @@ class LogParser:
         for line in self._prefixes.parse(data):
             if line.text:
                 self._read_line(line)
+            elif state := self._states.get(line.source):
+                state.after_blank_line = True
 
     def _read_line(self, line: Line) -> None:
         if line.text.endswith("]") and _PROGRESS_BAR.search(line.text, 0, MAX_MESSAGE):
@@ -110,6 +120,8 @@ class LogParser:
             if len(self._states) >= _MAX_SOURCES:
                 del self._states[next(iter(self._states))]
             state = self._states[line.source] = _SourceState()
+        if not self._replaying and (shutdown := find_shutdown(line.text[:MAX_MESSAGE], self._progress_lines)):
+            self._shutdown = shutdown
         parsed = state.reader.read(line, in_pytest_failures=self._in_pytest_failures)
         if isinstance(parsed, ParsedException):
             self._on_exception(state, line, parsed)
@@ -123,12 +135,13 @@ class LogParser:
                 if root.cause.message.endswith(":"):
                     self._amend(state, root.as_wrapper())
                 state.quoting = root.cause.message.endswith((":", '"""')) or line.text.startswith("File ")
+        state.after_blank_line = False
 
     def _on_exception(self, state: _SourceState, line: Line, exception: ParsedException) -> None:
         """Record an exception, as a new error or as part of the source's previous one."""
         root, previous, quoted = state.chain_root, state.exception, state.quoting
         directly_follows = not exception.has_traceback and not state.lines_since
-        is_recent = root and self._progress_lines - root.progress < _MAX_MESSAGE_LINES
+        is_recent = root and self._progress_lines - root.progress < MAX_MESSAGE_LINES
         is_chained = exception.link is not ChainLink.NONE
         if previous and (is_chained or quoted):
             exception = exception._replace(preamble=previous.preamble)
@@ -140,6 +153,8 @@ class LogParser:
             exception = previous._replace(type=exception.type, message=exception.message, link=ChainLink.NONE)
             quoted, is_chained = True, False
         error = self._python_error(line, exception)
+        if state.heading and exception.has_traceback and error.specificity is not Specificity.WRAPPER:
+            self.ranking.amend(replace(state.heading, specificity=Specificity.NOISE))
         state.exception, state.lines_since, state.quoting = exception, 0, False
         self._saw_pytest_failures |= self._in_pytest_failures
         if root and is_chained:
@@ -155,6 +170,12 @@ class LogParser:
                 break
             state.chain_root = error = self._add(inner.with_cause(kind=inherit_kind(inner, error)))
             exception = exception._replace(message=error.cause.message)
+        if not self._replaying and self._patterns.is_failed_build(str(error.cause)):
+            state.take_build(self._builds.on_exception(error, self.ranking))
+            # torch puts the build's output on the exception's own line.
+            native = find_native_error(self._patterns, line.text[:MAX_MESSAGE], Level.NONE)
+            if native and native.type == COMPILER_ERROR:
+                self._on_native(state, line, native)
 
     def _extend_chain(self, state: _SourceState, root: LogError, outer: LogError) -> None:
         # Every exception of a chain but the last was caught, so only the last shows how the chain ended.
@@ -198,26 +219,42 @@ class LogParser:
             source = source._replace(from_worker=True)
             ends_worker = ends_worker or bool(child["multiprocessing"])
         fatal = ends_worker or self._patterns.is_fatal(preamble.text)
+        was_caught = printed_as is PrintedAs.LOGGED and not fatal
+        if was_caught and kind == "config" and self._patterns.is_request_handler("\n".join(exception.files)):
+            printed_as = PrintedAs.REJECTED
         return self._make_error(cause, specificity, printed_as, source, fatal)
 
     def _on_text(self, state: _SourceState, line: Line) -> None:
         text = line.text[:MAX_MESSAGE]
         state.lines_since += 1
-        if self._read_pytest(state, line, text) or self._extend_message(state, line, text):
+        state.heading = None
+        if self._read_pytest(state, line, text):
             return
         level = log_level(line)
-        if not self._replaying and _RECOVERED.search(text):
-            self.ranking.mark_logged_as_recovered()
-        may_be_native = level in (Level.NONE, Level.ERROR) and not self._in_pytest_failures
-        if may_be_native and (native := find_native_error(text)):
-            self._on_native(line, native)
-        elif level is Level.ERROR:
-            if mention := QUOTED_ERROR.search(text):
-                self._add_one_line_error(line, mention[1], mention[2] or mention[3])
-        elif _SHUTDOWN.search(text):
-            self._shutdown_at = self._progress_lines
+        native = None if self._in_pytest_failures else find_native_error(self._patterns, text, level)
+        explains_build = native and native.type == COMPILER_ERROR and self._builds.unexplained
+        if not explains_build and self._extend_message(state, line, text):
+            return
+        if not self._replaying and _REJECTED_REQUEST.search(text):
+            self.ranking.mark_logged_as(PrintedAs.REJECTED)
+        elif not self._replaying and _PASSED_TEST.search(text):
+            self.ranking.mark_logged_as(PrintedAs.MAYBE_HANDLED)
+        if native:
+            self._on_native(state, line, native)
+        elif not self._in_pytest_failures and reports_error(text, level):
+            self._on_caught_error(state, line, text)
         elif is_progress(line, level):
             self._progress_lines += 1
+
+    def _on_caught_error(self, state: _SourceState, line: Line, text: str) -> None:
+        """Record an error that a program caught and printed on one line, often without its type."""
+        if mention := QUOTED_ERROR.search(text):
+            self._add_one_line_error(line, mention[1], mention[2] or mention[3])
+            return
+        error = self._python_error(line, ParsedException("Error", text, preamble=Preamble(text)))
+        if error.specificity is not Specificity.ROOT or error.cause.kind == "bug":
+            error = replace(error.as_wrapper(), printed_as=PrintedAs.UNCLASSIFIED)
+        state.heading = self._add(replace(error, fatal=False))
 
     def _extend_message(self, state: _SourceState, line: Line, text: str) -> bool:
         """Append the line to the last error's message if it continues it. Return whether it did."""
@@ -225,17 +262,14 @@ class LogParser:
         if not (root and exception and state.in_message):
             return False
         cause = root.cause
-        is_incomplete = _INCOMPLETE_MESSAGE.search(cause.message) and (cause.message or exception.has_colon)
-        is_field_name = "validation error" in cause.message[:40] and re.fullmatch(r"[\w.\[\]-]+", text)
-        continues = line.indent or is_incomplete or is_field_name or _RAY_DEATH_REASON.match(text)
-        if not continues or state.lines_since > _MAX_MESSAGE_LINES:
-            state.in_message = False
-            return False
-        if not text.startswith("For further information visit"):
-            message = f"{cause.message}\n{text}".lstrip()[:MAX_MESSAGE]
+        state.in_message = state.lines_since <= MAX_MESSAGE_LINES and messages.continues(
+            cause.message, line, has_colon=exception.has_colon, after_blank_line=state.after_blank_line
+        )
+        if state.in_message:
+            message = messages.extended(cause.message, text)
             kind = self._patterns.classify_kind(cause.type, message, exception.files)
             self._amend(state, root.with_cause(message=message, kind=cause.kind if kind == "bug" else kind))
-        return True
+        return state.in_message
 
     def _read_pytest(self, state: _SourceState, line: Line, text: str) -> bool:
         """Handle pytest's section titles, summaries and locations. Return whether the line is one."""
@@ -262,7 +296,13 @@ class LogParser:
         type, preamble = name.rpartition(".")[2], Preamble(line.text[:MAX_MESSAGE])
         self._add(self._python_error(line, ParsedException(type, message, preamble=preamble)))
 
-    def _on_native(self, line: Line, native: NativeError) -> None:
+    def _on_native(self, state: _SourceState, line: Line, native: NativeError) -> None:
+        if native.type == COMPILER_ERROR:
+            if not self._replaying:
+                state.take_build(
+                    self._builds.on_compiler_error(self._native_error(line, native), self.ranking)
+                )
+            return
         if not native.message:
             self._cpp_exception = native.type
             native = native._replace(message="terminate called", specificity=Specificity.WRAPPER)
@@ -279,17 +319,16 @@ class LogParser:
         else:
             specificity = min(specificity, native.specificity)
         source = line.source._replace(from_worker=line.source.from_worker or native.from_worker)
-        fatal = native.type not in NON_FATAL_TYPES
-        printed_as = PrintedAs.NATIVE if fatal else PrintedAs.MENTION
-        return self._make_error(cause, specificity, printed_as, source, fatal)
+        printed_as = PrintedAs.NATIVE if native.fatal else PrintedAs.MENTION
+        return self._make_error(cause, specificity, printed_as, source, native.fatal)
 
     def _make_error(
         self, cause: Cause, specificity: Specificity, printed_as: PrintedAs, source: LogSource, fatal: bool
     ) -> LogError:
-        ends_program = printed_as in (PrintedAs.UNCAUGHT, PrintedAs.REPORTED) and not source.from_worker
-        shutdown_at, progress = self._shutdown_at, self._progress_lines
-        shutting_down = shutdown_at is not None and progress - shutdown_at < _SHUTDOWN_LINES
-        if specificity < Specificity.ROOT and shutting_down and not ends_program:
+        progress, in_worker = self._progress_lines, source.from_worker
+        if self._shutdown and self._shutdown.explains(
+            progress, specificity, printed_as, in_worker=in_worker, fatal=fatal
+        ):
             specificity = Specificity.NOISE
         self._error_count += 1
         return LogError(self._error_count, cause, specificity, printed_as, source, fatal, progress)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-PATTERN_LISTS = ("wrappers", "symptoms", "noise", "fatal")
+PATTERN_LISTS = ("wrappers", "symptoms", "noise", "fatal", "builds", "handlers")
 KIND_CONDITIONS = ("error", "raised_in", "through")
+EFFECTS = ("fatal", "survivable", "waiting")
 
 # A class name, with or without its module, that is recognisable as an exception.
 EXCEPTION_NAME = (
@@ -35,6 +36,22 @@ class _KindEntry(NamedTuple):
     conditions: dict[str, _AnyOf]
 
 
+class MessagePattern(NamedTuple):
+    """An entry of `messages`: an error that is printed as one line."""
+
+    type: str
+    text: str
+    match: re.Pattern[str] | None
+    effect: str  # one of EFFECTS
+
+    def message_in(self, line: str) -> str | None:
+        """Return the error's message in a line that contains `text`, or None if `match` rejects it."""
+        if self.match is None:
+            return line[line.index(self.text) :]
+        found = self.match.search(line)
+        return found and (found[1] if self.match.groups and found[1] else found[0])
+
+
 class ErrorPatterns:
     """The compiled result of `load_causes`. It is immutable, so analysers can share it."""
 
@@ -43,6 +60,17 @@ class ErrorPatterns:
         self.is_symptom = _AnyOf(data.get("symptoms", ()))
         self.is_noise = _AnyOf(data.get("noise", ()))
         self.is_fatal = _AnyOf(data.get("fatal", ()))
+        self.is_failed_build = _AnyOf(data.get("builds", ()))
+        self.is_request_handler = _AnyOf(data.get("handlers", ()))
+        self.messages = [
+            MessagePattern(
+                entry["type"],
+                entry["text"],
+                compile_pattern(entry["match"]) if "match" in entry else None,
+                entry.get("effect", "fatal"),
+            )
+            for entry in data.get("messages", ())
+        ]
         self._kinds = [
             _KindEntry(entry["kind"], {key: _AnyOf(entry[key]) for key in KIND_CONDITIONS if key in entry})
             for entry in data.get("kinds", ())

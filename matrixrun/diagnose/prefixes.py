@@ -41,6 +41,8 @@ _ESCAPES = re.compile(
 _PASTED_ESCAPE = re.compile(r"\[[0-9;]+m")
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
+_BAR_END = re.compile(r"\[\d[\d:]{0,10}(?:<[\d:?]{1,10})?, [^\]]{0,200}\]")
+
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _TIME = rf"(?:(?:\d{{4}}[-/])?\d\d[-/]\d\d[T ])?{_CLOCK}(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
 _LEVEL = r"(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)"
@@ -104,6 +106,8 @@ class PrefixParser:
             text = _ESCAPES.sub("", text).rstrip()
         if "[repeated " in text:
             text = _REPEATED.sub("", text)
+        if "it/s" in text or "s/it" in text or "B/s]" in text:
+            text = _after_progress_bars(text)
         fields: dict[str, str] = {}
         position = self._skip_prefixes(text, 0, fields)
         if (prefix := _unknown_prefix(text, position)) is not None:
@@ -128,6 +132,13 @@ class PrefixParser:
                 break
             position = match.end()
         return position
+
+
+def _after_progress_bars(text: str) -> str:
+    """Return what was printed behind a progress bar, which leaves its line open. Keep any other line."""
+    end = max((bar.end() for bar in _BAR_END.finditer(text)), default=0)
+    holds_error = "Error" in text[:end] or "Traceback" in text[:end]
+    return text if holds_error else text[end:] or text
 
 
 def _unknown_prefix(text: str, position: int) -> str | None:

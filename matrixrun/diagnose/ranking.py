@@ -36,19 +36,24 @@ class PrintedAs(Enum):
     LOGGED = auto()  # a traceback in a log record at ERROR or above
     HANDLED = auto()  # a traceback in a record below ERROR, which is never a cause
     BACKGROUND = auto()  # a thread's or task's traceback, which ends no process
-    MAYBE_HANDLED = auto()  # a traceback right after a warning, or one followed by signs of recovery
+    MAYBE_HANDLED = auto()  # a traceback right after a warning, or one followed by a test that passed
+    REJECTED = auto()  # the error of one request, which a server refused
     MENTION = auto()  # one line, with no traceback
+    UNCLASSIFIED = auto()  # one line that reports an error of no known type or kind
     NATIVE = auto()  # a signal, or a message from outside Python
     REPORTED = auto()  # a test failure in pytest's report, or a member of an exception group
 
 
 # After this much progress, a non-fatal error is no longer a cause.
 _RECOVERED_AFTER = {
+    PrintedAs.UNCLASSIFIED: 2,
     PrintedAs.MAYBE_HANDLED: 5,
+    PrintedAs.REJECTED: 5,
     PrintedAs.MENTION: 10,
     PrintedAs.LOGGED: 20,
     PrintedAs.BACKGROUND: 20,
 }
+_ONLY_LOGGED = (PrintedAs.LOGGED, PrintedAs.MENTION, PrintedAs.UNCLASSIFIED)
 
 
 @dataclass(frozen=True)
@@ -120,17 +125,19 @@ class ErrorRanking:
         if error.order in self._recent:
             self._recent[error.order] = error
 
-    def mark_logged_as_recovered(self) -> None:
+    def mark_logged_as(self, printed_as: PrintedAs) -> None:
         """Downgrade the errors that were only logged, because the program has continued after them."""
         for order, error in self._recent.items():
-            if error.printed_as is PrintedAs.LOGGED and not error.fatal:
-                self._recent[order] = replace(error, printed_as=PrintedAs.MAYBE_HANDLED)
+            if error.printed_as in _ONLY_LOGGED and not error.fatal:
+                self._recent[order] = replace(error, printed_as=printed_as)
 
-    def cause(self, progress: int) -> Cause | None:
+    def cause(self, progress: int, *, may_be_healthy: bool) -> Cause | None:
         best = self._best_older
         for error in self._recent.values():
             best = _prefer(best, error)
-        return None if best is None or _has_recovered(best, progress) else best.cause
+        if best is None or _has_recovered(best, progress):
+            return None
+        return None if may_be_healthy and best.printed_as is PrintedAs.REJECTED else best.cause
 
 
 def _has_recovered(error: LogError, progress: int) -> bool:
@@ -146,6 +153,14 @@ def _prefer(best: LogError | None, new: LogError) -> LogError | None:
         return new
     if _is_duplicate(best, new):
         return _merge(best, new)
+    if best.printed_as is PrintedAs.UNCLASSIFIED and _has_recovered(best, new.progress):
+        return new
+    if new.printed_as in (PrintedAs.UNCLASSIFIED, PrintedAs.REJECTED):
+        return new if _has_recovered(best, new.progress) or best.printed_as is PrintedAs.REJECTED else best
+    if best.printed_as is PrintedAs.UNCLASSIFIED and new.specificity > Specificity.WRAPPER:
+        return new
+    if best.printed_as is PrintedAs.REJECTED:
+        return new
     if new.specificity is Specificity.WRAPPER:
         return _prefer_with_wrapper(best, new)
     if new.specificity < best.specificity and _is_crash_after(new, best):
@@ -160,7 +175,10 @@ def _prefer(best: LogError | None, new: LogError) -> LogError | None:
 
 
 def _is_crash_after(new: LogError, old: LogError) -> bool:
-    """Whether `new` is the crash that `old` led to."""
+    """Whether `new` is the crash, or the peers' timeout, that `old` led to."""
+    # The other ranks go on printing until they need the one that ran out of memory or lost its GPU.
+    if new.cause.kind == "distributed" and old.cause.kind in ("oom", "cuda"):
+        return new.progress - old.progress < _RESTART_PROGRESS
     return new.cause.kind == "crash" and (old.fatal or new.progress - old.progress < _MORE_PROGRESS)
 
 
@@ -181,7 +199,7 @@ def _merge(best: LogError, new: LogError) -> LogError:
     if new.cause.message.startswith(_FAULT_HANDLER) and _FAULT_HANDLER not in best.cause.message:
         return best.with_cause(message=f"{new.cause.message}\n{best.cause.message}")
     adds_code = best.cause.code is None and new.cause.code is not None and new.specificity >= best.specificity
-    kept = new if adds_code or best.printed_as is PrintedAs.MAYBE_HANDLED else best
+    kept = new if adds_code or best.printed_as in (PrintedAs.MAYBE_HANDLED, PrintedAs.REJECTED) else best
     ends_program = new.printed_as in (PrintedAs.UNCAUGHT, PrintedAs.REPORTED)
     printed_as = new.printed_as if ends_program else kept.printed_as
     return replace(kept, printed_as=printed_as, fatal=best.fatal or new.fatal, progress=new.progress)

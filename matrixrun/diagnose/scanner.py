@@ -6,7 +6,7 @@ depend on lines and not on chunks, so the result is the same however the log is 
 """
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from enum import Enum, auto
 from itertools import compress, count, repeat
 from operator import not_
@@ -18,7 +18,7 @@ _SKIP_AFTER = 60  # lines with no error word
 _SKIP_REPEATS_AFTER = 300  # repeated lines in a row
 _MAX_SEEN = 100_000
 
-# Every line that starts an error for the parser must contain one of these.
+# Every line that matters to the parser contains one of these, or the text of an entry of `messages`.
 _ERROR_WORDS = (
     b"rror",
     b"xception",
@@ -32,19 +32,16 @@ _ERROR_WORDS = (
     b"FAIL",
     b"E   ",
     b"terminate",
-    b"Watchdog",
-    b"panicked at",
     b"Segmentation fault",
     b"core dumped",
     b"Segfault",
     b"Aborted",
-    b"command not found",
-    b"No module named",
-    b"can't open file",
+    b"FATAL",
     b"hutdown",
+    b"hutting down",
+    b"^C",
     b"- Captured ",
 )
-_ERROR_WORD = re.compile(b"|".join(map(re.escape, _ERROR_WORDS)))
 _HEX_DIGITS = b"0123456789abcdef"  # ignored in comparisons: times, pids, addresses and request ids
 
 
@@ -73,7 +70,11 @@ _CONTEXT_LINES = {_State.SKIPPING: 12, _State.SKIPPING_REPEATS: 150}
 class LineScanner:
     """Splits on newlines and on progress bars' carriage returns. Line numbers count only newlines."""
 
-    def __init__(self) -> None:
+    def __init__(self, texts: Iterable[str]) -> None:
+        """`texts` are further words that mark an error. Each costs a pass over the skipped lines."""
+        further = {text.encode() for text in texts}
+        self._error_words = [*_ERROR_WORDS, *(t for t in further if not any(w in t for w in _ERROR_WORDS))]
+        self._error_word = re.compile(b"|".join(map(re.escape, self._error_words)))
         self._line_number = 1
         self._partial = b""
         self._after_cr = False
@@ -126,7 +127,7 @@ class LineScanner:
         for index, (line, fingerprint) in enumerate(zip(lines, _fingerprints(lines), strict=True), 1):
             yield RawLine(self._line_number, line)
             self._line_number += line.endswith(b"\n")
-            self._since_error_word = 0 if _ERROR_WORD.search(line) else self._since_error_word + 1
+            self._since_error_word = 0 if self._error_word.search(line) else self._since_error_word + 1
             if fingerprint in self._seen:
                 self._since_new += 1
             else:
@@ -158,7 +159,7 @@ class LineScanner:
             return next(compress(count(), is_new), len(lines))
         data = b"".join(lines)
         first = len(data)
-        for word in _ERROR_WORDS:
+        for word in self._error_words:
             if (found := data.find(word, 0, first)) >= 0:
                 first = found
         return len(lines) if first == len(data) else len(data[: first + 1].splitlines()) - 1

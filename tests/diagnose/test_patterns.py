@@ -93,6 +93,9 @@ def test_user_patterns_extend_the_packaged_ones_and_come_first(load):
         ("kinds:\n  - kind: oom", 2, "needs `kind` and one of"),
         ("kinds:\n  - {kind: oom, error: }", 2, "text or a /regex/"),
         ("- a", 1, "must be a mapping"),
+        ("messages:\n  - {type: X}", 2, "needs `type` and `text`"),
+        ("messages:\n  - {type: X, text: /a+b/}", 2, "plain text"),
+        ("messages:\n  - {type: X, text: xy, effect: bad}", 2, "not an effect"),
     ],
 )
 def test_invalid_patterns_are_rejected_with_file_and_line(load, text, line, message):
@@ -123,3 +126,10 @@ def test_signatures(one, other, same):
 def test_bare_asserts_get_different_signatures_from_their_source():
     causes = [Cause(type="AssertionError", message="", code=f"assert {name}", kind="bug") for name in "xy"]
     assert len(set(map(signature, causes))) == 2
+
+
+def test_a_users_message_is_found_after_many_ordinary_lines(load):
+    data = load("messages:\n  - {type: Licence, text: has expired, match: '/^lm: (.+)/'}")
+    analyser = LogAnalyser(ErrorPatterns(json.loads(json.dumps(data))))
+    analyser.feed(b"a step\n" * 200 + b"the cache has expired\nlm: the key has expired\n")
+    assert (str(analyser.close()), analyser.close().line) == ("Licence: the key has expired", 202)
