@@ -50,7 +50,7 @@ class PytestError:
 
 @dataclass(frozen=True, kw_only=True)
 class PytestReport:
-    """What is known so far of a test or a subtest. The fields are those of `PytestResult`."""
+    """What is known so far of a test or a subtest. Most fields are those of `PytestResult`."""
 
     name: str
     subtest: str | None = None
@@ -59,6 +59,7 @@ class PytestReport:
     reason: str = ""
     errors: Sequence[PytestError] = ()
     properties: Sequence[Sequence[str]] = ()
+    is_running: bool = False  # From the start of its set-up to the end of its teardown.
 
 
 @dataclass(frozen=True, kw_only=True)

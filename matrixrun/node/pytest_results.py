@@ -9,6 +9,7 @@ from pathlib import Path
 from matrixrun.cell.channel import TEST_MARKER, PytestError, PytestReport
 from matrixrun.core.cause import Cause
 from matrixrun.core.masking import Masker
+from matrixrun.core.plural import plural
 from matrixrun.core.pytest_result import SEVERAL_FAILURES, PytestResult
 from matrixrun.diagnose.analyser import LogAnalyser
 from matrixrun.diagnose.patterns import ErrorPatterns
@@ -16,6 +17,8 @@ from matrixrun.diagnose.signature import signature
 
 _MAX_LISTED = 5
 _MARKER = re.compile(rb"^" + re.escape(TEST_MARKER.rstrip().encode()) + rb" ?(.*?)\r?$", re.MULTILINE)
+# With `faulthandler_exit_on_timeout`, C code prints this and ends the process, so the cell can send nothing.
+_FAULTHANDLER_TIMEOUT = re.compile(rb"(Timeout \([\d:.]+\))!\r?\n(?:(?:Thread .*|  .*|\r?)\n)*\Z")
 
 
 class PytestResults:
@@ -49,6 +52,21 @@ class PytestResults:
         message = f"{subject} failed in different ways: {', '.join(names[:_MAX_LISTED])}"
         return Cause(type=SEVERAL_FAILURES, message=message, kind="bug")
 
+    def fail_running_test(self, cause: Cause) -> tuple[Cause, list[str]]:
+        """Give the attempt's cause to the test during which it ended, if any. Return the cause, and notes."""
+        key = next((key for key, report in self._reports.items() if report.is_running), None)
+        if key is None:
+            return cause, []
+        if cause.kind not in ("crash", "hang") and (match := _FAULTHANDLER_TIMEOUT.search(self._read_log())):
+            message = f"{match[1].decode()} from pytest's faulthandler_timeout."
+            cause = Cause(type="Failed", message=message, kind="hang")
+        self._reports[key] = dataclasses.replace(self._reports[key], outcome="failed", reason="")
+        if signature(cause) not in map(signature, causes := self._causes.setdefault(key, [])):
+            causes.append(cause)
+        missed = sum(report.outcome == "not_run" for report in self._reports.values())
+        note = f"{plural(missed, 'test')} did not run, because the attempt ended during {key[0]}."
+        return cause, [note] if missed else []
+
     def results(self) -> tuple[PytestResult, ...]:
         return tuple(
             PytestResult(
@@ -65,9 +83,7 @@ class PytestResults:
 
     def _analyse_each(self, failed: Mapping[tuple[str, str | None], PytestReport]) -> None:
         """Read a test's first error after its output, where a dead worker's error outranks a wrapper."""
-        log, masker = b"", Masker(self._secrets)
-        with contextlib.suppress(OSError):
-            log = self._log_path.read_bytes()
+        log, masker = self._read_log(), Masker(self._secrets)
         outputs, is_first = _split_by_test(log), True
         for key, report in failed.items():
             name = masker.mask_text(report.name).encode(errors="replace")
@@ -80,6 +96,11 @@ class PytestResults:
                     line = _line_in_log(cause.line, first_line, output, text, log)
                 self._causes.setdefault(key, []).append(dataclasses.replace(cause, line=line))
                 output, is_first = b"", False
+
+    def _read_log(self) -> bytes:
+        with contextlib.suppress(OSError):
+            return self._log_path.read_bytes()
+        return b""
 
     def _analyse(self, error: PytestError, output: bytes, traceback: bytes) -> Cause:
         if not traceback:

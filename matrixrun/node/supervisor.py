@@ -102,6 +102,10 @@ class Supervisor:
         if self._terminal:
             self._terminal.flush()
         cause = self._log.close(cause)
+        # A session that ends by itself sends a result, and `find_causes` has accounted for its errors.
+        if cause and (not self._result or cause.kind == "hang"):
+            cause, notes = self._tests.fail_running_test(cause)
+            self._notes += notes
         self._notes += mask_files(self._spec.path_prefix, self._spec.secrets)
         if self._log.write_error:
             self._notes.append(f"The log is incomplete: {self._log.write_error}.")

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -52,14 +53,24 @@ class _Collector(SessionPlugin):
                 found.append({"name": cell, "marks": merge_marks(tests), "planned": planned})
 
 
+def _show_gpus_to_python_only(visible: Mapping[str, str]) -> None:
+    """Set these variables in `os.environ`, and keep their values in the C library's copy as they are.
+
+    torch and vLLM count GPUs by `os.environ` and NVML, so tests are parametrised as they are in the cell.
+    CUDA reads the C library's copy, so it finds no GPU that it could take, whatever an import assigns.
+    """
+    fixed = {os.fsencode(name) for name in visible if name in os.environ}
+
+    def unless_fixed(change: Callable[..., None]) -> Any:
+        return lambda name, *value: None if os.fsencode(name) in fixed else change(name, *value)
+
+    os.putenv, os.unsetenv = unless_fixed(os.putenv), unless_fixed(os.unsetenv)
+    os.environ.update(visible)
+
+
 def main() -> NoReturn:
     request = json.loads(sys.argv[1])
-    # torch and vLLM count GPUs by `os.environ` and NVML, so tests are parametrised as they are in the cell.
-    # CUDA reads the C library's copy of the variable, so it finds no GPU that it could take.
-    for name, value in request["visible"].items():
-        hidden = os.environ.get(name, value)
-        os.environ[name] = value
-        os.putenv(name, hidden)
+    _show_gpus_to_python_only(request["visible"])
     collector = _Collector()
     status = collector.main(["--collect-only", *sys.argv[2:]])
     Path(request["result"]).write_text(json.dumps(collector.found))

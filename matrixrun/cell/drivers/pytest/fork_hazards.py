@@ -69,14 +69,16 @@ class ForkHazards:
             yield "imported FlashInfer, which fixes the path of its compile cache"
         for name in sorted(self._variables_read):
             yield f"read {name}, which differs between attempts"
-        for thread in threading.enumerate():
-            if thread is not threading.main_thread() and type(thread).__name__ not in _HARMLESS_THREADS:
+        threads, descriptors = _rerun_server(session.config)
+        for thread in set(threading.enumerate()) - {threading.main_thread(), *threads}:
+            if type(thread).__name__ not in _HARMLESS_THREADS:
                 yield f"started the thread {thread.name!r}, which a fork would not have"
         for process in processes.live_descendants():
             if "multiprocessing.resource_tracker" not in process.command:
                 yield f"started a process, which all attempts would share: {process.command}"
+        descriptors |= self._files_before
         for descriptor, target in open_files().items():
-            if descriptor not in self._files_before and (what := _describe_if_shared(descriptor, target)):
+            if descriptor not in descriptors and (what := _describe_if_shared(descriptor, target)):
                 yield f"left {what} open, which all attempts would share"
         # Libraries name the temp folder when they are imported, but only the tests' own code fills it.
         test_folders = {item.path.parent for item in session.items}
@@ -93,6 +95,18 @@ class ForkHazards:
     def _is_from_matrixrun(path: Path) -> bool:
         """Whether the path is the folder of a run, or of all runs. The runner makes it at the same time."""
         return any(path.glob("events.jsonl")) or any(path.glob("*/events.jsonl"))
+
+
+def _rerun_server(config: pytest.Config) -> tuple[set[threading.Thread], set[int]]:
+    """Return the thread and the socket that pytest-rerunfailures starts for xdist's workers.
+
+    It does so wherever xdist is installed, but a cell has no workers that would use them.
+    """
+    server: Any = getattr(config, "failures_db", None)
+    if not hasattr(server, "run_server"):
+        return set(), set()
+    threads = {each for each in threading.enumerate() if getattr(each, "_target", None) == server.run_server}
+    return threads, {server.sock.fileno()}
 
 
 def _describe_if_shared(descriptor: int, target: str) -> str | None:

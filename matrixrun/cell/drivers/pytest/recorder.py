@@ -93,6 +93,10 @@ class Recorder:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.current = self._names.get(nodeid, nodeid)
+        self.update(self.current, is_running=True)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self.update(self._names.get(nodeid, nodeid), is_running=False)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Wrapper:

@@ -42,6 +42,7 @@ class Runner(SessionPlugin):
         self._arguments = [*names.targets(config.pytest), *config.pytest.args]
         self._coverage = SharedCoverage([self._arguments, config.env])
         self._status = 0
+        self._stop_reason = ""  # What a plugin gave as its reason to fail the session.
         self._session_errors: list[channel.PytestError] = []
 
     @property
@@ -87,6 +88,9 @@ class Runner(SessionPlugin):
         else:
             self.listing.finish(session)
             self.on_collected(session)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._stop_reason = session.shouldfail if isinstance(session.shouldfail, str) else ""
 
     def on_collected(self, session: pytest.Session) -> None:
         """Reduce the session to the cell's own tests."""
@@ -166,12 +170,14 @@ class Runner(SessionPlugin):
     def _unexplained_errors(self) -> list[channel.PytestError]:
         """Return an error for a test that has no result, or an exit status that no failure explains."""
         reports = self.recorder.reports.values()
+        has_failure = any(report.errors for report in reports)
+        if self._stop_reason and not has_failure:
+            return [plain_error("SessionFailed", self._stop_reason, "bug")]
         missing = [report.name for report in reports if report.outcome == "not_run"]
         if missing or not reports:
             listed = ", ".join(missing[:_MAX_LISTED]) or self._test
             hint = "" if missing else "; if it depends on the node or its GPUs, set pytest.per=file"
             return [plain_error("NoTests", f"pytest ran no test for {listed}{hint}", "config")]
-        has_failure = any(report.errors for report in reports)
         if self._status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) or has_failure:
             return []
         message = f"no test failed, but a plugin or a conftest.py set pytest's exit status to {self._status}"
