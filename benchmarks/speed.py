@@ -11,6 +11,7 @@ import budgets
 import cuda
 import dispatching
 import engines
+import existing_tests
 import gate_errors
 import gpu
 import overhead
@@ -30,6 +31,8 @@ PARTS = {
     "budgets": budgets.measure,
     "gpu": gpu.measure,
     "overhead": overhead.measure,
+    "pytest": existing_tests.measure,
+    "pytest-cold": existing_tests.measure_cold,
     "schedules": schedules.measure,
     "planning": planning.measure,
     "streams": serving.measure_streams,
