@@ -172,6 +172,9 @@ class EnvironmentConfig(Section):
 
     python: str | None = _key(None, "The interpreter. Unset: matrixrun's own.")
     packages: Mapping[str, str] = _key({}, "Versions of packages to build an environment from.", wildcard="*")
+    overlay: Mapping[str, str] = _key(
+        {}, "Versions of packages to install over that environment, which keeps its others.", wildcard="*"
+    )
     paths: Sequence[str] | None = _key(
         None, "Folders that are importable on the nodes. Unset: the working folder."
     )

@@ -111,7 +111,7 @@ def _compare(key: str, op: str, operand: str, actual: Any) -> bool:
         return same == (op == "==")
     if isinstance(actual, bool) or not isinstance(actual, int | float | str):
         return False
-    if not key.startswith("environment.packages."):
+    if not key.startswith(("environment.packages.", "environment.overlay.")):
         left, right = parse_amount(actual) if isinstance(actual, str) else actual, parse_amount(operand)
         if left is not None and right is not None:
             return _ORDERINGS[op](left, right)

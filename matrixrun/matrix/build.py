@@ -27,6 +27,7 @@ from matrixrun.matrix.grid import AxisValue, Grid, Product, point_id
 from matrixrun.matrix.pytest_collection import AXIS, PytestCollector
 from matrixrun.matrix.suite_rules import SuiteRules
 
+_REMOVABLE_ENTRIES = ("env.", "environment.packages.", "environment.overlay.")
 _EMPTY: Mapping[str, Any] = {}  # Shared by all cells that have no patches or adjustments.
 
 
@@ -94,7 +95,7 @@ class _LayeredConfig:
                     )
                     config = assign_path(config, assignment.path, UNSET)
                     continue
-                removes_entry = value is None and assignment.key.startswith(("env.", "environment.packages."))
+                removes_entry = value is None and assignment.key.startswith(_REMOVABLE_ENTRIES)
                 config = assign_path(config, assignment.path, UNSET if removes_entry else value)
         return config if config.get("driver") else {**config, "driver": self.resolver.get("driver")}
 

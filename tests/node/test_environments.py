@@ -1,9 +1,9 @@
 """Environments that uv builds. The packages are local, so that no index is needed."""
 
 import json
-import zipfile
 
 import pytest
+import wheels
 
 from matrixrun.node.versions import installed_versions
 
@@ -26,16 +26,7 @@ PROBE = """
 
 
 def write_wheel(project, version, word):
-    info = f"widget-{version}.dist-info"
-    with zipfile.ZipFile(project.path / f"widget-{version}-py3-none-any.whl", "w") as wheel:
-        files = {
-            "widget.py": f"WORD = {word!r}\n",
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: widget\nVersion: {version}\n",
-            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            f"{info}/RECORD": "",
-        }
-        for name, text in files.items():
-            wheel.writestr(zipfile.ZipInfo(name), text)
+    wheels.write_wheel(project.path, "widget", version, f"WORD = {word!r}\n")
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +77,36 @@ def test_an_environment_that_cannot_be_built_is_an_error_with_the_resolvers_mess
     assert "No solution found" in run.cells["package"]["reason"]
     assert "/no/such/python" in run.cells["python"]["reason"]
     assert [attempt["gpus"] for attempt in run.cells["package"]["attempts"]] == [[]]
+
+
+def test_an_overlay_replaces_its_packages_and_only_the_dependencies_that_do_not_suit(project):
+    folder = project.path / "wheels"
+    report = "import gear, nut, bolt\ndef main(): print(gear.V, nut.V, bolt.V, bolt.__file__)"
+    wheels.write_wheel(folder, "tool", "1.0", report, requires=["gear==1.0"], script="tool")
+    wheels.write_wheel(folder, "gear", "1.0", "V = 1", requires=["nut==1.0", "bolt"])
+    wheels.write_wheel(folder, "gear", "2.0", "V = 2", requires=["nut>=2", "bolt"])
+    for version in (1, 2):
+        wheels.write_wheel(folder, "nut", f"{version}.0", f"V = {version}")
+        wheels.write_wheel(folder, "bolt", f"{version}.0", f"V = {version}")
+    project.write(
+        "suites/over.yaml",
+        """
+        set: {env.UV_OFFLINE: "1", env.UV_FIND_LINKS: wheels, resources.cpus: 0.5}
+        cases:
+          beneath: {set: {command: [tool], environment.packages: {tool: "1.0", bolt: "1.0"}}}
+          over:
+            set:
+              command: [tool]
+              environment: {packages: {tool: "1.0", bolt: "1.0"}, overlay: {gear: "2.0"}}
+          own: {set: {function: "probe:run", environment.overlay.widget: ./widget-1.0-py3-none-any.whl}}
+        """,
+    )
+    run = project.run("suite=over")
+    assert run.code == 0, run.output
+    words = printed_words(run)
+    assert words["beneath"][:3] == ["1", "1", "1"]
+    assert words["over"] == ["2", "2", "1", words["beneath"][3]]
+    assert (words["own"][0], words["own"][2]) == ("old", "True")
 
 
 def test_the_placeholder_folder_of_an_older_cpu_build_does_not_hide_its_version(tmp_path, monkeypatch):
