@@ -31,7 +31,7 @@ cases:
       workload: {data: {generator: copying}, rows: 300, score: contains, sampling.max_tokens: 1}
   latency:
     set:
-      workload: {rows: 16, sampling.max_tokens: 3, load: {concurrency: 1, warmup: 1}, checks.non_empty: false}
+      workload: {rows: 9, sampling.max_tokens: 2, load: {concurrency: 1, warmup: 1}, checks.non_empty: false}
       gates.latency_p50.max_rise: 10%
 """
 _ENGINE = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=134217728", "--max-model-len=256"]

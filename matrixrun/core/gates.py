@@ -40,10 +40,14 @@ class Limit:
         """1 if the limit is on how high the metric may be, and -1 if it is on how low."""
         return 1 if self.name in ("max", "max_rise") else -1
 
+    def bound(self, baseline: float) -> float:
+        """Return the worst value that the limit allows."""
+        margin = self.amount * abs(baseline) if self.is_share else self.amount
+        return baseline + self.sign * margin if self.needs_baseline else self.amount
+
     def is_passed_by(self, value: float, baseline: float = 0.0) -> bool:
         """Whether the value lies beyond the limit. A value that only rounding puts there does not."""
-        margin = self.amount * abs(baseline) if self.is_share else self.amount
-        bound = baseline + self.sign * margin if self.needs_baseline else self.amount
+        bound = self.bound(baseline)
         return self.sign * (value - bound) > 0 and not math.isclose(value, bound, rel_tol=1e-12)
 
     def describe(self, metric: str) -> str:

@@ -330,7 +330,9 @@ TIMED = SIBLING, "gates.latency_p50.max_rise=5%", "resources.gpus=1", "resources
     [
         (latencies(1.2, 1.21, 1.2), "failed", 3),
         (latencies(1.04), "passed", 3),
-        (latencies(1.5, 1, 1.01), "passed", 3),
+        (latencies(1.01, 0.98, 1.02), "passed", 3),
+        (latencies(1.1, 1, 1.01, 1), "passed", 6),
+        (latencies(0.95, 1.3, 1.04, 1.3), "failed", 9),
         (latencies(*[1.3, 1.3, 0.6] * 4), "noisy", 10),
     ],
 )

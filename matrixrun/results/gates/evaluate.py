@@ -209,9 +209,10 @@ class GateEvaluator:
             detail = f"the median of {len(own)} rounds" if len(own) > 1 else ""
         outcome.undecided |= any(test.undecided for test in tests.values())
         result = replace(result, value=median(own), baseline=median(theirs), rounds=len(own), detail=detail)
-        if any(test.past_limit and not test.failed for test in tests.values()):
-            doubt = "it is past the limit, but the rounds differ too much to show that the change is real"
-            result = replace(result, state="noisy", detail="; ".join(filter(None, [detail, doubt])))
+        if undecided := [test for test in tests.values() if test.undecided]:
+            doubt = "the rounds differ too much to tell whether it is really past the limit"
+            state = "noisy" if any(test.past_limit for test in undecided) else result.state
+            result = replace(result, state=state, detail="; ".join(filter(None, [detail, doubt])))
         return result, [self._describe_change(result, limit) for limit, test in tests.items() if test.failed]
 
     def _pairs(self, metric: str, outcome: GateOutcome) -> list[tuple[float, float]]:

@@ -13,6 +13,7 @@ MIN_ROUNDS = 3
 MAX_ROUNDS = 10
 # The test is made again after each further round, so each look gets a part of the rate of false alarms.
 _SHARE_OF_EACH_LOOK = 1 / (MAX_ROUNDS - MIN_ROUNDS + 1)
+_LUCKY_PASS_P = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ def against_sibling(
     past_limit = limit.is_passed_by(median(own), median(baseline))
     if len(pairs) < MIN_ROUNDS:
         return TimingTest(past_limit, failed=False, undecided=True)
-    ours, theirs = _comparable(limit, own, baseline)
-    p = significance.paired_t_p(list(map(operator.sub, ours, theirs)))
-    return _decide(past_limit, p, false_alarm_rate)
+    if past_limit:
+        return _decide(past_limit, _paired_p(limit, own, baseline), false_alarm_rate)
+    # On a noisy machine the medians of a few pairs can be within the limit by luck.
+    bounds = [limit.bound(value) for value in baseline]
+    return TimingTest(past_limit, failed=False, undecided=_paired_p(limit, bounds, own) > _LUCKY_PASS_P)
 
 
 def against_stored(
@@ -47,6 +50,11 @@ def against_stored(
     return _decide(
         past_limit, significance.unpaired_t_p(*_comparable(limit, own, baseline)), false_alarm_rate
     )
+
+
+def _paired_p(limit: Limit, worse: Sequence[float], better: Sequence[float]) -> float:
+    """Return the chance that noise alone would make the first side this much worse than the second."""
+    return significance.paired_t_p(list(map(operator.sub, *_comparable(limit, worse, better))))
 
 
 def _comparable(limit: Limit, *sides: Sequence[float]) -> list[list[float]]:
