@@ -25,14 +25,14 @@ import time
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import GPT2Config, GPT2LMHeadModel
 
 @pytest.mark.parametrize("seed", range({_COUNT}))
 def test_forward(seed):
     end = time.process_time() + 1
     torch.manual_seed(seed)
     config = GPT2Config(n_layer=2, n_head=2, n_embd=64, vocab_size=512, bos_token_id=0, eos_token_id=0)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    model = GPT2LMHeadModel(config).eval()
     while time.process_time() < end:
         with torch.no_grad():
             assert model(torch.randint(512, (4, 32))).logits.isfinite().all()
