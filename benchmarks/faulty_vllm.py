@@ -1,25 +1,41 @@
-"""Runs `vllm serve` with a fault that can be turned on and off, so that one start serves many runs.
+"""Runs `vllm serve` with a planted fault that each request chooses, so that one start serves many runs.
 
-python benchmarks/faulty_vllm.py FAULT_FILE ARGUMENTS...
+python benchmarks/faulty_vllm.py serve ARGUMENTS...
 
-Before each step the worker reads the file, which holds `none`, `accuracy` or `latency`.
+A path such as /latency/v1/completions turns that fault on for the whole engine, until the next request.
 """
 
+import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from matrixrun.cell.drivers.vllm import patches
 from matrixrun.cell.drivers.vllm.preloading import preload_vllm
 
 SLOWDOWN = 0.2
-_ATTENTION_SCALE = 0.9
+ATTENTION_SCALE = 0.9
+_FAULTS = ("none", "accuracy", "latency")
+_fault = multiprocessing.RawArray("c", 16)  # The server writes it, and the worker reads it.
 
 
-def plant_faults(file: Path) -> None:
+@dataclass
+class FaultChooser:
+    """An ASGI middleware that takes the fault's name off the path."""
+
+    app: Callable[..., Awaitable[None]]
+
+    async def __call__(self, scope: dict[str, Any], *channels: Any) -> None:
+        name, _, rest = scope.get("path", "").lstrip("/").partition("/")
+        if name in _FAULTS:
+            _fault.value, scope = name.encode(), {**scope, "path": f"/{rest}"}
+        await self.app(scope, *channels)
+
+
+def plant_faults() -> None:
     from vllm.model_executor.models.gpt2 import GPT2Attention
     from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -27,13 +43,13 @@ def plant_faults(file: Path) -> None:
 
     def forward(self: Any, hidden_states: Any) -> Any:
         output = attend(self, hidden_states)
-        return output * _ATTENTION_SCALE if file.read_text() == "accuracy" else output
+        return output * ATTENTION_SCALE if _fault.value == b"accuracy" else output
 
     def slowed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start = time.thread_time()
             result = method(*arguments)
-            if file.read_text() == "latency":
+            if _fault.value == b"latency":
                 # The fault is work and not sleep, so that a busy machine stretches it like the rest.
                 end = start + (time.thread_time() - start) * (1 + SLOWDOWN)
                 while time.thread_time() < end:
@@ -52,7 +68,8 @@ def main() -> None:
     os.environ[patches.START_METHOD_VARIABLE] = "fork"
     patches.alias_cpu_build()
     preload_vllm()
-    plant_faults(Path(sys.argv.pop(1)))
+    plant_faults()
+    sys.argv += ["--middleware", f"{__name__}.{FaultChooser.__name__}"]
     from vllm.entrypoints.cli.main import main as vllm
 
     vllm()

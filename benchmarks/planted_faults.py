@@ -1,30 +1,34 @@
-"""Gates real vLLM against a healthy copy of itself: ten times with no fault, and once with each fault.
+"""Gates real vLLM against itself without a fault: ten times with none, and once with each of two faults.
 
-Both servers start once, since a start costs more than the measurements. Each run is a whole run of matrixrun.
+The server starts once, since a start costs more than the measurements. One server answers for both sides,
+because two that were started alike can differ in latency by several percent throughout.
 """
 
+import functools
 import json
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from faulty_vllm import SLOWDOWN
+from faulty_vllm import ATTENTION_SCALE, SLOWDOWN
 from measuring import MATRIXRUN, Row
 from serving import MODEL, running_server
 
-from matrixrun.cell.drivers.openai.server import Server
-
 _SUITE = """
-set: {driver: openai, model.id: MODEL, baseline: {build: old}, history: null}
+set:
+  driver: openai
+  model.id: ${vars.model}
+  baseline: {build: old}
+  history: null
+  cluster.cpus: 1  # The server has one fault at a time, so cells must not overlap.
 matrix:
   build:
-    old: {server.url: "OLD_URL"}
-    new: {server.url: "NEW_URL"}
+    old: {server.url: "${vars.server}/none/v1"}
+    new: {server.url: "${vars.server}/${vars.fault}/v1"}
 cases:
   accuracy:
     set:
@@ -35,36 +39,30 @@ cases:
       gates.latency_p50.max_rise: 10%
 """
 _ENGINE = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=134217728", "--max-model-len=256"]
-_WORK = "Real vLLM against a healthy copy"
+_WORK = "Real vLLM against itself without the fault"
 
-_Gates = dict[str, dict[str, Any]]  # The entries of results.json, by metric.
+_Outcome = tuple[int, dict[str, dict[str, Any]]]  # A run's exit code, and the new side's gates by metric.
 
 
 def measure(quick: bool) -> list[Row]:
-    with tempfile.TemporaryDirectory() as name:
+    script = str(Path(__file__).with_name("faulty_vllm.py"))
+    command = [sys.executable, script, "serve", MODEL, "--host=127.0.0.1", "--port={port}", *_ENGINE]
+    with tempfile.TemporaryDirectory() as name, running_server(command) as server:
         folder = Path(name)
-        with _server(folder / "old") as old, _server(folder / "new") as new:
-            suite = _SUITE.replace("OLD_URL", old.address.url).replace("NEW_URL", new.address.url)
-            (folder / "suites").mkdir()
-            (folder / "suites/planted.yaml").write_text(suite.replace("MODEL", MODEL))
-            return [
-                _fault_row(folder, "accuracy", "accuracy", "Attention that is scaled by 0.9"),
-                _fault_row(folder, "latency", "latency_p50", f"{SLOWDOWN:.0%} more work in each step"),
-                _healthy_row([_run(folder, "none") for _ in range(2 if quick else 10)]),
-            ]
+        (folder / "suites").mkdir()
+        (folder / "suites/planted.yaml").write_text(_SUITE)
+        run = functools.partial(_run, folder, server.address.url.removesuffix("/v1"))
+        return [
+            _fault_row(f"Attention that is scaled by {ATTENTION_SCALE}", run("accuracy"), "accuracy"),
+            _fault_row(f"{SLOWDOWN:.0%} more work in each step", run("latency"), "latency_p50"),
+            _healthy_row([run("none") for _ in range(2 if quick else 10)]),
+        ]
 
 
-def _server(fault_file: Path) -> AbstractContextManager[Server]:
-    fault_file.write_text("none")
-    script = [sys.executable, str(Path(__file__).with_name("faulty_vllm.py")), str(fault_file)]
-    return running_server([*script, "serve", MODEL, "--host=127.0.0.1", "--port={port}", *_ENGINE])
-
-
-def _run(folder: Path, fault: str) -> tuple[int, _Gates]:
-    """Run the suite with this fault in the new server. Return the exit code, and that server's gates."""
-    (folder / "new").write_text(fault)
+def _run(folder: Path, url: str, fault: str) -> _Outcome:
     start = time.perf_counter()
-    done = subprocess.run([*MATRIXRUN, "suite=planted"], cwd=folder, capture_output=True, text=True)
+    overrides = ["suite=planted", f"vars.model={MODEL}", f"vars.server={url}", f"vars.fault={fault}"]
+    done = subprocess.run([*MATRIXRUN, *overrides], cwd=folder, capture_output=True, text=True)
     if done.returncode not in (0, 1):
         raise RuntimeError(f"matrixrun exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     cells = json.loads((folder / "reports/latest/results.json").read_text())["cells"]
@@ -78,8 +76,8 @@ def _run(folder: Path, fault: str) -> tuple[int, _Gates]:
     return done.returncode, gates
 
 
-def _fault_row(folder: Path, fault: str, metric: str, description: str) -> Row:
-    code, gates = _run(folder, fault)
+def _fault_row(description: str, outcome: _Outcome, metric: str) -> Row:
+    code, gates = outcome
     is_caught = code == 1 and gates[metric]["state"] == "failed"
     return Row(
         work=_WORK,
@@ -91,7 +89,7 @@ def _fault_row(folder: Path, fault: str, metric: str, description: str) -> Row:
     )
 
 
-def _healthy_row(runs: list[tuple[int, _Gates]]) -> Row:
+def _healthy_row(runs: list[_Outcome]) -> Row:
     green = sum(code == 0 for code, _ in runs)
     latencies = [gates["latency_p50"] for _, gates in runs]
     changes = [gate["value"] / gate["baseline"] - 1 for gate in latencies]
