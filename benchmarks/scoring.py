@@ -14,20 +14,30 @@ from matrixrun.core.config import CellConfig
 from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.storage.journal import read_run
 
-_ROWS = (1_000, 50_000, 100_000)
+_ROWS = (10_000, 50_000, 100_000)
 _MAX_GROWTH = 1.25
 _MAX_WAIT_SECONDS = 1.0
 _SHORT_CELLS = 300
 # The driver has no model, so that only matrixrun's own work is measured.
 _DRIVER = """
-import time
+import os, pathlib, resource, threading, time
 from contextlib import contextmanager
 from matrixrun.cell.model_driver import ModelDriver
 from matrixrun.cell.outputs import Answer
 
+# The metric peak_memory is sampled too rarely for a cell of a few seconds.
+def record_peak():
+    out = pathlib.Path(os.environ["MATRIXRUN_OUT"])
+    while True:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        (out / "peak").write_text('{"max_rss": %d}' % peak)
+        (out / "peak").replace(out / "metrics.json")
+        time.sleep(0.05)
+
 class Adder(ModelDriver):
     @contextmanager
     def engine(self, config):
+        threading.Thread(target=record_peak, daemon=True).start()
         yield self
 
     def answer(self, batch):
@@ -102,7 +112,7 @@ def _cost(folder: Path, env: dict[str, str], count: int) -> tuple[float, int, in
     if metrics["accuracy"] != 0.75:
         raise RuntimeError(f"three answers in four are right, and the accuracy is {metrics['accuracy']}")
     runner_seconds, runner_bytes = (folder / "usage").read_text().split()
-    cost = float(runner_seconds) + metrics["cpu_seconds"], int(runner_bytes), metrics["peak_memory"]
+    cost = float(runner_seconds) + metrics["cpu_seconds"], int(runner_bytes), metrics["max_rss"]
     print(f"  {count:,} rows: {seconds:.1f} s in all, {cost}", file=sys.stderr, flush=True)
     return cost
 
@@ -114,7 +124,7 @@ def _growth_row(what: str, values: list[float], unit: str, scale: float) -> Row:
     )
     return Row(
         work=f"A scored row between {_ROWS[1]:,} and {_ROWS[2]:,}: {what}",
-        against=f"One below {_ROWS[1]:,}",
+        against=f"One between {_ROWS[0]:,} and {_ROWS[1]:,}",
         target=f"at most {_MAX_GROWTH}×",
         found=f"{high / low:.2f}×",
         met=high / low <= _MAX_GROWTH,

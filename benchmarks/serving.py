@@ -16,6 +16,7 @@ from measuring import Row, wall_time
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.client import Client
 from matrixrun.cell.drivers.openai.server import Server, local_address
+from matrixrun.cell.drivers.vllm.patches import alias_cpu_build
 from matrixrun.cell.measurements import Measurements, to_metrics
 from matrixrun.cell.processes import wait_until
 from matrixrun.cell.workload.rows import load_batches
@@ -74,6 +75,7 @@ def measure_streams(quick: bool) -> list[Row]:
 
 
 def measure(quick: bool) -> list[Row]:
+    alias_cpu_build()
     engine = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=134217728"]
     with running_server([_VLLM, "serve", MODEL, "--host=127.0.0.1", "--port={port}", *engine]) as server:
         rows = [_compare("real vLLM", server, 1 if quick else 3)]

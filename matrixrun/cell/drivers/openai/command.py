@@ -11,6 +11,7 @@ from typing import Any
 
 from matrixrun.cell import processes
 from matrixrun.cell.drivers.openai import server
+from matrixrun.cell.drivers.vllm import patches
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.core import shell
 from matrixrun.core.config import CellConfig
@@ -78,6 +79,8 @@ def _flags(engine: Mapping[str, Any]) -> Iterator[str]:
 
 def _execute(words: list[str]) -> None:
     print(f"$ {shell.join(words)}\n", end="", flush=True)
+    if os.path.basename(words[0]) == "vllm":
+        patches.alias_cpu_build()
     try:
         os.execvp(words[0], words)
     except OSError as error:
