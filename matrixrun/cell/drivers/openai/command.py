@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from matrixrun.cell import processes
@@ -79,7 +80,7 @@ def _flags(engine: Mapping[str, Any]) -> Iterator[str]:
 
 def _execute(words: list[str]) -> None:
     print(f"$ {shell.join(words)}\n", end="", flush=True)
-    if os.path.basename(words[0]) == "vllm":
+    if Path(words[0]).name == "vllm":
         patches.alias_cpu_build()
     try:
         os.execvp(words[0], words)
