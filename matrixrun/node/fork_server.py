@@ -19,7 +19,6 @@ import select
 import signal
 import socket
 import sys
-import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -120,6 +119,8 @@ def _restart(folder: Path, listener: socket.socket, environ: dict[str, str], lin
 
     That undoes the imports. They may hold memory on a GPU, or have started threads and processes.
     """
+    import tempfile  # This imports `random`, whose hook would run at every fork.
+
     atexit._run_exitfuncs()
     processes.kill_descendants()
     with tempfile.TemporaryFile(dir=folder) as file:

@@ -29,7 +29,9 @@ def test_every_key_reads_the_value_in_the_dict(raw):
     assert (config.timeout.total, config.resources.gpu_memory, config.env) == (120, 2**30, {"A": "1"})
     assert (config.driver, config.device, config.parallel.world_size) == ("command", "cpu", 6)
     for key in keys.CELL_KEYS:
-        assert operator.attrgetter(key.stem)(config) is lookup(raw, key.stem)
+        # `engine` is a copy in its standard form.
+        is_same = operator.eq if key.stem == "engine" else operator.is_
+        assert is_same(operator.attrgetter(key.stem)(config), lookup(raw, key.stem)), key.name
 
 
 @pytest.mark.parametrize(("replicas", "maximum"), [(2, 2), ({"min": 1, "max": 4}, 4)])

@@ -285,6 +285,8 @@ def test_only_a_run_with_a_budget_asks_the_hub_for_a_model_whose_sizes_are_state
 def test_a_packaged_model_gets_a_budget_from_its_shape_with_nothing_cached(project, monkeypatch, name):
     monkeypatch.setenv("MATRIXRUN_CACHE", str(project.path / "cache"))
     overrides = [f"model={name}", AUTO, f"engine.download_dir={project.path}", "engine.max_model_len=512"]
+    if name == "random_llama":
+        overrides += ["driver=transformers", "workload.data={generator: tokens}"]
     planned = plan_request(RunRequest(overrides=[*overrides, *NODE], cwd=project.path))
     model = planned.cells[0].config["model"]
     assert budget(planned) > model["weights"]
