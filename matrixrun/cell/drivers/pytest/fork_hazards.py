@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 from matrixrun.cell import processes
 from matrixrun.cell.drivers.pytest.import_state import access_mode, open_files
+from matrixrun.cell.drivers.pytest.temp_paths import TempPaths
 from matrixrun.cell.fork_point import CannotFork
 
 _ATTEMPT_VARIABLES = {"MATRIXRUN_ATTEMPT", "MATRIXRUN_CELL", "MATRIXRUN_OUT", "MATRIXRUN_PORT", "MASTER_PORT"}
@@ -24,15 +24,13 @@ _HARMLESS_THREADS = ("TMonitor",)
 class ForkHazards:
     """Watches the process from its creation, before pytest starts, until `check`."""
 
-    def __init__(self, fixed_variables: Collection[str]) -> None:
+    def __init__(self, fixed_variables: Collection[str], temp_paths: TempPaths) -> None:
         self._variables_read: set[str] = set()
-        self._temp_folder_users: set[str] = set()
+        self._temp_paths = temp_paths
         self._files_before = set(open_files())
         self._folder = Path.cwd()
         self._entries_before = set(self._folder.iterdir())
         self._environ_type = type(os.environ)
-        self._get_temp_folder = tempfile.gettempdir
-        self._is_watching = True
         watched, get_variable = _ATTEMPT_VARIABLES.difference(fixed_variables), self._environ_type.__getitem__
 
         def note_and_get(environ: Any, name: str) -> str:
@@ -41,28 +39,13 @@ class ForkHazards:
             return get_variable(environ, name)
 
         os.environ.__class__ = type("_Environ", (self._environ_type,), {"__getitem__": note_and_get})
-        tempfile.gettempdir = self._note_temp_folder_user
 
     def check(self, session: pytest.Session) -> None:
         """Stop watching, and raise `CannotFork` for the first hazard."""
-        self._is_watching = False
         os.environ.__class__ = self._environ_type
-        if tempfile.gettempdir == self._note_temp_folder_user:
-            tempfile.gettempdir = self._get_temp_folder
+        self._temp_paths.stop_watching()
         if hazard := next(self._find(session), None):
             raise CannotFork(f"collecting the tests {hazard}")
-
-    def _note_temp_folder_user(self) -> str:
-        frame: Any = sys._getframe(1) if self._is_watching else None
-        while frame and frame.f_globals.get("__name__") in (
-            "tempfile",
-            "_pytest.tmpdir",
-            "_pytest.legacypath",
-        ):
-            frame = frame.f_back
-        if frame:
-            self._temp_folder_users.add(frame.f_code.co_filename)
-        return self._get_temp_folder()
 
     def _find(self, session: pytest.Session) -> Iterator[str]:
         if "flashinfer" in sys.modules:
@@ -80,11 +63,8 @@ class ForkHazards:
         for descriptor, target in open_files().items():
             if descriptor not in descriptors and (what := _describe_if_shared(descriptor, target)):
                 yield f"left {what} open, which all attempts would share"
-        # Libraries name the temp folder when they are imported, but only the tests' own code fills it.
-        test_folders = {item.path.parent for item in session.items}
-        for file in map(Path, sorted(self._temp_folder_users)):
-            if file.name == "conftest.py" or file.parent in test_folders:
-                yield f"used the temp folder in {file.name}, and all attempts would share its files"
+        for file in self._temp_paths.sharing_files(session):
+            yield f"used the temp folder in {file.name}, and all attempts would share its files"
         hooks = (getattr(session.config.hook, name).get_hookimpls() for name in _SESSION_END_HOOKS)
         if any(hook.plugin_name.endswith("conftest.py") for group in hooks for hook in group):
             for path in sorted(set(self._folder.iterdir()) - self._entries_before):

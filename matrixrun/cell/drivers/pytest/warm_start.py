@@ -12,6 +12,7 @@ from matrixrun.cell.drivers.pytest.fork_hazards import ForkHazards
 from matrixrun.cell.drivers.pytest.import_state import ImportState
 from matrixrun.cell.drivers.pytest.runner import Runner
 from matrixrun.cell.drivers.pytest.session import move_junit_file
+from matrixrun.cell.drivers.pytest.temp_paths import TempPaths
 from matrixrun.cell.drivers.vllm import patches, preloading
 from matrixrun.core.config import CellConfig
 
@@ -21,7 +22,8 @@ class WarmRunner(Runner):
 
     def __init__(self, config: CellConfig) -> None:
         super().__init__(config)
-        self._hazards = ForkHazards(config.env)
+        self._temp_paths = TempPaths()
+        self._hazards = ForkHazards(config.env, self._temp_paths)
         self._state = ImportState()
         self._cold_reason: str | None = "pytest ended before it had collected the tests"
 
@@ -47,5 +49,6 @@ class WarmRunner(Runner):
         channel.pin_path()
         self.config = CellConfig(json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes()))
         self._state.restore()
+        self._temp_paths.move_to_attempt()
         patches.use_attempt_temp_folder()
         super().on_collected(session)

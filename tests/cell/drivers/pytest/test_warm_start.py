@@ -11,6 +11,19 @@ pytestmark = pytest.mark.ray
 
 TWO_TESTS = "\ndef test_a(): ...\ndef test_b(): ...\n"
 FILES = {
+    "state/conftest.py": """
+        import os, pathlib, tempfile
+        import pytest
+
+        TEMP = tempfile.gettempdir()
+        MODEL = pathlib.Path(TEMP, "model")
+        os.environ["MODEL_FOLDER"] = str(MODEL)
+
+        @pytest.fixture(autouse=True)
+        def model():
+            MODEL.mkdir()
+            assert (TEMP, os.environ["MODEL_FOLDER"]) == (os.environ["TMPDIR"], str(MODEL))
+        """,
     "state/test_state.py": """
         import os, random, signal, tempfile
         import pytest
@@ -57,6 +70,13 @@ FILES = {
     "socket/test_socket.py": "import socket\nSERVER = socket.create_server(('127.0.0.1', 0))" + TWO_TESTS,
     "port/test_port.py": "import os\nPORT = os.environ.get('MATRIXRUN_PORT')" + TWO_TESTS,
     "temp/test_temp.py": "import tempfile\nFOLDER = tempfile.TemporaryDirectory()" + TWO_TESTS,
+    "filled/conftest.py": """
+        import os, tempfile
+
+        DATA = tempfile.gettempdir() + "/data"
+        os.makedirs(DATA, exist_ok=True)
+        """,
+    "filled/test_filled.py": TWO_TESTS,
     "cuda/cuda.c": """
         #include <stdlib.h>
         static int initialised;
@@ -90,6 +110,7 @@ CASES = {
     "socket": {},
     "port": {},
     "temp": {},
+    "filled": {},
     "cache": {"resources.gpus": 4},  # Its tests then run in turn.
     **({"cuda": {"resources.gpus": 1}} if HAS_GCC else {}),
 }
@@ -147,6 +168,7 @@ def test_cuda_finds_no_gpu_in_planning_and_only_leased_ones_after_it(project, ou
         ("socket", "left a socket open"),
         ("port", "read MATRIXRUN_PORT"),
         ("temp", "used the temp folder in test_temp.py"),
+        ("filled", "used the temp folder in conftest.py"),
         pytest.param("cuda", "initialised CUDA", marks=pytest.mark.skipif(not HAS_GCC, reason="needs gcc")),
     ],
 )
