@@ -18,6 +18,8 @@ _MAX_MESSAGE_LENGTH = 2000
 _MAX_TRACEBACK_LENGTH = 50_000
 _MAX_ERRORS = 50  # For each report, which has to fit in one message.
 _SUBTESTS_FAILED = "failed subtest"
+# A test's set-up, call and teardown each have an outcome. The earliest in this order is the test's.
+_PRECEDENCE = ("failed", "xfailed", "xpassed", "skipped", "passed", "not_run")
 # A report keeps its errors as plain values, since pytest-forked and subtests serialise it.
 _ERRORS = "matrixrun_errors"
 
@@ -115,11 +117,12 @@ class Recorder:
             changes["properties"] = [[str(key), str(value)] for key, value in report.user_properties]
         if report.failed:
             self._on_failure(name, subtest, report)
-        elif before.outcome == "not_run" and (report.skipped or (report.passed and report.when == "call")):
+        elif report.skipped or (report.passed and report.when == "call"):
             is_expected_to_fail = hasattr(report, "wasxfail")
             outcomes = ("xfailed", "xpassed") if is_expected_to_fail else ("skipped", "passed")
-            changes["outcome"] = outcomes[report.passed]
-            changes["reason"] = skip_reason(report) if report.skipped or is_expected_to_fail else ""
+            if _PRECEDENCE.index(outcomes[report.passed]) < _PRECEDENCE.index(before.outcome):
+                changes["outcome"] = outcomes[report.passed]
+                changes["reason"] = skip_reason(report) if report.skipped or is_expected_to_fail else ""
         self.update(name, subtest, **changes)
 
     def _on_failure(self, name: str, subtest: str | None, report: pytest.TestReport) -> None:

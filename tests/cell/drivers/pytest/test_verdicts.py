@@ -95,6 +95,12 @@ FILES = {
             calls.append(1)
             assert len(calls) == 2
         """,
+    "teardown/test_teardown.py": """
+        import pytest
+
+        @pytest.mark.xfail(reason="it leaks")
+        def test_leaks(request): request.addfinalizer(lambda: [][0])
+        """,
     "rules/test_rules.py": """
         import unittest
         import pytest
@@ -169,6 +175,7 @@ CASES = {
     "limits": {},
     "stuck": {"pytest.args": ["-o", "faulthandler_timeout=1", "-o", "faulthandler_exit_on_timeout=true"]},
     "reruns": {},
+    "teardown": {},
     "rules": {},
     "report": BY_FILE,
     "crash": BY_FILE,
@@ -216,6 +223,7 @@ def cells_of(outcome, case):
         ("limits", [("failed", "Timeout (>0.2s) from pytest-timeout")] * 2),
         ("stuck", [("failed", "faulthandler_timeout")]),
         ("reruns", [("passed", "")]),
+        ("teardown", [("xfailed", "it leaks")]),
     ],
 )
 def test_a_verdict_is_that_of_pytest_or_red_with_the_reason(outcome, case, expected):
