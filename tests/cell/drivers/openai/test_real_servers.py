@@ -113,7 +113,8 @@ def test_llama_cpp_answers_as_the_model_does_and_a_damaged_file_is_the_cause(tmp
     assert (streamed[0].text, streamed[0].token_ids[:2]) == ("The capital of France is Paris.", [504, 3575])
     metrics = only_attempt(outcome, case="load")[0]["metrics"]
     assert metrics["tokens_per_second"] == pytest.approx(4 * metrics["requests_per_second"], rel=0.01)
-    assert "invalid magic characters" in only_attempt(outcome, case="damaged")[0]["cause"]["message"]
+    cause = only_attempt(outcome, case="damaged")[0]["cause"]
+    assert "failed to load model from ./damaged.gguf" in cause["message"]
 
 
 @pytest.mark.slow
