@@ -65,6 +65,26 @@ def all_shared(rng):
     return Demand(rng.choices([1, 2, 4], [6, 3, 1])[0], rng.choice([10, 20, 40, 70]) * GIB, 1, 0)
 
 
+def wide(rng):
+    """A third of the cells take 2 to 4 whole nodes, and the rest 1 to 8 GPUs of one."""
+    return whole(rng) if rng.random() < 2 / 3 else Demand(8, None, 1, 0, nodes=rng.randint(2, 4))
+
+
+def spread(rng):
+    """Every cell takes 1 to 8 GPUs on each of 1 to 4 nodes."""
+    return Demand(rng.choice([1, 2, 4, 8]), None, 1, 0, nodes=rng.randint(1, 4))
+
+
+def with_roles(rng):
+    """A third of the cells have two roles of 1 or 2 nodes each, and the rest are as in `wide`."""
+    if rng.random() < 2 / 3:
+        return wide(rng)
+    sizes = {role: (rng.choice([1, 2, 4, 8]), rng.randint(1, 2)) for role in ("prefill", "decode")}
+    return Demand.of_roles(
+        [Demand(gpus, None, 1, 0, role=role, nodes=nodes) for role, (gpus, nodes) in sizes.items()]
+    )
+
+
 def make_nodes(gpus):
     cards = tuple(Gpu(id=str(n), memory=CARD) for n in range(8))
     return [Node(name=f"node{n}", cpus=64, memory=512 * GIB, gpus=cards) for n in range(gpus // 8)]
@@ -95,6 +115,32 @@ def ratio_row(work, against, target, ratios):
         met=met_count == len(ratios),
         detail=f"mean {statistics.mean(ratios) - 1:.1%}; {met_count} of {len(ratios)} within",
     )
+
+
+def mean_row(work, target, ratios):
+    mean, met_count = statistics.mean(ratios) - 1, sum(ratio <= 1 + target for ratio in ratios)
+    return Row(
+        work=work,
+        against="the lower bound",
+        target=f"within {target:.0%} on average",
+        found=f"mean {mean:.1%}",
+        met=mean <= target,
+        detail=f"at worst {max(ratios) - 1:.1%}; {met_count} of {len(ratios)} within",
+    )
+
+
+def measure_parts(quick):
+    planned, followed = [], []
+    sizes = itertools.product((4, 8, 16), (8, 24), range(1 if quick else 4))
+    for mix, (node_count, per_node, seed) in itertools.product((wide, spread, with_roles), list(sizes)):
+        nodes = make_nodes(8 * node_count)
+        plan = schedule(make_jobs(mix, node_count * per_node, seed), nodes, CLUSTER)
+        planned.append(plan.makespan / plan.lower_bound)
+        followed += [live_ratio(list(plan.jobs.values()), nodes, noise_seed) for noise_seed in range(3)]
+    return [
+        mean_row("Schedules of cells of 1 to 4 nodes, on 4 to 16 nodes", 0.05, planned),
+        mean_row("The live scheduler on those, estimates off by up to 2×", 0.1, followed),
+    ]
 
 
 def measure(quick):

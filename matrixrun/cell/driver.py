@@ -3,10 +3,11 @@
 import functools
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from matrixrun.core.config import CellConfig
+from matrixrun.core.roles import Role, program_driver, roles_of
 
 Config = dict[str, Any]
 Metrics = dict[str, float]
@@ -80,12 +81,18 @@ class Driver:
     collects_tests: ClassVar[bool] = False
     # What the engine does beyond one answer for each row: `n`, `prompt_logprobs` and `row_sampling`.
     # `load`, `lm_eval` and `server` mean that it reads `workload.load`, `workload.lm_eval` and `server`.
+    # `nodes` and `roles` mean that it can run in several parts, under `parallel.nodes` and `roles`.
     supports: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def loads_model(cls, config: CellConfig) -> bool:
         """Return whether the model is loaded inside this cell, and so needs GPUs or memory there."""
         return cls.needs_model
+
+    @classmethod
+    def roles(cls, config: CellConfig) -> Sequence[Role]:
+        """Return the cell's roles. In each part, the other methods get the config of that part's role."""
+        return roles_of(config)
 
     @classmethod
     def why_refused(cls, config: CellConfig) -> str | None:
@@ -150,10 +157,13 @@ def driver_names() -> set[str]:
 
 def implied_driver(config: Mapping[str, Any]) -> str:
     """Return the name of the driver for a config that sets none."""
-    if config.get("command"):
-        return "command"
-    if config.get("function"):
-        return "python"
+    if driver := program_driver(config):
+        return driver
+    roles = config.get("roles")
+    if roles and isinstance(roles, dict):
+        drivers = [program_driver(role) if isinstance(role, dict) else None for role in roles.values()]
+        if all(drivers):
+            return str(drivers[0])
     pytest = config.get("pytest", {})
     return "pytest" if pytest.get("tests") or pytest.get("test") else "vllm"
 

@@ -6,7 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from matrixrun.cell import channel, debugger
+from matrixrun.cell import channel, debugger, parts
 from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
@@ -41,7 +41,7 @@ def main() -> int:
 
 def _run(config: Config) -> Metrics:
     view = CellConfig(config)
-    if not driver_traits(view.driver).needs_model:
+    if not driver_traits(view.driver).needs_model or parts.this_part().companion:
         return driver_of(config).run(config)
     from matrixrun.cell.workload import check_function, scoring
 

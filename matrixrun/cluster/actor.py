@@ -4,6 +4,8 @@ This module is pickled by value, because a node may not have matrixrun installed
 matrixrun only inside methods, after the code has been unpacked, and only from `matrixrun.node`.
 """
 
+import dataclasses
+import importlib
 import io
 import logging
 import os
@@ -52,7 +54,9 @@ class NodeActor:
         from matrixrun.node.agent import Agent
         from matrixrun.node.project_archive import unpack_project
 
-        self._agent = Agent(setup if project is None else unpack_project(setup, project, self._work))
+        if project is not None:
+            setup = dataclasses.replace(unpack_project(setup, project, self._work), **_own_address())
+        self._agent = Agent(setup)
         logging.getLogger(__name__).info("Started the agent in process %d", os.getpid())
         return None if project is None else self.describe()
 
@@ -71,6 +75,17 @@ class NodeActor:
     def stop(self) -> None:
         if self._agent:
             self._agent.stop()
+
+
+def _own_address() -> dict[str, Any]:
+    """Return the address by which the cluster knows this node, and the interface that has it."""
+    import ray
+
+    address = ray.util.get_node_ip_address()
+    # Ray puts its own copy of psutil on the import path.
+    interfaces = importlib.import_module("psutil").net_if_addrs()
+    names = (name for name, entries in interfaces.items() if any(e.address == address for e in entries))
+    return {"address": address, "interface": next(names, "")}
 
 
 def _restore_device_variables() -> None:

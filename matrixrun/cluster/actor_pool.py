@@ -1,6 +1,7 @@
 """Starts one actor on each node, polls it for messages, and detects its loss."""
 
 import logging
+import math
 import pickle
 import time
 from collections import Counter
@@ -13,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from matrixrun.cluster import actor
-from matrixrun.cluster.interface import ClusterEvent, NodeJoined, NodeLost, NodeMessage
+from matrixrun.cluster.interface import ClusterEvent, NodeJoined, NodeLost, NodeMessage, NodeUnresponsive
 from matrixrun.core.errors import RunError
 from matrixrun.core.logs import PACKAGE_LOGGER
 from matrixrun.core.machine import Node
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 # This exceeds a node's own heartbeat timeout, so its attempts have ended before they are retried elsewhere.
 _RESPONSE_TIMEOUT = 90.0
+_UNRESPONSIVE_AFTER = 5.0
 MAX_FAILED_STARTS = 3
 
 
@@ -46,6 +48,7 @@ class _Connection:
     handle: Any
     make_node: Callable[[Any], Node] | None  # Takes the result of `start_agent`. None once the node joins.
     last_response: float
+    polled_at: float = math.inf  # When the poll that is pending was sent.
 
 
 class ActorPool:
@@ -93,6 +96,15 @@ class ActorPool:
                 events.append(self.drop(name, f"it has not answered for {_RESPONSE_TIMEOUT:g} s"))
         return events
 
+    def unresponsive(self) -> list[NodeUnresponsive]:
+        """Call this right after `receive`, so that an answer that waits to be read does not count as late."""
+        now = time.monotonic()
+        return [
+            NodeUnresponsive(connection.name, now - connection.polled_at)
+            for connection in self._pending_calls.values()
+            if now - connection.polled_at > _UNRESPONSIVE_AFTER
+        ]
+
     def drop(self, name: str, reason: str) -> NodeLost:
         logger.info("Dropped node %s: %s", name, reason)
         connection = self._connections.pop(name)
@@ -112,7 +124,7 @@ class ActorPool:
     def _poll(self, node: str, requests: Sequence[Request]) -> None:
         connection = self._unpolled.pop(node)
         call = connection.handle.collect.remote(_POLL_SECONDS, pickle.dumps(requests))
-        self._pending_calls[call] = connection
+        self._pending_calls[call], connection.polled_at = connection, time.monotonic()
 
     def _handle_response(self, ref: Any) -> list[ClusterEvent]:
         connection = self._pending_calls.pop(ref)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from matrixrun.cell.roles import cell_roles
 from matrixrun.cell.workload import data_sets
 from matrixrun.cell.workload.rows import data_sources
 from matrixrun.core.cell import Cell
@@ -35,8 +36,9 @@ def pack_project(cells: Iterable[Cell], cwd: Path) -> tuple[bytes, dict[str, str
     copied: dict[str, tuple[str, object]] = {}
     for cell in cells:
         config = CellConfig(cell.config)
-        paths = config.environment.paths
-        folders.update(["."] if paths is None else paths)
+        for role in cell_roles(config):
+            paths = role.config.environment.paths
+            folders.update(["."] if paths is None else paths)
         for key, data in data_sources(config.workload):
             if data_sets.needs_copy(data):
                 copied[repr(data)] = key, data

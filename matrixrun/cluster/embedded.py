@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from matrixrun.cluster.interface import (
     NodeJoined,
     NodeLost,
 )
-from matrixrun.cluster.leases import Leases
+from matrixrun.cluster.leases import Bundles, GpusByNode, Leases
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.proxy import ClusterProxy
 from matrixrun.cluster.ray_process import RayProcess
@@ -26,6 +27,7 @@ from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.cell import Config
 from matrixrun.core.errors import RunError
 from matrixrun.core.machine import Gpu, Node
+from matrixrun.core.settings import ClusterSettings
 from matrixrun.node.folders import make_work_folder
 from matrixrun.node.janitor import Janitor
 from matrixrun.node.launch import prestart_servers
@@ -38,6 +40,7 @@ from matrixrun.scheduler.demand import Demand
 def embedded_cluster(
     machine: LocalMachine,
     nodes: Sequence[Node],
+    settings: ClusterSettings,
     setup: NodeSetup,
     first_configs: Sequence[Config],
     is_stopping: Callable[[], bool],
@@ -53,8 +56,9 @@ def embedded_cluster(
         for node_setup in setups.values():
             Path(node_setup.work).mkdir()
         stack.enter_context(contextlib.closing(prestart_servers(setups[nodes[0]], first_configs)))
-        uuids = {gpu: machine.devices[gpu.id].uuid for gpu in nodes[0].gpus} if machine.devices else {}
-        process = RayProcess.start(_start_cluster, work, setups, uuids, is_stopping=is_stopping)
+        gpus = [gpu for node in nodes for gpu in node.gpus]
+        uuids = {gpu: machine.devices[gpu.id].uuid for gpu in gpus} if machine.devices else {}
+        process = RayProcess.start(_start_cluster, work, setups, uuids, settings, is_stopping=is_stopping)
         stack.callback(process.close)
         janitor.register(process.tree())
         yield ClusterProxy(process)
@@ -62,16 +66,18 @@ def embedded_cluster(
 
 @contextlib.contextmanager
 def _start_cluster(
-    work: str, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str]
+    work: str, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str], settings: ClusterSettings
 ) -> Iterator[Cluster]:
-    with private_ray(work), contextlib.closing(_EmbeddedCluster(setups, uuids)) as cluster:
+    with private_ray(work), contextlib.closing(_EmbeddedCluster(setups, uuids, settings)) as cluster:
         yield cluster
 
 
 class _EmbeddedCluster:
     """Implements `Cluster`. It imports `actor_pool` late, since Ray reads its settings on import."""
 
-    def __init__(self, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str]) -> None:
+    def __init__(
+        self, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str], settings: ClusterSettings
+    ) -> None:
         import ray
 
         from matrixrun.cluster.actor_pool import ActorPool
@@ -84,13 +90,12 @@ class _EmbeddedCluster:
             if process.parent == os.getpid()
         }
         self._ray_servers = {pid: name for pid, name in names.items() if name in ("gcs_server", "raylet")}
-        node, setup = next(iter(setups.items()))
+        setup = next(iter(setups.values()))
         self._actors = ActorPool(Path(setup.folder or ""))
         # No other job uses this Ray. Leases are needed only for real GPUs, which other runs may want.
         wait_reason = "another matrixrun on this machine holds them"
-        self._leases = (
-            Leases(lambda bundle: _GpuLocks(node.name, uuids, bundle.width), wait_reason) if uuids else None
-        )
+        make_request = functools.partial(_GpuLocks, list(setups), uuids)
+        self._leases = Leases(make_request, settings, wait_reason) if uuids else None
 
     def send(self, node: str, requests: Sequence[Request]) -> None:
         self._actors.send(node, requests)
@@ -141,19 +146,37 @@ def _constant(node: Node) -> Callable[[object], Node]:
 class _GpuLocks:
     """A lease request that takes a machine-wide lock on each GPU's UUID."""
 
-    def __init__(self, node: str, uuids: Mapping[Gpu, str], width: int) -> None:
-        self._node, self._uuids, self._width = node, uuids, width
-        self._held: dict[Gpu, socket.socket] = {}
+    def __init__(self, nodes: Sequence[Node], uuids: Mapping[Gpu, str], bundles: Bundles) -> None:
+        self._nodes, self._uuids = nodes, uuids
+        self._bundles = sorted(bundles, key=lambda bundle: bundle.width, reverse=True)
+        self._locks: list[socket.socket] = []
 
-    def poll(self) -> tuple[str, tuple[Gpu, ...]] | None:
-        for gpu, uuid in self._uuids.items():
-            if len(self._held) < self._width and (lock := claim(uuid)):
-                self._held[gpu] = lock
-        if len(self._held) == self._width:
-            return self._node, tuple(self._held)
-        self.release()
-        return None
+    def poll(self) -> GpusByNode | None:
+        granted: dict[str, tuple[Gpu, ...]] = {}
+        for bundle in self._bundles:
+            for node in self._nodes:
+                is_open = node.name not in granted and node.name not in bundle.unfit_nodes
+                if is_open and (gpus := self._lock(node, bundle.width)):
+                    granted[node.name] = gpus
+                    break
+            else:
+                self.release()
+                return None
+        return granted
 
     def release(self) -> None:
-        while self._held:
-            self._held.popitem()[1].close()
+        while self._locks:
+            self._locks.pop().close()
+
+    def _lock(self, node: Node, width: int) -> tuple[Gpu, ...]:
+        """Lock this many of the node's GPUs, or none."""
+        locks: dict[Gpu, socket.socket] = {}
+        for gpu in node.gpus:
+            if len(locks) < width and (lock := claim(self._uuids[gpu])):
+                locks[gpu] = lock
+        if len(locks) == width:
+            self._locks += locks.values()
+            return tuple(locks)
+        for lock in locks.values():
+            lock.close()
+        return ()

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterable
 from matrixrun.cluster.interface import ClusterEvent, NodeJoined, NodeLost, NodeMessage
 from matrixrun.core.machine import Node
 from matrixrun.node.messages import Request, TaskRequest, TaskResult
-from matrixrun.scheduler.demand import Demand, why_no_room
+from matrixrun.scheduler.demand import Demand, fits_node
 
 
 class IdleNodes:
-    """A node is idle while it has no task and no lease, and no waiting cell fits it."""
+    """A node is idle while it has no task and no lease, and no part of a waiting cell fits it."""
 
     def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._timeout, self._clock = timeout, clock
@@ -55,7 +55,7 @@ class IdleNodes:
         return idle
 
     def _is_wanted(self, node: Node) -> bool:
-        return any(why_no_room(demand, [node]) is None for demand in self._waiting)
+        return any(fits_node(node, role) for demand in self._waiting for role in demand.roles)
 
     def _forget(self, name: str) -> None:
         for table in (self._nodes, self._tasks, self._last_needed):

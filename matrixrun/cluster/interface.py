@@ -6,6 +6,7 @@ from typing import Protocol
 
 from matrixrun.core.machine import Node
 from matrixrun.node.messages import GpuUsage, Phase, Request, TaskResult
+from matrixrun.node.part_messages import PartReady, PartSilence
 from matrixrun.node.terminal_messages import InputWanted, TerminalOutput
 from matrixrun.scheduler.demand import Demand
 
@@ -36,6 +37,14 @@ class NodeLost:
 
 
 @dataclass(frozen=True)
+class NodeUnresponsive:
+    """A node is late with its answer. The event repeats until the node answers or is lost."""
+
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class NodeReleased:
     """The run has left an idle node, so that it can scale down. It joins again if a waiting cell fits it."""
 
@@ -45,7 +54,7 @@ class NodeReleased:
 @dataclass(frozen=True)
 class NodeMessage:
     node: str
-    message: TaskResult | Phase | GpuUsage | TerminalOutput | InputWanted
+    message: TaskResult | Phase | GpuUsage | TerminalOutput | InputWanted | PartReady | PartSilence
 
 
 @dataclass(frozen=True)
@@ -53,14 +62,16 @@ class ClusterWarning:
     text: str
 
 
-ClusterEvent = NodeJoined | GpusLeased | NodeLost | NodeReleased | NodeMessage | ClusterWarning
+ClusterEvent = (
+    NodeJoined | GpusLeased | NodeLost | NodeUnresponsive | NodeReleased | NodeMessage | ClusterWarning
+)
 
 
 class Cluster(Protocol):
     """Runs tasks on nodes, and leases their GPUs."""
 
     def send(self, node: str, requests: Sequence[Request]) -> None:
-        """Start tasks, or give input to a debugged one.
+        """Start tasks, start or end the parts that wait for each other, or give input to a debugged task.
 
         Each task gets one `TaskResult` after its processes are gone, unless its node is lost.
         """

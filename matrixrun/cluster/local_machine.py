@@ -52,12 +52,16 @@ class LocalMachine:
         can_simulate = not to_run or (self.devices is None and not logical)
         if can_simulate and len(gpus) < count:
             gpus = [Gpu(id=str(number), memory=real[0].memory if real else None) for number in range(count)]
-        if cluster.gpu_memory:
-            gpus = [with_memory(gpu, cluster.gpu_memory, to_run) for gpu in gpus]
         uses_real_gpus = to_run and real and gpus
         declared_types = () if uses_real_gpus else cluster.gpu_types or ()
         types: list[tuple[str, ...]] = [(name,) for name in declared_types] or [common_name(gpus or real)]
-        node_count = 1 if uses_real_gpus else cluster.nodes or len(types)
+        gpus_by_node = [gpus] * (cluster.nodes or len(types))
+        if uses_real_gpus:
+            gpus_by_node = _divide(real, cluster.nodes or 1, cluster.gpus)
+        if cluster.gpu_memory:
+            size = cluster.gpu_memory
+            gpus_by_node = [[with_memory(gpu, size, to_run) for gpu in own] for own in gpus_by_node]
+        node_count = len(gpus_by_node)
         names = [socket.gethostname()] if node_count == 1 else [f"node-{n}" for n in range(node_count)]
         cpus, memory = cluster.cpus or host.cores(), cluster.memory or host.memory()
         return tuple(
@@ -65,12 +69,18 @@ class LocalMachine:
                 name=name,
                 cpus=cpus,
                 memory=memory,
-                gpus=tuple(gpus),
+                gpus=tuple(gpus_by_node[number]),
                 device=self.device,
                 gpu_types=types[number % len(types)] if gpus else (),
             )
             for number, name in enumerate(names)
         )
+
+
+def _divide(gpus: list[Gpu], nodes: int, per_node: int | None) -> list[list[Gpu]]:
+    """Give each logical node GPUs of its own. There are fewer nodes if the machine has too few GPUs."""
+    size = min(per_node or max(len(gpus) // nodes, 1), len(gpus))
+    return [gpus[number * size : (number + 1) * size] for number in range(min(nodes, len(gpus) // size))]
 
 
 def common_name(gpus: Sequence[Gpu]) -> tuple[str, ...]:

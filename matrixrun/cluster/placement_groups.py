@@ -1,16 +1,16 @@
 """Leases GPUs from a Ray cluster as placement groups, which the autoscaler and other Ray jobs can see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from matrixrun.cluster import actor
-from matrixrun.cluster.leases import Bundle
+from matrixrun.cluster.leases import Bundle, GpusByNode
 from matrixrun.cluster.ray_nodes import TYPE_RESOURCE_PREFIX, RayEntry, gpus_by_id, ray_types
 from matrixrun.core import gpu_types
-from matrixrun.core.machine import Gpu, Node
+from matrixrun.core.machine import Node
 
 # A node has one unit of its type, and Ray's own `accelerator_type` option takes this much of it.
 _TYPE_SHARE = 0.001
@@ -52,42 +52,59 @@ def _ray_type(bundle: Bundle, suitable: list[RayEntry], avoided: list[RayEntry])
 
 
 class PlacementGroupLease:
-    """Implements `LeaseRequest`. It is granted once its node is among `nodes`, the ones that have joined."""
+    """Implements `LeaseRequest`. It is granted once its nodes are among `nodes`, the ones that have joined.
+
+    `options` has the resources and the label selector of each bundle.
+    """
 
     def __init__(
-        self, resource: str, bundle: dict[str, float], selector: dict[str, str], nodes: Mapping[str, Node]
+        self,
+        resource: str,
+        options: Sequence[tuple[dict[str, float], dict[str, str]]],
+        nodes: Mapping[str, Node],
     ) -> None:
-        self._resource, self._width, self._nodes = resource, int(bundle[resource]), nodes
+        bundles, selectors = [bundle for bundle, _ in options], [selector for _, selector in options]
+        self._resource, self._nodes = resource, nodes
+        self._widths = [int(bundle[resource]) for bundle in bundles]
         self._group = ray.util.placement_group(
-            [bundle], bundle_label_selector=[selector] if selector else None
+            bundles,
+            strategy="STRICT_SPREAD" if len(bundles) > 1 else "PACK",
+            bundle_label_selector=selectors if any(selectors) else None,
         )
-        self._ids_ref: Any = None
+        self._node_ids: list[str] = []  # Where the bundles were when their GPUs' ids were asked for.
+        self._id_refs: list[Any] = []
 
-    def poll(self) -> tuple[str, tuple[Gpu, ...]] | None:
+    def poll(self) -> GpusByNode | None:
         state = ray.util.placement_group_table(self._group)
         if state.get("state") != "CREATED":
             return None
-        if self._ids_ref is None:
-            self._ids_ref = self._ask_for_ids()
-        if not ray.wait([self._ids_ref], timeout=0.01)[0]:
+        node_ids = [state["bundles_to_node_id"][index] for index in range(len(self._widths))]
+        # Ray moves the bundle of a node that has died to another node.
+        if node_ids != self._node_ids:
+            self._node_ids = node_ids
+            self._id_refs = [self._ask_for_ids(index) for index in range(len(node_ids))]
+        if ray.wait(self._id_refs, num_returns=len(self._id_refs), timeout=0.01)[1]:
             return None
         try:
-            ids = ray.get(self._ids_ref)
+            gpu_ids = ray.get(self._id_refs)
         except ray.exceptions.RayError:
-            self._ids_ref = None
+            self._node_ids = []
             return None
-        suffix = f"-{state['bundles_to_node_id'][0][:6]}"
-        if not (node := next((node for name, node in self._nodes.items() if name.endswith(suffix)), None)):
+        by_id = {name.rpartition("-")[2]: node for name, node in self._nodes.items()}
+        if any(node_id[:6] not in by_id for node_id in node_ids):
             return None
-        return node.name, tuple(gpus_by_id(ids, node.gpus))
+        nodes = [by_id[node_id[:6]] for node_id in node_ids]
+        return {
+            node.name: tuple(gpus_by_id(ids, node.gpus)) for node, ids in zip(nodes, gpu_ids, strict=True)
+        }
 
     def release(self) -> None:
         ray.util.remove_placement_group(self._group)
 
-    def _ask_for_ids(self) -> Any:
-        resource, width = self._resource, self._width
+    def _ask_for_ids(self, index: int) -> Any:
+        resource, width = self._resource, self._widths[index]
         amount = {"num_gpus": width} if resource == "GPU" else {"resources": {resource: width}}
-        strategy = PlacementGroupSchedulingStrategy(self._group)
+        strategy = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=index)
         # Without max_calls=0, Ray ends the worker after each task that had a GPU.
         task = ray.remote(num_cpus=0, max_calls=0, scheduling_strategy=strategy, **amount)
         return task(actor.gpu_ids).remote(resource)

@@ -15,7 +15,7 @@ from matrixrun.cluster.actor_pool import MAX_FAILED_STARTS, ActorPool, start_act
 from matrixrun.cluster.archives import pack_code
 from matrixrun.cluster.idle_nodes import IdleNodes
 from matrixrun.cluster.interface import BusyGpus, ClusterEvent, NodeJoined, NodeLost, NodeReleased
-from matrixrun.cluster.leases import Bundle, Leases
+from matrixrun.cluster.leases import Bundles, Leases
 from matrixrun.cluster.placement_groups import PlacementGroupLease, bundle_options
 from matrixrun.cluster.ray_nodes import Description, RayEntry, RayNode, cluster_device
 from matrixrun.core.accelerators import accelerator
@@ -41,7 +41,7 @@ class RemoteCluster:
         self._entries: dict[str, RayEntry] = {}  # Ray's live nodes, as last seen.
         self._known: dict[str, Node] = {}  # The live nodes that have ever been described.
         self._nodes: dict[str, Node] = {}  # Those that have joined, and have not been released.
-        self._leases = Leases(self._request_lease, _WAIT_REASON)
+        self._leases = Leases(self._request_lease, settings.cluster, _WAIT_REASON)
         self._idle = IdleNodes(settings.cluster.idle_timeout)
         self._actors = ActorPool(Path())
         self._agent_args: tuple[NodeSetup, Any] | None = None
@@ -88,7 +88,7 @@ class RemoteCluster:
             elif isinstance(event, NodeLost):
                 self._nodes.pop(event.name, None)
                 self._leases.drop_node(event.name)
-        return events
+        return [*events, *self._actors.unresponsive()]
 
     def lease(self, waiting: Mapping[Demand, int], busy_gpus: BusyGpus) -> list[ClusterEvent]:
         self._idle.set_waiting(waiting.keys())
@@ -130,12 +130,11 @@ class RemoteCluster:
         self._known[name] = RayNode(name, entry, description).to_node(self._settings, self._device)
         return self._known[name]
 
-    def _request_lease(self, bundle: Bundle) -> PlacementGroupLease:
+    def _request_lease(self, bundles: Bundles) -> PlacementGroupLease:
         resource = accelerator(self._device).ray_resource
         nodes = {**self._known, **{name: None for name in self._entries if not self._is_usable(name)}}
-        return PlacementGroupLease(
-            resource, *bundle_options(bundle, resource, self._entries, nodes), self._nodes
-        )
+        options = [bundle_options(bundle, resource, self._entries, nodes) for bundle in bundles]
+        return PlacementGroupLease(resource, options, self._nodes)
 
 
 def _live_nodes() -> dict[str, RayEntry]:

@@ -1,10 +1,11 @@
 """The table of every key of a cell and of a run, derived from the fields that declare them in `core`."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from matrixrun.cell.driver import BUILT_IN, driver_names
 from matrixrun.config import value_types
@@ -16,10 +17,18 @@ from matrixrun.core.config import CellConfig
 from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.pytest_marks import MARKS, is_mark_key
+from matrixrun.core.roles import COMPANION
 from matrixrun.core.settings import Settings
 
 CELL_GROUPS = ("model", "parallel", "engine", "workload", "server")
 GROUPS = (*CELL_GROUPS, "cluster")
+# What a role can change. The other keys concern the whole cell: its model, its workload and its verdict.
+ROLE_ROOTS = (
+    *("command", "function", "parallel", "engine", "server", "env", "vars", "environment", "resources"),
+    *("start", "compile_cache", "timeout"),
+)
+# A role's name goes into the names of files and of environment variables.
+_ROLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 
 
 @dataclass(frozen=True)
@@ -130,8 +139,49 @@ ROOTS = frozenset(name.partition(".")[0] for name in KEYS)
 RUN_ROOTS = frozenset(key.name.partition(".")[0] for key in RUN_KEYS)
 
 
+COMPANION_KEY = Key(
+    COMPANION, value_types.BOOLEAN, False, "Whether the role only serves the others, and ends when they pass."
+)
+
+
+class RoleKey(NamedTuple):
+    """A dotted name under `roles`."""
+
+    role: str
+    inner: str  # The key that the role sets, or "" for the role itself.
+
+
+def split_role_key(name: str) -> RoleKey | None:
+    if not name.startswith("roles."):
+        return None
+    role, _, inner = name.removeprefix("roles.").partition(".")
+    return RoleKey(role, inner)
+
+
+def _find_in_role(role: str, inner: str) -> Key | None:
+    if not _ROLE_NAME.fullmatch(role):
+        return None
+    if not inner:
+        return KEYS["roles"]
+    key = COMPANION_KEY if inner == COMPANION else inner.partition(".")[0] in ROLE_ROOTS and find(inner)
+    return dataclasses.replace(key, name=f"roles.{role}.{key.name}") if key else None
+
+
+def _require_role_key(role: str, inner: str, where: str) -> None:
+    if not _ROLE_NAME.fullmatch(role):
+        hint = "use up to 40 lower-case letters, digits and underscores, starting with a letter"
+        raise ConfigError(where, f"{role!r} cannot be the name of a role", hint)
+    if inner not in ("", COMPANION):
+        require(inner, where, (COMPANION,))
+        if inner.partition(".")[0] not in ROLE_ROOTS:
+            hint = f"a role can set {', '.join(ROLE_ROOTS)} and {COMPANION}"
+            raise ConfigError(where, f"{inner} is the same for all roles, so {role} cannot set it", hint)
+
+
 def find(name: str) -> Key | None:
     """Return the key that a dotted name is, or is an entry of."""
+    if role_key := split_role_key(name):
+        return _find_in_role(*role_key)
     parts = name.split(".")
     for length in (1, 2):
         if key := KEYS.get(".".join(parts[:length])):
@@ -141,6 +191,8 @@ def find(name: str) -> Key | None:
 
 def require(name: str, where: str, extra_names: tuple[str, ...] = ()) -> Key:
     """Like `find`, but fail with a hint. `extra_names` are also valid here, and may be suggested."""
+    if role_key := split_role_key(name):
+        _require_role_key(*role_key, where)
     if replacement := _RESERVED_KEYS.get(standard_key(name).replace("-", "_")):
         problem = f"{name} is set by matrixrun, which needs it for planning"
         raise ConfigError(where, problem, f"set {replacement} instead")

@@ -118,6 +118,8 @@ def _holds_keys(name: str, inner: Mapping[str, SourceValue]) -> bool:
     """Return whether the mapping under this key holds further keys, rather than being one value."""
     if name.partition(".")[0] == "known_issues":
         return name.count(".") < 2
+    if role_key := keys.split_role_key(name):
+        return _holds_keys(role_key.inner, inner) if role_key.inner else bool(inner)
     key = keys.find(name)
     if name.partition(".")[0] == "hydra" or (key is None and "." not in name):
         return True
@@ -131,6 +133,8 @@ def _holds_keys(name: str, inner: Mapping[str, SourceValue]) -> bool:
 
 def _is_empty(name: str, node: SourceValue) -> bool:
     """Return whether this is a section that was left empty, such as `engine:`, and so sets nothing."""
+    if (role_key := keys.split_role_key(name)) and role_key.inner:
+        return _is_empty(role_key.inner, node)
     if name in keys.GROUPS or _is_open_mapping(name):
         return node.value == [] or (node.value is None and node.blank)
     return (name in keys.SECTIONS or name in ("known_issues", "hydra")) and node.value in (None, [])
@@ -150,14 +154,17 @@ def _read_assignment(name: str, node: SourceValue, project: ProjectKeys) -> Assi
     if project.is_group(name) and (node.value is not None or name not in keys.KEYS or name in keys.GROUPS):
         return Assignment(name, path, read_value(name, node, _OPTION), node, is_choice=True)
     key = require_key(name, node.where, project, ("suite", "case"))
-    if _is_open_mapping(name):
+    role_key = keys.split_role_key(name)
+    if role_key and not role_key.inner and node.value is None and not node.blank:
+        return Assignment(name, path, UNSET, node)
+    if _is_open_mapping(name) or (role_key and (not role_key.inner or _is_open_mapping(role_key.inner))):
         node.entries(name)  # Fails unless the value is a mapping.
         return Assignment(name, path, {}, node)
     if not key.is_open or key.is_nested or name == key.stem:
         value = read_value(name, node, key.type)
         return Assignment(name, path, value, node, needs_earlier=_has_index(path) or is_mandatory(node))
     entry = name.removeprefix(f"{key.stem}.")
-    if key.stem == "env" and re.search(r"[=\s\0]", entry):
+    if key.stem.rpartition(".")[2] == "env" and re.search(r"[=\s\0]", entry):
         node.fail(f"{entry!r} cannot be the name of an environment variable", "write NAME: value")
     if key.stem in SIBLING_KEYS:
         if node.blank:
@@ -165,7 +172,8 @@ def _read_assignment(name: str, node: SourceValue, project: ProjectKeys) -> Assi
         # A baseline is read as a value of its axis, so null is a value here and not a removal.
         value = _read_assignment(entry, node, project).written if is_key(entry) else TEXT.read(node, name)
     else:
-        value = UNSET if node.value is None else read_value(name, node, key.type)
+        # A role keeps its null, which removes the cell's entry when the two are merged.
+        value = UNSET if node.value is None and not role_key else read_value(name, node, key.type)
     return Assignment(name, _split_key(name, key), value, node)
 
 

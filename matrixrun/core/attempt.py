@@ -6,6 +6,7 @@ from typing import Literal
 
 from matrixrun.core.cause import Cause
 from matrixrun.core.machine import Facts
+from matrixrun.core.parts import Part
 from matrixrun.core.pytest_result import PytestResult
 from matrixrun.core.rule import RuleResult
 from matrixrun.core.scores import Scores
@@ -32,6 +33,16 @@ class Slowdown:
     path: Literal["warm_start", "compile_cache"]
     reason: str
     seconds: float | None = None  # What it cost the attempt, if that is known.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndedPart(Part):
+    """One part of an attempt, after it has ended. A part that another's failure ended is `interrupted`."""
+
+    ending: Ending
+    log: str | None = None  # Relative to the run's folder, like `out` and `stacks`.
+    out: str | None = None
+    stacks: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +76,23 @@ class Attempt:
     scores: Scores | None = None  # Which rows it got right, if they were scored.
     hardware: str | None = None  # The model of its GPU, or without one of its processor.
     workload: str | None = None  # A hash of the rows that it sent, and of how it sent them.
+    # Empty for one part without a role. `node` and `gpus` are the first part's, `log` and `stacks` are
+    # those of the part that had the cause, and `out` is that of the first part that is not a companion.
+    parts: tuple[EndedPart, ...] = ()
 
     @property
     def seconds(self) -> float:
         return self.end - self.start
+
+    @property
+    def all_parts(self) -> tuple[EndedPart, ...]:
+        """The parts, also of an attempt that has only one. An attempt that got no place has none."""
+        if self.parts or not self.node:
+            return self.parts
+        only = EndedPart(
+            node=self.node, gpus=self.gpus, ending=self.ending, log=self.log, out=self.out, stacks=self.stacks
+        )
+        return (only,)
 
     @property
     def counts(self) -> bool:

@@ -31,6 +31,7 @@ class Cause:
     code: str | None = None  # the failing source line
     line: int | None = None  # the line number in the log, from 1
     kind: str  # one of KINDS
+    part: str | None = None  # of an attempt of several parts, the one that had it: "ROLE on NODE"
 
     def __str__(self) -> str:
         if self.message:

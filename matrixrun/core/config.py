@@ -28,6 +28,7 @@ from matrixrun.core.key_types import (
     FunctionName,
     GpuBudget,
     MemoryBytes,
+    NodeCount,
     Replicas,
     RetryKind,
     Seconds,
@@ -99,6 +100,7 @@ class ParallelConfig(Section):
     tp: Count = _key(1, "Tensor parallel size.")
     pp: Count = _key(1, "Pipeline parallel size.")
     dp: Count = _key(1, "Data parallel size: the copies of the model inside one engine.")
+    nodes: NodeCount = _key(1, "The nodes that the cell spans, with one part on each.")
     replicas: Replicas = _key(1, "Copies of the engine, or `{min, max}`, which reserves resources for `max`.")
 
     @property
@@ -183,7 +185,7 @@ class EnvironmentConfig(Section):
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class ResourcesConfig(Section):
-    """What the cell reserves on its node."""
+    """What the cell reserves: its GPUs in all, and the rest on each of its nodes."""
 
     gpus: CountOrZero | None = _key(None, "GPUs. Unset: tp × pp × dp × replicas for a model, else 0.")
     gpu_memory: GpuBudget | None = _key(None, "Memory per GPU, or `auto`. With it, cells share a GPU.")
@@ -246,6 +248,11 @@ class CellConfig(Section):
     )
     command: Command | None = _key(None, "An argument list, run without a shell from the working folder.")
     function: FunctionName | None = _key(None, "`module:name`, called with the cell's config.")
+    roles: Mapping[str, AsTyped] = _key(
+        {},
+        "For each role, the keys that differ in its parts, and whether it is a `companion`.",
+        wildcard="**",
+    )
     pytest: PytestConfig = _section(PytestConfig)
     environment: EnvironmentConfig = _section(EnvironmentConfig)
     start: Literal["warm", "cold"] = _key(

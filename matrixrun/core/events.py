@@ -12,6 +12,7 @@ from matrixrun.core.baseline import GateResult
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.machine import Node
+from matrixrun.core.parts import Part
 from matrixrun.core.rule import RuleResult
 from matrixrun.core.settings import Settings
 
@@ -26,6 +27,11 @@ class Slot:
     end: float
     node: str
     gpus: tuple[str, ...] = ()
+    parts: tuple[Part, ...] = ()  # Empty for one part without a role. `node` and `gpus` are the first's.
+
+    @property
+    def all_parts(self) -> tuple[Part, ...]:
+        return self.parts or (Part(node=self.node, gpus=self.gpus),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +79,7 @@ class AttemptStarted:
     number: int
     node: str
     gpus: tuple[str, ...] = ()
+    parts: tuple[Part, ...] = ()  # As in `Slot`.
 
 
 @dataclass(frozen=True, kw_only=True)

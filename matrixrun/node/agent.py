@@ -25,6 +25,8 @@ from matrixrun.node.launch import Launcher
 from matrixrun.node.locks import claim_ports
 from matrixrun.node.messages import Message, NodeSetup, Request, TaskRequest, TaskResult
 from matrixrun.node.outbox import Outbox
+from matrixrun.node.part_messages import EndPart, StartPart
+from matrixrun.node.parts import PartBarrier
 from matrixrun.node.supervisor_client import SupervisorClient
 from matrixrun.node.terminal_messages import TerminalInput
 from matrixrun.node.versions import package_versions
@@ -50,6 +52,7 @@ class Agent:
         self._supervisors = SupervisorClient(
             ForkServerPool(setup), on_started=self._gpu_monitor.set_supervisor, on_message=self._outbox.put
         )
+        self._barrier = PartBarrier(setup, self._outbox.put, self._is_abandoned)
         self._task_threads = ThreadPoolExecutor(1024)
         self._download_threads = ThreadPoolExecutor(_MAX_CONCURRENT_DOWNLOADS)
         self._arguments_lock = threading.Lock()
@@ -64,9 +67,11 @@ class Agent:
         for request in requests:
             if isinstance(request, TerminalInput):
                 self._supervisors.send_input(request)
-                continue
-            threads = self._download_threads if request.task == "download" else self._task_threads
-            threads.submit(self._answer, request)
+            elif isinstance(request, StartPart | EndPart):
+                self._barrier.accept(request)
+            else:
+                threads = self._download_threads if request.task == "download" else self._task_threads
+                threads.submit(self._answer, request)
 
     def collect(self, seconds: float) -> list[Message]:
         """Return pending messages, waiting up to `seconds`. Each call is also the runner's heartbeat."""
@@ -79,16 +84,22 @@ class Agent:
 
     def _monitor(self) -> None:
         """Sample the GPUs, and interrupt the tasks of a runner that has been lost."""
-        # On the runner's own machine no network can fail, and Ctrl-Z is no reason to end cells.
-        is_remote = self._setup.folder is None
         while True:
             time.sleep(_GPU_SAMPLE_INTERVAL)
             try:
                 self._gpu_monitor.sample()
             except Exception:
                 logger.debug("The GPUs could not be sampled", exc_info=True)
-            if is_remote and time.monotonic() - self._last_heartbeat > _HEARTBEAT_TIMEOUT:
+            if self._has_lost_runner():
                 self._supervisors.interrupt_running()
+
+    def _has_lost_runner(self) -> bool:
+        # On the runner's own machine no network can fail, and Ctrl-Z is no reason to end cells.
+        is_remote = self._setup.folder is None
+        return is_remote and time.monotonic() - self._last_heartbeat > _HEARTBEAT_TIMEOUT
+
+    def _is_abandoned(self) -> bool:
+        return self._supervisors.stopped or self._has_lost_runner()
 
     def _answer(self, request: TaskRequest) -> None:
         """Run the task and queue its result. The runner waits for one, so any exception becomes a result."""
@@ -187,7 +198,11 @@ class Agent:
         platform = self._describe_platform(request, python)
         cache = AttemptCache(self._setup, self._store, request, import_path, platform)
         with claim_ports() as first_port:
+            if (part_variables := self._barrier.wait(request, first_port)) is None:
+                now = time.time()
+                return TaskResult(id=request.id, start=now, end=now, ending="interrupted")
             variables = {
+                **part_variables,
                 **env_vars.port_variables(first_port, driver_traits(config.driver)),
                 **env_vars.cache_variables(str(cache.folder)),
                 **env_vars.gpu_variables(self._devices),

@@ -45,7 +45,7 @@ def base_variables(setup: NodeSetup, python: str) -> dict[str, str]:
         "PYTHONFAULTHANDLER": "1",
         **inherited,
         **ray_patches.LOOPBACK_ENV,
-        # A cell fits on one node, so no engine that it starts has a reason to listen beyond loopback.
+        # Only a cell that spans nodes has a reason to listen beyond loopback, and `parts.py` then allows it.
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -83,12 +83,12 @@ def cache_variables(folder: str) -> dict[str, str]:
 
 
 def port_variables(first: int, traits: type[Driver]) -> dict[str, str]:
-    """Name the attempt's ports.
+    """Name the part's ports.
 
     VLLM_PORT keeps the engines of concurrent cells apart. But vLLM then returns the same free port until
     one is bound, which breaks a user's code that asks for several, so only model cells get it.
     """
-    variables = {"MATRIXRUN_PORT": str(first), "MASTER_PORT": str(first + 9)}
+    variables = {"MATRIXRUN_PORT": str(first)}
     return {**variables, "VLLM_PORT": str(first + 10)} if traits.needs_model else variables
 
 

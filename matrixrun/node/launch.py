@@ -12,6 +12,8 @@ from matrixrun.cell import debugger
 from matrixrun.cell import main as cell
 from matrixrun.cell.driver import Driver, driver_traits
 from matrixrun.cell.drivers.pytest.names import targets
+from matrixrun.cell.parts import TOKEN_VARIABLE
+from matrixrun.cell.roles import cell_roles
 from matrixrun.core.accelerators import accelerator, visibility_variables
 from matrixrun.core.cell import Config, digest
 from matrixrun.core.config import CellConfig
@@ -20,6 +22,7 @@ from matrixrun.node import env_vars
 from matrixrun.node.environments import find_tool, resolve_interpreter
 from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
 from matrixrun.node.messages import NodeSetup, TaskRequest
+from matrixrun.node.parts import end_file
 from matrixrun.node.supervisor_messages import ProcessSpec
 
 # A download prints nothing for long stretches, and its duration is unrelated to the cell's timeouts.
@@ -81,7 +84,9 @@ class Launcher:
         self,
         request: TaskRequest,
         python: str,
-        variables: Mapping[str, str],  # The variables for the attempt's ports and compile cache.
+        variables: Mapping[
+            str, str
+        ],  # The variables for the attempt's ports, its other parts and its compile cache.
         command: Sequence[str] | None = None,  # A replacement for the task's usual command.
     ) -> ProcessSpec:
         setup, config = self._setup, CellConfig(request.config)
@@ -114,7 +119,7 @@ class Launcher:
             path_prefix=prefix,
             raw_timeout=config.timeout.raw if is_attempt else _PREFETCH_TIMEOUT,
             log_cap=setup.log_cap,
-            secrets={**find_secrets(request.config), **self._secrets},
+            secrets={**find_secrets(request.config), **self._secrets, **_token_secret(variables)},
             config=request.config,
             paths=paths,
             phase=attempt_phase if is_attempt else request.task,
@@ -122,6 +127,7 @@ class Launcher:
             needs_result=command is None,
             py_spy=self._py_spy,
             terminal=request.terminal,
+            end_file=end_file(setup, request.id) if request.part.count > 1 else None,
         )
 
     def path_prefix(self, request: TaskRequest) -> str:
@@ -146,6 +152,10 @@ class Launcher:
         )
 
 
+def _token_secret(variables: Mapping[str, str]) -> dict[str, str]:
+    return {TOKEN_VARIABLE: token} if (token := variables.get(TOKEN_VARIABLE)) else {}
+
+
 @functools.cache
 def _absolute_path(cwd: str, path: str) -> str:
     return os.path.normpath(Path(cwd, os.path.expanduser(path)))  # noqa: PTH111
@@ -155,7 +165,7 @@ def prestart_servers(setup: NodeSetup, configs: Iterable[Config]) -> ForkServerP
     """Start the fork servers that these cells will use, unless they need an environment or a lease first."""
     env_vars.install_site(setup.work)
     servers, launcher = ForkServerPool(setup), Launcher(setup)
-    for config in map(CellConfig, configs):
+    for config in (role.config for raw in configs for role in cell_roles(CellConfig(raw))):
         python, build_command = resolve_interpreter(config.environment, setup)
         needs_lease = driver_traits(config.driver).collects_tests and config.resources.gpus
         for warm in {False, not (build_command or needs_lease) and can_start_warm(config.raw)}:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from matrixrun.cell.compile_ids import CompileIds
+from matrixrun.cell.parts import LOOPBACK
 from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.core.pytest_result import PytestResult
 from matrixrun.core.settings import Device
+from matrixrun.node.part_messages import CauseClass, EndPart, PartReady, PartSilence, PartSpec, StartPart
 from matrixrun.node.terminal_messages import InputWanted, TerminalInput, TerminalOutput, TerminalSpec
 
 
@@ -30,11 +32,13 @@ class NodeSetup:
     folder: str | None = None  # The run's folder. A node that cannot write to it sends `FilePart`s instead.
     # Where each of the runner's folders is on a remote node.
     path_map: Mapping[str, str] = field(default_factory=dict)
+    address: str = LOOPBACK  # Where the other nodes reach this one.
+    interface: str = ""  # The network interface that has this address, if any does.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskRequest:
-    """A request to build an environment, check an engine's arguments, download a model or run an attempt."""
+    """A request to build an environment, check an engine's arguments, download a model or run a part."""
 
     id: int
     task: Literal["environment", "arguments", "download", "attempt"]
@@ -50,6 +54,7 @@ class TaskRequest:
     compile_cache: Literal["seeded", "shared", "private", "rebuild"] = "private"
     compile_ids: CompileIds = field(default_factory=CompileIds)
     terminal: TerminalSpec | None = None  # Set only under `matrixrun debug`.
+    part: PartSpec = field(default_factory=PartSpec)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +93,9 @@ class TaskResult:
     seeded: bool = False  # Whether it got files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
     tests: tuple[PytestResult, ...] = ()
+    # These two are set for one of several parts, so that the runner can tell which fault came first.
+    decided_at: float | None = None  # When it had its fault, or finished its work, if it did either.
+    cause_class: CauseClass = "root"
 
 
 @dataclass(frozen=True)
@@ -117,5 +125,5 @@ class FilePart:
     data: bytes
 
 
-Request = TaskRequest | TerminalInput
-Message = TaskResult | Phase | GpuUsage | FilePart | TerminalOutput | InputWanted
+Request = TaskRequest | TerminalInput | StartPart | EndPart
+Message = TaskResult | Phase | GpuUsage | FilePart | TerminalOutput | InputWanted | PartReady | PartSilence

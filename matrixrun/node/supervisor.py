@@ -1,6 +1,7 @@
 """The parent process of one task. It captures the log, enforces the timeouts, and cleans up afterwards."""
 
 import contextlib
+import dataclasses
 import fcntl
 import json
 import os
@@ -24,6 +25,7 @@ from matrixrun.node.folders import full_folder_cause, remove_tree
 from matrixrun.node.log import Log
 from matrixrun.node.masking import mask_files
 from matrixrun.node.messages import TaskResult
+from matrixrun.node.part_watch import PartWatch
 from matrixrun.node.process_monitor import ProcessMonitor
 from matrixrun.node.pytest_results import PytestResults
 from matrixrun.node.shared_memory import SharedMemory
@@ -66,7 +68,8 @@ class Supervisor:
         self._log = Log(f"{spec.path_prefix}.log", spec.log_cap, spec.secrets, patterns)
         self._tests = PytestResults(f"{spec.path_prefix}.log", spec.secrets, patterns)
         self._start = time.time()
-        self._watchdog = Watchdog(spec.timeout, time.monotonic())
+        self._watchdog = Watchdog(spec.timeout, time.monotonic(), has_peers=spec.end_file is not None)
+        self._part = PartWatch(spec.task_id, spec.end_file, patterns, self._send) if spec.end_file else None
         self._terminal = spec.terminal and Terminal(spec.terminal, spec.task_id, spec.secrets, self._send)
         self._output, self._pid = self._fork()
         self._poller = select.poll()
@@ -88,6 +91,7 @@ class Supervisor:
 
     def run(self) -> None:
         alarm = self._wait()
+        stopped_at = time.time()
         ending, cause = self._classify(alarm)
         if self._tests.has_errors:
             summary = self._tests.find_causes(self._log.cause())
@@ -97,6 +101,8 @@ class Supervisor:
             self._notes.append(f"When it ended, {full.message}.")
             # A full disk shows as SIGBUS in a process that maps a file, or as a missing result.
             cause = full if cause.kind == "crash" or cause.type == "NoResult" else cause
+        was_only_told_to_end = alarm and alarm.limit == "failure" and not cause
+        for_runner = self._part.describe(cause, stopped_at) if self._part and not was_only_told_to_end else {}
         # A cell that was cut short had no chance to clean up, so what it leaves is not a leak.
         self._clean_up(report_leaks=not self._interrupted and (alarm is None or alarm.limit == "exit"))
         if self._terminal:
@@ -109,7 +115,7 @@ class Supervisor:
         self._notes += mask_files(self._spec.path_prefix, self._spec.secrets)
         if self._log.write_error:
             self._notes.append(f"The log is incomplete: {self._log.write_error}.")
-        self._send(self._task_result(ending, cause))
+        self._send(dataclasses.replace(self._task_result(ending, cause), **for_runner))
 
     def _fork(self) -> tuple[int, int]:
         """Start the main process. Return the descriptor of its output, and its pid."""
@@ -133,6 +139,8 @@ class Supervisor:
     def _wait(self) -> Alarm | None:
         """Wait until the main process exits, the task is interrupted, or the watchdog raises an alarm."""
         while self._status is None and not self._interrupted:
+            if self._part:
+                self._part.update(self._watchdog, self._phase, time.monotonic())
             if alarm := self._watchdog.alarm(time.monotonic()):
                 return alarm
             self._poll(_POLL_INTERVAL)
@@ -151,6 +159,8 @@ class Supervisor:
                 self._read_connection()
             elif chunk := self._terminal.read_output() if self._terminal else os.read(descriptor, _PIPE_SIZE):
                 self._log.write(chunk)
+                if self._part:
+                    self._part.on_output(chunk)
                 self._watchdog.on_output(chunk, time.monotonic())
             elif not self._terminal:
                 self._poller.unregister(descriptor)
@@ -246,6 +256,8 @@ class Supervisor:
         # The first death of a fault is its cause. Later ones follow from it.
         if not (self._child_death and self._watchdog.has_fault):
             self._child_death, self._child_death_at = cause, time.monotonic()
+            if self._part:
+                self._part.on_child_death(cause)
         self._on_fault(time.monotonic())
 
     def _on_fault(self, now: float) -> None:
@@ -259,6 +271,9 @@ class Supervisor:
             return self._classify_exit(self._status)
         if alarm is None:
             return "interrupted", None
+        if alarm.limit == "done":
+            return "passed", None
+        logged_recently = self._fatal_error_count and self._last_error_at > time.monotonic() - _RECENT_ERROR
         self._save_stacks()
         if alarm.limit == "exit":
             self._notes.append(f"It {alarm.text}.")
@@ -266,6 +281,9 @@ class Supervisor:
         if self._watchdog.has_fault and (fault := self._fault_cause()):
             self._notes.append(f"Ended by the watchdog after this fault: {alarm.text}.")
             return "failed", fault
+        if alarm.limit == "failure":
+            # The runner takes such an error for the cause only if no other part has a better one.
+            return "interrupted", self._log.cause() if logged_recently else None
         if logged := self._log.cause():
             self._notes.append(f"Earlier, it logged {logged}")
         return "timeout", Cause(

@@ -18,6 +18,7 @@ from matrixrun.node.folders import full_folder_cause, remove_tree
 from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
 from matrixrun.node.masking import mask_files
 from matrixrun.node.messages import Phase, TaskResult
+from matrixrun.node.part_messages import PartSilence
 from matrixrun.node.supervisor_messages import (
     ProcessSpec,
     SupervisorFailed,
@@ -43,7 +44,7 @@ class SupervisorClient:
         self,
         servers: ForkServerPool,
         on_started: Callable[[int, int], None],  # Called with the task's id and the supervisor's pid.
-        on_message: Callable[[Phase | TerminalOutput | InputWanted], None],
+        on_message: Callable[[Phase | TerminalOutput | InputWanted | PartSilence], None],
     ) -> None:
         self._servers, self._on_started, self._on_message = servers, on_started, on_message
         self._connections: dict[int, socket.socket] = {}  # By task id.
@@ -53,18 +54,19 @@ class SupervisorClient:
         """Run one process, and return when its whole tree is gone."""
         start = time.time()
         slowdowns: tuple[Slowdown, ...] = ()
-        problem = "the attempt's supervisor was killed"
+        problem, started = "the attempt's supervisor was killed", False
         with self._servers.connect(server) as (connection, folder), contextlib.suppress(ConnectionError):
             for message in self._exchange(connection, spec, folder):
                 match message:
                     case SupervisorStarted(pid=pid, cold_reason=reason, import_seconds=seconds):
+                        started = True
                         self._on_started(spec.task_id, pid)
                         if spec.warm and reason:
                             logger.info("Task %d starts cold: %s", spec.task_id, reason)
                             slowdowns = (Slowdown(path="warm_start", reason=reason, seconds=seconds),)
                     case PhaseStarted(name):
                         self._on_message(Phase(spec.task_id, name))
-                    case TerminalOutput() | InputWanted():
+                    case TerminalOutput() | InputWanted() | PartSilence():
                         self._on_message(message)
                     case SupervisorHeartbeat():
                         pass
@@ -85,7 +87,7 @@ class SupervisorClient:
         # A supervisor that is lost has done neither of these.
         notes = tuple(mask_files(spec.path_prefix, spec.secrets))
         remove_tree(spec.scratch)
-        if self.stopped:
+        if self.stopped or (not started and _is_told_to_end(spec)):
             return TaskResult(id=spec.task_id, start=start, end=start, ending="interrupted", notes=notes)
         return TaskResult(
             id=spec.task_id, start=start, end=start, ending="error", cause=cause, warm=spec.warm, notes=notes
@@ -139,9 +141,15 @@ class SupervisorClient:
                         return None
                 output = (folder / "log").read_bytes()[-400:].decode(errors="replace").strip()
                 return "the fork server exited" + (f" with this output: {output}" if output else "")
+            if _is_told_to_end(spec):
+                return "the part was ended before it started"
             guards.resume(folder)
         self._servers.retire(folder)
         return "the fork server did not finish its imports"
+
+
+def _is_told_to_end(spec: ProcessSpec) -> bool:
+    return spec.end_file is not None and Path(spec.end_file).exists()
 
 
 def _receive(connection: socket.socket) -> Iterator[SupervisorMessage]:

@@ -16,6 +16,7 @@ from matrixrun.core.cell import Config
 from matrixrun.core.config import TimeoutConfig
 from matrixrun.core.pytest_result import PytestResult
 from matrixrun.node.messages import TaskResult
+from matrixrun.node.part_messages import PartSilence
 from matrixrun.node.terminal_messages import InputWanted, TerminalOutput, TerminalSpec
 
 
@@ -49,6 +50,7 @@ class ProcessSpec:
     needs_result: bool = False  # Whether exit status 0 is a pass only after a `channel.Result`.
     py_spy: str | None = None
     terminal: TerminalSpec | None = None
+    end_file: str | None = None  # For one of several parts, where the agent writes the reason to end it.
 
     @property
     def timeout(self) -> TimeoutConfig:
@@ -94,6 +96,7 @@ SupervisorMessage = (
     | TaskResult
     | TerminalOutput
     | InputWanted
+    | PartSilence
 )
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from matrixrun.core.config import TimeoutConfig
+from matrixrun.node.part_messages import EndReason
 
 # Text that changes from line to line without any progress: clocks, waits, rates, spinners, colours.
 _VOLATILE_TEXT = re.compile(
@@ -18,19 +19,27 @@ _MAX_SEEN_LINES = 20_000
 _MAX_LINE_LENGTH = 2048
 # After its result, a cell only has to exit.
 _EXIT_TIMEOUT = 10.0
+# The part that fails first may only have seen another's fault, which that one is about to print.
+_PEER_GRACE = 1.0
 
 
 class Alarm(NamedTuple):
-    """A time limit that the attempt has exceeded."""
+    """A time limit that the attempt has exceeded, or the end of its other parts."""
 
-    limit: Literal["total", "silence", "grace", "exit"]
+    limit: Literal["total", "silence", "grace", "exit", "failure", "done"]
     text: str
 
 
 class Watchdog:
-    """Tracks an attempt's progress and faults against its timeouts."""
+    """Tracks an attempt's progress and faults against its timeouts.
 
-    def __init__(self, timeout: TimeoutConfig, now: float) -> None:
+    With `has_peers`, it watches one of several parts. The silence of one alone then raises no alarm.
+    """
+
+    def __init__(self, timeout: TimeoutConfig, now: float, *, has_peers: bool = False) -> None:
+        self._has_peers = has_peers
+        self._end_reason: EndReason | None = None
+        self._told_to_end_at = now
         self._total, self._silence, self._grace = timeout.total, timeout.silence, timeout.grace
         self._started_at = self._progress_at = self._compiling_at = now
         self._fault_at: float | None = None
@@ -74,6 +83,14 @@ class Watchdog:
     def on_result(self, now: float) -> None:
         self._result_at = now
 
+    def set_end_reason(self, reason: EndReason | None, now: float) -> None:
+        """Record why the runner wants this part to end, if it does."""
+        if reason != self._end_reason:
+            self._end_reason, self._told_to_end_at = reason, now
+
+    def is_silent(self, now: float) -> bool:
+        return bool(self._silence and now - max(self._progress_at, self._compiling_at) > self._silence)
+
     @property
     def has_fault(self) -> bool:
         """Whether the attempt has had a fault from which it has not recovered."""
@@ -84,6 +101,10 @@ class Watchdog:
             if now - self._result_at > _EXIT_TIMEOUT:
                 return Alarm("exit", f"did not exit within {_EXIT_TIMEOUT:g} s of its result")
             return None
+        if self._end_reason == "done":
+            return Alarm("done", "the other parts have passed")
+        if self._end_reason == "failure" and now - self._told_to_end_at > _PEER_GRACE:
+            return Alarm("failure", "another part did not pass")
         active_at = max(self._progress_at, self._compiling_at)
         if self._fault_at is not None and self._grace and now - max(self._fault_at, active_at) > self._grace:
             return Alarm(
@@ -91,6 +112,8 @@ class Watchdog:
             )
         if self._total and now - self._started_at > self._total:
             return Alarm("total", f"still running after {self._total:g} s (timeout.total)")
-        if self._silence and now - active_at > self._silence:
+        if self._end_reason == "silence":
+            return Alarm("silence", f"no progress in any part for {self._silence:g} s (timeout.silence)")
+        if not self._has_peers and self.is_silent(now):
             return Alarm("silence", f"no progress for {self._silence:g} s (timeout.silence)")
         return None

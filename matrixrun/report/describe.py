@@ -7,6 +7,8 @@ from pathlib import Path
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.baseline import WrongAnswer
+from matrixrun.core.cause import Cause
+from matrixrun.core.parts import Part
 from matrixrun.core.pytest_result import PytestResult
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
@@ -15,6 +17,7 @@ JudgedCells = list[tuple[CellRecord, Judgement]]
 Detail = tuple[str, str]  # A label and its text.
 _MAX_WRONG_ANSWERS = 3
 _MAX_FAILED_TESTS = 5
+_MAX_OTHER_PARTS = 7
 
 
 def judge_all(run: Run) -> JudgedCells:
@@ -37,12 +40,17 @@ def format_location(node: str, gpus: Iterable[str]) -> str:
     return f"{node} GPU {ids}".lstrip() if ids else node
 
 
+def format_parts(parts: Iterable[Part]) -> str:
+    return "; ".join(f"{format_location(part.node, part.gpus)} ({part.role})" for part in parts)
+
+
 def verdict_details(judgement: Judgement, folder: Path) -> list[Detail]:
     """Return what explains a verdict: source line, wrong rows, notes, rules, and files under `folder`."""
     details = []
     cause, attempt = judgement.cause, judgement.attempt
     if cause and cause.code and cause.message:
         details.append(("at", cause.code))
+    details += part_details(cause)
     wrong = [answer for gate in judgement.gates for answer in gate.examples][:_MAX_WRONG_ANSWERS]
     details += [("wrong", _describe_wrong_answer(answer)) for answer in wrong]
     details += [("note", note) for note in (*judgement.notes, *(attempt.notes if attempt else ()))]
@@ -78,10 +86,18 @@ def _describe_wrong_answer(answer: WrongAnswer) -> str:
     return f"row {answer.row} ({answer.prompt!r}): expected {answer.expected!r}, found {answer.answer!r}"
 
 
+def part_details(cause: Cause | None) -> list[Detail]:
+    return [("part", cause.part)] if cause and cause.part else []
+
+
 def file_details(attempt: Attempt, folder: Path) -> list[Detail]:
+    """Return the log and the stacks of each part, beginning with the part that had the cause."""
     line = f":{attempt.cause.line}" if attempt.cause and attempt.cause.line else ""
     log = [("log", f"{folder / attempt.log}{line}")] if attempt.log else []
-    return log + ([("stacks", str(folder / attempt.stacks))] if attempt.stacks else [])
+    others = [part for part in attempt.parts if part.log != attempt.log][:_MAX_OTHER_PARTS]
+    files = [("stacks", attempt.stacks)]
+    files += [file for part in others for file in (("log", part.log), ("stacks", part.stacks))]
+    return log + [(label, str(folder / path)) for label, path in files if path]
 
 
 def leak_details(attempts: Iterable[Attempt]) -> list[Detail]:

@@ -10,6 +10,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Node
+from matrixrun.core.parts import Part
 from matrixrun.core.plural import plural
 from matrixrun.core.units import format_size
 from matrixrun.report.text import format_duration, printable
@@ -73,8 +74,9 @@ def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule)
         "end": slot.end if slot else None,
         "node": slot.node if slot else None,
         "gpus": list(slot.gpus) if slot else [],
+        "parts": [_part_json(part) for part in slot.all_parts] if slot else [],
         "resources": {
-            "gpus": demand.gpus,
+            "gpus": demand.total_gpus,
             "gpu_memory": demand.gpu_memory,
             "cpus": demand.cpus,
             "memory": demand.memory,
@@ -82,6 +84,10 @@ def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule)
         "rules": [rule.name for rule in cell.rules],
         "adjusted": dict(cell.adjusted),
     }
+
+
+def _part_json(part: Part) -> dict[str, Any]:
+    return {"role": part.role, "rank": part.rank, "node": part.node, "gpus": list(part.gpus)}
 
 
 def _cell_lines(
@@ -99,7 +105,7 @@ def _cell_lines(
     for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
         job, skip = schedule.jobs.get(cell.key), skips.get(cell.key)
         summary = (
-            f"{format_duration(job.estimate)} on {_format_resources(job.demand)}"
+            f"{format_duration(job.estimate)} on {_format_demand(job.demand)}"
             if job and not skip
             else "skipped"
         )
@@ -168,8 +174,17 @@ def _format_numbers(numbers: list[int]) -> str:
     return f"cell {text}" if len(numbers) == 1 else f"cells {text}"
 
 
+def _format_demand(demand: Demand) -> str:
+    texts = []
+    for role in demand.roles:
+        text = _format_resources(role)
+        text = f"{role.nodes} nodes with {text} each" if role.nodes > 1 else text
+        texts.append(f"{text} for {role.role}" if demand.other_roles else text)
+    return "; ".join(texts)
+
+
 def _format_resources(demand: Demand) -> str:
-    parts = [plural(demand.cpus, "core")]
+    parts = [plural(round(demand.cpus, 3), "core")]
     if demand.gpus:
         gpus = plural(demand.gpus, "GPU")
         prefix = "each of " if demand.gpus > 1 else ""

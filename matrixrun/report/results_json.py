@@ -76,6 +76,7 @@ def _attempt_json(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
         "log": attempt.log,
         "out": attempt.out,
         "stacks": attempt.stacks,
+        "parts": attempt.all_parts,
         "cause": attempt.cause,
         "leaks": attempt.leaks,
         "notes": attempt.notes,

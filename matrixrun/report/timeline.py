@@ -38,8 +38,9 @@ def render_timeline(
 def _group_into_rows(slots: Mapping[int, Slot], nodes: Sequence[Node]) -> list[tuple[str, list[_Span]]]:
     spans: dict[tuple[str, str | None], list[_Span]] = defaultdict(list)
     for number, slot in slots.items():
-        for gpu in slot.gpus or (None,):
-            spans[slot.node, gpu].append((slot.start, slot.end, number))
+        # Parts that share a GPU, or the cores of a node, are drawn as one.
+        for row in {(part.node, gpu) for part in slot.all_parts for gpu in part.gpus or (None,)}:
+            spans[row].append((slot.start, slot.end, number))
     uses_gpus = any(gpu is not None for _, gpu in spans)
     rows = []
     for node in nodes:

@@ -20,6 +20,7 @@ from matrixrun.node.messages import TaskRequest, TaskResult
 from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.results.gates.metrics_file import read_metrics
 from matrixrun.results.gates.workload_digest import workload_digest
+from matrixrun.runner.parts import RunningParts
 from matrixrun.scheduler.allocations import is_filled
 
 _RECORDED_PACKAGES = ("python", "vllm", "torch", "ray", "transformers", "xgrammar")
@@ -35,17 +36,21 @@ _UNSCORED_CAUSES = (
 
 @dataclass
 class RunningAttempt:
-    """An attempt that has been sent to a node and has no result yet."""
+    """An attempt that has been sent to its nodes and has no result yet."""
 
     cell: Cell
-    request: TaskRequest
-    node: str
+    parts: RunningParts
     start: float
     round: int
     facts: Facts
     workarounds: tuple[str, ...] = ()
     shared_gpu: bool = False
     masker: Masker = NO_SECRETS  # For the secrets that the node masks in the stored answers.
+
+    @property
+    def request(self) -> TaskRequest:
+        """The request of the leading part, which has the attempt's answers and metrics."""
+        return self.parts.leader.request
 
 
 def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
@@ -84,27 +89,29 @@ def build_attempt(
         ending = "error"
     if ending == "failed" and _could_not_be_scored(config, cause):
         ending = "error"
-    if result.has_out:
+    others = [part.out for part in running.parts.ended() if part.out and part.out != prefix]
+    for out in [prefix, *others] if result.has_out else others:
         try:
-            metrics = {**read_metrics(folder / prefix, metrics), **metrics}
+            metrics = {**read_metrics(folder / out, result.metrics), **metrics}
         except ValueError as error:
             # A cell without gates may keep a file of this name for a purpose of its own.
             if ending == "passed" and (config.gates or running.cell.gate_baseline):
                 ending, cause = "error", Cause(type="BadMetrics", message=str(error), kind="config")
             else:
                 notes += (f"Its own metrics are left out: {error}.",)
+    first, deciding_prefix = running.parts.all[0].place, running.parts[result.id].request.path_prefix
     return Attempt(
         number=request.number,
         start=result.start,
         end=result.end,
         ending=ending,
-        node=running.node,
-        gpus=request.gpus,
+        node=first.node,
+        gpus=first.gpus,
         round=running.round,
         cause=cause,
-        log=f"{prefix}.log" if result.has_log else None,
+        log=f"{deciding_prefix}.log" if result.has_log else None,
         out=prefix if result.has_out else None,
-        stacks=f"{prefix}.stacks.txt" if result.has_stacks else None,
+        stacks=f"{deciding_prefix}.stacks.txt" if result.has_stacks else None,
         leaks=result.leaks,
         notes=notes,
         phase=result.phase,
@@ -119,6 +126,7 @@ def build_attempt(
         scores=scores,
         hardware=_hardware(running.facts, result),
         workload=workload,
+        parts=running.parts.ended(),
     )
 
 

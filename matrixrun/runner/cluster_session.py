@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matrixrun.cell.main import requires
+from matrixrun.cell.roles import cell_roles
 from matrixrun.cluster.archives import pack_project
 from matrixrun.cluster.embedded import embedded_cluster
 from matrixrun.cluster.interface import Cluster
@@ -91,7 +92,8 @@ class ClusterSession:
             self._project, path_map = pack_project(cells, self.cwd)
             self._setup = dataclasses.replace(self._setup, path_map=path_map)
             return
-        configs = (CellConfig(cell.config) for cell in cells if environment_key(cell.config) == "own")
+        roles = (role for cell in cells for role in cell_roles(CellConfig(cell.config)))
+        configs = (role.config for role in roles if environment_key(role.config.raw) == "own")
         for driver, config in {config.driver: config for config in configs}.items():
             if missing := missing_modules(requires(dict(config.raw))):
                 problem = f"this driver needs {missing[0]}, which is not installed for {sys.executable}"
@@ -109,7 +111,9 @@ class ClusterSession:
                 self._setup, environ=dict(self.environ), folder=str(folder), started=time.time()
             )
             first = [cell.config for cell in _cells_by_start(plan)[:_PRESTARTED_CELLS]]
-            with embedded_cluster(self._machine, self.nodes, setup, first, is_stopping) as cluster:
+            with embedded_cluster(
+                self._machine, self.nodes, self._settings.cluster, setup, first, is_stopping
+            ) as cluster:
                 yield cluster
 
 

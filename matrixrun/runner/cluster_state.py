@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Callable
 
 from matrixrun.core.machine import Gpu, Node
+from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import GpuUsage
 from matrixrun.scheduler.allocations import is_filled
-from matrixrun.scheduler.demand import Demand, why_no_room
+from matrixrun.scheduler.demand import Demand, fits_node
 from matrixrun.scheduler.packer import Packer
+from matrixrun.scheduler.parts import why_unplaceable
 
 
 class ClusterState:
     """The current nodes, with all of their GPUs. The packer is given only the leased GPUs that work."""
 
-    def __init__(self, packer: Packer, warn: Callable[[str], None]) -> None:
-        self._packer, self._warn = packer, warn
+    def __init__(self, packer: Packer, cluster: ClusterSettings, warn: Callable[[str], None]) -> None:
+        self._packer, self._cluster, self._warn = packer, cluster, warn
         self.nodes: dict[str, Node] = {}
         self._gpus: dict[str, dict[str, Gpu]] = {}
         self._quarantined_gpus: dict[str, dict[str, str]] = {}  # The reasons, by node and GPU.
@@ -74,14 +76,15 @@ class ClusterState:
         return self._packer.busy_gpus(node) | self._quarantined_gpus.get(node, {}).keys()
 
     def fits(self, demand: Demand, node: str) -> bool:
-        return why_no_room(demand, [self.nodes[node]]) is None
+        return fits_node(self.nodes[node], demand)
 
     def has_room(self, demand: Demand) -> bool:
-        return why_no_room(demand, list(self.nodes.values())) is None
+        return self._why_no_room(demand) is None
 
     def why_waiting(self, demand: Demand) -> str:
         """Return the likely reason that a queued cell has not been placed."""
         filled = [text for gpus in self._quarantined_gpus.values() for text in gpus.values()]
-        return (
-            why_no_room(demand, list(self.nodes.values())) or "; ".join(filled[:3]) or "others hold the GPUs"
-        )
+        return self._why_no_room(demand) or "; ".join(filled[:3]) or "others hold the GPUs"
+
+    def _why_no_room(self, demand: Demand) -> str | None:
+        return why_unplaceable(demand, list(self.nodes.values()), self._cluster)

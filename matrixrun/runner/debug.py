@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TextIO
 
 from matrixrun.cluster.interface import Cluster
-from matrixrun.core.cell import Cell, assign
-from matrixrun.core.config import TimeoutConfig
+from matrixrun.core.cell import UNSET, Cell, assign
+from matrixrun.core.config import CellConfig, TimeoutConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Settings
 from matrixrun.matrix.expand import Matrix
@@ -76,6 +76,8 @@ def _picked_cell(matrix: Matrix, request: RunRequest) -> Cell:
 def _without_limits(cell: Cell) -> Cell:
     """Turn off timeouts and retries, also where a workaround sets them or a flaky rule asks for a retry."""
     config = cell.config
+    for role in CellConfig(config).roles:
+        config = assign(config, f"roles.{role}.timeout", UNSET)
     for key, value in _NO_LIMITS.items():
         config = assign(config, key, value)
     patches = {

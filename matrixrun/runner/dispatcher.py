@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from matrixrun.cell.compile_ids import compile_ids
 from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.roles import cell_roles
 from matrixrun.cluster.interface import (
     Cluster,
     ClusterEvent,
@@ -23,6 +23,7 @@ from matrixrun.cluster.interface import (
     NodeLost,
     NodeMessage,
     NodeReleased,
+    NodeUnresponsive,
 )
 from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
@@ -31,11 +32,11 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
-from matrixrun.node.launch import can_start_warm
 from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
+from matrixrun.node.part_messages import PartReady, PartSilence
 from matrixrun.results.rule_status import active_workarounds, find_skip, rule_statuses
 from matrixrun.results.run import Run
-from matrixrun.runner.attempts import RunningAttempt, build_attempt, with_gpu_budget
+from matrixrun.runner.attempts import RunningAttempt, build_attempt
 from matrixrun.runner.checking import PendingChecks
 from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
@@ -43,8 +44,12 @@ from matrixrun.runner.deadlines import Deadlines
 from matrixrun.runner.engine_arguments import names_to_check
 from matrixrun.runner.interruptions import EndedAttempts
 from matrixrun.runner.lifecycle import CellLifecycle
+from matrixrun.runner.part_requests import request_parts
+from matrixrun.runner.part_results import combine_results
+from matrixrun.runner.parts import Orders, RunningPart, RunningParts
 from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
-from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone, next_start
+from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone
+from matrixrun.scheduler.demand import Demand
 from matrixrun.scheduler.packer import Job, Placement
 from matrixrun.scheduler.turns import TurnTakingPacker
 
@@ -80,13 +85,13 @@ class Dispatcher:
         self._jobs = compile_each_config_early(jobs, cells)
         self._lifecycle = CellLifecycle(run, cells, environ, folder, emit, self._enqueue_after)
         self._packer = TurnTakingPacker(settings.cluster, self._lifecycle.has_attempt_due)
-        self._state = ClusterState(self._packer, self._warn)
+        self._state = ClusterState(self._packer, settings.cluster, self._warn)
         self._cwd = Path(run.started.folder)
         self._prefetcher = Prefetcher(self._cwd)
         self._task_ids = itertools.count(1)
         self._queued: dict[str, Job] = {}
         self._delayed: list[tuple[float, str]] = []  # A heap of (time, cell key).
-        self._attempts: dict[int, RunningAttempt] = {}  # By task id.
+        self._attempts: dict[int, RunningAttempt] = {}  # By the task id of each part that is running.
         self._attempts_by_cell: dict[str, RunningAttempt] = {}
         self._prefetches: dict[int, RunningPrefetch] = {}  # By task id.
         self._deadlines, self._ended = Deadlines(clock()), EndedAttempts()
@@ -200,12 +205,16 @@ class Dispatcher:
     def _enqueue(self, key: str) -> None:
         job, cell = self._jobs[key], self._cells[key]
         demand = job.demand
-        if demand.gpu_memory and needs_gpu_alone(self._run.records[key].attempts):
-            demand = dataclasses.replace(demand, gpu_memory=None, min_card=demand.gpu_memory)
+        if needs_gpu_alone(self._run.records[key].attempts):
+            alone = Demand.of_roles([role.with_whole_gpus() for role in demand.roles])
+            # Roles that share the only card cannot each have a whole one.
+            demand = alone if not demand.other_roles or self._state.has_room(alone) else demand
         workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
-        config = CellConfig(cell.config_with(workarounds))
-        tags = self._prefetcher.add_cell(key, config, demand, names_to_check(cell))
-        self._queued[key] = dataclasses.replace(job, demand=dataclasses.replace(demand, needs=tags))
+        roles = cell_roles(CellConfig(cell.config_with(workarounds)))
+        names = [names_to_check(cell, index) for index in range(len(roles))]
+        self._queued[key] = dataclasses.replace(
+            job, demand=self._prefetcher.add_cell(key, roles, demand, names)
+        )
         self._packer.add(self._queued[key])
 
     def _dequeue(self, key: str) -> Job:
@@ -236,67 +245,76 @@ class Dispatcher:
     def _place_jobs(self, now: float, requests: dict[str, list[TaskRequest]]) -> None:
         while placements := self._packer.start_ready_jobs(now):
             for placement in placements:
-                if request := self._start_attempt(placement, now):
-                    requests[placement.node].append(request)
+                for part in self._start_attempt(placement, now):
+                    requests[part.place.node].append(part.request)
 
-    def _start_attempt(self, placement: Placement, now: float) -> TaskRequest | None:
-        """Return the attempt's request, or None if a rule skips the cell on this node."""
-        key, node, gpus = placement
-        cell, budget = self._cells[key], self._dequeue(key).demand.gpu_memory
-        gpu = self._state.gpu(node, gpus[0]) if gpus else None
-        facts = Facts(versions=self._prefetcher.versions(key, node), placed=True, gpu=gpu)
+    def _start_attempt(self, placement: Placement, now: float) -> list[RunningPart]:
+        """Return the attempt's parts with the leading one first, or none if a rule skips the cell there."""
+        key = placement.key
+        cell, demand = self._cells[key], self._dequeue(key).demand
+        gpu = next((self._state.gpu(node, gpus[0]) for node, gpus in placement.places if gpus), None)
+        facts = Facts(versions=self._prefetcher.versions(key, placement.node), placed=True, gpu=gpu)
         statuses = rule_statuses(cell, facts, self._run.today)
         if skip := find_skip(cell, statuses):
             self._packer.release(key)
             self._lifecycle.skip(skip)
-            return None
-        workarounds = active_workarounds(cell, statuses)
-        config = with_gpu_budget(CellConfig(cell.config_with(workarounds)), budget)
-        request = self._attempt_request(cell, config, gpus, budget)
-        running = RunningAttempt(cell, request, node, now, self._lifecycle.round(cell), facts, workarounds)
+            return []
+        workarounds, number = active_workarounds(cell, statuses), self._next_number(key)
+        parts = request_parts(
+            cell,
+            CellConfig(cell.config_with(workarounds)),
+            demand,
+            placement,
+            number=number,
+            earlier=self._lifecycle.attempts_in_round(cell),
+            settings=self._settings,
+            task_ids=self._task_ids,
+            now=now,
+        )
+        running = RunningAttempt(cell, parts, now, self._lifecycle.round(cell), facts, workarounds)
         running.masker = self._lifecycle.masker(cell, workarounds)
-        self._attempts[request.id] = self._attempts_by_cell[key] = running
-        if budget:
+        self._attempts_by_cell[key] = running
+        self._attempts.update({part.request.id: running for part in parts.all})
+        if any(role.gpu_memory for role in demand.roles):
             for neighbour in self._packer.neighbours(key):
                 running.shared_gpu = True
                 if neighbour in self._attempts_by_cell:
                     self._attempts_by_cell[neighbour].shared_gpu = True
-        logger.debug(
-            "Placed %s (attempt %d) on %s, GPUs %s, budget %s", key, request.number, node, gpus, budget
+        for part in parts.all:
+            place, budget = part.place, part.request.gpu_budget
+            logger.debug(
+                "Placed %s (attempt %d) on %s, GPUs %s, budget %s",
+                key,
+                number,
+                place.node,
+                place.gpus,
+                budget,
+            )
+        named = tuple(part.place for part in parts.named)
+        self._emit(
+            events.AttemptStarted(
+                time=now, cell=key, number=number, node=placement.node, gpus=placement.gpus, parts=named
+            )
         )
-        self._emit(events.AttemptStarted(time=now, cell=key, number=request.number, node=node, gpus=gpus))
-        return request
+        # Under `debug`, the first task that is sent gets the keyboard.
+        return sorted(parts.all, key=lambda part: part is not parts.leader)
 
-    def _attempt_request(
-        self, cell: Cell, config: CellConfig, gpus: tuple[str, ...], budget: int | None
-    ) -> TaskRequest:
-        number = self._next_number(cell.key)
-        start = next_start(self._lifecycle.attempts_in_round(cell), config)
-        # A cell that was stored before `compile_cache` became a key of a cell has the run's setting.
-        compile_cache = (
-            config.compile_cache if "compile_cache" in config.raw else self._settings.compile_cache
-        )
-        return TaskRequest(
-            id=next(self._task_ids),
-            task="attempt",
-            config=config.raw,
-            path_prefix=f"{cell.folder}/attempt-{number}",
-            cell=cell.key,
-            number=number,
-            gpus=gpus,
-            gpu_budget=budget,
-            warm=can_start_warm(config.raw) and not start.cold,
-            compile_cache="rebuild" if start.empty_cache else compile_cache,
-            compile_ids=compile_ids(cell.suite, config),
-        )
+    def _send_orders(self, orders: Orders) -> None:
+        # The nodes of a run that is stopping interrupt every part by themselves.
+        for node, order in () if self._cancelling else orders:
+            self._cluster.send(node, [order])
 
     def _on_cluster_event(self, event: ClusterEvent) -> None:
         match event:
             case NodeMessage(_, TaskResult() as result):
                 self._on_result(result)
             case NodeMessage(_, Phase(task_id, phase)) if task_id in self._attempts:
-                key = self._attempts[task_id].cell.key
-                self._emit(events.PhaseReached(time=self._clock(), cell=key, phase=phase))
+                if (running := self._attempts[task_id]).request.id == task_id:
+                    self._emit(events.PhaseReached(time=self._clock(), cell=running.cell.key, phase=phase))
+            case NodeMessage(_, PartReady(task_id) as ready) if task_id in self._attempts:
+                self._send_orders(self._attempts[task_id].parts.on_ready(ready, self._clock()))
+            case NodeMessage(_, PartSilence(task_id) as silence) if task_id in self._attempts:
+                self._send_orders(self._attempts[task_id].parts.on_silence(silence))
             case NodeMessage(node, GpuUsage() as usage):
                 self._state.on_gpu_usage(node, usage)
             case NodeJoined(node):
@@ -307,6 +325,9 @@ class Dispatcher:
                 self._state.set_leased_gpus(node)
             case NodeLost(name, reason):
                 self._on_node_lost(name, reason)
+            case NodeUnresponsive(name, seconds):
+                for running in self._attempts_by_cell.values():
+                    self._send_orders(running.parts.on_unresponsive(name, seconds))
             case NodeReleased(name):
                 self._state.remove_node(name)
                 self._prefetcher.reset_node(name)
@@ -323,7 +344,10 @@ class Dispatcher:
     def _on_attempt_result(self, result: TaskResult) -> None:
         self._deadlines.remove(result.id)
         running = self._attempts.pop(result.id)
-        key = running.cell.key
+        self._send_orders(running.parts.on_result(result))
+        if running.parts.running:
+            return
+        key, result = running.cell.key, combine_results(running.parts)
         del self._attempts_by_cell[key]
         self._packer.release(key)
         displacements = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
@@ -364,9 +388,8 @@ class Dispatcher:
             for key in unplaceable:
                 self._dequeue(key)
                 cell, numbered = self._cells[key], dataclasses.replace(request, number=self._next_number(key))
-                running = RunningAttempt(
-                    cell, numbered, node, result.start, self._lifecycle.round(cell), Facts()
-                )
+                parts = RunningParts.of_task(numbered, node)
+                running = RunningAttempt(cell, parts, result.start, self._lifecycle.round(cell), Facts())
                 attempt = build_attempt(running, result, self._folder, self._cwd, may_be_displaced=False)
                 self._ended.add(cell, attempt, self._clock())
 
@@ -388,14 +411,16 @@ class Dispatcher:
             if prefetch.node == name:
                 self._on_prefetch_lost(task_id, cause)
         self._prefetcher.reset_node(name)
-        for running in [running for running in self._attempts.values() if running.node == name]:
+        for task_id, running in list(self._attempts.items()):
+            if (part := running.parts[task_id]).place.node != name:
+                continue
             result = TaskResult(
-                id=running.request.id,
+                id=task_id,
                 start=running.start,
                 end=self._clock(),
                 ending="error" if cause else "interrupted",
                 cause=cause,
-                has_log=(self._folder / f"{running.request.path_prefix}.log").exists(),
+                has_log=(self._folder / f"{part.request.path_prefix}.log").exists(),
             )
             self._on_attempt_result(result)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from matrixrun.cell.drivers.vllm.argument_checks import (
     ArgumentMistake,
@@ -9,23 +10,25 @@ from matrixrun.cell.drivers.vllm.argument_checks import (
     find_unknown,
     find_unreadable,
 )
+from matrixrun.cell.roles import cell_roles
 from matrixrun.core.cause import Cause
-from matrixrun.core.cell import Cell
+from matrixrun.core.cell import Cell, lookup
 from matrixrun.core.config import CellConfig
 from matrixrun.core.rule import Rule
 from matrixrun.results.rule_status import matches_cause
 
 
-def names_to_check(cell: Cell) -> tuple[str, ...]:
-    """Return the names that the engine must know, whichever of the cell's rules turn out to apply."""
-    return _without_excused(cell, argument_names(CellConfig(cell.config)))
+def names_to_check(cell: Cell, role: int = 0) -> tuple[str, ...]:
+    """Return the names that a role's engine must know, whichever of the cell's rules turn out to apply."""
+    return _without_excused(cell, role, cell_roles(CellConfig(cell.config))[role].config)
 
 
-def _without_excused(cell: Cell, names: tuple[str, ...]) -> tuple[str, ...]:
+def _without_excused(cell: Cell, role: int, config: CellConfig) -> tuple[str, ...]:
+    names = argument_names(config)
     for rule in cell.rules if names else ():
         if rule.action == "workaround":
-            config = CellConfig(cell.config_with([rule.name]))
-            kept = argument_names(config) if config.driver == cell.config["driver"] else ()
+            patched = cell_roles(CellConfig(cell.config_with([rule.name])))[role].config
+            kept = argument_names(patched) if patched.driver == config.driver else ()
             names = tuple(name for name in names if name in kept)
         elif rule.action == "xfail":
             names = tuple(name for name in names if not _expects_refusal(rule, name))
@@ -36,18 +39,25 @@ def find_mistakes(
     cells: Iterable[Cell], import_path: Callable[[Cell], tuple[str, ...] | None]
 ) -> dict[str, ArgumentMistake]:
     """Return the first mistake of each cell that has one. Without an `import_path`, a node checks names."""
-    find_once, mistakes = functools.cache(find_unknown), {}
+    find_once = functools.cache(find_unknown)
+    mistakes: dict[str, ArgumentMistake] = {}
     for cell in cells:
-        config = CellConfig(cell.config)
-        mistake = find_unreadable(config)
-        if (
-            not mistake
-            and (names := _without_excused(cell, argument_names(config)))
-            and (folders := import_path(cell))
-        ):
-            mistake = find_once(config.driver, names, folders)
-        if mistake:
-            mistakes[cell.key] = mistake
+        for index, (name, config, _) in enumerate(cell_roles(CellConfig(cell.config))):
+            changes = config.roles.get(name, {})
+            mistake = find_unreadable(config)
+            if (
+                not mistake
+                and "environment" not in changes
+                and (names := _without_excused(cell, index, config))
+                and (folders := import_path(cell))
+            ):
+                mistake = find_once(config.driver, names, folders)
+            if mistake:
+                is_own = lookup(changes, mistake.key) is not None
+                mistakes[cell.key] = (
+                    replace(mistake, key=f"roles.{name}.{mistake.key}") if is_own else mistake
+                )
+                break
     return mistakes
 
 

@@ -41,6 +41,8 @@ class Estimator:
 
     def _measured_demand(self, past: CellHistory, config: CellConfig, demand: Demand) -> Demand:
         """Fill in the memory that the suite does not state, unless the cell would then no longer fit."""
+        if demand.other_roles:  # The history has one peak for the cell, and none for each role.
+            return demand
         measured = demand
         peak = max(outcome.peak_memory or 0 for outcome in past.outcomes[-_RECENT_RUNS:])
         if config.resources.memory is None and peak >= _MIN_HOST_MEMORY:

@@ -46,7 +46,9 @@ def _settle(attempt: Attempt, stop: Stop | None) -> Attempt:
     if stop is None and attempt.ending == "interrupted":
         # An interruption spends no retry, so a cell that signals its supervisor would run without end.
         message = "its supervisor got a signal or lost the runner, while the run went on"
-        cause = Cause(type=SUPERVISOR_LOST, message=message, kind="crash")
+        deciding = (str(part) for part in attempt.parts if part.log == attempt.log)
+        part = next(deciding, None) if len(attempt.parts) > 1 else None
+        cause = Cause(type=SUPERVISOR_LOST, message=message, kind="crash", part=part)
         return dataclasses.replace(attempt, ending="error", cause=cause)
     # A program that handles SIGTERM can fail in any way.
     may_have_handled_signal = stop == "terminated" and attempt.ending in ("failed", "error")

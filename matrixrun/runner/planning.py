@@ -34,8 +34,9 @@ from matrixrun.runner.estimates import Estimator
 from matrixrun.runner.request import RunRequest
 from matrixrun.runner.shards import select_shard
 from matrixrun.runner.turn_groups import with_turns
-from matrixrun.scheduler.demand import compute_demand, why_unfit
+from matrixrun.scheduler.demand import compute_demand
 from matrixrun.scheduler.schedule import Schedule, schedule
+from matrixrun.scheduler.unfit import why_unfit
 from matrixrun.scheduler.unknowns import Unknowns
 from matrixrun.storage.history.records import History
 
@@ -126,7 +127,7 @@ def make_plan(
         unknowns=tuple(unknowns.notices()),
         warnings=tuple(unknowns.warnings()),
         left_out=matrix.left_out,
-        schedule=schedule(with_turns(jobs, matrix.cells, nodes, settings.repeat), nodes, settings.cluster),
+        schedule=schedule(with_turns(jobs, matrix.cells, nodes, settings), nodes, settings.cluster),
     )
 
 

@@ -3,8 +3,9 @@
 Once the environment is there, the node also checks that its engine takes the cell's arguments.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,10 +14,11 @@ from matrixrun.cell.workload.rows import with_cwd
 from matrixrun.core.cell import digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
+from matrixrun.core.roles import Role
 from matrixrun.node.environments import environment_key
 from matrixrun.node.messages import TaskRequest
 from matrixrun.node.versions import import_variables
-from matrixrun.scheduler.demand import Demand, why_no_room
+from matrixrun.scheduler.demand import Demand, fits_node
 
 _Kind = Literal["environment", "arguments", "download"]
 # A cell's variables with these prefixes decide where its files come from and where they are cached.
@@ -32,7 +34,8 @@ class PrefetchTask:
     config: CellConfig
     environment: "PrefetchTask | None" = None  # The environment that the other kinds need.
     argument_names: tuple[str, ...] = ()
-    cells: dict[str, Demand] = field(default_factory=dict)  # The queued cells that need it.
+    # The demands of the roles that need it, by the key of their queued cell.
+    cells: dict[str, tuple[Demand, ...]] = field(default_factory=dict)
     ready: dict[str, Mapping[str, str]] = field(default_factory=dict)  # Package versions by node.
     pending: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
@@ -60,13 +63,32 @@ class Prefetcher:
     def __init__(self, cwd: Path) -> None:
         self._cwd = cwd  # A driver may read a prompt file, to find the adapters that its rows name.
         self._tasks: dict[str, PrefetchTask] = {}  # By tag.
-        self._tasks_by_cell: dict[str, list[PrefetchTask]] = {}  # The environment first.
+        self._tasks_by_cell: dict[str, list[PrefetchTask]] = {}  # The first role's environment first.
         self._changed = False
 
     def add_cell(
-        self, key: str, config: CellConfig, demand: Demand, argument_names: tuple[str, ...] = ()
-    ) -> frozenset[str]:
-        """Return the tags that the cell's node must have. Adding a cell again retries its failed tasks."""
+        self, key: str, roles: Sequence[Role], demand: Demand, argument_names: Sequence[tuple[str, ...]]
+    ) -> Demand:
+        """Return the demand with the tags that each role's nodes must have.
+
+        `argument_names` has those to check for each role. Adding a cell again retries its failed tasks.
+        """
+        self.remove_cell(key)
+        all_tasks, tagged = [], []
+        for role, own, names in zip(roles, demand.roles, argument_names, strict=True):
+            tasks = self._tasks_of(role.config, names)
+            for task in tasks:
+                self._changed |= key not in self._tasks_by_cell
+                task.cells[key] = (*task.cells.get(key, ()), own)
+                if len(task.ready) < own.nodes:
+                    task.failed.clear()
+                    self._changed = True
+            all_tasks += tasks
+            tagged.append(replace(own, needs=frozenset(task.tag for task in tasks)))
+        self._tasks_by_cell[key] = all_tasks
+        return Demand.of_roles(tagged)
+
+    def _tasks_of(self, config: CellConfig, argument_names: tuple[str, ...]) -> list[PrefetchTask]:
         # Cells share an environment task only if they import the same packages, as it lists their versions.
         imports = digest([environment_key(config.raw), config.environment.paths, import_variables(config)])
         environment = self._task(f"environment-{imports}", "environment", config, None)
@@ -81,13 +103,7 @@ class Prefetcher:
             }
             tag = f"download-{digest([environment.tag, files, variables])}"
             tasks.append(self._task(tag, "download", config, environment))
-        for task in tasks:
-            self._changed |= not task.ready or key not in self._tasks_by_cell
-            task.cells[key] = demand
-            if not task.ready:
-                task.failed.clear()
-        self._tasks_by_cell[key] = tasks
-        return frozenset(task.tag for task in tasks)
+        return tasks
 
     def remove_cell(self, key: str) -> None:
         """Start no more tasks for a cell that has left the queue."""
@@ -95,11 +111,11 @@ class Prefetcher:
             task.cells.pop(key, None)
 
     def versions(self, key: str, node: str) -> Mapping[str, str] | None:
-        """Return the package versions of the cell's environment on this node, if it is ready."""
+        """Return the package versions of the first role's environment on this node, if it is ready."""
         return self._tasks_by_cell[key][0].ready.get(node)
 
     def is_ready(self, demand: Demand) -> bool:
-        return all(self._tasks[tag].ready for tag in demand.needs)
+        return all(self._tasks[tag].ready for role in demand.roles for tag in role.needs)
 
     def tasks_to_start(self, nodes: Mapping[str, Node]) -> Iterator[tuple[str, PrefetchTask]]:
         """Yield (node, task) for each node that lacks a task and could hold a cell that needs it."""
@@ -108,10 +124,10 @@ class Prefetcher:
         self._changed = False
         for task in self._tasks.values():
             untried = nodes.keys() - task.ready.keys() - task.pending - task.failed
-            demands = set(task.cells.values()) if untried else set()
+            demands = set(chain.from_iterable(task.cells.values())) if untried else set()
             for name in sorted(untried):
                 can_start = task.environment is None or name in task.environment.ready
-                if can_start and any(why_no_room(demand, [nodes[name]]) is None for demand in demands):
+                if can_start and any(fits_node(nodes[name], demand) for demand in demands):
                     task.pending.add(name)
                     yield name, task
 
@@ -121,11 +137,15 @@ class Prefetcher:
         self._changed = True
 
     def on_failure(self, task: PrefetchTask, node: str, fits: Callable[[Demand, str], bool]) -> list[str]:
-        """Record the failure, and return the cells that no other node can take."""
+        """Record the failure, and return the cells for which too few other nodes are left."""
         task.pending.discard(node)
         task.failed.add(node)
         others = task.ready.keys() | task.pending
-        return [key for key, demand in task.cells.items() if not any(fits(demand, name) for name in others)]
+        return [
+            key
+            for key, demands in task.cells.items()
+            if any(sum(fits(demand, name) for name in others) < demand.nodes for demand in demands)
+        ]
 
     def reset_node(self, name: str) -> None:
         """Forget a node's environments and downloads when it joins or leaves."""

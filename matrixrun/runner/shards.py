@@ -39,6 +39,6 @@ def _sort_key(group: Sequence[Cell]) -> tuple[float, int, list[str]]:
     seconds = sum(sorted(estimate_seconds(CellConfig(cell.config)) for cell in group))
     return (
         seconds,
-        sum(compute_demand(CellConfig(cell.config)).gpus for cell in group),
+        sum(compute_demand(CellConfig(cell.config)).total_gpus for cell in group),
         sorted(cell.key for cell in group),
     )

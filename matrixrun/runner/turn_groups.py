@@ -7,14 +7,17 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.gates import parse_gates
 from matrixrun.core.machine import Node
+from matrixrun.core.settings import Settings
 from matrixrun.matrix.baselines import connected_groups
 from matrixrun.results.gates.timing import MIN_ROUNDS
-from matrixrun.scheduler.demand import why_no_room
 from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.parts import why_unplaceable
 from matrixrun.scheduler.turns import combined_demand
 
 
-def with_turns(jobs: list[Job], cells: Sequence[Cell], nodes: Sequence[Node], repeat: int) -> list[Job]:
+def with_turns(
+    jobs: list[Job], cells: Sequence[Cell], nodes: Sequence[Node], settings: Settings
+) -> list[Job]:
     """Return the jobs, with each sibling and the cells that are timed against it in one group."""
     links = {cell.key: [cell.sibling] for cell in cells if cell.sibling and _compares_timings(cell)}
     if not links:
@@ -22,14 +25,15 @@ def with_turns(jobs: list[Job], cells: Sequence[Cell], nodes: Sequence[Node], re
     by_key = {job.key: job for job in jobs}
     for keys in connected_groups({key: links.get(key, []) for key in by_key}):
         members = [by_key[key] for key in keys]
+        combined = combined_demand([job.demand for job in members])
         # If no node suits them all, they run apart, and the gate reports that it got no pairs.
-        if len(members) == 1 or why_no_room(combined_demand([job.demand for job in members]), nodes):
+        if len(members) == 1 or why_unplaceable(combined, nodes, settings.cluster):
             continue
         for job in members:
             by_key[job.key] = replace(
                 job,
                 demand=combined_demand([job.demand]),
-                estimate=job.estimate * max(MIN_ROUNDS / repeat, 1),
+                estimate=job.estimate * max(MIN_ROUNDS / settings.repeat, 1),
                 turns=f"turns of {min(keys)}",
             )
     return list(by_key.values())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from matrixrun.cell.driver import BadDriver, driver_of, driver_traits
 from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.cell.roles import cell_roles, leading_role
 from matrixrun.cell.workload import data_sets
 from matrixrun.cell.workload.rows import data_sources, refresh_copy, with_cwd
 from matrixrun.core.accelerators import accelerator
@@ -20,6 +21,7 @@ from matrixrun.core.gates import parse_gates
 from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.results.checks.settings import parse_checks
 from matrixrun.results.checks.workload import Workload, parse_workload
+from matrixrun.runner.role_checks import require_valid_roles
 
 
 class _Needs(NamedTuple):
@@ -45,6 +47,8 @@ class CellValidator:
         """Raise ConfigError, at the place that set the key at fault, if the cell cannot be run or judged."""
         config = CellConfig(cell.config)
         try:
+            if config.roles or config.parallel.nodes > 1 or cell.patches:
+                config = self._validate_roles(cell, config)
             self._require_driver_key(cell, config)
             if config.gates or config.baseline:
                 self._validate_gates(cell, config)
@@ -66,6 +70,18 @@ class CellValidator:
         except WorkloadError as error:
             hint = spelling_hint(error.name, error.known) if error.known else None
             raise self._error(cell, error.key, str(error), hint) from None
+
+    def _validate_roles(self, cell: Cell, config: CellConfig) -> CellConfig:
+        """Validate the roles, but for the leading one, whose config is returned and stands for the cell."""
+        require_valid_roles(cell, config)
+        roles = cell_roles(config)
+        leading = leading_role(roles)
+        for name, own, _ in roles:
+            if name != leading.name:
+                self._require_driver_key(cell, own)
+                self._require_gpu_keys(cell, own)
+                driver_of(own.raw).validate(dict(with_cwd(own, self._cwd).raw))
+        return leading.config
 
     def _require_driver_key(self, cell: Cell, config: CellConfig) -> None:
         required_key = driver_traits(config.driver).required_key
@@ -151,7 +167,11 @@ class CellValidator:
         return _find_needs(workload)
 
     def _error(self, cell: Cell, key: str, problem: str, hint: str | None = None) -> ConfigError:
-        return ConfigError(self._find_origin(cell, key), problem, hint)
+        roles = CellConfig(cell.config).roles
+        in_roles = (
+            f"roles.{name}.{key}" for name, changes in roles.items() if lookup(changes, key) is not None
+        )
+        return ConfigError(self._find_origin(cell, next(in_roles, key)), problem, hint)
 
 
 def _find_needs(workload: Workload) -> _Needs:

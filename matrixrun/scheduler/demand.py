@@ -1,16 +1,19 @@
-"""Computes the resources and the time that a cell needs, and explains why it does not fit a cluster."""
+"""Computes the resources and the time that a cell needs, and explains why nodes have no room for it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from matrixrun.cell.driver import driver_traits, loads_model
+from matrixrun.cell.roles import cell_roles
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.gpu_budget import gpu_budget
 from matrixrun.core.config import CellConfig
 from matrixrun.core.gates import is_timed
 from matrixrun.core.machine import Node
+from matrixrun.core.parts import MAIN_ROLE
 from matrixrun.core.plural import plural
-from matrixrun.core.settings import ClusterSettings
+from matrixrun.core.roles import Role
 from matrixrun.core.units import format_size
 
 _SECONDS_PER_GIB = 4.0
@@ -18,7 +21,7 @@ _SECONDS_PER_GIB = 4.0
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """The resources that a cell needs on one node."""
+    """The resources that each part of a cell's first role needs on its node, and the other roles' demands."""
 
     gpus: int
     gpu_memory: int | None  # The budget on each GPU. None takes the GPUs whole.
@@ -26,6 +29,39 @@ class Demand:
     memory: int
     needs: frozenset[str] = frozenset()  # Tags that the node must have, such as a built environment.
     min_card: int = 0  # The minimum size of a GPU that is taken whole.
+    role: str = MAIN_ROLE
+    nodes: int = 1  # The role has one part on each of this many nodes.
+    other_roles: "tuple[Demand, ...]" = ()
+
+    @staticmethod
+    def of_roles(roles: "Sequence[Demand]") -> "Demand":
+        return replace(roles[0], other_roles=tuple(roles[1:])) if len(roles) > 1 else roles[0]
+
+    @property
+    def roles(self) -> "tuple[Demand, ...]":
+        """The demand of each role by itself."""
+        return (replace(self, other_roles=()), *self.other_roles) if self.other_roles else (self,)
+
+    @property
+    def one_part(self) -> "Demand":
+        """The demand of the first part by itself."""
+        return replace(self, nodes=1, other_roles=()) if self.nodes > 1 or self.other_roles else self
+
+    @property
+    def parts(self) -> "list[Demand]":
+        """The demand of each part by itself."""
+        return [part for role in self.roles for part in [role.one_part] * role.nodes]
+
+    @property
+    def part_count(self) -> int:
+        return self.nodes + sum(role.nodes for role in self.other_roles)
+
+    @property
+    def total_gpus(self) -> int:
+        return self.gpus * self.nodes + sum(role.total_gpus for role in self.other_roles)
+
+    def with_whole_gpus(self) -> "Demand":
+        return replace(self, gpu_memory=None, min_card=self.gpu_bytes)
 
     @property
     def gpu_bytes(self) -> int:
@@ -35,8 +71,20 @@ class Demand:
 
 def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     """Return the cell's demand on these nodes. Without nodes, assume the largest cards and hosts."""
-    resources, is_model = config.resources, loads_model(config)
-    gpus, cpus, host_memory = 0, 1, 0
+    roles = cell_roles(config)
+    if len(roles) > 1:
+        # The defaults that take all of a host must leave room for the other roles.
+        nodes = [
+            replace(node, cpus=node.cpus / len(roles), memory=node.memory // len(roles)) for node in nodes
+        ]
+    return Demand.of_roles([_role_demand(role, nodes, len(roles)) for role in roles])
+
+
+def _role_demand(role: Role, nodes: Sequence[Node], role_count: int) -> Demand:
+    config = role.config
+    resources, is_model, node_count = config.resources, loads_model(config), config.parallel.nodes
+    # Roles that load no model share the one core that a cell has by default.
+    gpus, cpus, host_memory = 0, 1 if role_count == 1 else 1 / role_count, 0
     on_gpus = is_model and (config.device != "cpu" or config.model.needs_gpu)
     if is_model:
         replicas, ranks = config.parallel.max_replicas, memory.ranks_per_replica(config)
@@ -47,8 +95,11 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
             host_memory = replicas * memory.gpu_replica_host_bytes(config)
         else:
             cpus, host_memory = replicas * ranks, replicas * memory.cpu_replica_bytes(config)
+        if node_count > 1:
+            cpus, host_memory = cpus / node_count, host_memory // node_count
     if resources.gpus is not None:
         gpus = resources.gpus
+    gpus = math.ceil(gpus / node_count)
     if isinstance(resources.gpu_memory, str):  # "auto"
         budget = _auto_budget(config, gpus, nodes) if gpus else None
     else:
@@ -57,17 +108,19 @@ def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     if needs_whole_gpus(config):
         budget, min_card = None, budget if budget and gpus and not is_model else 0
     if is_model and gpus and budget is None:
-        min_card = memory.min_gpu_memory(config, gpus)
+        min_card = memory.min_gpu_memory(config, gpus * node_count)
     demand = Demand(
         gpus=gpus,
         gpu_memory=budget if gpus else None,
         cpus=cpus if resources.cpus is None else resources.cpus,
         memory=host_memory if resources.memory is None else resources.memory,
         min_card=min_card,
+        role=role.name,
+        nodes=node_count,
     )
     if not gpus and resources.cpus is None and is_timed(config):
         # Without a GPU, the time depends on the cores, so the cell takes all of a node's.
-        cores = (node.cpus for node in nodes if _fits_node(node, demand))
+        cores = (node.cpus for node in nodes if fits_node(node, demand))
         return replace(demand, cpus=max(cores, default=demand.cpus))
     return _clamp_to_host(config, demand, nodes) if on_gpus else demand
 
@@ -96,7 +149,7 @@ def _clamp_to_host(config: CellConfig, demand: Demand, nodes: Sequence[Node]) ->
 
     A GPU cell only runs slower on a small host, so it takes all of that host and is not skipped.
     """
-    if any(_fits_node(node, demand) for node in nodes):
+    if any(fits_node(node, demand) for node in nodes):
         return demand
     resources = config.resources
     for node in sorted(nodes, key=lambda node: (node.cpus, node.memory), reverse=True):
@@ -105,7 +158,7 @@ def _clamp_to_host(config: CellConfig, demand: Demand, nodes: Sequence[Node]) ->
             cpus=min(demand.cpus, node.cpus) if resources.cpus is None else demand.cpus,
             memory=min(demand.memory, node.memory) if resources.memory is None else demand.memory,
         )
-        if _fits_node(node, lowered):
+        if fits_node(node, lowered):
             return lowered
     return demand
 
@@ -120,25 +173,28 @@ def estimate_seconds(config: CellConfig) -> float:
     return float(round(traits.default_estimate + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
 
 
-def why_unfit(
-    config: CellConfig, demand: Demand, nodes: Sequence[Node], cluster: ClusterSettings
-) -> str | None:
-    """Return why the cell can never run on these nodes, with the numbers, or None if it can."""
-    if not loads_model(config):
-        return why_no_room(demand, nodes)
-    reason = _why_indivisible(config) or driver_traits(config.driver).why_refused(config)
-    reason = reason or why_no_room(demand, nodes)
-    if reason is None and demand.gpu_memory is not None:
-        # The budget may fit the card while the weights do not, so the weights are checked separately.
-        return why_no_room(
-            replace(demand, gpu_memory=None, min_card=memory.min_gpu_memory(config, demand.gpus)), nodes
-        )
-    return reason
-
-
 def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
-    """Return why no node can meet this demand even when idle, or None if one can."""
-    if any(_fits_node(node, demand) for node in nodes):
+    """Return why the nodes cannot meet the demand of one of these roles even when idle, or else None."""
+    for role in demand.roles:
+        if reason := _why_too_few_nodes(role, nodes) if role.nodes > 1 else _why_no_node(role, nodes):
+            return f"its role {role.role} {reason}" if demand.other_roles and nodes else reason
+    return None
+
+
+def _why_too_few_nodes(demand: Demand, nodes: Sequence[Node]) -> str | None:
+    if len(nodes) < demand.nodes:
+        return f"needs {demand.nodes} nodes (parallel.nodes), and the cluster has {len(nodes)}"
+    unfit = [node for node in nodes if not fits_node(node, demand)]
+    if (fitting := len(nodes) - len(unfit)) >= demand.nodes:
+        return None
+    if not fitting:
+        return f"spans {demand.nodes} nodes, on each of which it {_why_no_node(demand, nodes)}"
+    lacking = _why_no_node(demand, unfit[:1])
+    return f"spans {demand.nodes} nodes, and fits only {fitting}: on {unfit[0].name} it {lacking}"
+
+
+def _why_no_node(demand: Demand, nodes: Sequence[Node]) -> str | None:
+    if any(fits_node(node, demand) for node in nodes):
         return None
     if not nodes:
         return "there is no node to run on"
@@ -163,22 +219,8 @@ def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:
     return f"needs {need} of host memory, and {_node_label(candidates, nodes)} has {have}"
 
 
-def _why_indivisible(config: CellConfig) -> str | None:
-    model, tp, pp = config.model, config.parallel.tp, config.parallel.pp
-    heads, kv_heads, layers = model.heads, model.kv_heads, model.layers
-    if driver_traits(config.driver).single_device and config.parallel.world_size * config.parallel.dp > 1:
-        return f"the driver {config.driver} runs a model on one device, so it has no tp, pp or dp"
-    if heads and heads % tp:
-        return f"the model's {heads} attention heads are not divisible by tp={tp}"
-    # vLLM splits KV heads between the ranks, or copies them when there are fewer than ranks.
-    if kv_heads and kv_heads % tp and tp % kv_heads:
-        return f"the model's {kv_heads} KV heads are not divisible by tp={tp}, nor is tp by them"
-    if layers and pp > layers:
-        return f"pp={pp} is more than the model's {plural(layers, 'layer')}"
-    return None
-
-
-def _fits_node(node: Node, demand: Demand) -> bool:
+def fits_node(node: Node, demand: Demand) -> bool:
+    """Whether the idle node can hold the first part."""
     if node.cpus < demand.cpus or node.memory < demand.memory or len(node.gpus) < demand.gpus:
         return False
     return not demand.gpu_bytes or _smallest_card(node, demand.gpus) >= demand.gpu_bytes

@@ -1,9 +1,11 @@
 """The packer's input (jobs) and output (placements)."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from matrixrun.core.parts import Part
 from matrixrun.scheduler.demand import Demand
 
 
@@ -20,16 +22,36 @@ class Job:
     turns: str | None = None  # The name of a group whose jobs run one at a time, on the same GPUs.
 
 
+Place = tuple[str, tuple[str, ...]]  # A node's name, and the ids of GPUs on it.
+
+
 class Placement(NamedTuple):
-    """The node and the GPUs on which a job starts."""
+    """The node and the GPUs on which a job's first part starts, and the places of its other parts."""
 
     key: str
     node: str
     gpus: tuple[str, ...]
+    others: tuple[Place, ...] = ()
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return ((self.node, self.gpus), *self.others)
+
+
+def name_parts(demand: Demand, places: Iterable[Place]) -> tuple[Part, ...]:
+    """Give each of a job's places its role and its rank."""
+    names = [(role.role, rank) for role in demand.roles for rank in range(role.nodes)]
+    return tuple(
+        Part(role=role, rank=rank, node=node, gpus=gpus)
+        for (role, rank), (node, gpus) in zip(names, places, strict=True)
+    )
 
 
 class QueuedJob:
-    """A job inside the packer. Its amounts are integers, so allocating and releasing it never drifts."""
+    """A job inside the packer, with the amounts of its first part. Each of `others` stands for one more part.
+
+    The amounts are integers, so allocating and releasing them never drifts.
+    """
 
     __slots__ = (
         "cores",
@@ -39,6 +61,7 @@ class QueuedJob:
         "gpus",
         "job",
         "memory",
+        "others",
         "overtaken",
         "priority",
         "shares",
@@ -53,11 +76,20 @@ class QueuedJob:
         self.gpu_bytes = demand.gpu_bytes  # Per GPU: the budget if it shares, else the smallest card.
         self.cores = to_microcores(demand.cpus)
         self.memory = demand.memory
+        self.others: tuple[QueuedJob, ...] = ()
+        gpus = demand.gpus
+        if demand.nodes > 1 or demand.other_roles:
+            self.others = tuple(QueuedJob(Job(job.key, part, job.estimate)) for part in demand.parts[1:])
+            gpus = demand.total_gpus
         rank = math.inf if job.rank is None else job.rank
         # Lower goes first. The key breaks ties, so the order in which jobs are added never matters.
-        self.priority = (rank, self.shares, -demand.gpus, -job.estimate, job.key)
+        self.priority = (rank, self.shares, -gpus, -job.estimate, job.key)
         self.overtaken = 0  # How many jobs of lower priority have started ahead of it.
         self.end = math.inf  # The expected end, once it has started.
+
+    @property
+    def parts(self) -> "tuple[QueuedJob, ...]":
+        return (self, *self.others)
 
 
 def to_microcores(cpus: float) -> int:

@@ -1,17 +1,19 @@
 """The queue of waiting jobs, indexed so that the first job that fits is found without a full scan."""
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from itertools import chain
 from operator import attrgetter
 
 from matrixrun.scheduler.allocations import FreeResources
+from matrixrun.scheduler.demand import Demand
 from matrixrun.scheduler.job import QueuedJob
 
 # GPU bytes, cores, memory and seconds: what one job needs, or the minimum of each over several jobs.
 _Size = tuple[float, float, float, float]
 # The number of GPUs, whether they are shared, the required node tags, and the magnitude of the cores.
-_Shape = tuple[int, bool, frozenset[str], int]
+# Jobs of several parts also have their whole demand in common, so that one stands for the others.
+_Shape = tuple[int, bool, frozenset[str], int, Demand | None]
 
 _REMOVED: _Size = (math.inf, math.inf, math.inf, math.inf)
 _BY_PRIORITY = attrgetter("priority")
@@ -58,7 +60,9 @@ class Backlog:
             return False
         batches: dict[_Shape, list[QueuedJob]] = {}
         for queued in self._unindexed.values():
-            shape = (queued.gpus, queued.shares, queued.job.demand.needs, queued.cores.bit_length())
+            demand = queued.job.demand
+            whole_demand = demand if queued.others else None
+            shape = (queued.gpus, queued.shares, demand.needs, queued.cores.bit_length(), whole_demand)
             batches.setdefault(shape, []).append(queued)
         self._unindexed = {}
         kept = []
@@ -81,15 +85,28 @@ class Backlog:
         return self._buckets[0].priority is queued.priority
 
     def find(
-        self, free: FreeResources, tags: Set[str], seconds: float = math.inf, exhaustive: bool = False
+        self,
+        free: FreeResources,
+        tags: Set[str],
+        fits_cluster: Callable[[QueuedJob], bool],
+        seconds: float = math.inf,
+        exhaustive: bool = False,
     ) -> QueuedJob | None:
-        """Return the job of highest priority that fits the free resources and takes at most `seconds`."""
+        """Return the job of highest priority that fits a node's free resources and takes at most `seconds`.
+
+        One node cannot tell whether a job of several parts fits, so `fits_cluster` decides that.
+        """
         cores, memory, gpu_count = free.cores, free.memory, len(free.whole)
         whole, shared = sorted(free.whole), sorted(free.shared)
         best = None
         for bucket in self._buckets:
             if best and best.priority < bucket.priority:
                 break
+            if bucket.whole_demand:
+                found = bucket.find(math.inf, math.inf, math.inf, seconds, exhaustive)
+                if found and (best is None or found.priority < best.priority) and fits_cluster(found):
+                    best = found
+                continue
             if bucket.gpus > gpu_count:
                 continue
             # A job on n GPUs must fit the n-th largest amount of free GPU memory.
@@ -107,7 +124,7 @@ class _Bucket:
 
     def __init__(self, shape: _Shape, jobs: list[QueuedJob]) -> None:
         self.shape = shape
-        self.gpus, self.shares, self.needs, _ = shape
+        self.gpus, self.shares, self.needs, _, self.whole_demand = shape
         self.count = len(jobs)
         self.first = 0  # The index of the first job that is still waiting.
         self.priority = jobs[0].priority
@@ -137,7 +154,7 @@ class _Bucket:
         return self._jobs[index]
 
     def find(
-        self, gpu_bytes: float, cores: int, memory: int, seconds: float, exhaustive: bool
+        self, gpu_bytes: float, cores: float, memory: float, seconds: float, exhaustive: bool
     ) -> QueuedJob | None:
         """Return the first job within these limits, by a depth-first search of the tree."""
         queued = self._jobs[self.first]

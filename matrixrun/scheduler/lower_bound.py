@@ -18,9 +18,14 @@ _MAX_JOBS_FOR_ROUNDS = 4096
 
 
 def lower_bound(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> float:
-    """Return a time before which no schedule of these jobs can end. Every job must fit some node."""
+    """Return a time before which no schedule of these jobs can end. Every job must fit the nodes."""
     if not jobs:
         return 0.0
+    node_bounds: list[float] = []
+    if any(job.demand.nodes > 1 or job.demand.other_roles for job in jobs):
+        node_bounds += _node_count_bounds(jobs, nodes)
+        # Parts that need not start together can only end sooner, so the bounds for them hold too.
+        jobs = [Job(job.key, part, job.estimate) for job in jobs for part in job.demand.parts]
     cores: dict[int, list[float]] = defaultdict(list)
     memory: dict[int, list[float]] = defaultdict(list)
     for job in jobs:
@@ -28,11 +33,22 @@ def lower_bound(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSett
         memory[job.demand.memory].append(job.estimate)
     estimates = {job.estimate for job in jobs}
     bounds = [
+        *node_bounds,
         *_bin_bounds(cores, [to_microcores(node.cpus) for node in nodes]),
         *_bin_bounds(memory, [node.memory for node in nodes]),
         *_card_size_bounds([job for job in jobs if job.demand.gpus], nodes, cluster),
     ]
     return _round_up(max([*estimates, *bounds]), estimates)
+
+
+def _node_count_bounds(jobs: Sequence[Job], nodes: Sequence[Node]) -> Iterator[float]:
+    """Yield bounds from the parts that take over half of any node's GPUs, and so never meet on a node."""
+    half = max(len(node.gpus) for node in nodes) / 2
+    by_node_count: dict[int, list[float]] = defaultdict(list)
+    for job in jobs:
+        count = sum(part.gpu_memory is None and part.gpus > half for part in job.demand.parts)
+        by_node_count[count].append(job.estimate)
+    return _bin_bounds(by_node_count, [len(nodes)])
 
 
 def _card_size_bounds(jobs: list[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Iterator[float]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.allocations import shareable
+from matrixrun.scheduler.demand import Demand
 from matrixrun.scheduler.job import Job
 
 
@@ -56,9 +57,11 @@ class OrderBuilder:
             elif not self.shares[index]:
                 # The job takes none of the scarcest resource, so its area is counted in cores.
                 self._non_scarce.append(index)
-                self._areas[index] = demand.cpus * self._estimates[index]
+                self._areas[index] = sum(part.cpus for part in demand.parts) * self._estimates[index]
             else:
                 (self._whole if demand.gpus and demand.gpu_memory is None else self._shared).append(index)
+        # The jobs that span the most nodes go first, because the others can fill the nodes that they leave.
+        self._full_node.sort(key=lambda index: jobs[index].demand.nodes, reverse=True)
         self._full_node_share = self._area(self._full_node) / (total or 1)
 
     def initial(self) -> list[int]:
@@ -106,10 +109,17 @@ def _shares(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings
     def card_share(budget: int | None) -> float:
         return 1 if budget is None else min(max(budget / card, 1 / cluster.max_per_gpu), 1)
 
-    resources = [
-        [job.demand.gpus / (len(cards) or 1) * card_share(job.demand.gpu_memory) for job in jobs],
-        [job.demand.cpus / cpus for job in jobs],
-        [job.demand.memory / memory for job in jobs],
-    ]
+    def shares_by_resource(demands: Sequence[Demand]) -> list[list[float]]:
+        return [
+            [role.nodes * role.gpus / (len(cards) or 1) * card_share(role.gpu_memory) for role in demands],
+            [role.nodes * role.cpus / cpus for role in demands],
+            [role.nodes * role.memory / memory for role in demands],
+        ]
+
+    resources = shares_by_resource([job.demand for job in jobs])
+    for index, job in enumerate(jobs):
+        if others := job.demand.other_roles:
+            for shares, further in zip(resources, shares_by_resource(others), strict=True):
+                shares[index] += sum(further)
     estimates = [job.estimate for job in jobs]
     return max(resources, key=lambda shares: sum(map(mul, shares, estimates)))

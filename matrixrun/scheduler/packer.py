@@ -1,9 +1,7 @@
 """Decides which jobs start now, and where. Both the planned schedule and the live run use it."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
@@ -11,25 +9,19 @@ from matrixrun.scheduler.allocations import FreeResources, NodeAllocations
 from matrixrun.scheduler.demand import Demand
 from matrixrun.scheduler.job import Job, Placement, QueuedJob
 from matrixrun.scheduler.job_queue import Backlog
+from matrixrun.scheduler.parts import Allocation, place_parts
+from matrixrun.scheduler.reservations import Reservation, plan_reservation
 
 __all__ = ["Job", "Packer", "Placement"]
 
-
-@dataclass
-class _Reservation:
-    """A node that is held for a job which keeps being overtaken.
-
-    Another job may start on the node only if it should end by the deadline, or also fits `future`.
-    """
-
-    queued: QueuedJob
-    # When the job should start. It is never postponed, so wrong estimates delay the job by one round at most.
-    deadline: float
-    future: NodeAllocations  # The node as it will be at the deadline, with the job started.
+_Placed = Sequence[tuple[QueuedJob, NodeAllocations, list[int]]]  # Each part, with its node and GPUs.
 
 
 class Packer:
-    """Starts jobs by priority, and backfills gaps with jobs that fit. The caller supplies the time."""
+    """Starts jobs by priority, and backfills gaps with jobs that fit. The caller supplies the time.
+
+    All parts of a job start together, and hold their resources until the job is released.
+    """
 
     def __init__(self, cluster: ClusterSettings) -> None:
         self._cluster = cluster
@@ -37,10 +29,14 @@ class Packer:
         # Counting begins at the first call of `waiting`: a schedule never calls it, and hashing is slow.
         self._waiting: Counter[Demand] | None = None
         self._allocations: dict[str, NodeAllocations] = {}
-        self._running: dict[str, tuple[NodeAllocations, QueuedJob]] = {}
-        self._reservations: dict[NodeAllocations, _Reservation] = {}
-        self._reserved_for: dict[QueuedJob, NodeAllocations] = {}
+        self._running: dict[str, _Placed] = {}
+        self._reservations: dict[NodeAllocations, Reservation] = {}
+        self._reserved_for: dict[QueuedJob, Reservation] = {}
         self._dirty: set[NodeAllocations] = set()  # The nodes on which a job may have become able to start.
+        self._now = 0.0
+        # To place a job of several parts looks at every node, so these two remember the answers.
+        self._blocked: set[QueuedJob] = set()  # The jobs that have found no room in this pass over the nodes.
+        self._fits_idle: dict[Demand, bool] = {}
 
     def add(self, job: Job) -> None:
         if job.key in self._backlog or job.key in self._running:
@@ -59,21 +55,24 @@ class Packer:
         if self._backlog.index_new_jobs():
             self._dirty.update(self._allocations.values())
         placements: list[Placement] = []
+        self._now = now
         while self._dirty and self._backlog:
             dirty, self._dirty = self._dirty, set()
+            self._blocked.clear()
             for allocations in sorted(dirty, key=_smallest_first) if len(dirty) > 1 else dirty:
-                while choice := self._next_job(allocations, now):
-                    placements.append(self._start(*choice, allocations, now))
+                while choice := self._next_job(allocations):
+                    placements.append(self._start(*choice, allocations))
         return placements
 
     def release(self, key: str) -> None:
         """Free a job's resources. Do nothing if it is not running, as after `drop_node`."""
-        if found := self._running.pop(key, None):
-            allocations, queued = found
-            allocations.release(queued)
+        for part, allocations, _ in self._running.pop(key, ()):
+            allocations.release(part)
             self._dirty.add(allocations)
-            if (reservation := self._reservations.get(allocations)) and queued in reservation.future.held:
-                reservation.future.release(queued)
+            if reservation := self._reservations.get(allocations):
+                future = reservation.futures[allocations]
+                if part in future.held:
+                    future.release(part)
 
     def set_node(self, node: Node) -> None:
         """Add or update a node. Its running jobs are kept, even on GPUs that it has lost."""
@@ -81,20 +80,22 @@ class Packer:
             allocations.set_node(node)
         else:
             allocations = self._allocations[node.name] = NodeAllocations(node, self._cluster)
-        self._cancel_reservation(allocations)
+        self._on_node_changed(allocations)
 
     def drop_node(self, name: str) -> None:
-        """Forget a node, its tags, and the jobs that ran on it."""
+        """Forget a node, its tags, and the parts that ran on it. Parts on other nodes run until released."""
         if allocations := self._allocations.pop(name, None):
-            self._cancel_reservation(allocations)
+            self._on_node_changed(allocations)
             self._dirty.discard(allocations)
-            for queued in allocations.held:
-                del self._running[queued.job.key]
+            for key in {part.job.key for part in allocations.held}:
+                if others := [placed for placed in self._running.pop(key) if placed[1] is not allocations]:
+                    self._running[key] = others
 
     def add_node_tag(self, node: str, tag: str) -> None:
         """Add a tag to a node. A job runs only on a node that has every tag in its `demand.needs`."""
         if allocations := self._allocations.get(node):
             allocations.tags.add(tag)
+            self._fits_idle.clear()
             self._dirty.add(allocations)
 
     def set_foreign_memory(self, node: str, gpu: str, foreign: int) -> None:
@@ -102,15 +103,16 @@ class Packer:
         if (allocations := self._allocations.get(node)) and allocations.set_foreign_memory(
             gpu, max(foreign, 0)
         ):
-            self._cancel_reservation(allocations)
+            self._on_node_changed(allocations)
 
     def neighbours(self, key: str) -> set[str]:
         """Return the running jobs that share a GPU with this one."""
-        if key not in self._running:
-            return set()
-        allocations, queued = self._running[key]
-        own_gpus = set(allocations.held[queued])
-        sharing = {other.job.key for other, gpus in allocations.held.items() if not own_gpus.isdisjoint(gpus)}
+        sharing = {
+            other.job.key
+            for _, allocations, own_gpus in self._running.get(key, ())
+            for other, gpus in allocations.held.items()
+            if not set(own_gpus).isdisjoint(gpus)
+        }
         return sharing - {key}
 
     def waiting(self) -> Mapping[Demand, int]:
@@ -124,89 +126,116 @@ class Packer:
             return {allocations.ids[gpu] for gpus in allocations.held.values() for gpu in gpus}
         return set()
 
-    def _next_job(self, allocations: NodeAllocations, now: float) -> tuple[QueuedJob, FreeResources] | None:
-        """Return the job to start on this node, and the resources to choose its GPUs from."""
+    def _next_job(self, allocations: NodeAllocations) -> tuple[QueuedJob, FreeResources] | None:
+        """Return the job to start now that this node has room, and the resources to choose its GPUs from."""
         free = allocations.free
         if allocations in self._reservations:
-            return self._backfill(allocations, now)
-        queued = self._backlog.find(free, allocations.tags, exhaustive=not allocations.held)
+            return self._backfill(allocations)
+        queued = self._backlog.find(free, allocations.tags, self._can_start, exhaustive=not allocations.held)
         if queued is None:
             return None
-        if allocations.held and not self._backlog.is_first(queued):
-            first = self._backlog.find(allocations.empty, allocations.tags)
+        if not self._backlog.is_first(queued):
+            first = self._backlog.find(allocations.empty, allocations.tags, self._can_ever_start)
             if first and first.priority < queued.priority and first not in self._reserved_for:
                 first.overtaken += 1
-                # A reservation idles a node, and most jobs find a place without one within one round.
-                if first.overtaken > len(self._running):
-                    self._reserve(first, now)
-                    if allocations in self._reservations:
-                        return self._backfill(allocations, now)
+                # A reservation idles nodes, and most jobs find a place without one within one round.
+                if first.overtaken > len(self._running) and self._reserve(first):
+                    return self._next_job(allocations)
         return queued, free
 
-    def _backfill(self, allocations: NodeAllocations, now: float) -> tuple[QueuedJob, FreeResources] | None:
+    def _backfill(self, allocations: NodeAllocations) -> tuple[QueuedJob, FreeResources] | None:
         """Like `_next_job`, on a reserved node: the job that it is held for, or one that cannot delay it."""
-        reservation = self._reservations[allocations]
-        free, future = allocations.free, reservation.future
-        if free.fits(reservation.queued):
-            return reservation.queued, free
-        blocking_ends = (queued.end for queued in allocations.held if queued not in future.held)
-        reservation.deadline = min(reservation.deadline, max(blocking_ends, default=now))
-        spare = free.intersection(future.free)
-        short_job = self._backlog.find(free, allocations.tags, reservation.deadline - now)
-        side_job = self._backlog.find(spare, allocations.tags)
+        reservation, free, tags = self._reservations[allocations], allocations.free, allocations.tags
+        reserved = reservation.queued
+        if self._can_start(reserved) if reserved.others else free.fits(reserved):
+            return reserved, free
+        reservation.advance_deadline(self._now)
+        spare = free.intersection(reservation.futures[allocations].free)
+        short_job = self._backlog.find(free, tags, self._can_start, reservation.deadline - self._now)
+        side_job = self._backlog.find(spare, tags, self._can_start)
         if side_job and (short_job is None or side_job.priority < short_job.priority):
-            future.allocate(side_job, allocations.choose(side_job, spare))
             return side_job, spare
         return (short_job, free) if short_job else None
 
-    def _reserve(self, queued: QueuedJob, now: float) -> None:
-        """Reserve the node that should have room for this job first."""
-        candidates = [
-            (_plan_reservation(queued, allocations, now), allocations)
-            for allocations in self._allocations.values()
-            if allocations not in self._reservations
-            and queued.job.demand.needs <= allocations.tags
-            and allocations.empty.fits(queued)
-        ]
-        reservation, allocations = min(candidates, key=lambda pair: (pair[0].deadline, pair[1].name))
-        self._reservations[allocations] = reservation
-        self._reserved_for[queued] = allocations
-        self._dirty.add(allocations)
+    def _place(self, queued: QueuedJob) -> list[Allocation] | None:
+        """Find room for all parts of a job now, without delaying a job that has a reservation."""
+        limits = {
+            allocations: reservation.futures[allocations]
+            for allocations, reservation in self._reservations.items()
+            if reservation.is_outlasted_by(queued, self._now)
+        }
+        return place_parts(queued.parts, self._allocations.values(), limits)
 
-    def _start(
-        self, queued: QueuedJob, free: FreeResources, allocations: NodeAllocations, now: float
-    ) -> Placement:
-        key, gpus, ids = queued.job.key, allocations.choose(queued, free), allocations.ids
+    def _can_start(self, queued: QueuedJob) -> bool:
+        if queued not in self._blocked and self._place(queued) is None:
+            self._blocked.add(queued)
+        return queued not in self._blocked
+
+    def _can_ever_start(self, queued: QueuedJob) -> bool:
+        demand = queued.job.demand
+        if demand not in self._fits_idle:
+            self._fits_idle[demand] = bool(plan_reservation(queued, self._allocations.values(), self._now))
+        return self._fits_idle[demand]
+
+    def _reserve(self, queued: QueuedJob) -> bool:
+        """Reserve the nodes that should have room for this job first. Return whether there were enough."""
+        nodes = self._allocations.values()
+        reservation = plan_reservation(queued, [n for n in nodes if n not in self._reservations], self._now)
+        if reservation is None:
+            # Later jobs could otherwise keep one of its nodes reserved for ever, by taking turns.
+            earlier = {
+                n for n, other in self._reservations.items() if other.queued.priority < queued.priority
+            }
+            reservation = plan_reservation(queued, [n for n in nodes if n not in earlier], self._now)
+        if reservation is None:
+            return False
+        for allocations in reservation.futures:
+            self._cancel_reservation(allocations)
+            self._reservations[allocations] = reservation
+        self._reserved_for[queued] = reservation
+        self._blocked.clear()
+        return True
+
+    def _start(self, queued: QueuedJob, free: FreeResources, allocations: NodeAllocations) -> Placement:
+        key, now = queued.job.key, self._now
+        placed: _Placed | None
+        placed = (
+            self._place(queued)
+            if queued.others
+            else [(queued, allocations, allocations.choose(queued, free))]
+        )
+        assert placed is not None, "`_can_start` has just found room for it"
         self._dequeue(key)
-        queued.end = now + queued.estimate
-        allocations.allocate(queued, gpus)
-        self._running[key] = (allocations, queued)
-        return Placement(key, allocations.name, tuple([ids[gpu] for gpu in gpus]))
+        self._running[key] = placed
+        places = []
+        for part, node, gpus in placed:
+            part.end = now + queued.estimate
+            node.allocate(part, gpus)
+            if (reservation := self._reservations.get(node)) and reservation.is_outlasted_by(queued, now):
+                reservation.futures[node].allocate(part, gpus)
+            places.append((node.name, tuple([node.ids[gpu] for gpu in gpus])))
+        name, ids = places.pop(0)
+        return Placement(key, name, ids, tuple(places))
 
     def _dequeue(self, key: str) -> None:
         queued = self._backlog.remove(key)
         if self._waiting is not None and (remaining := self._waiting.pop(queued.job.demand) - 1):
             self._waiting[queued.job.demand] = remaining
         if queued in self._reserved_for:
-            self._cancel_reservation(self._reserved_for[queued])
+            self._cancel_reservation(next(iter(self._reserved_for[queued].futures)))
+
+    def _on_node_changed(self, allocations: NodeAllocations) -> None:
+        self._fits_idle.clear()
+        self._cancel_reservation(allocations)
 
     def _cancel_reservation(self, allocations: NodeAllocations) -> None:
         """Cancel the node's reservation. A job that still needs one gets it before the next backfill."""
-        if reservation := self._reservations.pop(allocations, None):
-            del self._reserved_for[reservation.queued]
         self._dirty.add(allocations)
-
-
-def _plan_reservation(queued: QueuedJob, allocations: NodeAllocations, now: float) -> _Reservation:
-    """Work out when the job would fit on this node, if the running jobs end as estimated."""
-    future, deadline = allocations.copy(), now
-    for running in sorted(allocations.held, key=attrgetter("end", "priority")):
-        if future.free.fits(queued):
-            break
-        future.release(running)
-        deadline = max(deadline, running.end)
-    future.allocate(queued, future.choose(queued, future.free))
-    return _Reservation(queued, deadline, future)
+        if reservation := self._reservations.get(allocations):
+            del self._reserved_for[reservation.queued]
+            for node in reservation.futures:
+                del self._reservations[node]
+            self._dirty.update(reservation.futures)
 
 
 def _smallest_first(allocations: NodeAllocations) -> tuple[int, int, int, str]:

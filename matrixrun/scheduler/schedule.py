@@ -9,12 +9,14 @@ from operator import attrgetter
 
 from matrixrun.core.events import Slot
 from matrixrun.core.machine import Node
+from matrixrun.core.parts import MAIN_ROLE
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.demand import why_no_room
-from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.job import Job, name_parts
 from matrixrun.scheduler.lower_bound import lower_bound
 from matrixrun.scheduler.optimizer import OrderOptimizer
-from matrixrun.scheduler.turns import group_job, split_slot
+from matrixrun.scheduler.parts import why_unplaceable
+from matrixrun.scheduler.simulation import JobStart
+from matrixrun.scheduler.turns import group_job, split_start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +43,10 @@ def _gc_paused() -> Iterator[None]:
 
 @_gc_paused()
 def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Schedule:
-    """Plan the jobs, each of which must fit some node. The order of the jobs and nodes does not matter."""
+    """Plan the jobs, each of which must fit the nodes. The order of the jobs and nodes does not matter."""
     jobs, nodes = sorted(jobs, key=attrgetter("key")), sorted(nodes, key=attrgetter("name"))
     for demand in {job.demand for job in jobs}:
-        if reason := why_no_room(demand, nodes):
+        if reason := why_unplaceable(demand, nodes, cluster):
             key = next(job.key for job in jobs if job.demand == demand)
             raise ValueError(f"{key} cannot be scheduled: {reason}")
     groups: dict[str, list[Job]] = {}
@@ -54,14 +56,16 @@ def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSetting
     jobs = [job for job in jobs if not job.turns] + [group_job(*group) for group in groups.items()]
     bound = lower_bound(jobs, nodes, cluster)
     starts, makespan = OrderOptimizer(jobs, nodes, cluster, bound).optimize()
-    slots = {
-        job.key: Slot(start=time, end=end, node=node, gpus=gpus) for job, time, end, node, gpus in starts
-    }
+    slots = {start.job.key: _slot(start) for start in starts}
     ranked = {start.job.key: start.job for start in starts}
+    group_starts = {start.job.key: start for start in starts if start.job.key in groups}
     for name, members in groups.items():
-        rank = ranked.pop(name).rank
-        for job, slot in split_slot(slots.pop(name), members):
-            slots[job.key], ranked[job.key] = slot, replace(job, rank=rank)
+        del slots[name]
+        group = group_starts[name]
+        for start in split_start(group, members):
+            slots[start.job.key] = _slot(start)
+            ranked[start.job.key] = replace(start.job, rank=group.job.rank)
+        del ranked[name]
     return Schedule(
         slots=slots,
         makespan=makespan,
@@ -69,3 +73,10 @@ def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSetting
         lower_bound=makespan if math.isclose(bound, makespan, rel_tol=1e-9) else bound,
         jobs=ranked,
     )
+
+
+def _slot(start: JobStart) -> Slot:
+    job, time, end, node, gpus, others = start
+    has_parts = others or job.demand.role != MAIN_ROLE
+    parts = name_parts(job.demand, ((node, gpus), *others)) if has_parts else ()
+    return Slot(start=time, end=end, node=node, gpus=gpus, parts=parts)

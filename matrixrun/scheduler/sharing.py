@@ -57,7 +57,7 @@ def estimate_saving(
 
 def _with_budget(job: Job, config: CellConfig, nodes: Sequence[Node]) -> Job:
     """Return the job with an `auto` budget, or the same object if it gets none."""
-    if not takes_whole_gpus(config):
+    if job.demand.other_roles or not takes_whole_gpus(config):
         return job
     budget = compute_demand(config.with_value(KEY, VALUE), nodes).gpu_memory
     demand = replace(job.demand, gpu_memory=budget, min_card=0)

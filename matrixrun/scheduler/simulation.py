@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
+from matrixrun.scheduler.job import Place
 from matrixrun.scheduler.packer import Job, Packer
 
 
@@ -17,6 +18,7 @@ class JobStart(NamedTuple):
     end: float
     node: str
     gpus: tuple[str, ...]
+    others: tuple[Place, ...]  # Where the parts after the first ran.
 
 
 class Simulation(NamedTuple):
@@ -34,7 +36,9 @@ def simulate(
 ) -> Simulation:
     """Run all jobs, each for its `actual` seconds or else its estimate. Every node has every tag."""
     packer, by_key = Packer(cluster), {job.key: job for job in jobs}
-    tags = frozenset().union(*{job.demand.needs for job in by_key.values()})
+    needs = {job.demand.needs for job in by_key.values()}
+    needs.update(role.needs for job in by_key.values() for role in job.demand.other_roles)
+    tags = frozenset().union(*needs)
     for node in nodes:
         packer.set_node(node)
         for tag in tags:
@@ -45,15 +49,15 @@ def simulate(
     ends: list[tuple[float, str]] = []
     now = 0.0
     while True:
-        for key, node_name, gpus in packer.start_ready_jobs(now):
+        for key, node_name, gpus, others in packer.start_ready_jobs(now):
             job = by_key[key]
             end = now + (actual[key] if actual else job.estimate)
-            starts.append(JobStart(job, now, end, node_name, gpus))
+            starts.append(JobStart(job, now, end, node_name, gpus, others))
             heapq.heappush(ends, (end, key))
         if not ends:
             break
         now = ends[0][0]
         while ends and ends[0][0] == now:
             packer.release(heapq.heappop(ends)[1])
-    assert len(starts) == len(by_key), "each job fits some node, and an idle node takes any job that it fits"
+    assert len(starts) == len(by_key), "each job fits the nodes, and idle nodes take any job that fits"
     return Simulation(starts, now)

@@ -8,15 +8,31 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from matrixrun.core.events import Slot
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.demand import Demand
-from matrixrun.scheduler.job import Job, Placement
+from matrixrun.scheduler.job import Job, Place, Placement
 from matrixrun.scheduler.packer import Packer
+from matrixrun.scheduler.simulation import JobStart
+
+_NO_DEMAND = Demand(gpus=0, gpu_memory=None, cpus=0, memory=0)
 
 
 def combined_demand(demands: Sequence[Demand]) -> Demand:
-    """Return the least demand that meets each of these, with its GPUs taken whole."""
+    """Return the least demand that meets each of these, with its GPUs taken whole.
+
+    Their first roles take turns in one set of places, their second roles in another, and so on.
+    """
+    by_demand = [demand.roles for demand in demands]
+    longest = max(by_demand, key=len)
+    return Demand.of_roles(
+        [
+            _combined_role(named.role, [roles[index] for roles in by_demand if index < len(roles)])
+            for index, named in enumerate(longest)
+        ]
+    )
+
+
+def _combined_role(name: str, demands: Sequence[Demand]) -> Demand:
     return Demand(
         gpus=max(demand.gpus for demand in demands),
         gpu_memory=None,
@@ -24,6 +40,8 @@ def combined_demand(demands: Sequence[Demand]) -> Demand:
         memory=max(demand.memory for demand in demands),
         needs=frozenset().union(*(demand.needs for demand in demands)),
         min_card=max(demand.gpu_bytes for demand in demands),
+        role=name,
+        nodes=max(demand.nodes for demand in demands),
     )
 
 
@@ -37,12 +55,22 @@ def group_job(name: str, members: Sequence[Job]) -> Job:
     )
 
 
-def split_slot(slot: Slot, members: Iterable[Job]) -> Iterator[tuple[Job, Slot]]:
-    """Give each member a part of the group's slot, which stands for all of its turns."""
-    start = slot.start
+def split_start(group: JobStart, members: Iterable[Job]) -> Iterator[JobStart]:
+    """Give each member a share of the group's time, which stands for all of its turns."""
+    time, places = group.time, ((group.node, group.gpus), *group.others)
     for job in members:
-        yield job, replace(slot, start=start, end=start + job.estimate, gpus=slot.gpus[: job.demand.gpus])
-        start += job.estimate
+        _, node, gpus, others = _member_placement(job, group.job.demand, places)
+        yield JobStart(job, time, time + job.estimate, node, gpus, others)
+        time += job.estimate
+
+
+def _member_placement(job: Job, held: Demand, places: Sequence[Place]) -> Placement:
+    """Return what a member uses of its group's places: for each role, the first nodes and GPUs."""
+    own: list[Place] = []
+    for role, held_role in zip(job.demand.roles, held.roles, strict=False):
+        own += [(node, gpus[: role.gpus]) for node, gpus in places[: role.nodes]]
+        places = places[held_role.nodes :]
+    return Placement(job.key, *own[0], tuple(own[1:]))
 
 
 @dataclass(eq=False)
@@ -53,6 +81,7 @@ class _Group:
     turns_taken: Counter[str] = field(default_factory=Counter)
     running: str | None = None
     place: Placement | None = None
+    demand: Demand = _NO_DEMAND  # What the group last queued for, and so what its place meets.
 
 
 class TurnTakingPacker(Packer):
@@ -116,18 +145,26 @@ class TurnTakingPacker(Packer):
         super().release(group.name)
         super().remove(group.name)
         if group.waiting:
-            super().add(group_job(group.name, [group.jobs[key] for key in sorted(group.waiting)]))
+            job = group_job(group.name, [group.jobs[key] for key in sorted(group.waiting)])
+            group.demand = job.demand
+            super().add(job)
         return None
 
     def _has_usable_place(self, group: _Group) -> bool:
         """Whether the place suits every waiting member. Its node or a GPU may have been lost since."""
         if group.name not in self._running:
             return False
-        allocations, queued = self._running[group.name]
-        held = replace(queued.job.demand, needs=frozenset(allocations.tags))
+        placed = self._running[group.name]
+        if len(placed) < group.demand.part_count:
+            return False
+        tags: dict[str, frozenset[str]] = {}  # Those that all nodes of a role have.
+        for part, allocations, _ in placed:
+            role = part.job.demand.role
+            tags[role] = tags.get(role, frozenset(allocations.tags)) & allocations.tags
+        held = Demand.of_roles([replace(role, needs=tags[role.role]) for role in group.demand.roles])
         if combined_demand([held, *(group.jobs[key].demand for key in group.waiting)]) != held:
             return False
-        return all(allocations.empty.whole[gpu] >= held.min_card for gpu in allocations.held[queued])
+        return all(node.empty.whole[gpu] >= part.gpu_bytes for part, node, gpus in placed for gpu in gpus)
 
     def _start_turn(self, group: _Group, place: Placement) -> Placement:
         fewest = min(group.turns_taken[key] for key in group.waiting)
@@ -136,4 +173,4 @@ class TurnTakingPacker(Packer):
         key = group.running = choose(key for key in group.waiting if group.turns_taken[key] == fewest)
         group.waiting.remove(key)
         group.turns_taken[key] += 1
-        return place._replace(key=key, gpus=place.gpus[: group.jobs[key].demand.gpus])
+        return _member_placement(group.jobs[key], group.demand, place.places)

@@ -23,6 +23,9 @@ def can_unshare(flags):
 class RayCluster:
     """A cluster whose head runs no cells. Where mounting is permitted, nodes see `hidden` folders empty."""
 
+    server = (sys.executable, __file__)  # The command of the process that owns the cluster.
+    network_env = ray_patches.LOOPBACK_ENV
+
     def __init__(self, hidden=(), dashboard=False, visible_gpus=None):
         self._temp = Path(tempfile.mkdtemp(prefix="rc-", dir="/tmp"))  # Socket paths must be short.
         (self._temp / "ray").mkdir()
@@ -30,7 +33,7 @@ class RayCluster:
         # With this file in its HOME, Ray's dashboard asks no cloud metadata address.
         (self._temp / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {
-            **ray_patches.LOOPBACK_ENV,
+            **self.network_env,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(self._temp),
@@ -44,7 +47,7 @@ class RayCluster:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_VISIBLE", "PYTEST_"))}
         self.hides = bool(hidden and can_unshare("-rm"))
         self._process = subprocess.Popen(
-            [*(["unshare", "-rm"] if self.hides else []), sys.executable, __file__],
+            [*(["unshare", "-rm"] if self.hides else []), *self.server],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=self._temp,
@@ -62,10 +65,10 @@ class RayCluster:
     def processes(self):
         """Return the cluster's processes. Its root is a subreaper, so orphans are included."""
         tree = psutil.Process(self._process.pid).children(recursive=True)
-        return [process for process in tree if _command_line(process)]
+        return [process for process in tree if command_line(process)]
 
     def commands(self):
-        return [_command_line(process) for process in self.processes()]
+        return [command_line(process) for process in self.processes()]
 
     def driver_node(self, pid):
         """Return the short id of the node whose raylet a Ray driver is attached to."""
@@ -85,7 +88,7 @@ class RayCluster:
         shutil.rmtree(self._temp, ignore_errors=True)
 
 
-def _command_line(process):
+def command_line(process):
     try:
         return " ".join(process.cmdline())
     except psutil.Error:
@@ -167,13 +170,12 @@ class _Commands:
             self._ray.init(address=self._cluster.address, log_to_driver=False, logging_level="error")
 
 
-def _serve():
+def serve(commands):
     from matrixrun.cell import processes
 
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     processes.become_subreaper()
-    commands = _Commands()
     try:
         for line in sys.stdin:
             name, *arguments = json.loads(line)
@@ -185,4 +187,4 @@ def _serve():
 
 
 if __name__ == "__main__":
-    _serve()
+    serve(_Commands())

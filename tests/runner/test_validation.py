@@ -6,6 +6,7 @@ import matrixrun
 from matrixrun.cell import outputs
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.roles import roles_of
 from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.runner.prefetch import Prefetcher
 from matrixrun.runner.request import RunRequest
@@ -58,5 +59,5 @@ def test_the_adapters_to_prefetch_are_read_from_a_prompt_file_in_the_given_folde
     for adapter in ("org/one", "org/two"):
         (tmp_path / "p.csv").write_text(f"prompt,adapter\nHello,{adapter}\n")
         config = CellConfig(matrixrun.load(*overrides, cwd=tmp_path).cells[0].config)
-        tags.append(prefetcher.add_cell(adapter, config, compute_demand(config)))
+        tags.append(prefetcher.add_cell(adapter, roles_of(config), compute_demand(config), [()]).needs)
     assert tags[0] != tags[1]

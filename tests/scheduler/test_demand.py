@@ -7,7 +7,8 @@ from matrixrun.cell.sizing.memory import kv_cache_bytes
 from matrixrun.core.config import CellConfig
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import format_size
-from matrixrun.scheduler.demand import Demand, compute_demand, estimate_seconds, why_unfit
+from matrixrun.scheduler.demand import Demand, compute_demand, estimate_seconds
+from matrixrun.scheduler.unfit import why_unfit
 
 LLAMA = {"heads": 32, "kv_heads": 8, "layers": 32, "head_dim": 128, "weights": 16 * GIB, "dtype": "bfloat16"}
 NODE = make_node("a", [24, 24], cpus=4, memory=32 * GIB)

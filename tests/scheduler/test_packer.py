@@ -220,7 +220,7 @@ def test_no_sequence_of_calls_overbooks_a_node(node_choices, demand_choices, clu
         return [(demand, gpus) for demand, node, gpus in running.values() if node == name]
 
     def take(now):
-        for key, name, gpus in packer.start_ready_jobs(now):
+        for key, name, gpus, _ in packer.start_ready_jobs(now):
             demand = waiting.pop(key)
             running[key] = (demand, name, gpus)
             assert_not_overbooked(current_nodes[name], bookings_on(name), cluster, (demand, gpus))

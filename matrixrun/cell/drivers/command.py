@@ -9,3 +9,4 @@ class Command(Driver):
     default_estimate = 10.0
     supports_warm_start = False
     runs_command = True
+    supports = ("nodes", "roles")

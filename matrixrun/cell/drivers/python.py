@@ -29,6 +29,7 @@ class Python(Driver):
     needs_model = False
     required_key = "function"
     default_estimate = 10.0
+    supports = ("nodes", "roles")
 
     def run(self, config: Config) -> Metrics:
         try:

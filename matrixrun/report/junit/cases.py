@@ -141,7 +141,7 @@ def _attempt_line(record: CellRecord, attempt: Attempt) -> str:
     line = f"attempt {attempt.number}: {attempt.ending} after {format_duration(attempt.seconds)}"
     if attempt.ending != "passed":
         line += f" in phase {attempt.phase}"
-    if where := describe.format_location(attempt.node, attempt.gpus):
+    if where := describe.format_parts(attempt.parts) or describe.format_location(attempt.node, attempt.gpus):
         line += f" on {where}"
     if retry := record.retries.get(attempt.number):
         line += f"; {'retried' if retry.again else 'not retried'}: {retry.reason}"
@@ -159,7 +159,8 @@ def _retry_outcomes(record: CellRecord, judgement: Judgement) -> tuple[CaseResul
             kind = attempt.ending if attempt.ending in ("timeout", "error") else "fail"
             lines = [f"{kind}: {shorten(str(attempt.cause), _MAX_MESSAGE)}", _attempt_line(record, attempt)]
             lines += [f"at: {attempt.cause.code}"] if attempt.cause.code else []
-            lines += [f"{label}: {path}" for label, path in describe.file_details(attempt, Path())]
+            details = describe.part_details(attempt.cause) + describe.file_details(attempt, Path())
+            lines += [f"{label}: {detail}" for label, detail in details]
             text, message = _fit_xml("\n".join(lines), _MAX_BODY // 2), _one_line(str(attempt.cause))
             outcomes.append(
                 CaseResult("rerunFailure" if judgement.red else "flakyFailure", kind, message, text)

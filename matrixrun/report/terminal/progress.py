@@ -3,6 +3,7 @@
 from collections import Counter
 
 from matrixrun.core import events
+from matrixrun.core.plural import plural
 from matrixrun.report.describe import format_location, total_seconds
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.screen import Line
@@ -74,6 +75,10 @@ class Progress:
 
     def _running_line(self, record: CellRecord, attempt: events.AttemptStarted, now: float) -> Line:
         where = format_location(attempt.node if len(self._run.started.nodes) > 1 else "", attempt.gpus)
+        if len(attempt.parts) > 1:
+            where = (
+                f"{len(attempt.parts)} parts on {plural(len({part.node for part in attempt.parts}), 'node')}"
+            )
         suffix = ", ".join(filter(None, (where, f"attempt {attempt.number}" if attempt.number > 1 else "")))
         # The id comes last, because a narrow terminal cuts off the end of a line.
         return [

@@ -163,7 +163,7 @@ class TerminalReporter:
         details = [("why", retry.reason)]
         for attempt in record.attempts[-1:]:
             output += lines.paragraph(str(attempt.cause)) if attempt.cause else []
-            details += describe.file_details(attempt, self._folder)
+            details += describe.part_details(attempt.cause) + describe.file_details(attempt, self._folder)
         return output + lines.detail_lines(details)
 
     def _verdict_lines(self, record: CellRecord) -> list[Line]:

@@ -9,7 +9,8 @@ from matrixrun.cell.sizing.gpu_budget import batch_limits, memory_by_purpose
 from matrixrun.cell.sizing.model_config import read_sizes
 from matrixrun.core.config import CellConfig
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.demand import compute_demand, why_unfit
+from matrixrun.scheduler.demand import compute_demand
+from matrixrun.scheduler.unfit import why_unfit
 
 DENSE = {
     "model_type": "llama",

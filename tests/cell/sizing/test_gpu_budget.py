@@ -13,7 +13,8 @@ from matrixrun.cell.sizing.model_config import read_sizes
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Gpu
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.demand import compute_demand, why_unfit
+from matrixrun.scheduler.demand import compute_demand
+from matrixrun.scheduler.unfit import why_unfit
 
 LLAMA_1B = {
     "model_type": "llama",

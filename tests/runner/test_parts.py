@@ -1,0 +1,174 @@
+"""Cells of several parts, on two logical nodes of an embedded Ray."""
+
+import json
+import shutil
+import signal
+from importlib.util import find_spec
+
+import part_cells
+import pytest
+from project import Project, eventually
+
+SUITE = """
+    set: {cluster: {nodes: 2, gpus: 2, cpus: 8}, retry.attempts: 1, timeout.total: 120}
+    cases:
+      nodes: {set: {function: "part_cells:reports_variables", parallel.nodes: 2, resources.gpus: 4}}
+      again: {set: {function: "part_cells:reports_variables", parallel.nodes: 2}}
+      alone: {set: {function: "part_cells:reports_variables"}}
+      raises: {set: {function: "part_cells:follower_raises", parallel.nodes: 2}}
+      closes: {set: {function: "part_cells:follower_raises_after_closing", parallel.nodes: 2}}
+      killed: {set: {function: "part_cells:follower_is_killed", parallel.nodes: 2}}
+      hangs: {set: {function: "part_cells:all_hang", parallel.nodes: 2, timeout.silence: 3}}
+      quiet: {set: {function: "part_cells:follower_is_quiet", parallel.nodes: 2, timeout.silence: 3}}
+      skips: {set: {function: "part_cells:follower_skips", parallel.nodes: 2}}
+      command:
+        set: {parallel.nodes: 2, command: [sh, -c, 'test $MATRIXRUN_NODE_RANK = 0 || { sleep 1; exit 4; }']}
+      companion:
+        set:
+          vars.greeting: hello
+          roles:
+            server: {function: "part_cells:serves", companion: true, vars.greeting: welcome}
+            client: {function: "part_cells:asks"}
+      companion_dies:
+        set:
+          roles:
+            client: {command: [sleep, "600"]}
+            server: {function: "part_cells:exits_with_3", companion: true}
+    """
+ALL_REDUCE = """
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    total = torch.tensor([dist.get_rank() + 1])
+    dist.all_reduce(total)
+    print(f"rank {dist.get_rank()} of {dist.get_world_size()} has {total.item()}")
+    dist.destroy_process_group()
+    """
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("parts"))
+    shutil.copy(part_cells.__file__, project.path)
+    project.write("suites/s.yaml", SUITE)
+    outcome = project.run("suite=s")
+    eventually(lambda: not project.processes())
+    return outcome
+
+
+def attempt(run, case):
+    (only,) = run.cells[case]["attempts"]
+    return only
+
+
+def logs(run, case):
+    return [(run.folder / part["log"]).read_text() for part in attempt(run, case)["parts"]]
+
+
+def test_a_cell_passes_only_if_all_of_its_parts_do(run):
+    failed = dict.fromkeys(["raises", "closes", "killed", "command", "companion_dies"], "failed")
+    passed = dict.fromkeys(["nodes", "again", "alone", "quiet", "companion"], "passed")
+
+    assert run.verdicts == {**passed, **failed, "hangs": "timeout", "skips": "skipped"}, run.output
+
+
+def test_each_part_has_its_own_node_gpus_log_and_variables(run):
+    record, (first, second) = attempt(run, "nodes"), map(json.loads, logs(run, "nodes"))
+
+    assert [(part["role"], part["node"], part["gpus"]) for part in record["parts"]] == [
+        ("main", "node-0", ["0", "1"]),
+        ("main", "node-1", ["0", "1"]),
+    ]
+    assert (record["node"], record["gpus"]) == ("node-0", ["0", "1"])
+    assert (first["MATRIXRUN_NODE_RANK"], second["MATRIXRUN_NODE_RANK"]) == ("0", "1")
+    assert first["MATRIXRUN_NODES"] == second["MATRIXRUN_NODES"] == "2"
+    assert first["MASTER_PORT"] == second["MASTER_PORT"]
+    assert first["MATRIXRUN_PORT"] != second["MATRIXRUN_PORT"]
+    assert {first["MASTER_ADDR"], second["MATRIXRUN_HOST"], second["VLLM_HOST_IP"]} == {"127.0.0.1"}
+    assert (record["metrics"]["rank0"], record["metrics"]["rank1"]) == (1, 1)
+
+
+def test_a_cell_of_one_part_has_the_same_variables_and_its_old_file_names(run):
+    record, (seen,) = attempt(run, "alone"), map(json.loads, logs(run, "alone"))
+
+    assert (seen["MATRIXRUN_ROLE"], seen["MATRIXRUN_NODE_RANK"], seen["MATRIXRUN_NODES"]) == (
+        "main",
+        "0",
+        "1",
+    )
+    assert record["log"] == record["parts"][0]["log"]
+    assert record["log"].endswith("/attempt-1.log")
+
+
+@pytest.mark.parametrize(
+    ("case", "type", "part"),
+    [
+        ("raises", "IndexError", "main on node-1"),
+        ("closes", "IndexError", "main on node-1"),
+        ("killed", "SIGKILL", "main on node-1"),
+        ("command", "ExitStatus", "main on node-1"),
+        ("companion_dies", "ExitStatus", "server on node-"),
+    ],
+)
+def test_the_cause_is_the_first_real_fault_with_its_role_and_node(run, case, type, part):
+    record = attempt(run, case)
+
+    assert (record["cause"]["type"], record["cause"]["part"][: len(part)]) == (type, part)
+    assert record["log"] == record["parts"][1]["log"]
+
+
+def test_the_part_that_a_failure_ends_has_its_stack_saved(run):
+    first = attempt(run, "raises")["parts"][0]
+
+    assert first["ending"] == "interrupted"
+    assert "== pid" in (run.folder / first["stacks"]).read_text()
+
+
+def test_a_hang_saves_the_stacks_of_all_parts(run):
+    record = attempt(run, "hangs")
+
+    assert "no progress in any part for 3 s" in record["cause"]["message"]
+    assert all(part["stacks"] for part in record["parts"])
+
+
+def test_a_companion_serves_with_its_own_config_and_is_ended_without_a_leak(run):
+    record = attempt(run, "companion")
+
+    assert logs(run, "companion")[1] == "hello got welcome\n"
+    assert [(part["role"], part["ending"]) for part in record["parts"]] == [
+        ("server", "passed"),
+        ("client", "passed"),
+    ]
+    assert (record["leaks"], record["log"]) == ([], record["parts"][1]["log"])
+
+
+def test_an_interrupted_cell_is_resumed_with_all_of_its_parts(project):
+    script = "touch started-$MATRIXRUN_NODE_RANK; test -e go || sleep 600"
+    project.write(
+        "suites/s.yaml", f"set: {{cluster.nodes: 2, parallel.nodes: 2, command: [sh, -c, '{script}']}}"
+    )
+    process = project.start("suite=s")
+    eventually(lambda: len(list(project.path.glob("started-*"))) == 2)
+    process.send_signal(signal.SIGINT)
+    stopped = project.finish(process)
+    project.write("go", "")
+    resumed = project.run("resume", stopped.folder)
+
+    endings = [[part["ending"] for part in one["parts"]] for one in resumed.cells["default"]["attempts"]]
+    assert (resumed.code, endings) == (0, [["interrupted"] * 2, ["passed"] * 2]), resumed.output
+
+
+@pytest.mark.engine
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+def test_torchrun_needs_no_flags_to_span_two_nodes(project):
+    project.write("all_reduce.py", ALL_REDUCE)
+    command = "[python, -m, torch.distributed.run, all_reduce.py]"
+    run = project.run(f"command={command}", "parallel.nodes=2", "cluster.nodes=2")
+
+    assert run.code == 0, run.output
+    assert ["has 3" in log and f"rank {n} of 2" in log for n, log in enumerate(logs(run, "default"))] == [
+        True
+    ] * 2
