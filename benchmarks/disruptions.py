@@ -7,7 +7,7 @@ from typing import NamedTuple
 NODE_CPUS_AND_GPUS = (4, 4)
 GRACE_SECONDS = 6
 NETWORK_TIMEOUT_SECONDS = 15  # Of the cells' own sockets.
-# A brief cut must harm nothing. A longer one ends the cells that span it, and the last makes Ray drop the node.
+# A brief cut must harm nothing. A longer one ends the cells that span it.
 CUTS = {"brief cut": 2, "long cut": 12, "cut between two nodes": 18, "lasting cut": math.inf}
 # After a cut, TCP waits for up to as long again before it sends what was lost.
 _RECOVERY_SECONDS = 30

@@ -1,6 +1,7 @@
 """The keys under `roles`, and the config that each role gets."""
 
 import pytest
+from project import Project
 
 import matrixrun
 from matrixrun.cell.roles import cell_roles
@@ -24,10 +25,12 @@ TWO_ROLES = """
 
 
 @pytest.fixture
-def load(project):
+def load(tmp_path):
+    project = Project(tmp_path)
+
     def load(suite, *overrides):
         project.write("suites/s.yaml", suite)
-        return matrixrun.load("suite=s", *overrides, cwd=project.path).cells
+        return matrixrun.load("suite=s", *overrides, multirun=True, cwd=project.path).cells
 
     return load
 
@@ -48,7 +51,7 @@ def test_a_role_has_the_cells_config_with_its_own_typed_keys(load):
 
 
 def test_a_roles_key_can_be_an_axis_and_a_role_can_be_removed(load):
-    cells = load(TWO_ROLES, "roles.second.parallel.tp=1,4", "~roles.third", "-m")
+    cells = load(TWO_ROLES, "roles.second.parallel.tp=1,4", "~roles.third")
 
     assert [cell.id for cell in cells] == ["roles.second.parallel.tp=1", "roles.second.parallel.tp=4"]
     assert [[role.config.parallel.tp for role in roles(cell).values()] for cell in cells] == [[2, 1], [2, 4]]

@@ -145,17 +145,17 @@ def test_a_companion_serves_with_its_own_config_and_is_ended_without_a_leak(run)
     assert (record["leaks"], record["log"]) == ([], record["parts"][1]["log"])
 
 
-def test_an_interrupted_cell_is_resumed_with_all_of_its_parts(project):
+def test_an_interrupted_cell_is_resumed_with_all_of_its_parts(workplace):
     script = "touch started-$MATRIXRUN_NODE_RANK; test -e go || sleep 600"
-    project.write(
+    workplace.write(
         "suites/s.yaml", f"set: {{cluster.nodes: 2, parallel.nodes: 2, command: [sh, -c, '{script}']}}"
     )
-    process = project.start("suite=s")
-    eventually(lambda: len(list(project.path.glob("started-*"))) == 2)
+    process = workplace.start("suite=s")
+    eventually(lambda: len(list(workplace.path.glob("started-*"))) == 2)
     process.send_signal(signal.SIGINT)
-    stopped = project.finish(process)
-    project.write("go", "")
-    resumed = project.run("resume", stopped.folder)
+    stopped = workplace.finish(process)
+    workplace.write("go", "")
+    resumed = workplace.run("resume", stopped.folder)
 
     endings = [[part["ending"] for part in one["parts"]] for one in resumed.cells["default"]["attempts"]]
     assert (resumed.code, endings) == (0, [["interrupted"] * 2, ["passed"] * 2]), resumed.output
@@ -163,10 +163,10 @@ def test_an_interrupted_cell_is_resumed_with_all_of_its_parts(project):
 
 @pytest.mark.engine
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
-def test_torchrun_needs_no_flags_to_span_two_nodes(project):
-    project.write("all_reduce.py", ALL_REDUCE)
+def test_torchrun_needs_no_flags_to_span_two_nodes(workplace):
+    workplace.write("all_reduce.py", ALL_REDUCE)
     command = "[python, -m, torch.distributed.run, all_reduce.py]"
-    run = project.run(f"command={command}", "parallel.nodes=2", "cluster.nodes=2")
+    run = workplace.run(f"command={command}", "parallel.nodes=2", "cluster.nodes=2")
 
     assert run.code == 0, run.output
     assert ["has 3" in log and f"rank {n} of 2" in log for n, log in enumerate(logs(run, "default"))] == [

@@ -128,7 +128,7 @@ def test_a_dropped_gpu_keeps_its_job_and_gets_no_other():
     packer.release("a")
     assert (packer.start_ready_jobs(2), packer.busy_gpus("a")) == ([], set())
     packer.set_node(Node(name="a", cpus=1, memory=0, gpus=(Gpu(id="GPU-x", memory=80 * GIB),)))
-    assert packer.start_ready_jobs(3) == [("b", "a", ("GPU-x",))]
+    assert packer.start_ready_jobs(3) == [("b", "a", ("GPU-x",), ())]
 
 
 def test_the_jobs_of_a_lost_node_can_be_added_again():
@@ -140,7 +140,7 @@ def test_the_jobs_of_a_lost_node_can_be_added_again():
     packer.release("a")
     packer.add(make_job("a"))
     packer.set_node(make_node("b", [80]))
-    assert packer.start_ready_jobs(1) == [("a", "b", ("0",))]
+    assert packer.start_ready_jobs(1) == [("a", "b", ("0",), ())]
 
 
 @pytest.mark.parametrize(("cpus", "at_once"), [(0.1, 10), (1 / 3, 3), (1 / 6, 6), (0.07, 14)])
