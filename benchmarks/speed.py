@@ -7,6 +7,7 @@ import argparse
 import compileall
 from pathlib import Path
 
+import bisecting
 import budgets
 import cuda
 import dispatching
@@ -40,6 +41,9 @@ PARTS = {
     "scoring": scoring.measure,
     "gates": gate_errors.measure,
     "faults": planted_faults.measure,
+    "bisect-search": bisecting.measure_search,
+    "bisect": bisecting.measure_planted,
+    "bisect-releases": bisecting.measure_releases,
 }
 
 

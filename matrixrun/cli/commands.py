@@ -16,6 +16,7 @@ COMMANDS = {
     "issues": "List the rules, with their links and last outcomes.",
     "audit": "Test whether each rule is still needed.",
     "shrink": "Reduce a red cell to the smallest config that fails the same way.",
+    "bisect": "Find the commit or release at which a cell began to fail.",
     "init": "Write a small suite to start from.",
     "doctor": "Check this machine, and advise on what it lacks.",
     "schema": "Print the JSON Schema of suites or of rule files, for editors.",
@@ -33,6 +34,11 @@ FLAGS_WITH_VALUE = {
     "-cd",
     "--into",
     "--compare",
+    "--good",
+    "--bad",
+    "--repo",
+    "--package",
+    "--jobs",
 }
 
 

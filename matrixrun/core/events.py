@@ -11,6 +11,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.baseline import GateResult
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, Suite
+from matrixrun.core.environment import Environment
 from matrixrun.core.machine import Node
 from matrixrun.core.parts import Part
 from matrixrun.core.rule import RuleResult
@@ -73,6 +74,14 @@ class CellSkipped:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EnvironmentListed:
+    """A node has listed the packages and commits of an environment, which attempts name by `id`."""
+
+    id: str
+    environment: Environment
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttemptStarted:
     time: float
     cell: str
@@ -80,6 +89,7 @@ class AttemptStarted:
     node: str
     gpus: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()  # As in `Slot`.
+    environment: str | None = None  # The id of an `EnvironmentListed`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +143,15 @@ class TrendFound:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChangesFound:
+    """The history shows what has changed since these red cells last passed."""
+
+    cells: tuple[str, ...]
+    text: str
+    searches: tuple[tuple[str, ...], ...] = ()  # The options of each `bisect` that may find the change.
+
+
+@dataclass(frozen=True, kw_only=True)
 class PastMetrics:
     """What a cell measured in one run."""
 
@@ -171,6 +190,7 @@ Event = (
     | CellPlanned
     | RunResumed
     | CellSkipped
+    | EnvironmentListed
     | AttemptStarted
     | PhaseReached
     | AttemptEnded
@@ -178,6 +198,7 @@ Event = (
     | CellCompared
     | CellFinished
     | TrendFound
+    | ChangesFound
     | MetricHistoryFound
     | Noticed
     | RunEnded

@@ -28,7 +28,7 @@ Memo = dict[int, tuple[Any, Any]]
 # A password such as "failed" must not damage the journal. Cell ids are made without secrets.
 _UNMASKED_FIELDS = frozenset(
     {"ending", "stop", "action", "kind", "device", "unfit", "compile_cache", "shard", "facts", "metrics"}
-    | {"path", "inferred", "state", "metric", "scores", "hardware", "workload"}
+    | {"path", "inferred", "state", "metric", "scores", "hardware", "workload", "cells", "commit"}
     | {"id", "suite", "name", "baseline", "rule", "workarounds", "log", "out", "stacks", "folder"}
 )
 

@@ -9,7 +9,7 @@ from matrixrun.core.parts import MAIN_ROLE
 
 COMPANION = "companion"  # The one entry of a role that is not a key of a cell.
 # A null entry of these mappings removes the one that the role would inherit.
-_TEXT_MAPPINGS = (("env",), ("environment", "packages"))
+_TEXT_MAPPINGS = (("env",), ("environment", "packages"), ("environment", "overlay"))
 
 
 class Role(NamedTuple):

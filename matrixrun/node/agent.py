@@ -14,11 +14,12 @@ from matrixrun.cell.drivers.vllm.argument_checks import find_unknown
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
 from matrixrun.node import env_vars
+from matrixrun.node.checkouts import find_checkouts
 from matrixrun.node.compile_cache import AttemptCache, open_store
 from matrixrun.node.devices import host
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
 from matrixrun.node.devices.vendors import scan_machine
-from matrixrun.node.environments import environment_key, resolve_interpreter
+from matrixrun.node.environments import environment_key, resolve_interpreter, source_folders
 from matrixrun.node.folders import full_folder_cause, make_accessible
 from matrixrun.node.fork_server_pool import ForkServerPool
 from matrixrun.node.launch import Launcher
@@ -189,7 +190,10 @@ class Agent:
         own_folders = launcher.import_path(config)
         shared_folders = [folder for folder in result.import_path if folder not in own_folders]
         self._environments[python] = dataclasses.replace(result, import_path=shared_folders)
-        return dataclasses.replace(result, versions={**result.versions, **package_versions(own_folders)})
+        versions = {**result.versions, **package_versions(own_folders)}
+        sources = source_folders(config.environment, self._setup)
+        checkouts = find_checkouts([*own_folders, *shared_folders], sources)
+        return dataclasses.replace(result, versions=versions, checkouts=checkouts)
 
     def _run_attempt(self, request: TaskRequest) -> TaskResult:
         launcher, config = self._launcher, CellConfig(request.config)

@@ -10,6 +10,7 @@ from matrixrun.cell.parts import LOOPBACK
 from matrixrun.core.attempt import Ending, Leak, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
+from matrixrun.core.environment import Checkout
 from matrixrun.core.pytest_result import PytestResult
 from matrixrun.core.settings import Device
 from matrixrun.node.part_messages import CauseClass, EndPart, PartReady, PartSilence, PartSpec, StartPart
@@ -90,6 +91,7 @@ class TaskResult:
     lost_gpus: Mapping[str, str] = field(default_factory=dict)  # The driver's error for each that it lost.
     versions: Mapping[str, str] = field(default_factory=dict)
     import_path: Sequence[str] = ()
+    checkouts: Mapping[str, Checkout] = field(default_factory=dict)
     seeded: bool = False  # Whether it got files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
     tests: tuple[PytestResult, ...] = ()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from matrixrun.core.rule import Rule
 from matrixrun.report import describe
+from matrixrun.report.changes import bisect_commands
 from matrixrun.report.commands import cell_commands
 from matrixrun.report.findings import CellGroup, Findings, failure_rate
 from matrixrun.report.gates import gate_text
@@ -92,11 +93,13 @@ def _failure_block(run: Run, group: CellGroup) -> str:
     lines += [f"- **Explanation:** {_code_span(group.explanation, 1000)}"] if group.explanation else []
     evidence = describe.verdict_details(group.judgement, Path())[:8]
     lines += [f"- **{label.capitalize()}:** {_code_span(' '.join(text.split()))}" for label, text in evidence]
+    changed = next((record for record in group.records if record.changes), first)
+    lines += [f"- **Changed:** {_code_span(changed.changes.text, 1000)}"] if changed.changes else []
     lines += ["- **Cells:**", *(f"  - {_cell_label(run, record)}" for record in group.records[:_MAX_CELLS])]
     if len(group.records) > _MAX_CELLS:
         lines.append(f"  - and {len(group.records) - _MAX_CELLS:,} more")
     # A truncated command or rule would do something else, so omit one that is too long.
-    for command in cell_commands(run, first.cell).values():
+    for command in (*cell_commands(run, first.cell).values(), *bisect_commands(run, changed)):
         lines += ["", _code_block(command, "sh")] if len(command) <= _MAX_CODE_BLOCK else []
     if group.draft and len(group.draft) <= _MAX_CODE_BLOCK:
         draft = _code_block(group.draft, "yaml")

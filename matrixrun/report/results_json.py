@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.report.changes import bisect_commands
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.describe import JudgedCells, count_verdicts
 from matrixrun.results.run import CellRecord, Run
@@ -35,6 +36,7 @@ def _run_json(run: Run, judged: JudgedCells) -> dict[str, Any]:
         "cut_short": run.cut_short,
         "counts": count_verdicts(run, judged),
         "notices": [{"time": n.time, "text": n.text, "warning": n.warning} for n in run.notices],
+        "environments": run.environments,
     }
 
 
@@ -53,6 +55,8 @@ def _cell_json(run: Run, record: CellRecord, judgement: Judgement) -> dict[str, 
         "notes": judgement.notes,
         "gates": judgement.gates,
         "trend": record.trend or None,
+        "changes": record.changes.text if record.changes else None,
+        "bisect": bisect_commands(run, record),
         "rerun": rerun_command(run, cell),
         "folder": cell.folder if record.attempts else None,
         "attempts": [_attempt_json(record, attempt) for attempt in record.attempts],
@@ -82,6 +86,7 @@ def _attempt_json(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
         "notes": attempt.notes,
         "retry": {"again": retry.again, "reason": retry.reason} if retry else None,
         "versions": attempt.facts.versions,
+        "environment": record.environments.get(attempt.number),
         "workarounds": attempt.workarounds,
         "metrics": attempt.metrics,
         "hardware": attempt.hardware,

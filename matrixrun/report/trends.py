@@ -7,6 +7,7 @@ from pathlib import Path
 from matrixrun.core.events import Event, MetricHistoryFound, PastMetrics, TrendFound
 from matrixrun.core.plural import plural
 from matrixrun.diagnose.signature import signature
+from matrixrun.report.changes import change_events
 from matrixrun.report.describe import JudgedCells, judge_all
 from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import printable, shorten
@@ -40,7 +41,11 @@ def trend_events(run: Run, path: Path) -> list[Event]:
     texts = {flaky.cell.key: _describe_flaky(flaky) for flaky in flaky_cells(history, keys) if flaky.runs > 1}
     texts |= {failure.cell.key: _describe_failure(failure) for failure in persistent_failures(history, keys)}
     trends = [TrendFound(cell=key, text=text) for key, text in texts.items()]
-    return [*trends, *_metric_histories(history, measured, run.started.time)]
+    return [
+        *trends,
+        *change_events(run, judged, history),
+        *_metric_histories(history, measured, run.started.time),
+    ]
 
 
 def _measured_cells(judged: JudgedCells) -> set[str]:

@@ -8,6 +8,7 @@ from matrixrun.core import events
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
+from matrixrun.core.environment import Environment
 from matrixrun.core.errors import ExitCode
 from matrixrun.results.verdict import Judgement, failed_over_rounds, judge, judge_skip, with_comparison
 
@@ -36,6 +37,8 @@ class CellRecord:
     last_number: int = 0  # The number of the latest attempt, which may still be running.
     finished: bool = False
     trend: str = ""  # What the history shows, such as "flaky in 3 of 20 runs".
+    changes: events.ChangesFound | None = None
+    environments: dict[int, str] = field(default_factory=dict)  # Their ids, by the attempt's number.
     metric_history: tuple[events.PastMetrics, ...] = ()
 
     @property
@@ -66,6 +69,7 @@ class Run:
         self.ended: events.RunEnded | None = None
         self.records: dict[str, CellRecord] = {}  # By `Cell.key`.
         self.notices: list[events.Noticed] = []
+        self.environments: dict[str, Environment] = {}  # By id.
         # Rule expiry uses the day of the run, so that its verdicts do not change later.
         self.today = date_from_timestamp(started.time)
 
@@ -77,6 +81,11 @@ class Run:
                 self.last_start, self.ended = event.time, None
                 for record in self.records.values():
                     record.running = None
+            case events.EnvironmentListed():
+                self.environments[event.id] = event.environment
+            case events.ChangesFound():
+                for key in event.cells:
+                    self.records[key].changes = event
             case events.Noticed():
                 self.notices.append(event)
             case events.RunEnded():
@@ -93,6 +102,8 @@ class Run:
                 record.skip, record.finished = event, True
             case events.AttemptStarted():
                 record.running, record.phase, record.last_number = event, "start", event.number
+                if event.environment:
+                    record.environments[event.number] = event.environment
             case events.PhaseReached():
                 record.phase = event.phase
             case events.AttemptEnded():
@@ -108,6 +119,10 @@ class Run:
                 record.trend = event.text
             case events.MetricHistoryFound():
                 record.metric_history = event.runs
+
+    def environment_of(self, record: CellRecord, attempt: Attempt | None) -> Environment | None:
+        """Return an attempt's environment. There is none if it was not built, or in an older journal."""
+        return self.environments.get(record.environments.get(attempt.number, "")) if attempt else None
 
     def judgement(self, record: CellRecord) -> Judgement:
         settings = self.started.settings

@@ -48,7 +48,7 @@ def debug_request(request: RunRequest, stream: TextIO) -> FinishedRun:
     session = _DebugSession(request.settings, request.cwd, request.conf_dirs)
     with session:
         matrix, settings, nodes = expand_for(request, session.nodes)
-        session.cell_key = key = _picked_cell(matrix, request).key
+        session.cell_key = key = picked_cell(matrix, request, "debug").key
         matrix = dataclasses.replace(
             matrix,
             cells=tuple(_without_limits(cell) if cell.key == key else cell for cell in matrix.cells),
@@ -58,18 +58,19 @@ def debug_request(request: RunRequest, stream: TextIO) -> FinishedRun:
         return run_plan(plan, session, request.arguments, request.cwd, stream, progress=False)
 
 
-def _picked_cell(matrix: Matrix, request: RunRequest) -> Cell:
+def picked_cell(matrix: Matrix, request: RunRequest, command: str) -> Cell:
+    """Return the one cell that the request picks, for a command that takes only one."""
     cells = pick(matrix, request.only, request.cells) if len(matrix.cells) > 1 else matrix.cells
     if len(cells) == 1:
         return cells[0]
     if not cells:
-        raise ConfigError("debug", "this picks no cell", " ".join(matrix.notices) or None)
+        raise ConfigError(command, "this picks no cell", " ".join(matrix.notices) or None)
     has_one_suite = len(matrix.suites) == 1
     choices = [cell_option(cell.id if has_one_suite else cell.key) for cell in cells[:_MAX_CHOICES]]
     if len(cells) > _MAX_CHOICES:
         choices.append(f"... and {len(cells) - _MAX_CHOICES:,} more, which `matrixrun plan` lists")
     raise ConfigError(
-        "debug", f"it runs one cell, and this picks {len(cells):,}", "\n    ".join(["choose one:", *choices])
+        command, f"it runs one cell, and this picks {len(cells):,}", "\n    ".join(["choose one:", *choices])
     )
 
 

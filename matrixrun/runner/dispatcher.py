@@ -42,6 +42,7 @@ from matrixrun.runner.cluster_state import ClusterState
 from matrixrun.runner.compile_order import compile_each_config_early
 from matrixrun.runner.deadlines import Deadlines
 from matrixrun.runner.engine_arguments import names_to_check
+from matrixrun.runner.environment_log import EnvironmentLog
 from matrixrun.runner.interruptions import EndedAttempts
 from matrixrun.runner.lifecycle import CellLifecycle
 from matrixrun.runner.part_requests import request_parts
@@ -88,6 +89,7 @@ class Dispatcher:
         self._state = ClusterState(self._packer, settings.cluster, self._warn)
         self._cwd = Path(run.started.folder)
         self._prefetcher = Prefetcher(self._cwd)
+        self._environments = EnvironmentLog(self._cwd, emit)
         self._task_ids = itertools.count(1)
         self._queued: dict[str, Job] = {}
         self._delayed: list[tuple[float, str]] = []  # A heap of (time, cell key).
@@ -293,7 +295,13 @@ class Dispatcher:
         named = tuple(part.place for part in parts.named)
         self._emit(
             events.AttemptStarted(
-                time=now, cell=key, number=number, node=placement.node, gpus=placement.gpus, parts=named
+                time=now,
+                cell=key,
+                number=number,
+                node=placement.node,
+                gpus=placement.gpus,
+                parts=named,
+                environment=self._environments.id_of(facts),
             )
         )
         # Under `debug`, the first task that is sent gets the keyboard.
@@ -379,6 +387,7 @@ class Dispatcher:
             self._prefetcher.on_success(task, node, result.versions)
             self._packer.add_node_tag(node, task.tag)
             if task.kind == "environment":
+                self._environments.add(result)
                 self._skip_by_version(list(task.cells), Facts(versions=result.versions))
         elif not self.stop:
             unplaceable = self._prefetcher.on_failure(task, node, self._state.fits)

@@ -47,7 +47,8 @@ class PrefetchTask:
         if self.kind == "arguments":
             return f"Checking the arguments of {self.config.driver}"
         environment = self.config.environment
-        packages = " ".join(f"{name}={version}" for name, version in environment.packages.items())
+        named = {**environment.packages, **environment.overlay}
+        packages = " ".join(f"{name}={version}" for name, version in named.items())
         return f"Preparing the environment {packages or environment.python or ''}".strip()
 
 

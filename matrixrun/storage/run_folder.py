@@ -29,7 +29,7 @@ def create_folder(dir: str | None, cwd: Path, option: str = "reports.dir=") -> I
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
         raise RunError(f"{write_error(folder, error)}\n  choose another folder with {option[:-1]}") from error
-    with _locked(folder, where):
+    with locked_folder(folder, where):
         if dir is None:
             _update_latest_link(folder)
         elif (folder / JOURNAL).exists():
@@ -58,7 +58,7 @@ def open_folder(path: Path | str) -> Iterator[Path]:
             raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", suggestion)
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
-    with _locked(folder, str(path)):
+    with locked_folder(folder, str(path)):
         yield folder
 
 
@@ -101,7 +101,7 @@ def _update_latest_link(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, where: str) -> Iterator[None]:
+def locked_folder(folder: Path, where: str) -> Iterator[None]:
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
     except OSError as error:

@@ -1,10 +1,10 @@
-"""Runs modified copies of a suite's cells for `audit` and `shrink`. The runs are not added to history."""
+"""Runs modified copies of a suite's cells for `audit`, `shrink` and `bisect`, outside the history."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.errors import ExitCode
@@ -20,7 +20,7 @@ from matrixrun.runner.request import RunRequest
 
 @dataclasses.dataclass(frozen=True)
 class TrialRunner:
-    """Runs trial cells, with sharding, coverage and `max_failures` turned off."""
+    """Runs trial cells, with sharding and coverage turned off, and by default `max_failures` and `leaks`."""
 
     selection: RunRequest
     settings: Settings
@@ -28,7 +28,14 @@ class TrialRunner:
     arguments: tuple[str, ...]  # the start of the rerun command that the reports print
 
     def run(
-        self, cells: Sequence[Cell], cluster: ClusterSession, folder: Path, stream: TextIO | None = None
+        self,
+        cells: Sequence[Cell],
+        cluster: ClusterSession,
+        folder: Path,
+        stream: TextIO | None = None,
+        *,
+        max_failures: int | None = None,
+        leaks: Literal["report", "fail"] = "report",
     ) -> Run:
         settings = dataclasses.replace(
             self.settings,
@@ -36,8 +43,8 @@ class TrialRunner:
             history=None,
             shard=None,
             coverage=None,
-            max_failures=None,
-            leaks="report",
+            max_failures=max_failures,
+            leaks=leaks,
             unfit="skip",
         )
         cwd = self.selection.cwd

@@ -11,6 +11,7 @@ import builders as b
 
 from matrixrun.core import events
 from matrixrun.core.attempt import Leak
+from matrixrun.core.environment import Environment
 from matrixrun.core.machine import Facts
 from matrixrun.storage.journal import Journal
 
@@ -85,6 +86,12 @@ def make_events(folder):
         b.attempt_events(c["known"], failure("known")),
         b.attempt_events(c["fixed"], "passed"),
         events.TrendFound(cell=c["flakes"].key, text="flaky in 3 of 20 runs (15%)"),
+        events.EnvironmentListed(id="e1", environment=Environment(packages={"vllm": "0.32.0"})),
+        events.ChangesFound(
+            cells=(c["hangs"].key,),
+            text="since it passed in run run-1 (2026-01-01): vllm 0.31.0 -> 0.32.0",
+            searches=(("--package", "vllm", "--good", "0.31.0", "--bad", "0.32.0"),),
+        ),
         events.MetricHistoryFound(
             cell=c["flakes"].key,
             runs=tuple(

@@ -9,6 +9,7 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.baseline import GateResult
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
+from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands
 from matrixrun.report.log_excerpt import read_excerpt
 from matrixrun.report.text import clean_text, format_duration, printable, shorten
@@ -92,6 +93,9 @@ def _build_case(
     if judgement.red:
         kind = _FAILURE_TYPES[verdict]
         text = _fit_xml(f"{kind}: {shorten(reason, body_limit // 2)}\n{details}".rstrip(), body_limit)
+        # A command that names many packages is left out where the red cases have little room each.
+        for label, detail in change_details(run, [record]):
+            text += f"\n{label}: {_fit_xml(detail, _MAX_TESTS)}" if len(detail) <= body_limit else ""
         text += "".join(
             f"\n{label}: {command}" for label, command in reversed(cell_commands(run, cell).items())
         )

@@ -64,7 +64,7 @@ def detail_lines(items: Iterable[Detail]) -> list[Line]:
     lines = []
     for label, text in items:
         # A truncated path or command would be useless.
-        keep_whole = label in ("log", "stacks", "rerun", "debug")
+        keep_whole = label in ("log", "stacks", "rerun", "debug", "bisect")
         lines += [labelled_line(label, text)] if keep_whole else paragraph(text, label=label)
     return lines
 

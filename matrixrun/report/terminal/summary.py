@@ -6,6 +6,7 @@ from pathlib import Path
 from matrixrun.core import shell
 from matrixrun.core.errors import ExitCode
 from matrixrun.report import describe
+from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands, rerun_parts
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
@@ -53,6 +54,7 @@ def _failure_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool) -
         *_cell_lines(run, group),
         *lines.detail_lines(detail for detail in details if detail[0] != "at"),
         *lines.detail_lines(cell_commands(run, group.records[0].cell, ascii_only=ascii_only).items()),
+        *lines.detail_lines(change_details(run, group.records, ascii_only=ascii_only)),
         *_rule_draft_lines(run, group, folder, ascii_only),
     ]
 

@@ -1,4 +1,4 @@
-"""The history's JSON format. Runs, causes and version sets repeat, so each is stored once and indexed."""
+"""The history's JSON format. Runs, causes, versions and environments repeat, so each is stored once."""
 
 import dataclasses
 import json
@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from matrixrun.core.cause import Cause
+from matrixrun.core.environment import Environment
+from matrixrun.core.identity_cache import IdentityCache
 from matrixrun.storage.history.records import History, PastResult
 
 FORMAT = 1
@@ -25,6 +27,15 @@ def encode(history: History) -> bytes:
     runs: dict[tuple[float, str], int] = {}
     causes: dict[Cause, int] = {}
     versions: dict[tuple[tuple[str, str], ...], int] = {}
+    environments: dict[str, int] = {}  # By their JSON.
+
+    @IdentityCache
+    def environment_index(environment: Environment) -> int:
+        # The packages have a table of their own, since a new commit seldom changes them.
+        packages = versions.setdefault(tuple(sorted(environment.packages.items())), len(versions))
+        checkouts = {name: dataclasses.asdict(checkout) for name, checkout in environment.checkouts.items()}
+        text = json.dumps({"packages": packages, "checkouts": checkouts}, sort_keys=True)
+        return environments.setdefault(text, len(environments))
 
     def encode_outcome(outcome: PastResult) -> dict[str, Any]:
         fields = {
@@ -37,6 +48,7 @@ def encode(history: History) -> bytes:
             "peak_gpu_memory": outcome.peak_gpu_memory,
             "cause": outcome.cause and causes.setdefault(outcome.cause, len(causes)),
             "versions": versions.setdefault(tuple(outcome.versions.items()), len(versions)),
+            "environment": outcome.environment and environment_index(outcome.environment),
             "metrics": outcome.metrics or None,
         }
         return {name: value for name, value in fields.items() if value is not None}
@@ -56,6 +68,7 @@ def encode(history: History) -> bytes:
         "runs": [{"time": time, "name": name} for time, name in runs],
         "causes": [{name: getattr(cause, name) for name in _CAUSE_FIELDS} for cause in causes],
         "versions": [dict(pairs) for pairs in versions],
+        "environments": list(map(json.loads, environments)),
         "cells": cells,
         "rules": {key: dataclasses.asdict(rule) for key, rule in history.rules.items()},
     }
@@ -73,6 +86,10 @@ def decode(content: bytes) -> History:
         if msgspec.convert(data["format"], int) > FORMAT:
             raise NewerFormatError(data["format"])
         causes = msgspec.convert(data["causes"], list[Cause])
+        environments = [
+            msgspec.convert({**stored, "packages": data["versions"][stored["packages"]]}, Environment)
+            for stored in data.get("environments", ())
+        ]
         cells = {key: cell for key, cell in data["cells"].items() if cell["outcomes"]}
         for cell in cells.values():
             _check_ranges(cell)
@@ -82,6 +99,8 @@ def decode(content: bytes) -> History:
                 outcome["versions"] = data["versions"][outcome["versions"]]
                 if "cause" in outcome:
                     outcome["cause"] = causes[outcome["cause"]]
+                if "environment" in outcome:
+                    outcome["environment"] = environments[outcome["environment"]]
                 _check_ranges(outcome)
                 if not all(map(math.isfinite, outcome.get("metrics", {}).values())):
                     raise ValueError("a metric is not finite")

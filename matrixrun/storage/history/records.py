@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from matrixrun.core.cause import Cause
+from matrixrun.core.environment import Environment
 from matrixrun.results.verdict import Verdict
 
 
@@ -22,6 +23,7 @@ class PastResult:
     peak_gpu_memory: int | None = None
     cause: Cause | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
+    environment: Environment | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 

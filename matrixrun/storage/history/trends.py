@@ -75,6 +75,21 @@ def persistent_failures(history: History, keys: Collection[str] | None = None) -
     return sorted(failures, key=lambda failure: (failure.since.time, failure.cell.key))
 
 
+def last_passes(history: History, keys: Collection[str], now: float) -> dict[str, tuple[PastResult, bool]]:
+    """Return each cell's last pass before the run of `now`, and whether that was with another config."""
+    passes = {}
+    for configs in _configs_by_cell(history, keys):
+        found = [
+            (outcome, all(other.time != now for other in cell.outcomes))
+            for cell in configs
+            for outcome in cell.outcomes
+            if outcome.verdict in ("passed", "xpassed") and outcome.time < now
+        ]
+        if found:
+            passes[configs[0].key] = max(found, key=lambda pair: pair[0].time)
+    return passes
+
+
 def measured_runs(history: History, keys: Collection[str]) -> dict[str, list[PastResult]]:
     """Return each cell's runs that have metrics, oldest first, also from before a change to its config."""
     runs = {}

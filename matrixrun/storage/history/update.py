@@ -9,6 +9,7 @@ from statistics import median
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
+from matrixrun.core.environment import Environment
 from matrixrun.results.metrics import typical_metrics
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
@@ -37,7 +38,7 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
         cell = record.cell
         key, past = fingerprints.compute(cell), fingerprints.find(cell, cells)
         others = [outcome for outcome in past.outcomes if outcome.time != time] if past else []
-        outcome = _outcome(time, name, record, judgement)
+        outcome = _outcome(time, name, record, judgement, run.environment_of(record, judgement.attempt))
         cells[key] = CellHistory(
             suite=cell.suite,
             id=cell.id,
@@ -56,7 +57,9 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
     return _prune(cells, rules)
 
 
-def _outcome(time: float, name: str, record: CellRecord, judgement: Judgement) -> PastResult:
+def _outcome(
+    time: float, name: str, record: CellRecord, judgement: Judgement, environment: Environment | None
+) -> PastResult:
     completed = [attempt for attempt in record.attempts if attempt.ending in ("passed", "failed", "timeout")]
     endings = {attempt.ending for attempt in record.compared_attempts}
     passed = [attempt for attempt in completed if attempt.ending == "passed"]
@@ -71,6 +74,7 @@ def _outcome(time: float, name: str, record: CellRecord, judgement: Judgement) -
         peak_gpu_memory=_peak(passed, "peak_gpu_memory"),
         cause=judgement.cause and _shortened(judgement.cause),
         versions=dict((judgement.attempt or record.attempts[-1]).facts.versions or {}),
+        environment=environment,
         metrics=typical_metrics(record.attempts),
     )
 

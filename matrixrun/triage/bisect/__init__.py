@@ -1,0 +1,1 @@
+"""`matrixrun bisect`: finds the first commit or release at which a cell fails."""
