@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from matrixrun.cell import processes, ray_patches
 from matrixrun.cell.driver import Failed
 from matrixrun.cell.sizing import memory
+from matrixrun.core.accelerators import accelerator, attempt_gpus, device_of
 from matrixrun.core.config import CellConfig
 
 VARIABLES = {
@@ -100,10 +101,12 @@ def _start_ray(cpus: int, store: int) -> str:
     ray_patches.apply(ray_patches.NO_AUTOSCALER)
     for patch in ray_patches.MINIMAL_AGENT:
         ray_patches.apply(patch)
+    resources = {accelerator(device_of(os.environ)).ray_resource: len(attempt_gpus(os.environ))}
     context = ray.init(
         address="local",
         num_cpus=cpus,
-        num_gpus=len([gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]),
+        num_gpus=resources.pop("GPU", 0),
+        resources=resources,
         object_store_memory=store,
         include_dashboard=False,
         log_to_driver=False,

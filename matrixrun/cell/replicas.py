@@ -16,6 +16,7 @@ from typing import Any, TypeVar, assert_never
 from matrixrun.cell import channel, debugger, shutdown
 from matrixrun.cell.driver import Failed
 from matrixrun.cell.processes import describe_exit, wait_for_exit
+from matrixrun.core.accelerators import attempt_gpus, device_of, visibility_variables
 from matrixrun.core.cause import Cause
 
 T = TypeVar("T")
@@ -75,13 +76,12 @@ def run(serve: Callable[[int, Barrier], AbstractContextManager[T]], count: int, 
 
 def replica_variables(environ: Mapping[str, str], replica: int, count: int, ranks: int) -> dict[str, str]:
     """Return the variables that give a replica its part of the attempt's GPUs and ports."""
-    variables = {}
-    if gpus := [gpu for gpu in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]:
+    variables: dict[str, str] = {}
+    if gpus := attempt_gpus(environ):
         # With fewer GPUs than ranks in all, which `resources.gpus` can ask for, replicas share them.
         size = min(ranks, len(gpus))
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(
-            gpus[(replica * size + i) % len(gpus)] for i in range(size)
-        )
+        own = [gpus[(replica * size + i) % len(gpus)] for i in range(size)]
+        variables |= visibility_variables(device_of(environ), own)
     if first_port := environ.get("VLLM_PORT") or environ.get("MATRIXRUN_PORT"):
         available = int(environ.get("MATRIXRUN_PORT", first_port)) + _PORTS_PER_ATTEMPT - int(first_port)
         step = max(1, (available if 0 < available <= _PORTS_PER_ATTEMPT else _PORTS_PER_ATTEMPT) // count)

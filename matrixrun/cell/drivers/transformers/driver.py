@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from matrixrun.cell import hub
-from matrixrun.cell.driver import Config, Metrics
+from matrixrun.cell.driver import Config, Failed, Metrics
 from matrixrun.cell.drivers.transformers import engines, tool_calls
 from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only, misspelt_as
 from matrixrun.cell.drivers.vllm.tool_calls import require_parser
@@ -118,8 +118,10 @@ def _limit_resources(config: CellConfig) -> str:
 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(math.ceil((config.resources.cpus or 1) / config.parallel.max_replicas))
-    if config.device == "cpu":
-        return "cpu"
+    if config.device == "tpu":
+        raise Failed("the driver transformers does not run on a TPU")
+    if config.device not in ("cuda", "rocm"):
+        return config.device  # torch loads the vendor's plugin by itself.
     if budget := gpu_budget.rank_budget(config):
         total_memory = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(gpu_budget.torch_fraction(budget, total_memory))
