@@ -2,6 +2,7 @@
 device: cuda
 nodes: 1
 gpus: 8
+gpu_types: [H100]
 gpu_memory: 79GiB
 cpus: 96
 memory: 1TiB

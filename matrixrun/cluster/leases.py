@@ -123,7 +123,7 @@ class Leases:
         unfit = frozenset(
             node.name for node in wide_enough if why_unplaceable(together, [node], self._cluster)
         )
-        return Bundle(width, unfit_nodes=unfit)
+        return Bundle(width, next(filter(None, (part.gpu_type for part in parts)), None), unfit)
 
     def _release_idle(self, demands: Iterable[Demand], busy_gpus: BusyGpus, now: float) -> None:
         nodes = [self._leased_node(name) for name in self._held]

@@ -189,6 +189,7 @@ class ResourcesConfig(Section):
 
     gpus: CountOrZero | None = _key(None, "GPUs. Unset: tp × pp × dp × replicas for a model, else 0.")
     gpu_memory: GpuBudget | None = _key(None, "Memory per GPU, or `auto`. With it, cells share a GPU.")
+    gpu_type: str | None = _key(None, "The type of GPU, such as `H100` or `MI300X`. Unset: any.")
     cpus: Cores | None = _key(None, "Host cores. Fractions are allowed.")
     memory: MemoryBytes | None = _key(None, "Host memory.")
 

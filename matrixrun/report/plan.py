@@ -78,6 +78,7 @@ def _cell_json(cell: Cell, skips: Mapping[str, CellSkipped], schedule: Schedule)
         "resources": {
             "gpus": demand.total_gpus,
             "gpu_memory": demand.gpu_memory,
+            **({"gpu_type": demand.gpu_type} if demand.gpu_type else {}),
             "cpus": demand.cpus,
             "memory": demand.memory,
         },
@@ -186,7 +187,7 @@ def _format_demand(demand: Demand) -> str:
 def _format_resources(demand: Demand) -> str:
     parts = [plural(round(demand.cpus, 3), "core")]
     if demand.gpus:
-        gpus = plural(demand.gpus, "GPU")
+        gpus = plural(demand.gpus, f"{demand.gpu_type or ''} GPU".strip())
         prefix = "each of " if demand.gpus > 1 else ""
         parts.insert(
             0, gpus if demand.gpu_memory is None else f"{format_size(demand.gpu_memory)} of {prefix}{gpus}"

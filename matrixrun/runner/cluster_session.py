@@ -75,7 +75,11 @@ class ClusterSession:
 
     def _nodes_to_come(self) -> tuple[Node, ...]:
         """Return the nodes that `cluster.*` declares and that the autoscaler has not added yet."""
-        if not self._settings.cluster.gpus:
+        cluster = self._settings.cluster
+        if cluster.gpu_types and not cluster.gpus:
+            problem = "it describes nodes that the autoscaler can add, and their number of GPUs is missing"
+            raise ConfigError("cluster.gpu_types", problem, "set cluster.gpus too")
+        if not cluster.gpus:
             return ()
         device = self.nodes[0].device if self.nodes else cluster_device(self._settings, ())
         declared = LocalMachine(None, None, device=device).nodes(self._settings, to_run=False)

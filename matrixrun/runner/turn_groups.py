@@ -26,8 +26,9 @@ def with_turns(
     for keys in connected_groups({key: links.get(key, []) for key in by_key}):
         members = [by_key[key] for key in keys]
         combined = combined_demand([job.demand for job in members])
+        types = {tuple(role.gpu_type for role in job.demand.roles) for job in members}
         # If no node suits them all, they run apart, and the gate reports that it got no pairs.
-        if len(members) == 1 or why_unplaceable(combined, nodes, settings.cluster):
+        if len(members) == 1 or len(types) > 1 or why_unplaceable(combined, nodes, settings.cluster):
             continue
         for job in members:
             by_key[job.key] = replace(

@@ -8,6 +8,8 @@ from matrixrun.cell.driver import driver_traits, loads_model
 from matrixrun.cell.roles import cell_roles
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.sizing.gpu_budget import gpu_budget
+from matrixrun.core import gpu_types
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.config import CellConfig
 from matrixrun.core.gates import is_timed
 from matrixrun.core.machine import Node
@@ -29,6 +31,7 @@ class Demand:
     memory: int
     needs: frozenset[str] = frozenset()  # Tags that the node must have, such as a built environment.
     min_card: int = 0  # The minimum size of a GPU that is taken whole.
+    gpu_type: str | None = None
     role: str = MAIN_ROLE
     nodes: int = 1  # The role has one part on each of this many nodes.
     other_roles: "tuple[Demand, ...]" = ()
@@ -62,6 +65,11 @@ class Demand:
 
     def with_whole_gpus(self) -> "Demand":
         return replace(self, gpu_memory=None, min_card=self.gpu_bytes)
+
+    @property
+    def tags(self) -> frozenset[str]:
+        """All tags that the node must have: those that it gains in a run, and that of its type of GPU."""
+        return self.needs | {gpu_types.type_tag(self.gpu_type)} if self.gpu_type else self.needs
 
     @property
     def gpu_bytes(self) -> int:
@@ -115,6 +123,7 @@ def _role_demand(role: Role, nodes: Sequence[Node], role_count: int) -> Demand:
         cpus=cpus if resources.cpus is None else resources.cpus,
         memory=host_memory if resources.memory is None else resources.memory,
         min_card=min_card,
+        gpu_type=resources.gpu_type if gpus else None,
         role=role.name,
         nodes=node_count,
     )
@@ -126,7 +135,9 @@ def _role_demand(role: Role, nodes: Sequence[Node], role_count: int) -> Demand:
 
 
 def needs_whole_gpus(config: CellConfig) -> bool:
-    """Whether the cell checks its speed, which another cell on the same GPU would distort."""
+    """Whether no budget can be checked on its device, or a neighbour would distort a check of its speed."""
+    if not accelerator(config.device).is_monitored:
+        return True
     return bool(config.workload.checks.get("min_tokens_per_second")) or is_timed(config)
 
 
@@ -135,6 +146,7 @@ def _auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | 
 
     The cell then takes whole GPUs, on which the engine sizes its KV cache itself.
     """
+    nodes = [node for node in nodes if gpu_types.matches(config.resources.gpu_type, node.gpu_types)]
     budget = gpu_budget(config, [gpu for node in nodes for gpu in node.gpus[:1]])
     candidates = [node for node in nodes if len(node.gpus) >= gpus]
     return (
@@ -198,12 +210,17 @@ def _why_no_node(demand: Demand, nodes: Sequence[Node]) -> str | None:
         return None
     if not nodes:
         return "there is no node to run on"
+    typed = [node for node in nodes if gpu_types.matches(demand.gpu_type, node.gpu_types)]
+    if not typed:
+        names = ", ".join(sorted({node.gpu_types[0] for node in nodes if node.gpu_types}))
+        offer = f"the types on offer are {names}" if names else "no node has GPUs of one known type"
+        return f"needs GPUs of the type {demand.gpu_type} (resources.gpu_type), and {offer}"
     # Each resource is checked only on the nodes that have the earlier ones, so that the limit is real.
-    candidates = [node for node in nodes if len(node.gpus) >= demand.gpus]
+    candidates = [node for node in typed if len(node.gpus) >= demand.gpus]
     if not candidates:
-        max_gpus = max(len(node.gpus) for node in nodes)
+        max_gpus = max(len(node.gpus) for node in typed)
         gpus = plural(demand.gpus, "GPU") + (" on one node" if len(nodes) > 1 else "")
-        return f"needs {gpus}, and {_node_label(nodes, nodes)} has {max_gpus}"
+        return f"needs {gpus}, and {_node_label(typed, nodes)} has {max_gpus}"
     cards = max(_smallest_card(node, demand.gpus) for node in candidates)
     if cards < demand.gpu_bytes:
         what = "for its weights alone" if demand.gpu_memory is None else "(resources.gpu_memory)"
@@ -222,6 +239,8 @@ def _why_no_node(demand: Demand, nodes: Sequence[Node]) -> str | None:
 def fits_node(node: Node, demand: Demand) -> bool:
     """Whether the idle node can hold the first part."""
     if node.cpus < demand.cpus or node.memory < demand.memory or len(node.gpus) < demand.gpus:
+        return False
+    if demand.gpu_type and not gpu_types.matches(demand.gpu_type, node.gpu_types):
         return False
     return not demand.gpu_bytes or _smallest_card(node, demand.gpus) >= demand.gpu_bytes
 

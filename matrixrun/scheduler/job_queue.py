@@ -62,7 +62,7 @@ class Backlog:
         for queued in self._unindexed.values():
             demand = queued.job.demand
             whole_demand = demand if queued.others else None
-            shape = (queued.gpus, queued.shares, demand.needs, queued.cores.bit_length(), whole_demand)
+            shape = (queued.gpus, queued.shares, demand.tags, queued.cores.bit_length(), whole_demand)
             batches.setdefault(shape, []).append(queued)
         self._unindexed = {}
         kept = []

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
+from matrixrun.core import gpu_types
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.allocations import shareable
@@ -37,6 +38,7 @@ def lower_bound(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSett
         *_bin_bounds(cores, [to_microcores(node.cpus) for node in nodes]),
         *_bin_bounds(memory, [node.memory for node in nodes]),
         *_card_size_bounds([job for job in jobs if job.demand.gpus], nodes, cluster),
+        *_gpu_type_bounds(jobs, nodes, cluster),
     ]
     return _round_up(max([*estimates, *bounds]), estimates)
 
@@ -49,6 +51,13 @@ def _node_count_bounds(jobs: Sequence[Job], nodes: Sequence[Node]) -> Iterator[f
         count = sum(part.gpu_memory is None and part.gpus > half for part in job.demand.parts)
         by_node_count[count].append(job.estimate)
     return _bin_bounds(by_node_count, [len(nodes)])
+
+
+def _gpu_type_bounds(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Iterator[float]:
+    """For each type of GPU, yield the bounds of the jobs that ask for it, on the nodes that have it."""
+    for gpu_type in {job.demand.gpu_type for job in jobs} - {None}:
+        typed = [node for node in nodes if gpu_types.matches(gpu_type, node.gpu_types)]
+        yield from _card_size_bounds([job for job in jobs if job.demand.gpu_type == gpu_type], typed, cluster)
 
 
 def _card_size_bounds(jobs: list[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Iterator[float]:

@@ -92,7 +92,7 @@ class Packer:
                     self._running[key] = others
 
     def add_node_tag(self, node: str, tag: str) -> None:
-        """Add a tag to a node. A job runs only on a node that has every tag in its `demand.needs`."""
+        """Add a tag to a node. A job runs only on a node that has every tag in its `demand.tags`."""
         if allocations := self._allocations.get(node):
             allocations.tags.add(tag)
             self._fits_idle.clear()

@@ -73,8 +73,8 @@ def _place_roles(
     placed: dict[QueuedJob, Allocation] = {}
     try:
         for role in roles:
-            needs = role[0].job.demand.needs
-            fitting = [node for node in nodes if needs <= node.tags and _free(node, limits).fits(role[0])]
+            tags = role[0].job.demand.tags
+            fitting = [node for node in nodes if tags <= node.tags and _free(node, limits).fits(role[0])]
             if len(fitting) < len(role):
                 return None
             used = {allocation.node for allocation in placed.values()}

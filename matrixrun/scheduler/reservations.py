@@ -40,7 +40,7 @@ def plan_reservation(queued: QueuedJob, nodes: Iterable[NodeAllocations], now: f
     originals = {
         node.copy(): node
         for node in nodes
-        if any(part.job.demand.needs <= node.tags and node.empty.fits(part) for part in parts)
+        if any(part.job.demand.tags <= node.tags and node.empty.fits(part) for part in parts)
     }
     running = [(part, future) for future in originals for part in future.held]
     running.sort(key=lambda pair: (pair[0].end, pair[0].priority, pair[1].name), reverse=True)

@@ -40,6 +40,7 @@ def _combined_role(name: str, demands: Sequence[Demand]) -> Demand:
         memory=max(demand.memory for demand in demands),
         needs=frozenset().union(*(demand.needs for demand in demands)),
         min_card=max(demand.gpu_bytes for demand in demands),
+        gpu_type=next(filter(None, (demand.gpu_type for demand in demands)), None),
         role=name,
         nodes=max(demand.nodes for demand in demands),
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from matrixrun.cell.driver import driver_traits, loads_model
 from matrixrun.cell.roles import cell_roles
 from matrixrun.cell.sizing import memory
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
@@ -27,6 +28,10 @@ def why_unfit(
 def _why_role_unfit(config: CellConfig, demand: Demand, nodes: Sequence[Node]) -> str | None:
     if demand.nodes > 1 and (reason := _why_uneven(config)):
         return reason
+    vendor = accelerator(config.device)
+    if vendor.counts and demand.gpus and demand.gpus not in vendor.counts:
+        counts = ", ".join(map(str, vendor.counts))
+        return f"needs {plural(demand.gpus, vendor.name)} of one node, and only {counts} can be used together"
     if not loads_model(config):
         return why_no_room(demand, nodes)
     reason = _why_indivisible(config) or driver_traits(config.driver).why_refused(config)

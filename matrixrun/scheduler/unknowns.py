@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from matrixrun.cell.driver import loads_model
 from matrixrun.cell.sizing import gpu_budget
+from matrixrun.core.accelerators import accelerator
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.plural import plural
@@ -23,9 +24,12 @@ class Unknowns:
         self._whole_gpus: Counter[tuple[str, str]] = Counter()
         self._unchecked: Counter[tuple[str, str]] = Counter()
         self._guessed: Counter[str] = Counter()
+        self._unmonitored: Counter[str] = Counter()
 
     def add(self, config: CellConfig, demand: Demand) -> None:
         """Record a cell that is going to run with this demand."""
+        if demand.gpus and config.resources.gpu_memory and not accelerator(config.device).is_monitored:
+            self._unmonitored[config.device] += 1
         if not loads_model(config) or not (name := config.model.id):
             return
         is_auto = demand.gpus and config.resources.gpu_memory == "auto"
@@ -37,8 +41,13 @@ class Unknowns:
             self._guessed[name] += 1
 
     def warnings(self) -> list[str]:
-        """Return a message for each model whose cells cannot share GPUs, although the suite asks for it."""
-        return [
+        """Return a message for each model or device whose cells cannot share GPUs as the suite asks."""
+        unmonitored = [
+            f"resources.gpu_memory is set for {plural(count, 'cell')}, but device={device} is never shared,"
+            " because its memory use cannot be read."
+            for device, count in self._unmonitored.items()
+        ]
+        return unmonitored + [
             f"resources.gpu_memory=auto takes whole GPUs for {plural(count, 'cell')} of {name}: {why}"
             for (name, why), count in self._whole_gpus.items()
         ]

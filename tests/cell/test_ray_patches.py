@@ -55,6 +55,7 @@ def test_the_log_says_when_rays_default_dashboard_is_left_out(run_python, value,
     [
         ("ray/_common/usage/usage_lib.py", "def renamed(): pass", "get_cloud_from_metadata_requests"),
         ("ray/_common/usage/usage_lib.py", None, "get_cloud_from_metadata_requests"),
+        ("ray/_private/accelerators/tpu.py", "def renamed(): pass", "_get_tpu_metadata"),
         ("ray/_private/node.py", "class Node: pass", "start_api_server"),
         ("ray/_private/node.py", None, "start_api_server"),
     ],
