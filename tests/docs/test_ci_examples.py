@@ -94,7 +94,10 @@ def test_a_pipeline_meets_its_systems_schema(name, schema):
     jsonschema.validate(yaml.safe_load((EXAMPLES / name).read_text()), json.loads(published.read_text()))
 
 
-@pytest.mark.parametrize(("checker", "name"), [("actionlint", "github.yml"), ("shellcheck", "ray-job.sh")])
+@pytest.mark.parametrize(
+    ("checker", "name"),
+    [("actionlint", "github.yml"), ("shellcheck", "ray-job.sh"), ("shellcheck", "slurm.sbatch")],
+)
 def test_an_example_passes_its_linter(checker, name):
     if not shutil.which(checker):
         pytest.skip(f"{checker} is not installed; conda-forge has it")
