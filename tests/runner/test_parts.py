@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import part_cells
 import pytest
+import stub_server
 from project import Project, eventually
 
 SUITE = """
@@ -29,6 +30,14 @@ SUITE = """
           roles:
             server: {function: "part_cells:serves", companion: true, vars.greeting: welcome}
             client: {function: "part_cells:asks"}
+      server:
+        set:
+          driver: openai
+          model: {id: stub, heads: 1, kv_heads: 1, layers: 1, head_dim: 1, weights: 1MiB, dtype: float32}
+          server.command: [python, stub_server.py, "--port={port}"]
+          workload.data: [one two three]
+          resources: {gpus: 0, memory: 64MiB}
+          roles: {cache: {command: [sleep, "600"], companion: true}, main: {}}
       companion_dies:
         set:
           roles:
@@ -52,7 +61,8 @@ pytestmark = pytest.mark.ray
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("parts"))
-    shutil.copy(part_cells.__file__, project.path)
+    for module in (part_cells, stub_server):
+        shutil.copy(module.__file__, project.path)
     project.write("suites/s.yaml", SUITE)
     outcome = project.run("suite=s")
     eventually(lambda: not project.processes())
@@ -70,7 +80,7 @@ def logs(run, case):
 
 def test_a_cell_passes_only_if_all_of_its_parts_do(run):
     failed = dict.fromkeys(["raises", "closes", "killed", "command", "companion_dies"], "failed")
-    passed = dict.fromkeys(["nodes", "again", "alone", "quiet", "companion"], "passed")
+    passed = dict.fromkeys(["nodes", "again", "alone", "quiet", "companion", "server"], "passed")
 
     assert run.verdicts == {**passed, **failed, "hangs": "timeout", "skips": "skipped"}, run.output
 
@@ -127,6 +137,14 @@ def test_the_part_that_a_failure_ends_has_its_stack_saved(run):
     assert "== pid" in (run.folder / first["stacks"]).read_text()
 
 
+def test_every_report_names_the_part_and_has_the_log_of_each(run):
+    logs = [part["log"] for part in attempt(run, "companion_dies")["parts"]]
+
+    for text in (run.output, *((run.folder / name).read_text() for name in ("summary.md", "junit.xml"))):
+        assert "server on node-" in text
+        assert [log for log in logs if log not in text] == []
+
+
 def test_a_hang_saves_the_stacks_of_all_parts(run):
     record = attempt(run, "hangs")
 
@@ -143,6 +161,14 @@ def test_a_companion_serves_with_its_own_config_and_is_ended_without_a_leak(run)
         ("client", "passed"),
     ]
     assert (record["leaks"], record["log"]) == ([], record["parts"][1]["log"])
+
+
+def test_a_model_cell_has_the_answers_and_metrics_of_its_own_part(run):
+    record = attempt(run, "server")
+
+    assert record["out"].endswith("/attempt-1.main-0")
+    assert (run.folder / record["out"] / "outputs.jsonl").exists()
+    assert "tokens_per_second" in record["metrics"]
 
 
 def test_an_interrupted_cell_is_resumed_with_all_of_its_parts(workplace):

@@ -12,7 +12,7 @@ from matrixrun.cell.drivers.vllm import arguments
 from matrixrun.cli.health_checks import check_gpus
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.core.errors import RunError
-from matrixrun.core.settings import Settings
+from matrixrun.core.settings import ClusterSettings, Settings
 from matrixrun.node import env_vars
 from matrixrun.node.devices import host, nvidia
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
@@ -51,6 +51,18 @@ def test_a_machine_whose_gpus_are_all_broken_runs_on_the_cpu_only_if_asked(nvml,
     with pytest.raises(RunError, match="does not answer"):
         LocalMachine.detect().nodes(Settings(), to_run=True)
     assert LocalMachine.detect().nodes(Settings(device="cpu"), to_run=True)[0].gpus == ()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gpus", "expected"),
+    [(2, None, ["01", "23"]), (2, 1, ["0", "1"]), (2, 4, ["0123"]), (9, None, ["0", "1", "2", "3"])],
+)
+def test_logical_nodes_divide_the_real_gpus(nvml, monkeypatch, nodes, gpus, expected):
+    monkeypatch.setenv("FAKE_COUNT", "4")
+    found = LocalMachine.detect().nodes(
+        Settings(cluster=ClusterSettings(nodes=nodes, gpus=gpus)), to_run=True
+    )
+    assert ["".join(gpu.id for gpu in node.gpus) for node in found] == expected
 
 
 def test_a_machine_without_a_driver_has_no_gpus(nvml):
