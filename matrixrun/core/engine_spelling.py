@@ -59,14 +59,17 @@ def standard_key(key: str) -> str:
 
 def standard_arguments(engine: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config's `engine` as keyword arguments."""
-    return dict([standard_entry(name, value) for name, value in engine.items()])
+    # Most entries need nothing, and planning reads those of every cell several times.
+    return dict(
+        [
+            entry if type(entry[1]) not in (str, dict) and _is_plain(entry[0]) else standard_entry(*entry)
+            for entry in engine.items()
+        ]
+    )
 
 
 def standard_entry(name: str, value: Any) -> tuple[str, Any]:
     """Return one entry of `engine` as a keyword argument. Text that cannot be read is left as it is."""
-    # Most entries need nothing, and planning reads those of every cell several times.
-    if type(value) not in (str, dict) and _is_plain(name):
-        return name, value
     # Only a switch has these forms. `no_repeat_ngram_size` and SGLang's `ep` keep their names.
     if (_is_negated(name) or _with_underscores(name) == "ep") and not isinstance(value, bool | None):
         return _with_underscores(name), value

@@ -80,11 +80,10 @@ class Demand:
 def compute_demand(config: CellConfig, nodes: Sequence[Node] = ()) -> Demand:
     """Return the cell's demand on these nodes. Without nodes, assume the largest cards and hosts."""
     roles = cell_roles(config)
-    if len(roles) > 1:
-        # The defaults that take all of a host must leave room for the other roles.
-        nodes = [
-            replace(node, cpus=node.cpus / len(roles), memory=node.memory // len(roles)) for node in nodes
-        ]
+    if len(roles) == 1:
+        return _role_demand(roles[0], nodes, 1)
+    # The defaults that take all of a host must leave room for the other roles.
+    nodes = [replace(node, cpus=node.cpus / len(roles), memory=node.memory // len(roles)) for node in nodes]
     return Demand.of_roles([_role_demand(role, nodes, len(roles)) for role in roles])
 
 
@@ -109,7 +108,7 @@ def _role_demand(role: Role, nodes: Sequence[Node], role_count: int) -> Demand:
         gpus = resources.gpus
     gpus = math.ceil(gpus / node_count)
     if isinstance(resources.gpu_memory, str):  # "auto"
-        budget = _auto_budget(config, gpus, nodes) if gpus else None
+        budget = auto_budget(config, gpus, nodes) if gpus else None
     else:
         budget = resources.gpu_memory
     min_card = 0
@@ -141,7 +140,7 @@ def needs_whole_gpus(config: CellConfig) -> bool:
     return bool(config.workload.checks.get("min_tokens_per_second")) or is_timed(config)
 
 
-def _auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | None:
+def auto_budget(config: CellConfig, gpus: int, nodes: Sequence[Node]) -> int | None:
     """Return the estimated budget, or None if no card is large enough.
 
     The cell then takes whole GPUs, on which the engine sizes its KV cache itself.

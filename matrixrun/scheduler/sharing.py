@@ -8,7 +8,7 @@ from matrixrun.core.accelerators import accelerator
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.demand import compute_demand, why_no_room
+from matrixrun.scheduler.demand import auto_budget, needs_whole_gpus, why_no_room
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.schedule import schedule
 
@@ -57,8 +57,9 @@ def estimate_saving(
 
 def _with_budget(job: Job, config: CellConfig, nodes: Sequence[Node]) -> Job:
     """Return the job with an `auto` budget, or the same object if it gets none."""
-    if job.demand.other_roles or not takes_whole_gpus(config):
+    if config.roles or not (job.demand.gpus and takes_whole_gpus(config)):
         return job
-    budget = compute_demand(config.with_value(KEY, VALUE), nodes).gpu_memory
+    if (budget := auto_budget(config, job.demand.gpus, nodes)) is None or needs_whole_gpus(config):
+        return job
     demand = replace(job.demand, gpu_memory=budget, min_card=0)
-    return job if budget is None or why_no_room(demand, nodes) else replace(job, demand=demand)
+    return job if why_no_room(demand, nodes) else replace(job, demand=demand)
