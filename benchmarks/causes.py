@@ -56,7 +56,7 @@ def is_correct(cause: Cause | None, label: dict[str, Any], folder: Path) -> bool
         return False
     text = f"{cause.type}: {cause.message}\n{cause.code or ''}"
     type = label["root_type"]
-    has_type = type.startswith("SIG") or type.encode() in (folder / label["file"]).read_bytes()
+    has_type = type.startswith("SIG") or f"{type}:".encode() in (folder / label["file"]).read_bytes()
     return (cause.type == type or not has_type) and label["root_contains"] in text
 
 

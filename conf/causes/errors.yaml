@@ -49,6 +49,10 @@ symptoms:
 # Never a cause. These are also looked for in the line before a traceback, and in its files' paths.
 noise:
   - /^(KeyboardInterrupt|SystemExit|GeneratorExit|CancelledError|ClientDisconnect)\b/
+  # Ascend's compiler processes print this when their program ends.
+  - main process disappeared
+  # llama.cpp answers one request with this error.
+  - '/^Error: .*\bsend_error: task id/'
   # Ctrl-C under torchrun, and scancel
   - '/^SignalException: .* got signal: 2$|^Error: .*(JOB|STEP) \S+ ON \S+ CANCELLED AT/'
   - /^Exception ignored\b|^Error in (atexit|sys\.excepthook)|^--- Logging error ---/

@@ -26,7 +26,7 @@ kinds:
       - /^(OutOfMemoryError|_?(Array)?MemoryError|bad_alloc|ObjectStoreFullError)\b/
       - /(?i)out of memory|can(no|')t allocate memory|not enough memory|oom[-_]kill|std::bad_alloc/
       - /_ALLOC_FAILED|OUT_OF_MEMORY|RESOURCE_EXHAUSTED|cudaErrorMemoryAllocation/
-      - /OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|[Ff]ailed to allocate|Killed signal terminated program/
+      - /OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|OutOf(Device|Host)Memory|[Ff]ailed to allocate|Killed signal terminated program/
       - /running low on memory|killed due to memory pressure/
       - /No available memory for the cache blocks|KV cache is needed|can be stored in KV cache/
       - /(Free|Available) memory on .{0,80} is less than|memory capacity is unbalanced/
@@ -91,7 +91,7 @@ kinds:
       - /module '[\w.]+' has no attribute|'_OpNamespace' .*has no attribute|operator \S+ does not exist/
       - /driver on your system is too old|driver version is insufficient/
       - /Transformers does not recognize this architecture|is already used by a Transformers config/
-      - /(?i)please (install|upgrade)|pip install|is not installed|requires the \S+ (library|package)/
+      - /(?i)please (try to )?(install|upgrade|update)|pip install|is not installed|requires the \S+ (library|package)/
 
   - kind: compile
     error:
@@ -108,7 +108,7 @@ kinds:
       - /(?i)\b(CUDA|HIP|cuDNN|cutlass)( driver| runtime| unknown)? (error|failure)\b|Triton Error \[/
       - /^(AcceleratorError|CUDAError|NVMLError\w*)\b|CU(BLAS|DNN|SOLVER)_STATUS_|no kernel image/
       - /CUDA driver initialization failed|cudaGetDeviceCount|CUDA_ERROR_/
-      - /UR_RESULT_ERROR_|ZE_RESULT_ERROR_|HSA_STATUS_ERROR|hipError[A-Z]|HIPBLAS_STATUS_|ACL stream synchronize failed/
+      - /UR_RESULT_ERROR_|ZE_RESULT_ERROR_|HSA_STATUS_ERROR|hipError[A-Z]|HIPBLAS_STATUS_|(roc|hip)BLAS error|ACL stream synchronize failed/
 
   - kind: compile
     through: /torch/_inductor/|triton/(compiler|backends)/|triton/runtime/(build|cache)|flashinfer/jit//
@@ -127,6 +127,7 @@ kinds:
     error:
       - /^(\w*ValidationError|UsageError|Argument\w*Error|\w*Config\w*(Error|Exception))\b/
       - /divisible by|max_model_len|maximum (model|context) length|max_num_batched_tokens|Unrecognized (model|config)/
+      - /unknown model architecture|exceeds the available context size/
   - kind: config
     error: /^(Value|Runtime|NotImplemented|Assertion|OS)Error. (?i:.*(not (yet |currently |be )?(support|compatible)|unsupported|only support|incompatible|does not appear to have|no module or parameter named))/
   - kind: config
@@ -140,4 +141,4 @@ kinds:
     raised_in: /(^|/)(vllm|sglang)//
 
   - kind: hang
-    error: /^(TimeoutError|TimeoutExpired|GetTimeoutError)\b|Engine iteration timed out|Watchdog timeout/
+    error: /^(TimeoutError|TimeoutExpired|GetTimeoutError)\b|Engine iteration timed out|^WatchdogTimeout\b|Watchdog timeout/

@@ -4,7 +4,7 @@ messages:
   # Collectives and watchdogs
   - {type: DistBackendError, text: "watchdog thread terminated with exception", match: "/exception: (.+)/"}
   - {type: DistBackendError, text: Watchdog caught collective operation timeout}
-  - {type: WatchdogTimeout, text: "Watchdog timeout ("}
+  - {type: WatchdogTimeout, text: "atchdog timeout (", match: '/([Ww]atchdog timeout \((?!.*soft=True).+)/'}
 
   # Memory
   - {type: OutOfMemoryError, text: killed due to memory pressure, match: '/(\d+ Workers \(tasks . actors\) .+)/'}
@@ -12,6 +12,7 @@ messages:
   - {type: OutOfMemoryError, text: "ut of memory: Killed process", match: "/([Oo]ut of memory: .+)/"}
   - {type: OutOfMemoryError, text: OOMKilled, match: '/^(?:(?:Reason|reason): +"?|\S+ +\d+\/\d+ +)(OOMKilled)/'}
   - {type: OutOfMemoryError, text: "error: ", match: '/^(?:srun|slurmstepd)\S*: error: (.*(?:Out Of Memory|[Ee]xceeded .*memory limit).*)/'}
+  - {type: OutOfMemoryError, text: ErrorOutOf, match: '/(\S+ ErrorOutOf(?:Device|Host)Memory.*)/', effect: survivable}
 
   # Job schedulers
   - {type: TimeLimit, text: " DUE TO TIME LIMIT", match: '/((?:JOB|STEP) \S+ ON .+ DUE TO TIME LIMIT)/'}
@@ -25,6 +26,8 @@ messages:
   - {type: GpuFault, text: Segmentation fault from GPU}
   - {type: GpuFault, text: "aborting with error", match: '/((?:Queue|Device::callbackQueue) .*aborting with error.+)/'}
   - {type: GpuFault, text: "Abort was called at"}
+  - {type: GpuFault, text: _ERROR_DEVICE_LOST, match: '/^(level_zero .+)/'}
+  - {type: CUDAError, text: "BLAS error", match: '/^((?:roc|hip)BLAS error\b.+)/'}
   - {type: CUDAError, text: " error", match: '/^(?:Failed: |GPU\w+: )?((?:CUDA|Cuda|HIP|ROCm) (?:[Rr]untime )?error\b.+)/', effect: survivable}
   - {type: CUDAError, text: "Cuda failure", match: '/NCCL WARN (Cuda failure .+)/', effect: survivable}
 
@@ -32,7 +35,7 @@ messages:
   - {type: CheckFailed, text: "Check failed: "}
   # The pattern has libc's quotes. A CUDA kernel's assertion uses others, and Python raises it later.
   - {type: CheckFailed, text: "' failed", match: "/^\\S+: \\S+:\\d+: .*(Assertion `.+' failed)/"}
-  - {type: CheckFailed, text: ") failed", match: '/(GGML_ASSERT\(.+)/'}
+  - {type: CheckFailed, text: GGML_ASSERT, match: '/(GGML_ASSERT[(:].+)/'}
   - {type: Panic, text: panicked at, match: "/^(thread '.{0,100}' (?:\\(\\d+\\) )?panicked at .+)/", effect: survivable}
   - {type: LLVMError, text: "LLVM ERROR: ", match: "/^LLVM ERROR: (.+)/"}
   - {type: HeapCorruption, text: "(): invalid ", match: '/^((?:free|malloc|realloc|munmap_chunk)\(\): .+)/'}

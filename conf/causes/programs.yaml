@@ -2,7 +2,7 @@
 
 # The exceptions of a failed build. The compiler's first error is added to their message.
 builds:
-  - /Ninja build failed|Error building extension|Error compiling objects|^(CppCompileError|PTXASError|NoTritonConfigsError)\b/
+  - /Ninja build failed|ninja exited with|Error building extension|Error compiling objects|^(CppCompileError|PTXASError|NoTritonConfigsError)\b/
   - /^CalledProcessError. Command '\['(\S*/)?(ninja|cmake|make|nvcc|hipcc|icpx|ptxas|[\w.-]*(cc|\+\+))'/
 
 # The files of a server's request handlers. A `config` error that is logged there is one bad request.

@@ -22,16 +22,19 @@ _BACKGROUND = re.compile(
     r"Exception in (?:thread|callback)|exception was never retrieved|future: <|handle: <"
 )
 _ABOUT_FAILURE = re.compile(r"(?i)fail|error|exception|retry|could ?n[o']t|cannot|unable|ignor|falling back")
-_RECOVERING = re.compile(r"(?i)\b(?:retrying|will retry|ignoring|falling back|continuing)\b")
+_RECOVERING = re.compile(
+    r"(?i)\b(?:retrying|will retry|ignor(?:e|ed|ing)|skipping|fall(?:ing)? ?back|continuing|non-?fatal)\b"
+)
 # A program that catches an error prints it after words such as "Error:" or "Failed to load the model:".
 _CAUGHT = re.compile(
     r"(?i)[^\"{]{0,100}?(?<![\w'=-])(?:error|exception|fatal|failed|failure)"
     r"(?: (?:occurred|encountered|while|during|when|in|on|at|to|for|with|\w+ing)\b[^:\"{]{0,120})?"
-    r" *:\s+\W*[a-z]"
+    r" *:\s+(?:\W*[a-z]|-?\d+ \()"
 )
 _NO_PROGRESS = re.compile(
     r"(?i)error|exception|fail|warn|shut(?:ting )?down|terminat|abort|exit|kill|signal|waiting|no available"
     r"|^frame #|^@|^File |^Thread 0x|^[^a-z0-9]*$|NCCL|\" 5\d\d |throughput: 0\.0 |CUDA_|TORCH|^Extension mod"
+    r"|\[0x[0-9a-f]+\]$|^#\d+ +0x"
 )
 
 

@@ -66,7 +66,7 @@ _PREFIX = re.compile(
             rf"\[{_TIME} (?P<level_ray>[IWEC]) \d+ \d+\](?: \(\w+\))?(?: {_FILE_LINE}:)?",
             # GitHub Actions through `gh`, the kubelet's files, and plain times
             rf"(?:\A[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-))?"
-            rf"{_TIME}(?: std(?:out|err) [FP](?= |$))?",
+            rf"{_TIME}(?: std(?:out|err) [FP](?= |$)| \|(?= |$))?",
             rf"\A\[{_FILE_LINE}\]",  # The end of vLLM's prefix, on a partly copied first line.
             r"##\[error\]",
             rf" {{0,4}}\| (?=\[{_TIME}\])",  # text copied from Buildkite's web page

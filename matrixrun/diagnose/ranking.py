@@ -46,7 +46,7 @@ class PrintedAs(Enum):
 
 # After this much progress, a non-fatal error is no longer a cause.
 _RECOVERED_AFTER = {
-    PrintedAs.UNCLASSIFIED: 2,
+    PrintedAs.UNCLASSIFIED: 1,
     PrintedAs.MAYBE_HANDLED: 5,
     PrintedAs.REJECTED: 5,
     PrintedAs.MENTION: 10,
@@ -65,6 +65,7 @@ class LogError:
     source: LogSource
     fatal: bool  # the log shows that it ended its process or engine
     progress: int  # lines of ordinary output before it was last seen
+    was_caught: bool = False  # its traceback starts below the program's entry, where a handler printed it
 
     @property
     def is_ignored(self) -> bool:
@@ -137,7 +138,8 @@ class ErrorRanking:
             best = _prefer(best, error)
         if best is None or _has_recovered(best, progress):
             return None
-        return None if may_be_healthy and best.printed_as is PrintedAs.REJECTED else best.cause
+        went_on = best.was_caught and not best.fatal and progress - best.progress >= _MORE_PROGRESS
+        return None if may_be_healthy and (went_on or best.printed_as is PrintedAs.REJECTED) else best.cause
 
 
 def _has_recovered(error: LogError, progress: int) -> bool:
@@ -153,8 +155,12 @@ def _prefer(best: LogError | None, new: LogError) -> LogError | None:
         return new
     if _is_duplicate(best, new):
         return _merge(best, new)
-    if best.printed_as is PrintedAs.UNCLASSIFIED and _has_recovered(best, new.progress):
-        return new
+    if best.printed_as is PrintedAs.UNCLASSIFIED:
+        if new.cause.type == "SIGABRT" and new.progress - best.progress < _SOME_PROGRESS:
+            # A program prints its reason before it aborts.
+            return replace(new, order=best.order, cause=replace(best.cause, kind="crash"))
+        if _has_recovered(best, new.progress):
+            return new
     if new.printed_as in (PrintedAs.UNCLASSIFIED, PrintedAs.REJECTED):
         return new if _has_recovered(best, new.progress) or best.printed_as is PrintedAs.REJECTED else best
     if best.printed_as is PrintedAs.UNCLASSIFIED and new.specificity > Specificity.WRAPPER:
@@ -162,7 +168,7 @@ def _prefer(best: LogError | None, new: LogError) -> LogError | None:
     if best.printed_as is PrintedAs.REJECTED:
         return new
     if new.specificity is Specificity.WRAPPER:
-        return _prefer_with_wrapper(best, new)
+        return replace(_prefer_with_wrapper(best, new), was_caught=best.was_caught and new.was_caught)
     if new.specificity < best.specificity and _is_crash_after(new, best):
         return replace(best, fatal=True, progress=new.progress)
     if new.specificity is Specificity.KILL and best.specificity is Specificity.SYMPTOM:
@@ -202,7 +208,8 @@ def _merge(best: LogError, new: LogError) -> LogError:
     kept = new if adds_code or best.printed_as in (PrintedAs.MAYBE_HANDLED, PrintedAs.REJECTED) else best
     ends_program = new.printed_as in (PrintedAs.UNCAUGHT, PrintedAs.REPORTED)
     printed_as = new.printed_as if ends_program else kept.printed_as
-    return replace(kept, printed_as=printed_as, fatal=best.fatal or new.fatal, progress=new.progress)
+    fatal, was_caught = best.fatal or new.fatal, best.was_caught and new.was_caught
+    return replace(kept, printed_as=printed_as, fatal=fatal, was_caught=was_caught, progress=new.progress)
 
 
 def _prefer_with_wrapper(best: LogError, wrapper: LogError) -> LogError:
