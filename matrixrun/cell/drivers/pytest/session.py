@@ -1,5 +1,6 @@
 """Starts pytest with the user's own arguments, in the same way for planning and for a cell."""
 
+import gc
 import io
 import os
 import sys
@@ -29,6 +30,8 @@ _OPTIONS = {
     "distload": False,
     "tx": [],
 }
+# With Python's own thresholds, garbage collection takes a fifth of the time to import torch and Transformers.
+_IMPORT_THRESHOLDS = (100_000, 100, 100)
 
 
 class SessionPlugin:
@@ -38,10 +41,16 @@ class SessionPlugin:
         self.options = dict(_OPTIONS)
         self.listing = Listing(Path.cwd())
         self.would_capture = False
+        self._thresholds = gc.get_threshold()
 
     def main(self, arguments: Sequence[str], *plugins: object) -> int:
         sys.argv[:] = [str(Path(pytest.__file__).with_name("__main__.py")), *arguments]
+        gc.set_threshold(*_IMPORT_THRESHOLDS)
         return int(pytest.main(list(arguments), plugins=[self, self.listing, *plugins]))
+
+    def pytest_collection_finish(self) -> None:
+        if gc.get_threshold() == _IMPORT_THRESHOLDS:  # A conftest.py may have set its own.
+            gc.set_threshold(*self._thresholds)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:

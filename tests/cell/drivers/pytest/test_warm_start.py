@@ -25,7 +25,7 @@ FILES = {
             assert (TEMP, os.environ["MODEL_FOLDER"]) == (os.environ["TMPDIR"], str(MODEL))
         """,
     "state/test_state.py": """
-        import os, random, signal, tempfile
+        import os, gc, random, signal, tempfile
         import pytest
 
         with open("state/imports", "a") as file:
@@ -40,6 +40,7 @@ FILES = {
         def test_state(n, tmp_path, pytestconfig):
             CALLS.append(n)
             assert CALLS == [n]
+            assert gc.get_threshold()[0] <= 2000
             assert os.environ["SET_AT_IMPORT"] == "yes"
             assert random.random() == random.Random(7).random()
             assert signal.getsignal(signal.SIGTERM) is print
