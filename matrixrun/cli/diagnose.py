@@ -28,7 +28,9 @@ def execute(arguments: Arguments) -> ExitCode:
     except OSError as error:
         raise ConfigError(arguments.log, f"cannot be read: {error.strerror or error}") from error
     if arguments.json:
-        print_json({"cause": cause and vars(cause)})
+        # A saved log is no part of an attempt.
+        fields = cause and {name: value for name, value in vars(cause).items() if name != "part"}
+        print_json({"cause": fields})
     elif cause is None:
         print_text("No cause: the log shows no failure.")
     else:

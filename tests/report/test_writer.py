@@ -52,6 +52,7 @@ def test_results_hold_the_verdicts_and_attempts(sample, tmp_path):
         "code": "return rows[3]",
         "line": 4,
         "kind": "bug",
+        "part": None,
     }
 
 
