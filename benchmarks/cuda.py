@@ -5,6 +5,7 @@ python benchmarks/cuda.py [SIDE...] [--folder DIR]
 With --folder, the times and the caches are kept there, so that the sides can be run one at a time. A side
 that needs filled caches uses those that the side with empty caches left. BENCH_MODEL names the model.
 The side `driver` runs the test file of the side `pytest` under matrixrun. BENCH_TESTS cuts both short.
+The sides `one-engine-*` and `own-engines-*` run 12 workloads on that model, with `share_engine` and without.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import shared_engine
 from measuring import (
     HEADER,
     MATRIXRUN,
@@ -115,7 +117,7 @@ class Benchmark:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         (folder / "suites").mkdir(parents=True, exist_ok=True)
-        for name, matrix in (("alike", _ALIKE), ("mixed", _MIXED)):
+        for name, matrix in (("alike", _ALIKE), ("mixed", _MIXED), ("workloads", shared_engine.MATRIX)):
             (folder / f"suites/{name}.yaml").write_text(_SHARED.replace("MODEL", json.dumps(_MODEL)) + matrix)
         (folder / "test_peer.py").write_text(_PEER)
         workers = min(12, int(cores()))
@@ -129,6 +131,10 @@ class Benchmark:
             "xdist-empty": lambda: self._pytest("suite=alike", workers, empty=True),
             "xdist-filled": lambda: self._pytest("suite=alike", workers),
             "xdist-mixed": self._xdist_at_most_workers,
+            "one-engine-empty": lambda: self._workloads(shared=True, empty=True),
+            "one-engine-filled": lambda: self._workloads(shared=True),
+            "own-engines-empty": lambda: self._workloads(shared=False, empty=True),
+            "own-engines-filled": lambda: self._workloads(shared=False),
         }
 
     def run(self, sides: Sequence[str]) -> list[Row]:
@@ -146,6 +152,10 @@ class Benchmark:
         rows = [(ours, theirs, f"{_WORK}: {work}", *rest) for ours, theirs, work, *rest in _ROWS]
         unchanged = f"{_TESTS} vLLM tests, unchanged, under the driver `pytest`"
         rows.append((_time_name("driver"), _time_name("pytest"), unchanged, "plain pytest", 1))
+        for caches in ("empty", "filled"):
+            work = f"{shared_engine.WORK}: `share_engine`, one load, {caches} caches"
+            compared = (f"one-engine-{caches}", f"own-engines-{caches}")
+            rows.append((*compared, work, "an engine for each cell", shared_engine.TARGET))
         return [
             speedup_row(work, against, target, [times[ours]], [times[theirs]])
             for ours, theirs, work, against, target in rows
@@ -168,6 +178,12 @@ class Benchmark:
         found = [(cell["verdict"], cell["attempts"][-1]["warm"]) for cell in cells if cell["attempts"]]
         if found != [("passed", True)] * count:
             raise RuntimeError(f"not every cell passed warm, in {seconds:.1f} s: {found}")
+        return seconds
+
+    def _workloads(self, *, shared: bool, empty: bool = False) -> float:
+        overrides, cells = ("suite=workloads", f"share_engine={shared}"), shared_engine.CELLS
+        seconds = self._matrixrun(*overrides, empty=empty, count=cells, cache=".workloads-cache")
+        shared_engine.require_loads(self.folder, 1 if shared else cells)
         return seconds
 
     def _pytest_driver(self) -> float:

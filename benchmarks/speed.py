@@ -21,6 +21,7 @@ import planted_faults
 import schedules
 import scoring
 import serving
+import shared_engine
 from measuring import HEADER
 
 import matrixrun
@@ -28,6 +29,7 @@ import matrixrun
 PARTS = {
     "engines": engines.measure,
     "warm": engines.measure_warm,
+    "sharing": shared_engine.measure,
     "cuda": cuda.measure,
     "budgets": budgets.measure,
     "gpu": gpu.measure,

@@ -4,6 +4,7 @@ description: A release gate on accuracy and serving speed, against the accepted 
 set:
   driver: vllm_serve
   model: llama_1b
+  share_engine: true
   engine.max_model_len: 2048
 
 cases:

@@ -62,6 +62,13 @@ class PytestReport:
     is_running: bool = False  # From the start of its set-up to the end of its teardown.
 
 
+@dataclass(frozen=True)
+class WorkloadDone:
+    """A cell has passed on a shared engine, which now waits for the next cell."""
+
+    metrics: Mapping[str, float]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The last message. It reports a pass unless `skipped` or `cause` is set."""
@@ -74,7 +81,7 @@ class Result:
     import_path: Sequence[str] = ()
 
 
-CellMessage = PhaseStarted | Progress | LeakFound | Note | PytestReport | Result
+CellMessage = PhaseStarted | Progress | LeakFound | Note | PytestReport | WorkloadDone | Result
 
 
 def pin_path() -> None:

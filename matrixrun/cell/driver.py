@@ -82,6 +82,7 @@ class Driver:
     # What the engine does beyond one answer for each row: `n`, `prompt_logprobs` and `row_sampling`.
     # `load`, `lm_eval` and `server` mean that it reads `workload.load`, `workload.lm_eval` and `server`.
     # `nodes` and `roles` mean that it can run in several parts, under `parallel.nodes` and `roles`.
+    # `share_engine` means that its `reuse_engine` prepares a running engine for another cell.
     supports: ClassVar[tuple[str, ...]] = ()
 
     @classmethod

@@ -4,9 +4,10 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
-from matrixrun.cell import channel, debugger, parts
+from matrixrun.cell import channel, debugger, next_cell, parts
 from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
 from matrixrun.core.cause import Cause
 from matrixrun.core.config import CellConfig
@@ -40,18 +41,49 @@ def main() -> int:
 
 
 def _run(config: Config) -> Metrics:
-    view = CellConfig(config)
-    if not driver_traits(view.driver).needs_model or parts.this_part().companion:
+    if not driver_traits(CellConfig(config).driver).needs_model or parts.this_part().companion:
         return driver_of(config).run(config)
+    # The variable is removed, or a run of matrixrun inside this cell would inherit it.
+    if pipe := os.environ.pop(next_cell.PIPE_VARIABLE, None):
+        return _run_on_shared_engine(config, pipe)
+    judge = _prepare_judging(config)
+    return judge(driver_of(config).run(config))
+
+
+def _run_on_shared_engine(config: Config, pipe: str) -> Metrics:
+    """Run this cell and those that follow it on one engine. Return the metrics of the last."""
+    from matrixrun.cell.model_driver import ModelDriver
+
+    driver, judge = driver_of(config), _prepare_judging(config)
+    assert isinstance(driver, ModelDriver)
+    latest: Metrics = {}
+
+    def after_workload(metrics: Metrics) -> next_cell.NextCell | None:
+        nonlocal judge, latest
+        latest = judge(metrics)
+        if following := next_cell.wait(pipe, latest):
+            judge = _prepare_judging(following.config)
+        return following
+
+    driver.run_cells(config, after_workload)
+    return latest
+
+
+def _prepare_judging(config: Config) -> Callable[[Metrics], Metrics]:
+    """Return a function that checks and scores the stored answers, and adds the score to the metrics."""
     from matrixrun.cell.workload import check_function, scoring
 
     # The user's functions are imported first, so that a misspelt name fails before the engine starts.
-    check = check_function.prepare(view.workload) if view.workload.checks.get("function") else None
-    score = scoring.prepare(view.workload) if view.workload.score else None
-    metrics = driver_of(config).run(config)
-    if check:
-        check()
-    return {**metrics, **score()} if score else metrics
+    workload = CellConfig(config).workload
+    check = check_function.prepare(workload) if workload.checks.get("function") else None
+    score = scoring.prepare(workload) if workload.score else None
+
+    def judge(metrics: Metrics) -> Metrics:
+        if check:
+            check()
+        return {**metrics, **score()} if score else metrics
+
+    return judge
 
 
 def preload(config: Config) -> None:

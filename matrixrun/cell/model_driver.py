@@ -1,15 +1,18 @@
 """The base class of model drivers. It divides rows among replicas, and records answers and metrics."""
 
 import importlib
+import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from matrixrun.cell import channel, hub, measurements, outputs, replicas
 from matrixrun.cell.driver import Config, Driver, Metrics
 from matrixrun.cell.measurements import Measurements
+from matrixrun.cell.next_cell import NextCell
 from matrixrun.cell.outputs import Answer
 from matrixrun.cell.sizing import memory
 from matrixrun.cell.workload import adapters, sending
@@ -38,8 +41,17 @@ class MeasuringEngine(Engine, Protocol):
 
 
 @dataclass(frozen=True)
+class Workload:
+    """One cell's rows, ready to be sent."""
+
+    config: Config
+    batches: Sequence[Batch]
+    out: Path  # The attempt's folder.
+    labels: dict[str, str] | None
+
+
+@dataclass(frozen=True)
 class _ReplicaStats:
-    load_seconds: float
     measured: Measurements
     metrics: Metrics
 
@@ -53,6 +65,18 @@ class ModelDriver(Driver):
         An error on leaving it after the last answer is reported as a leak, and does not fail the attempt.
         """
         raise NotImplementedError
+
+    def reuse_engine(self, engine: Engine, config: Config) -> Engine:
+        """Return the running engine for another cell, without what earlier workloads left in its caches.
+
+        A driver that overrides this lists `share_engine` in `supports`.
+        """
+        return engine
+
+    def engine_settings(self, config: CellConfig) -> dict[str, object]:
+        """Return what the workload decides about the engine, by name. Cells must agree on it to share one."""
+        task = config.workload.task
+        return {"workload.task": task if task in POOLING else "generate"}
 
     def measure(self) -> Metrics:
         """Return further metrics of one replica after its last answer. The cell records the maxima."""
@@ -87,40 +111,68 @@ class ModelDriver(Driver):
         return batches
 
     def run(self, config: Config) -> Metrics:
-        cell = CellConfig(config)
-        batches, out, labels = self.batches(config), outputs.begin(), self.labels(config)
-        replica_count, row_sampling = self.copies(config), "row_sampling" in self.supports
+        results: list[Metrics] = []
+        self.run_cells(config, results.append)
+        return results[0]
+
+    def run_cells(self, config: Config, after_workload: Callable[[Metrics], NextCell | None]) -> None:
+        """Start the engine, and send it this cell's workload and that of each cell that follows."""
+        first, replica_count = _prepare(self, config), self.copies(config)
 
         @contextmanager
-        def run_replica(replica: int, barrier: replicas.Barrier) -> Iterator[_ReplicaStats]:
+        def run_replica(replica: int, barrier: replicas.Barrier) -> Iterator[None]:
             start = time.monotonic()
-            with self.engine(config) as engine:
-                load_seconds = time.monotonic() - start
-                share = [sending.rows_of_replica(batch, replica, replica_count) for batch in batches]
-                barrier("run")
-                if isinstance(engine, MeasuringEngine):
-                    engine.begin(batches)
-                start, tokens = time.monotonic(), 0
-                for batch in share:
-                    for answers in sending.answer_batch(engine.answer, batch, row_sampling=row_sampling):
-                        answers = [labelled(answer, labels) for answer in answers]
-                        outputs.append(out, answers, phase=batch.phase, replica=replica)
-                        tokens += sum(tokens_of(answer, batch) for answer in answers)
-                measured = Measurements(tokens=tokens, seconds=time.monotonic() - start)
-                if isinstance(engine, MeasuringEngine):
-                    measured = engine.end(measured)
-                yield _ReplicaStats(load_seconds, measured, self.measure())
+            with self.engine(config) as loaded:
+                engine, workload = loaded, first
+                load = {"load_seconds": round(time.monotonic() - start, 3)}
+                while True:
+                    barrier("run")
+                    measured, metrics = self.send_workload(engine, workload, replica)
+                    if not (following := barrier.gather(_ReplicaStats(measured, {**metrics, **load}))):
+                        break
+                    workload, variables = following
+                    os.environ.update(variables)
+                    engine, load = self.reuse_engine(loaded, workload.config), {}
+                yield
+
+        def reply(all_stats: list[_ReplicaStats]) -> tuple[Workload, Mapping[str, str]] | None:
+            following = after_workload(_combine(all_stats))
+            return (_prepare(self, following.config), following.variables) if following else None
 
         channel.send(channel.PhaseStarted("load"))
-        all_stats = replicas.run(run_replica, replica_count, ranks=memory.ranks_per_replica(cell))
-        metrics = {
-            **{name: max(stats.metrics[name] for stats in all_stats) for name in all_stats[0].metrics},
-            "load_seconds": round(max(stats.load_seconds for stats in all_stats), 3),
-            **measurements.to_metrics([stats.measured for stats in all_stats]),
-        }
-        if note := measurements.describe_slow_client(metrics):
-            channel.note(note)
-        return metrics
+        ranks = memory.ranks_per_replica(CellConfig(config))
+        replicas.run(run_replica, replica_count, ranks=ranks, reply=reply)
+
+    def send_workload(self, engine: Engine, workload: Workload, replica: int) -> tuple[Measurements, Metrics]:
+        """Send one replica its rows and store the answers. Return what it measured, and further metrics."""
+        replica_count, row_sampling = self.copies(workload.config), "row_sampling" in self.supports
+        share = [sending.rows_of_replica(batch, replica, replica_count) for batch in workload.batches]
+        if isinstance(engine, MeasuringEngine):
+            engine.begin(workload.batches)
+        start, tokens = time.monotonic(), 0
+        for batch in share:
+            for answers in sending.answer_batch(engine.answer, batch, row_sampling=row_sampling):
+                answers = [labelled(answer, workload.labels) for answer in answers]
+                outputs.append(workload.out, answers, phase=batch.phase, replica=replica)
+                tokens += sum(tokens_of(answer, batch) for answer in answers)
+        measured = Measurements(tokens=tokens, seconds=time.monotonic() - start)
+        if isinstance(engine, MeasuringEngine):
+            measured = engine.end(measured)
+        return measured, self.measure()
+
+
+def _prepare(driver: ModelDriver, config: Config) -> Workload:
+    return Workload(config, driver.batches(config), outputs.begin(), driver.labels(config))
+
+
+def _combine(all_stats: Sequence[_ReplicaStats]) -> Metrics:
+    metrics = {
+        **{name: max(stats.metrics[name] for stats in all_stats) for name in all_stats[0].metrics},
+        **measurements.to_metrics([stats.measured for stats in all_stats]),
+    }
+    if note := measurements.describe_slow_client(metrics):
+        channel.note(note)
+    return metrics
 
 
 def _list_downloads(config: CellConfig) -> list[hub.Download]:

@@ -34,6 +34,7 @@ class Process(NamedTuple):
     status: int  # The wait status, once it is dead.
     stopped: bool = False  # By a signal or a debugger.
     cpu_time: int = 0  # In clock ticks.
+    children_cpu_time: int = 0  # That of the children that it has reaped.
 
     @property
     def command(self) -> str:
@@ -68,6 +69,7 @@ def get_process(pid: int) -> Process | None:
         status=int(fields[49]) if len(fields) > 49 else 0,
         stopped=state in (b"T", b"t"),
         cpu_time=int(fields[11]) + int(fields[12]),
+        children_cpu_time=int(fields[13]) + int(fields[14]),
     )
 
 

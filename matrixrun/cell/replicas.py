@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -20,11 +20,27 @@ from matrixrun.core.accelerators import attempt_gpus, device_of, visibility_vari
 from matrixrun.core.cause import Cause
 
 T = TypeVar("T")
-Barrier = Callable[[str], None]
+_Reply = Callable[[list[Any]], Any]
 
 _PORTS_PER_ATTEMPT = 100
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 8.0
+_GATHER = ""  # In place of a phase, for a barrier that starts none.
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Makes a replica wait for the others."""
+
+    _wait: Callable[[str, Any], Any]
+
+    def __call__(self, phase: str) -> None:
+        """Return once all replicas are ready for this phase."""
+        self._wait(phase, None)
+
+    def gather(self, result: Any) -> Any:
+        """Send a result to the cell's main process, and return its reply to those of all replicas."""
+        return self._wait(_GATHER, result)
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class _AtBarrier:
     """The replica is ready for the next phase, and waits for a reply."""
 
     phase: str
-    result: Any  # Set only for the phase "shutdown".
+    result: Any  # Set only for the phase "shutdown", and by `Barrier.gather`.
 
 
 @dataclass(frozen=True)
@@ -43,14 +59,21 @@ class _Exiting:
     """
 
 
-def run(serve: Callable[[int, Barrier], AbstractContextManager[T]], count: int, *, ranks: int) -> list[T]:
+def run(
+    serve: Callable[[int, Barrier], AbstractContextManager[T]],
+    count: int,
+    *,
+    ranks: int,
+    reply: _Reply = lambda results: None,
+) -> list[T]:
     """Enter the context manager `serve(replica, barrier)` for each replica, and return their values.
 
     Entering it starts an engine and collects its answers. Leaving it stops the engine, which happens once all
-    replicas have answered. `barrier(phase)` returns once all replicas have called it.
+    replicas have answered. `reply` is called in this process for each `Barrier.gather`.
     """
     if count == 1:
-        with shutdown.Shutdown() as stopping, serve(0, _release_barrier) as result:
+        barrier = Barrier(lambda phase, result: _release_barrier(phase, [result], reply))
+        with shutdown.Shutdown() as stopping, serve(0, barrier) as result:
             channel.send(channel.PhaseStarted("shutdown"))
             stopping.begin()
         return [result]
@@ -67,7 +90,7 @@ def run(serve: Callable[[int, Barrier], AbstractContextManager[T]], count: int, 
             processes.append(process)
             pipes.append((parent_end, child_end))
         parent_ends = [parent_end for parent_end, _ in pipes]
-        results = _collect_results(processes, parent_ends)
+        results = _collect_results(processes, parent_ends, reply)
         _wait_for_shutdown(processes, parent_ends)
         return results
     finally:
@@ -95,17 +118,17 @@ def _run_replica(
     variables: dict[str, str],
     pipe: Connection,
 ) -> None:
-    def barrier(phase: str, result: Any = None) -> None:
+    def wait_at_barrier(phase: str, result: Any) -> Any:
         pipe.send(_AtBarrier(phase, result))
-        pipe.recv()
+        return pipe.recv()
 
     os.environ.update(variables)
     # SIGTERM unwinds the stack, so that the engine removes its processes and shared memory.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        with shutdown.Shutdown() as stopping, serve(replica, barrier) as result:
-            barrier("shutdown", result)
+        with shutdown.Shutdown() as stopping, serve(replica, Barrier(wait_at_barrier)) as result:
+            wait_at_barrier("shutdown", result)
             stopping.begin()
         pipe.send(_Exiting())
     except Exception as error:
@@ -115,7 +138,7 @@ def _run_replica(
         pipe.send(_Exiting())
 
 
-def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
+def _collect_results(processes: list[BaseProcess], pipes: list[Connection], reply: _Reply) -> list[Any]:
     """Move the replicas through their phases together, up to "shutdown". Raises `Failed` if one fails."""
     waiting: dict[int, Any] = {}  # The results of the replicas that are at the barrier.
     while True:
@@ -133,19 +156,24 @@ def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> l
                     case _:
                         assert_never(message)
                 if len(waiting) == len(pipes):
-                    _release_barrier(phase, pipes)
+                    results = [result for _, result in sorted(waiting.items())]
+                    answer = _release_barrier(phase, results, reply)
+                    for waiting_pipe in pipes:
+                        waiting_pipe.send(answer)
                     if phase == "shutdown":
-                        return [result for _, result in sorted(waiting.items())]
+                        return results
                     waiting.clear()
             elif exit_code is not None:
                 death = f"replica {replica} {describe_exit(exit_code)}"
                 raise Failed(death, vars(Cause(type="ReplicaDied", message=death, kind="crash")))
 
 
-def _release_barrier(phase: str, pipes: Iterable[Connection] = ()) -> None:
+def _release_barrier(phase: str, results: list[Any], reply: _Reply) -> Any:
+    """Return what the replicas at a barrier get."""
+    if phase == _GATHER:
+        return reply(results)
     channel.send(channel.PhaseStarted(phase))
-    for pipe in pipes:
-        pipe.send(None)
+    return None
 
 
 def _wait_for_shutdown(processes: list[BaseProcess], pipes: list[Connection]) -> None:

@@ -46,6 +46,15 @@ class EndedPart(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SharedEngine:
+    """The engine that an attempt used under `share_engine`."""
+
+    cell: str  # The key of the cell that started the engine, and the number of that attempt.
+    attempt: int
+    position: int  # 1 for that attempt, 2 for the next one on the engine, and so on.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attempt:
     """One try at a cell, after it has ended. The journal stores these field names."""
 
@@ -67,6 +76,7 @@ class Attempt:
     seeded: bool = False  # Whether it started with files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
     shared_gpu: bool = False
+    shared_engine: SharedEngine | None = None
     facts: Facts = field(default_factory=Facts)
     workarounds: tuple[str, ...] = ()
     # The journal's reader would turn every metric into a float if `int` and `bool` were not listed.
@@ -95,9 +105,16 @@ class Attempt:
         return (only,)
 
     @property
+    def follows_other_cells(self) -> bool:
+        """Whether other cells had used its engine. They may be to blame for its failure."""
+        return self.shared_engine is not None and self.shared_engine.position > 1
+
+    @property
     def counts(self) -> bool:
         """Whether the attempt counts toward the retry limit and the verdict."""
-        return self.ending not in ("interrupted", "displaced")
+        return self.ending not in ("interrupted", "displaced") and not (
+            self.cause and self.follows_other_cells
+        )
 
 
 def fast_paths_dropped(before: Attempt, *, warm: bool, seeded: bool) -> str:

@@ -264,6 +264,9 @@ class CellConfig(Section):
         "`seeded` starts an attempt with what passing attempts have compiled, and `private` with an empty"
         " cache. `shared` is `seeded`, but a failure also deletes what the attempt started with.",
     )
+    share_engine: bool = _key(
+        False, "Whether cells that differ only in their workload and gates may use one engine in turn."
+    )
     resources: ResourcesConfig = _section(ResourcesConfig)
     estimate: Seconds | None = _key(None, "The expected duration, used until the history has one.")
     timeout: TimeoutConfig = _section(TimeoutConfig)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 import time
@@ -24,10 +25,11 @@ from matrixrun.node.folders import full_folder_cause, make_accessible
 from matrixrun.node.fork_server_pool import ForkServerPool
 from matrixrun.node.launch import Launcher
 from matrixrun.node.locks import claim_ports
-from matrixrun.node.messages import Message, NodeSetup, Request, TaskRequest, TaskResult
+from matrixrun.node.messages import Message, NodeSetup, Request, StopEngine, TaskRequest, TaskResult
 from matrixrun.node.outbox import Outbox
 from matrixrun.node.part_messages import EndPart, StartPart
 from matrixrun.node.parts import PartBarrier
+from matrixrun.node.shared_engines import SharedEngines
 from matrixrun.node.supervisor_client import SupervisorClient
 from matrixrun.node.terminal_messages import TerminalInput
 from matrixrun.node.versions import package_versions
@@ -54,6 +56,7 @@ class Agent:
             ForkServerPool(setup), on_started=self._gpu_monitor.set_supervisor, on_message=self._outbox.put
         )
         self._barrier = PartBarrier(setup, self._outbox.put, self._is_abandoned)
+        self._engines = SharedEngines(setup, self._launcher, self._gpu_monitor, self._outbox)
         self._task_threads = ThreadPoolExecutor(1024)
         self._download_threads = ThreadPoolExecutor(_MAX_CONCURRENT_DOWNLOADS)
         self._arguments_lock = threading.Lock()
@@ -70,7 +73,9 @@ class Agent:
                 self._supervisors.send_input(request)
             elif isinstance(request, StartPart | EndPart):
                 self._barrier.accept(request)
-            else:
+            elif isinstance(request, StopEngine):
+                self._engines.deliver(request.id, request)
+            elif not self._engines.deliver(request.follows, request):
                 threads = self._download_threads if request.task == "download" else self._task_threads
                 threads.submit(self._answer, request)
 
@@ -82,6 +87,7 @@ class Agent:
     def stop(self) -> None:
         """Interrupt the running tasks, and any that are requested later."""
         self._supervisors.stop()
+        self._engines.stop()
 
     def _monitor(self) -> None:
         """Sample the GPUs, and interrupt the tasks of a runner that has been lost."""
@@ -109,7 +115,8 @@ class Agent:
             if request.task == "arguments":
                 result = self._check_arguments(request)
             else:
-                result = self._collect_files(request, self._gpu_monitor.finish_task(self._run_task(request)))
+                request, result = self._engines.finish(request, self._run_task(request))
+                result = self._collect_files(request, self._gpu_monitor.finish_task(result))
         except BaseException as error:
             result = self._error_result(request, start, "finished", error)
         self._outbox.put(dataclasses.replace(result, end=time.time()))
@@ -149,7 +156,7 @@ class Agent:
             log.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 out.parent.rmdir()
-        has_log, has_out, has_stacks = log.is_file(), out.is_dir(), stacks.is_file()
+        has_log, has_out, has_stacks = log.is_file(), result.has_out or out.is_dir(), stacks.is_file()
         if self._setup.folder is None:
             self._outbox.move_files(Path(self._setup.work, "files"), [log, stacks, out])
         return dataclasses.replace(
@@ -215,7 +222,10 @@ class Agent:
             cache.seed()
             self._caches[request.id] = cache
             try:
-                result = self._supervisors.run(server, launcher.process_spec(request, python, variables))
+                on_idle = functools.partial(self._engines.on_idle, request, cache)
+                result = self._supervisors.run(
+                    server, launcher.process_spec(request, python, variables), on_idle
+                )
             finally:
                 del self._caches[request.id]
         return cache.finish(result, list(self._caches.values()))

@@ -53,6 +53,10 @@ class AttemptCache:
         self._accepts_kernels = False  # From attempts that pass meanwhile.
         self._problems: list[str] = []
 
+    @property
+    def seeded(self) -> bool:
+        return bool(self._copied)
+
     def seed(self) -> None:
         self.folder.mkdir()
         mode = self._request.compile_cache
@@ -85,9 +89,7 @@ class AttemptCache:
         finally:
             remove_tree(self.folder)
         slowdowns = [Slowdown(path="compile_cache", reason=problem) for problem in self._problems[:1]]
-        return dataclasses.replace(
-            result, seeded=bool(self._copied), slowdowns=(*result.slowdowns, *slowdowns)
-        )
+        return dataclasses.replace(result, seeded=self.seeded, slowdowns=(*result.slowdowns, *slowdowns))
 
     def _extract(self, entry: Entry) -> None:
         try:

@@ -32,6 +32,7 @@ from matrixrun.diagnose.patterns import ErrorPatterns
 from matrixrun.node import guards
 from matrixrun.node.cell_process import WarmStart, run_warm_cell
 from matrixrun.node.folders import file_identity
+from matrixrun.node.sharing_supervisor import SharingSupervisor
 from matrixrun.node.supervisor import Supervisor
 from matrixrun.node.supervisor_messages import ProcessSpec, ServerSetup, SupervisorFailed, SupervisorStarted
 from matrixrun.node.terminal_messages import TerminalSpec
@@ -182,7 +183,8 @@ def _supervise(
         connection.sendall(json_lines.encode(started))
         with connection.makefile("rb") as stream:
             spec: ProcessSpec = json_lines.decode(stream.readline(), ProcessSpec, nested=[TerminalSpec])
-        Supervisor(connection, spec, patterns, spec.warm and not cold_reason).run()
+        supervisor = SharingSupervisor if spec.keeps_engine else Supervisor
+        supervisor(connection, spec, patterns, spec.warm and not cold_reason).run()
     except WarmStart:
         raise
     except BaseException as error:

@@ -125,6 +125,8 @@ class Launcher:
             phase=attempt_phase if is_attempt else request.task,
             warm=request.warm,
             needs_result=command is None,
+            # A debugged cell's input comes on the connection that the next attempt's spec would use.
+            keeps_engine=request.keeps_engine and not request.terminal,
             py_spy=self._py_spy,
             terminal=request.terminal,
             end_file=end_file(setup, request.id) if request.part.count > 1 else None,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from matrixrun.cell.compile_ids import CompileIds
 from matrixrun.cell.parts import LOOPBACK
-from matrixrun.core.attempt import Ending, Leak, Slowdown
+from matrixrun.core.attempt import Ending, Leak, SharedEngine, Slowdown
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.core.environment import Checkout
@@ -54,6 +54,8 @@ class TaskRequest:
     # `rebuild` starts empty, and on a pass replaces the entries that the cell would be seeded with.
     compile_cache: Literal["seeded", "shared", "private", "rebuild"] = "private"
     compile_ids: CompileIds = field(default_factory=CompileIds)
+    keeps_engine: bool = False  # Whether to send `EngineIdle` after a workload that passes.
+    follows: int | None = None  # The id of an idle attempt, which then ends and gives this one its engine.
     terminal: TerminalSpec | None = None  # Set only under `matrixrun debug`.
     part: PartSpec = field(default_factory=PartSpec)
 
@@ -94,10 +96,25 @@ class TaskResult:
     checkouts: Mapping[str, Checkout] = field(default_factory=dict)
     seeded: bool = False  # Whether it got files from the compile cache.
     slowdowns: tuple[Slowdown, ...] = ()
+    shared_engine: SharedEngine | None = None
     tests: tuple[PytestResult, ...] = ()
     # These two are set for one of several parts, so that the runner can tell which fault came first.
     decided_at: float | None = None  # When it had its fault, or finished its work, if it did either.
     cause_class: CauseClass = "root"
+
+
+@dataclass(frozen=True)
+class EngineIdle:
+    """An attempt's workload has passed. Its node waits for `StopEngine`, or for a request that follows it."""
+
+    result: TaskResult  # This is the attempt's last word if another one follows.
+
+
+@dataclass(frozen=True)
+class StopEngine:
+    """No attempt follows this idle one. It stops its engine, and sends a `TaskResult`."""
+
+    id: int
 
 
 @dataclass(frozen=True)
@@ -127,5 +144,15 @@ class FilePart:
     data: bytes
 
 
-Request = TaskRequest | TerminalInput | StartPart | EndPart
-Message = TaskResult | Phase | GpuUsage | FilePart | TerminalOutput | InputWanted | PartReady | PartSilence
+Request = TaskRequest | StopEngine | TerminalInput | StartPart | EndPart
+Message = (
+    TaskResult
+    | EngineIdle
+    | Phase
+    | GpuUsage
+    | FilePart
+    | TerminalOutput
+    | InputWanted
+    | PartReady
+    | PartSilence
+)

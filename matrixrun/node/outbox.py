@@ -59,6 +59,11 @@ class Outbox:
             else:
                 top.unlink(missing_ok=True)
 
+    def copy_file(self, root: Path, path: Path) -> None:
+        """Send a file that is still in use here, as it is now."""
+        with contextlib.suppress(OSError):
+            self._send_file(path, str(path.relative_to(root)))
+
     def _send_file(self, path: Path, name: str) -> None:
         with path.open("rb") as file:
             offset = 0

@@ -143,9 +143,12 @@ class Supervisor:
                 self._part.update(self._watchdog, self._phase, time.monotonic())
             if alarm := self._watchdog.alarm(time.monotonic()):
                 return alarm
-            self._poll(_POLL_INTERVAL)
-            self._check_for_faults()
+            self._watch()
         return None
+
+    def _watch(self) -> None:
+        self._poll(_POLL_INTERVAL)
+        self._check_for_faults()
 
     def _poll(self, seconds: float) -> bool:
         """Handle output, signals, exits and messages, waiting up to `seconds`. Return True after output."""
@@ -204,7 +207,7 @@ class Supervisor:
     def _on_message(self, message: channel.CellMessage) -> None:
         self._watchdog.on_progress(time.monotonic())
         match message:
-            case channel.Progress():
+            case channel.Progress() | channel.WorkloadDone():
                 pass
             case channel.PhaseStarted(name):
                 if name != self._phase:

@@ -17,7 +17,7 @@ from matrixrun.node import guards
 from matrixrun.node.folders import full_folder_cause, remove_tree
 from matrixrun.node.fork_server_pool import ForkServerPool, ServerSpec
 from matrixrun.node.masking import mask_files
-from matrixrun.node.messages import Phase, TaskResult
+from matrixrun.node.messages import EngineIdle, Phase, StopEngine, TaskResult
 from matrixrun.node.part_messages import PartSilence
 from matrixrun.node.supervisor_messages import (
     ProcessSpec,
@@ -50,8 +50,16 @@ class SupervisorClient:
         self._connections: dict[int, socket.socket] = {}  # By task id.
         self.stopped = False
 
-    def run(self, server: ServerSpec, spec: ProcessSpec) -> TaskResult:
-        """Run one process, and return when its whole tree is gone."""
+    def run(
+        self,
+        server: ServerSpec,
+        spec: ProcessSpec,
+        on_idle: Callable[[ProcessSpec, TaskResult], ProcessSpec | None] = lambda spec, result: None,
+    ) -> TaskResult:
+        """Run one process, and return when its whole tree is gone.
+
+        `on_idle` returns the attempt that gets a shared engine next. The result is that of the last one.
+        """
         start = time.time()
         slowdowns: tuple[Slowdown, ...] = ()
         problem, started = "the attempt's supervisor was killed", False
@@ -72,14 +80,12 @@ class SupervisorClient:
                         pass
                     case SupervisorFailed(error):
                         problem = error
-                    case TaskResult(leaks=leaks, notes=notes, tests=tests):
-                        return dataclasses.replace(
-                            message,
-                            leaks=tuple(leaks),
-                            notes=tuple(notes),
-                            tests=tuple(tests),
-                            slowdowns=slowdowns,
-                        )
+                    case EngineIdle(result):
+                        if following := on_idle(spec, _completed(result, slowdowns)):
+                            spec, slowdowns = following, ()
+                        _reply(connection, following or StopEngine(result.id))
+                    case TaskResult():
+                        return _completed(message, slowdowns)
                     case _:
                         assert_never(message)
         lost = Cause(type="SupervisorLost", message=problem, kind="crash")
@@ -150,6 +156,20 @@ class SupervisorClient:
 
 def _is_told_to_end(spec: ProcessSpec) -> bool:
     return spec.end_file is not None and Path(spec.end_file).exists()
+
+
+def _completed(result: TaskResult, slowdowns: tuple[Slowdown, ...]) -> TaskResult:
+    """Add what only the agent knows, and restore the tuples that JSON has made lists."""
+    leaks, notes, tests = tuple(result.leaks), tuple(result.notes), tuple(result.tests)
+    return dataclasses.replace(result, leaks=leaks, notes=notes, tests=tests, slowdowns=slowdowns)
+
+
+def _reply(connection: socket.socket, message: ProcessSpec | StopEngine) -> None:
+    connection.settimeout(SupervisorHeartbeat.timeout)
+    # A supervisor that has been interrupted reads no more, and still sends its result.
+    with contextlib.suppress(OSError):
+        connection.sendall(json_lines.encode(message))
+    connection.settimeout(_CHECK_INTERVAL)
 
 
 def _receive(connection: socket.socket) -> Iterator[SupervisorMessage]:

@@ -15,7 +15,7 @@ from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Config
 from matrixrun.core.config import TimeoutConfig
 from matrixrun.core.pytest_result import PytestResult
-from matrixrun.node.messages import TaskResult
+from matrixrun.node.messages import EngineIdle, TaskResult
 from matrixrun.node.part_messages import PartSilence
 from matrixrun.node.terminal_messages import InputWanted, TerminalOutput, TerminalSpec
 
@@ -48,6 +48,7 @@ class ProcessSpec:
     phase: str = "start"  # The initial phase.
     warm: bool = False  # Whether to run the cell in the fork itself, if the server's imports allow that.
     needs_result: bool = False  # Whether exit status 0 is a pass only after a `channel.Result`.
+    keeps_engine: bool = False  # Whether the spec of another attempt may follow, for the same process.
     py_spy: str | None = None
     terminal: TerminalSpec | None = None
     end_file: str | None = None  # For one of several parts, where the agent writes the reason to end it.
@@ -93,6 +94,7 @@ SupervisorMessage = (
     | SupervisorHeartbeat
     | PhaseStarted
     | SupervisorFailed
+    | EngineIdle
     | TaskResult
     | TerminalOutput
     | InputWanted

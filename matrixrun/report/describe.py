@@ -100,6 +100,15 @@ def file_details(attempt: Attempt, folder: Path) -> list[Detail]:
     return log + [(label, str(folder / path)) for label, path in files if path]
 
 
+def engine_details(attempt: Attempt) -> list[Detail]:
+    """Say whose engine an attempt used, if not its own."""
+    if not (attempt.follows_other_cells and (use := attempt.shared_engine)):
+        return []
+    return [
+        ("engine", f"shared: turn {use.position} on the one that {use.cell} started in attempt {use.attempt}")
+    ]
+
+
 def leak_details(attempts: Iterable[Attempt]) -> list[Detail]:
     return [("leak", f"{leak.kind}: {leak.detail}") for attempt in attempts for leak in attempt.leaks]
 

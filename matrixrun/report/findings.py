@@ -12,6 +12,7 @@ from matrixrun.report import describe
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.gates import GatedCell, gated_cells, noise_warnings
 from matrixrun.report.html.statuses import VERDICT_ORDER
+from matrixrun.report.shared_engines import cells_by_engine, shared_engine_warnings
 from matrixrun.report.slow_clients import slow_client_warnings
 from matrixrun.report.slowdowns import slowdown_warnings
 from matrixrun.report.text import plural
@@ -62,6 +63,7 @@ class Findings:
     other_groups: list[CellGroup]  # Flaky cells, skipped cells and leaks.
     warnings: list[str]
     gated: list[GatedCell]
+    shared_engines: list[tuple[CellRecord, ...]]  # The cells of each, in turn.
     rules: list[RuleUsage]
 
 
@@ -83,9 +85,11 @@ def collect_findings(run: Run, judged: JudgedCells) -> Findings:
             *slowdown_warnings(run),
             *noise_warnings(judged),
             *slow_client_warnings(run),
+            *shared_engine_warnings(judged),
             *dict.fromkeys(notice.text for notice in run.notices if notice.warning),
         ],
         gated=gated_cells(judged),
+        shared_engines=cells_by_engine(judged),
         rules=_rule_usages(run, judged),
     )
 

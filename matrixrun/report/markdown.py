@@ -132,6 +132,10 @@ def _notice_lines(run: Run, findings: Findings) -> Iterator[str]:
         if usage.state in ("applied", "stale", "expired"):
             rule = f"**{usage.rule.action} rule** {_code_span(usage.rule.name)} ({_issue_link(usage.rule)})"
             yield f"- {rule} is {usage.state}: {_code_span(usage.detail)}\n"
+    for records in findings.shared_engines:
+        more = f" and {len(records) - _MAX_CELLS:,} more" if len(records) > _MAX_CELLS else ""
+        cells = ", ".join(_code_span(display_name(run, record.cell)) for record in records[:_MAX_CELLS])
+        yield f"- **shared engine:** one load for {cells}{more}\n"
 
 
 def _cell_label(run: Run, record: CellRecord) -> str:

@@ -75,6 +75,7 @@ def _attempt_json(record: CellRecord, attempt: Attempt) -> dict[str, Any]:
         "warm": attempt.warm,
         "seeded": attempt.seeded,
         "slowdowns": attempt.slowdowns,
+        "shared_engine": attempt.shared_engine,
         "node": attempt.node,
         "gpus": attempt.gpus,
         "log": attempt.log,

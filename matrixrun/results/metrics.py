@@ -1,20 +1,21 @@
 """Sums up the metrics of a cell's attempts, for the history and the page."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from statistics import median
 
 from matrixrun.core.attempt import Attempt
+from matrixrun.results.verdict import without_repeated
 
 # The node measures these for every attempt, so they do not make a cell one that measures something.
 RESOURCE_METRICS = frozenset({"cpu_seconds", "peak_memory", "peak_gpu_memory"})
 _MAX_METRICS = 64
 
 
-def typical_metrics(attempts: Iterable[Attempt]) -> dict[str, float]:
+def typical_metrics(attempts: Sequence[Attempt]) -> dict[str, float]:
     """Return the median of each finite metric over the passed attempts, without the use of resources."""
     values: dict[str, list[float]] = {}
-    for attempt in attempts:
+    for attempt in without_repeated(attempts):
         if attempt.ending == "passed":
             for name, value in attempt.metrics.items():
                 if name not in RESOURCE_METRICS and math.isfinite(value):

@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -67,6 +67,12 @@ def last_of_each_round(attempts: Iterable[Attempt]) -> list[Attempt]:
     return list({attempt.round: attempt for attempt in attempts}.values())
 
 
+def without_repeated(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Leave out the attempts that followed other cells on an engine, and were then made again alone."""
+    last = {attempt.round: attempt for attempt in attempts}
+    return [each for each in attempts if not each.follows_other_cells or each is last[each.round]]
+
+
 def judge(
     cell: Cell,
     attempts: Sequence[Attempt],
@@ -75,7 +81,7 @@ def judge(
     today: datetime.date,
 ) -> Judgement:
     """Judge a finished cell, which has at least one attempt that counts."""
-    by_number = {attempt.number: attempt for attempt in attempts if attempt.counts}
+    by_number = {attempt.number: attempt for attempt in without_repeated(attempts) if attempt.counts}
     counted = [with_comparison(attempt, comparisons.get(number)) for number, attempt in by_number.items()]
     rounds = last_of_each_round(counted)
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]
@@ -97,6 +103,8 @@ def judge(
         judgement = replace(judgement, notes=notes, attempt=attempt)
     else:
         judgement = _judge_pass(counted, recorded_statuses(cell, counted[-1], today))
+    if shared := _shared_engine_failures(attempts, comparisons, by_number):
+        judgement = replace(judgement, notes=judgement.notes + shared)
     if comparisons:
         judgement = replace(judgement, gates=_gate_results(rounds, comparisons))
     leaks = [leak for attempt in attempts for leak in attempt.leaks]
@@ -106,6 +114,18 @@ def judge(
         )
         return replace(judgement, verdict="failed", red=True, reason=str(cause), cause=cause)
     return judgement
+
+
+def _shared_engine_failures(
+    attempts: Sequence[Attempt], comparisons: Mapping[int, CellCompared], counted: Container[int]
+) -> tuple[str, ...]:
+    """Return a note for each failure that does not count, because other cells had used the engine."""
+    return tuple(
+        f"Attempt {attempt.number} failed after other cells on its engine, so it ran again alone: {cause}"
+        for attempt in attempts
+        if attempt.follows_other_cells and attempt.number not in counted
+        if (cause := with_comparison(attempt, comparisons.get(attempt.number)).cause)
+    )
 
 
 def _gate_results(

@@ -45,6 +45,7 @@ class RunningAttempt:
     facts: Facts
     workarounds: tuple[str, ...] = ()
     shared_gpu: bool = False
+    earlier_cells: tuple[str, ...] = ()  # The keys of those that have used its engine.
     masker: Masker = NO_SECRETS  # For the secrets that the node masks in the stored answers.
 
     @property
@@ -120,6 +121,7 @@ def build_attempt(
         slowdowns=result.slowdowns,
         tests=result.tests,
         shared_gpu=running.shared_gpu,
+        shared_engine=result.shared_engine,
         facts=_with_relevant_versions(running.facts, running.cell),
         workarounds=running.workarounds,
         metrics=metrics,

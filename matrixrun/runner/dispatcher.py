@@ -32,7 +32,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.machine import Facts
 from matrixrun.core.settings import Settings
-from matrixrun.node.messages import GpuUsage, Phase, TaskRequest, TaskResult
+from matrixrun.node.messages import EngineIdle, GpuUsage, Phase, StopEngine, TaskRequest, TaskResult
 from matrixrun.node.part_messages import PartReady, PartSilence
 from matrixrun.results.rule_status import active_workarounds, find_skip, rule_statuses
 from matrixrun.results.run import Run
@@ -50,9 +50,9 @@ from matrixrun.runner.part_results import combine_results
 from matrixrun.runner.parts import Orders, RunningPart, RunningParts
 from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
 from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone
-from matrixrun.scheduler.demand import Demand
+from matrixrun.runner.shared_engines import SharedEngines
 from matrixrun.scheduler.packer import Job, Placement
-from matrixrun.scheduler.turns import TurnTakingPacker
+from matrixrun.scheduler.turns import TurnTakingPacker, with_whole_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +98,7 @@ class Dispatcher:
         self._prefetches: dict[int, RunningPrefetch] = {}  # By task id.
         self._deadlines, self._ended = Deadlines(clock()), EndedAttempts()
         self._checks = PendingChecks()
+        self._engines = SharedEngines(run, cells, self._jobs, self._packer, folder)
         self._last_activity = self._last_lease = clock()
         self.stop: events.Stop | None = None
         for job in sorted(self._jobs.values(), key=lambda job: job.rank or 0):
@@ -141,6 +142,7 @@ class Dispatcher:
         # At `max_failures`, start no new cells. Let running ones finish: their results are still useful.
         if not self.stop and settings.max_failures and self._lifecycle.red >= settings.max_failures:
             self.stop = "max_failures"
+        self._pass_engines_on(now)
         if not self.stop:
             self._start_tasks(now)
         if self.done:
@@ -167,6 +169,22 @@ class Dispatcher:
         stop = self.stop if self._cancelling else "broken" if abandoned else None
         for cell, attempt in self._ended.take(now, stop):
             self._lifecycle.on_attempt_ended(cell, attempt)
+
+    def _pass_engines_on(self, now: float) -> None:
+        """Give each idle engine to the next cell, which ends the attempt that had it, or else stop it."""
+        for running, handover in self._engines.take_decided():
+            task_id, node = running.request.id, running.parts.leader.place.node
+            if task_id not in self._attempts:
+                continue
+            if handover is None or self.stop:
+                self._cluster.send(node, [StopEngine(task_id)])
+                continue
+            self._deadlines.remove(task_id)
+            del self._attempts[task_id], self._attempts_by_cell[running.cell.key]
+            self._record(running.cell, handover.attempt)
+            (part,) = self._start_attempt(self._packer.pass_turn(handover.next_cell), now, running)
+            self._deadlines.add([part.request], now)
+            self._cluster.send(node, [part.request])
 
     def _start_tasks(self, now: float) -> None:
         while self._delayed and self._delayed[0][0] <= now:
@@ -208,7 +226,7 @@ class Dispatcher:
         job, cell = self._jobs[key], self._cells[key]
         demand = job.demand
         if needs_gpu_alone(self._run.records[key].attempts):
-            alone = Demand.of_roles([role.with_whole_gpus() for role in demand.roles])
+            alone = with_whole_gpus(demand)
             # Roles that share the only card cannot each have a whole one.
             demand = alone if not demand.other_roles or self._state.has_room(alone) else demand
         workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
@@ -250,8 +268,13 @@ class Dispatcher:
                 for part in self._start_attempt(placement, now):
                     requests[part.place.node].append(part.request)
 
-    def _start_attempt(self, placement: Placement, now: float) -> list[RunningPart]:
-        """Return the attempt's parts with the leading one first, or none if a rule skips the cell there."""
+    def _start_attempt(
+        self, placement: Placement, now: float, previous: RunningAttempt | None = None
+    ) -> list[RunningPart]:
+        """Return the attempt's parts with the leading one first, or none if a rule skips the cell there.
+
+        `previous` is the idle attempt whose engine it takes.
+        """
         key = placement.key
         cell, demand = self._cells[key], self._dequeue(key).demand
         gpu = next((self._state.gpu(node, gpus[0]) for node, gpus in placement.places if gpus), None)
@@ -274,6 +297,7 @@ class Dispatcher:
             now=now,
         )
         running = RunningAttempt(cell, parts, now, self._lifecycle.round(cell), facts, workarounds)
+        self._engines.on_start(running, previous)
         running.masker = self._lifecycle.masker(cell, workarounds)
         self._attempts_by_cell[key] = running
         self._attempts.update({part.request.id: running for part in parts.all})
@@ -316,6 +340,8 @@ class Dispatcher:
         match event:
             case NodeMessage(_, TaskResult() as result):
                 self._on_result(result)
+            case NodeMessage(_, EngineIdle(result)) if result.id in self._attempts:
+                self._engines.on_idle(self._attempts[result.id], result)
             case NodeMessage(_, Phase(task_id, phase)) if task_id in self._attempts:
                 if (running := self._attempts[task_id]).request.id == task_id:
                     self._emit(events.PhaseReached(time=self._clock(), cell=running.cell.key, phase=phase))

@@ -39,6 +39,9 @@ class Estimator:
         measured = self._measured_demand(past, config, demand)
         return Job(cell.key, measured, seconds * self._repeat, urgent=past.outcomes[-1].red)
 
+    def has_history(self, cell: Cell) -> bool:
+        return bool(self._cells) and self._fingerprints.find(cell, self._cells) is not None
+
     def _measured_demand(self, past: CellHistory, config: CellConfig, demand: Demand) -> Demand:
         """Fill in the memory that the suite does not state, unless the cell would then no longer fit."""
         if demand.other_roles:  # The history has one peak for the cell, and none for each role.

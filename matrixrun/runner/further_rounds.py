@@ -12,7 +12,7 @@ from matrixrun.matrix.baselines import connected_groups
 from matrixrun.results.gates.evaluate import GateEvaluator
 from matrixrun.results.gates.timing import MAX_ROUNDS
 from matrixrun.results.run import Run
-from matrixrun.results.verdict import last_of_each_round
+from matrixrun.results.verdict import last_of_each_round, without_repeated
 
 
 class FurtherRounds:
@@ -45,8 +45,9 @@ class FurtherRounds:
 
     def evaluator(self, cell: Cell) -> GateEvaluator:
         sibling = self._run.records.get(cell.sibling or "")
-        attempts = self._run.records[cell.key].attempts
-        return GateEvaluator(cell, attempts, sibling.attempts if sibling else None, self._folder)
+        attempts = without_repeated(self._run.records[cell.key].attempts)
+        theirs = without_repeated(sibling.attempts) if sibling else None
+        return GateEvaluator(cell, attempts, theirs, self._folder)
 
     def _release(self, key: str) -> str:
         del self._groups.pop(key).members[key]

@@ -18,9 +18,14 @@ from matrixrun.core.secrets import find_secrets
 from matrixrun.results.checks.comparison import StoredAnswers, compare_attempts, find_baseline_attempt
 from matrixrun.results.rule_status import evaluate_rules, recorded_statuses
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.results.verdict import last_of_each_round, with_comparison
+from matrixrun.results.verdict import (
+    failed_over_rounds,
+    last_of_each_round,
+    with_comparison,
+    without_repeated,
+)
 from matrixrun.runner.further_rounds import FurtherRounds
-from matrixrun.runner.retries import RetryDecision, RetryPolicy, decide_after_comparison
+from matrixrun.runner.retries import RUN_ALONE, RetryDecision, RetryPolicy, decide_after_comparison
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +94,12 @@ class CellLifecycle:
         for attempt in rounds:
             if self._queue_retry(cell, attempt):
                 return
+        # A gate pools the rounds, so after its failure none that followed other cells may stand.
+        if any(retry.again and number in record.comparisons for number, retry in record.retries.items()):
+            for attempt in rounds:
+                if attempt.follows_other_cells:
+                    self._queue(key, attempt.round, 0)
+                    return
         ended_early = any(attempt.ending in ("error", "skipped") for attempt in rounds)
         if len(rounds) < self._run.started.settings.repeat and not ended_early:
             self._queue(key, len(rounds) + 1, 0)
@@ -147,9 +158,13 @@ class CellLifecycle:
 
     def _decide_retry(self, cell: Cell, attempt: Attempt) -> RetryDecision:
         record = self._run.records[cell.key]
+        if failed_over_rounds(record.comparisons.get(attempt.number)) and any(
+            other.follows_other_cells for other in last_of_each_round(record.attempts)
+        ):
+            return RUN_ALONE
         decide = decide_after_comparison if attempt.number in record.comparisons else self._retries.decide
         return decide(
-            [*_in_round(record, attempt.round)[:-1], attempt],
+            without_repeated([*_in_round(record, attempt.round)[:-1], attempt]),
             CellConfig(cell.config_with(attempt.workarounds)),
             recorded_statuses(cell, attempt, self._run.today),
         )

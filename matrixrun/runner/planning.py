@@ -30,6 +30,7 @@ from matrixrun.results.rule_status import (
 )
 from matrixrun.results.run import date_from_timestamp
 from matrixrun.runner.engine_arguments import find_mistakes
+from matrixrun.runner.engine_groups import EngineGroups
 from matrixrun.runner.estimates import Estimator
 from matrixrun.runner.request import RunRequest
 from matrixrun.runner.shards import select_shard
@@ -100,10 +101,11 @@ def make_plan(
     estimator = Estimator(history or History(), nodes, settings.repeat, environ)
     known_facts = facts_before_run(settings, matrix.cwd, environ)
     skips, notes, jobs, unknowns = {}, {}, [], Unknowns(matrix.read_errors, nodes)
+    engines = EngineGroups(matrix.cwd, nodes, estimator, settings.repeat)
     for cell in matrix.cells:
         key, config = cell.key, CellConfig(cell.config)
-        if cell.rules:
-            rules = rule_statuses(cell, known_facts(cell), today)
+        rules = rule_statuses(cell, known_facts(cell), today) if cell.rules else []
+        if rules:
             notes[key] = [_describe_status(status) for status in rules if status.state != "active"]
             notes[key] += [f"rule {rule.name} {NO_EFFECT_MESSAGE}" for rule in overruled_rules(cell, rules)]
             if skip := find_skip(cell, rules):
@@ -116,6 +118,8 @@ def make_plan(
         else:
             jobs.append(estimator.job(cell, config, demand))
             unknowns.add(config, jobs[-1].demand)
+            engines.add(cell, config, jobs[-1], rules)
+    jobs = with_turns(engines.apply(jobs), matrix.cells, nodes, settings)
     return RunPlan(
         settings=settings,
         suites=matrix.suites,
@@ -125,9 +129,9 @@ def make_plan(
         notes=notes,
         notices=(*matrix.notices, *_coverage_gaps(settings, skips)),
         unknowns=tuple(unknowns.notices()),
-        warnings=tuple(unknowns.warnings()),
+        warnings=(*unknowns.warnings(), *engines.warnings()),
         left_out=matrix.left_out,
-        schedule=schedule(with_turns(jobs, matrix.cells, nodes, settings), nodes, settings.cluster),
+        schedule=schedule(jobs, nodes, settings.cluster),
     )
 
 

@@ -31,6 +31,9 @@ class RetryDecision:
     delay: float = 0.0
 
 
+RUN_ALONE = RetryDecision(True, "other cells had used its engine, so it runs alone; this spends no retry")
+
+
 @dataclass(frozen=True)
 class StartOptions:
     """The fast paths to turn off for an attempt, to find out whether they caused a failure."""
@@ -118,6 +121,8 @@ class RetryPolicy:
         assert last.cause is not None
         if last.ending == "displaced":
             return RetryDecision(True, "its GPU was lost, or filled by someone else; this spends no retry")
+        if last.follows_other_cells:
+            return RUN_ALONE
         if last.ending != "error" and (rule := _matching_rule(rules, "xfail", last)):
             return RetryDecision(False, f"rule {rule.name} expects this failure")
         flaky = _matching_rule(rules, "flaky", last)
@@ -151,6 +156,8 @@ def decide_after_comparison(
 ) -> RetryDecision:
     """Decide what follows the attempts of one round, of which the last is a mismatch or a regression."""
     last = attempts[-1]
+    if last.follows_other_cells:
+        return RUN_ALONE
     if rule := _matching_rule(rules, "xfail", last):
         return RetryDecision(False, f"rule {rule.name} expects this failure")
     flaky = _matching_rule(rules, "flaky", last)

@@ -12,19 +12,29 @@ from matrixrun.matrix.baselines import connected_groups
 from matrixrun.results.gates.timing import MIN_ROUNDS
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.parts import why_unplaceable
-from matrixrun.scheduler.turns import combined_demand
+from matrixrun.scheduler.turns import combined_demand, with_whole_gpus
 
 
 def with_turns(
     jobs: list[Job], cells: Sequence[Cell], nodes: Sequence[Node], settings: Settings
 ) -> list[Job]:
-    """Return the jobs, with each sibling and the cells that are timed against it in one group."""
+    """Return the jobs, with each sibling and the cells that are timed against it in one group.
+
+    The cells that share an engine with one of those join its group.
+    """
     links = {cell.key: [cell.sibling] for cell in cells if cell.sibling and _compares_timings(cell)}
     if not links:
         return jobs
     by_key = {job.key: job for job in jobs}
+    timed = {*links, *(sibling for siblings in links.values() for sibling in siblings)}
+    first_on_engine: dict[str, str] = {}
+    for job in jobs:
+        if job.engine:
+            links.setdefault(job.key, []).append(first_on_engine.setdefault(job.engine, job.key))
     for keys in connected_groups({key: links.get(key, []) for key in by_key}):
-        members = [by_key[key] for key in keys]
+        members = [replace(by_key[key], demand=with_whole_gpus(by_key[key].demand)) for key in keys]
+        if timed.isdisjoint(keys):
+            continue
         combined = combined_demand([job.demand for job in members])
         types = {tuple(role.gpu_type for role in job.demand.roles) for job in members}
         # If no node suits them all, they run apart, and the gate reports that it got no pairs.
@@ -33,8 +43,7 @@ def with_turns(
         for job in members:
             by_key[job.key] = replace(
                 job,
-                demand=combined_demand([job.demand]),
-                estimate=job.estimate * max(MIN_ROUNDS / settings.repeat, 1),
+                estimate=job.estimate * (max(MIN_ROUNDS / settings.repeat, 1) if job.key in timed else 1),
                 turns=f"turns of {min(keys)}",
             )
     return list(by_key.values())

@@ -19,6 +19,7 @@ from matrixrun.core.roles import Role
 from matrixrun.core.units import format_size
 
 _SECONDS_PER_GIB = 4.0
+_ENGINE_START_SHARE = 0.75  # Of a driver's default estimate.
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +183,12 @@ def estimate_seconds(config: CellConfig) -> float:
     if not loads_model(config):
         return traits.default_estimate
     return float(round(traits.default_estimate + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
+
+
+def estimate_load_seconds(config: CellConfig) -> float:
+    """Guess how much of a model cell's duration goes to starting its engine."""
+    start = driver_traits(config.driver).default_estimate * _ENGINE_START_SHARE
+    return float(round(start + _SECONDS_PER_GIB * (config.model.weights or 0) / memory.GIB))
 
 
 def why_no_room(demand: Demand, nodes: Sequence[Node]) -> str | None:

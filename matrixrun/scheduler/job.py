@@ -20,6 +20,8 @@ class Job:
     rank: float | None = None
     urgent: bool = False  # Asks `schedule` for an early rank. The packer itself ignores it.
     turns: str | None = None  # The name of a group whose jobs run one at a time, on the same GPUs.
+    engine: str | None = None  # Equal for the jobs of such a group that can use one engine.
+    order: int = 0  # Within such a group. The key breaks ties.
 
 
 Place = tuple[str, tuple[str, ...]]  # A node's name, and the ids of GPUs on it.

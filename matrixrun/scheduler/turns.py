@@ -1,12 +1,15 @@
-"""Runs the jobs whose timings are compared one at a time, on the same GPUs, in the order AB, BA, AB.
+"""Runs a group of jobs one at a time, on the same GPUs, in the order AB, BA, AB.
+
+Such jobs have their timings compared, or share an engine.
 
 The packer sees such a group as one job. The group keeps its place between the attempts, so that nothing else
-runs on those GPUs until it is measured.
+runs on those GPUs until all have ended.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.demand import Demand
@@ -14,11 +17,12 @@ from matrixrun.scheduler.job import Job, Place, Placement
 from matrixrun.scheduler.packer import Packer
 from matrixrun.scheduler.simulation import JobStart
 
+_IN_ORDER = attrgetter("order", "key")
 _NO_DEMAND = Demand(gpus=0, gpu_memory=None, cpus=0, memory=0)
 
 
 def combined_demand(demands: Sequence[Demand]) -> Demand:
-    """Return the least demand that meets each of these, with its GPUs taken whole.
+    """Return the least demand that meets each of these. It takes its GPUs whole if one of them does.
 
     Their first roles take turns in one set of places, their second roles in another, and so on.
     """
@@ -33,17 +37,22 @@ def combined_demand(demands: Sequence[Demand]) -> Demand:
 
 
 def _combined_role(name: str, demands: Sequence[Demand]) -> Demand:
+    gpu_bytes, shares = max(each.gpu_bytes for each in demands), all(each.gpu_memory for each in demands)
     return Demand(
         gpus=max(demand.gpus for demand in demands),
-        gpu_memory=None,
+        gpu_memory=gpu_bytes if shares else None,
         cpus=max(demand.cpus for demand in demands),
         memory=max(demand.memory for demand in demands),
         needs=frozenset().union(*(demand.needs for demand in demands)),
-        min_card=max(demand.gpu_bytes for demand in demands),
+        min_card=0 if shares else gpu_bytes,
         gpu_type=next(filter(None, (demand.gpu_type for demand in demands)), None),
         role=name,
         nodes=max(demand.nodes for demand in demands),
     )
+
+
+def with_whole_gpus(demand: Demand) -> Demand:
+    return Demand.of_roles([role.with_whole_gpus() for role in demand.roles])
 
 
 def group_job(name: str, members: Sequence[Job]) -> Job:
@@ -59,7 +68,7 @@ def group_job(name: str, members: Sequence[Job]) -> Job:
 def split_start(group: JobStart, members: Iterable[Job]) -> Iterator[JobStart]:
     """Give each member a share of the group's time, which stands for all of its turns."""
     time, places = group.time, ((group.node, group.gpus), *group.others)
-    for job in members:
+    for job in sorted(members, key=_IN_ORDER):
         _, node, gpus, others = _member_placement(job, group.job.demand, places)
         yield JobStart(job, time, time + job.estimate, node, gpus, others)
         time += job.estimate
@@ -127,10 +136,28 @@ class TurnTakingPacker(Packer):
         for placement in super().start_ready_jobs(now):
             if group := self._groups.get(placement.key):
                 group.place = placement
-                placements.append(self._start_turn(group, placement))
+                placements.append(self._start_turn(group, placement, _due(group)[0]))
             else:
                 placements.append(placement)
         return placements
+
+    def neighbours(self, key: str) -> set[str]:
+        group = self._group_of.get(key)
+        names = super().neighbours(group.name if group else key)
+        return set(
+            filter(None, (self._groups[name].running if name in self._groups else name for name in names))
+        )
+
+    def next_turns(self, key: str) -> list[str]:
+        """Return the jobs that may take the place of this running one, the most due first."""
+        group = self._group_of[key]
+        return _due(group) if group.running == key and self._has_usable_place(group) else []
+
+    def pass_turn(self, key: str) -> Placement:
+        """Start one of `next_turns` in place of the job that is running."""
+        group = self._group_of[key]
+        assert group.place is not None
+        return self._start_turn(group, group.place, key)
 
     def _settle(self, group: _Group) -> Placement | None:
         """Start the group's next turn in its place, or else give the place up and queue for a new one."""
@@ -138,7 +165,7 @@ class TurnTakingPacker(Packer):
             return None
         if group.place and self._has_usable_place(group):
             if group.waiting:
-                return self._start_turn(group, group.place)
+                return self._start_turn(group, group.place, _due(group)[0])
             if any(map(self._is_due, group.jobs)):
                 self._unsettled[group] = None
                 return None
@@ -165,13 +192,22 @@ class TurnTakingPacker(Packer):
         held = Demand.of_roles([replace(role, needs=tags[role.role]) for role in group.demand.roles])
         if combined_demand([held, *(group.jobs[key].demand for key in group.waiting)]) != held:
             return False
-        return all(node.empty.whole[gpu] >= part.gpu_bytes for part, node, gpus in placed for gpu in gpus)
+        return all(
+            (node.empty.shared if part.shares else node.empty.whole)[gpu] >= part.gpu_bytes
+            for part, node, gpus in placed
+            for gpu in gpus
+        )
 
-    def _start_turn(self, group: _Group, place: Placement) -> Placement:
-        fewest = min(group.turns_taken[key] for key in group.waiting)
-        # Reversing the order in every other round cancels a steady drift of the machine.
-        choose = max if fewest % 2 else min
-        key = group.running = choose(key for key in group.waiting if group.turns_taken[key] == fewest)
+    def _start_turn(self, group: _Group, place: Placement, key: str) -> Placement:
+        group.running = key
         group.waiting.remove(key)
         group.turns_taken[key] += 1
         return _member_placement(group.jobs[key], group.demand, place.places)
+
+
+def _due(group: _Group) -> list[str]:
+    """Return the waiting members that have had the fewest turns, in order."""
+    fewest = min((group.turns_taken[key] for key in group.waiting), default=0)
+    jobs = [group.jobs[key] for key in group.waiting if group.turns_taken[key] == fewest]
+    # Reversing the order in every other round cancels a steady drift of the machine.
+    return [job.key for job in sorted(jobs, key=_IN_ORDER, reverse=fewest % 2 == 1)]

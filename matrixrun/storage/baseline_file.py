@@ -11,6 +11,7 @@ from matrixrun.core.baseline import Measurement
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.files import open_regular_file
 from matrixrun.results.run import CellRecord, Run
+from matrixrun.results.verdict import without_repeated
 from matrixrun.storage import codec
 from matrixrun.storage.journal import read_run
 from matrixrun.storage.run_folder import JOURNAL, write_error, write_file
@@ -73,7 +74,7 @@ def _measurements(record: CellRecord) -> tuple[Measurement, ...]:
             hardware=attempt.hardware,
             workload=attempt.workload,
         )
-        for attempt in record.attempts
+        for attempt in without_repeated(record.attempts)
         if attempt.ending == "passed"
     )
 

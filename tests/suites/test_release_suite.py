@@ -13,6 +13,7 @@ TWO_VERSIONS = """
     set:
       model: llama_1b
       driver: vllm_serve
+      share_engine: true
       baseline: {environment.packages.vllm: 0.31.0}
     matrix:
       environment.packages.vllm: [0.31.0, 0.32.0]
@@ -39,14 +40,14 @@ def test_the_suite_suits_the_device(tmp_path, device, model, rows):
     assert [cell.value("workload.load.concurrency") for cell in serving] == [1, 4, 16]
 
 
-def test_each_case_of_the_new_version_is_gated_against_the_old_and_only_timings_take_turns(tmp_path):
+def test_each_case_of_the_new_version_is_gated_against_the_old_and_their_engines_take_turns(tmp_path):
     (tmp_path / "gsm8k.jsonl").write_text(json.dumps({"question": "1 and 1?", "answer": "#### 2"}))
     plan = GatedProject(tmp_path, TWO_VERSIONS).plan()
     old_gsm8k, _, old_serving, _ = plan.cells
     assert [cell.sibling for cell in plan.cells] == [None, old_gsm8k.key, None, old_serving.key]
-    turns = [plan.schedule.jobs[cell.key].turns for cell in plan.cells]
-    assert turns[:2] == [None, None]
-    assert turns[2] == turns[3] is not None
+    jobs = [plan.schedule.jobs[cell.key] for cell in plan.cells]
+    assert [job.turns for job in jobs] == [jobs[0].turns] * 4 and jobs[0].turns
+    assert jobs[0].engine == jobs[2].engine != jobs[1].engine == jobs[3].engine
 
 
 @pytest.mark.engine

@@ -22,7 +22,7 @@ _STRENGTH = 1.0
 def adapter_folders(config: CellConfig) -> dict[str, str]:
     """Return each adapter's folder by its name, in order of first use. Random adapters are written here."""
     folders = {}
-    for name in _adapter_names(config):
+    for name in adapter_names(config):
         if match := _RANDOM_NAME.fullmatch(name):
             folders[name] = tempfile.mkdtemp(prefix=f"{name}-")
             write_random_adapter(Path(folders[name]), hub.model_config(config), seed=int(match[1] or 0))
@@ -36,7 +36,7 @@ def adapter_folders(config: CellConfig) -> dict[str, str]:
 def list_downloads(config: CellConfig) -> list[hub.Download]:
     """Return the adapters that must be downloaded from the hub."""
     # Reading the rows of every cell of a large matrix is slow, so it is done only when LoRA is enabled.
-    names = _adapter_names(config) if config.engine.get("enable_lora") else []
+    names = adapter_names(config) if config.engine.get("enable_lora") else []
     return [
         _download(config, name)
         for name in names
@@ -81,7 +81,7 @@ def _language_model_module(model: dict[str, Any]) -> str:
     return "language_model.model" if text_section(model) is not model else "model"
 
 
-def _adapter_names(config: CellConfig) -> list[str]:
+def adapter_names(config: CellConfig) -> list[str]:
     rows = (row for batch in load_batches(config.workload) for row in batch.rows)
     return list(dict.fromkeys(row.adapter for row in rows if row.adapter))
 

@@ -62,6 +62,26 @@ class GpuMonitor:
         if usage := self._usages.get(task_id):
             usage.supervisor = pid
 
+    def with_peak(self, result: TaskResult) -> TaskResult:
+        """Add an attempt's use of its GPUs so far to its result."""
+        if not (usage := self._usages.get(result.id)):
+            return result
+        # Samples can miss a peak that the engine itself has measured.
+        peak = max(usage.peak, int(result.metrics.get("peak_gpu_memory", 0)))
+        overrun = _find_overrun(usage.request, peak)
+        return dataclasses.replace(
+            result,
+            leaks=(*([_budget_leak(overrun)] if overrun else []), *result.leaks),
+            metrics={**result.metrics, **({"peak_gpu_memory": peak} if peak else {})},
+        )
+
+    def hand_over(self, task_id: int, request: TaskRequest) -> None:
+        """Count a shared engine's memory for the next attempt. It must come back when the last one ends."""
+        with self._lock:
+            self._task_gpus[request.id] = self._task_gpus.pop(task_id)
+            if usage := self._usages.pop(task_id, None):
+                self._usages[request.id] = dataclasses.replace(usage, request=request, peak=0, overruns={})
+
     def finish_task(self, result: TaskResult) -> TaskResult:
         """Wait for the memory of a task whose processes are gone, and add its GPU use to the result."""
         if gpus := self._task_gpus.pop(result.id, ()):
@@ -71,11 +91,9 @@ class GpuMonitor:
         if not (usage := self._usages.get(result.id)):
             return result
         processes.wait_until(lambda: not self._unreleased(usage), _RELEASE_TIMEOUT)
-        # Samples can miss a peak that the engine itself has measured.
-        peak = max(usage.peak, int(result.metrics.get("peak_gpu_memory", 0)))
-        overrun = _find_overrun(usage.request, peak)
-        leaks = [_budget_leak(overrun)] if overrun else []
-        leaks += [_with_memory(leak, usage.by_pid) for leak in result.leaks]
+        result = self.with_peak(result)
+        overrun = any(leak.kind == "gpu_budget" for leak in result.leaks)
+        leaks = [_with_memory(leak, usage.by_pid) for leak in result.leaks]
         leaks += [
             Leak(kind="gpu_memory", detail=f"{format_size(unreleased)} of GPU {gpu} did not come back")
             for gpu, unreleased in self._unreleased(usage).items()
@@ -86,14 +104,12 @@ class GpuMonitor:
         shares = [
             self._reported.get(gpu, 0) / (self._devices[gpu].gpu.memory or 1) for gpu in usage.used_before
         ]
-        metrics = {"peak_gpu_memory": peak} if peak else {}
         return dataclasses.replace(
             result,
             leaks=tuple(leaks),
             # `shares` count the neighbours' overruns, which do not excuse a cell that has its own.
             foreign=usage.foreign if overrun else max(usage.foreign, *shares),
             overruns=() if overrun else tuple(usage.overruns.values()),
-            metrics={**result.metrics, **metrics},
         )
 
     def sample(self) -> None:

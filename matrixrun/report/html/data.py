@@ -178,7 +178,7 @@ def _attempt_details(record: CellRecord, attempt: Attempt) -> list[Detail]:
     if retry := record.retries.get(attempt.number):
         details.append(("retried" if retry.again else "not retried", retry.reason))
     details += describe.leak_details([attempt]) + [("note", note) for note in attempt.notes]
-    details += describe.pytest_details(attempt)
+    details += describe.engine_details(attempt) + describe.pytest_details(attempt)
     metrics = (f"{name} {format_metric(name, value)}" for name, value in attempt.metrics.items())
     details.append(("metrics", ", ".join(metrics)))
     return [*details, ("versions", ", ".join(map(" ".join, (attempt.facts.versions or {}).items())))]

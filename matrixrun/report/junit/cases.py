@@ -113,6 +113,8 @@ def _build_case(
     if judgement.attempt and (tests := describe.pytest_details(judgement.attempt)):
         lines = "\n".join(f"{label}: {shorten(text, 1000)}" for label, text in tests)
         output = f"{_fit_xml(lines, _MAX_TESTS)}\n{output}".rstrip()
+    if judgement.attempt and (engine := describe.engine_details(judgement.attempt)):
+        output = f"{_fit_xml(': '.join(engine[0]), _MAX_BODY)}\n{output}".rstrip()
     name = printable(cell.id or cell.suite)
     retries = _retry_outcomes(record, judgement)
     properties = tuple(item for gate in judgement.gates for item in _gate_properties(gate))

@@ -34,6 +34,7 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
         + _leak_lines(run, judged)
         + _rule_lines(judged)
         + _skip_lines(findings)
+        + _shared_engine_lines(run, findings)
         + _join_blocks([lines.status_paragraph("warning", "yellow", text) for text in findings.warnings]),
     }
     output: list[Line] = [[]]
@@ -81,6 +82,15 @@ def _flaky_lines(run: Run, findings: Findings) -> list[Line]:
     return _join_blocks(
         [lines.status_paragraph("flaky", "yellow", group.text) + _cell_lines(run, group) for group in groups]
     )
+
+
+def _shared_engine_lines(run: Run, findings: Findings) -> list[Line]:
+    blocks = []
+    for records in findings.shared_engines:
+        names = ", ".join(lines.display_name(run, record.cell) for record in records[:_MAX_CELLS])
+        more = f" and {len(records) - _MAX_CELLS:,} more" if len(records) > _MAX_CELLS else ""
+        blocks.append(lines.status_paragraph("shared", "dim", f"one engine served {names}{more}"))
+    return _join_blocks(blocks)
 
 
 def _leak_lines(run: Run, judged: JudgedCells) -> list[Line]:

@@ -12,7 +12,7 @@ from matrixrun.core.config import CellConfig
 from matrixrun.core.environment import Environment
 from matrixrun.results.metrics import typical_metrics
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.results.verdict import Judgement
+from matrixrun.results.verdict import Judgement, without_repeated
 from matrixrun.storage.history.fingerprints import Fingerprints
 from matrixrun.storage.history.records import CellHistory, History, PastResult, PastRuleResult
 
@@ -60,8 +60,9 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
 def _outcome(
     time: float, name: str, record: CellRecord, judgement: Judgement, environment: Environment | None
 ) -> PastResult:
-    completed = [attempt for attempt in record.attempts if attempt.ending in ("passed", "failed", "timeout")]
-    endings = {attempt.ending for attempt in record.compared_attempts}
+    attempts = without_repeated(record.attempts)
+    completed = [attempt for attempt in attempts if attempt.ending in ("passed", "failed", "timeout")]
+    endings = {attempt.ending for attempt in without_repeated(record.compared_attempts)}
     passed = [attempt for attempt in completed if attempt.ending == "passed"]
     return PastResult(
         time=time,

@@ -34,7 +34,7 @@ class Client:
     """The engine of a driver that has a server."""
 
     def __init__(self, server: Server, api: Api, config: CellConfig) -> None:
-        self._server, self._api, self._config = server, api, config
+        self.server, self._api, self._config = server, api, config
         self._load = parse_load(config.workload, config.parallel.max_replicas)
         # A gate on the share of failed requests means that the cell expects some.
         self._counts_failures = bool(self._load and config.gates.get("error_rate"))
@@ -42,6 +42,8 @@ class Client:
         self._salts = prefix_cache.Salts(
             str(server.workloads or "") if server.process else secrets.token_hex()
         )
+        # This salt hides the prompts of the earlier cells on a shared engine, and no others.
+        self._cell_salt = f"cell-{server.workloads}" if server.process and server.workloads else ""
         server.workloads += 1
         self._heartbeat = channel.Heartbeat()
         self._measured = Measurements(tokens=0)
@@ -53,7 +55,7 @@ class Client:
             self._api.check_parameters(batch)
         if self._load and self._load.warmup:
             self._warm_up(batches[0], self._load.warmup, self._load.concurrency)
-        self._first_counters = self._server.read_counters()
+        self._first_counters = self.server.read_counters()
 
     def answer(self, batch: Batch) -> list[Answer]:
         load, measured, rows = self._load, self._measured, batch.rows
@@ -78,7 +80,7 @@ class Client:
         return [answer for result in results for answer in result.answers]
 
     def end(self, totals: Measurements) -> Measurements:
-        self._measured.counters = counters.increase(self._first_counters, self._server.read_counters())
+        self._measured.counters = counters.increase(self._first_counters, self.server.read_counters())
         if self._load and self._measured.tokens is None:
             self._notes["usage"] = "The server gave no usage, so TPOT and tokens a second are not measured."
         for note in self._notes.values():
@@ -117,11 +119,11 @@ class Client:
                 errors.append(named)
 
         try:
-            pace = pacing.send_all(send, arrivals, concurrency, self._server.require_alive)
+            pace = pacing.send_all(send, arrivals, concurrency, self.server.require_alive)
             if errors and not results and not is_warmup:
                 raise errors[0]
         except _REQUEST_ERRORS:
-            self._server.raise_if_dying()
+            self.server.raise_if_dying()
             raise
         if errors and not is_warmup:
             self._notes.setdefault("failed", f"The first request that failed was {errors[0]}")
@@ -132,8 +134,8 @@ class Client:
         if self._load and batch.task not in POOLING:
             # Random tokens could end an answer at once, and the load would then depend on the model.
             sampling = {**({"ignore_eos": True} if row.tokens else {}), **sampling, "stream": True}
-        if salt and "cache_salt" in self._api.fields:
-            sampling["cache_salt"] = sampling.get("cache_salt", "") + salt
+        if (salt or self._cell_salt) and "cache_salt" in self._api.fields:
+            sampling["cache_salt"] = sampling.get("cache_salt", "") + (salt or self._cell_salt)
         elif salt and (is_warmup or not (row.expected or self._config.compare)):
             row = prefix_cache.vary_start(row, salt)
         elif salt:
@@ -141,12 +143,17 @@ class Client:
                 "The prefix cache may have answered repeated prompts: the server takes no cache_salt, and "
                 "the prompts were not varied because their answers are judged."
             )
+        elif self._cell_salt:
+            self._notes["cache"] = (
+                "The prefix cache may have answered prompts of the earlier cells on this engine: the server "
+                "takes no cache_salt."
+            )
         return self._api.build_request(row, {k: v for k, v in sampling.items() if v is not None})
 
     async def _send(self, batch: Batch, row: Row, body: dict[str, Any]) -> _Result:
         stream = replies.Stream(self._heartbeat.beat) if body.get("stream") else None
         reply = await connection.request(
-            self._server.address,
+            self.server.address,
             self._api.path,
             json.dumps(body).encode(),
             stream.receive if stream else None,

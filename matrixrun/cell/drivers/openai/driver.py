@@ -1,22 +1,22 @@
 """The driver that runs a workload against any OpenAI-compatible server."""
 
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import ClassVar
 from urllib.parse import urlsplit
 
-from matrixrun.cell import channel, counters, outputs, replicas
+from matrixrun.cell import channel, counters
 from matrixrun.cell.driver import Config, Metrics
 from matrixrun.cell.drivers.openai import command, harness, ray_serve
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.client import Client
 from matrixrun.cell.drivers.openai.connection import Address
 from matrixrun.cell.drivers.openai.server import Server
+from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.mistakes import WorkloadError
-from matrixrun.cell.model_driver import Engine, ModelDriver
+from matrixrun.cell.model_driver import Engine, ModelDriver, Workload
 from matrixrun.cell.workload.load import parse_load
-from matrixrun.cell.workload.rows import POOLING, load_batches
+from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
 
 
@@ -25,7 +25,14 @@ class ServerDriver(ModelDriver):
 
     required_key = "model.id"
     memory_model = "vllm_api_server"
-    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs", "load", "lm_eval")
+    supports: ClassVar[tuple[str, ...]] = (
+        "row_sampling",
+        "n",
+        "prompt_logprobs",
+        "load",
+        "lm_eval",
+        "share_engine",
+    )
 
     def server(self, config: CellConfig) -> AbstractContextManager[Server]:
         """Start one server, or find it, and yield it once it is ready. Leaving stops what was started."""
@@ -49,31 +56,32 @@ class ServerDriver(ModelDriver):
     def requires(self, config: Config) -> tuple[str, ...]:
         return (*super().requires(config), *(["lm_eval"] if CellConfig(config).workload.lm_eval else []))
 
-    def run(self, config: Config) -> Metrics:
-        cell = CellConfig(config)
+    def batches(self, config: Config) -> list[Batch]:
+        return [] if CellConfig(config).workload.lm_eval else super().batches(config)
+
+    def send_workload(self, engine: Engine, workload: Workload, replica: int) -> tuple[Measurements, Metrics]:
+        cell = CellConfig(workload.config)
         if not cell.workload.lm_eval:
-            return super().run(config)
-        out = outputs.begin()
-
-        @contextmanager
-        def evaluate(replica: int, barrier: replicas.Barrier) -> Iterator[Metrics]:
-            start = time.monotonic()
-            with self.server(cell) as server:
-                load_seconds = round(time.monotonic() - start, 3)
-                barrier("run")
-                before = server.read_counters()
-                metrics = harness.run(cell, server, self.api(server, cell), out)
-                counted = counters.with_rates(counters.increase(before, server.read_counters()))
-                yield {**metrics, **counted, "load_seconds": load_seconds}
-
-        channel.send(channel.PhaseStarted("load"))
-        return replicas.run(evaluate, 1, ranks=cell.parallel.world_size)[0]
+            return super().send_workload(engine, workload, replica)
+        assert isinstance(engine, Client)
+        server = engine.server
+        if server.workloads > 1:
+            channel.note("The prefix cache may have answered prompts of the earlier cells on this engine.")
+        before = server.read_counters()
+        metrics = harness.run(cell, server, self.api(server, cell), workload.out)
+        return Measurements(counters=counters.increase(before, server.read_counters())), metrics
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
         with self.server(cell) as server:
             yield Client(server, self.api(server, cell), cell)
+
+    def reuse_engine(self, engine: Engine, config: Config) -> Engine:
+        assert isinstance(engine, Client)
+        cell = CellConfig(config)
+        engine.server.require_alive()
+        return Client(engine.server, self.api(engine.server, cell), cell)
 
 
 class OpenAI(ServerDriver):
@@ -108,6 +116,9 @@ class OpenAI(ServerDriver):
 
     def fetch_key(self, config: Config) -> str | None:
         return None  # `model.id` is only a name here. A command downloads what it needs.
+
+    def engine_settings(self, config: CellConfig) -> dict[str, object]:
+        return {}  # The command is told nothing of the workload.
 
     def labels(self, config: Config) -> dict[str, str] | None:
         return None

@@ -44,7 +44,7 @@ class Transformers(ModelDriver):
     single_device = True
     memory_model = "torch"
     weight_patterns = ("*.safetensors", "*.bin")
-    supports = ("n", "prompt_logprobs")
+    supports = ("n", "prompt_logprobs", "share_engine")
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
@@ -105,6 +105,15 @@ class Transformers(ModelDriver):
         engine_type = engines.PoolingEngine if cell.workload.task in POOLING else engines.GenerationEngine
         with torch.inference_mode():
             yield engine_type(model, tokenizer, cell.engine)
+
+    def reuse_engine(self, engine: Engine, config: Config) -> Engine:
+        import torch
+
+        torch.manual_seed(CellConfig(config).engine.get("seed") or 0)
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        return engine
 
     def measure(self) -> Metrics:
         import torch

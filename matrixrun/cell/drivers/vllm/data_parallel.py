@@ -12,6 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from matrixrun.cell import counters, shutdown
+from matrixrun.cell.driver import Config
 from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.model_driver import MeasuringEngine
 from matrixrun.cell.outputs import Answer
@@ -78,6 +79,9 @@ class DataParallelEngine:
         self, processes: list[BaseProcess], pipes: list[Connection], split_calls: SplitCalls
     ) -> None:
         self._processes, self._pipes, self._split_calls = processes, pipes, split_calls
+
+    def reuse(self, config: Config) -> None:
+        self._call("reuse", [config] * len(self._pipes))
 
     def begin(self, batches: Sequence[Batch]) -> None:
         self._call("begin", [batches] * len(self._pipes))

@@ -27,6 +27,7 @@ from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, MeasuringEngine, ModelDriver
 from matrixrun.cell.outputs import Answer
+from matrixrun.cell.sizing import gpu_budget
 from matrixrun.cell.workload import adapters
 from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
 from matrixrun.core.config import CellConfig, WorkloadConfig
@@ -42,7 +43,7 @@ class Vllm(ModelDriver):
     required_key = "model.id"
     fills_gpu_budget = True
     has_repro_script = True
-    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs")
+    supports: ClassVar[tuple[str, ...]] = ("row_sampling", "n", "prompt_logprobs", "share_engine")
 
     @classmethod
     def why_refused(cls, config: CellConfig) -> str | None:
@@ -82,6 +83,19 @@ class Vllm(ModelDriver):
             data_parallel.start(open_llm, dp, _split_calls) if dp > 1 else open_llm() as engine,
         ):
             yield engine
+
+    def reuse_engine(self, engine: Engine, config: Config) -> Engine:
+        assert isinstance(engine, _OfflineEngine | data_parallel.DataParallelEngine)
+        engine.reuse(config)
+        return engine
+
+    def engine_settings(self, config: CellConfig) -> dict[str, object]:
+        settings = super().engine_settings(config)
+        # Within a budget, the KV cache gets what is left after the workload's images are encoded.
+        if config.resources.gpu_memory:
+            reserved = gpu_budget.memory_by_purpose(config, gpu_budget.batch_limits(config))
+            settings["the GPU memory that is kept for the workload"] = reserved
+        return settings
 
 
 @contextmanager
@@ -155,15 +169,27 @@ def find_shared_memory() -> set[Path]:
 
 class _OfflineEngine:
     def __init__(self, llm: Any, adapter_folders: dict[str, str], arguments: Mapping[str, Any]) -> None:
-        from vllm.lora.request import LoRARequest
-
         self._llm, self._arguments = llm, arguments
-        self._adapters = {
-            name: LoRARequest(name, adapter_id, folder)
-            for adapter_id, (name, folder) in enumerate(adapter_folders.items(), 1)
-        }
+        self._adapters: dict[str, Any] = {}
+        self._add_adapters(adapter_folders)
         patches.call_after_each_step(llm, channel.Heartbeat().beat)
         self._first_counters: dict[str, float] = {}
+
+    def reuse(self, config: Config) -> None:
+        self._add_adapters(adapters.adapter_folders(CellConfig(config)))
+        if self._llm.reset_prefix_cache() is False:  # Older releases return None.
+            channel.note("vLLM could not empty its prefix cache of the earlier cells' prompts.")
+        # Older releases lack these caches of images.
+        for owner, name in ((self._llm, "reset_mm_cache"), (self._llm.llm_engine, "reset_encoder_cache")):
+            if reset := getattr(owner, name, None):
+                reset()
+
+    def _add_adapters(self, folders: Mapping[str, str]) -> None:
+        from vllm.lora.request import LoRARequest
+
+        # The engine knows an adapter by its id, which must therefore never be given to another.
+        for name, folder in folders.items():
+            self._adapters.setdefault(name, LoRARequest(name, len(self._adapters) + 1, folder))
 
     def begin(self, batches: Sequence[Batch]) -> None:
         self._first_counters = self._read_counters()

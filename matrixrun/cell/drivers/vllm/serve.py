@@ -80,6 +80,10 @@ class VllmServe(ServerDriver, Vllm):
         import_available(_MODULES)
         super().preload(config)
 
+    def engine_settings(self, config: CellConfig) -> dict[str, object]:
+        names = adapters.adapter_names(config) if config.engine.get("enable_lora") else []
+        return {**super().engine_settings(config), "the adapters that the rows name": sorted(names)}
+
     def api(self, server: Server, config: CellConfig) -> Api:
         # The server knows its model by a local path, and answers with it if a request names none.
         return VllmApi(server, config.workload.task, model=None)
