@@ -47,14 +47,14 @@ def measure_search(quick: bool) -> Iterator[Row]:
 
 def measure_planted(quick: bool) -> Iterator[Row]:
     faults = {
-        "with commits 45 to 59 broken": (FAILS, range(45, 60)),
-        "that strikes half of the time": (FAILS_HALF_OF_THE_TIME, range(0)),
+        "with commits 45 to 59 broken": (FAILS, range(45, 60), ["--jobs=2"]),
+        "that strikes half of the time": (FAILS_HALF_OF_THE_TIME, range(0), []),
     }
-    for name, (fault, broken) in faults.items():
+    for name, (fault, broken, flags) in faults.items():
         with tempfile.TemporaryDirectory() as temp:
             folder = Path(temp, "project")
             commits = plant_fault(folder, _COMMITS + 1, _FIRST_BAD, broken, fault)
-            found = _bisect(folder, "--good", commits[0], "--bad", commits[-1])
+            found = _bisect(folder, "--good", commits[0], "--bad", commits[-1], *flags)
         answer = found["first_bad"] and f"commit {commits.index(found['first_bad'])}"
         yield _row(f"A fault among {_COMMITS} commits, {name}", f"commit {_FIRST_BAD}", answer, found)
 
