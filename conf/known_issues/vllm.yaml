@@ -27,3 +27,19 @@ cpu_pipeline_parallel:
   when: {device: cpu, parallel.pp: ">=2", engine.enforce_eager: true}
   versions: {vllm: ">=0.31"}
   error: assert self.intermediate_tensors is not None
+
+# A mixture of experts fails in the same way without expert parallelism, but a condition cannot tell it from a
+# dense model, which passes.
+cpu_experts_data_parallel:
+  issue: vllm-project/vllm#57837
+  reason: On the CPU, vLLM lacks the collective `all_gatherv`, which sends tokens to the experts of other ranks.
+  when: {device: cpu, parallel.dp: ">=2", engine.enable_expert_parallel: true}
+  error: raise NotImplementedError
+
+cpu_expert_parallel:
+  issue: docs/faults/vllm-cpu-expert-parallel.md
+  reason: The CPU's kernel is given the ids of all experts, and the weights of only its own rank's.
+  when: {device: cpu, parallel.tp: ">=2", parallel.dp: 1, engine.enable_expert_parallel: true}
+  error: Segfault encountered
+  kind: crash
+  strict: false  # An index that is out of bounds need not crash.

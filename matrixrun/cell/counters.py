@@ -17,6 +17,7 @@ _METRICS = {
 }
 _RATES = {
     "speculative_acceptance_rate": ("speculative_accepted_tokens", "speculative_draft_tokens"),
+    "kv_transfer_rate": ("kv_transfer_tokens", "uncached_prompt_tokens"),
     "prefix_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries"),
 }
 _SAMPLE = re.compile(r"^([\w:]+)(?:\{.*\})? +(\d[\d.]*(?:[eE][+-]?\d+)?)", re.MULTILINE)
@@ -29,6 +30,12 @@ def from_samples(samples: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 def from_prometheus(text: str) -> dict[str, float]:
     return from_samples((name.removesuffix("_total"), float(value)) for name, value in _SAMPLE.findall(text))
+
+
+def by_label(text: str, counter: str, label: str) -> dict[str, float]:
+    """Return one counter of a Prometheus page for each value of a label, summed over its other labels."""
+    sample = re.compile(rf'^{counter}_total\{{(?:.*,)?{label}="([^"]*)".*\}} +(\S+)', re.MULTILINE)
+    return add({name: float(value)} for name, value in sample.findall(text))
 
 
 def add(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:

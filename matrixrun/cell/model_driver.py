@@ -140,7 +140,7 @@ class ModelDriver(Driver):
             return (_prepare(self, following.config), following.variables) if following else None
 
         channel.send(channel.PhaseStarted("load"))
-        ranks = memory.ranks_per_replica(CellConfig(config))
+        ranks = memory.ranks_per_node(CellConfig(config))
         replicas.run(run_replica, replica_count, ranks=ranks, reply=reply)
 
     def send_workload(self, engine: Engine, workload: Workload, replica: int) -> tuple[Measurements, Metrics]:

@@ -14,6 +14,7 @@ from matrixrun.cell.sizing.model_config import apply_overrides, read_sizes
 from matrixrun.cell.sizing.shape import SIZES
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig, ModelConfig
+from matrixrun.core.roles import roles_of
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.model_files import ModelFiles, ModelSource, read_models
 
@@ -71,10 +72,14 @@ def _model_key(config: CellConfig) -> _ModelKey:
     if not loads_model(config):
         return None
     model, engine = config.model, config.engine
-    has_budget = config.resources.gpu_memory and config.device != "cpu"
-    if not model.id or (not has_budget and _states_all_sizes(model) and not ranks.depend_on_model(config)):
+    needs_shape = any(_needs_shape(role.config) for role in roles_of(config))
+    if not model.id or (not needs_shape and _states_all_sizes(model)):
         return None
     return (*model.raw.values(), *[f"{name}={engine[name]}" for name in _ENGINE_KEYS if name in engine])
+
+
+def _needs_shape(config: CellConfig) -> bool:
+    return bool(config.resources.gpu_memory and config.device != "cpu") or ranks.depend_on_model(config)
 
 
 def _sources(config: CellConfig) -> Iterator[ModelSource]:

@@ -15,6 +15,7 @@ INSTALL_HINT = (
     "Install it where the cells run: `pip install '.[vllm]'` in matrixrun's checkout, or `pip install vllm`."
     " Without an NVIDIA GPU, `make setup` there installs a CPU build."
 )
+_NIXL_HINT = "Install it where the cells run, with `pip install nixl`, or choose another `kv_connector`."
 
 
 def missing_modules(modules: tuple[str, ...]) -> list[str]:
@@ -27,7 +28,8 @@ def main(task: str) -> int:
     if task == "environment":
         channel.send(channel.Result(versions=installed_versions(import_path()), import_path=import_path()))
     elif missing := missing_modules(cell.requires(config)):
-        message = f"No module named {missing[0]!r} in {sys.executable}. {INSTALL_HINT}"
+        hint = _NIXL_HINT if missing[0] == "nixl" else INSTALL_HINT
+        message = f"No module named {missing[0]!r} in {sys.executable}. {hint}"
         cause = Cause(type="ModuleNotFoundError", message=message, kind="dependency")
         channel.send(channel.Result(cause=cause))
         return 1

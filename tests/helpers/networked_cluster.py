@@ -57,10 +57,13 @@ class _Commands:
         _start_ray([], HEAD, *options, "--num-cpus=0", "--num-gpus=0")
         return f"{HEAD}:{_PORT}", None
 
-    def add(self, cpus, gpus):
+    def add(self, cpus, gpus, own_devices=False):
         name = f"host{len(self._hosts) + 2}"
         script = f"hostname {name} && echo up && exec sleep infinity"
-        holder = subprocess.Popen(["unshare", "-nu", "sh", "-c", script], stdout=subprocess.PIPE)
+        if own_devices:
+            # UCX finds network devices in /sys, and vLLM takes ranks that share /dev/shm for neighbours.
+            script = f"mount -t sysfs none /sys && mount -t tmpfs none /dev/shm && {script}"
+        holder = subprocess.Popen(["unshare", "-num", "sh", "-c", script], stdout=subprocess.PIPE)
         holder.stdout.readline()
         self._hosts[name] = holder.pid
         _ip(
@@ -94,7 +97,7 @@ class _Commands:
         return bool(_raylets(_address(name)))
 
     def _inside(self, name):
-        return ["nsenter", f"--target={self._hosts[name]}", "--net", "--uts"]
+        return ["nsenter", f"--target={self._hosts[name]}", "--net", "--uts", "--mount"]
 
 
 def _address(name):

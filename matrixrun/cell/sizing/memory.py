@@ -117,6 +117,11 @@ def ranks_per_replica(config: CellConfig) -> int:
     return config.parallel.world_size * ranks.weight_copies(config)
 
 
+def ranks_per_node(config: CellConfig) -> int:
+    """Return the ranks that one replica has on each of its nodes."""
+    return math.ceil(ranks_per_replica(config) / config.parallel.nodes)
+
+
 def _kv_bytes_per_token(config: CellConfig, model: ModelConfig) -> int:
     """Return the bytes of one token in one rank's KV cache, or 0 if the model's sizes are not known."""
     parallel, heads = config.parallel, model.kv_heads or model.heads

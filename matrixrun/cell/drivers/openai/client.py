@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from matrixrun.cell import channel, counters
+from matrixrun.cell import channel
 from matrixrun.cell.drivers.openai import connection, pacing, prefix_cache, replies
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.replies import InternalServerError, RequestRefused
@@ -80,7 +80,7 @@ class Client:
         return [answer for result in results for answer in result.answers]
 
     def end(self, totals: Measurements) -> Measurements:
-        self._measured.counters = counters.increase(self._first_counters, self.server.read_counters())
+        self._measured.counters = self.server.counters_since(self._first_counters)
         if self._load and self._measured.tokens is None:
             self._notes["usage"] = "The server gave no usage, so TPOT and tokens a second are not measured."
         for note in self._notes.values():

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,16 +11,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import processes
+from matrixrun.cell import parts, processes
 from matrixrun.cell.drivers.openai import server
 from matrixrun.cell.drivers.vllm import patches
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.core import shell
 from matrixrun.core.config import CellConfig
+from matrixrun.core.roles import roles_of
 
 _PORT = "{port}"
+_HOST = "{host}"
 _ENGINE_FLAGS = "{engine}"
 _ENGINE_FILE = "{engine_file}"
+_PLACEHOLDER = re.compile(r"\{[\w.-]+\}")
+_ROLE_PLACEHOLDER = re.compile(r"\{([\w-]+)\.(?:host|port)\}")
 
 
 def validate(command: Sequence[str]) -> None:
@@ -29,6 +34,25 @@ def validate(command: Sequence[str]) -> None:
         raise WorkloadError(
             "server.command", f"{_ENGINE_FLAGS} becomes several arguments, so it stands alone"
         )
+
+
+def validate_parts(config: CellConfig) -> None:
+    """Check the placeholders with which a command finds the cell's other parts."""
+    text = " ".join(config.server.command or ())
+    if config.parallel.nodes > 1 and "{master_addr}" not in text:
+        problem = "server.command runs on each node, and needs {master_addr} for them to form one server"
+        raise WorkloadError("parallel.nodes", problem)
+    if config.parallel.nodes > 1 and config.parallel.max_replicas > 1:
+        raise WorkloadError("parallel.replicas", "replicas on several nodes would share {master_port}")
+    # Without roles such a word may be the program's own, as in a Python format string.
+    if not config.roles:
+        return
+    replicas = {role.name: role.config.parallel.max_replicas for role in roles_of(config)}
+    for name in _ROLE_PLACEHOLDER.findall(text):
+        if name not in replicas:
+            raise WorkloadError("server.command", f"the cell has no role {name!r}", name, replicas)
+        if replicas[name] > 1:
+            raise WorkloadError("server.command", f"the role {name} has replicas, and so no single port")
 
 
 def takes_engine(command: Sequence[str]) -> bool:
@@ -56,10 +80,13 @@ def flag_value(value: Any) -> str:
 @contextmanager
 def start(config: CellConfig, api_key: str | None) -> Iterator[server.Server]:
     port = server.claim_port(config.parallel.max_replicas)
-    words = fill(config.server.command or (), port, config.engine)
+    command = config.server.command or ()
+    words = fill(_fill_addresses(command), port, config.engine)
+    host = parts.this_part().host if any(_HOST in word for word in command) else server.HOST
+    address = server.local_address(port, api_key, host)
     children: list[processes.Process] = []
     try:
-        with server.start(functools.partial(_execute, words), server.local_address(port, api_key)) as started:
+        with server.start(functools.partial(_execute, words), address) as started:
             try:
                 yield started
             finally:
@@ -67,6 +94,22 @@ def start(config: CellConfig, api_key: str | None) -> Iterator[server.Server]:
                 children = processes.descendants(started.process.pid)
     finally:
         _stop(children)
+
+
+def _fill_addresses(command: Sequence[str]) -> list[str]:
+    """Fill in where this part is, and where the first part of each role is."""
+    part = parts.this_part()
+    head = parts.of_role(part.role)[0]
+    values = {
+        _HOST: part.host,
+        "{node_rank}": part.rank,
+        "{master_addr}": head.host,
+        "{master_port}": head.master_port,
+    }
+    for other in parts.all_parts():
+        if other.rank == 0:
+            values |= {f"{{{other.role}.host}}": other.host, f"{{{other.role}.port}}": other.port}
+    return [_PLACEHOLDER.sub(lambda found: str(values.get(found[0], found[0])), word) for word in command]
 
 
 def _flags(engine: Mapping[str, Any]) -> Iterator[str]:

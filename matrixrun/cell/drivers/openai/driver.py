@@ -1,13 +1,13 @@
 """The driver that runs a workload against any OpenAI-compatible server."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import ClassVar
 from urllib.parse import urlsplit
 
-from matrixrun.cell import channel, counters
+from matrixrun.cell import channel, parts, replicas
 from matrixrun.cell.driver import Config, Metrics
-from matrixrun.cell.drivers.openai import command, harness, ray_serve
+from matrixrun.cell.drivers.openai import command, companions, harness, ray_serve
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.client import Client
 from matrixrun.cell.drivers.openai.connection import Address
@@ -15,9 +15,11 @@ from matrixrun.cell.drivers.openai.server import Server
 from matrixrun.cell.measurements import Measurements
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import Engine, ModelDriver, Workload
+from matrixrun.cell.sizing import memory
 from matrixrun.cell.workload.load import parse_load
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches
 from matrixrun.core.config import CellConfig
+from matrixrun.core.roles import Role
 
 
 class ServerDriver(ModelDriver):
@@ -33,6 +35,10 @@ class ServerDriver(ModelDriver):
         "lm_eval",
         "share_engine",
     )
+
+    @classmethod
+    def roles(cls, config: CellConfig) -> Sequence[Role]:
+        return companions.spell_out(super().roles(config))
 
     def server(self, config: CellConfig) -> AbstractContextManager[Server]:
         """Start one server, or find it, and yield it once it is ready. Leaving stops what was started."""
@@ -56,6 +62,11 @@ class ServerDriver(ModelDriver):
     def requires(self, config: Config) -> tuple[str, ...]:
         return (*super().requires(config), *(["lm_eval"] if CellConfig(config).workload.lm_eval else []))
 
+    def run(self, config: Config) -> Metrics:
+        if parts.this_part().companion:
+            return self._serve_other_parts(CellConfig(config))
+        return super().run(config)
+
     def batches(self, config: Config) -> list[Batch]:
         return [] if CellConfig(config).workload.lm_eval else super().batches(config)
 
@@ -69,7 +80,18 @@ class ServerDriver(ModelDriver):
             channel.note("The prefix cache may have answered prompts of the earlier cells on this engine.")
         before = server.read_counters()
         metrics = harness.run(cell, server, self.api(server, cell), workload.out)
-        return Measurements(counters=counters.increase(before, server.read_counters())), metrics
+        return Measurements(counters=server.counters_since(before)), metrics
+
+    def _serve_other_parts(self, config: CellConfig) -> Metrics:
+        @contextmanager
+        def serve(replica: int, barrier: replicas.Barrier) -> Iterator[None]:
+            with self.server(config) as server:
+                barrier("run")
+                yield server.wait_while_alive()
+
+        channel.send(channel.PhaseStarted("load"))
+        replicas.run(serve, config.parallel.max_replicas, ranks=memory.ranks_per_node(config))
+        return {}
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
@@ -85,7 +107,7 @@ class ServerDriver(ModelDriver):
 
 
 class OpenAI(ServerDriver):
-    supports = (*ServerDriver.supports, "server")
+    supports = (*ServerDriver.supports, "server", "nodes", "roles")
     # The server is a new program or is already running, so a fork of the cell cannot be what broke it.
     warm_start_phases = ()
 
@@ -101,10 +123,14 @@ class OpenAI(ServerDriver):
             raise WorkloadError("server.url", "set server.url or server.command, but not both")
         if server.url:
             _validate_url(server.url)
-            if cell.parallel.world_size * cell.parallel.dp * cell.parallel.max_replicas > 1:
+            if (
+                cell.parallel.world_size * cell.parallel.dp * cell.parallel.max_replicas * cell.parallel.nodes
+                > 1
+            ):
                 raise WorkloadError("server.url", "a running server cannot be given parallel.*")
         elif server.command:
             command.validate(server.command)
+            command.validate_parts(cell)
             if cell.parallel.dp > 1 and ray_serve.__name__ in server.command:
                 raise WorkloadError("parallel.dp", "server=ray_serve has no data parallelism: use vllm_serve")
         else:
@@ -126,7 +152,7 @@ class OpenAI(ServerDriver):
     @contextmanager
     def server(self, config: CellConfig) -> Iterator[Server]:
         settings = config.server
-        api_key = settings.api_key and settings.api_key.strip()
+        api_key, part = _api_key(config), parts.this_part()
         if config.engine and not command.takes_engine(settings.command or ()):
             unused = ", ".join(f"engine.{name}" for name in config.engine)
             channel.note(f"The server was not given {unused}.")
@@ -135,8 +161,25 @@ class OpenAI(ServerDriver):
             if settings.url
             else command.start(config, api_key)
         ) as server:
-            server.wait_until_ready(settings.ready or f"{server.address.base}/models", settings.ready_timeout)
+            # Only a role's first node answers requests.
+            if part.rank == 0:
+                _wait_until_ready(server, config)
+            # A router is ready as soon as one of its workers is, so the workload waits for them all.
+            for role in () if part.companion else companions.server_roles(config):
+                if role.name != part.role and role.config.server.command:
+                    for other in companions.servers_of(role, _api_key(role.config)):
+                        _wait_until_ready(other, role.config)
             yield server
+
+
+def _api_key(config: CellConfig) -> str | None:
+    return config.server.api_key and config.server.api_key.strip()
+
+
+def _wait_until_ready(server: Server, config: CellConfig) -> None:
+    server.wait_until_ready(
+        config.server.ready or f"{server.address.base}/models", config.server.ready_timeout
+    )
 
 
 def _validate_url(url: str) -> None:

@@ -40,8 +40,11 @@ def engine_arguments(config: CellConfig) -> dict[str, Any]:
 
 
 def release_first_port(config: CellConfig) -> None:
-    """Let the kernel choose the ports of data parallel ranks, which would all take VLLM_PORT at once."""
-    if config.parallel.dp > 1:
+    """Let the kernel choose vLLM's ports if the cell has data parallel ranks or several parts.
+
+    The ranks would all take VLLM_PORT at once, and the parts use the ports from there on to find each other.
+    """
+    if config.parallel.dp > 1 or config.parallel.nodes > 1 or config.roles:
         os.environ.pop("VLLM_PORT", None)
 
 

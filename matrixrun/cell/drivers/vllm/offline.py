@@ -34,6 +34,8 @@ from matrixrun.core.config import CellConfig, WorkloadConfig
 
 _SETTLE_SECONDS = 0.1
 _SEGMENT_NAME = r"(?:psm_\w+|\S+-cpushm_\d+)$"
+# The ranks of an engine on one node have no reason to listen beyond loopback.
+LOOPBACK_VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # The fields of a chat request that `LLM.chat` takes once for all of its conversations.
 CHAT_ARGUMENTS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 NOT_SAMPLING = (*CHAT_ARGUMENTS, "tool_choice", "parallel_tool_calls")
@@ -60,11 +62,8 @@ class Vllm(ModelDriver):
         return ("vllm",)
 
     def variables(self, config: Config) -> dict[str, str]:
-        # A cell fits on one node, so its ranks have no reason to listen beyond loopback.
         return {
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
+            **LOOPBACK_VARIABLES,
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             **(private_ray.VARIABLES if private_ray.is_backend(CellConfig(config)) else {}),

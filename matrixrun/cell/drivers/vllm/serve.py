@@ -1,4 +1,4 @@
-"""The driver that runs a workload against `vllm serve`, over HTTP on loopback."""
+"""The driver that runs a workload against `vllm serve`, on one node or several."""
 
 import functools
 import json
@@ -7,25 +7,33 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import private_ray
+from matrixrun.cell import parts, private_ray
 from matrixrun.cell.driver import Config
 from matrixrun.cell.drivers.openai.api import Api
 from matrixrun.cell.drivers.openai.command import flag_value
 from matrixrun.cell.drivers.openai.driver import ServerDriver
 from matrixrun.cell.drivers.openai.server import HOST, Server, claim_port, local_address, start
-from matrixrun.cell.drivers.vllm import parallel_limits, patches, releases
+from matrixrun.cell.drivers.vllm import (
+    disaggregation,
+    kv_connectors,
+    nodes,
+    parallel_limits,
+    patches,
+    releases,
+)
 from matrixrun.cell.drivers.vllm.arguments import engine_arguments, release_first_port
-from matrixrun.cell.drivers.vllm.offline import Vllm, find_shared_memory
+from matrixrun.cell.drivers.vllm.offline import LOOPBACK_VARIABLES, Vllm, find_shared_memory
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.model_driver import import_available
 from matrixrun.cell.workload import adapters
 from matrixrun.core import shell
 from matrixrun.core.config import CellConfig
+from matrixrun.core.roles import Role
 
 _CLI = "vllm.entrypoints.cli.main"
 # The command line and the server import these only once they run.
@@ -59,10 +67,16 @@ class VllmApi(Api):
 class VllmServe(ServerDriver, Vllm):
     simpler_driver = "vllm"
     has_repro_script = False
+    supports = (*ServerDriver.supports, "nodes", "roles")
+
+    @classmethod
+    def roles(cls, config: CellConfig) -> Sequence[Role]:
+        return disaggregation.order_roles(super().roles(config))
 
     @classmethod
     def why_refused(cls, config: CellConfig) -> str | None:
-        return parallel_limits.why_refused(config)
+        reason = parallel_limits.why_refused(config) or nodes.why_refused(config)
+        return reason or (kv_connectors.why_refused(config) if disaggregation.is_used(config) else None)
 
     def validate(self, config: Config) -> None:
         cell = CellConfig(config)
@@ -75,6 +89,21 @@ class VllmServe(ServerDriver, Vllm):
         if cell.engine.get("config") is not None:
             problem = "vllm_serve takes no config file: set its options as engine.* and parallel.* keys"
             raise WorkloadError("engine.config", problem)
+        nodes.validate(cell)
+        disaggregation.validate(cell)
+
+    def requires(self, config: Config) -> tuple[str, ...]:
+        cell = CellConfig(config)
+        return (
+            *super().requires(config),
+            *(kv_connectors.requires(cell) if disaggregation.is_used(cell) else ()),
+        )
+
+    def variables(self, config: Config) -> dict[str, str]:
+        # The node sets these: to loopback, or to its own address for a cell that spans nodes.
+        return {
+            name: value for name, value in super().variables(config).items() if name not in LOOPBACK_VARIABLES
+        }
 
     def preload(self, config: Config) -> None:
         import_available(_MODULES)
@@ -90,8 +119,14 @@ class VllmServe(ServerDriver, Vllm):
 
     @contextmanager
     def server(self, config: CellConfig) -> Iterator[Server]:
-        port, api_key = claim_port(config.parallel.max_replicas), secrets.token_hex(16)
-        arguments = command_line(engine_arguments(config), adapters.adapter_folders(config), port)
+        part, is_disaggregated = parts.this_part(), disaggregation.is_used(config)
+        port, api_key = claim_port(config.parallel.max_replicas), parts.token() or secrets.token_hex(16)
+        # Only the server of a companion gets requests from another node.
+        host = part.host if part.companion else HOST
+        engine = engine_arguments(config) | nodes.arguments(config)
+        if is_disaggregated:
+            engine["kv_transfer_config"] = kv_connectors.prepare(config)
+        arguments = command_line(engine, adapters.adapter_folders(config), port, host)
         release_first_port(config)
         patches.use_attempt_temp_folder()
         with private_ray.for_backend(config):
@@ -99,11 +134,18 @@ class VllmServe(ServerDriver, Vllm):
             serve = functools.partial(_run_server, arguments, api_key)
             segments: set[Path] = set()
             try:
-                with start(serve, local_address(port, api_key)) as server:
+                with start(serve, local_address(port, api_key, host)) as server:
                     try:
-                        server.wait_until_ready("/health")
+                        if not engine.get("headless"):
+                            server.wait_until_ready("/health")
                         segments = find_shared_memory()
-                        yield server
+                        has_proxy = is_disaggregated and not part.companion
+                        with (
+                            disaggregation.behind_proxy(server, config)
+                            if has_proxy
+                            else nullcontext(server) as front
+                        ):
+                            yield front
                     finally:
                         skip_garbage_collection()
             finally:
@@ -111,10 +153,12 @@ class VllmServe(ServerDriver, Vllm):
                     segment.unlink(missing_ok=True)
 
 
-def command_line(engine: Mapping[str, Any], adapter_folders: Mapping[str, str], port: int) -> list[str]:
+def command_line(
+    engine: Mapping[str, Any], adapter_folders: Mapping[str, str], port: int, host: str = HOST
+) -> list[str]:
     """Convert an engine's keyword arguments, and its LoRA adapters, into arguments of `vllm`."""
     # Otherwise the model's own sampling defaults would apply, which they do under no other driver.
-    options = {"generation_config": "vllm", **engine, "host": HOST, "port": port}
+    options = {"generation_config": "vllm", **engine, "host": host, "port": port}
     if "data_parallel_size" in options:
         # vLLM would start an API server for each rank, and the cell has reserved no cores for them.
         options.setdefault("api_server_count", 1)
