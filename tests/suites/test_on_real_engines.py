@@ -65,6 +65,7 @@ def plugin():
         ("long_batches", {"passed": 2, "xfailed": 1, "skipped": 3}),
         ("features", {"passed": 4}),
         ("transformers", {"passed": 4}),
+        ("distributed", {"passed": 4, "skipped": 2}),
     ],
 )
 def test_a_packaged_suite_passes_on_a_cpu(tmp_path, suite, verdicts):
