@@ -45,7 +45,7 @@ cases:
     matrix:
       layout:
         single: {}
-        files:
+        files:  # On a cluster, set the connector's `shared_storage_path`: see docs/parts.md.
           roles: {prefill: {}, decode: {}}
           engine.kv_transfer_config.kv_connector: ExampleConnector
           gates.kv_transfer_rate.min: 0.8

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import stand_in_vllm
 import stub_server
 from project import Project
 
@@ -66,19 +67,6 @@ def main():
 
     ThreadingHTTPServer((flags["host"], int(flags["port"])), Handler).serve_forever()
 """
-DRIVER = """
-from matrixrun.cell.drivers.vllm.serve import VllmServe
-
-
-class StandIn(VllmServe):
-    def requires(self, config):
-        return ()
-
-    def preload(self, config):
-        import sys, command
-
-        sys.modules["vllm.entrypoints.cli.main"] = command
-"""
 # The router asks its worker once, so it fails if the cell has not waited for that worker.
 ROUTER = """
 import sys, urllib.request, stub_server
@@ -128,17 +116,12 @@ cases:
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("parts"))
-    project.write("site/command.py", COMMAND)
-    project.write("site/stand_in.py", DRIVER)
-    project.write("site/stand_in-1.dist-info/METADATA", "Name: stand_in\nVersion: 1\n")
-    project.write(
-        "site/stand_in-1.dist-info/entry_points.txt", "[matrixrun.drivers]\nstand_in=stand_in:StandIn"
-    )
+    env = stand_in_vllm.install(project, COMMAND)
     project.write("site/stub_server.py", Path(stub_server.__file__).read_text())
     project.write("router.py", ROUTER)
     project.write("suites/parts.yaml", SUITE)
     arguments = ("suite=parts", "device=cpu", "cluster.nodes=2", "leaks=fail")
-    outcome = project.run(*arguments, env={"PYTHONPATH": str(project.path / "site")})
+    outcome = project.run(*arguments, env=env)
     assert project.processes() == []
     return outcome
 

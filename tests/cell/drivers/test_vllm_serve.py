@@ -1,6 +1,7 @@
 """The driver against a stand-in for the `vllm` command, which misbehaves on demand."""
 
 import pytest
+import stand_in_vllm
 from project import Project
 
 from matrixrun.cell.drivers.vllm.serve import command_line
@@ -54,19 +55,6 @@ def main():
     ThreadingHTTPServer.request_queue_size = 64
     ThreadingHTTPServer((flags["host"], int(flags["port"])), Handler).serve_forever()
 """
-DRIVER = """
-from matrixrun.cell.drivers.vllm.serve import VllmServe
-
-
-class StandIn(VllmServe):
-    def requires(self, config):
-        return ()
-
-    def preload(self, config):
-        import sys, command
-
-        sys.modules["vllm.entrypoints.cli.main"] = command
-"""
 SUITE = """
 set:
   driver: stand_in
@@ -91,16 +79,11 @@ cases:
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("serve"))
-    project.write("site/command.py", COMMAND)
-    project.write("site/stand_in.py", DRIVER)
-    project.write("site/stand_in-1.dist-info/METADATA", "Name: stand_in\nVersion: 1\n")
-    project.write(
-        "site/stand_in-1.dist-info/entry_points.txt", "[matrixrun.drivers]\nstand_in=stand_in:StandIn"
-    )
+    env = stand_in_vllm.install(project, COMMAND)
     # A cold attempt, which follows a failure at a warm start, must not reach the real command.
     project.write("site/vllm/__init__.py", "raise IndexError('no such layer')")
     project.write("suites/faults.yaml", SUITE)
-    outcome = project.run("suite=faults", "device=cpu", env={"PYTHONPATH": str(project.path / "site")})
+    outcome = project.run("suite=faults", "device=cpu", env=env)
     assert project.processes() == []
     return outcome
 

@@ -119,38 +119,43 @@ class VllmServe(ServerDriver, Vllm):
 
     @contextmanager
     def server(self, config: CellConfig) -> Iterator[Server]:
-        part, is_disaggregated = parts.this_part(), disaggregation.is_used(config)
-        port, api_key = claim_port(config.parallel.max_replicas), parts.token() or secrets.token_hex(16)
-        # Only the server of a companion gets requests from another node.
-        host = part.host if part.companion else HOST
-        engine = engine_arguments(config) | nodes.arguments(config)
-        if is_disaggregated:
-            engine["kv_transfer_config"] = kv_connectors.prepare(config)
-        arguments = command_line(engine, adapters.adapter_folders(config), port, host)
-        release_first_port(config)
-        patches.use_attempt_temp_folder()
-        with private_ray.for_backend(config):
-            skip_garbage_collection = patches.install_fast_exit()
-            serve = functools.partial(_run_server, arguments, api_key)
-            segments: set[Path] = set()
-            try:
-                with start(serve, local_address(port, api_key, host)) as server:
-                    try:
-                        if not engine.get("headless"):
-                            server.wait_until_ready("/health")
-                        segments = find_shared_memory()
-                        has_proxy = is_disaggregated and not part.companion
-                        with (
-                            disaggregation.behind_proxy(server, config)
-                            if has_proxy
-                            else nullcontext(server) as front
-                        ):
-                            yield front
-                    finally:
-                        skip_garbage_collection()
-            finally:
-                for segment in segments:
-                    segment.unlink(missing_ok=True)
+        has_proxy = disaggregation.is_used(config) and not parts.this_part().companion
+        with (
+            _start_server(config) as own,
+            disaggregation.behind_proxy(own, config) if has_proxy else nullcontext(own) as server,
+        ):
+            yield server
+
+
+@contextmanager
+def _start_server(config: CellConfig) -> Iterator[Server]:
+    """Run this part's `vllm serve`. A follower has no API, so it is yielded without a wait."""
+    part = parts.this_part()
+    port, api_key = claim_port(config.parallel.max_replicas), parts.token() or secrets.token_hex(16)
+    # Only the server of a companion gets requests from another node.
+    host = part.host if part.companion else HOST
+    engine = engine_arguments(config) | nodes.arguments(config)
+    if disaggregation.is_used(config):
+        engine["kv_transfer_config"] = kv_connectors.prepare(config)
+    arguments = command_line(engine, adapters.adapter_folders(config), port, host)
+    release_first_port(config)
+    patches.use_attempt_temp_folder()
+    with private_ray.for_backend(config):
+        skip_garbage_collection = patches.install_fast_exit()
+        serve = functools.partial(_run_server, arguments, api_key)
+        segments: set[Path] = set()
+        try:
+            with start(serve, local_address(port, api_key, host)) as server:
+                try:
+                    if part.rank == 0:
+                        server.wait_until_ready("/health")
+                    segments = find_shared_memory()
+                    yield server
+                finally:
+                    skip_garbage_collection()
+        finally:
+            for segment in segments:
+                segment.unlink(missing_ok=True)
 
 
 def command_line(
