@@ -15,7 +15,7 @@ from matrixrun.scheduler.simulation import Simulation, simulate
 
 # The search stops this near the bound. An order tuned further suffers more from wrong estimates.
 _TARGET_RATIO = 1.01
-_MAX_PLACEMENTS = 40_000  # The search's budget: trials times jobs.
+_MAX_PLACEMENTS = 40_000  # The search's budget: trials times parts.
 _TRIALS_PER_PAIR = 6  # Caps the trials of a few jobs, which have few orders.
 # With more jobs than this, the idle time at the end is a tiny part of the run, and a search gains nothing.
 _MAX_JOBS = 4_000
@@ -45,7 +45,8 @@ class OrderOptimizer:
         self._random = random.Random(0)
         self._trials = 0
         if 1 < len(jobs) <= _MAX_JOBS:
-            self._trials = min(_TRIALS_PER_PAIR * len(jobs) ** 2, _MAX_PLACEMENTS // len(jobs))
+            parts = sum(job.demand.part_count for job in jobs)
+            self._trials = min(_TRIALS_PER_PAIR * len(jobs) ** 2, _MAX_PLACEMENTS // parts)
 
     def optimize(self) -> Simulation:
         best = self._improve(self._orders.initial(), [], self._bound * _TARGET_RATIO, self._trials)
