@@ -180,7 +180,8 @@ def is_correct(cell, script, disrupted):
 def survivors(cluster, project):
     """Return the leftover processes: the runner's, and the cluster's other than Ray's own."""
     ray_markers = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "/ray/", "ray_cluster.py")
-    ray_markers += ("sleep infinity",)  # It holds a node's network namespace open.
+    # The second of these holds a node's network namespace open.
+    ray_markers += ("ray.util.client.server", "sleep infinity")
     leftovers = [line for line in cluster.commands() if not any(marker in line for marker in ray_markers)]
     return leftovers + project.processes()
 
@@ -210,7 +211,7 @@ def run_chaos(folder, cells, kills, seed, parts=False, cuts=0):
             finished.set()
             killer.join()
         try:
-            eventually(lambda: not survivors(cluster, project) and not cluster.work_folders(), 90)
+            eventually(lambda: not survivors(cluster, project) and not cluster.work_folders(), 120)
         except AssertionError:
             print("Processes or work folders are left on the cluster.", file=sys.stderr)
         faults = {"surviving processes": survivors(cluster, project), "work folders": cluster.work_folders()}

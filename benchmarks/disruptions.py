@@ -32,7 +32,7 @@ class Disruptor:
         """Make each disruption once the number of attempts reaches its threshold."""
         for threshold, kind in planned:
             while count_attempts() < threshold:
-                if finished.wait(0.05):
+                if finished.wait(0.2):
                     return
             self._disrupt(kind)
 

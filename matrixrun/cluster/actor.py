@@ -13,10 +13,15 @@ import pickle
 import re
 import sys
 import tempfile
+import threading
+import time
 import zipfile
 from pathlib import Path
 from typing import Any
 
+# After this long without contact, the runner and a node give each other up. It exceeds the node's own
+# heartbeat timeout, so its attempts have ended before they are retried elsewhere.
+RESPONSE_TIMEOUT = 90.0
 _DEVICE_VARIABLE = re.compile(
     r"\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|ONEAPI_DEVICE_SELECTOR|ZE_AFFINITY_MASK|RBLN_DEVICES"
 )
@@ -29,6 +34,7 @@ class NodeActor:
         _restore_device_variables()
         self._agent: Any = None
         self._work = ""
+        self._polled_at = 0.0
         if code is not None:
             folder = tempfile.mkdtemp(prefix="mr-code-")
             zipfile.ZipFile(io.BytesIO(code)).extractall(folder)
@@ -57,6 +63,9 @@ class NodeActor:
         if project is not None:
             setup = dataclasses.replace(unpack_project(setup, project, self._work), **_own_address())
         self._agent = Agent(setup)
+        if project is not None:
+            self._polled_at = time.monotonic()
+            threading.Thread(target=self._exit_when_given_up, daemon=True).start()
         logging.getLogger(__name__).info("Started the agent in process %d", os.getpid())
         return None if project is None else self.describe()
 
@@ -68,6 +77,7 @@ class NodeActor:
 
         Both lists are pickled, because Ray passes bytes on as they are, and its own pickler is slow.
         """
+        self._polled_at = time.monotonic()
         self._agent.accept(pickle.loads(requests))
         messages = self._agent.collect(seconds)
         return pickle.dumps([*self._logs.drain(), *messages])
@@ -75,6 +85,12 @@ class NodeActor:
     def stop(self) -> None:
         if self._agent:
             self._agent.stop()
+
+    def _exit_when_given_up(self) -> None:
+        """The runner kills an actor that it gives up, but that order cannot cross a cut link."""
+        while time.monotonic() - self._polled_at < RESPONSE_TIMEOUT:
+            time.sleep(1)
+        os._exit(1)
 
 
 def _own_address() -> dict[str, Any]:

@@ -24,8 +24,6 @@ from matrixrun.node.messages import FilePart, Request
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-# This exceeds a node's own heartbeat timeout, so its attempts have ended before they are retried elsewhere.
-_RESPONSE_TIMEOUT = 90.0
 _UNRESPONSIVE_AFTER = 5.0
 MAX_FAILED_STARTS = 3
 
@@ -92,8 +90,8 @@ class ActorPool:
             ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
         events = [event for ref in ready for event in self._handle_response(ref)]
         for name, connection in list(self._connections.items()):
-            if time.monotonic() - connection.last_response > _RESPONSE_TIMEOUT:
-                events.append(self.drop(name, f"it has not answered for {_RESPONSE_TIMEOUT:g} s"))
+            if time.monotonic() - connection.last_response > actor.RESPONSE_TIMEOUT:
+                events.append(self.drop(name, f"it has not answered for {actor.RESPONSE_TIMEOUT:g} s"))
         return events
 
     def unresponsive(self) -> list[NodeUnresponsive]:

@@ -3,10 +3,13 @@
 The nodes share the machine's processes and files, so whatever a dead node leaves behind can be seen.
 """
 
+import contextlib
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import psutil
 import ray_cluster
@@ -45,6 +48,7 @@ class NetworkedCluster(ray_cluster.RayCluster):
 class _Commands:
     def __init__(self):
         self._hosts = {}  # The process that holds each one's namespace.
+        threading.Thread(target=_reap_raylets, daemon=True).start()
 
     def start(self, hidden, dashboard):
         _ip(
@@ -93,9 +97,6 @@ class _Commands:
         )
         _ip(f"neighbour {entry} dev eth0", prefix=self._inside(name))
 
-    def is_alive(self, name):
-        return bool(_raylets(_address(name)))
-
     def _inside(self, name):
         return ["nsenter", f"--target={self._hosts[name]}", "--net", "--uts", "--mount"]
 
@@ -112,6 +113,16 @@ def _start_ray(prefix, address, *options):
     memory = f"--object-store-memory={80 * 2**20}"
     command = [*prefix, sys.executable, "-c", _RAY_START, "start", f"--node-ip-address={address}", memory]
     subprocess.run([*command, *options], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
+
+
+def _reap_raylets():
+    """Do what init would. A worker takes a raylet that has not been reaped for alive."""
+    while True:
+        time.sleep(1)
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "raylet" and child.status() == psutil.STATUS_ZOMBIE:
+                    child.wait()
 
 
 def _raylets(address):
