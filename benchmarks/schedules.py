@@ -131,7 +131,7 @@ def mean_row(work, target, ratios):
 
 def measure_parts(quick):
     planned, followed = [], []
-    sizes = itertools.product((4, 8, 16), (8, 24), range(1 if quick else 4))
+    sizes = itertools.product((4, 8, 16), (8, 24), range(1 if quick else 2))
     for mix, (node_count, per_node, seed) in itertools.product((wide, spread, with_roles), list(sizes)):
         nodes = make_nodes(8 * node_count)
         plan = schedule(make_jobs(mix, node_count * per_node, seed), nodes, CLUSTER)
