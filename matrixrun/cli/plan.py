@@ -6,6 +6,7 @@ import sys
 from matrixrun.cli.arguments import Arguments, Parser, add_json_flag, add_selection, make_request
 from matrixrun.cli.output import print_json, print_text
 from matrixrun.core.errors import ExitCode
+from matrixrun.core.garbage import gc_paused
 
 
 def add_arguments(parser: Parser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: Parser) -> None:
     add_json_flag(parser)
 
 
+@gc_paused()
 def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.report.plan import plan_json, plan_text
     from matrixrun.report.sharing import estimate_plan_saving, saving_json, saving_text

@@ -13,6 +13,7 @@ from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.events import CellSkipped
+from matrixrun.core.garbage import gc_paused
 from matrixrun.core.machine import Facts, Node
 from matrixrun.core.settings import Settings
 from matrixrun.matrix.coverage import cover
@@ -69,6 +70,7 @@ def expand_locally(request: RunRequest) -> tuple[Matrix, Settings, tuple[Node, .
     return expand_for(request, machine.nodes(request.settings, to_run=False), for_run=False)
 
 
+@gc_paused()
 def expand_for(
     request: RunRequest, nodes: tuple[Node, ...], *, for_run: bool = True
 ) -> tuple[Matrix, Settings, tuple[Node, ...]]:
@@ -89,6 +91,7 @@ def expand_for(
     return matrix, settings, nodes
 
 
+@gc_paused()
 def make_plan(
     matrix: Matrix,
     settings: Settings,

@@ -1,13 +1,12 @@
 """Plans a run: which job starts when and where, if all estimates hold."""
 
-import gc
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from matrixrun.core.events import Slot
+from matrixrun.core.garbage import gc_paused
 from matrixrun.core.machine import Node
 from matrixrun.core.parts import MAIN_ROLE
 from matrixrun.core.settings import ClusterSettings
@@ -29,19 +28,7 @@ class Schedule:
     jobs: Mapping[str, Job]  # The jobs with their ranks. A packer that is given them reproduces `slots`.
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pause garbage collection. Scheduling creates no cycles, and each collection walks every cell."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_gc_paused()
+@gc_paused()
 def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> Schedule:
     """Plan the jobs, each of which must fit the nodes. The order of the jobs and nodes does not matter."""
     jobs, nodes = sorted(jobs, key=attrgetter("key")), sorted(nodes, key=attrgetter("name"))

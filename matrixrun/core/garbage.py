@@ -1,0 +1,17 @@
+"""Pauses the garbage collector for work that makes many objects and hardly any cycles."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Each collection would walk every cell, which takes a tenth of the time of a plan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
