@@ -37,6 +37,7 @@ PARTS = {
     "pytest": existing_tests.measure,
     "pytest-cold": existing_tests.measure_cold,
     "schedules": schedules.measure,
+    "parts": schedules.measure_parts,
     "planning": planning.measure,
     "streams": serving.measure_streams,
     "serving": serving.measure,

@@ -16,6 +16,8 @@ import ray_cluster
 
 HEAD = "10.78.0.1"
 _PORT = 6379
+# A bridge without an address takes the lowest of its ports', so a new node could cut the others off.
+_BRIDGE_MAC = "02:00:00:00:00:02"
 _UNKNOWN_MAC = "02:00:00:00:00:01"
 # The hook keeps Ray from requesting a cloud metadata address.
 _RAY_START = """
@@ -53,7 +55,7 @@ class _Commands:
     def start(self, hidden, dashboard):
         _ip(
             "link set lo up",
-            "link add name br0 type bridge",
+            f"link add name br0 address {_BRIDGE_MAC} type bridge",
             f"address add {HEAD}/24 dev br0",
             "link set br0 up",
         )
