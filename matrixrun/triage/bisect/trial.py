@@ -103,6 +103,8 @@ def run_trial(spec: TrialSpec) -> ExitCode:
 def _at_point(cell: Cell, main: Cell, spec: TrialSpec) -> Cell:
     """Return the cell as it runs at the point. Nothing may retry or excuse a failure, which is the result."""
     config = assign(cell.config, "retry.attempts", 1)
+    # The tries of a flaky failure must be independent, so each has an engine of its own.
+    config = assign(config, "share_engine", False)
     if spec.workspace and spec.point.commit:
         config = spec.workspace.relocate(config, spec.point.commit)
     # A baseline cell that has another version of a package is there to keep that version.
