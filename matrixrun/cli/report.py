@@ -13,6 +13,7 @@ def add_arguments(parser: Parser) -> None:
     add("folders", nargs="*", metavar="RUN_DIR", help="a run (default: reports/latest), or shards to merge")
     add("--into", metavar="DIR", help="merge into this new folder (default: a new one under reports/)")
     add("--compare", metavar="RUN_DIR", help="show what changed since this earlier run")
+    add("--draft-rules", action="store_true", help="print a known-issue rule for each failure, to paste")
 
 
 def execute(arguments: Arguments) -> ExitCode:
@@ -26,6 +27,10 @@ def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.storage.run_folder import open_folder
 
     merging = len(arguments.folders) > 1 or arguments.into is not None
+    if arguments.draft_rules:
+        if merging or arguments.compare is not None:
+            raise ConfigError("--draft-rules", "it reads one run", "merge or compare in a command of its own")
+        return _print_draft_rules(next(iter(arguments.folders), "reports/latest"))
     if merging and not arguments.folders:
         raise ConfigError("--into", "there is nothing to merge", "name the shards' folders")
     baseline = None
@@ -51,3 +56,15 @@ def execute(arguments: Arguments) -> ExitCode:
         print_text(separator + render_regressions(baseline, run))
     # A CI pipeline takes its result from the job that merges the shards.
     return run.exit_code if merging else ExitCode.OK
+
+
+def _print_draft_rules(path: str) -> ExitCode:
+    from matrixrun.results.failures.groups import failure_groups
+    from matrixrun.results.failures.rule_draft import join_drafts
+    from matrixrun.storage.journal import read_run
+    from matrixrun.storage.run_folder import open_folder
+
+    with open_folder(path) as folder:
+        drafts = [group.draft for group in failure_groups(read_run(folder)) if group.draft]
+    print_text(join_drafts(drafts).rstrip() if drafts else "# This run has no failure that a rule can cover.")
+    return ExitCode.OK

@@ -18,6 +18,7 @@ Detail = tuple[str, str]  # A label and its text.
 _MAX_WRONG_ANSWERS = 3
 _MAX_FAILED_TESTS = 5
 _MAX_OTHER_PARTS = 7
+_MAX_LEAKS = 5
 
 
 def judge_all(run: Run) -> JudgedCells:
@@ -111,6 +112,13 @@ def engine_details(attempt: Attempt) -> list[Detail]:
 
 def leak_details(attempts: Iterable[Attempt]) -> list[Detail]:
     return [("leak", f"{leak.kind}: {leak.detail}") for attempt in attempts for leak in attempt.leaks]
+
+
+def leak_summary(attempts: Iterable[Attempt]) -> str:
+    """List what the attempts left behind. The first process may be only the shell that started the others."""
+    leaks = [text for _, text in leak_details(attempts)]
+    more = [f"and {len(leaks) - _MAX_LEAKS:,} more"] if len(leaks) > _MAX_LEAKS else []
+    return "; ".join(leaks[:_MAX_LEAKS] + more)
 
 
 def is_web_link(link: str) -> bool:

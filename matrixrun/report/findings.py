@@ -1,8 +1,8 @@
 """Summarizes a run for the terminal, summary.md and report.html: its outcome, failures and rules."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from matrixrun.core.machine import Facts
@@ -32,6 +32,9 @@ class CellGroup:
     judgement: Judgement  # The first cell's judgement.
     explanation: str = ""  # Which axes separate these cells from those that passed.
     draft: str | None = None  # The YAML of a rule that would match these cells.
+    own_texts: Mapping[str, str] = field(
+        default_factory=dict
+    )  # What each cell leaked, by its key, if not `text`.
 
 
 class _GroupMember(NamedTuple):
@@ -139,10 +142,13 @@ def _other_groups(judged: JudgedCells) -> list[CellGroup]:
             members.append(_GroupMember("flaky", signature(cause), str(cause), record, judgement))
         elif judgement.verdict == "skipped" and not judgement.red and not judgement.rules:
             members.append(_GroupMember("skipped", reason, reason, record, judgement))
-        if leak := next((leak for attempt in record.attempts for leak in attempt.leaks), None):
-            # Each overrun has its own budget and peak, which a group would hide behind the first cell's.
-            key = leak.detail if leak.kind == "gpu_budget" else leak.kind
-            members.append(_GroupMember("leak", key, f"{leak.kind}: {leak.detail}", record, judgement))
+        if leaks := [leak for attempt in record.attempts for leak in attempt.leaks]:
+            kinds = ", ".join(sorted({leak.kind for leak in leaks}))
+            text = describe.leak_summary(record.attempts)
+            # Each overrun has its own budget and peak, so its cell is always listed.
+            members.append(
+                _GroupMember("leak", text if "gpu_budget" in kinds else kinds, text, record, judgement)
+            )
     return sorted(_group(members), key=lambda group: group.label)
 
 
@@ -154,9 +160,12 @@ def _group(members: Iterable[_GroupMember]) -> list[CellGroup]:
     groups = []
     for first, *others in by_key.values():
         records = (first.record, *(member.record for member in others))
-        groups.append(
-            CellGroup(label=first.label, text=first.text, records=records, judgement=first.judgement)
-        )
+        group = CellGroup(label=first.label, text=first.text, records=records, judgement=first.judgement)
+        # One cell's pid or file must not be shown as that of the others.
+        if first.label == "leak" and any(member.text != first.text for member in others):
+            own_texts = {member.record.cell.key: member.text for member in (first, *others)}
+            group = replace(group, text=first.key, own_texts=own_texts)
+        groups.append(group)
     return sorted(groups, key=lambda group: -len(group.records))
 
 

@@ -126,7 +126,9 @@ def _notice_lines(run: Run, findings: Findings) -> Iterator[str]:
         yield f"- **warning:** {_code_span(warning)}\n"
     for group in findings.other_groups:
         more = f" and {len(group.records) - 3:,} more" if len(group.records) > 3 else ""
-        cells = ", ".join(_cell_label(run, record) for record in group.records[:3])
+        cells = ", ".join(
+            _cell_label(run, record, group.own_texts.get(record.cell.key, "")) for record in group.records[:3]
+        )
         yield f"- **{group.label}:** {_code_span(group.text)} in {cells}{more}\n"
     for usage in findings.rules:
         if usage.state in ("applied", "stale", "expired"):
@@ -138,9 +140,10 @@ def _notice_lines(run: Run, findings: Findings) -> Iterator[str]:
         yield f"- **shared engine:** one load for {cells}{more}\n"
 
 
-def _cell_label(run: Run, record: CellRecord) -> str:
+def _cell_label(run: Run, record: CellRecord, own_text: str = "") -> str:
     parts = (
         _code_span(display_name(run, record.cell)),
+        own_text and _code_span(own_text),
         failure_rate(record),
         record.trend and _code_span(record.trend),
     )

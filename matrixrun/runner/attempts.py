@@ -6,8 +6,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from matrixrun.cell import score_file
+from matrixrun.cell import outputs, score_file
 from matrixrun.cell.driver import driver_traits
+from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.cell.workload.rows import with_cwd
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
@@ -17,6 +18,7 @@ from matrixrun.core.machine import Facts
 from matrixrun.core.masking import NO_SECRETS, Masker
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import TaskRequest, TaskResult
+from matrixrun.results.checks import prompts
 from matrixrun.results.checks.evaluate import run_checks
 from matrixrun.results.gates.metrics_file import read_metrics
 from matrixrun.results.gates.workload_digest import workload_digest
@@ -90,6 +92,10 @@ def build_attempt(
         ending = "error"
     if ending == "failed" and _could_not_be_scored(config, cause):
         ending = "error"
+    # Loading the rows takes time, so it is done only where the answers are what the attempt is judged on.
+    was_checked = result.ending == "passed" or (cause is not None and cause.kind == "assertion")
+    if was_checked and driver_traits(config.driver).needs_model:
+        notes += _store_prompts(with_cwd(config, cwd), folder / prefix, running.masker)
     others = [part.out for part in running.parts.ended() if part.out and part.out != prefix]
     for out in [prefix, *others] if result.has_out else others:
         try:
@@ -130,6 +136,18 @@ def build_attempt(
         workload=workload,
         parts=running.parts.ended(),
     )
+
+
+def _store_prompts(config: CellConfig, out: Path, masker: Masker) -> tuple[str, ...]:
+    """Store the prompts beside the answers, if there are any. Return a note if that fails."""
+    answers = out / outputs.FILE
+    try:
+        # lm-evaluation-harness sends its own rows.
+        if not config.workload.lm_eval and answers.is_file() and answers.stat().st_size:
+            prompts.write(out, config.workload, masker)
+    except (OSError, WorkloadError) as error:
+        return (f"The report lacks its prompts, which could not be stored: {error}",)
+    return ()
 
 
 def _could_not_be_scored(config: CellConfig, cause: Cause | None) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 import matrixrun
 from matrixrun.cell import outputs
+from matrixrun.results.checks import prompts
 from matrixrun.storage.history.store import record_run
 from matrixrun.storage.journal import Journal, read_run
 
@@ -65,6 +66,13 @@ def test_history_keeps_its_estimates(project, samples, override):
     plan = matrixrun.load(*overrides, override, cwd=project.path).plan()
     seconds = {cell.id: cell.end - cell.start for cell in plan.cells}
     assert seconds == pytest.approx(json.loads((samples / "estimates.json").read_text()))
+
+
+def test_stored_prompts_are_read(samples):
+    assert prompts.read(samples / "prompts.jsonl") == {
+        1: ("2+2?", "4 or four", 1),
+        2: ("And twice that?", "", 2),
+    }
 
 
 def test_every_field_of_an_answer_is_read_and_written(samples, tmp_path, assert_contains):

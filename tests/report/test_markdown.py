@@ -139,3 +139,11 @@ def test_an_unwritable_step_summary_is_reported(tmp_path, monkeypatch):
     (tmp_path / "summary.md").write_text("text")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "gone/step"))
     assert "gone/step): No such file" in append_step_summary(tmp_path)
+
+
+def test_each_cell_that_leaked_is_listed_with_its_own_pid():
+    cells = [b.cell({"vars.n": n}) for n in (1, 2)]
+    attempts = [b.attempt(leaks=(Leak(kind="process", detail=f"pid {pid}"),)) for pid in (11, 22)]
+    run = b.run(cells, *map(b.attempt_events, cells, attempts))
+
+    assert re.search(r"vars.n=1[^,]*pid 11.*vars.n=2[^,]*pid 22", render_markdown(run))

@@ -210,3 +210,26 @@ def test_a_damaged_history_is_reported_and_is_not_fatal(report):
     code, output = report("night-0")
 
     assert code == 0 and "history.json is damaged" in output
+
+
+def test_draft_rules_are_printed_on_request_as_one_yaml_document(report):
+    causes = [b.cause("the same five words start", type=name) for name in ("KeyError", "OSError")]
+    store_run(
+        "run", {1: "passed", **{n: [b.attempt("failed", cause=cause)] for n, cause in enumerate(causes, 2)}}
+    )
+    summary = report("run")[1]
+    code, output = report("run", "--draft-rules")
+    rules = yaml.safe_load(output)["known_issues"]
+
+    assert "known_issues:" not in summary and summary.count("matrixrun report run --draft-rules") == 1
+    assert code == 0 and list(rules) == ["same_five_words_start", "same_five_words_start_2"]
+    assert {rule["error"] for rule in rules.values()} == set(map(str, causes))
+
+
+def test_draft_rules_need_one_run_and_a_failure_that_a_rule_can_cover(report):
+    store_run("run", {1: "passed", 2: "error"})
+
+    assert "--draft-rules" not in report("run")[1]
+    assert report("run", "--draft-rules") == (0, "# This run has no failure that a rule can cover.\n")
+    code, output = report("run", "--draft-rules", "--compare", "run")
+    assert code == 2 and "it reads one run" in output

@@ -15,6 +15,7 @@ from matrixrun.core.secrets import find_secrets
 from matrixrun.core.settings import Settings
 from matrixrun.node.masking import mask_files
 from matrixrun.report.junit.cases import build_cases
+from matrixrun.results.checks import prompts
 from matrixrun.results.run import Run
 from matrixrun.runner.dispatcher import Dispatcher
 from matrixrun.scheduler.demand import compute_demand
@@ -241,3 +242,14 @@ def test_a_rule_matches_a_secret_in_its_url_encoding(tmp_path, monkeypatch):
     monkeypatch.setitem(FAILURES, "url", {"ending": "failed", "cause": builders.cause("no db://p%40ssword")})
     cells = [model_cell(0, rules=[builders.rule(error="db://p%40ssword")])]
     assert verdicts(execute(tmp_path, cells, [["url"]], environ={"DB_PASSWORD": "p@ssword"})) == ["xfailed"]
+
+
+def test_the_prompts_of_checked_answers_are_stored_without_secrets(tmp_path):
+    cell = model_cell(1, **{"workload.data": [{"prompt": "Log in with postgres", "expected": "done"}]})
+    (record,) = execute(tmp_path, [cell], {1: ["refused"]}).records.values()
+    attempt = record.attempts[0]
+
+    assert attempt.cause.type == "CheckFailed"
+    assert prompts.read(tmp_path / attempt.out / prompts.FILE) == {
+        1: ("Log in with ***DB_PASSWORD***", "done", 1)
+    }

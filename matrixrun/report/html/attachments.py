@@ -5,15 +5,21 @@ from typing import Any
 
 from matrixrun.cell import outputs
 from matrixrun.core.attempt import Attempt
+from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
+from matrixrun.report.html.answers import Answers, answer_table
 from matrixrun.report.log_excerpt import lines_around, read_excerpt, resolve_in_folder
-from matrixrun.report.text import clean_text, shorten
+from matrixrun.report.text import printable
+from matrixrun.results.checks import prompts
+from matrixrun.results.checks.comparison import COMPARISON_CHECKS, find_baseline_attempt
+from matrixrun.results.checks.settings import Checks, parse_checks
 from matrixrun.results.run import CellRecord
+from matrixrun.results.verdict import Judgement
 
 _BYTE_BUDGET = 4 * 2**20
 _MAX_FILES = 1000
 _MAX_LOG, _MIN_LOG, _PASSED_LOG = 16 * 1024, 4 * 1024, 2 * 1024
-_MAX_ANSWERS, _MAX_ANSWER_LENGTH, _MAX_OUTPUTS_BYTES = 20, 600, 16 * 2**20
+_MAX_OUTPUTS_BYTES = 16 * 2**20
 
 
 class EvidenceReader:
@@ -25,45 +31,58 @@ class EvidenceReader:
         self._log_limit = max(min(_MAX_LOG, _BYTE_BUDGET // max(cells_with_cause, 1)), _MIN_LOG)
         self._bytes_left, self._files_left = _BYTE_BUDGET, _MAX_FILES
 
-    def read_attempt(self, attempt: Attempt) -> dict[str, Any]:
+    def read_files(self, attempt: Attempt, log: str | None, stacks: str | None) -> dict[str, Any]:
+        """Read the log and the stacks of one of the attempt's parts."""
         data: dict[str, Any] = {}
-        if attempt.log and self._reserve_file():
-            line = attempt.cause.line if attempt.cause else None
-            limit = self._log_limit if attempt.cause else _PASSED_LOG
-            first, lines = lines_around(self._folder, attempt.log, line, limit)
+        if log and self._reserve_file():
+            cause = attempt.cause if log == attempt.log else None
+            line = cause.line if cause else None
+            first, lines = lines_around(self._folder, log, line, self._log_limit if cause else _PASSED_LOG)
             self._bytes_left -= sum(map(len, lines)) + 3 * len(lines)
             data["excerpt"] = {"first": first, "lines": lines, "cause": line} if lines else None
-        if attempt.stacks and self._reserve_file():
-            data["dump"] = read_excerpt(self._folder, attempt.stacks, None, self._log_limit)
+        if stacks and self._reserve_file():
+            data["dump"] = read_excerpt(self._folder, stacks, None, self._log_limit)
             self._bytes_left -= len(data["dump"])
         return data
 
-    def read_answers(self, record: CellRecord, baseline: CellRecord | None) -> dict[str, Any] | None:
-        """Return rows of [number, the cell's text, the baseline's text], with differing rows first."""
-        if not (actual := self._read_texts(record)):
+    def read_answers(
+        self, record: CellRecord, judgement: Judgement, baseline: CellRecord | None
+    ) -> dict[str, Any] | None:
+        """Return the answers of the attempt that decided the verdict, and those it was compared with."""
+        attempt = judgement.attempt or next(reversed(record.attempts), None)
+        if not (attempt and (own := self._read_outputs(attempt))):
             return None
-        expected = self._read_texts(baseline) if baseline else {}
-        numbers = sorted({*actual, *expected}, key=lambda row: (actual.get(row) == expected.get(row), row))
-        rows = [
-            [row, *map(self._display_text, (actual.get(row), expected.get(row)))]
-            for row in numbers[:_MAX_ANSWERS]
-        ]
-        self._bytes_left -= len(str(rows))
-        return {"rows": rows, "total": len(numbers), "compared": bool(expected)}
+        other = find_baseline_attempt(baseline.attempts, attempt.round) if baseline else None
+        # An attempt that failed may have stopped halfway, and a comparison does not use its answers.
+        expected = self._read_outputs(other) if other and other.ending == "passed" else {}
+        checks = _comparison_checks(record, attempt) if expected else Checks()
+        table = answer_table(own, expected, self._read_prompts(attempt), checks, self._secrets)
+        self._bytes_left -= len(str(table))
+        return table | {"file": printable(f"{attempt.out}/{outputs.FILE}")}
 
-    def _read_texts(self, record: CellRecord) -> dict[int, str]:
-        if not (record.attempts and (out := record.attempts[-1].out) and self._reserve_file()):
+    def _read_outputs(self, attempt: Attempt) -> Answers:
+        if not (attempt.out and self._reserve_file()):
             return {}
         try:
-            path = resolve_in_folder(self._folder, f"{out}/{outputs.FILE}")
-            small = path.stat().st_size <= _MAX_OUTPUTS_BYTES
-            return {answer.row: answer.text for answer in outputs.read(path.parent)} if small else {}
+            path = resolve_in_folder(self._folder, f"{attempt.out}/{outputs.FILE}")
+            answers = outputs.read(path.parent) if path.stat().st_size <= _MAX_OUTPUTS_BYTES else []
         except (OSError, ValueError):
             return {}
+        return {(answer.row, answer.index): answer for answer in answers}
 
-    def _display_text(self, text: str | None) -> str | None:
-        return text and clean_text(shorten(self._secrets.mask(text), _MAX_ANSWER_LENGTH))
+    def _read_prompts(self, attempt: Attempt) -> dict[int, prompts.Prompt]:
+        try:
+            return prompts.read(resolve_in_folder(self._folder, f"{attempt.out}/{prompts.FILE}"))
+        except (OSError, ValueError, RecursionError):
+            return {}
 
     def _reserve_file(self) -> bool:
         self._files_left -= 1
         return self._bytes_left > 0 and self._files_left >= 0
+
+
+def _comparison_checks(record: CellRecord, attempt: Attempt) -> Checks:
+    """Parse only the checks that a comparison reads. Another may be invalid once its secrets are masked."""
+    config = CellConfig(record.cell.config_with(attempt.workarounds))
+    checks = {name: value for name, value in config.workload.checks.items() if name in COMPARISON_CHECKS}
+    return parse_checks(config.with_value("workload.checks", checks).workload)

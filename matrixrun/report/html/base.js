@@ -12,10 +12,14 @@ const getString = (index) => run.strings[index];
 // The other scripts rely on the cells being sorted worst first.
 run.cells.forEach((cell) => { cell.status = run.statuses[cell.status]; });
 
+const LEAK = run.statuses.find((status) => status.label === "leak");
+const AXIS_IN_ID = /((?:^|,)[\w.:-]+=)/;
 const cellsByNumber = new Map(run.cells.map((cell) => [cell.number, cell]));
 
 function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
+  // Otherwise Back gives a control an earlier value without an event, and the page no longer matches it.
+  if (tag === "input" || tag === "select") node.autocomplete = "off";
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
     else node.setAttribute(name, value);
@@ -46,7 +50,7 @@ function badge(status) {
 
 // Renders a cell's id with its values in bold, since they distinguish the cells. It wraps between axes.
 function renderId(name) {
-  return name.split(/((?:^|,)[\w.:-]+=)/).map((part, index) => {
+  return name.split(AXIS_IN_ID).map((part, index) => {
     if (index % 2 === 0) return part && element("b", {}, part);
     return part.startsWith(",") ? [",", element("wbr"), part.slice(1)] : part;
   });
@@ -73,7 +77,31 @@ function verdictBar(counts) {
 
 function table(className, headings, rows) {
   const head = element("tr", {}, headings.map((heading) => element("th", { scope: "col" }, heading)));
-  return element("table", { class: className }, element("thead", {}, head), element("tbody", {}, rows));
+  return withColumnLabels(element("table", { class: className }, element("thead", {}, head), element("tbody", {}, rows)));
+}
+
+// On a narrow screen the stylesheet stacks a row's fields, and puts each one's heading before it.
+function withColumnLabels(node) {
+  const [head, ...rows] = node.rows;
+  for (const row of rows.filter(({ cells }) => cells.length === head.cells.length)) {
+    for (const field of row.cells) field.dataset.label = head.cells[field.cellIndex].textContent;
+  }
+  return node;
+}
+
+// Each path segment is encoded, so that the link can only lead to a file under the page's folder.
+function fileLink(path) {
+  const parts = path.split("/").filter((part) => part && part !== "..").map(encodeURIComponent);
+  return element("a", { class: "mono", href: `./${parts.join("/")}` }, path);
+}
+
+function onWidthChange(draw) {
+  let width = innerWidth;
+  addEventListener("resize", () => {
+    // A phone also reports a resize when its address bar hides.
+    if (width !== innerWidth) draw();
+    width = innerWidth;
+  });
 }
 
 function copyable(text) {
@@ -98,24 +126,32 @@ function withCopyButton(box) {
 }
 
 // Makes a grid of elements one Tab stop, with arrow keys moving focus inside it. A row may have gaps.
+// Left and Right go on into the next row, so they reach every element, however sparse the grid is.
 function enableArrowKeys(container, rows) {
-  const steps = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
-  const items = flatten(rows);
-  items.forEach((item, index) => { item.tabIndex = index ? -1 : 0; });
+  const items = flatten(rows), filledRows = rows.map(flatten).filter((row) => row.length);
+  let tabStop = items[0];
+  items.forEach((item) => { item.tabIndex = item === tabStop ? 0 : -1; });
+  const middle = (item) => { const { left, right } = item.getBoundingClientRect(); return (left + right) / 2; };
+  const nearestInRow = (from, step) => {
+    const distance = (item) => Math.abs(middle(item) - middle(from));
+    return filledRows[filledRows.findIndex((row) => row.includes(from)) + step]?.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+  };
+  const moves = {
+    ArrowLeft: (from) => items[items.indexOf(from) - 1],
+    ArrowRight: (from) => items[items.indexOf(from) + 1],
+    ArrowUp: (from) => nearestInRow(from, -1),
+    ArrowDown: (from) => nearestInRow(from, 1),
+    Home: () => items[0],
+    End: () => items.at(-1),
+  };
   container.onkeydown = (event) => {
-    let y = rows.findIndex((row) => row.includes(event.target));
-    if (y < 0 || !steps[event.key] || event.altKey) return;
+    if (!items.includes(event.target) || !moves[event.key] || event.altKey) return;
     event.preventDefault();
-    const [down, across] = steps[event.key];
-    let x = rows[y].indexOf(event.target);
-    while (rows[y += down] && (x += across) >= 0 && (down || x < rows[y].length)) {
-      const next = rows[y][Math.min(x, rows[y].length - 1)];
-      if (!next) continue;
-      items.forEach((item) => { if (!item.tabIndex) item.tabIndex = -1; });
-      next.tabIndex = 0;
-      next.focus();
-      return;
-    }
+    const next = moves[event.key](event.target) ?? event.target;
+    tabStop.tabIndex = -1;
+    tabStop = next;
+    next.tabIndex = 0;
+    next.focus();
   };
 }
 
@@ -126,6 +162,7 @@ byId("theme").addEventListener("click", () => {
 });
 setChildren(byId("verdict-bar"), verdictBar(countByStatus(run.cells)));
 document.querySelectorAll("a.cell").forEach((link) => setChildren(link, renderId(link.textContent)));
+document.querySelectorAll("table.list").forEach(withColumnLabels);
 document.querySelectorAll(".copyable").forEach(withCopyButton);
 document.querySelectorAll(".needs-js").forEach((section) => { section.hidden = false; });
 byId("no-js-notice").remove();

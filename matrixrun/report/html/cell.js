@@ -1,4 +1,4 @@
-// The dialog with one cell's details. The URL's fragment opens it, so that a link to a cell can be shared.
+// The dialog with one cell's details.
 
 const dialog = byId("cell");
 
@@ -6,64 +6,58 @@ function definitionList(pairs) {
   return element("dl", {}, pairs.filter(([, value]) => value).map(([label, value]) => [element("dt", {}, label), element("dd", { class: label === "at" ? "multiline mono" : "multiline" }, value)]));
 }
 
-// Each path segment is encoded, so that the link can only lead to a file under the page's folder.
-function fileLink(path) {
-  const parts = path.split("/").filter((part) => part && part !== "..").map(encodeURIComponent);
-  return element("a", { class: "mono", href: `./${parts.join("/")}` }, path);
-}
-
 function logBox({ first, lines, cause }) {
   const line = (text, index) => element(first + index === cause ? "mark" : "span", { "data-line": first + index }, text);
   return element("pre", { class: "log", tabindex: 0, role: "region", "aria-label": "Log" }, lines.map(line));
 }
 
+// The page's data has a name, a tab and a value on each line.
+function valueList(lines) {
+  return element("ul", { class: "unstyled values mono" }, lines.split("\n").map((line) => {
+    const [name, value] = line.split("\t");
+    return element("li", {}, element("span", { class: "muted" }, name), " ", value);
+  }));
+}
+
+// These two take an attempt, or one part of an attempt that has several.
+function fileLinks({ log, stacks }) {
+  return [["log", log && fileLink(log)], ["stacks", stacks && fileLink(stacks)]];
+}
+
+function fileExcerpts({ excerpt, dump }) {
+  return [
+    excerpt && logBox(excerpt),
+    dump && element("details", { open: "" }, element("summary", {}, "Stacks"), element("pre", {}, dump)),
+  ];
+}
+
+function partSection(part) {
+  const summary = element("summary", {}, element("b", {}, part.role), ` on ${getString(part.location)} `, badge(run.statuses[part.status]), part.hadCause && " had the cause");
+  return element("details", { class: "part", ...(part.hadCause && { open: "" }) }, summary, definitionList(fileLinks(part)), fileExcerpts(part));
+}
+
 function attemptSection(attempt, cell) {
-  const where = getString(attempt.location);
+  const where = attempt.parts ? ` in ${plural(attempt.parts.length, "part")}` : attempt.location ? ` on ${getString(attempt.location)}` : "";
+  const engineOwner = cellsByNumber.get(attempt.engineOf);
   return element(
     "section",
     {},
-    element("h3", {}, `Attempt ${attempt.number} `, badge(run.statuses[attempt.status]), element("span", { class: "muted" }, ` ${formatDuration(attempt.seconds)}${where && ` on ${where}`}`)),
+    element("h3", {}, `Attempt ${attempt.number} `, badge(run.statuses[attempt.status]), element("span", { class: "muted" }, ` ${formatDuration(attempt.seconds)}${where}`)),
     definitionList([
-      ...(attempt.details ?? []).filter(([, text]) => text !== cell.reason).map(([label, text]) => [label, getString(text)]),
-      ["log", attempt.log && fileLink(attempt.log)],
-      ["stacks", attempt.stacks && fileLink(attempt.stacks)],
+      ...(attempt.details ?? []).filter(([, text]) => text !== cell.reason && !cell.details?.some(([, shown]) => shown === text)).map(([label, text]) => [label, getString(text)]),
+      ["started by", engineOwner && cellLink(engineOwner)],
+      ["metrics", attempt.metrics && valueList(getString(attempt.metrics))],
+      ["versions", getString(attempt.versions)],
+      ...fileLinks(attempt),
     ]),
-    attempt.excerpt && logBox(attempt.excerpt),
-    attempt.dump && element("details", { open: "" }, element("summary", {}, "Stacks"), element("pre", {}, attempt.dump)),
+    fileExcerpts(attempt),
+    attempt.parts?.map(partSection),
   );
 }
 
-// Highlights the text from the first character at which it differs from the other text.
-function highlightDifference(text, other) {
-  if (text === null) return "(no answer)";
-  if (other === null || text === other) return text;
-  const chars = [...text], otherChars = [...other];
-  const split = chars.findIndex((char, index) => char !== otherChars[index]);
-  return split < 0 ? text : [chars.slice(0, split).join(""), element("mark", {}, chars.slice(split).join(""))];
-}
-
-function answersSection({ rows, total, compared }) {
-  const body = rows.map(([row, actual, expected]) => element(
-    "tr",
-    {},
-    element("td", { class: "narrow" }, `${row}${compared && actual !== expected ? " ≠" : ""}`),
-    element("td", {}, highlightDifference(actual, expected)),
-    compared && element("td", {}, highlightDifference(expected, actual)),
-  ));
-  return [
-    element("h3", {}, "Answers"),
-    table("list answers", compared ? ["Row", "This cell", "Baseline"] : ["Row", "This cell"], body),
-    total > rows.length && element("p", { class: "muted" }, `${rows.length} of ${plural(total, "row")}${compared ? ", those that differ first" : ""}.`),
-  ];
-}
-
-function turnedWrongSection({ rows, total }) {
-  const body = rows.map(([row, ...texts]) => element("tr", {}, element("td", { class: "narrow" }, `${row}`), texts.map((text) => element("td", {}, getString(text)))));
-  return [
-    element("h3", {}, "Rows that turned wrong"),
-    table("list answers", ["Row", "Prompt", "Expected", "This cell"], body),
-    total > rows.length && element("p", { class: "muted" }, `${rows.length} of ${plural(total, "row")}. The numbers of all are in results.json.`),
-  ];
+function scrollLogToCause(log) {
+  const cause = log.querySelector("mark");
+  log.scrollTop = cause ? cause.offsetTop - 0.7 * log.clientHeight : log.scrollHeight;
 }
 
 function showCell(cell) {
@@ -72,13 +66,14 @@ function showCell(cell) {
   const config = Object.values({ ...run.config, ...cell.config }).map(getString).filter(Boolean).join("\n");
   setChildren(
     dialog,
-    element("header", {}, badge(cell.status), element("h2", { id: "cell-name", class: "cell" }, renderId(cell.name)), element("button", { type: "button", autofocus: "", onclick: () => dialog.close() }, "Close")),
+    element("header", {}, badge(cell.status), cell.leaks && badge(LEAK), element("h2", { id: "cell-name", class: "cell" }, renderId(cell.name)), element("button", { type: "button", autofocus: "", onclick: closeCell }, "Close")),
     definitionList([
       ["why", getString(cell.reason)],
       ...(cell.details ?? []).map(([label, text]) => [label, getString(text)]),
       ["baseline", baseline && cellLink(baseline)],
       ["rerun", copyable(rerun)],
       ["debug", copyable(rerun.replace("matrixrun", "matrixrun debug"))],
+      ...(cell.bisect ?? []).map((options) => ["bisect", copyable(`${rerun.replace("matrixrun", "matrixrun bisect")} ${getString(options)}`)]),
     ]),
     cell.turnedWrong && turnedWrongSection(cell.turnedWrong),
     cell.answers && answersSection(cell.answers),
@@ -89,29 +84,9 @@ function showCell(cell) {
   if (!dialog.open) dialog.showModal();
   dialog.querySelector("button").focus();
   dialog.scrollTop = 0;
-  for (const log of dialog.querySelectorAll(".log")) {
-    const cause = log.querySelector("mark");
-    log.scrollTop = cause ? cause.offsetTop - 0.7 * log.clientHeight : log.scrollHeight;
-  }
+  dialog.querySelectorAll(".log").forEach(scrollLogToCause);
   [...dialog.querySelectorAll(".log mark")].at(-1)?.scrollIntoView({ block: "nearest" });
 }
 
-function syncDialogWithUrl() {
-  const cell = cellsByNumber.get(Number(location.hash.match(/^#cell-(\d+)$/)?.[1]));
-  if (cell) showCell(cell);
-  else dialog.close();
-}
-
-// Following a link moves the focus away from it, so the focus is restored here when the dialog closes.
-let opener = null;
-document.addEventListener("click", (event) => {
-  if (!dialog.open) opener = event.target.closest("a, button");
-  else if (event.target === dialog && event.clientX < dialog.offsetLeft) dialog.close();
-}, true);
-dialog.addEventListener("close", () => {
-  if (dialog.open) return;
-  if (location.hash.startsWith("#cell-")) location.replace("#-");
-  opener?.focus();
-});
-addEventListener("hashchange", syncDialogWithUrl);
-syncDialogWithUrl();
+// A log inside a closed part has no height, so it can be scrolled only once the part is opened.
+dialog.addEventListener("toggle", (event) => event.target.querySelectorAll(".log").forEach(scrollLogToCause), true);

@@ -61,8 +61,8 @@ function metricAxis(name, values) {
 }
 
 function chooser(label, options, onchange) {
-  const select = element("select", { onchange }, options.map((text, index) => element("option", { value: index }, text)));
-  return [select, element("label", {}, label, select)];
+  const select = element("select", { "aria-label": label, onchange }, options.map((text, index) => element("option", { value: index }, text)));
+  return [select, element("label", {}, element("span", { class: "muted" }, label), select)];
 }
 
 function sweepChart(curves, latency, throughput) {
@@ -79,7 +79,7 @@ function sweepChart(curves, latency, throughput) {
     "figure",
     {},
     lineChart({
-      width: 1100,
+      width: byId("sweeps").clientWidth - 38,
       height: 340,
       name: `${latency} against ${throughput}`,
       xAxis: metricAxis(throughput, [0, ...points.map((point) => point.x)]),
@@ -92,17 +92,19 @@ function sweepChart(curves, latency, throughput) {
 
 function showSweeps() {
   const figures = element("div");
-  const [latency, latencyLabel] = chooser("Up", charts.latencies, draw);
-  const [throughput, throughputLabel] = chooser("Across", charts.throughputs, draw);
+  const [latency, latencyLabel] = chooser("Latency", charts.latencies, draw);
+  const [throughput, throughputLabel] = chooser("Throughput", charts.throughputs, draw);
   function draw() {
     const starts = charts.curves.map((_, index) => index).filter((index) => index % CURVES_PER_CHART === 0);
     setChildren(figures, starts.map((start) => sweepChart(charts.curves.slice(start, start + CURVES_PER_CHART), charts.latencies[latency.value], charts.throughputs[throughput.value])));
   }
   draw();
+  onWidthChange(draw);
   setChildren(
     byId("sweeps"),
     element("div", { class: "row" }, element("h3", {}, "Latency against throughput"), latencyLabel, throughputLabel),
     figures,
+    element("p", { class: "muted" }, "Throughput is across and latency is up. Each point is a cell, labelled with its load. A ring marks a red cell."),
     charts.omittedCurves > 0 && element("p", { class: "muted" }, `${plural(charts.omittedCurves, "more curve")} are not drawn.`),
   );
 }
@@ -140,7 +142,7 @@ function showHistories() {
     setChildren(figures, [...names].filter((name) => runs.some((past) => name in past.metrics)).map((name) => historyChart(name, runs)));
   }
   if (cells.length) draw();
-  setChildren(byId("histories"), element("div", { class: "row" }, element("h3", {}, "Over history"), label), figures);
+  setChildren(byId("histories"), element("div", { class: "row" }, element("h3", {}, "Over history"), label), figures, element("p", { class: "muted" }, "Each point is a run. A ring marks one in which the cell was red."));
 }
 
 if (charts.curves.length) showSweeps();

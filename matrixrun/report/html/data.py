@@ -1,12 +1,12 @@
 """Builds the JSON that the page's scripts read: the cells, their axes, and when and where each ran."""
 
-import bisect
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from matrixrun.cell.driver import driver_traits
-from matrixrun.core.attempt import Attempt
+from matrixrun.core import shell
+from matrixrun.core.attempt import Attempt, EndedPart
+from matrixrun.core.cell import digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.gates import format_metric
 from matrixrun.core.masking import Secrets
@@ -16,9 +16,11 @@ from matrixrun.report.describe import Detail, JudgedCells
 from matrixrun.report.findings import failure_rate
 from matrixrun.report.gates import describe_gate
 from matrixrun.report.html.attachments import EvidenceReader
+from matrixrun.report.html.axes import Axes
 from matrixrun.report.html.metrics import chart_data
 from matrixrun.report.html.statuses import STATUSES, get_status
-from matrixrun.report.html.string_table import StringTable, format_value
+from matrixrun.report.html.string_table import StringTable
+from matrixrun.report.html.tracks import RunClock, Tracks
 from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import printable
 from matrixrun.results.run import CellRecord, Run
@@ -29,32 +31,35 @@ _MAX_ATTEMPTS, _MAX_ATTEMPTS_PER_CELL = 40_000, 200
 _STRING_BUDGET = 4 * 2**20
 # Reading the files of thousands of passed cells would slow the end of every run.
 _MAX_PASSED_WITH_EVIDENCE = 100
-_MAX_PAUSE_SECONDS = 10.0
+_MAX_START_UP_NOTICES = 5
 
 
 def page_data(run: Run, judged: JudgedCells, folder: Path, secrets: Secrets) -> dict[str, Any]:
     """Return the data, with the worst MAX_CELLS cells, worst first. `number` is a cell's index in the run."""
-    ranks = [get_status(judgement.verdict, judgement.red).rank for _, judgement in judged]
+    ranks = [
+        (
+            get_status(judgement.verdict, judgement.red).rank,
+            not any(attempt.leaks for attempt in record.attempts),
+        )
+        for record, judgement in judged
+    ]
     kept = sorted(range(len(judged)), key=ranks.__getitem__)[:MAX_CELLS]
     builder = _DataBuilder(run, [judged[number][0] for number in sorted(kept)])
     cells_with_cause = sum(judgement.cause is not None for _, judgement in judged)
     evidence = EvidenceReader(folder, cells_with_cause, secrets)
-    numbers = {key: number for number, key in enumerate(run.records)}
     cells = []
     for position, number in enumerate(kept):
         record, judgement = judged[number]
         embed_files = judgement.cause or position < cells_with_cause + _MAX_PASSED_WITH_EVIDENCE
-        cell = builder.cell_data(record, judgement, evidence if embed_files else None)
-        baseline = numbers.get(record.cell.baseline or record.cell.sibling or "")
-        cells.append({"number": number, "baseline": baseline, **cell})
-    axes = [{"key": format_value(key, 100), "values": list(values)} for key, values in builder.axes.items()]
-    sizes = [len(values) for values in builder.axes.values()]
+        cells.append(builder.cell_data(record, judgement, evidence if embed_files else None))
+    axes = builder.axes.data()
     return {
+        "id": digest([run.started.time, axes]),
         "statuses": [status._asdict() for status in STATUSES.values()],
         "axes": axes,
-        # The grid opens on the two largest axes, preferring those with 2 to 50 values.
-        "gridAxes": sorted(range(len(axes)), key=lambda i: (sizes[i] < 2, sizes[i] > 50, -sizes[i]))[:2],
-        "tracks": builder.track_names(),
+        "gridAxes": builder.axes.first_shown(),
+        "tracks": builder.tracks.data(),
+        "startUpNotices": builder.start_up_notices(),
         "config": builder.base_config,
         "cells": cells,
         "charts": chart_data(run, judged),
@@ -67,18 +72,13 @@ class _DataBuilder:
 
     def __init__(self, run: Run, records: list[CellRecord]) -> None:
         self._run = run
-        self._clock = _RunClock(run)
+        self._clock = RunClock(run)
+        self._numbers = {key: number for number, key in enumerate(run.records)}
         self._attempts_left = _MAX_ATTEMPTS
         self.string_table = StringTable(_STRING_BUDGET)
         self._first_config = records[0].cell.config if records else {}
         self.base_config = self.string_table.add_config(self._first_config)
-        self.tracks: dict[tuple[str, str | None], int] = {}
-        if any(attempt.gpus for record in records for attempt in record.attempts):
-            # Give every GPU a track, so that an unused one shows as idle.
-            for node in run.started.nodes:
-                self._track_indexes(node.name, tuple(gpu.id for gpu in node.gpus))
-        self.axes: dict[str, dict[str, int]] = defaultdict(dict)
-        self._axis_indexes = {record.cell.key: self._index_axes(record) for record in records}
+        self.tracks, self.axes = Tracks(run, records), Axes(run, records)
 
     def cell_data(
         self, record: CellRecord, judgement: Judgement, evidence: EvidenceReader | None
@@ -91,17 +91,28 @@ class _DataBuilder:
         attempts = record.attempts[-limit:]
         self._attempts_left -= len(attempts)
         data: dict[str, Any] = {
+            "number": self._numbers[cell.key],
+            "baseline": self._numbers.get(cell.baseline or cell.sibling or ""),
             "name": printable(display_name(self._run, cell)),
             "status": get_status(judgement.verdict, judgement.red).rank,
             "reason": add_string(judgement.reason),
-            "axes": [self._axis_indexes[cell.key].get(key, -1) for key in self.axes],
+            "axes": self.axes.place(record),
             "rerun": [add_string(part, 2**17) for part in rerun_parts(self._run, cell)],
             "config": {key: index for key, index in sections.items() if self.base_config.get(key) != index},
             "attempts": [self._attempt_data(record, attempt, evidence) for attempt in attempts],
         }
         if judgement.attempt and judgement.verdict != "flaky":
             data["decidingAttempt"] = judgement.attempt.number
-        details = [("rounds", failure_rate(record)), ("history", record.trend)]
+        if leaks := describe.leak_summary(record.attempts):
+            data["leaks"] = add_string(leaks)
+        # The reason of an xfail is its rule. If it failed a comparison, no attempt has its cause either.
+        details = (
+            [("cause", str(judgement.cause))] if judgement.verdict == "xfailed" and judgement.cause else []
+        )
+        details += [("rounds", failure_rate(record)), ("history", record.trend)]
+        if record.changes:
+            details.append(("changed", record.changes.text))
+            data["bisect"] = [add_string(shell.join(options), 2**17) for options in record.changes.searches]
         details += [("gate", describe_gate(gate)) for gate in judgement.gates]
         details += [("note", note) for note in judgement.notes]
         details += [("rule", str(rule)) for rule in judgement.rules]
@@ -120,51 +131,87 @@ class _DataBuilder:
             data["slot"] = {
                 "start": round(slot.start, 3),
                 "seconds": round(slot.end - slot.start, 3),
-                "tracks": self._track_indexes(slot.node, slot.gpus),
+                "tracks": self.tracks.indexes(slot.all_parts),
             }
         if evidence and driver_traits(CellConfig(config).driver).needs_model:
-            data["answers"] = evidence.read_answers(record, self._run.records.get(cell.baseline or ""))
+            data["answers"] = evidence.read_answers(
+                record, judgement, self._run.records.get(cell.baseline or "")
+            )
         return data
 
-    def track_names(self) -> list[str]:
-        multi_node = len({node for node, _ in self.tracks}) > 1
+    def start_up_notices(self) -> list[tuple[float, int]]:
+        """Return the time and the text of what the run reported before its first attempt."""
+        starts = (attempt.start for record in self._run.records.values() for attempt in record.attempts)
+        first_start = min(starts, default=0.0)
+        notices = [notice for notice in self._run.notices if notice.time <= first_start]
         return [
-            format_value((f"{node} " if multi_node else "") + ("CPU" if gpu is None else f"GPU {gpu}"), 60)
-            for node, gpu in self.tracks
+            (round(self._clock.since_start(notice.time), 3), self.string_table.add(notice.text, 400))
+            for notice in notices[:_MAX_START_UP_NOTICES]
         ]
-
-    def _index_axes(self, record: CellRecord) -> dict[str, int]:
-        suite = {"suite": record.cell.suite} if len(self._run.started.suites) > 1 else {}
-        return {
-            key: self.axes[key].setdefault(format_value(value, 80), len(self.axes[key]))
-            for key, value in {**suite, **record.cell.axes}.items()
-        }
 
     def _attempt_data(
         self, record: CellRecord, attempt: Attempt, evidence: EvidenceReader | None
     ) -> dict[str, Any]:
-        paths = {"log": attempt.log, "stacks": attempt.stacks}
+        metrics = (
+            f"{printable(name)}\t{format_metric(name, value)}" for name, value in attempt.metrics.items()
+        )
+        versions = ", ".join(map(" ".join, (attempt.facts.versions or {}).items()))
+        retry = record.retries.get(attempt.number - 1)
+        optional = {
+            "metrics": self.string_table.add("\n".join(metrics)),
+            "versions": self.string_table.add(versions),
+            "retry": retry and retry.again,
+            "leaked": bool(attempt.leaks),
+        }
         data = {
             "number": attempt.number,
             "status": get_status(attempt.ending).rank,
             "start": round(self._clock.since_start(attempt.start), 3),
             "seconds": round(max(attempt.seconds, 0), 3),
-            "location": self.string_table.add(describe.format_location(attempt.node, attempt.gpus)),
-            "tracks": self._track_indexes(attempt.node, attempt.gpus) if attempt.node else [],
-            **{name: printable(path) for name, path in paths.items() if path},
             **self._details_data(_attempt_details(record, attempt)),
-            **(evidence.read_attempt(attempt) if evidence else {}),
+            **{name: value for name, value in optional.items() if value},
         }
-        if (before := record.retries.get(attempt.number - 1)) and before.again:
-            data["retry"] = True
-        return data
+        if attempt.follows_other_cells and attempt.shared_engine:
+            data["engineOf"] = self._numbers.get(attempt.shared_engine.cell)
+        if attempt.parts:
+            # The part with the cause is read first, since the budget may not cover all parts.
+            by_need = sorted(attempt.parts, key=lambda part: not _had_cause(attempt, part))
+            parts = {id(part): self._part_data(attempt, part, evidence) for part in by_need}
+            return data | {"parts": [parts[id(part)] for part in attempt.parts]}
+        return data | self._place_and_files(attempt, attempt, evidence)
+
+    def _part_data(
+        self, attempt: Attempt, part: EndedPart, evidence: EvidenceReader | None
+    ) -> dict[str, Any]:
+        has_ranks = any(other.rank for other in attempt.parts if other.role == part.role)
+        had_cause = _had_cause(attempt, part)
+        return {
+            "role": printable(f"{part.role} rank {part.rank}" if has_ranks else part.role),
+            "status": get_status(attempt.ending if had_cause else part.ending).rank,
+            "hadCause": had_cause,
+            **self._place_and_files(attempt, part, evidence),
+        }
+
+    def _place_and_files(
+        self, attempt: Attempt, part: Attempt | EndedPart, evidence: EvidenceReader | None
+    ) -> dict[str, Any]:
+        """Return the data of one part, or of a whole attempt that lists no parts."""
+        paths = {"log": part.log, "stacks": part.stacks}
+        return {
+            "location": self.string_table.add(describe.format_location(part.node, part.gpus)),
+            "tracks": self.tracks.indexes(attempt.all_parts if isinstance(part, Attempt) else [part]),
+            **{name: printable(path) for name, path in paths.items() if path},
+            **(evidence.read_files(attempt, part.log, part.stacks) if evidence else {}),
+        }
 
     def _details_data(self, details: list[Detail]) -> dict[str, Any]:
         pairs = [(label, self.string_table.add(text)) for label, text in details[:40] if text]
         return {"details": pairs} if pairs else {}
 
-    def _track_indexes(self, node: str, gpus: tuple[str, ...]) -> list[int]:
-        return [self.tracks.setdefault((node, gpu), len(self.tracks)) for gpu in gpus or (None,)]
+
+def _had_cause(attempt: Attempt, part: EndedPart) -> bool:
+    cause = attempt.cause
+    return cause is not None and cause.part in (None, str(part)) and part.log == attempt.log
 
 
 def _attempt_details(record: CellRecord, attempt: Attempt) -> list[Detail]:
@@ -178,25 +225,4 @@ def _attempt_details(record: CellRecord, attempt: Attempt) -> list[Detail]:
     if retry := record.retries.get(attempt.number):
         details.append(("retried" if retry.again else "not retried", retry.reason))
     details += describe.leak_details([attempt]) + [("note", note) for note in attempt.notes]
-    details += describe.engine_details(attempt) + describe.pytest_details(attempt)
-    metrics = (f"{name} {format_metric(name, value)}" for name, value in attempt.metrics.items())
-    details.append(("metrics", ", ".join(metrics)))
-    return [*details, ("versions", ", ".join(map(" ".join, (attempt.facts.versions or {}).items())))]
-
-
-class _RunClock:
-    """Converts times to seconds since the run's start, without a resumed run's pauses, which can be days."""
-
-    def __init__(self, run: Run) -> None:
-        busy_until = run.started.time
-        self._segment_starts, self._segment_origins = [float("-inf")], [busy_until]
-        if run.last_start != run.started.time:
-            attempts = [attempt for record in run.records.values() for attempt in record.attempts]
-            for start, end in sorted((attempt.start, attempt.end) for attempt in attempts):
-                if start - busy_until > _MAX_PAUSE_SECONDS:
-                    self._segment_starts.append(start)
-                    self._segment_origins.append(self._segment_origins[-1] + start - busy_until)
-                busy_until = max(busy_until, end)
-
-    def since_start(self, time: float) -> float:
-        return max(time - self._segment_origins[bisect.bisect_right(self._segment_starts, time) - 1], 0.0)
+    return details + describe.engine_details(attempt) + describe.pytest_details(attempt)

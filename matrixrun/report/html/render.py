@@ -11,6 +11,7 @@ from typing import Any
 from matrixrun.core.masking import Secrets
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
+from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands, run_command
 from matrixrun.report.findings import Findings, failure_rate
 from matrixrun.report.gates import gate_text
@@ -22,7 +23,7 @@ from matrixrun.results.run import Run
 
 FILE = "report.html"
 _HERE = Path(__file__).parent
-_SCRIPTS = ("base.js", "matrix.js", "charts.js", "timeline.js", "cell.js")
+_SCRIPTS = ("base", "filters", "matrix", "charts", "tracks", "timeline", "answers", "cell", "navigation")
 # Matches one comparison in an explanation, such as `parallel.tp>=2`.
 _COMPARISON = re.compile(r"""(?<!\S)([\w.]+[<>]?=(?:'[^']*'|"[^"]*"|\S*[^\s,;]))""")
 
@@ -32,7 +33,7 @@ def render_page(
 ) -> bytes:
     import jinja2
 
-    style, script = _read_asset("page.css"), "\n".join(map(_read_asset, _SCRIPTS))
+    style, script = _read_asset("page.css"), "\n".join(_read_asset(f"{name}.js") for name in _SCRIPTS)
     data = page_data(run, judged, folder, secrets)
     numbers = {key: number for number, key in enumerate(run.records)}
     environment = jinja2.Environment(
@@ -60,6 +61,7 @@ def render_page(
         cell_name=lambda record: display_name(run, record.cell),
         cell_number=lambda record: numbers[record.cell.key],
         cell_commands=lambda record: cell_commands(run, record.cell),
+        change_details=lambda group: change_details(run, group.records),
         group_evidence=lambda group: describe.verdict_details(group.judgement, Path()),
         # The policy allows no fetches and only this style and script, so injected markup could not run.
         policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; "

@@ -1,122 +1,182 @@
-// The timeline view: one track for each GPU, and one on each node for cells that use no GPU.
+// The timeline view: draws the part of the tracks that is within the zoomed range.
 
-const MAX_TRACKS = 128, MAX_LANES = 24, RESOLUTION = 1000, MAX_BARS = 6000;
+const MAX_TRACKS = 128, RESOLUTION = 1000, MAX_BARS = 6000, MIN_RANGE_SECONDS = 0.5, CHARACTER_WIDTH = 6.2;
 
-function buildTracks() {
-  const tracks = run.tracks.map((name) => ({ name, planned: [], actual: [] }));
-  for (const cell of run.cells) {
-    if (cell.slot) for (const index of cell.slot.tracks) tracks[index].planned.push({ ...cell.slot, cell });
-    for (const attempt of cell.attempts) {
-      // The deciding attempt shows the cell's verdict: an xfail is not red, but a wrong answer is.
-      const status = attempt.number === cell.decidingAttempt ? cell.status : run.statuses[attempt.status];
-      for (const index of attempt.tracks) tracks[index].actual.push({ start: attempt.start, seconds: attempt.seconds, cell, attempt, status });
-    }
-  }
-  for (const track of tracks) for (const spans of [track.planned, track.actual]) spans.sort((a, b) => a.start - b.start);
-  return tracks;
-}
+const allTracks = buildTracks(), tracks = allTracks.slice(0, MAX_TRACKS);
+const firstStart = allTracks.reduce((first, track) => Math.min(first, track.actual[0]?.start ?? Infinity), Infinity);
+const actualEnd = allTracks.reduce((last, track) => Math.max(last, lastEnd(track.actual)), 0);
+const plannedEnd = allTracks.reduce((last, track) => Math.max(last, lastEnd(track.planned)), 0);
+// Estimates can be far off, and the attempts matter more, so a much longer plan is clipped.
+const wholeSeconds = Math.min(Math.max(actualEnd, plannedEnd), 1.5 * actualEnd);
+const startUp = { start: 0, seconds: firstStart };
+const range = { start: 0, seconds: wholeSeconds };
 
-const spanEnd = (span) => span.start + span.seconds;
-const lastEnd = (spans) => spans.reduce((last, span) => Math.max(last, spanEnd(span)), 0);
+const isInRange = (span) => span.start <= spanEnd(range) && spanEnd(span) >= range.start;
+const visibleShare = (span) => (Math.min(spanEnd(span), spanEnd(range)) - Math.max(span.start, range.start)) / range.seconds;
 
-// Packs spans into as few non-overlapping lanes as possible. Neighbours with the same status are merged
-// while they are shorter than `minSeconds`, so that a long run needs no more elements than can be seen.
-function packLanes(spans, minSeconds) {
-  const lanes = [];
-  for (const span of spans) {
-    let lane = lanes.find((candidate) => candidate.end <= span.start + 0.002);
-    if (!lane && lanes.length < MAX_LANES) lanes.push(lane = { spans: [], end: 0 });
-    lane ??= lanes.reduce((a, b) => (b.end < a.end ? b : a));
-    lane.end = Math.max(lane.end, spanEnd(span));
-    const last = lane.spans.at(-1);
-    if (last && last.status === span.status && spanEnd(span) - last.start < minSeconds) {
-      last.seconds = Math.max(last.seconds, spanEnd(span) - last.start);
-      last.merged = (last.merged ?? 0) + 1;
-    } else lane.spans.push({ ...span });
-  }
-  return lanes.map((lane) => lane.spans);
-}
-
-function busySeconds(spans) {
-  let busy = 0, busyUntil = 0;
-  for (const span of spans) {
-    busy += Math.max(spanEnd(span) - Math.max(span.start, busyUntil), 0);
-    busyUntil = Math.max(busyUntil, spanEnd(span));
-  }
-  return busy;
-}
-
-function position(node, { start, seconds }, length) {
-  node.style.left = `${(100 * start) / length}%`;
-  if (seconds !== undefined) node.style.width = `${(100 * seconds) / length}%`;
+function position(node, span) {
+  node.style.left = `${(100 * Math.max(span.start - range.start, 0)) / range.seconds}%`;
+  if (span.seconds !== undefined) node.style.width = `${100 * visibleShare(span)}%`;
   return node;
 }
 
-function attemptBar({ cell, attempt, status, merged }) {
-  const { retry } = attempt;
-  const title = `${cell.name}: attempt ${attempt.number}, ${status.label} after ${formatDuration(attempt.seconds)}`
-    + (cell.slot ? ` (planned: ${formatDuration(cell.slot.seconds)})` : "") + (merged ? `, and ${merged} more like it` : "");
-  return element(
+// Puts the most telling values first, since a bar cuts the end: names, then numbers, then switches.
+// The last two mean nothing alone, so they keep the end of their keys.
+function shortName(name) {
+  const [prefix, ...parts] = name.split(AXIS_IN_ID), names = [], numbers = [], switches = [];
+  for (let index = 0; index < parts.length; index += 2) {
+    const key = parts[index].split(/[.,]/).at(-1), value = parts[index + 1];
+    if (["true", "false", "null"].includes(value)) switches.push(key + value);
+    else if (Number.isNaN(Number(value))) names.push(value);
+    else numbers.push(key + value);
+  }
+  return flatten([prefix, names, numbers, switches]).join(" ");
+}
+
+function barName(cell, role, pixels) {
+  const [long, short] = [cell.name, shortName(cell.name)].map((name) => (role ? `${role}: ${name}` : name));
+  return (long.length + 4) * CHARACTER_WIDTH <= pixels ? long : short;
+}
+
+function attemptBar(span, laneWidth) {
+  const { cell, attempt, role, status, merged } = span;
+  const marks = [attempt.retry && "↻", attempt.engineOf !== undefined && "⇢", status.icon, attempt.leaked && LEAK.icon];
+  const title = flatten([
+    `${cell.name}: attempt ${attempt.number}`,
+    role,
+    `${status.label} after ${formatDuration(attempt.seconds)}${cell.slot ? ` (planned: ${formatDuration(cell.slot.seconds)})` : ""}`,
+    attempt.engineOf !== undefined && "on an earlier cell's engine",
+    attempt.leaked && "with a leak",
+    merged && `and ${formatNumber(merged)} more like it`,
+  ]).join(", ");
+  return position(element(
     "a",
-    { class: `bar ${status.colour}${retry ? " retry" : ""}`, href: `#cell-${cell.number}`, title, "aria-label": title, "data-cell": cell.number },
-    `${retry ? "↻" : ""}${status.icon}`,
-    element("span", {}, ` ${cell.axes.flatMap((value, axis) => run.axes[axis].values[value] ?? []).join(" ") || cell.name}`),
-  );
+    { class: `bar ${status.colour}${attempt.retry ? " retry" : ""}`, href: `#cell-${cell.number}`, title, "aria-label": title, "data-cell": cell.number },
+    `${flatten(marks).join("")} ${merged ? plural(merged + 1, "attempt") : barName(cell, role, laneWidth * visibleShare(span))}`,
+  ), span);
 }
 
-function timeAxis(length) {
-  const step = [0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600].find((seconds) => length / seconds <= 8) ?? length / 4;
-  const starts = Array.from({ length: Math.ceil((0.95 * length) / step) }, (_, index) => index * step);
-  return element("div", { class: "lane ticks" }, starts.map((start) => position(element("span", {}, start ? formatDuration(start) : "0"), { start }, length)));
+function plannedBar(span) {
+  return position(element("span", { title: `${span.cell.name}: planned at ${formatDuration(span.start)}`, "data-cell": span.cell.number }), span);
 }
 
-function showTimeline() {
-  const allTracks = buildTracks(), tracks = allTracks.slice(0, MAX_TRACKS), bars = [];
-  const actual = Math.max(0, ...allTracks.map((track) => lastEnd(track.actual)));
-  const planned = Math.max(0, ...allTracks.map((track) => lastEnd(track.planned)));
-  if (!actual) return setChildren(byId("tracks"), element("p", { class: "muted" }, "No cell had an attempt."));
-  // Estimates can be far off, and the attempts matter more, so a much longer plan is clipped.
-  const length = Math.min(Math.max(actual, planned), 1.5 * actual);
-  const crowded = allTracks.reduce((sum, track) => sum + track.actual.length, 0) > MAX_BARS;
-  const minSeconds = (crowded ? 10 : 1) * (length / RESOLUTION);
-  const plannedBar = ({ start, seconds, cell }) => start < length && position(
-    element("span", { title: `${cell.name}: planned at ${formatDuration(start)}`, "data-cell": cell.number }),
-    { start, seconds: Math.min(seconds, length - start) },
-    length,
-  );
-  const idleBar = () => position(element("span", { class: "idle" }), { start: 0, seconds: actual }, length);
-  const rows = tracks.map((track) => {
-    const lanes = packLanes(track.actual, minSeconds).map((lane) => lane.map((span) => position(attemptBar(span), span, length)));
-    const idle = Math.max(actual - busySeconds(track.actual), 0);
-    bars.push(...lanes);
-    return element(
+function timeAxis(laneWidth) {
+  const steps = [0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600];
+  const step = steps.find((seconds) => range.seconds / seconds <= Math.min(laneWidth / 70, 8)) ?? range.seconds / 4;
+  const ticks = [];
+  for (let index = Math.ceil(range.start / step); index * step < spanEnd(range) - (60 * range.seconds) / laneWidth; index += 1) {
+    ticks.push(position(element("span", {}, formatTick(index * step, step)), { start: index * step }));
+  }
+  return element("div", { class: "lane ticks" }, ticks);
+}
+
+// `formatDuration` rounds long times, so the ticks of a zoomed range would all read the same.
+function formatTick(seconds, step) {
+  if (!seconds) return "0";
+  if (step >= 60 || (step >= 1 && seconds < 3600)) return formatDuration(seconds);
+  const tenths = Math.round(10 * seconds), minutes = Math.floor(tenths / 600);
+  return `${minutes ? `${minutes}m` : ""}${((tenths % 600) / 10).toFixed(step < 1 ? 1 : 0)}s`;
+}
+
+function trackRow(track, lanes, minSeconds) {
+  const idleSeconds = track.idle.reduce((sum, span) => sum + span.seconds, 0);
+  const idleShare = Math.round((100 * idleSeconds) / (actualEnd - firstStart || 1));
+  const background = [
+    firstStart > 0 && isInRange(startUp) && position(element("span", { class: "start-up", title: "Start-up" }), startUp),
+    track.idle.filter((span) => isInRange(span) && span.seconds >= minSeconds).map((span) => position(element("span", { class: "idle" }), span)),
+  ];
+  return element(
+    "div",
+    { class: "track" },
+    element("div", {}, element("b", {}, track.name), " ", element("span", { class: "muted", title: formatDuration(idleSeconds) }, `${idleShare}% idle`)),
+    element(
       "div",
-      { class: "track" },
-      element("div", {}, element("b", {}, track.name), " ", element("span", { class: "muted", title: formatDuration(idle) }, `${Math.round((100 * idle) / actual)}% idle`)),
-      element(
-        "div",
-        {},
-        packLanes(track.planned, minSeconds).map((lane) => element("div", { class: "lane planned" }, lane.map(plannedBar))),
-        (lanes.length ? lanes : [[]]).map((lane) => element("div", { class: "lane" }, idleBar(), lane)),
-      ),
-    );
-  });
+      {},
+      track.plannedLanes.map((lane) => element("div", { class: "lane planned" }, mergeShortSpans(lane.filter(isInRange), minSeconds).map(plannedBar))),
+      element("div", { class: "lanes" }, background, (lanes.length ? lanes : [[]]).map((lane) => element("div", { class: "lane" }, lane))),
+    ),
+  );
+}
+
+const laneBox = () => byId("time-axis").getBoundingClientRect();
+
+function drawTracks() {
+  const laneWidth = laneBox().width;
+  const visible = tracks.map((track) => track.lanes.map((lane) => lane.filter(isInRange)));
+  const crowded = visible.flat().reduce((sum, lane) => sum + lane.length, 0) > MAX_BARS;
+  const minSeconds = (crowded ? 10 : 1) * (range.seconds / RESOLUTION);
+  const bars = visible.map((lanes) => lanes.map((lane) => mergeShortSpans(lane, minSeconds).map((span) => attemptBar(span, laneWidth))));
   setChildren(
     byId("tracks"),
-    element("p", {}, `Planned to take ${formatDuration(planned)}. The last attempt ended at ${formatDuration(actual)}.`),
-    rows,
+    tracks.map((track, index) => trackRow(track, bars[index], minSeconds)),
     allTracks.length > tracks.length && element("p", { class: "muted" }, `${formatNumber(allTracks.length - tracks.length)} more GPUs are not drawn.`),
-    element("div", { class: "track" }, element("div"), timeAxis(length)),
   );
-  enableArrowKeys(byId("tracks"), bars);
+  setChildren(byId("time-axis"), timeAxis(laneWidth));
+  enableArrowKeys(byId("tracks"), bars.flat());
+}
+
+function showRange(start, seconds) {
+  range.seconds = seconds;
+  range.start = Math.min(Math.max(start, 0), wholeSeconds - seconds);
+  Object.assign(byId("pan"), { max: wholeSeconds - seconds, step: (wholeSeconds - seconds) / 1000 || 1, value: range.start, disabled: seconds === wholeSeconds });
+  drawTracks();
+}
+
+// The time at `anchor`, a share of the range's width, stays where it is.
+function zoom(factor, anchor = 0.5) {
+  const seconds = Math.min(Math.max(range.seconds / factor, MIN_RANGE_SECONDS), wholeSeconds);
+  showRange(range.start + anchor * (range.seconds - seconds), seconds);
+}
+
+// Browsers report a pinch on a touchpad as the wheel with Ctrl.
+function onWheel(event) {
+  const { left, width } = laneBox();
+  if (event.ctrlKey) zoom(2 ** (-event.deltaY / 100), Math.max((event.clientX - left) / width, 0));
+  else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) showRange(range.start + (range.seconds * event.deltaX) / width, range.seconds);
+  else return;
+  event.preventDefault();
 }
 
 // Highlights all of one cell's bars: on its other GPUs, in its other attempts, and in the plan.
+// The caption repeats the bar's tooltip, which a browser does not show for the keyboard's focus.
 function highlightCell(event) {
-  const tracks = byId("tracks"), cell = event.target.closest("[data-cell]")?.dataset.cell;
-  tracks.querySelectorAll(".highlighted").forEach((node) => node.classList.remove("highlighted"));
-  if (cell) tracks.querySelectorAll(`[data-cell="${cell}"]`).forEach((node) => node.classList.add("highlighted"));
+  const bar = event.target.closest("[data-cell]");
+  byId("tracks").querySelectorAll(".highlighted").forEach((node) => node.classList.remove("highlighted"));
+  if (!bar) return;
+  byId("tracks").querySelectorAll(`[data-cell="${bar.dataset.cell}"]`).forEach((node) => node.classList.add("highlighted"));
+  byId("bar-caption").textContent = bar.title;
 }
 
-showTimeline();
-for (const eventType of ["mouseover", "mouseleave", "focusin"]) byId("tracks").addEventListener(eventType, highlightCell);
+function showSummary() {
+  setChildren(
+    byId("timeline-summary"),
+    element("p", {}, plannedEnd > 0 && `Planned to take ${formatDuration(plannedEnd)}. `, `The last attempt ended at ${formatDuration(actualEnd)}.`),
+    firstStart >= 0.05 && element(
+      "p",
+      { class: "muted" },
+      `The first ${formatDuration(firstStart)} were start-up, which does not count as idle: before the first attempt, matrixrun starts or joins Ray, and prepares the environment and the model.`,
+    ),
+    run.startUpNotices.map(([time, text]) => element("p", { class: "muted" }, `At ${formatDuration(time)}: ${getString(text)}`)),
+  );
+  const attempts = run.cells.flatMap((cell) => cell.attempts);
+  byId("legend-engine").hidden = !attempts.some((attempt) => attempt.engineOf !== undefined);
+  byId("legend-leak").hidden = !attempts.some((attempt) => attempt.leaked);
+}
+
+function showTimeline() {
+  for (const track of tracks) {
+    Object.assign(track, { lanes: packLanes(track.actual), plannedLanes: packLanes(track.planned), idle: idleSpans(track.actual, firstStart, actualEnd) });
+  }
+  showSummary();
+  showRange(0, wholeSeconds);
+  byId("zoom-in").onclick = () => zoom(2);
+  byId("zoom-out").onclick = () => zoom(0.5);
+  byId("zoom-reset").onclick = () => showRange(0, wholeSeconds);
+  byId("pan").oninput = (event) => showRange(event.target.valueAsNumber, range.seconds);
+  byId("tracks").addEventListener("wheel", onWheel, { passive: false });
+  for (const eventType of ["mouseover", "mouseleave", "focusin"]) byId("tracks").addEventListener(eventType, highlightCell);
+  onWidthChange(drawTracks);
+}
+
+if (actualEnd) showTimeline();
+else setChildren(byId("timeline").querySelector(".card"), element("p", { class: "muted" }, "No cell had an attempt."));

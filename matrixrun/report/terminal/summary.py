@@ -28,7 +28,7 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
     for block in failures[1:]:
         block.insert(0, [])  # An empty line separates the failures.
     sections = {
-        "Failures, by cause": _join_blocks(failures),
+        "Failures, by cause": _join_blocks(failures) + _draft_rules_hint(findings, folder, ascii_only),
         "Gates": gate_lines(run, findings),
         "Worth knowing": _flaky_lines(run, findings)
         + _leak_lines(run, judged)
@@ -56,25 +56,25 @@ def _failure_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool) -
         *lines.detail_lines(detail for detail in details if detail[0] != "at"),
         *lines.detail_lines(cell_commands(run, group.records[0].cell, ascii_only=ascii_only).items()),
         *lines.detail_lines(change_details(run, group.records, ascii_only=ascii_only)),
-        *_rule_draft_lines(run, group, folder, ascii_only),
+        *_narrowing_lines(run, group, folder, ascii_only),
     ]
 
 
-def _rule_draft_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool) -> list[Line]:
-    """Show the axes that matter, the `shrink` command and the draft of a rule."""
+def _narrowing_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool) -> list[Line]:
+    """Show the axes that matter and the `shrink` command."""
     if group.draft is None:
         return []
     output = lines.paragraph(group.explanation, label="axes") if len(run.records) > 1 else []
     _, selector = rerun_parts(run, group.records[0].cell, ascii_only=ascii_only)
     shrink = shell.join(["matrixrun", "shrink", str(folder)], ascii_only=ascii_only)
-    # The draft is not indented, so that it can be pasted into a YAML file.
-    draft = [[(line, "dim")] for line in group.draft.splitlines()]
-    return [
-        *output,
-        lines.labelled_line("shrink", f"{shrink} {selector}"),
-        lines.labelled_line("rule", "if this is a known issue, add its link and paste this into the suite:"),
-        *draft,
-    ]
+    return [*output, lines.labelled_line("shrink", f"{shrink} {selector}")]
+
+
+def _draft_rules_hint(findings: Findings, folder: Path, ascii_only: bool) -> list[Line]:
+    if not any(group.draft for group in findings.failures):
+        return []
+    command = shell.join(["matrixrun", "report", str(folder), "--draft-rules"], ascii_only=ascii_only)
+    return [[], [("  For a known issue, get a rule to paste: ", "dim"), (command, "")]]
 
 
 def _flaky_lines(run: Run, findings: Findings) -> list[Line]:

@@ -26,6 +26,7 @@ from matrixrun.results.checks.quoting import masked, masking, quote
 from matrixrun.results.checks.settings import MIN_COSINE, Checks, parse_checks
 from matrixrun.results.verdict import last_of_each_round
 
+COMPARISON_CHECKS = ("exact", "top_n", "cosine", "prompt_logprobs")
 _CONTEXT_CHARACTERS = 60
 _SCORE_MARGIN = 0.03
 
@@ -35,6 +36,13 @@ class StoredAnswers(NamedTuple):
 
     attempt: Attempt | None  # None if the cell did not run.
     masker: Masker  # The masker for the secrets that the node masked in the answers.
+
+
+class Difference(NamedTuple):
+    """What a comparison makes of two answers that are not the same."""
+
+    agrees: bool
+    reason: str  # A sentence.
 
 
 def find_baseline_attempt(attempts: Sequence[Attempt], round: int) -> Attempt | None:
@@ -89,6 +97,26 @@ def compare_answers(config: CellConfig, actual: Sequence[Answer], expected: Sequ
     return describe_mismatches(failed, len(keys))
 
 
+def explain_difference(checks: Checks, actual: Answer | None, expected: Answer | None) -> Difference | None:
+    """Say why an answer disagrees with the baseline's, or why it agrees though it differs."""
+    if mismatch := _compare_answer(checks, actual, expected):
+        return Difference(False, "The comparison expected {}, and found {}.".format(*mismatch))
+    assert actual and expected
+    if actual.vector != expected.vector:
+        needed = checks.cosine or MIN_COSINE
+        return Difference(True, f"The cosine is {actual.cosine(expected):.6f}, and {needed:g} is enough.")
+    if actual.describe() == expected.describe():
+        return None
+    if actual.token_ids and expected.token_ids and not _have_same_tokens(actual, expected):
+        token, top_n = common_prefix_length(actual.token_ids, expected.token_ids) + 1, checks.top_n or TOP_N
+        return Difference(
+            True,
+            f"They part at token {token}, where each one's choice is in the other's top {top_n}."
+            " Rounding can decide such a near tie, so the rest is not compared.",
+        )
+    return Difference(True, "The tool calls have the same arguments, written in another way.")
+
+
 class _NoAnswers(Exception):
     """A cell has no answers to compare. The message names the cell and the reason."""
 
@@ -137,7 +165,7 @@ def _compare_answer(checks: Checks, actual: Answer | None, expected: Answer | No
             return quote(expected.describe()), f"{quote(actual.describe())} (the tool calls differ)"
     if reason is None:
         return None
-    start = max(_common_prefix_length(masked(actual.text), masked(expected.text)) - _CONTEXT_CHARACTERS, 0)
+    start = max(common_prefix_length(masked(actual.text), masked(expected.text)) - _CONTEXT_CHARACTERS, 0)
     return quote(expected.text, start), f"{quote(actual.text, start)} ({reason})"
 
 
@@ -161,7 +189,7 @@ def _compare_tokens(actual: Answer, expected: Answer, top_n: int | None) -> str 
 
     Rounding can swap two almost equally likely tokens, and the tokens after that are not comparable.
     """
-    index = _common_prefix_length(actual.token_ids, expected.token_ids)
+    index = common_prefix_length(actual.token_ids, expected.token_ids)
     lengths = f"{len(actual.token_ids)} tokens against {len(expected.token_ids)}"
     if index in (len(actual.token_ids), len(expected.token_ids)):
         return lengths
@@ -179,7 +207,7 @@ def _compare_tokens(actual: Answer, expected: Answer, top_n: int | None) -> str 
     return lengths if cut_off else None
 
 
-def _common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 

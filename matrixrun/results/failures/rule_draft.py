@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,17 @@ def draft_rule(when: When, cause: Cause, *, strict: bool = True) -> str:
     }
     lines = [f"    {name}: {text}" for name, text in fields.items() if text]
     return "\n".join(["known_issues:", f"  {_yaml_text(rule_name)}:", *lines]) + "\n"
+
+
+def join_drafts(drafts: Iterable[str]) -> str:
+    """Put drafts under one `known_issues`. YAML allows a key once, so a repeated name gets a number."""
+    rules: dict[str, str] = {}
+    for draft in drafts:
+        _, heading, fields = draft.split("\n", 2)
+        (name,) = yaml.safe_load(heading)
+        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        rules[next(unique for unique in candidates if unique not in rules)] = fields
+    return "known_issues:\n" + "".join(f"  {_yaml_text(name)}:\n{fields}" for name, fields in rules.items())
 
 
 def format_when(when: When) -> str:

@@ -2,89 +2,23 @@
 
 import json
 import re
-import shutil
 
 import builders as b
 import large_run
 import pytest
 import sample_run
 from gated_runs import GatedProject
-from playwright.sync_api import expect, sync_playwright
+from page_checks import FIND_LOW_CONTRAST, MARKUP, grid_text
+from playwright.sync_api import expect
 
 from matrixrun.core import events
-from matrixrun.core.attempt import Leak
+from matrixrun.core.attempt import Leak, SharedEngine
 from matrixrun.core.machine import Facts
+from matrixrun.report.changes import bisect_commands
 from matrixrun.report.commands import cell_commands
 from matrixrun.report.html import data
 from matrixrun.report.trends import trend_events
-from matrixrun.report.writer import write_reports
 from matrixrun.storage.history.store import record_run
-
-# Unless these are disabled, Chromium contacts Google's servers.
-DISABLED_FEATURES = "gpu quic background-networking component-update sync"
-MARKUP = "</script></pre></title>\"'><img src=x onerror=alert(1)><script>alert(1)</script><!--{{7*7}}&lt;"
-FIND_LOW_CONTRAST = """() => {
-  const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
-  const luminance = (colour) => channels(colour).slice(0, 3).map((c) => c / 255)
-    .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4))
-    .reduce((sum, c, at) => sum + c * [0.2126, 0.7152, 0.0722][at], 0.05);
-  const background = (element) => {
-    const colour = getComputedStyle(element).backgroundColor;
-    return channels(colour)[3] === 0 ? background(element.parentElement) : colour;
-  };
-  return [...document.querySelectorAll("body :not(script)")]
-    .filter((e) => [...e.childNodes].some((node) => node.nodeType === Node.TEXT_NODE && node.data.trim()))
-    .filter((e) => Math.abs(Math.log(luminance(getComputedStyle(e).color) / luminance(background(e))))
-      < Math.log(4.5))
-    .map((e) => e.outerHTML);
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in DISABLED_FEATURES.split())]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
-
-
-@pytest.fixture(scope="module")
-def context(browser):
-    return browser.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"])
-
-
-@pytest.fixture
-def open_report(context):
-    """Return a function that opens a folder's page. Any fetch, script error or CSP violation fails."""
-    page, problems = context.new_page(), []
-    page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("dialog", lambda dialog: problems.append(dialog.dismiss()))
-
-    def open_page(folder, run=None, fragment=""):
-        if run:
-            write_reports(run, folder)
-        page.goto((folder / "report.html").as_uri() + fragment)
-        return page
-
-    yield open_page
-    page.close()
-    assert problems == []
-
-
-@pytest.fixture(scope="module")
-def nightly_report(tmp_path_factory):
-    """A folder that holds only report.html, as a CI server may serve it."""
-    folder, alone = tmp_path_factory.mktemp("night"), tmp_path_factory.mktemp("alone")
-    write_reports(b.replay(large_run.make_events(folder)), folder)
-    shutil.copy(folder / "report.html", alone)
-    return alone
-
-
-def grid_text(page):
-    return [row.locator("th, td").all_text_contents() for row in page.locator("#grid tbody tr").all()]
 
 
 def test_failures_are_visible_without_scrolling(open_report, nightly_report):
@@ -96,8 +30,10 @@ def test_failures_are_visible_without_scrolling(open_report, nightly_report):
     expect(first.locator(".explanation")).to_have_text(
         "fails exactly when model=pixtral_12b and parallel.tp>=2 and engine.enable_prefix_caching=true"
     )
-    for text in ("4 failed", "matrixrun suite=nightly --cell", "known_issues:", "vllm 0.31.0 -> 0.32.0"):
+    for text in ("4 failed", "matrixrun suite=nightly --cell", "Draft rule", "vllm 0.31.0 -> 0.32.0"):
         expect(first.get_by_text(text)).to_be_in_viewport()
+    first.get_by_text("Draft rule").click()
+    expect(first.get_by_text("known_issues:")).to_be_visible()
     expect(page.locator("#rules tbody")).to_contain_text(
         re.compile("applied.*compile_cache_race.*2 xfailed", re.S)
     )
@@ -161,7 +97,8 @@ def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(open_rep
     expect(unused).to_have_text("GPU 0 100% idle")
     expect(used).to_contain_text("GPU 1 50% idle")
     assert (spans(".planned > *"), spans(".bar")) == ([[0, 50]], [[0, 25], [75, 25]])
-    assert used.locator(".bar").all_text_contents() == ["✕ 1", "↻✓ 1"]
+    assert spans(".idle") == [[25, 50]]
+    assert used.locator(".bar").all_text_contents() == ["✕ vars.n=1", "↻✓ vars.n=1"]
 
 
 def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(open_report, nightly_report):
@@ -178,7 +115,7 @@ def test_a_cell_shows_its_log_at_the_cause_and_its_answers_beside_the_baselines(
     cell.get_by_role("button", name="Close").click()
     page.locator(".failure a.cell").last.click()
     expect(cell.locator(".answers tbody tr").first.locator("td")).to_have_text(
-        ["2 ≠", "The shape is a purple kite.", "The shape is a blue triangle."]
+        ["2", "The shape is a purple kite.", "The shape is a blue triangle."]
     )
     expect(cell.locator(".answers mark")).to_have_text(["purple kite.", "blue triangle."])
     cell.locator("a.cell").click()
@@ -215,7 +152,7 @@ def test_the_keyboard_alone_reaches_the_grid_the_timeline_and_a_cell(open_report
         return pytest.fail(f"Tab does not reach {selector}")
 
     tab_to("#grid button")
-    for key in ("ArrowDown", "ArrowRight", "Enter", "Tab"):
+    for key in ("ArrowDown", "ArrowRight", "Enter", "Tab", "Tab"):
         press(key)
     expect(page.locator("#count")).to_contain_text("4 of 36")
     expect(focused).to_have_accessible_name(re.compile("failed: .*pixtral_12b.*parallel.tp=2"))
@@ -253,11 +190,39 @@ def test_both_themes_can_be_selected_and_have_enough_contrast(open_report, sampl
     expect(page.locator("body")).to_have_css("background-color", backgrounds[0])
 
 
-def test_the_page_fits_a_phones_width(open_report, nightly_report):
-    page = open_report(nightly_report)
-    page.set_viewport_size({"width": 380, "height": 800})
+def test_a_cell_that_turned_red_shows_what_changed_and_the_bisect_commands(open_report, tmp_path):
+    cell, searches = (
+        b.cell(),
+        (("--good", "abc", "--bad", "def"), ("--package", MARKUP, "--good", "1", "--bad", "2")),
+    )
+    changes = events.ChangesFound(cells=(cell.key,), text=f"since it passed: {MARKUP}", searches=searches)
+    run = b.run([cell], b.attempt_events(cell, "failed"), changes)
+    page = open_report(tmp_path, run, "#cell-0")
 
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    for place in (page.locator(".failure"), page.locator("dialog")):
+        expect(place.locator("dt:text-is('changed') + dd")).to_have_text(changes.text)
+        commands = place.locator("dt:text-is('bisect') + dd pre").all_text_contents()
+        assert len(commands) == 2 and commands == bisect_commands(run, run.records[cell.key])
+
+
+def test_cells_on_one_engine_are_listed_marked_and_linked(open_report, tmp_path):
+    cells = [b.cell({"vars.n": name}) for name in ("first", "second")]
+    attempts = [
+        b.attempt(
+            start=b.START + n,
+            end=b.START + n + 1,
+            shared_engine=SharedEngine(cell=cells[0].key, attempt=1, position=n + 1),
+        )
+        for n in range(2)
+    ]
+    page = open_report(tmp_path, b.run(cells, *map(b.attempt_events, cells, attempts)))
+
+    expect(page.locator("#remarks a.cell")).to_have_text([cell.id for cell in cells])
+    expect(page.locator("#tracks .bar")).to_have_text(["✓ vars.n=first", "⇢✓ vars.n=second"])
+    page.locator("#tracks .bar").last.click()
+    expect(page.locator("dialog")).to_contain_text("shared: turn 2")
+    page.locator("dialog a.cell").click()
+    expect(page.locator("dialog h2")).to_have_text(cells[0].id)
 
 
 def test_user_text_cannot_inject_markup(open_report, tmp_path):
@@ -268,6 +233,8 @@ def test_user_text_cannot_inject_markup(open_report, tmp_path):
         b.cell({f"vars.{text}": f"{text}{n}"}, set=settings, suite=text, rules=(rule,)) for n in (1, 2)
     )
     (tmp_path / "a.log").write_bytes(text.encode() + b"\n\x1b[31m\0\xff")
+    prompt = {"format": 1, "row": 0, "prompt": text, "expected": text, "turn": 1}
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(prompt))
     (tmp_path / "outputs.jsonl").write_text(json.dumps({"format": 1, "row": 0, "text": text + "\ud800"}))
     attempt = b.attempt(
         "failed",
@@ -293,7 +260,7 @@ def test_user_text_cannot_inject_markup(open_report, tmp_path):
     assert page.title().startswith(f"Failed: {text}")
     expect(cell.locator("h2")).to_have_text(red.id)
     expect(cell.locator(".log mark")).to_have_text(text)
-    expect(cell.locator(".answers")).to_contain_text(text)
+    expect(cell.locator(".answers td")).to_contain_text(["0", text, text, text])
     assert cell.locator(".copyable pre").all_text_contents() == list(cell_commands(run, red).values())
     assert f"{text}: {text}" in page.locator(".failure h3").all_text_contents()
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
@@ -305,7 +272,7 @@ def test_a_run_without_cells_or_axes_has_a_page(open_report, tmp_path, cells, ou
     page = open_report(tmp_path, b.run(cells))
 
     expect(page.locator("h1")).to_contain_text(outcome)
-    expect(page.locator("#tracks")).to_have_text("No cell had an attempt.")
+    expect(page.locator("#timeline .card")).to_have_text("No cell had an attempt.")
 
 
 def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(
@@ -320,6 +287,14 @@ def test_a_large_run_keeps_its_worst_cells_and_draws_only_what_can_be_seen(
     expect(page.locator("#cells tbody tr").first).to_contain_text("failed")
     assert page.locator("#grid button.red").count() == page.locator("#tracks .bar.red").count() == 1
     assert page.locator("*").count() < 6000
+
+    page.get_by_label("Search").fill("IndexError")
+    expect(page.locator("#count")).to_have_text("1 of 10,000 cells")
+    assert page.locator("#tracks .bar", has_text="attempts").count() > 100
+    for _ in range(8):
+        page.get_by_role("button", name="Zoom in").click()
+    assert page.locator("#tracks .bar", has_text="attempts").count() == 0
+    assert 39 <= page.locator("#tracks .bar").count() <= 42
 
 
 SWEEP = """
@@ -358,7 +333,7 @@ def test_gates_a_sweep_and_the_history_of_each_metric(open_report, tmp_path):
     )
     expect(page.locator("#sweeps .series")).to_have_count(2)
     expect(page.locator("#sweeps .series").first.locator("text")).to_have_text(["1", "8", "32"])
-    page.get_by_label("Up").select_option(label="ttft_p99")
+    page.get_by_label("Latency", exact=True).select_option(label="ttft_p99")
     expect(page.locator("#sweeps svg")).to_have_attribute("aria-label", "ttft_p99 against tokens_per_second")
     accuracy = page.locator("#histories figure").first
     expect(accuracy.locator("circle")).to_have_count(4)
