@@ -111,8 +111,8 @@ def explain_difference(checks: Checks, actual: Answer | None, expected: Answer |
         token, top_n = common_prefix_length(actual.token_ids, expected.token_ids) + 1, checks.top_n or TOP_N
         return Difference(
             True,
-            f"They part at token {token}, where each one's choice is in the other's top {top_n}."
-            " Rounding can decide such a near tie, so the rest is not compared.",
+            f"They first differ at token {token}, where each one's choice is in the other's"
+            f" top {top_n}. Rounding can decide such a near tie, so the rest is not compared.",
         )
     return Difference(True, "The tool calls have the same arguments, written in another way.")
 

@@ -56,7 +56,7 @@ def test_answers_that_differ_say_why_they_agree_and_come_after_those_that_do_not
     assert (wrong, tied, same) == (["3", "a cow", "a hen"], ["2", "a cat", "a dog"], ["1", "same", "same"])
     assert why_wrong[1].startswith("≠ disagrees") and "9 is not in the baseline's top" in why_wrong[1]
     assert why_tied[1].startswith(
-        "≈ agrees They part at token 2, where each one's choice is in the other's top"
+        "≈ agrees They first differ at token 2, where each one's choice is in the other's"
     )
 
 
