@@ -82,6 +82,8 @@ def latest_overrides(
 def _syntax_hint(argument: str) -> str:
     if re.match(r"[\w.]+(?:[<>]|!=)", argument):
         return f"to pick cells, write --only {shell.quote(argument)}"
+    if tests := re.match(r"[\w./-]+\.py\b(?:::\w+)*|(?:\./)?tests?/[\w/-]*\Z", argument):
+        return f"for pytest's tests, write pytest.tests={tests[0]}"
     if re.fullmatch(r"[\w/-]+(?:\.ya?ml)?", argument):
         return f"for a suite, write suite={argument}"
     return "put no space around the =, and quote a value that contains spaces"

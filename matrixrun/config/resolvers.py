@@ -95,6 +95,8 @@ class Evaluation:
             suggestion = spelling_hint(name, [*_all_keys(self._resolver.config), *self._resolver.names])
             env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
             hint = suggestion if suggestion.endswith("?") else env_hint
+            if "." in name and not suggestion.endswith("?"):
+                hint = f"set it, or give a default: ${{oc.select:{name},DEFAULT}}"
             return ConfigError(self._node.where, f"${{{name}}} names no key", f"{hint}\n  {ESCAPE_HINT}")
         return ConfigError(self._node.where, f"cannot resolve {self._node.display}: {message}", ESCAPE_HINT)
 

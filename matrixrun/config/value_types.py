@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from matrixrun.config.source_value import SourceValue, Unquoted
+from matrixrun.core import shell
 from matrixrun.core.errors import spelling_hint
 from matrixrun.core.quantity import parse_duration, parse_size
 
@@ -136,7 +137,9 @@ def _read_command(node: SourceValue, key: str) -> list[str]:
     line = node.value
     if isinstance(line, str) and " " in line.strip() and not (len(line) < 250 and Path(line).exists()):
         words = ["sh", "-c", line] if re.search(r"""[|&;<>$*"'\\]""", line) else shlex.split(line)
-        node.fail(f"{key} is a list of arguments, run without a shell", f"write {key}: {words}")
+        is_override = node.where.lstrip("+").startswith(f"{key}=")
+        written = shell.quote(f"{key}={words}") if is_override else f"{key}: {words}"
+        node.fail(f"{key} is a list of arguments, run without a shell", f"write {written}")
     arguments = [_read_text(item, f"each argument of {key}") for item in node.items()]
     if not arguments or not arguments[0]:
         node.fail(f"{key} names no program")

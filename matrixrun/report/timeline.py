@@ -30,7 +30,7 @@ def render_timeline(
     lines.append(f"  {'':<{margin}} 0{format_duration(makespan):>{columns + 1}}")
     if len(rows) > len(shown):
         lines.append(f"  ... and {len(rows) - len(shown):,} more rows")
-    legend = {"[": "[3== cell 3", "#": "# several or brief cells", ".": ". idle"}
+    legend = {"[": "[N== cell N", "#": "# several or brief cells", ".": ". idle"}
     lines.append("  " + "   ".join(text for mark, text in legend.items() if any(mark in bar for bar in bars)))
     return lines
 

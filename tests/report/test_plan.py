@@ -69,7 +69,7 @@ Rules
   GPU 1      |[1==========###########======......|
   CPU lane 1 |[5================.................|
              0                               1m00s
-  [3== cell 3   # several or brief cells   . idle
+  [N== cell N   # several or brief cells   . idle
 
 Predicted time 1m00s, lower bound 1m00s"""
 
