@@ -184,8 +184,7 @@ def write_json(name, value):
 
 
 if __name__ == "__main__":
-    shutil.rmtree(SAMPLES, ignore_errors=True)
-    SAMPLES.mkdir()
+    SAMPLES.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         copy = Path(shutil.copytree(HERE / "user_project", Path(temporary, "project")))
         write_journal(copy)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import typing
 
 import pytest
 
 import matrixrun
-from matrixrun.cell import outputs
+from matrixrun.cell import outputs, score_file
+from matrixrun.core import events
 from matrixrun.results.checks import prompts
 from matrixrun.storage.history.store import record_run
 from matrixrun.storage.journal import Journal, read_run
@@ -17,9 +19,25 @@ def json_lines(path):
 
 
 def stored_events(folder):
-    events = []
-    read_run(folder, events.append)
-    return events
+    found = []
+    read_run(folder, found.append)
+    return found
+
+
+def field_names(hint, found):
+    """Collect the fields of each dataclass that a value of this type can hold."""
+    if dataclasses.is_dataclass(hint) and hint.__name__ not in found:
+        found[hint.__name__] = " ".join(sorted(field.name for field in dataclasses.fields(hint)))
+        for inner in typing.get_type_hints(hint).values():
+            field_names(inner, found)
+    for inner in typing.get_args(hint):
+        field_names(inner, found)
+    return found
+
+
+def test_the_journal_keeps_the_names_of_its_fields(samples):
+    """The journal drops a renamed field in silence. Add a new name to the sample, and remove none."""
+    assert field_names(events.Event, {}) == json.loads((samples / "field_names.json").read_text())
 
 
 def test_every_field_of_every_event_is_read(samples, assert_contains):
@@ -79,3 +97,10 @@ def test_every_field_of_an_answer_is_read_and_written(samples, tmp_path, assert_
     expected = json_lines(samples / "outputs.jsonl")
     outputs.append(tmp_path, outputs.read(samples), phase=3, replica=1)
     assert_contains(json_lines(tmp_path / "outputs.jsonl"), expected)
+
+
+def test_stored_scores_are_read(samples):
+    scores, rows = score_file.read_scores(samples), score_file.read_rows(samples, [1])
+    assert (scores.scorer, scores.rows, scores.sampling) == ("number", "a1", "b2")
+    assert list(scores.results) == [True, False]
+    assert vars(rows[1]) == {"row": 2, "prompt": "3+3?", "expected": "6", "answer": "7", "share": 0.25}
