@@ -172,8 +172,10 @@ def _require_role_key(role: str, inner: str, where: str) -> None:
         hint = "use up to 40 lower-case letters, digits and underscores, starting with a letter"
         raise ConfigError(where, f"{role!r} cannot be the name of a role", hint)
     if inner not in ("", COMPANION):
-        require(inner, where, (COMPANION,))
-        if inner.partition(".")[0] not in ROLE_ROOTS:
+        root = inner.partition(".")[0]
+        if root in ROLE_ROOTS or root not in ROOTS:
+            require(inner, where, (COMPANION,))
+        else:
             hint = f"a role can set {', '.join(ROLE_ROOTS)} and {COMPANION}"
             raise ConfigError(where, f"{inner} is the same for all roles, so {role} cannot set it", hint)
 

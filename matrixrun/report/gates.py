@@ -1,15 +1,17 @@
-"""Describes gated metrics beside their baselines, in the wording that all reports share."""
+"""Describes metrics, and gated ones beside their baselines, in the wording that all reports share."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from matrixrun.core.baseline import GateResult
-from matrixrun.core.gates import format_metric
+from matrixrun.core.gates import ACCURACY, format_metric
 from matrixrun.report.describe import JudgedCells
+from matrixrun.results.metrics import typical_metrics
 from matrixrun.results.run import CellRecord
 
 GatedCell = tuple[CellRecord, tuple[GateResult, ...]]
 _WORST_FIRST = ("failed", "error", "noisy", "new", "passed")
+_MAIN_LOAD_METRICS = ("ttft_p50", "ttft_p99", "latency_p50", "tokens_per_second")
 
 
 class GateText(NamedTuple):
@@ -46,6 +48,13 @@ def describe_gate(gate: GateResult) -> str:
     elif gate.state == "new":
         parts.append("no baseline yet")
     return "; ".join(filter(None, [", ".join(parts), text.limits, gate.detail]))
+
+
+def describe_main_metrics(record: CellRecord) -> str:
+    """Return what a scorer and a load measured, such as "accuracy 0.8", or "" if the cell has neither."""
+    metrics = typical_metrics(record.attempts)
+    names = (ACCURACY, *(_MAIN_LOAD_METRICS if "requests_per_second" in metrics else ()))
+    return ", ".join(f"{name} {format_metric(name, metrics[name])}" for name in names if name in metrics)
 
 
 def noise_warnings(judged: JudgedCells) -> Iterator[str]:

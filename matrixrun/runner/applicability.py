@@ -1,6 +1,7 @@
 """Refuses a sibling or a check that can apply to no cell, since it would pass without testing anything."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,14 +13,19 @@ from matrixrun.config.layer import SIBLING_KEYS, keys_overlap
 from matrixrun.config.load import LoadedConfig
 from matrixrun.config.overrides import Override
 from matrixrun.core.cell import Cell
-from matrixrun.core.config import CellConfig
+from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.gates import ACCURACY
 from matrixrun.core.plural import plural
 from matrixrun.core.settings import Device
 from matrixrun.matrix.baselines import has_value
 from matrixrun.matrix.expand import expand, find_origin
 from matrixrun.matrix.ids import format_term
 from matrixrun.results.checks.settings import COMPARISON_CHECKS
+
+_LOAD_METRIC = re.compile(
+    r"(ttft|tpot|itl|latency)_(mean|p\d+)|requests_per_second|error_rate|failed_requests"
+)
 
 
 class _Use(NamedTuple):
@@ -77,6 +83,30 @@ def comparison_notices(cells: Sequence[Cell]) -> Iterator[str]:
     ]
     if alone:
         yield f"compare finds no baseline for {plural(len(alone), 'cell')}, such as {alone[0].id}."
+
+
+def gate_notices(cells: Sequence[Cell]) -> Iterator[str]:
+    """Describe the gates whose metric the workload does not measure, before an engine is loaded for them."""
+    unmeasured: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    for cell in cells:
+        config = CellConfig(cell.config)
+        if config.gates and driver_traits(config.driver).needs_model:
+            for metric, limits in config.gates.items():
+                if limits is not None and (key := _missing_key(metric, config.workload)):
+                    unmeasured[metric, key].append(cell)
+    for (metric, key), group in unmeasured.items():
+        yield (
+            f"{metric} is gated in {plural(len(group), 'cell')} without {key}, such as {group[0].id}."
+            " A gated metric that is not measured is an error."
+        )
+
+
+def _missing_key(metric: str, workload: WorkloadConfig) -> str | None:
+    if metric == ACCURACY and not (workload.score or workload.lm_eval):
+        return "workload.score"
+    if _LOAD_METRIC.fullmatch(metric) and all(value is None for value in workload.load.values()):
+        return "workload.load"
+    return None
 
 
 def _lacks_sibling(cell: Cell) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -14,13 +15,14 @@ from matrixrun.core.attempt import Attempt
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
+from matrixrun.core.gates import ACCURACY, parse_gates
 from matrixrun.core.machine import Facts
 from matrixrun.core.masking import NO_SECRETS, Masker
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import TaskRequest, TaskResult
 from matrixrun.results.checks import prompts
 from matrixrun.results.checks.evaluate import run_checks
-from matrixrun.results.gates.metrics_file import read_metrics
+from matrixrun.results.gates.metrics_file import describe_conflicts, read_metrics
 from matrixrun.results.gates.workload_digest import workload_digest
 from matrixrun.runner.parts import RunningParts
 from matrixrun.scheduler.allocations import is_filled
@@ -56,6 +58,14 @@ class RunningAttempt:
         return self.parts.leader.request
 
 
+class _MetricsProblem(NamedTuple):
+    """A fault in a cell's own metrics. It is an error if a gate depends on them, and otherwise a note."""
+
+    message: str
+    note: str
+    affects_gates: bool
+
+
 def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
     """Set the budget that was reserved, which `auto` or a retry may have changed. Engines keep to it."""
     configured = config.resources.gpu_memory
@@ -70,7 +80,7 @@ def build_attempt(
     """Decide how the attempt ended. A pass must also meet the workload's checks."""
     request, ending, cause, notes = running.request, result.ending, result.cause, result.notes
     config, prefix = CellConfig(request.config), request.path_prefix
-    scores, workload, metrics = None, None, result.metrics
+    scores, workload = None, None
     out_of_memory = ending == "failed" and cause is not None and cause.kind == "oom"
     if ending == "passed" and driver_traits(config.driver).needs_model:
         cause = run_checks(config, folder / prefix, result.metrics, cwd, running.masker)
@@ -96,16 +106,13 @@ def build_attempt(
     was_checked = result.ending == "passed" or (cause is not None and cause.kind == "assertion")
     if was_checked and driver_traits(config.driver).needs_model:
         notes += _store_prompts(with_cwd(config, cwd), folder / prefix, running.masker)
-    others = [part.out for part in running.parts.ended() if part.out and part.out != prefix]
-    for out in [prefix, *others] if result.has_out else others:
-        try:
-            metrics = {**read_metrics(folder / out, result.metrics), **metrics}
-        except ValueError as error:
-            # A cell without gates may keep a file of this name for a purpose of its own.
-            if ending == "passed" and (config.gates or running.cell.gate_baseline):
-                ending, cause = "error", Cause(type="BadMetrics", message=str(error), kind="config")
-            else:
-                notes += (f"Its own metrics are left out: {error}.",)
+    own_metrics, problems = _read_own_metrics(running, result, folder)
+    metrics = {**own_metrics, **result.metrics}
+    for problem in problems:
+        if ending == "passed" and problem.affects_gates:
+            ending, cause = "error", Cause(type="BadMetrics", message=problem.message, kind="config")
+        else:
+            notes += (problem.note,)
     first, deciding_prefix = running.parts.all[0].place, running.parts[result.id].request.path_prefix
     return Attempt(
         number=request.number,
@@ -136,6 +143,32 @@ def build_attempt(
         workload=workload,
         parts=running.parts.ended(),
     )
+
+
+def _read_own_metrics(
+    running: RunningAttempt, result: TaskResult, folder: Path
+) -> tuple[dict[str, float], list[_MetricsProblem]]:
+    """Merge the parts' `metrics.json` files. Of a metric in several, the leading part's value is kept."""
+    config, prefix = CellConfig(running.request.config), running.request.path_prefix
+    outs = {str(running.parts.leader.place): prefix} if result.has_out else {}
+    outs |= {str(part): part.out for part in running.parts.ended() if part.out and part.out != prefix}
+    by_part, problems = {}, []
+    for part, out in outs.items():
+        try:
+            by_part[part] = read_metrics(folder / out, result.metrics)
+        except ValueError as error:
+            # A cell without gates may keep a file of this name for a purpose of its own.
+            has_gates = bool(config.gates or running.cell.gate_baseline)
+            problems.append(_MetricsProblem(str(error), f"Its own metrics are left out: {error}.", has_gates))
+    if conflicts := describe_conflicts(by_part):
+        gated = {gate.metric for gate in parse_gates(config)}
+        gated |= {ACCURACY} if running.cell.gate_baseline else set()
+        for name, conflict in conflicts.items():
+            message = f"{conflict}; write it in one part, or give it another name in each"
+            problems.append(
+                _MetricsProblem(message, f"The metric {conflict}. The first is kept.", name in gated)
+            )
+    return {name: value for own in reversed(by_part.values()) for name, value in own.items()}, problems
 
 
 def _store_prompts(config: CellConfig, out: Path, masker: Masker) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from matrixrun.core.errors import ConfigError
 from matrixrun.core.settings import Device, Settings
 from matrixrun.matrix.expand import Matrix, expand, find_origin
 from matrixrun.matrix.filters import select
-from matrixrun.runner.applicability import comparison_notices, require_applicable
+from matrixrun.runner.applicability import comparison_notices, gate_notices, require_applicable
 from matrixrun.runner.gate_baselines import with_gate_baselines
 from matrixrun.runner.validation import CellValidator
 from matrixrun.storage.history.records import History
@@ -68,6 +68,5 @@ class RunRequest:
             validator.validate_cell(cell)
         require_applicable(self.loaded, device, whole.cells)
         matrix = with_gate_baselines(matrix, whole, self.cwd, origin)
-        return replace(
-            matrix, notices=(*matrix.notices, *validator.notices, *comparison_notices(matrix.cells))
-        )
+        notices = (*validator.notices, *comparison_notices(matrix.cells), *gate_notices(matrix.cells))
+        return replace(matrix, notices=(*matrix.notices, *notices))

@@ -77,18 +77,20 @@ class CellValidator:
         roles = cell_roles(config)
         leading = leading_role(roles)
         for name, own, _ in roles:
+            self._require_driver_key(cell, own, name if config.roles else None)
             if name != leading.name:
-                self._require_driver_key(cell, own)
                 self._require_gpu_keys(cell, own)
                 driver_of(own.raw).validate(dict(with_cwd(own, self._cwd).raw))
         return leading.config
 
-    def _require_driver_key(self, cell: Cell, config: CellConfig) -> None:
+    def _require_driver_key(self, cell: Cell, config: CellConfig, role: str | None = None) -> None:
         required_key = driver_traits(config.driver).required_key
         if required_key and not lookup(config.raw, required_key):
             name = required_key.removesuffix(".id")
             problem = f"cell {cell.id} has no {name}, which the driver {config.driver} needs"
             hint = f"set `{name}`" + (", or a `command` or a `function`" if name == "model" else "")
+            if role:
+                hint = f"its role {role} runs that driver: {hint}"
             raise self._error(cell, "driver", problem, hint)
 
     def _require_server(self, cell: Cell, config: CellConfig) -> None:

@@ -64,6 +64,7 @@ def test_a_roles_key_can_be_an_axis_and_a_role_can_be_removed(load):
         ("roles.a.parallel.tp: many", "roles.a.parallel.tp must be a whole number"),
         ("roles.a.compagnon: true", "did you mean 'companion'"),
         ("roles.a.retry.attempts: 2", "retry.attempts is the same for all roles"),
+        ("roles.a.model: smollm", "model is the same for all roles"),
         ("roles.a.engine.tensor_parallel_size: 2", "set parallel.tp instead"),
         ("roles.a.env.CUDA_VISIBLE_DEVICES: 1", "set resources.gpus instead"),
         ("roles: {Pre-fill: {}}", "'Pre-fill' cannot be the name of a role"),
@@ -81,3 +82,8 @@ def test_a_mistake_in_a_role_is_refused_at_its_line(load, keys, message):
         load(f"description: d\nset: {{command: [run], {keys}}}")
 
     assert message in str(error.value)
+
+
+def test_a_role_with_nothing_to_run_is_named(load):
+    with pytest.raises(matrixrun.ConfigError, match="its role clent runs that driver"):
+        load("set: {roles: {client: {command: [run]}, clent: {vars.n: 1}}}")

@@ -113,6 +113,7 @@ def test_invalid_patterns_are_rejected_with_file_and_line(load, text, line, mess
         ("no file '/tmp/tmpab_x1qrs/main.c'", "no file '/tmp/tmpzzzzzzzz/main.c'", True),
         ("request 0-96b4933f lost", "request 12-abcdef01 lost", True),
         ("needs 112.00 MiB", "needs 2 GiB", True),
+        ("a drop (p = 9.5e-07)", "a drop (p = 0.002)", True),
         ("404 Client Error", "429 Client Error", False),
         ("no kernel for float16", "no kernel for float32", False),
         ("No module named 'a'", "No module named 'b'", False),
@@ -121,6 +122,22 @@ def test_invalid_patterns_are_rejected_with_file_and_line(load, text, line, mess
 def test_signatures(one, other, same):
     first, second = (signature(Cause(type="Error", message=text, kind="bug")) for text in (one, other))
     assert (first == second) is same
+
+
+@pytest.mark.parametrize(
+    ("type", "one", "other"),
+    [
+        (
+            "Mismatch",
+            "row 1: no; the baseline is n=a",
+            "row 1: no; 2 of 6 fail: rows 1, 4; the baseline is n=b",
+        ),
+        ("CheckFailed", "regex: row 1: no", "regex: row 1: no; 9 of 9 fail: rows 1, 2, ..."),
+        ("Regression", "7 of 9 rows turned wrong: rows 1, 2", "9 of 9 rows turned wrong: rows 1, 2, ..."),
+    ],
+)
+def test_the_other_rows_that_failed_are_no_part_of_a_signature(type, one, other):
+    assert len({signature(Cause(type=type, message=text, kind="bug")) for text in (one, other)}) == 1
 
 
 def test_bare_asserts_get_different_signatures_from_their_source():

@@ -46,6 +46,12 @@ def reports_variables(config):
     Path(os.environ["MATRIXRUN_OUT"], "metrics.json").write_text(json.dumps({f"rank{rank()}": 1}))
 
 
+def reports_loss(config):
+    Path(os.environ["MATRIXRUN_OUT"], "metrics.json").write_text(
+        json.dumps({"loss": 0.5 + rank(), "steps": 9})
+    )
+
+
 def waits_for_ever():
     time.sleep(3600)
 

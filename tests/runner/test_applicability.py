@@ -165,6 +165,22 @@ def test_a_narrowed_run_is_accepted(request_for, rest, overrides, filters, count
     assert [text[: len(notice or "")] for text in matrix.notices] == ([notice] if notice else [])
 
 
+@pytest.mark.parametrize(
+    ("overrides", "notice"),
+    [
+        (["gates.accuracy.min=0.5"], "accuracy is gated in 1 cell without workload.score"),
+        (["gates.accuracy.min=0.5", "workload.score=exact", "workload.data={generator:copying}"], None),
+        (["gates.ttft_p99.max=1s"], "ttft_p99 is gated in 1 cell without workload.load"),
+        (["gates.ttft_p99.max=1s", "workload.load.rate=2"], None),
+        (["gates.tokens_per_second.min=1"], None),
+    ],
+)
+def test_a_gate_on_what_the_workload_does_not_measure_is_announced(request_for, overrides, notice):
+    notices = request_for("driver: vllm_serve", "", *overrides).matrix("cpu").notices
+
+    assert [text.partition(",")[0] for text in notices] == ([notice] if notice else [])
+
+
 def test_a_check_for_the_whole_suite_needs_only_one_cell_with_a_workload(request_for):
     request = request_for("workload.checks.regex: a", "cases: {a: {}, b: {set: {command: [a]}}}")
     assert len(request.matrix("cpu").cells) == 2

@@ -16,6 +16,8 @@ SUITE = """
       nodes: {set: {function: "part_cells:reports_variables", parallel.nodes: 2, resources.gpus: 4}}
       again: {set: {function: "part_cells:reports_variables", parallel.nodes: 2}}
       alone: {set: {function: "part_cells:reports_variables"}}
+      differs: {set: {function: "part_cells:reports_loss", parallel.nodes: 2, gates.steps.min: 9}}
+      gated: {set: {function: "part_cells:reports_loss", parallel.nodes: 2, gates.loss.max: 0.6}}
       raises: {set: {function: "part_cells:follower_raises", parallel.nodes: 2}}
       closes: {set: {function: "part_cells:follower_raises_after_closing", parallel.nodes: 2}}
       killed: {set: {function: "part_cells:follower_is_killed", parallel.nodes: 2}}
@@ -80,9 +82,10 @@ def logs(run, case):
 
 def test_a_cell_passes_only_if_all_of_its_parts_do(run):
     failed = dict.fromkeys(["raises", "closes", "killed", "command", "companion_dies"], "failed")
-    passed = dict.fromkeys(["nodes", "again", "alone", "quiet", "companion", "server"], "passed")
+    passed = dict.fromkeys(["nodes", "again", "alone", "quiet", "companion", "server", "differs"], "passed")
+    others = {"hangs": "timeout", "skips": "skipped", "gated": "error"}
 
-    assert run.verdicts == {**passed, **failed, "hangs": "timeout", "skips": "skipped"}, run.output
+    assert run.verdicts == {**passed, **failed, **others}, run.output
 
 
 def test_each_part_has_its_own_node_gpus_log_and_variables(run):
@@ -99,6 +102,14 @@ def test_each_part_has_its_own_node_gpus_log_and_variables(run):
     assert first["MATRIXRUN_PORT"] != second["MATRIXRUN_PORT"]
     assert {first["MASTER_ADDR"], second["MATRIXRUN_HOST"], second["VLLM_HOST_IP"]} == {"127.0.0.1"}
     assert (record["metrics"]["rank0"], record["metrics"]["rank1"]) == (1, 1)
+
+
+def test_a_metric_on_which_the_parts_differ_is_an_error_if_gated_and_otherwise_a_note(run):
+    conflict = "loss is 0.5 in main on node-0, and 1.5 in main on node-1"
+
+    assert attempt(run, "gated")["cause"]["message"].startswith(conflict)
+    assert attempt(run, "differs")["notes"] == [f"The metric {conflict}. The first is kept."]
+    assert attempt(run, "differs")["metrics"]["loss"] == 0.5
 
 
 def test_a_cell_of_one_part_has_the_same_variables_and_its_old_file_names(run):

@@ -9,6 +9,7 @@ from matrixrun.core import events
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
 from matrixrun.report.commands import cell_commands
+from matrixrun.report.gates import describe_main_metrics
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.progress import Progress
 from matrixrun.report.terminal.screen import Line, open_screen
@@ -176,6 +177,8 @@ class TerminalReporter:
         ]
         if judgement.reason:
             output += lines.paragraph(judgement.reason, "red" if judgement.red else "dim")
+        if not judgement.red and (metrics := describe_main_metrics(record)):
+            output += lines.paragraph(metrics)
         if judgement.red:
             details = describe.verdict_details(judgement, self._folder)
             retry = record.retries.get(record.last_number)

@@ -1,8 +1,9 @@
 """Reads `metrics.json`, in which a cell of any driver adds metrics of its own."""
 
 import json
+import math
 import sys
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from matrixrun.core.files import open_regular_file
@@ -36,3 +37,15 @@ def read_metrics(out: Path, measured: Container[str]) -> dict[str, float]:
         if name in measured or name in _RESERVED:
             raise ValueError(f"{FILE} has {name!r}, which matrixrun measures itself; give it another name")
     return metrics
+
+
+def describe_conflicts(by_part: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+    """Return a sentence for each metric to which the files of two parts give different values."""
+    first: dict[str, tuple[str, float]] = {}
+    conflicts: dict[str, str] = {}
+    for part, metrics in by_part.items():
+        for name, value in metrics.items():
+            first_part, first_value = first.setdefault(name, (part, value))
+            if value != first_value and not (math.isnan(value) and math.isnan(first_value)):
+                conflicts.setdefault(name, f"{name} is {first_value} in {first_part}, and {value} in {part}")
+    return conflicts

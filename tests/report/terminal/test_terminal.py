@@ -170,3 +170,21 @@ def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code_and_rich_is_not
     process = subprocess.run([sys.executable, "-c", script], stdout=writer, stderr=subprocess.PIPE, env=env)
     os.close(writer)
     assert (process.returncode, process.stderr) == (7, b"")
+
+
+@pytest.mark.parametrize(
+    ("metrics", "shown"),
+    [
+        ({"accuracy": 0.25, "tokens_per_second": 9}, "accuracy 0.25"),
+        (
+            {"requests_per_second": 1, "ttft_p50": 0.5, "tokens_per_second": 9},
+            "ttft_p50 0.5 s, tokens_per_second 9",
+        ),
+        ({"tokens_per_second": 9}, ""),
+    ],
+)
+def test_a_pass_shows_what_its_scorer_or_load_measured_without_a_gate(metrics, shown):
+    cell = b.cell()
+    text = terminal_output(b.make_events([cell], b.attempt_events(cell, b.attempt(metrics=metrics))))
+
+    assert text.partition("[1/1]\n")[2].splitlines()[0].strip() == shown
