@@ -13,6 +13,7 @@ import time
 
 import psutil
 import ray_cluster
+import tenacity
 
 HEAD = "10.78.0.1"
 _PORT = 6379
@@ -111,6 +112,8 @@ def _ip(*commands, prefix=()):
     subprocess.run([*prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
+# A raylet aborts if its agent is slow to start, which happens on a busy machine.
+@tenacity.retry(stop=tenacity.stop_after_attempt(3), reraise=True)
 def _start_ray(prefix, address, *options):
     memory = f"--object-store-memory={80 * 2**20}"
     command = [*prefix, sys.executable, "-c", _RAY_START, "start", f"--node-ip-address={address}", memory]
