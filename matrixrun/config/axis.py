@@ -66,6 +66,8 @@ def read_axes(entries: Mapping[str, SourceValue], project: ProjectKeys) -> dict[
                 _read_paired_option(name, label, values, project) for label, values in node.value.items()
             )
         elif not is_key(name) and any(isinstance(item.value, dict) for item in node.items()):
+            if name in ("include", "exclude", "adjust"):
+                node.fail(f"{name} is not an axis", "put it beside `matrix`, and not inside it")
             hint = f"write {name}: {{wide: {{parallel.tp: 4}}, deep: {{parallel.pp: 4}}}}"
             node.fail(f"{name} is not a config key, and a paired axis needs a name for each value", hint)
         else:

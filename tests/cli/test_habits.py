@@ -1,4 +1,4 @@
-"""What a user of pytest, Hydra or a shell types from habit gets a hint that works."""
+"""What a user of pytest, Hydra, a shell or a CI system types from habit gets a hint that works."""
 
 import shlex
 
@@ -51,3 +51,10 @@ def test_the_hint_for_a_command_in_one_string_can_be_pasted(refusal, typed, mean
     hint = refusal(f"plan 'command={typed}'").partition("  write ")[2]
 
     assert matrixrun.load(*shlex.split(hint)).cells[0].config["command"] == meant
+
+
+@pytest.mark.parametrize("field", ["include", "exclude"])
+def test_rows_inside_the_matrix_as_in_github_actions_are_told_where_to_go(refusal, tmp_path, field):
+    (tmp_path / "s.yaml").write_text(f"set: {{command: [echo]}}\nmatrix:\n  {field}: [{{vars.a: 3}}]\n")
+
+    assert f"s.yaml:3: {field} is not an axis\n  put it beside `matrix`" in refusal("plan suite=s.yaml")
