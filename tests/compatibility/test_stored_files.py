@@ -102,5 +102,5 @@ def test_every_field_of_an_answer_is_read_and_written(samples, tmp_path, assert_
 def test_stored_scores_are_read(samples):
     scores, rows = score_file.read_scores(samples), score_file.read_rows(samples, [1])
     assert (scores.scorer, scores.rows, scores.sampling) == ("number", "a1", "b2")
-    assert list(scores.results) == [True, False]
+    assert list(scores.results()) == [True, False]
     assert vars(rows[1]) == {"row": 2, "prompt": "3+3?", "expected": "6", "answer": "7", "share": 0.25}
