@@ -247,6 +247,8 @@ def test_a_lost_node_costs_only_the_attempt_that_was_running(workplace):
         eventually((workplace.path / "hanging").exists)
         cluster.ask("add", 1, 0)
         cluster.ask("kill", first)
+        # The actor outlives its raylet for a moment, in which a released attempt could still pass.
+        eventually(lambda: loads(workplace) > 1)
         (workplace.path / "go").touch()
         run = workplace.finish(process)
     assert run.verdicts["prompt=a"] == "passed" and run.code == 0, run.output
