@@ -181,7 +181,6 @@ class LogParser:
         # Every exception of a chain but the last was caught, so only the last shows how the chain ended.
         fatal = root.fatal or outer.fatal
         root = replace(root, printed_as=outer.printed_as, fatal=fatal, progress=outer.progress)
-        root = replace(root, was_caught=outer.was_caught)
         root = root.with_cause(kind=inherit_kind(root, outer))
         self._amend(state, root)
         state.in_message = False
@@ -223,9 +222,7 @@ class LogParser:
         only_logged = printed_as is PrintedAs.LOGGED and not fatal
         if only_logged and kind == "config" and self._patterns.is_request_handler("\n".join(exception.files)):
             printed_as = PrintedAs.REJECTED
-        error = self._make_error(cause, specificity, printed_as, source, fatal)
-        in_main_process = printed_as is PrintedAs.UNCAUGHT and not source.from_worker
-        return replace(error, was_caught=in_main_process and exception.starts_in_handler)
+        return self._make_error(cause, specificity, printed_as, source, fatal)
 
     def _on_text(self, state: _SourceState, line: Line) -> None:
         text = line.text[:MAX_MESSAGE]

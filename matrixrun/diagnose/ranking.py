@@ -65,7 +65,6 @@ class LogError:
     source: LogSource
     fatal: bool  # the log shows that it ended its process or engine
     progress: int  # lines of ordinary output before it was last seen
-    was_caught: bool = False  # its traceback starts below the program's entry, where a handler printed it
 
     @property
     def is_ignored(self) -> bool:
@@ -138,8 +137,7 @@ class ErrorRanking:
             best = _prefer(best, error)
         if best is None or _has_recovered(best, progress):
             return None
-        went_on = best.was_caught and not best.fatal and progress - best.progress >= _MORE_PROGRESS
-        return None if may_be_healthy and (went_on or best.printed_as is PrintedAs.REJECTED) else best.cause
+        return None if may_be_healthy and best.printed_as is PrintedAs.REJECTED else best.cause
 
 
 def _has_recovered(error: LogError, progress: int) -> bool:
@@ -168,7 +166,7 @@ def _prefer(best: LogError | None, new: LogError) -> LogError | None:
     if best.printed_as is PrintedAs.REJECTED:
         return new
     if new.specificity is Specificity.WRAPPER:
-        return replace(_prefer_with_wrapper(best, new), was_caught=best.was_caught and new.was_caught)
+        return _prefer_with_wrapper(best, new)
     if new.specificity < best.specificity and _is_crash_after(new, best):
         return replace(best, fatal=True, progress=new.progress)
     if new.specificity is Specificity.KILL and best.specificity is Specificity.SYMPTOM:
@@ -208,8 +206,7 @@ def _merge(best: LogError, new: LogError) -> LogError:
     kept = new if adds_code or best.printed_as in (PrintedAs.MAYBE_HANDLED, PrintedAs.REJECTED) else best
     ends_program = new.printed_as in (PrintedAs.UNCAUGHT, PrintedAs.REPORTED)
     printed_as = new.printed_as if ends_program else kept.printed_as
-    fatal, was_caught = best.fatal or new.fatal, best.was_caught and new.was_caught
-    return replace(kept, printed_as=printed_as, fatal=fatal, was_caught=was_caught, progress=new.progress)
+    return replace(kept, printed_as=printed_as, fatal=best.fatal or new.fatal, progress=new.progress)
 
 
 def _prefer_with_wrapper(best: LogError, wrapper: LogError) -> LogError:

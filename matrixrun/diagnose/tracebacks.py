@@ -60,7 +60,6 @@ class ParsedException(NamedTuple):
     has_colon: bool = False  # a message follows, perhaps on the next line
     has_traceback: bool = False
     from_entry_point: bool = False  # the traceback starts at the program's entry, as uncaught ones do
-    starts_in_handler: bool = False  # it is whole, and starts elsewhere
 
 
 class LineType(Enum):
@@ -197,7 +196,6 @@ class TracebackReader:
             has_colon=message is not None,
             has_traceback=has_traceback,
             from_entry_point=self.from_entry_point,
-            starts_in_handler=self.has_header and bool(self.files) and not self.from_entry_point,
         )
         self._reset()
         self.preamble = Preamble()

@@ -95,7 +95,6 @@ def test_a_failure_is_named(diagnose, lines, text, kind):
         ["Failed to connect: Connection refused. Retrying in 2 s"],
         ["failed: 0", "error rate: 0.0", 'Answer: "Error: out of memory"', "Mean error: 0.25"],
         ["Ignore import error when loading a model: No module named 'x'"],
-        [traceback("ImportError: optional", function="load_plugin"), steps(10)],
         [in_handler(TOO_LONG)],
         [in_handler("KeyError: 'x'"), REFUSED],
         [ORDERLY, in_handler("RuntimeError: cannot schedule new futures after shutdown")],
