@@ -154,7 +154,10 @@ def test_an_error_names_its_line_and_suggests_a_fix(project, line, expected):
         (f"{COMMAND}exclude: [{{parallel.tp: '=>2'}}]", "not a comparison"),
         (f"{COMMAND}exclude: [{{model: smolvml}}]", "'smolvlm'"),
         (f"{COMMAND}exclude: [{{}}]", "every cell"),
-        (f"{COMMAND}adjust: [{{when: {{device: gpu}}, set: {{}}}}]", "cuda, cpu"),
+        (
+            f"{COMMAND}adjust: [{{when: {{device: gpu}}, set: {{}}}}]",
+            "one of cuda, rocm, xpu, npu, hpu, tpu, cpu",
+        ),
         (f"{COMMAND}adjust: [{{when: {{gpu.name: a}}, set: {{}}}}]", "until a cell is placed"),
         ("defaults: [s]", "circle"),
     ],

@@ -66,7 +66,8 @@ def test_a_suite_and_overrides_expand_to_the_expected_ids(project, suite, overri
 
 
 def test_a_paired_axis_sets_its_keys_together_and_exclusively(project):
-    assert project.cells(PAIRED)["layout=deep"].config["parallel"] == {"tp": 2, "pp": 2, "replicas": 1}
+    parallel = project.cells(PAIRED)["layout=deep"].config["parallel"]
+    assert parallel == {"tp": 2, "pp": 2, "dp": 1, "nodes": 1, "replicas": 1}
     for override in ("parallel.pp=2", "parallel.tp=1,2"):
         assert project.error(PAIRED, override).startswith(f"{override}: ")
     assert "'wide'" in project.error(PAIRED, "layout=wid")

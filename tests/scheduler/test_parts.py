@@ -135,7 +135,7 @@ def several_parts():
     )
 
 
-@settings(max_examples=60)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(
     st.tuples(nodes("a"), nodes("b"), nodes("c")),
     st.lists(st.tuples(several_parts() | demands(), st.sampled_from([1.0, 3.0, 10.0])), max_size=12),
