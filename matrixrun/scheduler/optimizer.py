@@ -142,7 +142,8 @@ class OrderOptimizer:
 
     def _move_urgent_first(self, best: _Candidate, urgent: list[int]) -> _Candidate:
         """Move the urgent jobs forward, as far as that does not lengthen the makespan."""
-        makespan = best.simulation.makespan
+        # Each order rounds the sum of the estimates differently, so equal makespans may differ a little.
+        makespan = best.simulation.makespan * (1 + 1e-9)
         all_first = self._improve(best.order, urgent, makespan, self._trials // 2)
         if all_first.simulation.makespan <= makespan:
             return all_first

@@ -123,6 +123,13 @@ def test_an_urgent_job_starts_first_if_the_makespan_stays_the_same():
     assert (plan.slots[jobs[-1].key].start, plan.makespan) == (0, 10)
 
 
+def test_rounding_does_not_keep_an_urgent_job_from_starting_first():
+    for milliseconds in range(10, 60):
+        jobs = make_jobs(*[(1, None, s) for s in (1000, 1000, 0.013, milliseconds / 1000)])
+        jobs[-1] = replace(jobs[-1], urgent=True)
+        assert schedule(jobs, [make_node("a", [80])], CLUSTER).slots[jobs[-1].key].start == 0
+
+
 def test_urgent_jobs_do_not_lengthen_the_run():
     jobs = [
         replace(job, urgent=job.estimate == 1) for job in make_jobs((1, None, 9), (1, None, 1), (1, None, 1))
