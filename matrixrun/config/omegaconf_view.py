@@ -6,7 +6,6 @@ goes through the caller, which thereby learns what the result depends on.
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -15,6 +14,8 @@ from omegaconf import AnyNode, Container, DictConfig, ListConfig, Node, OmegaCon
 from omegaconf.errors import GrammarParseError
 from omegaconf.grammar_parser import parse
 from omegaconf.grammar_visitor import GrammarVisitor
+
+from matrixrun.config.escaping import escape_interpolation
 
 KeyPath = tuple[str, ...]
 
@@ -129,7 +130,7 @@ def _escape(value: Any) -> Any:
         return {name: _escape(item) for name, item in value.items()}
     if value == "???":
         return """${oc.decode:'"?"'}??"""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return escape_interpolation(value) if isinstance(value, str) else value
 
 
 def _to_json(value: Any) -> Any:

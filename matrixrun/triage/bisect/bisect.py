@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from matrixrun.cluster.local_machine import choose_device
+from matrixrun.config.escaping import text_override
 from matrixrun.core.cell import Cell, digest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.gates import parse_gates
 from matrixrun.core.plural import plural
+from matrixrun.core.pytest_result import PLANNED
+from matrixrun.matrix.ids import format_id
 from matrixrun.matrix.model_sizes import with_model_sizes
+from matrixrun.matrix.pytest_collection import AXIS
 from matrixrun.node.checkouts import read_checkout
 from matrixrun.node.environments import base_interpreter
 from matrixrun.node.folders import remove_tree
@@ -65,11 +69,12 @@ def bisect(request: RunRequest, searched: Range, jobs: int | None, log: _Log) ->
         points = listing.commit_points(root, searched.good, searched.bad, log)
     with open_state(settings.reports.dir, cwd, _question(request, cell, points)) as (folder, state):
         workspace = plan_workspace(root, cell, request, digest(str(folder))) if root else None
+        key, overrides = _named_in_trials(cell)
         spec = TrialSpec(
-            overrides=tuple(request.overrides),
+            overrides=(*request.overrides, *overrides),
             multirun=request.multirun,
             config_dirs=tuple(map(str, request.config_dirs)),
-            cell=cell.key,
+            cell=key,
             workspace=workspace,
             baseline=None if cell.sibling else cell.gate_baseline,
             point=points[0],
@@ -106,6 +111,19 @@ def _cell_and_slots(request: RunRequest) -> tuple[Cell, int]:
     matrix = with_model_sizes(matrix.subset([key]), request.cwd, for_run=True)
     cell = matrix.cells[0]
     return cell, count_slots(matrix, cell, replace(request.settings, device=device), nodes)
+
+
+def _named_in_trials(cell: Cell) -> tuple[str, list[str]]:
+    """Return the cell's key in a trial, and the overrides that give it that key.
+
+    A collected pytest test is named, since other points have other tests or cannot import its file.
+    """
+    pytest = CellConfig(cell.config).pytest
+    if not (planned := pytest.raw.get(PLANNED)):
+        return cell.key, []
+    point = format_id({name: value for name, value in cell.axes.items() if name != AXIS})
+    values = {AXIS: str(pytest.test), "env.PYTHONHASHSEED": planned["hash_seed"]}
+    return replace(cell, id=point).key, [text_override(key, text) for key, text in values.items()]
 
 
 def _index(cell: Cell, cwd: Path) -> Index:

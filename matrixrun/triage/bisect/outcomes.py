@@ -4,9 +4,11 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Literal
 
 from matrixrun.core.cause import Cause
+from matrixrun.core.pytest_result import SEVERAL_FAILURES, PytestResult
 from matrixrun.diagnose.signature import signature
 from matrixrun.report.text import shorten
 from matrixrun.results.verdict import Judgement
@@ -29,8 +31,23 @@ def read_try(judgement: Judgement, restore_paths: Callable[[str], str]) -> Try:
     if cause.kind == "regression" and judgement.gates:
         broken = (gate.metric for gate in judgement.gates if gate.state == "failed")
         return Try(problem=problem, signatures=tuple(f"{cause.type}: {metric}" for metric in broken))
-    restored = dataclasses.replace(cause, message=restore_paths(cause.message))
-    return Try(problem=problem, signatures=(_signature(restored),))
+    signatures = (
+        test + _signature(dataclasses.replace(each, message=restore_paths(each.message)))
+        for test, each in _causes_by_test(cause, judgement.attempt.tests if judgement.attempt else ())
+    )
+    return Try(problem=problem, signatures=tuple(signatures))
+
+
+def _causes_by_test(cause: Cause, tests: Sequence[PytestResult]) -> list[tuple[str, Cause]]:
+    """Return each failure of a pytest cell with its test's name, or else the cause with no name."""
+    failures = []
+    for test in tests:
+        # The folder of a test differs from one checkout to the next.
+        path, colons, rest = test.title.partition("::")
+        if test.outcome == "failed":
+            failures += [(f"{Path(path).name}{colons}{rest}: ", each) for each in test.causes]
+    is_from_tests = cause.type == SEVERAL_FAILURES or any(each.type == cause.type for _, each in failures)
+    return failures if failures and is_from_tests else [("", cause)]
 
 
 def _is_due_to_code(cause: Cause) -> bool:

@@ -76,13 +76,28 @@ def check_out(root: Path, commit: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         git(target.parent, "clone", "--quiet", "--shared", "--no-checkout", "--", str(root), str(target))
+        for number, url in enumerate(_promisor_urls(root)):
+            git(target, "config", f"remote.promisor{number}.url", url)
+            git(target, "config", f"remote.promisor{number}.promisor", "true")
         git(target, "checkout", "--quiet", "--detach", commit)
     except subprocess.CalledProcessError as error:
         raise ConfigError(str(root), f"cannot check out {commit}: {_message(error)}") from error
+    # git's checkout succeeds even if it cannot read a file's content.
+    if missing := git(target, "ls-files", "--deleted", "-z").partition("\0")[0]:
+        raise ConfigError(str(root), f"cannot check out {commit}: the repository lacks the file {missing}")
     for entry in git(target, "ls-files", "--stage", "-z").split("\0"):
         description, _, path = entry.partition("\t")
         if description.startswith(_SUBMODULE_MODE) and (root / path / ".git").exists():
             check_out(root / path, description.split()[1], target / path)
+
+
+def _promisor_urls(root: Path) -> list[str]:
+    """Return where a partial clone, such as one with `--filter=blob:none`, fetches its missing files."""
+    return [
+        git(root, "remote", "get-url", name).strip()
+        for name in git(root, "remote").split()
+        if git(root, "config", "--type=bool", "--default=false", f"remote.{name}.promisor").strip() == "true"
+    ]
 
 
 def untracked_files(root: Path, left_out: list[Path]) -> Iterator[Path]:

@@ -74,6 +74,7 @@ def run_trial(spec: TrialSpec) -> ExitCode:
         config_dirs = list(spec.config_dirs)
         if workspace and commit:
             os.chdir(stack.enter_context(workspace.checked_out(commit)))
+            os.environ["PWD"] = str(Path.cwd())
             config_dirs = [workspace.moved_path(folder, commit) for folder in config_dirs]
         request = RunRequest(
             overrides=spec.overrides,

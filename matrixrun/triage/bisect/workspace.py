@@ -64,6 +64,15 @@ class Workspace:
 
     def relocate(self, config: Config, commit: str) -> Config:
         """Return the config with the checkout wherever it names the repository's tracked files."""
+        moved = self.relocate_code(config, commit)
+        pytest = CellConfig(moved).pytest
+        if pytest.test:
+            moved = assign(moved, "pytest.test", self._moved_test(pytest.test, commit))
+            moved = assign(moved, "pytest.tests", [self._moved_test(name, commit) for name in pytest.tests])
+        return moved
+
+    def relocate_code(self, config: Config, commit: str) -> Config:
+        """Like `relocate`, but leave pytest's tests, which do not show how the cell gets its code."""
         moved: Config = self._in_values(config, commit)
         view = CellConfig(moved)
         environment = view.environment
@@ -99,6 +108,10 @@ class Workspace:
     def _moved_word(self, word: str, commit: str) -> str:
         is_path = word and "://" not in word and (word[0] == "." or "/" in word) and "\0" not in word
         return self._moved_entry(word, commit) if is_path else word
+
+    def _moved_test(self, name: str, commit: str) -> str:
+        path, colons, rest = name.partition("::")
+        return self._moved_entry(path, commit) + colons + rest
 
     def _moved_entry(self, text: str, commit: str) -> str:
         is_relative = not text.startswith(("/", "~"))
@@ -143,7 +156,7 @@ def plan_workspace(root: Path, cell: Cell, request: RunRequest, name: str) -> Wo
     if workspace.holds_cwd:
         provided = _files_to_provide(workspace, config, request.config_dirs)
         return replace(workspace, provided=tuple(map(str, provided)))
-    if workspace.relocate(cell.config, "") != cell.config:
+    if workspace.relocate_code(cell.config, "") != cell.config:
         return workspace
     if package := _project_name(root):
         return replace(workspace, installed={package: str(root)})

@@ -13,6 +13,7 @@ from matrixrun.cell.drivers.vllm.offline import CHAT_ARGUMENTS, NOT_SAMPLING, Vl
 from matrixrun.cell.drivers.vllm.tool_calls import SERVER_ARGUMENTS
 from matrixrun.cell.workload.rows import POOLING, Batch, load_batches, with_cwd
 from matrixrun.cell.workload.sending import split_by_sampling
+from matrixrun.config.escaping import escape_interpolation
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.engine_spelling import standard_key
@@ -177,7 +178,7 @@ def _escape_interpolations(value: Any) -> Any:
         return {key: _escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escape_interpolations(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return escape_interpolation(value) if isinstance(value, str) else value
 
 
 def _markdown(result: ShrinkResult, files: dict[str, str]) -> str:

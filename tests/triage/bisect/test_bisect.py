@@ -106,6 +106,42 @@ def test_a_drop_in_a_metric_is_found_against_the_good_end_and_another_broken_gat
 
 
 @pytest.mark.slow
+def test_a_test_file_that_can_no_longer_be_imported_is_bisected(project):
+    files = {"suites/s.yaml": "set: {driver: pytest}\n", "test_a.py": "import kernel\ndef test_a(): ...\n"}
+    commits = make_repository(project.path, [{**files, "kernel.py": code} for code in (PASSES, FAILS, FAILS)])
+    code, found, progress = bisect(project, "--good=main~2", "--bad=main", "--jobs=3")
+    assert (code, found["first_bad"]) == (0, commits[1]), progress
+
+
+@pytest.mark.slow
+def test_a_test_of_another_repository_is_collected_with_the_code_of_each_commit(project, tmp_path):
+    tests = (
+        "import pytest, kernel\n@pytest.mark.parametrize('n', kernel.SIZES)\ndef test_a(n): kernel.run(n)\n"
+    )
+    kernels = [
+        "SIZES = [1, '${a}', 3]\ndef run(n): ...\n",
+        "SIZES = [1, '${a}']\ndef run(n): [][0]\n",
+        "SIZES = ['${a}']\ndef run(n): [][0]\n",
+    ]
+    commits = make_repository(tmp_path / "engine", [{"test_a.py": tests, "kernel.py": k} for k in kernels])
+    project.write("suites/s.yaml", "set: {pytest.tests: [../engine]}")
+    code, found, progress = bisect(project, "--repo=../engine", "--good=main~2", "--bad=main", "--jobs=3")
+    assert (code, found["first_bad"]) == (0, commits[1]), progress
+
+
+@pytest.mark.slow
+def test_a_command_that_reads_pwd_is_given_the_checkout(project):
+    suite = SUITE.replace(
+        "check.py", """-c, 'import os; exec(open(os.environ["PWD"] + "/check.py").read())'"""
+    )
+    codes = (PASSES, "raise IndexError\n")
+    commits = make_repository(project.path, [{"suites/s.yaml": suite, "check.py": code} for code in codes])
+    project.env["PWD"] = str(project.path)
+    code, found, progress = bisect(project, "--good=main~1", "--bad=main", "--jobs=4")
+    assert (code, found["first_bad"]) == (0, commits[1]), progress
+
+
+@pytest.mark.slow
 def test_an_editable_engine_is_built_again_at_each_commit_and_a_broken_build_is_skipped(project, tmp_path):
     engine, backend = tmp_path / "engine", {"backend.py": BACKEND, "pyproject.toml": PYPROJECT}
     kernels = [{**backend, "kernel.txt": code} for code in (PASSES, FAILS, FAILS, FAILS)]

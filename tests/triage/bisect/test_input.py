@@ -10,6 +10,7 @@ from wheels import write_wheel
 
 from matrixrun.core.config import CellConfig
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.pytest_result import PytestResult
 from matrixrun.core.settings import ClusterSettings, Settings
 from matrixrun.matrix.expand import Matrix
 from matrixrun.results.verdict import Judgement
@@ -156,6 +157,19 @@ def test_only_the_same_cause_is_bad(type, first, second, outcome):
     assert outcomes.outcome_of_try(found, sought) == outcome
 
 
+@pytest.mark.parametrize(
+    ("failed", "outcome"), [(["test_a"], "bad"), (["test_b"], "skipped"), (["test_b", "test_a"], "bad")]
+)
+def test_in_a_cell_of_several_tests_only_the_same_test_is_bad(failed, outcome):
+    def read(names):
+        cause = b.cause("assert 1 == 2", type="AssertionError")
+        tests = [PytestResult(name=f"t.py::{name}", outcome="failed", causes=[cause]) for name in names]
+        attempt = b.attempt("failed", cause=cause, tests=tuple(tests))
+        return outcomes.read_try(Judgement("failed", True, cause=cause, attempt=attempt), str)
+
+    assert outcomes.outcome_of_try(read(failed), read(["test_a"])) == outcome
+
+
 def test_a_stored_state_of_format_1_is_read_whole_and_written_the_same(tmp_path):
     state = read_state(STORED)
     sought = outcomes.sought_failure(state.trials, state.trials[0].at)
@@ -187,6 +201,22 @@ def test_a_bisection_that_has_ended_is_not_continued_and_one_that_is_running_is_
         write_state(first, state)
     with open_state(None, tmp_path, "question") as (second, state):
         assert second != first and not state.finished
+
+
+def test_a_checkout_of_a_partial_clone_fetches_its_own_files_or_fails(tmp_path, monkeypatch):
+    monkeypatch.delenv("GIT_NO_LAZY_FETCH", raising=False)
+    origin, root = tmp_path / "origin", tmp_path / "root"
+    old, _ = make_repository(origin, [{"a.py": "old\n"}, {"a.py": "new\n"}])
+    git(origin, "config", "uploadpack.allowFilter", "true")
+    git(tmp_path, "clone", "--filter=blob:none", origin.as_uri(), root)
+    before = set(root.rglob("*"))
+    check_out(root, old, tmp_path / "checkout")
+    assert (tmp_path / "checkout/a.py").read_text() == "old\n"
+    assert set(root.rglob("*")) == before
+
+    git(root, "config", "--remove-section", "remote.origin")
+    with pytest.raises(ConfigError, match="cannot check out"):
+        check_out(root, old, tmp_path / "incomplete")
 
 
 def test_a_submodule_is_checked_out_at_the_commit_that_its_parent_names(tmp_path):
