@@ -49,5 +49,5 @@ def test_its_ranks_are_actors_of_the_cells_own_ray(tmp_path, driver):
     (id,) = outcome.cells
     assert "RayWorkerProc" in outcome.log(id)
     if network_isolation.is_possible():
-        # vLLM's ranks meet at torch's TCPStore, which binds every interface and looks up its peers' names.
-        assert network_isolation.beyond_loopback(project) <= {("bind", "::"), ("connect", "a name server")}
+        # vLLM's ranks meet at torch's TCPStore, which looks up its peers' names.
+        assert network_isolation.beyond_loopback(project) <= {("connect", "a name server")}

@@ -106,8 +106,7 @@ def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dic
         engine.setdefault("distributed_executor_backend", "mp")
     release_first_port(config)
     patches.use_attempt_temp_folder()
-    if config.parallel.dp > 1:
-        patches.keep_stores_on_loopback()
+    patches.keep_stores_on_loopback()
     _cache_model_info(config, engine)
     cpus = processor_config.required_cpus(config, processors)
     store = processor_config.object_store_bytes(config, processors)

@@ -76,6 +76,7 @@ class Vllm(ModelDriver):
     def engine(self, config: Config) -> Iterator[Engine]:
         cell = CellConfig(config)
         patches.use_attempt_temp_folder()
+        patches.keep_stores_on_loopback()
         open_llm, dp = functools.partial(_open_llm, cell), cell.parallel.dp
         with (
             private_ray.for_backend(cell),

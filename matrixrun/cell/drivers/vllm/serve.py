@@ -140,8 +140,7 @@ def _start_server(config: CellConfig) -> Iterator[Server]:
     arguments = command_line(engine, adapters.adapter_folders(config), port, host)
     release_first_port(config)
     patches.use_attempt_temp_folder()
-    if config.parallel.dp > 1:
-        patches.keep_stores_on_loopback()
+    patches.keep_stores_on_loopback()
     with private_ray.for_backend(config):
         skip_garbage_collection = patches.install_fast_exit()
         serve = functools.partial(_run_server, arguments, api_key)

@@ -1,10 +1,11 @@
-"""A vLLM plugin that keeps the stores at which data parallel ranks meet on loopback.
+"""A vLLM plugin that keeps the stores at which the ranks of one machine meet on loopback.
 
 torch's `TCPStore` listens on every interface whatever its host, unless it is given a socket.
 
 This file is imported from a copy in the attempt's temp folder, so it imports nothing of matrixrun.
 """
 
+import contextlib
 import socket
 from typing import Any
 
@@ -12,17 +13,24 @@ _LOOPBACK = "127.0.0.1"
 
 
 def register() -> None:
-    from vllm.distributed import utils
+    from torch.distributed import TCPStore
 
-    create_store = getattr(utils, "create_tcp_store", None)
-    if create_store is None:
-        return
+    initialise = TCPStore.__init__
 
-    def create_on_loopback(host: str, port: int, listen_socket: Any = None, **options: Any) -> Any:
-        # A store on a given port may share the listener of an earlier one, so only a new port is bound here.
-        if (host, port, listen_socket) == (_LOOPBACK, 0, None) and options.get("is_master"):
-            listen_socket = socket.create_server((host, 0))
-            port = listen_socket.getsockname()[1]
-        return create_store(host, port, listen_socket=listen_socket, **options)
+    def initialise_on_loopback(
+        store: Any,
+        host_name: str,
+        port: int,
+        world_size: Any = None,
+        is_master: bool = False,
+        *rest: Any,
+        **options: Any,
+    ) -> None:
+        if is_master and host_name == _LOOPBACK and options.get("master_listen_fd") is None:
+            # If the port is taken, torch either shares an earlier store's listener or raises its usual error.
+            with contextlib.suppress(OSError):
+                listener = socket.create_server((host_name, port))
+                port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        initialise(store, host_name, port, world_size, is_master, *rest, **options)
 
-    utils.create_tcp_store = create_on_loopback
+    TCPStore.__init__ = initialise_on_loopback
