@@ -35,10 +35,12 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_unfreezing_works_until_the_engine_is_stopped(tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "variables"), [("fork", {}), ("spawn", {}), ("spawn", {"VLLM_PLUGINS": "another"})]
+)
+def test_unfreezing_works_until_the_engine_is_stopped(tmp_path, method, variables):
     (tmp_path / "engine.py").write_text(SCRIPT)
-    env = {**os.environ, "TMPDIR": str(tmp_path), "VLLM_NO_USAGE_STATS": "1"}
+    env = {**os.environ, **variables, "TMPDIR": str(tmp_path), "VLLM_NO_USAGE_STATS": "1"}
     done = subprocess.run(
         [sys.executable, tmp_path / "engine.py", method], env=env, capture_output=True, text=True
     )

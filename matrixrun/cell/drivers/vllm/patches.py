@@ -54,6 +54,9 @@ def _add_plugin(name: str, source: str) -> Path:
     """Install a copy of a file as a plugin of vLLM, and return the copy's folder."""
     folder = add_package(name, "1", f"[vllm.general_plugins]\n{name} = {name}:register\n")
     shutil.copyfile(source, folder / f"{name}.py")
+    # With this variable set, vLLM loads only the plugins that it lists.
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        os.environ["VLLM_PLUGINS"] = ",".join(filter(None, (allowed, name)))
     return folder
 
 
