@@ -24,7 +24,7 @@ from matrixrun.core.config import CellConfig
 
 MODEL = "distilbert/distilgpt2"
 _STREAMS = 512
-_PROMPT_TOKENS, _ANSWER_TOKENS, _CONCURRENCY, _REQUESTS = 64, 16, 4, 24
+_PROMPT_TOKENS, _ANSWER_TOKENS, _CONCURRENCY, _REQUESTS = 64, 16, 4, 96
 _VLLM = str(Path(sys.executable).with_name("vllm"))
 _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -78,7 +78,7 @@ def measure(quick: bool) -> list[Row]:
     alias_cpu_build()
     engine = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=134217728"]
     with running_server([_VLLM, "serve", MODEL, "--host=127.0.0.1", "--port={port}", *engine]) as server:
-        rows = [_compare("real vLLM", server, 1 if quick else 3)]
+        rows = [_compare("real vLLM", server, 1 if quick else 7)]
     with _timed_server(ttft=0.1, gap=0.02) as server:
         return [*rows, _compare("a stub with fixed timings", server, 1)]
 

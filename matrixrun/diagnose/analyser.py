@@ -12,7 +12,7 @@ class LogAnalyser:
     def __init__(self, patterns: ErrorPatterns, *, may_be_healthy: bool = False) -> None:
         """Unless the log `may_be_healthy`, its program has failed, which a rejected request can explain."""
         self._may_be_healthy = may_be_healthy
-        self._scanner = LineScanner(entry.text for entry in patterns.messages)
+        self._scanner = LineScanner(patterns.error_words)
         self._parser = LogParser(patterns)
 
     @property

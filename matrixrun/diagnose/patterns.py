@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from matrixrun.diagnose.scanner import ErrorWords
+
 PATTERN_LISTS = ("wrappers", "symptoms", "noise", "fatal", "builds", "handlers")
 KIND_CONDITIONS = ("error", "raised_in", "through")
 EFFECTS = ("fatal", "survivable", "waiting")
@@ -71,6 +73,7 @@ class ErrorPatterns:
             )
             for entry in data.get("messages", ())
         ]
+        self.error_words = ErrorWords(entry.text for entry in self.messages)
         self._kinds = [
             _KindEntry(entry["kind"], {key: _AnyOf(entry[key]) for key in KIND_CONDITIONS if key in entry})
             for entry in data.get("kinds", ())

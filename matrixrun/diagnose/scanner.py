@@ -45,6 +45,16 @@ _ERROR_WORDS = (
 _HEX_DIGITS = b"0123456789abcdef"  # ignored in comparisons: times, pids, addresses and request ids
 
 
+class ErrorWords:
+    """The words that mark an error. Compiling them takes milliseconds, so scanners share one of these."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        """`texts` are further words. Each costs a pass over the skipped lines."""
+        further = {text.encode() for text in texts}
+        self.words = (*_ERROR_WORDS, *(t for t in further if not any(w in t for w in _ERROR_WORDS)))
+        self.pattern = re.compile(b"|".join(map(re.escape, self.words)))
+
+
 class RawLine(NamedTuple):
     number: int
     data: bytes
@@ -70,11 +80,8 @@ _CONTEXT_LINES = {_State.SKIPPING: 12, _State.SKIPPING_REPEATS: 150}
 class LineScanner:
     """Splits on newlines and on progress bars' carriage returns. Line numbers count only newlines."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
-        """`texts` are further words that mark an error. Each costs a pass over the skipped lines."""
-        further = {text.encode() for text in texts}
-        self._error_words = [*_ERROR_WORDS, *(t for t in further if not any(w in t for w in _ERROR_WORDS))]
-        self._error_word = re.compile(b"|".join(map(re.escape, self._error_words)))
+    def __init__(self, error_words: ErrorWords) -> None:
+        self._error_words, self._error_word = error_words.words, error_words.pattern
         self._line_number = 1
         self._partial = b""
         self._after_cr = False
