@@ -14,6 +14,7 @@ import jsonschema
 import pytest
 import yaml
 from doc_pages import PAGES, ROOT, arguments, blocks, exit_code, prose
+from omegaconf import OmegaConf
 from project import MATRIXRUN, Project
 
 import matrixrun
@@ -51,7 +52,12 @@ def project(page, tmp_path, monkeypatch, capsys):
             (tmp_path / name).write_bytes(DATA[suffix])
     main(["init"])
     capsys.readouterr()
-    return project
+    yield project
+    # Loading a suite imports the page's plugins into this process, where later tests would find them.
+    for name in re.findall(r'register_new_resolver\("(\w+)"', page.read_text()):
+        OmegaConf.clear_resolver(name)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "hydra_plugins"]:
+        del sys.modules[name]
 
 
 def as_suite(block):
