@@ -27,10 +27,11 @@ def execute(arguments: Arguments) -> ExitCode:
     from matrixrun.storage.run_folder import open_folder
 
     merging = len(arguments.folders) > 1 or arguments.into is not None
+    path = next(iter(arguments.folders), "reports/latest")
     if arguments.draft_rules:
         if merging or arguments.compare is not None:
             raise ConfigError("--draft-rules", "it reads one run", "merge or compare in a command of its own")
-        return _print_draft_rules(next(iter(arguments.folders), "reports/latest"))
+        return _print_draft_rules(path)
     if merging and not arguments.folders:
         raise ConfigError("--into", "there is nothing to merge", "name the shards' folders")
     baseline = None
@@ -40,7 +41,7 @@ def execute(arguments: Arguments) -> ExitCode:
     if merging:
         run, folder = merge_shards(arguments.folders, arguments.into)
     else:
-        with open_folder(next(iter(arguments.folders), "reports/latest")) as folder:
+        with open_folder(path) as folder:
             run = read_run(folder)
             if baseline is None:
                 write_reports(run, folder)

@@ -93,10 +93,12 @@ class Evaluation:
         if missing := re.search(r"Interpolation key '(.*)' not found", message):
             name = missing[1]
             suggestion = spelling_hint(name, [*_all_keys(self._resolver.config), *self._resolver.names])
-            env_hint = f"for an environment variable, write ${{oc.env:{name}}}"
-            hint = suggestion if suggestion.endswith("?") else env_hint
-            if "." in name and not suggestion.endswith("?"):
+            if suggestion.endswith("?"):
+                hint = suggestion
+            elif "." in name:
                 hint = f"set it, or give a default: ${{oc.select:{name},DEFAULT}}"
+            else:
+                hint = f"for an environment variable, write ${{oc.env:{name}}}"
             return ConfigError(self._node.where, f"${{{name}}} names no key", f"{hint}\n  {ESCAPE_HINT}")
         return ConfigError(self._node.where, f"cannot resolve {self._node.display}: {message}", ESCAPE_HINT)
 

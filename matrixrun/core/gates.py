@@ -13,8 +13,9 @@ from matrixrun.core.units import format_size
 
 ACCURACY = "accuracy"
 LIMITS = ("min", "max", "max_drop", "max_rise")
+REQUEST_TIME_PATTERN = r"(ttft|tpot|itl|latency)_(mean|p\d+)"
 _SHARES = (ACCURACY, "error_rate")
-_IN_SECONDS = re.compile(r"(ttft|tpot|itl|latency)_(mean|p\d+)|.*_seconds")
+_IN_SECONDS = re.compile(rf"{REQUEST_TIME_PATTERN}|.*_seconds")
 _IN_BYTES = re.compile(r".*(memory|bytes)")
 _NOT_IN_SECONDS = re.compile(r".*(_per_second|_rate|_ms)|accuracy")
 _TIME_WORDS = frozenset(

@@ -15,7 +15,7 @@ from matrixrun.config.overrides import Override
 from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig, WorkloadConfig
 from matrixrun.core.errors import ConfigError, spelling_hint
-from matrixrun.core.gates import ACCURACY
+from matrixrun.core.gates import ACCURACY, REQUEST_TIME_PATTERN
 from matrixrun.core.plural import plural
 from matrixrun.core.settings import Device
 from matrixrun.matrix.baselines import has_value
@@ -23,9 +23,7 @@ from matrixrun.matrix.expand import expand, find_origin
 from matrixrun.matrix.ids import format_term
 from matrixrun.results.checks.settings import COMPARISON_CHECKS
 
-_LOAD_METRIC = re.compile(
-    r"(ttft|tpot|itl|latency)_(mean|p\d+)|requests_per_second|error_rate|failed_requests"
-)
+_LOAD_METRIC = re.compile(rf"{REQUEST_TIME_PATTERN}|requests_per_second|error_rate|failed_requests")
 
 
 class _Use(NamedTuple):

@@ -20,3 +20,10 @@ FIND_LOW_CONTRAST = """() => {
 
 def grid_text(page):
     return [row.locator("th, td").all_text_contents() for row in page.locator("#grid tbody tr").all()]
+
+
+def percent_spans(within, selector):
+    """Return the start and the width of bars in a page or one of its tracks, as percentages of a lane."""
+    whole = within.locator(".lanes").first.bounding_box()
+    boxes = [element.bounding_box() for element in within.locator(f"{selector}:not(.legend)").all()]
+    return [[round(100 * n / whole["width"]) for n in (box["x"] - whole["x"], box["width"])] for box in boxes]

@@ -6,11 +6,15 @@ from typing import Any
 from matrixrun.cell.outputs import Answer
 from matrixrun.core.masking import Secrets
 from matrixrun.report.text import clean_text, plural, shorten
-from matrixrun.results.checks.comparison import Difference, common_prefix_length, explain_difference
+from matrixrun.results.checks.comparison import (
+    Answers,
+    Difference,
+    common_prefix_length,
+    earlier_turn_differs,
+    explain_difference,
+)
 from matrixrun.results.checks.prompts import Prompt
 from matrixrun.results.checks.settings import Checks
-
-Answers = Mapping[tuple[int, int], Answer]  # By the row's number and the answer's index.
 
 _MAX_ROWS, _MAX_LENGTH = 20, 600
 _CONTEXT_CHARACTERS = 200
@@ -44,13 +48,12 @@ def answer_table(
 def _differences(
     own: Answers, baseline: Answers, prompts: Mapping[int, Prompt], checks: Checks
 ) -> dict[tuple[int, int], Difference]:
-    other_text = {key for key in own.keys() & baseline.keys() if own[key].text != baseline[key].text}
     differences = {}
     for key in own.keys() | baseline.keys():
         if difference := explain_difference(checks, own.get(key), baseline.get(key)):
             number, _ = key
-            first_turn = number - prompts[number].turn + 1 if number in prompts else number
-            asked_otherwise = any((earlier, 0) in other_text for earlier in range(max(first_turn, 0), number))
+            turn = prompts[number].turn if number in prompts else 1
+            asked_otherwise = earlier_turn_differs(own, baseline, number, turn)
             differences[key] = _AFTER_ANOTHER_ANSWER if asked_otherwise else difference
     return differences
 

@@ -7,12 +7,12 @@ from matrixrun.cell import outputs
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.config import CellConfig
 from matrixrun.core.masking import Secrets
-from matrixrun.report.html.answers import Answers, answer_table
+from matrixrun.report.html.answers import answer_table
 from matrixrun.report.log_excerpt import lines_around, read_excerpt, resolve_in_folder
 from matrixrun.report.text import printable
 from matrixrun.results.checks import prompts
-from matrixrun.results.checks.comparison import COMPARISON_CHECKS, find_baseline_attempt
-from matrixrun.results.checks.settings import Checks, parse_checks
+from matrixrun.results.checks.comparison import Answers, find_baseline_attempt, index_answers
+from matrixrun.results.checks.settings import COMPARISON_CHECKS, Checks, parse_checks
 from matrixrun.results.run import CellRecord
 from matrixrun.results.verdict import Judgement
 
@@ -68,7 +68,7 @@ class EvidenceReader:
             answers = outputs.read(path.parent) if path.stat().st_size <= _MAX_OUTPUTS_BYTES else []
         except (OSError, ValueError):
             return {}
-        return {(answer.row, answer.index): answer for answer in answers}
+        return index_answers(answers)
 
     def _read_prompts(self, attempt: Attempt) -> dict[int, prompts.Prompt]:
         try:

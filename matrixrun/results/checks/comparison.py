@@ -1,7 +1,7 @@
 """Compares a cell's stored answers with those of its baseline cell."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,8 @@ from matrixrun.results.checks.quoting import masked, masking, quote
 from matrixrun.results.checks.settings import MIN_COSINE, Checks, parse_checks
 from matrixrun.results.verdict import last_of_each_round
 
-COMPARISON_CHECKS = ("exact", "top_n", "cosine", "prompt_logprobs")
+Answers = Mapping[tuple[int, int], Answer]  # By the row's number and the answer's index.
+
 _CONTEXT_CHARACTERS = 60
 _SCORE_MARGIN = 0.03
 
@@ -80,21 +81,28 @@ def compare_attempts(
 
 def compare_answers(config: CellConfig, actual: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
     """Describe how the cell's answers differ from the baseline's, or return None if they agree."""
-    own = {(answer.row, answer.index): answer for answer in actual}
-    other = {(answer.row, answer.index): answer for answer in expected}
+    own, other = index_answers(actual), index_answers(expected)
     checks = parse_checks(config.workload)
     keys = sorted({*own, *other})
     mismatches = {key: _compare_answer(checks, own.get(key), other.get(key)) for key in keys}
     rows = _load_rows(config) if any(mismatches.values()) else {}
-    # The next turn is asked after the first answer, so where those differ the questions do too.
-    differing = {key for key in own.keys() & other.keys() if own[key].text != other[key].text}
     failed = []
     for (number, _), mismatch in mismatches.items():
         if mismatch:
             row = rows.get(number) or Row(number=number, prompt="?")
-            if not any((earlier, 0) in differing for earlier in range(number - row.turn + 1, number)):
+            if not earlier_turn_differs(own, other, number, row.turn):
                 failed.append((row, mismatch))
     return describe_mismatches(failed, len(keys))
+
+
+def index_answers(answers: Sequence[Answer]) -> Answers:
+    return {(answer.row, answer.index): answer for answer in answers}
+
+
+def earlier_turn_differs(own: Answers, other: Answers, row: int, turn: int) -> bool:
+    """The next turn is asked after the first answer, so where those differ the questions do too."""
+    keys = ((earlier, 0) for earlier in range(max(row - turn + 1, 0), row))
+    return any(key in own and key in other and own[key].text != other[key].text for key in keys)
 
 
 def explain_difference(checks: Checks, actual: Answer | None, expected: Answer | None) -> Difference | None:

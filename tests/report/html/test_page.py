@@ -8,7 +8,7 @@ import large_run
 import pytest
 import sample_run
 from gated_runs import GatedProject
-from page_checks import FIND_LOW_CONTRAST, MARKUP, grid_text
+from page_checks import FIND_LOW_CONTRAST, MARKUP, grid_text, percent_spans
 from playwright.sync_api import expect
 
 from matrixrun.core import events
@@ -85,19 +85,12 @@ def test_the_timeline_shows_the_plan_the_attempts_a_retry_and_idle_time(open_rep
     )
     page = open_report(tmp_path, b.replay(all_events))
     unused, used, _ = page.locator(".track").all()
-    lane_box = used.locator(".lane").first.bounding_box()
-
-    def spans(selector):
-        boxes = [element.bounding_box() for element in used.locator(selector).all()]
-        return [
-            [round(100 * n / lane_box["width"]) for n in (box["x"] - lane_box["x"], box["width"])]
-            for box in boxes
-        ]
 
     expect(unused).to_have_text("GPU 0 100% idle")
     expect(used).to_contain_text("GPU 1 50% idle")
-    assert (spans(".planned > *"), spans(".bar")) == ([[0, 50]], [[0, 25], [75, 25]])
-    assert spans(".idle") == [[25, 50]]
+    assert percent_spans(used, ".planned > *") == [[0, 50]]
+    assert percent_spans(used, ".bar") == [[0, 25], [75, 25]]
+    assert percent_spans(used, ".idle") == [[25, 50]]
     assert used.locator(".bar").all_text_contents() == ["✕ vars.n=1", "↻✓ vars.n=1"]
 
 

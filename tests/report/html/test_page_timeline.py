@@ -2,7 +2,7 @@
 
 import builders as b
 import pytest
-from page_checks import FIND_LOW_CONTRAST, MARKUP
+from page_checks import FIND_LOW_CONTRAST, MARKUP, percent_spans
 from playwright.sync_api import expect
 
 from matrixrun.core import events
@@ -14,12 +14,6 @@ def timed_run(*times, notices=()):
     cells = [b.cell({"model": f"llama_{n}", "parallel.tp": 1}) for n in range(len(times))]
     attempts = [b.attempt(start=b.START + start, end=b.START + end, gpus=("0",)) for start, end in times]
     return b.run(cells, *notices, *map(b.attempt_events, cells, attempts), nodes=(b.node(gpus=1),))
-
-
-def percent_spans(page, selector):
-    whole = page.locator(".lanes").first.bounding_box()
-    boxes = [element.bounding_box() for element in page.locator(f"#tracks {selector}").all()]
-    return [[round(100 * n / whole["width"]) for n in (box["x"] - whole["x"], box["width"])] for box in boxes]
 
 
 def test_a_shared_gpu_is_idle_only_while_no_cell_uses_it(open_report, tmp_path):
