@@ -11,6 +11,8 @@ import json
 import os
 import re
 import stat
+import threading
+import time
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +25,10 @@ _CODE = (*_SOURCE, ".so")
 # People edit these where pip installed them. For any other package, pip's list of hashes is enough.
 _EDITED_IN_PLACE = re.compile(r"(vllm|flashinfer)[-_]", re.IGNORECASE)
 _MAX_ENTRIES = 300_000
+
+_lock = threading.Lock()
+# By the arguments of `code_version`: when the latest walk of the files began, and its digest.
+_latest: dict[tuple[tuple[str, ...], float], tuple[float, str]] = {}
 
 
 class UnknownCode(Exception):
@@ -44,6 +50,15 @@ def code_version(import_path: Sequence[str], since: float) -> str:
 
     A fork server may hold the code from before such a change, while a new interpreter gets that from after.
     """
+    asked, key = time.monotonic(), (tuple(import_path), since)
+    with _lock:
+        # Attempts that start together share one walk. It began after they asked, so it misses no edit.
+        if key not in _latest or _latest[key][0] <= asked:
+            _latest[key] = (time.monotonic(), _hash_code(import_path, since))
+        return _latest[key][1]
+
+
+def _hash_code(import_path: Sequence[str], since: float) -> str:
     parts, walker = [], _Walker()
     for folder in map(Path, dict.fromkeys(import_path)):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):

@@ -25,8 +25,6 @@ logger = logging.getLogger(__name__)
 
 _TRITON_KERNEL = re.compile(r"triton/[^/]+/__grp__[^/]*\.json")
 _NOT_STORED = (".lock", ".tmp", ".log")
-# Attempts that start together would otherwise each read all of the code.
-_hashing_lock = threading.Lock()
 
 
 def open_store(environ: Mapping[str, str], max_bytes: int) -> CompileStore:
@@ -149,8 +147,7 @@ class AttemptCache:
         return digest(parts)[:8]
 
     def _find_entry_id(self) -> EntryId:
-        with _hashing_lock:
-            code = code_version(self._import_path, self._setup.started)
+        code = code_version(self._import_path, self._setup.started)
         ids = self._request.compile_ids
         return EntryId(self._kind + code, ids.family, ids.config)
 
@@ -159,9 +156,10 @@ def _list_files(folder: Path) -> dict[str, tuple[int, int]]:
     """Return the size and time of modification of each file worth storing, by its relative name."""
     files = {}
     for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names if not name.endswith(_NOT_STORED)):
-            if stat.S_ISREG((status := path.lstat()).st_mode):
-                files[str(path.relative_to(folder))] = (status.st_size, status.st_mtime_ns)
+        # pathlib would take most of the time.
+        for path in (f"{parent}/{name}" for name in names if not name.endswith(_NOT_STORED)):
+            if stat.S_ISREG((status := os.lstat(path)).st_mode):
+                files[path.removeprefix(f"{folder}/")] = (status.st_size, status.st_mtime_ns)
     return files
 
 

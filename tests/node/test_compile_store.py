@@ -3,12 +3,17 @@
 import json
 import os
 import pickle
+import threading
 import time
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from matrixrun.cell.processes import wait_until
+from matrixrun.node import code_version as versions
 from matrixrun.node.cache_paths import interchangeable_path
 from matrixrun.node.code_version import UnknownCode, code_version
 from matrixrun.node.compile_store import CompileStore, EntryId
@@ -135,6 +140,37 @@ def test_the_code_version_changes_with_code_and_nothing_else(tmp_path, edited, c
     before = code_version(import_path, time.time())
     write(tmp_path / edited, "torch/__init__.py,sha256=b,0")
     assert (code_version(import_path, time.time()) != before) == counts
+
+
+def test_attempts_that_start_together_share_a_walk_but_not_one_from_before_they_asked(tmp_path, monkeypatch):
+    import_path, since = make_environment(tmp_path), time.time() + 60
+    hash_code, walks, first_may_end = versions._hash_code, [], threading.Event()
+
+    def slow_first_walk(*arguments):
+        walks.append(digest := hash_code(*arguments))
+        first_may_end.wait()
+        return digest
+
+    asked, clock = threading.Semaphore(0), time.monotonic
+
+    def counted_clock():
+        now = clock()
+        asked.release()
+        return now
+
+    monkeypatch.setattr(versions, "_hash_code", slow_first_walk)
+    monkeypatch.setattr(versions, "time", SimpleNamespace(monotonic=counted_clock))
+    with ThreadPoolExecutor(5) as threads:
+        first = threads.submit(code_version, import_path, since)
+        assert wait_until(lambda: bool(walks), 30)
+        write(tmp_path / "project/ops/kernel.py", "edited")
+        others = [threads.submit(code_version, import_path, since) for _ in range(4)]
+        for _ in range(6):  # The first has read the clock twice.
+            asked.acquire()
+        first_may_end.set()
+
+    assert len(set(walks)) == len(walks) == 2
+    assert [each.result() for each in (first, *others)] == [walks[0], *[walks[1]] * 4]
 
 
 def test_the_same_code_in_another_place_has_the_same_version(tmp_path):
