@@ -64,3 +64,12 @@ exclude:
 adjust:
   - when: {device: cpu}
     set: {model: distilgpt2, workload.rows: 4, workload.sampling.max_tokens: 8}
+
+known_issues:
+  example_connector_chunks:
+    issue: vllm-project/vllm#53314
+    reason: ExampleConnector stores only the first chunk of a prompt, and the reader expects the whole.
+    when: {engine.kv_transfer_config.kv_connector: ExampleConnector}
+    action: workaround
+    set: {engine.enable_chunked_prefill: false}
+    error: "shape mismatch: value tensor of shape"
