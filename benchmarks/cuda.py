@@ -9,8 +9,8 @@ The sides `one-engine-*` and `own-engines-*` run 12 workloads on that model, wit
 """
 
 import argparse
+import bisect
 import importlib.util
-import itertools
 import json
 import os
 import shutil
@@ -212,24 +212,23 @@ class Benchmark:
         )
 
     def _xdist_at_most_workers(self) -> float:
-        """Return the time of the last count of workers before one that fails."""
+        """Return the time of the most workers that pass. Each try takes minutes, so the search bisects."""
+        times: dict[int, float] = {}
 
-        def attempt(workers: int) -> float | None:
+        def fails(workers: int) -> bool:
             try:
-                seconds = self._pytest("suite=mixed", workers)
+                times[workers] = self._pytest("suite=mixed", workers)
             except RuntimeError as error:
                 # vLLM may report a lack of memory only as a failed start, so the text cannot decide.
                 log = self.folder / f"xdist-n{workers}.log"
                 log.write_text(str(error))
                 print(f"  xdist -n{workers}: failed, see {log}", file=sys.stderr, flush=True)
-                return None
-            print(f"  xdist -n{workers}: {seconds:.1f} s", file=sys.stderr, flush=True)
-            return seconds
+                return True
+            print(f"  xdist -n{workers}: {times[workers]:.1f} s", file=sys.stderr, flush=True)
+            return False
 
-        if best := attempt(3):
-            higher = itertools.takewhile(bool, map(attempt, range(4, int(cores()) + 1)))
-            return [best, *filter(None, higher)][-1]
-        return attempt(2) or self._pytest("suite=mixed", 1)
+        bisect.bisect_left(range(2, int(cores()) + 1), True, key=fails)
+        return times[max(times)] if times else self._pytest("suite=mixed", 1)
 
 
 def measure(quick: bool) -> list[Row]:
