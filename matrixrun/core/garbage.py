@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Each collection would walk every cell, which takes a tenth of the time of a plan."""
+    """Each collection would walk all objects made so far, which takes a tenth or more of such work's time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

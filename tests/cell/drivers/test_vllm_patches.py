@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,53 @@ def test_a_model_is_inspected_in_a_fork_and_again_by_vllm_if_that_fails(monkeypa
     assert registry._run_in_subprocess(os.getppid) == os.getpid()
     assert registry._run_in_subprocess(lambda: 1 / 0) == "by vLLM"
     assert log.messages == []
+
+
+@pytest.fixture
+def vllm_start(monkeypatch):
+    """Stubs of the two modules, and the steps that they have taken. The wait ends once the copies exist."""
+    steps, copied = [], threading.Event()
+
+    def make_copies(tokenizer, copies):
+        try:
+            steps.append(f"{int(copies)} copies of {tokenizer}")
+        finally:
+            copied.set()
+
+    def wait():
+        assert copied.wait(30)
+        return "ready"
+
+    renderers = SimpleNamespace(maybe_make_thread_pool=make_copies)
+    launcher = SimpleNamespace(wait_for_engine_startup=wait)
+    monkeypatch.setitem(sys.modules, "vllm.renderers.hf", renderers)
+    monkeypatch.setitem(sys.modules, "vllm.v1.engine.utils", launcher)
+    yield renderers, launcher, steps
+    assert (renderers.maybe_make_thread_pool, launcher.wait_for_engine_startup) == (make_copies, wait)
+
+
+def test_the_tokenizer_is_copied_while_the_core_starts(vllm_start):
+    renderers, launcher, steps = vllm_start
+    with patches.copying_tokenizers_meanwhile():
+        assert renderers.maybe_make_thread_pool("tokenizer", copies=2) == "tokenizer"
+        steps.append("fork")
+        assert launcher.wait_for_engine_startup() == "ready"
+    assert steps == ["fork", "2 copies of tokenizer"]
+
+
+def test_an_engine_that_waits_for_no_core_gets_its_copies_too(vllm_start):
+    renderers, _, steps = vllm_start
+    with patches.copying_tokenizers_meanwhile():
+        renderers.maybe_make_thread_pool("tokenizer", 2)
+    assert steps == ["2 copies of tokenizer"]
+
+
+def test_an_error_in_copying_the_tokenizer_fails_the_start(vllm_start):
+    renderers, launcher, _ = vllm_start
+    with patches.copying_tokenizers_meanwhile():
+        renderers.maybe_make_thread_pool("tokenizer", "many")
+        with pytest.raises(ValueError, match="many"):
+            launcher.wait_for_engine_startup()
 
 
 @pytest.mark.parametrize("requested", [None, "spawn"])

@@ -133,8 +133,10 @@ def _start_engine(config: CellConfig) -> Any:
     # `LLM` keeps no counters by default.
     arguments = {"disable_log_stats": False, **engine_arguments(config)}
     arguments.pop("data_parallel_size", None)  # `LLM` refuses it, and reads VLLM_DP_SIZE.
+    arguments = {name: arguments[name] for name in arguments if name not in tool_calls.SERVER_ARGUMENTS}
     try:
-        return LLM(**{name: arguments[name] for name in arguments if name not in tool_calls.SERVER_ARGUMENTS})
+        with patches.copying_tokenizers_meanwhile():
+            return LLM(**arguments)
     except BaseException:
         # Nothing else would stop an engine core that did start, and this process would join it at exit.
         for child in multiprocessing.active_children():

@@ -5,6 +5,7 @@ is an error. A speed patch only shortens the engine's start or stop, so a missin
 It is logged as a warning, because `-v` does not reach a cell's processes and lower levels would be dropped.
 """
 
+import functools
 import gc
 import importlib
 import logging
@@ -14,6 +15,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -164,6 +166,46 @@ def precompute_compiler_hashes() -> None:
             resolve(reference)()
         except Exception as error:
             logger.warning("Skipped the early call of %s: %r", reference, error)
+
+
+@contextmanager
+def copying_tokenizers_meanwhile() -> Iterator[None]:
+    """Let an engine that starts in this block copy its tokenizer while it waits for its core, and not before.
+
+    The copies take a second or more, and only the first request needs them. A cold start has not imported
+    these modules yet, and keeps vLLM's order.
+    """
+    renderers, launcher = sys.modules.get("vllm.renderers.hf"), sys.modules.get("vllm.v1.engine.utils")
+    if not (hasattr(renderers, "maybe_make_thread_pool") and hasattr(launcher, "wait_for_engine_startup")):
+        yield
+        return
+    postponed: list[Callable[[], Any]] = []
+
+    # vLLM's function changes the tokenizer in place, and returns it.
+    def postpone(tokenizer: Any, *arguments: Any, **options: Any) -> Any:
+        postponed.append(functools.partial(make_copies, tokenizer, *arguments, **options))
+        return tokenizer
+
+    def copy_now() -> None:
+        while postponed:
+            postponed.pop(0)()
+
+    # The core has been forked by now, so a thread is safe. It waits for this thread to answer its handshake.
+    def copy_and_wait(*arguments: Any, **options: Any) -> Any:
+        with ThreadPoolExecutor(1) as thread:
+            copying = thread.submit(copy_now)
+            result = wait(*arguments, **options)
+            copying.result()
+        return result
+
+    make_copies = _patch(renderers, "maybe_make_thread_pool", lambda original: postpone)
+    wait = _patch(launcher, "wait_for_engine_startup", lambda original: copy_and_wait)
+    try:
+        yield
+    finally:
+        _patch(renderers, "maybe_make_thread_pool", lambda patched: make_copies)
+        _patch(launcher, "wait_for_engine_startup", lambda patched: wait)
+    copy_now()  # An engine whose core is in this process has not waited.
 
 
 def keep_start_method(platform: type) -> None:

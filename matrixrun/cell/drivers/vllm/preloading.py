@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from matrixrun.cell.drivers.vllm import patches
+from matrixrun.core.garbage import gc_paused
 
 logger = logging.getLogger(__name__)
 
@@ -18,17 +19,22 @@ _MODULES = (
     "vllm.v1.engine.llm_engine",
     "vllm.v1.engine.core",
     "vllm.v1.core.sched.scheduler",
+    "vllm.v1.core.sched.async_scheduler",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu_model_runner",
     "vllm.distributed.elastic_ep.elastic_execute",
     "vllm.entrypoints.launchers.cli_args",
+    "vllm.entrypoints.openai.cli_args",
     "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
     "transformers.tokenization_mistral_common",
+    "ray.dag",  # vLLM imports Ray, whose exit hook imports this.
 )
+# `torch._inductor.fx_passes.pad_mm` must not be here: its import fixes a path in the compile cache.
 _CUDA_MODULES = (
     "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.worker.gpu.model_states.default",
     "vllm.v1.attention.backends.flash_attn",
     "vllm.compilation.backends",
     "vllm.compilation.caching",
@@ -38,6 +44,16 @@ _CUDA_MODULES = (
     "torch._inductor.fx_passes.joint_graph",
     "torch._inductor.runtime.triton_heuristics",
     "torch._dynamo.aot_compile",
+    "torch._inductor.codegen.cpp_wrapper_gpu",
+    "torch._inductor.codegen.cuda_combined_scheduling",
+    "torch._inductor.codegen.halide",
+    "torch._inductor.codegen.pallas",
+    "torch._inductor.codegen.wrapper_fxir",
+    "torch._inductor.fx_passes.fuse_attention",
+    "torch._inductor.fx_passes.quantization",
+    "torch.fx.experimental.validator",
+    "sympy.tensor.tensor",
+    "triton.experimental.gluon",
 )
 _CPU_MODULES = (
     "vllm.v1.worker.cpu_worker",
@@ -52,6 +68,7 @@ class _ImportDeferred(BaseException):
     """Aborts an import. It is not an Exception, which a module could catch and treat as a missing feature."""
 
 
+@gc_paused()
 def preload_vllm(*, changes_start_method: bool = True) -> None:
     """Import vLLM, and patch it to run in forks of this process.
 
