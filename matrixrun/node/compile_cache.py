@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from matrixrun.core.cell import digest
 from matrixrun.core.secrets import find_secrets, is_plain_word
 from matrixrun.node.cache_paths import interchangeable_path
 from matrixrun.node.code_version import UnknownCode, code_version
-from matrixrun.node.compile_store import FORMAT, CompileStore, Entry, EntryId
+from matrixrun.node.compile_store import FORMAT, Checksum, CompileStore, Entry, EntryId
 from matrixrun.node.folders import cache_folder, remove_tree
 from matrixrun.node.messages import NodeSetup, TaskRequest, TaskResult
 
@@ -48,6 +49,7 @@ class AttemptCache:
         self._lock = threading.Lock()
         self._entries: list[Entry] = []  # What the store had for this attempt when it began.
         self._copied: dict[str, tuple[int, int]] = {}  # The files that the attempt did not compile itself.
+        self._checksums: dict[str, Checksum] = {}  # Those of the files that came from the store.
         self._accepts_kernels = False  # From attempts that pass meanwhile.
         self._problems: list[str] = []
 
@@ -67,6 +69,7 @@ class AttemptCache:
             self._problems.append(f"nothing could be read from it: {_describe_error(error)}")
             remove_tree(self.folder)
             self.folder.mkdir()
+            self._checksums = {}
         self._copied = _list_files(self.folder) if self._entries else {}
         if self._copied:
             logger.debug("Seeded task %d with %d compiled files", self._request.id, len(self._copied))
@@ -92,7 +95,7 @@ class AttemptCache:
     def _extract(self, entry: Entry) -> None:
         try:
             with contextlib.suppress(FileNotFoundError):  # Another run has just evicted the entry.
-                self._store.extract(entry, self.folder)
+                self._checksums |= self._store.extract(entry, self.folder, skip=self._checksums)
         except ValueError:
             self._store.delete([entry])
             raise
@@ -101,9 +104,7 @@ class AttemptCache:
         if self._request.compile_cache == "rebuild":
             # The cell failed with these entries and passed without them, so they would fail the next run too.
             self._store.delete(self._entries)
-        files = _list_files(self.folder)
-        new = [name for name in files if files[name] != self._copied.get(name)]
-        if not new:
+        if not (new := self._find_new_files()):
             return
         # A CI keeps the store between jobs, so it must hold no secret.
         secrets = {**find_secrets(self._setup.environ), **find_secrets(self._request.config)}
@@ -119,6 +120,27 @@ class AttemptCache:
             for other in running if kernels else ():
                 if (other._kind, other._import_path) == (self._kind, self._import_path):
                     other._receive_kernels(self.folder, kernels)
+
+    def _find_new_files(self) -> list[str]:
+        """Return the files that the attempt wrote, or none if it only wrote again what the store gave it.
+
+        Inductor unpacks its artifacts at every load, into files that it names by their content. That content
+        has the attempt's path in it, so each attempt would add another copy to the entry, without end.
+        """
+        stored = {(name.rpartition("/")[0], checksum) for name, checksum in self._checksums.items()}
+        written, has_changes = [], False
+        for name, status in _list_files(self.folder).items():
+            if status == self._copied.get(name):
+                continue
+            content = (self.folder / name).read_bytes()
+            checksum = (len(content), zlib.crc32(content))
+            is_copy = name not in self._checksums and (name.rpartition("/")[0], checksum) in stored
+            if is_copy and bytes(self.folder) in content:
+                continue
+            # A file with only a new time is stored beside the changed ones, because ninja compares the times.
+            written.append(name)
+            has_changes |= checksum != self._checksums.get(name)
+        return written if has_changes else []
 
     def _receive_kernels(self, source: Path, kernels: Sequence[str]) -> None:
         """Copy the folders of Triton kernels from an attempt that has just passed into this running one.

@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -20,6 +20,9 @@ from matrixrun.node.folders import locked
 FORMAT = 1
 # An attempt also gets other cells' entries, for the kernels that cells have in common, up to this size.
 _MAX_RELATED_BYTES = 128 * 2**20
+
+# A file's size and CRC-32, neither of which changes when the paths in it are replaced.
+Checksum = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -72,17 +75,19 @@ class CompileStore:
                 bytes_left -= entry.size
         return exact + related
 
-    def extract(self, entry: Entry, target: Path) -> None:
-        """Copy the entry's files into the folder, except those that it has already.
+    def extract(self, entry: Entry, target: Path, skip: Container[str] = ()) -> dict[str, Checksum]:
+        """Copy the entry's files into the folder, except those in `skip`. Return their checksums by name.
 
         Raises ValueError for a damaged entry, and FileNotFoundError for one that has been evicted.
         """
+        checksums = {}
         with entry.path.open("rb") as file:
-            for member, content in _read_archive(file, target):
-                if not (target / member.filename).exists():
-                    _write_file(target / member.filename, member, content)
+            for member, content in _read_archive(file, target, skip):
+                _write_file(target / member.filename, member, content)
+                checksums[member.filename] = (member.file_size, member.CRC)
         with contextlib.suppress(OSError):  # A store that cannot be written can still be read.
             os.utime(entry.path)
+        return checksums
 
     def add(self, entry_id: EntryId, source: Path, names: Iterable[str], known: Collection[Entry]) -> bool:
         """Add these files of an attempt's folder to an entry, and evict others to make room.
@@ -135,12 +140,13 @@ def _write_archive(path: Path, source: Path, names: set[str], earlier: Path) -> 
             member.comment = b"%d" % (source / name).stat().st_mtime_ns
             archive.writestr(member, (source / name).read_bytes())
         with contextlib.suppress(FileNotFoundError), earlier.open("rb") as file:
-            for member, content in _read_archive(file, source):
-                if member.filename not in names:
-                    archive.writestr(member, content)
+            for member, content in _read_archive(file, source, skip=names):
+                archive.writestr(member, content)
 
 
-def _read_archive(file: IO[bytes], root: Path) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
+def _read_archive(
+    file: IO[bytes], root: Path, skip: Container[str]
+) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
     """Yield each file of an entry, with the absolute paths in it changed to lie under `root`."""
     try:
         with zipfile.ZipFile(file) as archive:
@@ -151,6 +157,7 @@ def _read_archive(file: IO[bytes], root: Path) -> Iterator[tuple[zipfile.ZipInfo
             for member in archive.infolist():
                 if member.filename.startswith("/") or ".." in member.filename.split("/"):
                     raise ValueError(f"{member.filename} lies outside the cache")
-                yield member, archive.read(member).replace(old, new)
+                if member.filename not in skip:
+                    yield member, archive.read(member).replace(old, new)
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{file.name} was damaged: {error}") from error

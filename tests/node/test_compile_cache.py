@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,35 @@ def test_an_attempt_starts_with_what_passing_attempts_compiled_in_this_run_and_b
     assert printed(second, "compile_cache=seeded")["found"] == ["a", "z"]
     assert [cell["attempts"][0]["seeded"] for cell in second.cells.values()] == [False, True]
     assert "warning" not in second.output
+
+
+# Like Inductor, it unpacks an artifact at every load, and names one of the files by its content.
+UNPACKER = """
+import hashlib, os, pathlib
+
+def run(config):
+    folder = pathlib.Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    (folder / "graphs").mkdir(parents=True, exist_ok=True)
+    graph = f"compiled in {folder}".encode()
+    (folder / "graphs" / hashlib.sha256(graph).hexdigest()).write_bytes(graph)
+    for kernel in os.environ["KERNELS"]:
+        (folder / f"{kernel}.config").write_text("the same for each kernel")
+"""
+
+
+def test_an_entry_changes_only_when_an_attempt_has_compiled_something_new(project):
+    project.write("unpacker.py", UNPACKER)
+
+    def entry_after(kernels):
+        project.run("function=unpacker:run", "history=null", env={"KERNELS": kernels})
+        (entry,) = entries(project)
+        names = [Path(name) for name in zipfile.ZipFile(entry).namelist()]
+        return entry.read_bytes(), sorted(name.stem if name.suffix else name.parent.name for name in names)
+
+    first = entry_after("a")
+    assert first[1] == ["a", "graphs"]
+    assert entry_after("a") == first
+    assert entry_after("ab")[1] == ["a", "b", "graphs"]
 
 
 def test_attempts_and_runs_at_once_see_nothing_of_each_other_and_both_are_stored(project, tmp_path_factory):
