@@ -12,6 +12,7 @@ import importlib
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,6 +27,18 @@ _NO_DASHBOARD_NOTE = (
     " See docs/ray-and-serve.md."
 )
 _NODE_START_TIMEOUT = 10.0
+# The raylet demands a command for each agent, and exits with it. This one only waits for the raylet to exit.
+_IDLE_CODE = "import os, time\nraylet = os.getppid()\nwhile os.getppid() == raylet != 1: time.sleep(1)"
+_IDLE_COMMAND = shlex.join([sys.executable, "-I", "-S", "-c", _IDLE_CODE])
+# A port of -1 marks a service that is not in use.
+_NO_AGENT_FLAGS = {
+    "dashboard_agent_command": _IDLE_COMMAND,
+    "dashboard_agent_listen_port": "-1",
+    "metrics_agent_port": "-1",
+    "metrics_export_port": "-1",
+    "runtime_env_agent_command": _IDLE_COMMAND,
+    "runtime_env_agent_port": "-1",
+}
 
 
 class Patch(NamedTuple):
@@ -50,6 +63,22 @@ def _only_with_dashboard(start_api_server: Any) -> Callable[..., None]:
 
 def _without_grace(kill_all_processes: Any) -> Callable[..., None]:
     return lambda node, **_: kill_all_processes(node, check_alive=False, allow_graceful=False, wait=True)
+
+
+def _without_agents(start_ray_process: Any) -> Callable[..., Any]:
+    """Start the raylet without its agents for the dashboard and for runtime environments.
+
+    The raylet would wait until both have imported Ray, and it aborts if that takes more than 15 s.
+    """
+
+    def start(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        if process_type == "raylet":
+            # The last value of a flag counts, and `undefok` names the flags that a release may lack.
+            flags = [f"--{name}={value}" for name, value in _NO_AGENT_FLAGS.items()]
+            command = [*command, *flags, "--undefok=" + ",".join(_NO_AGENT_FLAGS)]
+        return start_ray_process(command, process_type, *args, **kwargs)
+
+    return start
 
 
 def _after_node_registers(get_node: Any) -> Callable[..., Any]:
@@ -83,7 +112,8 @@ EMBEDDED = (
     # Ray reads LOOPBACK_ENV on import, which a `sitecustomize` may have done earlier.
     Patch("ray._private.ray_constants:ENABLE_RAY_CLUSTER", lambda original: False, required=True),
     NO_AUTOSCALER,
-    *MINIMAL_AGENT,
+    *MINIMAL_AGENT,  # The check of the agent's dependencies would import them.
+    Patch("ray._private.services:start_ray_process", _without_agents),
     Patch("ray._private.node:Node.start_log_monitor", _no_op),
     Patch("ray._private.node:Node.kill_all_processes", _without_grace),
     Patch("ray._private.services:get_node", _after_node_registers),

@@ -22,6 +22,9 @@ CELL = """
         done = subprocess.run([sys.executable, "-c", query], env=env, capture_output=True)
         print(name, "token:", "accepted" if done.returncode == 0 else "refused")
 
+    raylet = next(p for p in runner.children(recursive=True) if p.name() == "raylet")
+    print("agents:", sum("agent" in " ".join(p.cmdline()[:3]).lower() for p in raylet.children()))
+
     ray.init(num_cpus=1, object_store_memory=10**8)
     separate = not ray.get_runtime_context().gcs_address.endswith(f":{port}")
     print("its own Ray:", ray.get(ray.remote(lambda: 6 * 7).remote()), len(ray.nodes()), separate)
@@ -51,6 +54,7 @@ def test_nothing_binds_or_connects_beyond_loopback(workplace):
     for line in (
         "right token: accepted",
         f"wrong token: {'accepted' if warned else 'refused'}",
+        "agents: 0",
         "its own Ray: 42 1 True",
         "dashboards: 0",
         "cloud: unknown",
