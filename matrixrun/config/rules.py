@@ -4,11 +4,13 @@ import datetime
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, get_args
 
 from matrixrun.config.conditions import dotted_items, read_when
 from matrixrun.config.layer import Assignment, Layer, read_layer
 from matrixrun.config.project_keys import NO_PROJECT_KEYS, ProjectKeys
+from matrixrun.config.search_path import IS_INSTALLED, PACKAGED_DIR
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.cause import KINDS
@@ -146,7 +148,7 @@ def _check_workaround(rule: Rule, raw: RawRule, layer: Layer) -> None:
 
 
 def _issue_link(node: SourceValue) -> str:
-    """Return the URL or the relative path that an `issue` refers to."""
+    """Return the URL or the path that an `issue` refers to."""
     issue: str = node.value.strip()
     if re.fullmatch(r"(?!javascript|data|vbscript)[a-z][a-z0-9+.-]*://\S+", issue, re.IGNORECASE):
         return issue
@@ -158,7 +160,9 @@ def _issue_link(node: SourceValue) -> str:
         return f"https://{issue}"
     if not re.fullmatch(r"[\w./ -]+\.(?:md|rst|txt|html|adoc)(?:#[\w-]+)?", issue):
         node.fail(f"{issue!r} does not name an issue", _ISSUE_HINT)
-    return issue
+    # The pages of the packaged rules are installed with them, and are not in the user's repository.
+    is_packaged = Path(node.where).resolve().is_relative_to(PACKAGED_DIR)
+    return str(PACKAGED_DIR / issue) if IS_INSTALLED and is_packaged else issue
 
 
 def _read_versions(node: SourceValue, what: str) -> dict[str, str]:

@@ -12,7 +12,8 @@ SUFFIXES = (".yaml", ".yml")
 _GROUP_FOLDERS = ("model", "parallel", "engine", "workload", "cluster", "known_issues")
 _OTHER_FOLDERS = ("suite", "suites", "causes", "hydra")
 _PACKAGE = Path(__file__).resolve().parent.parent
-PACKAGED_DIR = _PACKAGE / "packaged" if (_PACKAGE / "packaged").is_dir() else _PACKAGE.parent
+IS_INSTALLED = (_PACKAGE / "packaged").is_dir()  # Otherwise this is a checkout.
+PACKAGED_DIR = _PACKAGE / "packaged" if IS_INSTALLED else _PACKAGE.parent
 
 
 def conf_dirs(config_dirs: Sequence[Path], cwd: Path, added: Sequence[Path] = ()) -> list[Path]:

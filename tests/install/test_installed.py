@@ -16,7 +16,7 @@ from matrixrun.cell import ray_patches
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
-SOURCES = ("matrixrun", "conf", "suites", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
+SOURCES = ("matrixrun", "conf", "suites", "docs", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
 # Without bytecode, each of Ray's processes would compile Ray again.
 EXCLUDED_VARIABLES = ("PYTHON", "VIRTUAL_ENV", "CUDA_VISIBLE", "GITHUB_", "PYTEST_", "GIT_")
 ENV = {name: value for name, value in os.environ.items() if not name.startswith(EXCLUDED_VARIABLES)}
@@ -138,6 +138,15 @@ def test_a_plan_needs_neither_ray_nor_torch_nor_the_network(scripts, home):
     done = call(scripts / "python", "-c", WITHOUT_RAY_OR_NETWORK, *arguments, cwd=home)
 
     assert any(cell["gpus"] for cell in json.loads(done.stdout)["cells"])
+
+
+def test_the_pages_that_packaged_rules_link_to_are_installed(scripts, home):
+    lines = call(scripts / "matrixrun", "issues", cwd=home).stdout.splitlines()
+    links = [line.split(maxsplit=1)[1] for line in lines if line.startswith("  issue")]
+    pages = [link for link in links if not link.startswith("https://")]
+
+    assert pages
+    assert [page for page in pages if not (home / page.partition("#")[0]).is_file()] == []
 
 
 def test_a_vllm_suite_explains_how_to_install_vllm(scripts, home):
