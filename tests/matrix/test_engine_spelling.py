@@ -53,7 +53,7 @@ def test_a_flag_of_vllm_serve_becomes_its_keyword_argument(project, written, arg
     assert engine(project.cell(f"set: {{engine: {{{written}}}}}")) == arguments
 
 
-@pytest.mark.parametrize("names", itertools.product(["max-model-len", "max_model_len"], repeat=3))
+@pytest.mark.parametrize("names", list(itertools.product(["max-model-len", "max_model_len"], repeat=3)))
 def test_the_later_spelling_wins(project, names):
     in_group, in_suite, in_override = names
     project.write("conf/engine/short.yaml", f"{in_group}: 1")
