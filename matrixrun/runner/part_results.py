@@ -6,6 +6,9 @@ from typing import NamedTuple
 from matrixrun.node.messages import TaskResult
 from matrixrun.runner.parts import RunningPart, RunningParts
 
+# A companion with such a cause could never have served, however soon the other parts finished.
+_KINDS_OF_NO_START = ("config", "dependency")
+
 
 class _Ended(NamedTuple):
     part: RunningPart
@@ -29,6 +32,8 @@ def combine_results(parts: RunningParts) -> TaskResult:
     leader = next(one for one in ended if one.part is parts.leader)
     late = _late_failures(ended)
     faults = [one for one in ended if one not in late and _has_fault(one)]
+    if any(map(_failed_by_itself, faults)):
+        faults = [one for one in faults if one.result.ending != "skipped"]
     unfinished = [one for one in ended if one not in late and one.result.ending != "passed"]
     deciding = min(faults, key=_blame_order, default=next(iter(unfinished), leader))
     result = deciding.result
@@ -72,7 +77,13 @@ def _late_failures(ended: list[_Ended]) -> list[_Ended]:
         return []
     done_at = max(one.decided_at for one in working)
     unfinished = [one for one in ended if one.result.ending != "passed"]
-    return [one for one in unfinished if one.decided_at >= done_at or not _has_fault(one)]
+    late = [one for one in unfinished if one.decided_at >= done_at or not _has_fault(one)]
+    return [one for one in late if not (one.result.cause and one.result.cause.kind in _KINDS_OF_NO_START)]
+
+
+def _failed_by_itself(one: _Ended) -> bool:
+    """Whether the part failed in a way that another part's skip does not explain."""
+    return one.result.ending in ("failed", "timeout") and one.result.cause_class != "symptom"
 
 
 def _has_fault(one: _Ended) -> bool:
@@ -82,7 +93,7 @@ def _has_fault(one: _Ended) -> bool:
     return one.result.ending != "passed"
 
 
-def _blame_order(one: _Ended) -> tuple[int, bool, float]:
+def _blame_order(one: _Ended) -> tuple[int, int, float]:
     """Sort key that puts first the fault that explains the others. Among equals, that is the earliest."""
     result = one.result
     if result.ending == "error" or (result.ending == "interrupted" and not result.cause):
@@ -91,7 +102,11 @@ def _blame_order(one: _Ended) -> tuple[int, bool, float]:
         level = 2 if result.ending == "interrupted" else 1  # A part that ran on may have handled its error.
     else:
         level = 3 if result.cause_class == "symptom" else 4
-    return level, result.ending == "timeout" and one.is_companion, one.decided_at
+    order = 0
+    if result.ending == "timeout" and one.is_companion:
+        # The others wait for a companion that is still loading. Any other companion waits for them.
+        order = -1 if result.phase == "load" else 1
+    return level, order, one.decided_at
 
 
 def _notes(ended: list[_Ended], deciding: _Ended, late: list[_Ended]) -> tuple[str, ...]:

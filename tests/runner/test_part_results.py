@@ -22,8 +22,8 @@ def make_parts(*companions):
     return RunningParts(parts, parts[0], sent_at=100.0)
 
 
-def result(id, ending="passed", at=110.0, type=None, **fields):
-    cause = type and Cause(type=type, message="m", kind="bug")
+def result(id, ending="passed", at=110.0, type=None, kind="bug", **fields):
+    cause = type and Cause(type=type, message="m", kind=kind)
     return TaskResult(id=id, start=100, end=130, ending=ending, cause=cause, decided_at=at, **fields)
 
 
@@ -103,6 +103,15 @@ def test_a_node_that_does_not_answer_ends_the_others_after_the_grace():
         (result(0, "failed", 110, "A"), result(1, "interrupted", 111), ("interrupted", None)),
         (result(0, "failed", 110, "A"), result(1, "interrupted", None), ("failed", ("A", "r0 on n0"))),
         (result(0), result(1, "failed", 120, "B"), ("failed", ("B", "r1 on n1"))),
+        (result(0, "skipped"), result(1, "failed", 111, "B"), ("failed", ("B", "r1 on n1"))),
+        (result(0, "skipped"), result(1, "timeout", 111, "B"), ("timeout", ("B", "r1 on n1"))),
+        (
+            result(0, "skipped"),
+            result(1, "failed", 111, "EngineDead", cause_class="wrapper"),
+            ("failed", ("EngineDead", "r1 on n1")),
+        ),
+        (result(0, "skipped"), result(1, "failed", 111, "Reset", cause_class="symptom"), ("skipped", None)),
+        (result(0, "skipped"), result(1, "interrupted", None), ("skipped", None)),
     ],
 )
 def test_the_fault_that_explains_the_others_is_the_cause(first, second, blamed):
@@ -122,3 +131,19 @@ def test_a_companion_may_fail_once_the_work_is_done(failed_at, ending):
     results = result(1, "failed", failed_at, "B"), result(0, at=110)
 
     assert outcome(make_parts(False, True), *results)[0] == ending
+
+
+@pytest.mark.parametrize("kind", ["config", "dependency"])
+def test_a_companion_that_could_not_start_fails_the_cell_however_late_that_shows(kind):
+    results = result(0, at=110), result(1, "failed", 111, "B", kind)
+
+    assert outcome(make_parts(False, True), *results) == ("failed", ("B", "r1 on n1"))
+
+
+@pytest.mark.parametrize(("phase", "blamed"), [("load", "r1 on n1"), ("run", "r0 on n0")])
+@pytest.mark.parametrize("companion_at", [109, 111])
+def test_a_companion_is_blamed_for_a_timeout_only_if_it_never_got_ready(phase, blamed, companion_at):
+    leader = result(0, "timeout", 110, "Timeout", phase="load")
+    companion = result(1, "timeout", companion_at, "Timeout", phase=phase)
+
+    assert outcome(make_parts(False, True), leader, companion) == ("timeout", ("Timeout", blamed))
