@@ -58,6 +58,9 @@ async def request(
     if body is not None:
         lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
     reader = _ReplyReader(loop.create_future(), receiver)
+    # A request that is cancelled while it connects never awaits its error. asyncio would log that error, and
+    # it would then be taken for the attempt's cause.
+    reader.ended.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
     transport, _ = await loop.create_connection(
         lambda: reader, str(url.hostname), url.port or (443 if secure else 80), ssl=_tls() if secure else None
     )

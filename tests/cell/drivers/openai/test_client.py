@@ -1,6 +1,7 @@
 """The client against a stub server in this process."""
 
 import asyncio
+import gc
 import itertools
 import json
 
@@ -162,3 +163,20 @@ def test_a_reply_reads_the_same_however_it_is_cut_into_packets(reply, cuts):
         return b"".join(reader.parts)
 
     assert asyncio.run(read()) == b"ab\r\n\r\nc"
+
+
+def test_a_request_that_is_cancelled_at_any_step_logs_no_error(caplog):
+    async def cancel_after(steps):
+        async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as server:
+            address = connection.Address(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            task = asyncio.create_task(connection.request(address, "/"))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    for steps in range(12):
+        asyncio.run(cancel_after(steps))
+    gc.collect()
+
+    assert [message for message in caplog.messages if "ServerDisconnectedError" in message] == []
