@@ -203,6 +203,10 @@ SERVER = {"driver": "openai", "server.command": ["serve", "{port}", "{wroker.por
         ({"parallel.dp": 2, "engine.data_parallel_rank": 0}, "places the ranks"),
         ({"parallel": {"tp": 2, "nodes": 2}, "engine.master_port": 5}, "places the ranks"),
         (SERVER | {"roles": {"router": {}, "worker": {}}}, "did you mean 'worker'"),
+        (
+            SERVER | {"server.command": ["serve", "{port}", "{worker.prot}"], "roles": {"worker": {}}},
+            "did you mean 'port'",
+        ),
         (SERVER | {"parallel": {"tp": 2, "nodes": 2}}, "needs {master_addr}"),
     ],
 )

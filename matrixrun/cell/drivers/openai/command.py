@@ -1,5 +1,6 @@
 """Runs `server.command`, with its placeholders filled in."""
 
+import difflib
 import functools
 import json
 import os
@@ -24,7 +25,8 @@ _HOST = "{host}"
 _ENGINE_FLAGS = "{engine}"
 _ENGINE_FILE = "{engine_file}"
 _PLACEHOLDER = re.compile(r"\{[\w.-]+\}")
-_ROLE_PLACEHOLDER = re.compile(r"\{([\w-]+)\.(?:host|port)\}")
+_ROLE_PLACEHOLDER = re.compile(r"\{([\w-]+)\.(\w+)\}")
+_ROLE_FIELDS = ("host", "port")
 
 
 def validate(command: Sequence[str]) -> None:
@@ -48,7 +50,11 @@ def validate_parts(config: CellConfig) -> None:
     if not config.roles:
         return
     replicas = {role.name: role.config.parallel.max_replicas for role in roles_of(config)}
-    for name in _ROLE_PLACEHOLDER.findall(text):
+    for name, field in _ROLE_PLACEHOLDER.findall(text):
+        if field not in _ROLE_FIELDS:
+            if name in replicas and difflib.get_close_matches(field.lower(), _ROLE_FIELDS, cutoff=0.75):
+                raise WorkloadError("server.command", f"a role has no {field!r}", field, _ROLE_FIELDS)
+            continue
         if name not in replicas:
             raise WorkloadError("server.command", f"the cell has no role {name!r}", name, replicas)
         if replicas[name] > 1:
