@@ -1,4 +1,4 @@
-"""An import hook that patches Ray and FlashInfer as soon as they are imported.
+"""An import hook that patches Ray, FlashInfer and vLLM's Ray executor as soon as they are imported.
 
 This file is the `sitecustomize` of every Python that a cell starts, whatever its version. It therefore
 imports next to nothing, and it and the patch files use no recent syntax.
@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-# For each module to patch: a file in this folder, and the function in it that takes the module.
+# For each module to patch: a module of this package, and the function in it that takes the module.
 _PATCHES = {
     "ray": ("ray_patches", "block_metadata_requests"),
     "flashinfer.jit.cpp_ext": ("flashinfer_patches", "reuse_built_kernels"),
+    # A worker of this executor opens its store before vLLM has loaded any plugin.
+    "vllm.v1.executor.ray_executor_v2": ("drivers.vllm.store_plugin", "register_on_import"),
 }
 
 
@@ -63,7 +65,7 @@ def _patch(module: ModuleType) -> None:
     file, function = _PATCHES[module.__name__]
     folder = os.path.realpath(__file__).rpartition("/")[0]
     patches = type(sys)(f"matrixrun.cell.{file}")
-    SourceFileLoader(patches.__name__, f"{folder}/{file}.py").exec_module(patches)
+    SourceFileLoader(patches.__name__, f"{folder}/{file.replace('.', '/')}.py").exec_module(patches)
     getattr(patches, function)(module)
 
 

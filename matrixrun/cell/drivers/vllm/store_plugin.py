@@ -34,3 +34,8 @@ def register() -> None:
         initialise(store, host_name, port, world_size, is_master, *rest, **options)
 
     TCPStore.__init__ = initialise_on_loopback
+
+
+def register_on_import(module: object) -> None:
+    """The form of `register` that `import_hook` calls."""
+    register()
