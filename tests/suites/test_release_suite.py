@@ -59,5 +59,5 @@ def test_on_a_cpu_the_suite_passes_and_then_is_judged_against_its_accepted_run(t
     assert first.code == 0, first.output
     assert project.run("accept", "reports/latest").code == 0
     second = project.run("suite=release", "device=cpu", "--only", "case=accuracy", timeout=1500)
-    (gate,) = second.cells["case=accuracy"]["gates"]
+    (gate,) = second.cells["accuracy"]["gates"]
     assert (gate["state"], gate["baseline"] > 0.8, gate["smallest_drop"] < 0.1) == ("passed", True, True)
