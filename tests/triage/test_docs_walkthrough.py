@@ -25,7 +25,7 @@ def test_a_real_fault_goes_from_red_to_a_rule_that_is_still_needed(workplace):
     repro = subprocess.run(script, env={**os.environ, "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert repro.returncode and FAULT in repro.stdout + repro.stderr
 
-    rule = re.search(r"(?ms)^known_issues:.*?\n\n", failed.output)[0]
+    rule = workplace.run("report", failed.folder, "--draft-rules").output
     workplace.write(suite.file, suite.text + re.sub("# fill in.*", "docs/fault.md", rule))
     passed = workplace.run("suite=stages", "device=cpu")
     assert (passed.code, sorted(passed.verdicts.values())) == (0, ["passed"] * 2 + ["xfailed"] * 2)
