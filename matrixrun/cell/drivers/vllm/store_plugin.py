@@ -10,9 +10,12 @@ import socket
 from typing import Any
 
 _LOOPBACK = "127.0.0.1"
+# Before this release of torch, only the store's older backend can be given a socket.
+_LIBUV_TAKES_SOCKETS = "2.8"
 
 
 def register() -> None:
+    import torch
     from torch.distributed import TCPStore
 
     initialise = TCPStore.__init__
@@ -31,6 +34,8 @@ def register() -> None:
             with contextlib.suppress(OSError):
                 listener = socket.create_server((host_name, port))
                 port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+                if torch.__version__ < _LIBUV_TAKES_SOCKETS:
+                    options["use_libuv"] = False
         initialise(store, host_name, port, world_size, is_master, *rest, **options)
 
     TCPStore.__init__ = initialise_on_loopback
