@@ -12,7 +12,7 @@ import importlib
 import logging
 import os
 import re
-import shlex
+import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ _NO_DASHBOARD_NOTE = (
 _NODE_START_TIMEOUT = 10.0
 # The raylet demands a command for each agent, and exits with it. This one only waits for the raylet to exit.
 _IDLE_CODE = "import os, time\nraylet = os.getppid()\nwhile os.getppid() == raylet != 1: time.sleep(1)"
-_IDLE_COMMAND = shlex.join([sys.executable, "-I", "-S", "-c", _IDLE_CODE])
+_IDLE_COMMAND = subprocess.list2cmdline([sys.executable, "-I", "-S", "-c", _IDLE_CODE])  # As Ray quotes it.
 # A port of -1 marks a service that is not in use.
 _NO_AGENT_FLAGS = {
     "dashboard_agent_command": _IDLE_COMMAND,

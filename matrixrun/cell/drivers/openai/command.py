@@ -1,6 +1,5 @@
 """Runs `server.command`, with its placeholders filled in."""
 
-import difflib
 import functools
 import json
 import os
@@ -17,6 +16,7 @@ from matrixrun.cell.drivers.openai import server
 from matrixrun.cell.drivers.vllm import patches
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.core import shell
+from matrixrun.core.close_match import closest
 from matrixrun.core.config import CellConfig
 from matrixrun.core.roles import roles_of
 
@@ -52,7 +52,7 @@ def validate_parts(config: CellConfig) -> None:
     replicas = {role.name: role.config.parallel.max_replicas for role in roles_of(config)}
     for name, field in _ROLE_PLACEHOLDER.findall(text):
         if field not in _ROLE_FIELDS:
-            if name in replicas and difflib.get_close_matches(field.lower(), _ROLE_FIELDS, cutoff=0.75):
+            if name in replicas and closest(field, _ROLE_FIELDS):
                 raise WorkloadError("server.command", f"a role has no {field!r}", field, _ROLE_FIELDS)
             continue
         if name not in replicas:
