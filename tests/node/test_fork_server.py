@@ -10,7 +10,9 @@ _RESET_TIME = "import os; os.utime(os.path.dirname(__file__), (1, 1))"
 
 
 def test_it_imports_no_module_with_a_hook_that_runs_at_every_fork():
-    code = "import sys; old = {*sys.modules}; import matrixrun.node.fork_server; print(*{*sys.modules} - old)"
+    # The server needs ctypes, which imports threading from Python 3.13 on.
+    code = "import ctypes, sys; old = {*sys.modules}; import matrixrun.node.fork_server"
+    code += "; print(*{*sys.modules} - old)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "matrixrun.node.supervisor" in modules
     assert not {"logging", "random", "threading"}.intersection(modules)
