@@ -4,13 +4,12 @@ import datetime
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, get_args
 
 from matrixrun.config.conditions import dotted_items, read_when
 from matrixrun.config.layer import Assignment, Layer, read_layer
 from matrixrun.config.project_keys import NO_PROJECT_KEYS, ProjectKeys
-from matrixrun.config.search_path import IS_INSTALLED, PACKAGED_DIR
+from matrixrun.config.search_path import IS_INSTALLED, PACKAGED_DIR, is_packaged
 from matrixrun.config.source_value import SourceValue
 from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.cause import KINDS
@@ -161,8 +160,7 @@ def _issue_link(node: SourceValue) -> str:
     if not re.fullmatch(r"[\w./ -]+\.(?:md|rst|txt|html|adoc)(?:#[\w-]+)?", issue):
         node.fail(f"{issue!r} does not name an issue", _ISSUE_HINT)
     # The pages of the packaged rules are installed with them, and are not in the user's repository.
-    is_packaged = Path(node.where).resolve().is_relative_to(PACKAGED_DIR)
-    return str(PACKAGED_DIR / issue) if IS_INSTALLED and is_packaged else issue
+    return str(PACKAGED_DIR / issue) if IS_INSTALLED and is_packaged(node.where) else issue
 
 
 def _read_versions(node: SourceValue, what: str) -> dict[str, str]:

@@ -16,6 +16,11 @@ IS_INSTALLED = (_PACKAGE / "packaged").is_dir()  # Otherwise this is a checkout.
 PACKAGED_DIR = _PACKAGE / "packaged" if IS_INSTALLED else _PACKAGE.parent
 
 
+def is_packaged(where: str) -> bool:
+    """Return whether a `file:line` is in one of matrixrun's own config groups or suites."""
+    return any(Path(where).absolute().is_relative_to(PACKAGED_DIR / name) for name in ("conf", "suites"))
+
+
 def conf_dirs(config_dirs: Sequence[Path], cwd: Path, added: Sequence[Path] = ()) -> list[Path]:
     """Return the folders that hold config groups: the user's, those `added` by plugins, the packaged one."""
     given, extra = (

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from matrixrun.config.search_path import PACKAGED_DIR
+from matrixrun.config.search_path import is_packaged
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
@@ -33,7 +33,7 @@ def check_rules(inventory: Inventory, patterns: ErrorPatterns, today: datetime.d
     for coverage in inventory.rules:
         rule = coverage.rule
         # Packaged rules are checked only with the packaged suites, because users cannot edit them.
-        if inventory.packaged or not _is_packaged(rule):
+        if inventory.packaged or not is_packaged(rule.origin):
             found = [*_check_fields(rule, patterns, today), *_check_cells(coverage, inventory, today)]
             problems += [ConfigError(rule.origin, f"rule {rule.name} {text}", hint) for text, hint in found]
     return problems
@@ -115,9 +115,3 @@ def _matches_superset(other: Rule, rule: Rule) -> bool:
     if rule.error is None or is_regex(rule.error) or is_anchored:
         return False
     return matches_cause(other, Cause(type="", message=rule.error, kind=rule.kind or "bug"))
-
-
-def _is_packaged(rule: Rule) -> bool:
-    return any(
-        Path(rule.origin).absolute().is_relative_to(PACKAGED_DIR / name) for name in ("conf", "suites")
-    )
