@@ -9,7 +9,6 @@ subreapers. If the supervisor or the server dies, its parent inherits the cell's
 """
 
 import atexit
-import contextlib
 import ctypes
 import gc
 import importlib
@@ -40,6 +39,8 @@ from matrixrun.node.terminal_messages import TerminalSpec
 _STDIN = 0
 _SUPERVISOR_EXIT_TIMEOUT = 5.0
 _RESTARTED = "restarted"
+
+_kept: list[WarmStart] = []
 
 
 def main() -> None:
@@ -97,8 +98,11 @@ def _preload_and_serve(folder: Path, listener: socket.socket, setup: ServerSetup
                 importlib.import_module(module)
             if _cuda_is_initialised():
                 raise fork_point.CannotFork("importing ahead initialised CUDA, which a fork cannot use")
-        with contextlib.suppress(WarmStart):
+        try:
             _serve(listener, setup, None, round(time.monotonic() - start, 3))
+        except WarmStart as warm_start:
+            # Its traceback keeps the server's objects alive. To free them, the fork would copy their pages.
+            _kept.append(warm_start)
 
     fork_point.install(serve)
     sys.path[:0] = setup.paths
