@@ -19,7 +19,7 @@ from matrixrun.results.run import Run
 from matrixrun.storage.run_folder import write_file
 
 _MIN_INTERVAL_SECONDS = 0.5
-_MAX_TIME_FRACTION = 0.05
+_MAX_TIME_FRACTION = 0.02
 
 
 def write_reports(run: Run, folder: Path, secrets: Secrets | None = None) -> None:
@@ -87,7 +87,7 @@ class PeriodicWriter:
             self.tick()
 
     def tick(self) -> None:
-        """Rewrite the files if they are stale, spending at most a twentieth of the run's time on it."""
+        """Rewrite the files if they are stale, spending at most a fiftieth of the run's time on it."""
         run = self._run
         if not self._stale or run.ended or len(run.records) < run.started.cells:
             return

@@ -108,7 +108,7 @@ def test_reports_are_refreshed_during_the_run_and_show_it_as_unfinished(tmp_path
     assert "junit.xml" not in read_files(tmp_path), "nothing changed, so nothing is written"
 
 
-def test_slow_writes_take_a_twentieth_of_the_time(tmp_path, monkeypatch):
+def test_slow_writes_take_a_fiftieth_of_the_time(tmp_path, monkeypatch):
     now, writes = [0.0], itertools.count()
 
     def slow_write(*_):
@@ -121,4 +121,4 @@ def test_slow_writes_take_a_twentieth_of_the_time(tmp_path, monkeypatch):
         refresher(events.Noticed(time=0, text="a change"))
         refresher.tick()
         now[0] += 0.25
-    assert next(writes) == 10
+    assert next(writes) == 4
