@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar, assert_never
+from typing import Any
 
 from matrixrun.cell import channel, debugger, shutdown
 from matrixrun.cell.driver import Failed
@@ -19,7 +19,6 @@ from matrixrun.cell.processes import describe_exit, wait_for_exit
 from matrixrun.core.accelerators import attempt_gpus, device_of, visibility_variables
 from matrixrun.core.cause import Cause
 
-T = TypeVar("T")
 _Reply = Callable[[list[Any]], Any]
 
 _PORTS_PER_ATTEMPT = 100
@@ -43,12 +42,15 @@ class Barrier:
         return self._wait(_GATHER, result)
 
 
+_Serve = Callable[[int, Barrier], AbstractContextManager[None]]
+
+
 @dataclass(frozen=True)
 class _AtBarrier:
     """The replica is ready for the next phase, and waits for a reply."""
 
     phase: str
-    result: Any  # Set only for the phase "shutdown", and by `Barrier.gather`.
+    result: Any  # Set only by `Barrier.gather`.
 
 
 @dataclass(frozen=True)
@@ -59,24 +61,18 @@ class _Exiting:
     """
 
 
-def run(
-    serve: Callable[[int, Barrier], AbstractContextManager[T]],
-    count: int,
-    *,
-    ranks: int,
-    reply: _Reply = lambda results: None,
-) -> list[T]:
-    """Enter the context manager `serve(replica, barrier)` for each replica, and return their values.
+def run(serve: _Serve, count: int, *, ranks: int, reply: _Reply = lambda results: None) -> None:
+    """Enter the context manager `serve(replica, barrier)` for each replica.
 
     Entering it starts an engine and collects its answers. Leaving it stops the engine, which happens once all
     replicas have answered. `reply` is called in this process for each `Barrier.gather`.
     """
     if count == 1:
         barrier = Barrier(lambda phase, result: _release_barrier(phase, [result], reply))
-        with shutdown.Shutdown() as stopping, serve(0, barrier) as result:
-            channel.send(channel.PhaseStarted("shutdown"))
+        with shutdown.Shutdown() as stopping, serve(0, barrier):
+            barrier("shutdown")
             stopping.begin()
-        return [result]
+        return
     # Forking is safe: this process has started no engine and no thread.
     context = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
@@ -90,9 +86,8 @@ def run(
             processes.append(process)
             pipes.append((parent_end, child_end))
         parent_ends = [parent_end for parent_end, _ in pipes]
-        results = _collect_results(processes, parent_ends, reply)
+        _run_phases(processes, parent_ends, reply)
         _wait_for_shutdown(processes, parent_ends)
-        return results
     finally:
         _stop(processes)
 
@@ -112,12 +107,7 @@ def replica_variables(environ: Mapping[str, str], replica: int, count: int, rank
     return variables
 
 
-def _run_replica(
-    serve: Callable[[int, Barrier], AbstractContextManager[Any]],
-    replica: int,
-    variables: dict[str, str],
-    pipe: Connection,
-) -> None:
+def _run_replica(serve: _Serve, replica: int, variables: dict[str, str], pipe: Connection) -> None:
     def wait_at_barrier(phase: str, result: Any) -> Any:
         pipe.send(_AtBarrier(phase, result))
         return pipe.recv()
@@ -127,8 +117,8 @@ def _run_replica(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        with shutdown.Shutdown() as stopping, serve(replica, Barrier(wait_at_barrier)) as result:
-            wait_at_barrier("shutdown", result)
+        with shutdown.Shutdown() as stopping, serve(replica, Barrier(wait_at_barrier)):
+            wait_at_barrier("shutdown", None)
             stopping.begin()
         pipe.send(_Exiting())
     except Exception as error:
@@ -138,7 +128,7 @@ def _run_replica(
         pipe.send(_Exiting())
 
 
-def _collect_results(processes: list[BaseProcess], pipes: list[Connection], reply: _Reply) -> list[Any]:
+def _run_phases(processes: list[BaseProcess], pipes: list[Connection], reply: _Reply) -> None:
     """Move the replicas through their phases together, up to "shutdown". Raises `Failed` if one fails."""
     waiting: dict[int, Any] = {}  # The results of the replicas that are at the barrier.
     while True:
@@ -148,20 +138,16 @@ def _collect_results(processes: list[BaseProcess], pipes: list[Connection], repl
         for replica, (pipe, exit_code) in enumerate(zip(pipes, exit_codes, strict=True)):
             if pipe in ready:
                 message: _AtBarrier | _Exiting = pipe.recv()
-                match message:
-                    case _Exiting():
-                        raise Failed(f"replica {replica} failed; stopping the others")
-                    case _AtBarrier(phase, result):
-                        waiting[replica] = result
-                    case _:
-                        assert_never(message)
+                if isinstance(message, _Exiting):
+                    raise Failed(f"replica {replica} failed; stopping the others")
+                waiting[replica] = message.result
                 if len(waiting) == len(pipes):
                     results = [result for _, result in sorted(waiting.items())]
-                    answer = _release_barrier(phase, results, reply)
+                    answer = _release_barrier(message.phase, results, reply)
                     for waiting_pipe in pipes:
                         waiting_pipe.send(answer)
-                    if phase == "shutdown":
-                        return results
+                    if message.phase == "shutdown":
+                        return
                     waiting.clear()
             elif exit_code is not None:
                 death = f"replica {replica} {describe_exit(exit_code)}"
