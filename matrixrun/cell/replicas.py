@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -89,7 +87,7 @@ def run(serve: _Serve, count: int, *, ranks: int, reply: _Reply = lambda results
         _run_phases(processes, parent_ends, reply)
         _wait_for_shutdown(processes, parent_ends)
     finally:
-        _stop(processes)
+        shutdown.stop(processes, _STOP_SECONDS)
 
 
 def replica_variables(environ: Mapping[str, str], replica: int, count: int, ranks: int) -> dict[str, str]:
@@ -113,9 +111,7 @@ def _run_replica(serve: _Serve, replica: int, variables: dict[str, str], pipe: C
         return pipe.recv()
 
     os.environ.update(variables)
-    # SIGTERM unwinds the stack, so that the engine removes its processes and shared memory.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    shutdown.unwind_on_sigterm()
     try:
         with shutdown.Shutdown() as stopping, serve(replica, Barrier(wait_at_barrier)):
             wait_at_barrier("shutdown", None)
@@ -176,13 +172,3 @@ def _wait_for_shutdown(processes: list[BaseProcess], pipes: list[Connection]) ->
             shutdown.report(
                 f"replica {replica} {describe_exit(process.exitcode)} while it stopped its engine"
             )
-
-
-def _stop(processes: list[BaseProcess]) -> None:
-    for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _STOP_SECONDS
-    for process in processes:
-        wait_for_exit(process, deadline - time.monotonic())
-        process.kill()
-        process.join()

@@ -144,10 +144,7 @@ def start(serve: Callable[[], object], address: Address) -> Iterator[Server]:
         yield server
         server.require_alive("after its last answer")
     finally:
-        process.terminate()
-        stopped = wait_for_exit(process, STOP_SECONDS)
-        process.kill()
-        process.join()
+        stopped = shutdown.stop([process], STOP_SECONDS)
     if not stopped:
         shutdown.report(f"the server was still running {STOP_SECONDS:g} s after SIGTERM")
     elif process.exitcode not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):

@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -52,19 +50,12 @@ def start(open_rank: OpenRank, size: int, split_calls: SplitCalls) -> Iterator["
         yield engine
         engine.stop()
     finally:
-        for process in processes:
-            process.terminate()
-        for process in processes:
-            wait_for_exit(process, _STOP_SECONDS)
-            process.kill()
-            process.join()
+        shutdown.stop(processes, _STOP_SECONDS)
 
 
 def _run_rank(open_rank: OpenRank, variables: dict[str, str], pipe: Connection) -> None:
     os.environ.update(variables)
-    # SIGTERM unwinds the stack, so that the engine removes its processes and shared memory.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    shutdown.unwind_on_sigterm()
     with open_rank() as engine:
         pipe.send(None)
         while call := pipe.recv():
