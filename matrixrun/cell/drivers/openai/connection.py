@@ -6,9 +6,11 @@ wait for the interpreter's lock would be measured as the server's latency. Proxy
 
 import asyncio
 import functools
+import resource
 import ssl
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -76,6 +78,13 @@ async def request(
 def get(address: Address, path: str, timeout: float) -> Reply:
     """GET a path and wait for the reply. Raise OSError if none comes."""
     return asyncio.run(asyncio.wait_for(request(address, path), timeout))
+
+
+def raise_open_file_limit() -> None:
+    """Allow the most open files possible. Each request has a socket, and the usual limit is 1,024."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 @functools.cache

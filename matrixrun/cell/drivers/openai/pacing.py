@@ -1,14 +1,13 @@
 """Starts requests when they are due and a slot is free, and measures how far the client falls behind."""
 
 import asyncio
-import gc
-import resource
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
+from matrixrun.cell.drivers.openai import connection
 from matrixrun.cell.measurements import LAG_INTERVAL
+from matrixrun.core.garbage import gc_paused
 
 
 @dataclass
@@ -27,20 +26,13 @@ def send_all(
     watch: Callable[[], None],
 ) -> Pace:
     """Call `send` with each index of `arrivals`, and `watch` all the while. An error in either ends all."""
-    # Each request in flight has a socket, and the usual limit is 1,024 files.
-    with suppress(ValueError, OSError):
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # A collection stops every stream, and takes long in a process that has imported an engine.
-    collects = gc.isenabled()
-    gc.disable()
+    connection.raise_open_file_limit()
     try:
-        return asyncio.run(_send_all(send, arrivals, concurrency or len(arrivals), watch))
+        # A collection stops every stream, and takes long in a process that has imported an engine.
+        with gc_paused():
+            return asyncio.run(_send_all(send, arrivals, concurrency or len(arrivals), watch))
     except ExceptionGroup as group:
         error = group.exceptions[0]
-    finally:
-        if collects:
-            gc.enable()
     raise error
 
 

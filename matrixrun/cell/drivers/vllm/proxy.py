@@ -9,7 +9,6 @@ import http.client
 import io
 import itertools
 import json
-import resource
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
@@ -80,10 +79,7 @@ class Proxy:
 
     def serve(self, listener: socket.socket) -> None:
         """Answer requests until the process is ended."""
-        # Each request in flight has two sockets, and the usual limit is 1,024 files.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        connection.raise_open_file_limit()
         asyncio.run(self._serve(listener))
 
     async def _serve(self, listener: socket.socket) -> None:
