@@ -35,13 +35,15 @@ _POLL_SECONDS = 0.5
 _SEGMENT_PATTERN = r"psm_|sem\.|\S+-cpushm_"
 
 
-def is_backend(config: CellConfig) -> bool:
-    return "ray" in map(config.engine.get, ("distributed_executor_backend", "data_parallel_backend"))
+def backend_argument(config: CellConfig) -> str | None:
+    """Return the engine argument that chooses Ray as a backend of vLLM, if the cell has one."""
+    names = ("distributed_executor_backend", "data_parallel_backend")
+    return next((name for name in names if config.engine.get(name) == "ray"), None)
 
 
 def for_backend(config: CellConfig) -> AbstractContextManager[object]:
     """Run a Ray for vLLM's `ray` backends, if the cell uses one."""
-    if not is_backend(config):
+    if not backend_argument(config):
         return nullcontext()
     return start(cpus=memory.ranks_per_replica(config) + config.parallel.dp, store=SMALL_STORE)
 
@@ -98,8 +100,7 @@ def _start_ray(cpus: int, store: int) -> str:
     import ray
 
     # Neither an autoscaler nor the full dashboard agent has a use here, and each takes seconds to start.
-    ray_patches.apply(ray_patches.NO_AUTOSCALER)
-    for patch in ray_patches.MINIMAL_AGENT:
+    for patch in (ray_patches.NO_AUTOSCALER, *ray_patches.MINIMAL_AGENT):
         ray_patches.apply(patch)
     resources = {accelerator(device_of(os.environ)).ray_resource: len(attempt_gpus(os.environ))}
     context = ray.init(

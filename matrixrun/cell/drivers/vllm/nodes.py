@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from matrixrun.cell import parts
+from matrixrun.cell import parts, private_ray
 from matrixrun.cell.mistakes import WorkloadError
 from matrixrun.core.config import CellConfig
 
@@ -40,9 +40,8 @@ def why_refused(config: CellConfig) -> str | None:
     nodes, dp = config.parallel.nodes, config.parallel.dp
     if nodes == 1:
         return None
-    for name in ("distributed_executor_backend", "data_parallel_backend"):
-        if config.engine.get(name) == "ray":
-            return f"vLLM cannot combine parallel.nodes with engine.{name}=ray"
+    if name := private_ray.backend_argument(config):
+        return f"vLLM cannot combine parallel.nodes with engine.{name}=ray"
     if dp % nodes and nodes % dp:
         return f"vLLM needs dp={dp} to divide nodes={nodes}, or nodes to divide dp"
     return None

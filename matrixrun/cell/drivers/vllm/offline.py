@@ -66,7 +66,7 @@ class Vllm(ModelDriver):
             **LOOPBACK_VARIABLES,
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
-            **(private_ray.VARIABLES if private_ray.is_backend(CellConfig(config)) else {}),
+            **(private_ray.VARIABLES if private_ray.backend_argument(CellConfig(config)) else {}),
         }
 
     def preload(self, config: Config) -> None:

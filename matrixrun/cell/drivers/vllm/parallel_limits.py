@@ -4,6 +4,7 @@ The limits are those of vLLM's `ParallelConfig` and `ModelConfig`. One that depe
 if the model's config was read.
 """
 
+from matrixrun.cell import private_ray
 from matrixrun.cell.sizing import ranks
 from matrixrun.cell.sizing.shape import is_dense, known_shape
 from matrixrun.core.config import CellConfig
@@ -29,9 +30,8 @@ def why_no_offline_data_parallel(config: CellConfig) -> str | None:
 
 def why_not_on_ray_backend(config: CellConfig) -> str | None:
     """Return a reason if the cell asks Ray to place data parallel ranks that its driver has placed."""
-    for name in ("distributed_executor_backend", "data_parallel_backend"):
-        if config.parallel.dp > 1 and config.engine.get(name) == "ray":
-            return f"the driver {config.driver} cannot run parallel.dp with engine.{name}=ray"
+    if config.parallel.dp > 1 and (name := private_ray.backend_argument(config)):
+        return f"the driver {config.driver} cannot run parallel.dp with engine.{name}=ray"
     return None
 
 
