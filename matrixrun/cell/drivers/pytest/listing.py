@@ -3,7 +3,6 @@
 An id is not enough for that. It may hold a uuid or the time, or number parameters that come from a set.
 """
 
-import functools
 import os
 import re
 import reprlib
@@ -37,6 +36,8 @@ class Listing:
         self._variants: dict[str, list[str]] = defaultdict(list)  # The ids of each function's tests.
         self._function_counts: Counter[str] = Counter()  # By file.
         self._file_count = 0
+        self._uncollected_files: set[str] = set()  # Those with any part in `uncollected`. Some are folders.
+        self._has_uncollected_folder = False
         self._ranks: dict[str, dict[str, int]] = defaultdict(dict)  # See `_rank`.
         self._repr = reprlib.Repr()
         self._repr.maxother = self._repr.maxstring = _MAX_REPR_LENGTH
@@ -64,7 +65,9 @@ class Listing:
         for name in sorted(self.tests, key=lambda name: self._positions.get(self.tests[name][0], -1)):
             self._variants[function_of(name)].append(name)
         self._function_counts.update(map(file_of, self._variants))
-        self._file_count = len({*self._function_counts, *map(file_of, self.uncollected)})
+        self._uncollected_files = set(map(file_of, self.uncollected))
+        self._has_uncollected_folder = any((self._folder / name).is_dir() for name in self._uncollected_files)
+        self._file_count = len({*self._function_counts, *self._uncollected_files})
         for names in self._variants.values():
             self._rank(names)
 
@@ -73,7 +76,7 @@ class Listing:
         # Planning cannot count what is inside a folder or a class that it could not collect.
         described: dict[str, Any] = {} if self._has_uncollected_folder else {"files": self._file_count}
         if name in self.tests:
-            if file_of(name) not in self._partly_collected_files:
+            if file_of(name) not in self._uncollected_files:
                 described["functions"] = self._function_counts[file_of(name)]
             described |= {"variants": len(self._variants[function_of(name)]), "ranks": self._ranks[name]}
         return described
@@ -119,14 +122,6 @@ class Listing:
         if type(value).__repr__ is object.__repr__:
             return type(value).__name__ + self._repr.repr(getattr(value, "__dict__", None))
         return self._repr.repr(value)
-
-    @functools.cached_property
-    def _has_uncollected_folder(self) -> bool:
-        return any((self._folder / file_of(name)).is_dir() for name in self.uncollected)
-
-    @functools.cached_property
-    def _partly_collected_files(self) -> set[str]:
-        return set(map(file_of, self.uncollected))
 
     def _name(self, node: pytest.Item | pytest.Collector) -> str:
         """Return the node's id relative to the working folder, as on a command line, not to the rootdir."""
