@@ -76,7 +76,7 @@ _FAMILY_DEFAULTS = {
     "bert": (768, 3072, 12, 12, None, None, 30522, 512),
 }
 # The defaults of CLIP, SigLIP and Idefics3's encoder, where they agree.
-_ENCODER_DEFAULTS = {"hidden": 768, "intermediate": 3072, "layers": 12}
+_ENCODER_HIDDEN, _ENCODER_LAYERS = 768, 12
 
 
 def apply_overrides(config: Json, overrides: Json) -> dict[str, Any]:
@@ -127,13 +127,11 @@ def read_sizes(config: Json, dtype: str | None = None) -> dict[str, Any]:
         "weights": None,
     }
     if hidden and layers:
-        sizes["shape"] = _shape(config, text, hidden)
+        sizes["shape"] = shape = _shape(config, text, hidden)
         sizes["weights"] = _weight_bytes(config, text, sizes)
-        if sizes["shape"].get("experts"):
-            experts = _routed_expert_parameters(text, sizes["shape"], layers) * _block_width(
-                config, text, sizes
-            )
-            sizes["shape"]["expert_share"] = round(experts / sizes["weights"], 4)
+        if shape.get("experts"):
+            expert_bytes = _routed_expert_parameters(text, shape, layers) * _block_width(config, text, sizes)
+            shape["expert_share"] = round(expert_bytes / sizes["weights"], 4)
     return sizes
 
 
@@ -230,11 +228,9 @@ def _encoder_sections(config: Json) -> list[Json]:
 def _encoder(config: Json, section: Json) -> dict[str, int]:
     """Return one entry of `Shape.encoders`."""
     # In Qwen2-VL's encoder, `hidden_size` is the language model's and `embed_dim` is its own.
-    hidden = positive_int(section.get("embed_dim")) or _find_size(section, "hidden")
-    patch_size, image_size = (
-        positive_int(section.get("patch_size")) or 14,
-        positive_int(section.get("image_size")),
-    )
+    hidden = positive_int(section.get("embed_dim")) or _find_size(section, "hidden") or _ENCODER_HIDDEN
+    patch_size = positive_int(section.get("patch_size")) or 14
+    image_size = positive_int(section.get("image_size"))
     stride = positive_int(config.get("scale_factor") or config.get("spatial_merge_size"))
     merge = (stride or positive_int(section.get("spatial_merge_size")) or 1) ** 2
     if isinstance(ratio := config.get("downsample_ratio") or section.get("pixel_shuffle_ratio"), float):
@@ -242,9 +238,9 @@ def _encoder(config: Json, section: Json) -> dict[str, int]:
     elif image_size and (tokens := positive_int(config.get("mm_tokens_per_image"))):
         merge = max((image_size // patch_size) ** 2 // tokens, 1)
     return {
-        "hidden": hidden or _ENCODER_DEFAULTS["hidden"],
-        "intermediate": _find_size(section, "intermediate") or 4 * (hidden or _ENCODER_DEFAULTS["hidden"]),
-        "layers": _find_size(section, "layers") or _ENCODER_DEFAULTS["layers"],
+        "hidden": hidden,
+        "intermediate": _find_size(section, "intermediate") or 4 * hidden,
+        "layers": _find_size(section, "layers") or _ENCODER_LAYERS,
         "patch": 3 * patch_size * patch_size * (positive_int(section.get("temporal_patch_size")) or 1),
         "merge": merge,
         "tile": ((image_size or 0) // patch_size) ** 2 // merge,
