@@ -35,10 +35,7 @@ def parse_messages(record: Record, value: Any) -> list[Message]:
     if not is_chat(value := decoded(value)):
         problem = f"{record.place}: messages must be a list of {{role, content}} or of {{from, value}}"
         raise WorkloadError(record.key, problem)
-    messages: list[Message] = []
-    for item in value:
-        messages.append(item if "role" in item else _from_sharegpt(record, item, len(messages)))
-    return messages
+    return [turn if "role" in turn else _from_sharegpt(record, turn, at) for at, turn in enumerate(value)]
 
 
 def _from_sharegpt(record: Record, turn: Mapping[str, Any], position: int) -> Message:

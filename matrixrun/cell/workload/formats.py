@@ -107,12 +107,9 @@ def _read_batch_request(record: Record, task: str) -> Entry:
     """Read a line of a file for OpenAI's Batch API."""
     body, url = dict(record.read("body")), record.read("url")
     record.read("method")
-    if url is not None and _BATCH_TASKS.get(str(url)) != task:
-        needed = _BATCH_TASKS.get(str(url))
-        raise record.error(
-            f"is a request for {url}, "
-            + (f"which needs workload.task={needed}" if needed else "which no task sends")
-        )
+    if url is not None and (needed := _BATCH_TASKS.get(str(url))) != task:
+        problem = f"needs workload.task={needed}" if needed else "no task sends"
+        raise record.error(f"is a request for {url}, which {problem}")
     # The cell has its own model, and the others only label a request.
     for name in ("model", "user", "metadata", "store"):
         if body.pop(name, None) is not None:

@@ -30,7 +30,7 @@ class Load:
         return [time * count / self.rate / times[-1] for time in times]
 
 
-def parse_load(workload: WorkloadConfig, replicas: int = 1) -> Load | None:
+def parse_load(workload: WorkloadConfig, replicas: int) -> Load | None:
     """Return each replica's share of the load, or None if the workload has none."""
     if not (values := {name: value for name, value in workload.load.items() if value is not None}):
         return None

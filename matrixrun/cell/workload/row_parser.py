@@ -163,9 +163,8 @@ class RowParser:
             **self._expected(record, entry),
         }
         if tokens is not None:
-            if not (
-                isinstance(tokens, list) and tokens and all(type(id) is int and id >= 0 for id in tokens)
-            ):
+            are_ids = isinstance(tokens, list) and all(type(token) is int and token >= 0 for token in tokens)
+            if not (tokens and are_ids):
                 raise WorkloadError(key, f"{place}: tokens must be a list of token ids")
             if task == "chat" or prompt or messages or images:
                 raise record.error("has tokens, so it cannot be a chat or have a prompt, messages or images")

@@ -39,10 +39,9 @@ _LONE_LETTER = re.compile(rf"(?<![\w°]){_STANDING_LETTER}")
 
 def contains_words(text: str, words: str) -> bool:
     """Match whole words in any case, so "red" is not in "coloured". Chinese and the like match anywhere."""
-    words = words.strip().casefold()
     letter = r"[0-9a-z\u00df-\u00f6\u00f8-\u052f]"  # Digits, Latin, Greek and Cyrillic.
     text = " ".join(text.casefold().split())
-    words = " ".join(words.split())
+    words = " ".join(words.casefold().split())
     is_letter = re.compile(letter).match
     start = text.find(words)
     while start >= 0:
