@@ -110,9 +110,7 @@ class Client:
             try:
                 results.append(await self._send(batch, row, self._build(batch, row, salts[index], is_warmup)))
             except _REQUEST_ERRORS as error:
-                failure = (
-                    type(error) if not isinstance(error, OSError) else connection.ServerDisconnectedError
-                )
+                failure = connection.ServerDisconnectedError if isinstance(error, OSError) else type(error)
                 named = failure(f"{'warm-up with ' if is_warmup else ''}row {row.number}: {error}")
                 if not self._counts_failures:
                     raise named from None
@@ -175,8 +173,9 @@ class Client:
         tokens = tokens if tokens is not None else sum(len(answer.token_ids) for answer in answers) or None
         if body.get("ignore_eos") and any(answer.finish_reason == "stop" for answer in answers):
             self._notes["eos"] = "Answers stopped before max_tokens although ignore_eos was sent."
-        timing = _stream_timing(stream, reply.sent, tokens and tokens / len(answers)) if stream else None
-        return _Result(answers, tokens, timing or Timing(latency=reply.ended - reply.sent))
+        if not stream:
+            return _Result(answers, tokens, Timing(latency=reply.ended - reply.sent))
+        return _Result(answers, tokens, _stream_timing(stream, reply.sent, tokens and tokens / len(answers)))
 
 
 def _stream_timing(stream: replies.Stream, sent: float, tokens: float | None) -> Timing:

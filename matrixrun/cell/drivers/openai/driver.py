@@ -118,20 +118,17 @@ class OpenAI(ServerDriver):
     def validate(self, config: Config) -> None:
         super().validate(config)
         cell = CellConfig(config)
-        server = cell.server
+        server, parallel = cell.server, cell.parallel
         if server.url and server.command:
             raise WorkloadError("server.url", "set server.url or server.command, but not both")
         if server.url:
             _validate_url(server.url)
-            if (
-                cell.parallel.world_size * cell.parallel.dp * cell.parallel.max_replicas * cell.parallel.nodes
-                > 1
-            ):
+            if parallel.world_size * parallel.dp * parallel.max_replicas * parallel.nodes > 1:
                 raise WorkloadError("server.url", "a running server cannot be given parallel.*")
         elif server.command:
             command.validate(server.command)
             command.validate_parts(cell)
-            if cell.parallel.dp > 1 and ray_serve.__name__ in server.command:
+            if parallel.dp > 1 and ray_serve.__name__ in server.command:
                 raise WorkloadError("parallel.dp", "server=ray_serve has no data parallelism: use vllm_serve")
         else:
             raise WorkloadError("driver", "openai needs server.url, or a server.command that starts one")
@@ -184,15 +181,15 @@ def _wait_until_ready(server: Server, config: CellConfig) -> None:
 
 def _validate_url(url: str) -> None:
     try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        parsed = urlsplit(url)
+        is_valid = parsed.scheme in ("http", "https") and bool(parsed.hostname) and parsed.port != 0
     except ValueError:
         is_valid = False
-    if not is_valid or not _is_one_word(url) or parts.query or parts.fragment:
+    if not is_valid or not _is_one_word(url) or parsed.query or parsed.fragment:
         raise WorkloadError("server.url", f"it must be like http://127.0.0.1:8000/v1, not {url!r}")
-    if "@" in parts.netloc:
+    if "@" in parsed.netloc:
         raise WorkloadError("server.url", "it cannot hold a user or a password: set server.api_key")
-    if parts.path.rstrip("/").endswith(("/completions", "/embeddings")):
+    if parsed.path.rstrip("/").endswith(("/completions", "/embeddings")):
         raise WorkloadError("server.url", "it must be the base of the endpoints, which usually ends in /v1")
 
 
