@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from matrixrun.core import engine_spelling
 from matrixrun.core.baseline import GateBaseline
+from matrixrun.core.nested import value_at
 from matrixrun.core.rule import Rule
 
 Config = Mapping[str, Any]
@@ -90,15 +91,7 @@ class Cell:
 def lookup(config: Config, key: str) -> Any:
     if key.startswith(engine_spelling.PREFIX):
         return engine_spelling.argument_value(config.get("engine") or {}, key)
-    found: Any = config
-    for part in key.split("."):
-        if isinstance(found, Mapping):
-            found = found.get(part)
-        elif isinstance(found, list) and part.isdecimal() and int(part) < len(found):
-            found = found[int(part)]
-        else:
-            return None
-    return found
+    return value_at(config, key.split("."))
 
 
 def assign(config: Config, key: str, value: Any) -> Config:

@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from matrixrun.core.nested import value_at
+
 PREFIX = "engine."
 
 # vLLM's short flags, and the abbreviation that its log recommends.
@@ -128,11 +130,7 @@ def argument_value(engine: Mapping[str, Any], key: str, resolve: Callable[[Any],
     if (written := find_spelling(engine, name)) is None:
         return None
     _, value = standard_entry(written, resolve(engine[written]) if resolve else engine[written])
-    for part in inner:
-        if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-            value = value[int(part)]
-        else:
-            value = value.get(part) if isinstance(value, Mapping) else None
+    value = value_at(value, inner)
     return not value if _is_negated(name) and isinstance(value, bool) else value
 
 

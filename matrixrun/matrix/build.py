@@ -20,6 +20,7 @@ from matrixrun.config.run_settings import require_same_run_keys
 from matrixrun.core.cell import UNSET, Cell, Config, assign_path
 from matrixrun.core.engine_spelling import PREFIX, argument_value, standard_key, written_path
 from matrixrun.core.errors import ConfigError
+from matrixrun.core.nested import value_at
 from matrixrun.core.pytest_marks import MARKS, is_mark_key
 from matrixrun.core.settings import Device
 from matrixrun.core.when import UNKNOWN, matches
@@ -275,13 +276,8 @@ def _is_inside(assignment: Assignment, others: Iterable[Assignment]) -> bool:
     return any(len(other.path) < len(path) and other.path == path[: len(other.path)] for other in others)
 
 
-def _get_path(config: Any, path: Sequence[str]) -> Any:
-    for part in written_path(config, path):
-        if type(config) is list and part.isdecimal() and int(part) < len(config):
-            config = config[int(part)]
-        else:
-            config = config.get(part) if type(config) is dict else None
-    return config
+def _get_path(config: Config, path: Sequence[str]) -> Any:
+    return value_at(config, written_path(config, path))
 
 
 def _adjusted_values(layers: _PointLayers) -> dict[str, Any]:
