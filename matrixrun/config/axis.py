@@ -10,9 +10,9 @@ from matrixrun.config import keys
 from matrixrun.config.layer import Layer, flatten, is_key, read_layer
 from matrixrun.config.project_keys import ProjectKeys
 from matrixrun.config.source_value import SourceValue, Unquoted
-from matrixrun.config.value_types import AS_TYPED, TEXT
+from matrixrun.config.value_types import AS_TYPED
 from matrixrun.core.engine_spelling import standard_key
-from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.errors import ConfigError
 from matrixrun.core.quantity import parse_size
 
 MAX_CELLS = 500_000
@@ -35,15 +35,6 @@ class Axis:
     options: tuple[Option, ...]
     where: str
     paired: bool = False
-
-    def find_option(self, node: SourceValue) -> Option:
-        """Return the value of a paired axis that an `include` row or an override names."""
-        name = TEXT.read(node, self.name)
-        found = next((option for option in self.options if option.label == name), None)
-        if found is None:
-            labels = [option.label for option in self.options]
-            node.fail(f"the axis {self.name} has no value {name!r}", spelling_hint(name, labels))
-        return found
 
 
 def read_axes(entries: Mapping[str, SourceValue], project: ProjectKeys) -> dict[str, Axis]:

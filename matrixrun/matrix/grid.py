@@ -1,7 +1,7 @@
 """Lists the points of a suite's case: the product of its axes and its `include` rows, after overrides."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -101,7 +101,7 @@ def build_grids(suite: RawSuite, loaded: LoadedConfig) -> list[Grid]:
     ]
 
 
-def _read_label(axis: str, node: SourceValue, known: set[str]) -> str:
+def _read_label(axis: str, node: SourceValue, known: Collection[str]) -> str:
     """Read the name of one value of `case` or of a paired axis."""
     label: str = TEXT.read(node, axis)
     if label not in known:
@@ -208,10 +208,11 @@ def _read_row(
     row = []
     for name, entry in flatten(node.entries("a row of include"), whole=block.axes).items():
         if name == "case" and suite.cases:
-            if _read_label(name, entry, set(suite.cases)) != case:
+            if _read_label(name, entry, suite.cases) != case:
                 return None
         elif name in block.axes and block.axes[name].paired:
-            row.append(_axis_value(name, block.axes[name].find_option(entry)))
+            by_label = {option.label: option for option in block.axes[name].options}
+            row.append(_axis_value(name, by_label[_read_label(name, entry, by_label)]))
         else:
             if not (is_key(name) or name in project):
                 keys.require(name, entry.where, tuple(block.axes))
