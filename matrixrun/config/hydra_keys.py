@@ -6,7 +6,7 @@ from matrixrun.config.layer import Assignment, is_hydra_key
 from matrixrun.config.overrides import Override, parse_override
 from matrixrun.config.plugins import SEARCHPATH
 from matrixrun.config.value_types import TEXT, choice
-from matrixrun.core.errors import spelling_hint
+from matrixrun.core.errors import did_you_mean
 
 _MODE, _PARAMS = "hydra.mode", "hydra.sweeper.params."
 # matrixrun sets up no logging for a cell, writes no `.hydra` folder, and stays in the working folder.
@@ -37,8 +37,8 @@ def require_supported(assignments: Iterable[Assignment]) -> None:
             or key.startswith((_PARAMS, *_WITHOUT_EFFECT))
             or assignment.value in _HARMLESS_VALUES.get(key, ())
         ):
-            hint = spelling_hint(key, [SEARCHPATH, _MODE, _PARAMS + key.rpartition(".")[2]])
-            node.fail(f"{key} has no meaning here", hint if hint.endswith("?") else _HINT)
+            hint = did_you_mean(key, [SEARCHPATH, _MODE, _PARAMS + key.rpartition(".")[2]])
+            node.fail(f"{key} has no meaning here", hint or _HINT)
 
 
 def acts(key: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from matrixrun.config import omegaconf_view
 from matrixrun.config.interpolation import ABSENT, CHOICES, ESCAPE_HINT, KEYS, Resolver
 from matrixrun.config.source_value import SourceValue
-from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.errors import ConfigError, did_you_mean, spelling_hint
 
 _OWN_RESOLVERS = ("now", "hydra", "python_version", "oc.env")
 _HYDRA_KEYS = ("runtime.cwd", "runtime.choices", "job.name", "job.config_name")
@@ -92,8 +92,7 @@ class Evaluation:
     def _explain(self, message: str) -> ConfigError:
         if missing := re.search(r"Interpolation key '(.*)' not found", message):
             name = missing[1]
-            suggestion = spelling_hint(name, [*_all_keys(self._resolver.config), *self._resolver.names])
-            if suggestion.endswith("?"):
+            if suggestion := did_you_mean(name, [*_all_keys(self._resolver.config), *self._resolver.names]):
                 hint = suggestion
             elif "." in name:
                 hint = f"set it, or give a default: ${{oc.select:{name},DEFAULT}}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from matrixrun.config.source_value import SourceValue, Unquoted
 from matrixrun.core import shell
-from matrixrun.core.errors import spelling_hint
+from matrixrun.core.errors import did_you_mean, spelling_hint
 from matrixrun.core.quantity import parse_duration, parse_size
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,40}(?:_\d{3})*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?", re.ASCII)
@@ -103,8 +103,7 @@ def choice(*options: str) -> ValueType:
         if node.value not in options:
             problem = f"{key} must be one of {', '.join(options)}, not {node.display}"
             typed = str(node.value).lower()
-            hint = spelling_hint("cuda" if typed == "gpu" else typed, options)
-            node.fail(problem, hint if hint.endswith("?") else None)
+            node.fail(problem, did_you_mean("cuda" if typed == "gpu" else typed, options))
         return str(node.value)
 
     return ValueType(read, {"enum": list(options)}, is_text=True)

@@ -35,11 +35,17 @@ class RunError(Exception):
     """A failure of the run itself, such as an unreachable cluster or a folder that cannot be written."""
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """Return a hint that names the closest known name, or None if none is close."""
+    near = closest(name, known)
+    return f"did you mean {near!r}?" if near else None
+
+
 def spelling_hint(name: str, known: Iterable[str]) -> str:
     """Return a hint for a misspelt name: a known name that is close, or else a list of them."""
     names = sorted(known)
-    if near := closest(name, names):
-        return f"did you mean {near!r}?"
+    if hint := did_you_mean(name, names):
+        return hint
     if not names:
         return "there are none"
     return f"choose from {', '.join(names[:20])}" + (", ..." if len(names) > 20 else "")

@@ -7,8 +7,7 @@ from matrixrun.config.layer import Assignment
 from matrixrun.config.load import LoadedConfig, read_override
 from matrixrun.config.rules import ParsedRule, apply_rule_changes, read_rule
 from matrixrun.config.suite import RawSuite, read_suite
-from matrixrun.core.close_match import closest
-from matrixrun.core.errors import ConfigError, spelling_hint
+from matrixrun.core.errors import ConfigError, did_you_mean
 from matrixrun.core.rule import Rule
 
 
@@ -45,8 +44,7 @@ class SuiteRules:
         for raw in apply_rule_changes(self._suite.raw_rules, changes):
             if "issue" not in raw.fields and raw.name in other_suites_names:
                 continue  # The change is for a rule of another suite in this run.
-            if not raw.fields.keys() & {"issue", "reason"} and closest(raw.name, names):
-                hint = spelling_hint(raw.name, names)
+            if not raw.fields.keys() & {"issue", "reason"} and (hint := did_you_mean(raw.name, names)):
                 raise ConfigError(raw.where, f"there is no rule {raw.name!r} to change", hint)
             in_suite_file = raw.where.rpartition(":")[0] == self._suite.file
             rules.append(
