@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from matrixrun.config.keys import HYDRA_HINT
 from matrixrun.config.layer import Assignment, is_hydra_key
 from matrixrun.config.overrides import Override, parse_override
 from matrixrun.config.plugins import SEARCHPATH
@@ -17,13 +18,12 @@ _HARMLESS_VALUES = {
     "hydra.sweeper.params": (None,),
 }
 _GROUPS_WITHOUT_EFFECT = ("job_logging", "hydra_logging", "help", "hydra_help", "output")
-_HINT = "matrixrun is its own launcher; see reports.dir and cluster.address"
 
 
 def check_choice(group: str, option: object) -> str | None:
     """Return why an option of one of Hydra's own groups, such as `hydra/launcher`, cannot be followed."""
     is_harmless = group.removeprefix("hydra/") in _GROUPS_WITHOUT_EFFECT or option in (None, "basic")
-    return None if is_harmless else f"{group} cannot be changed: {_HINT}"
+    return None if is_harmless else f"{group} cannot be changed: {HYDRA_HINT}"
 
 
 def require_supported(assignments: Iterable[Assignment]) -> None:
@@ -38,7 +38,7 @@ def require_supported(assignments: Iterable[Assignment]) -> None:
             or assignment.value in _HARMLESS_VALUES.get(key, ())
         ):
             hint = did_you_mean(key, [SEARCHPATH, _MODE, _PARAMS + key.rpartition(".")[2]])
-            node.fail(f"{key} has no meaning here", hint or _HINT)
+            node.fail(f"{key} has no meaning here", hint or HYDRA_HINT)
 
 
 def acts(key: str) -> bool:

@@ -29,6 +29,7 @@ ROLE_ROOTS = (
 )
 # A role's name goes into the names of files and of environment variables.
 _ROLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+HYDRA_HINT = "matrixrun is its own launcher; see reports.dir and cluster.address"
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ def _suggest(name: str, extra_names: tuple[str, ...]) -> str:
     """Return a hint for a name that is not a key."""
     root = name.partition(".")[0]
     if root == "hydra":
-        return "matrixrun is its own launcher; see reports.dir and cluster.address"
+        return HYDRA_HINT
     if name == MARKS or is_mark_key(name):
         return f"{MARKS}.NAME is read from the tests, and can be used only in conditions and in ${{...}}"
     if name.startswith("parallel.replicas."):

@@ -194,10 +194,15 @@ def _has_index(path: Sequence[str]) -> bool:
     return any(map(INDEX.fullmatch, path[1:]))
 
 
+def list_key(name: str) -> str:
+    """Return the key of the list that a dotted name is an element of, or else the name itself."""
+    return re.split(rf"\.{INDEX.pattern}(?:\.|$)", name)[0]
+
+
 def require_key(name: str, where: str, project: ProjectKeys, extra_names: tuple[str, ...] = ()) -> keys.Key:
     """Return the built-in key or the project's that a name is a part of. It may name an element of a list."""
     if keys.find(name) is None:
-        whole = re.split(rf"\.{INDEX.pattern}(?:\.|$)", name)[0]
+        whole = list_key(name)
         if keys.find(whole) and not is_run_key(name):
             return keys.Key(f"{whole}.**", AS_TYPED, None, "")
         if own := project.find(name):

@@ -1,12 +1,11 @@
 """Traces where each value of a cell came from, for `--cfg` and `--info`."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from matrixrun.config.compose import Composition
 from matrixrun.config.interpolation import is_mandatory
-from matrixrun.config.layer import INDEX, Assignment
+from matrixrun.config.layer import Assignment, list_key
 from matrixrun.config.load import LoadedConfig
 from matrixrun.core.cell import UNSET, Cell
 from matrixrun.core.config import CellConfig
@@ -15,8 +14,6 @@ from matrixrun.matrix.build import CellBuilder
 from matrixrun.matrix.expand import point_ids
 from matrixrun.matrix.grid import build_grids, point_id
 from matrixrun.matrix.suite_rules import SuiteRules
-
-_ELEMENT = re.compile(rf"\.{INDEX.pattern}(?:\.|$)")
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,6 @@ def _places(assignments: Sequence[Assignment], arguments: Collection[str]) -> di
         place = (rank, "command line" if where[:200] in starts else where)
         if not (is_mandatory(assignment.node) and assignment.needs_earlier) and assignment.value is not UNSET:
             places[key] = place
-        if (whole := _ELEMENT.split(key)[0]) != key and whole in places:
+        if (whole := list_key(key)) != key and whole in places:
             places[whole] = (rank, f"{places[whole][1]}, then {place[1]}")
     return places
