@@ -3,7 +3,7 @@
 import collections
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from hydra import version
@@ -26,15 +26,15 @@ _CHOICE_PACKAGE = "_global_._choice_"
 Option = str | Sequence[str] | None
 
 
-@dataclass
+@dataclass(frozen=True)
 class DefaultsList:
     """What the `defaults` lists come to for one choice of options."""
 
-    included: list[Included] = field(default_factory=list)  # In Hydra's order.
-    options: Mapping[str, Option] = field(default_factory=dict)  # By group, or by `group@package`.
-    appended: set[str] = field(default_factory=set)  # The chosen groups that are in no file's list.
+    included: list[Included]  # In Hydra's order.
+    options: Mapping[str, Option]  # By group, or by `group@package`.
+    appended: set[str]  # The chosen groups that are in no file's list.
     # Missing files and the like. They are not raised, because a later choice may still mend them.
-    problems: list[ConfigError] = field(default_factory=list)
+    problems: list[ConfigError]
 
 
 class DefaultsResolver:

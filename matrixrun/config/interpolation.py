@@ -103,10 +103,10 @@ class Resolver:
         self._reads: _Reads = {}  # What the current result has read so far.
         self._characters_used = 0
 
-    def get(self, key: str, default: Any = None) -> Any:
-        """Return the resolved value of a dotted key."""
+    def get(self, key: str) -> Any:
+        """Return the resolved value of a dotted key, or None if it is unset."""
         found = self._find(key.split("."))
-        return default if found is ABSENT else self.resolve(found)
+        return None if found is ABSENT else self.resolve(found)
 
     def resolve(self, value: Any) -> Any:
         if type(value) is dict:

@@ -81,7 +81,7 @@ _READERS = {
     # The driver may be left unset in a suite, though a resolved config always has one.
     "driver": optional(ValueType(_read_driver, {"type": "string", "examples": list(BUILT_IN)}, is_text=True)),
     "command": value_types.COMMAND,
-    "function": value_types.pattern("module:name", r"[\w./-]+:[\w.]+"),
+    "function": value_types.FUNCTION,
     "retry_kind": choice(*(kind for kind in KINDS if kind != "regression"), "any"),
     "file": value_types.FILE,
     "baseline": optional(value_types.FILE),  # Its entries are read as the values of their axes.

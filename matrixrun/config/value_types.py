@@ -109,11 +109,8 @@ def choice(*options: str) -> ValueType:
     return ValueType(read, {"enum": list(options)}, is_text=True)
 
 
-def pattern(expected: str, regex: str) -> ValueType:
-    def parse(text: str) -> str | None:
-        return str(text) if re.fullmatch(regex, text) else None
-
-    return replace(_scalar(expected, parse, {"type": "string"}), is_text=True)
+def _parse_function_name(text: str) -> str | None:
+    return str(text) if re.fullmatch(r"[\w./-]+:[\w.]+", text) else None
 
 
 def list_of(inner: ValueType) -> ValueType:
@@ -236,6 +233,7 @@ DURATION = _scalar(
 )
 SIZE = size()
 COMMAND = ValueType(_read_command, list_of(TEXT).schema)
+FUNCTION = replace(_scalar("module:name", _parse_function_name, {"type": "string"}), is_text=True)
 REPLICAS = ValueType(
     _read_replicas,
     {"type": ["integer", "object"], "minimum": 1, "properties": {"min": COUNT.schema, "max": COUNT.schema}},

@@ -46,7 +46,7 @@ class Section:
 class _Entry:
     """A descriptor that reads a field from `raw`. A config stored before the key existed gets the default."""
 
-    def __init__(self, default: Any, convert: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, default: Any, convert: Callable[[Any], Any] | None) -> None:
         self.default = default
         self.convert = convert
 

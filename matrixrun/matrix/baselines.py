@@ -1,6 +1,6 @@
 """Finds the sibling that a mapping of axes names, under `compare` or `baseline`."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -157,13 +157,13 @@ def _changes(axis: str, cells: Sequence[Cell], values: Sequence[str]) -> bool:
     """Whether two cells that differ in only this axis have different values."""
     first: dict[str, str] = {}
     return any(
-        first.setdefault(_other_axes(cell, (axis,)), value) != value
+        first.setdefault(_other_axes(cell, axis), value) != value
         for cell, value in zip(cells, values, strict=True)
     )
 
 
-def _other_axes(cell: Cell, ignored: Container[str]) -> str:
-    return repr(sorted(item for item in cell.axes.items() if item[0] not in ignored))
+def _other_axes(cell: Cell, axis: str) -> str:
+    return repr(sorted(item for item in cell.axes.items() if item[0] != axis))
 
 
 def _values(cell: Cell, names: Iterable[str]) -> str:
