@@ -64,7 +64,7 @@ class ConfigRepository:
         self.suite_dirs = search_path.suite_dirs(config_dirs, cwd, added)
         *self._project_dirs, self._packaged_dir = search_path.conf_dirs(config_dirs, cwd)
         self._arguments = arguments
-        self._documents: dict[Path, Document] = {}
+        self._document = functools.cache(self._read_document)
         self.find = functools.cache(self._find)
         self.names = functools.cache(self._names)
         self.read_fragment = functools.cache(self._read_fragment)
@@ -177,10 +177,8 @@ class ConfigRepository:
             else self._document(file.path).root.entries(f"a {file.group or 'config'} file")
         )
 
-    def _document(self, path: Path) -> Document:
-        if path not in self._documents:
-            self._documents[path] = read_yaml(path, self.display_name(path))
-        return self._documents[path]
+    def _read_document(self, path: Path) -> Document:
+        return read_yaml(path, self.display_name(path))
 
     @functools.cached_property
     def _packages(self) -> set[str]:

@@ -104,9 +104,9 @@ def _parse_json_object(name: str, content: bytes) -> dict[str, Any]:
 def _stored_dtype(folder: Path) -> str | None:
     """Return the type in the first safetensors file's header. The config may name another type, or none."""
     value_counts: Counter[str] = Counter()
-    # A file that is damaged or only a Git LFS pointer leaves the type to the config.
-    with contextlib.suppress(StopIteration, OSError, ValueError):
-        with next(iter(sorted(folder.glob("*.safetensors")))).open("rb") as file:
+    # A file that is missing, damaged or only a Git LFS pointer leaves the type to the config.
+    with contextlib.suppress(OSError, ValueError):
+        with min(folder.glob("*.safetensors")).open("rb") as file:
             header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
         for tensor in _parse_json_object("the header", header).values():
             match tensor:
