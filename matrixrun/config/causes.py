@@ -15,8 +15,7 @@ from matrixrun.diagnose.patterns import EFFECTS, KIND_CONDITIONS, PATTERN_LISTS,
 
 
 def load_causes(conf_dirs: Sequence[Path]) -> dict[str, Any]:
-    """Return the JSON data for `ErrorPatterns`, merged from all folders. An earlier folder's kinds go
-    first."""
+    """Return the JSON data for `ErrorPatterns` from all folders. An earlier folder's kinds go first."""
     readers: dict[str, Callable[[SourceValue], Any]] = {
         **dict.fromkeys(PATTERN_LISTS, _read_pattern),
         "messages": _read_message,

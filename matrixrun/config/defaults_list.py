@@ -207,14 +207,11 @@ class _Walk(hydra_defaults.Overrides):
     def _explain_missing(self, default: InputDefault, node: SourceValue) -> ConfigError:
         repository, group, name = self._source.repository, default.get_group_path(), str(default.get_name())
         if default.is_missing():
-            hint = spelling_hint("", repository.names(group))
-            return ConfigError(
-                node.where, f"{default.get_override_key()} is ???, so it needs an option", hint
-            )
+            problem = f"{default.get_override_key()} is ???, so it needs an option"
+            return ConfigError(node.where, problem, spelling_hint("", repository.names(group)))
         if group and not repository.names(group):
-            return ConfigError(
-                node.where, f"there is no group {group!r}", spelling_hint(group, repository.groups())
-            )
+            hint = spelling_hint(group, repository.groups())
+            return ConfigError(node.where, f"there is no group {group!r}", hint)
         return repository.missing(group, name, node)
 
     def _explain_overflow(self) -> ConfigError:

@@ -200,20 +200,18 @@ class FileSource(ConfigSource):
     ) -> Iterator[FileItem]:
         path: Path | None = None
         if file.group in ("", *_FIXED_FOLDERS) and package in _NO_PACKAGE and "${" not in name:
-            path = self.repository.find_path(file.group, name.lstrip("/"), file.path)
-            folder = name.lstrip("/").rpartition("/")[0]
+            relative = name.lstrip("/")
+            path = self.repository.find_path(file.group, relative, file.path)
+            folder = relative.rpartition("/")[0]
             is_elsewhere = self.is_group(folder) if folder else name[0] == "/" and self.is_config(name[1:])
             if file.group and (path or not is_elsewhere):
-                yield from self._extension(
-                    file.group, replace(node, value=name.lstrip("/")), is_optional, file
-                )
+                yield from self._extension(file.group, replace(node, value=relative), is_optional, file)
                 return
         folder = name[: name.rfind("/") + 1]
         if path and (not folder or self._has_complete_keys(ConfigFile("", path))):
             found = ConfigFile("", path)
-            yield self.include(found, folder, None if self.repository.package(found) else "_here_").at(
-                node, file
-            )
+            item = self.include(found, folder, None if self.repository.package(found) else "_here_")
+            yield item.at(node, file)
         else:
             absolute = f"/{name.lstrip('/')}" if file.group == "suite" and "/" in name else name
             yield FileItem(path=absolute, package=package, optional=is_optional).at(node, file)

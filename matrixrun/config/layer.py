@@ -123,12 +123,10 @@ def _holds_keys(name: str, inner: Mapping[str, SourceValue]) -> bool:
     key = keys.find(name)
     if name.partition(".")[0] == "hydra" or (key is None and "." not in name):
         return True
-    if key is None:
-        return bool(inner) and all(part and "." not in part for part in inner)
-    if key.stem in SIBLING_KEYS or _is_open_mapping(name):
+    if key and (key.stem in SIBLING_KEYS or _is_open_mapping(name)):
         return True
     # Inside a value such as a JSON schema, a dot is a part of a name and not a separator.
-    return key.is_nested and bool(inner) and all(part and "." not in part for part in inner)
+    return (key is None or key.is_nested) and bool(inner) and all(part and "." not in part for part in inner)
 
 
 def _is_empty(name: str, node: SourceValue) -> bool:

@@ -58,9 +58,9 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
 
     def list_options(key: str) -> list[str]:
         named = {name for source in sources for name in source.paired.get(key, ())}
-        return (
-            sorted(named) if named or not project.is_group(key) else repository.names(key.partition("@")[0])
-        )
+        if not named and project.is_group(key):
+            return repository.names(key.partition("@")[0])
+        return sorted(named)
 
     parsed: list[Override] = []
 
@@ -164,7 +164,8 @@ def _all_run_keys(
     sources: Sequence[RawSuite], overrides: Sequence[Override], project: ProjectKeys
 ) -> list[Assignment]:
     """Return the assignments to keys of the run, with the lowest precedence first, except the cluster's."""
-    compositions = [compose_for_run(source, _choices(overrides, sources, project)) for source in sources]
+    choices = _choices(overrides, sources, project)
+    compositions = [compose_for_run(source, choices) for source in sources]
     layers = [compositions[0].primary, *(composition.own for composition in compositions)]
     layers += [*(source.block.set for source in sources), _run_layer(overrides, project)]
     return [assignment for layer in layers for assignment in layer.run]

@@ -132,9 +132,8 @@ class ConfigRepository:
         return [ConfigFile("", path) for path in search_path.primary_files(folders)]
 
     def project_rule_files(self) -> list[Path]:
-        return list(
-            search_path.find_yaml_files(conf / "known_issues" for conf in self._project_dirs).values()
-        )
+        folders = [conf / "known_issues" for conf in self._project_dirs]
+        return list(search_path.find_yaml_files(folders).values())
 
     def includes(self, files: Sequence[ConfigFile]) -> list[Included]:
         """Return these files and all that they always include, without the options of any group."""
@@ -171,11 +170,9 @@ class ConfigRepository:
         return read_layer(entries, self.keys)
 
     def _root(self, file: ConfigFile) -> Mapping[str, SourceValue]:
-        return (
-            {}
-            if file.model_id
-            else self._document(file.path).root.entries(f"a {file.group or 'config'} file")
-        )
+        if file.model_id:
+            return {}
+        return self._document(file.path).root.entries(f"a {file.group or 'config'} file")
 
     def _read_document(self, path: Path) -> Document:
         return read_yaml(path, self.display_name(path))

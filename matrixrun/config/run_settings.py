@@ -35,9 +35,9 @@ def merge_settings(
     from_suites: dict[str, Assignment] = {}
     for source in sources:
         for key, assignment in _run_keys(compositions[source.name].own + source.block.set).items():
-            if key not in overridden and (other := from_suites.setdefault(key, assignment)).written != (
-                assignment.written
-            ):
+            if key in overridden:
+                continue
+            if (other := from_suites.setdefault(key, assignment)).written != assignment.written:
                 problem = f"{key} is {assignment.written!r} here but {other.written!r} at {other.node.where}"
                 assignment.node.fail(problem, f"a run has one {key}: choose it on the command line")
     primary = compositions[sources[0].name].primary

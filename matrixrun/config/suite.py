@@ -70,20 +70,19 @@ def read_suite(name: str, path: Path | None, repository: ConfigRepository) -> Ra
             kept = {key: old for key, old in source.block.set.choices.items() if key not in fragment.entries}
             source.block = replace(source.block, set=replace(source.block.set, choices=kept))
             continue
-        rules = (
-            project_rules
-            if owner != "suite"
-            else suite_rules
-            if fragment.group == "suite"
-            else included_rules
-        )
-        rules += _merge_fragment(source, fragment, repository)
+        rules = _merge_fragment(source, fragment, repository)
+        if owner != "suite":
+            project_rules += rules
+        elif fragment.group == "suite":
+            suite_rules += rules
+        else:
+            included_rules += rules
     for assignment in source.block.set.run:
         if assignment.key == SEARCHPATH:
             assignment.node.fail(f"{SEARCHPATH} can be set only in conf/matrixrun.yaml")
     source.raw_rules = _require_unique_names([*suite_rules, *project_rules, *included_rules])
-    if path and not any(item.fragment.entries for item in included if item.owner == "suite"):
-        if file and any(isinstance(item.value, dict) for item in repository.defaults(file)):
+    if file and not any(item.fragment.entries for item in included if item.owner == "suite"):
+        if any(isinstance(item.value, dict) for item in repository.defaults(file)):
             return source  # Its options may set everything.
         hint = "give it a `set` with a command, a function or a model"
         raise ConfigError(source.file, "the suite is empty", hint)

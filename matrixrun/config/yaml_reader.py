@@ -133,9 +133,8 @@ class _TreeBuilder:
         if isinstance(event, yaml.ScalarEvent):
             node = SourceValue(self.read_scalar(event), where, blank=not event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = SourceValue(
-                [self.read_node(item, depth + 1) for item in self.events_until(yaml.SequenceEndEvent)], where
-            )
+            items = [self.read_node(item, depth + 1) for item in self.events_until(yaml.SequenceEndEvent)]
+            node = SourceValue(items, where)
         else:
             node = SourceValue(self.read_mapping(depth + 1), where)
         if event.anchor:
@@ -199,9 +198,8 @@ class _TreeBuilder:
             if _SPECIAL_INDENT.search(name) and isinstance(key.value, Unquoted):
                 key.fail("the line contains a no-break or other special space", "use plain spaces")
             value_event = next(self.events)
-            value = (name == "reason" and self.reason_with_comment(value_event)) or self.read_node(
-                value_event, depth
-            )
+            reason = self.reason_with_comment(value_event) if name == "reason" else None
+            value = reason or self.read_node(value_event, depth)
             if value.blank and value.value is None and not self.rest_of_line(event).lstrip().startswith(":"):
                 hint = "write `key: value` with a space after the colon, and quote text that holds a comma"
                 key.fail(f"{name[:60]!r} is read as a key with no value", hint)

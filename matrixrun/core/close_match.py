@@ -17,10 +17,9 @@ def closest(name: str, known: Iterable[str], *, min_similarity: float = 0.0) -> 
     matches = []
     for other in known:
         typos = _count_typos(_simplify(name), _simplify(other))
-        if (
-            typos is not None
-            and (ratio := difflib.SequenceMatcher(None, name, other).ratio()) >= min_similarity
-        ):
+        if typos is None:
+            continue
+        if (ratio := difflib.SequenceMatcher(None, name, other).ratio()) >= min_similarity:
             matches.append((typos, -_common_start(name, other), -ratio, other))
     return min(matches)[-1] if matches else None
 

@@ -42,6 +42,10 @@ class _BaseConfig:
     layer: Layer
     context: RunContext
 
+    def resolver(self, config: Config, names: Mapping[str, Any]) -> Resolver:
+        """Return a resolver for a config that was built on this one."""
+        return Resolver(config, names, self.context, self.groups)
+
 
 class _LayeredConfig:
     """A base config with further layers on top. An interpolation is resolved only when it is read."""
@@ -54,15 +58,13 @@ class _LayeredConfig:
             for written in layer.values:
                 assignments: Iterable[Assignment] = (written,)
                 if written.needs_earlier or (deferred and _is_inside(written, deferred)):
-                    assignments = settle(
-                        written, config, Resolver(config, names, base.context, base.groups).get
-                    )
+                    assignments = settle(written, config, base.resolver(config, names).get)
                 for assignment in assignments:
                     config = assign_path(config, assignment.path, assignment.value)
                     if type(assignment.value) is Deferred:
                         deferred += (assignment,)
         self.base, self.deferred = base, deferred
-        self.resolver = Resolver(config, names, base.context, base.groups)
+        self.resolver = base.resolver(config, names)
 
     def value(self, key: str) -> Any:
         """Return the value that a condition sees for a dotted key."""
@@ -91,9 +93,7 @@ class _LayeredConfig:
                     if not (before_collection and MARKS in error.problem):
                         raise
                     # A resolver that has failed still counts the value as being resolved.
-                    self.resolver = Resolver(
-                        unresolved, self.resolver.names, self.base.context, self.base.groups
-                    )
+                    self.resolver = self.base.resolver(unresolved, self.resolver.names)
                     config = assign_path(config, assignment.path, UNSET)
                     continue
                 removes_entry = value is None and assignment.key.startswith(_REMOVABLE_ENTRIES)
@@ -173,17 +173,12 @@ class CellBuilder:
     def _reads_marks(self, layers: _PointLayers) -> bool:
         """Whether a cell that names its test needs collection, which is slow and may work only on a node."""
         rules = self._rules.with_changes(layers.rule_changes())
-        whens = [
-            self.grid.exclude,
-            *(item.when for item in self.grid.adjust),
-            *(parsed.rule.when for parsed in rules),
-        ]
+        whens = [self.grid.exclude, *(item.when for item in self.grid.adjust)]
+        whens += [parsed.rule.when for parsed in rules]
+        if any(is_mark_key(key) for when in whens for conditions in when for key in conditions):
+            return True
         assignments = [*layers.assignments(), *(change for parsed in rules for change in parsed.layer)]
-        return any(is_mark_key(key) for when in whens for conditions in when for key in conditions) or any(
-            MARKS in str(assignment.written)
-            for assignment in assignments
-            if type(assignment.value) is Deferred
-        )
+        return any(MARKS in str(item.written) for item in assignments if type(item.value) is Deferred)
 
     def _build_cell(self, point: Sequence[AxisValue], product: Product, layers: _PointLayers) -> Cell:
         adjustments, pinned, _, final = layers
@@ -250,10 +245,8 @@ class CellBuilder:
             # An option that is named by an interpolation is resolved without the built-in groups' options.
             below = [composition.primary, composition.own, self.grid.set]
             config = _LayeredConfig(self._defaults, [*below, *layers], names).resolver.config
-            options = {
-                **composition.groups,
-                **{key: item.value for key, item in composition.deferred.items()},
-            }
+            unresolved = {group: choice.value for group, choice in composition.deferred.items()}
+            options = {**composition.groups, **unresolved}
             for group, choice in composition.deferred.items():
                 # As in a `defaults` list, a group's name alone stands for its option.
                 named = {key: option for key, option in options.items() if f"${{{key}}}" in choice.node.value}
@@ -262,8 +255,8 @@ class CellBuilder:
         return composition
 
     def _base_config(self, composition: Composition) -> _BaseConfig:
-        for problem in composition.problems:
-            raise problem
+        if composition.problems:
+            raise composition.problems[0]
         require_same_run_keys(composition, self._loaded.compositions[self.grid.suite.name])
         layer = composition.primary + composition.built_in + composition.own + self.grid.set
         merged = _LayeredConfig(self._defaults, [layer], {})

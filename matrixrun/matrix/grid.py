@@ -154,14 +154,12 @@ def _apply_overrides(
     for name, override in _flatten_overrides(overrides, suite, block, project).items():
         if not override.values:  # `~name` deletes the axis, and any axes inside it.
             prefix = f"{standard_key(name)}."
-            nested = (
-                []
-                if project.is_group(name) and name not in keys.KEYS
-                else [key for key in axes if standard_key(key).startswith(prefix)]
-            )
+            is_only_group = project.is_group(name) and name not in keys.KEYS
+            nested = [] if is_only_group else [key for key in axes if standard_key(key).startswith(prefix)]
             deleted = {standard_key(key) for key in (name, *nested)}
             axes = {key: axis for key, axis in axes.items() if standard_key(key) not in deleted}
-            fixed += Layer() if _is_paired(name, suite, project) else read_override(override, project)
+            if not _is_paired(name, suite, project):
+                fixed += read_override(override, project)
         elif _is_paired(name, suite, project):  # This case may not have the axis.
             if name in axes:
                 labels = [_read_label(name, node, suite.paired[name]) for node in override.values]
@@ -254,9 +252,8 @@ def _read_adjustment(node: SourceValue, suite: RawSuite, repository: ConfigRepos
     if "set" not in entries:
         node.fail("an item of adjust needs `set`", "write `- when: {...}`, and `set: {...}` below `when`")
     when = _read_suite_condition(entries.get("when", SourceValue(None, node.where)), suite, repository)
-    return Adjustment(
-        when, read_layer(entries["set"].entries("set"), repository.keys).require_cell_keys("adjusted")
-    )
+    layer = read_layer(entries["set"].entries("set"), repository.keys)
+    return Adjustment(when, layer.require_cell_keys("adjusted"))
 
 
 def _read_suite_condition(node: SourceValue, suite: RawSuite, repository: ConfigRepository) -> When:

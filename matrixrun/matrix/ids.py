@@ -42,9 +42,8 @@ def _format_value(value: Any, always_text: bool = False) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_format_value, value)) + "]"
     if isinstance(value, dict):
-        return (
-            "{" + ",".join(f"{_format_key(key)}:{_format_value(value[key])}" for key in sorted(value)) + "}"
-        )
+        entries = (f"{_format_key(key)}:{_format_value(value[key])}" for key in sorted(value))
+        return "{" + ",".join(entries) + "}"
     if not isinstance(value, str):
         return json.dumps(value)
     reads_as_text = value.lower() != "null" and (always_text or not _NOT_TEXT.fullmatch(value))

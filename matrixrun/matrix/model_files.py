@@ -82,9 +82,8 @@ def _read_folder(folder: Path) -> ModelFiles:
         weights = hub.stored_weight_bytes(folder)
         for name in _CONFIG_FILES:
             if (folder / name).is_file():
-                return ModelFiles(
-                    _parse_json_object(name, (folder / name).read_bytes()), weights, _stored_dtype(folder)
-                )
+                config = _parse_json_object(name, (folder / name).read_bytes())
+                return ModelFiles(config, weights, _stored_dtype(folder))
     except (OSError, ValueError) as error:
         return ModelFiles(problem=f"its files cannot be read: {error}")
     problem = "it has no config.json or params.json" if folder.exists() else "there is no such folder here"

@@ -20,9 +20,7 @@ from matrixrun.matrix.suite_rules import SuiteRules
 class Origins:
     """Where one cell's config came from."""
 
-    files: tuple[
-        tuple[str, str], ...
-    ]  # Each file in the order of precedence, with the key it is placed under.
+    files: tuple[tuple[str, str], ...]  # In order of precedence, each with the key that it is placed under.
     places: Mapping[str, tuple[int, str]]  # By key: the rank and the place of its last assignment.
 
     def find(self, key: str) -> str | None:

@@ -68,34 +68,29 @@ class PytestCollector:
 
     def axis_values(self, config: Config, where: str) -> list[AxisValue]:
         """Return the values of the axis for a cell. `where` is the config's location, for errors."""
-        return [_axis_value(test, where) for test in self.collect(config, where)]
+        return [_axis_value(test, where) for test in self._collect(CellConfig(config), where)]
 
     def marks_layer(self, config: Config, where: str) -> Layer:
         """Return the layer that gives its marks to a cell that names its own test, file or folder."""
         view = CellConfig(config)
         named = relative_to(self._cwd, view.pytest.test or ".")
         listing = view.with_value("pytest.tests", targets(view.pytest)).with_value("pytest.per", "test")
-        marks = merge_marks(
-            [
-                test.marks
-                for test in self.collect(listing.raw, where)
-                if contains(named, test.name) or contains(test.name, named)
-            ]
-        )
+        listed = self._collect(listing, where)
+        tests = [test for test in listed if contains(named, test.name) or contains(test.name, named)]
+        marks = merge_marks([test.marks for test in tests])
         return Layer(values=(Assignment(MARKS, tuple(MARKS.split(".")), marks, SourceValue(named, where)),))
 
-    def collect(self, config: Config, where: str) -> list[CollectedTest]:
-        view = CellConfig(config)
-        pytest, gpus = view.pytest, view.resources.gpus or 0
+    def _collect(self, config: CellConfig, where: str) -> list[CollectedTest]:
+        pytest, gpus = config.pytest, config.resources.gpus or 0
         # On another node the project is in another folder.
         tests = [
             relative_to(self._cwd, name) if Path(name).is_relative_to(self._cwd) else name
             for name in pytest.tests
         ]
         arguments = [*tests, *pytest.args]
-        collection = self._run_once(view, arguments, gpus, where)
+        collection = self._run_once(config, arguments, gpus, where)
         if gpus and collection.needs_gpu:
-            collection = self._run_once(view, arguments, 0, where)
+            collection = self._run_once(config, arguments, 0, where)
         found = collection.found.get(pytest.per)
         if gpus and collection.needs_gpu:
             found = [{"name": ".", "marks": {}, "planned": {"is_listed": False}}]
@@ -104,20 +99,12 @@ class PytestCollector:
             problem = "finds no tests" if is_empty else f"cannot list the tests (status {collection.status})"
             log_tail = collection.log.strip().splitlines()[-_LOG_TAIL_LINES:]
             raise ConfigError(where, f"`{command}` {problem}", "\n  ".join(log_tail) or None)
-        common = {"tests": tests, "cells": len(found), "hash_seed": _hash_seed(view)}
+        common = {"tests": tests, "cells": len(found), "hash_seed": _hash_seed(config)}
         return [CollectedTest(test["name"], test["marks"], {**common, **test["planned"]}) for test in found]
 
     def _run_once(self, config: CellConfig, arguments: list[str], gpus: int, where: str) -> _Collection:
-        key = digest(
-            [
-                arguments,
-                gpus,
-                accelerator(config.device).name,
-                config.env,
-                config.environment.python,
-                config.environment.paths,
-            ]
-        )
+        environment = [config.env, config.environment.python, config.environment.paths]
+        key = digest([arguments, gpus, accelerator(config.device).name, environment])
         if key not in self._collections:
             with tempfile.TemporaryDirectory(prefix="matrixrun-") as work:
                 result, log = Path(work, "tests.json"), Path(work, "log")

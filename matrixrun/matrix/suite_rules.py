@@ -47,13 +47,8 @@ class SuiteRules:
             if not raw.fields.keys() & {"issue", "reason"} and (hint := did_you_mean(raw.name, names)):
                 raise ConfigError(raw.where, f"there is no rule {raw.name!r} to change", hint)
             in_suite_file = raw.where.rpartition(":")[0] == self._suite.file
-            rules.append(
-                read_rule(
-                    raw,
-                    self._suite.paired.__contains__ if in_suite_file else self._is_paired_axis,
-                    self._loaded.repository.keys,
-                )
-            )
+            is_axis = self._suite.paired.__contains__ if in_suite_file else self._is_paired_axis
+            rules.append(read_rule(raw, is_axis, self._loaded.repository.keys))
         return tuple(rules)
 
     def _is_paired_axis(self, name: str) -> bool:
