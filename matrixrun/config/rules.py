@@ -16,7 +16,6 @@ from matrixrun.core.cause import KINDS
 from matrixrun.core.cell import UNSET
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.rule import Action, Rule
-from matrixrun.diagnose.patterns import compile_pattern
 
 FIELDS = {
     "issue": "`owner/repo#N`, `vllm#N`, `ray#N`, a URL, or the path of a page in the repository.",
@@ -190,10 +189,12 @@ def _read_error(node: SourceValue, what: str) -> str:
     text: str = TEXT.read(node, what).strip()
     if not text:
         node.fail("error is empty, so it would match any failure", "remove it, or quote part of the message")
-    try:
-        compile_pattern(text)
-    except (re.error, RecursionError, OverflowError) as error:
-        node.fail(f"error is not a valid regular expression: {error}", "without the slashes it is plain text")
+    if len(text) > 2 and text[0] == text[-1] == "/":
+        try:
+            re.compile(text[1:-1])
+        except (re.error, RecursionError, OverflowError) as error:
+            hint = "without the slashes it is plain text"
+            node.fail(f"error is not a valid regular expression: {error}", hint)
     return text
 
 
