@@ -51,7 +51,7 @@ from matrixrun.runner.parts import Orders, RunningPart, RunningParts
 from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
 from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone
 from matrixrun.runner.shared_engines import SharedEngines
-from matrixrun.scheduler.packer import Job, Placement
+from matrixrun.scheduler.job import Job, Placement
 from matrixrun.scheduler.turns import TurnTakingPacker, with_whole_gpus
 
 logger = logging.getLogger(__name__)
@@ -182,7 +182,7 @@ class Dispatcher:
             self._deadlines.remove(task_id)
             del self._attempts[task_id], self._attempts_by_cell[running.cell.key]
             self._record(running.cell, handover.attempt)
-            (part,) = self._start_attempt(self._packer.pass_turn(handover.next_cell), now, running)
+            (part,) = self._start_attempt(self._packer.start_turn(handover.next_cell), now, running)
             self._deadlines.add([part.request], now)
             self._cluster.send(node, [part.request])
 

@@ -28,16 +28,18 @@ Place = tuple[str, tuple[str, ...]]  # A node's name, and the ids of GPUs on it.
 
 
 class Placement(NamedTuple):
-    """The node and the GPUs on which a job's first part starts, and the places of its other parts."""
+    """Where a job starts. `node` and `gpus` are those of its first part."""
 
     key: str
-    node: str
-    gpus: tuple[str, ...]
-    others: tuple[Place, ...] = ()
+    places: tuple[Place, ...]  # One for each part.
 
     @property
-    def places(self) -> tuple[Place, ...]:
-        return ((self.node, self.gpus), *self.others)
+    def node(self) -> str:
+        return self.places[0][0]
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.places[0][1]
 
 
 def name_parts(demand: Demand, places: Iterable[Place]) -> tuple[Part, ...]:

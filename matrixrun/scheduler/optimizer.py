@@ -106,7 +106,7 @@ class OrderOptimizer:
         lateness = sum(
             self._orders.shares[order[int(job.rank or 0)]]
             * ((end / self._bound) ** _LATENESS_POWER - (time / self._bound) ** _LATENESS_POWER)
-            for job, time, end, _, _, _ in starts
+            for job, time, end, _ in starts
         )
         overruns = (max(start.end + start.job.estimate - makespan, 0) for start in starts)
         penalty = _MAKESPAN_WEIGHT * makespan + _OVERRUN_WEIGHT * math.hypot(*overruns)

@@ -12,8 +12,6 @@ from matrixrun.scheduler.job_queue import Backlog
 from matrixrun.scheduler.parts import Allocation, place_parts
 from matrixrun.scheduler.reservations import Reservation, plan_reservation
 
-__all__ = ["Job", "Packer", "Placement"]
-
 _Placed = Sequence[tuple[QueuedJob, NodeAllocations, list[int]]]  # Each part, with its node and GPUs.
 
 
@@ -214,8 +212,7 @@ class Packer:
             if (reservation := self._reservations.get(node)) and reservation.is_outlasted_by(queued, now):
                 reservation.futures[node].allocate(part, gpus)
             places.append((node.name, tuple([node.ids[gpu] for gpu in gpus])))
-        name, ids = places.pop(0)
-        return Placement(key, name, ids, tuple(places))
+        return Placement(key, tuple(places))
 
     def _dequeue(self, key: str) -> None:
         queued = self._backlog.remove(key)

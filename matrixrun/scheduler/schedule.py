@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 
 from matrixrun.core.events import Slot
@@ -43,27 +43,20 @@ def schedule(jobs: Iterable[Job], nodes: Sequence[Node], cluster: ClusterSetting
     jobs = [job for job in jobs if not job.turns] + [group_job(*group) for group in groups.items()]
     bound = lower_bound(jobs, nodes, cluster)
     starts, makespan = OrderOptimizer(jobs, nodes, cluster, bound).optimize()
-    slots = {start.job.key: _slot(start) for start in starts}
-    ranked = {start.job.key: start.job for start in starts}
-    group_starts = {start.job.key: start for start in starts if start.job.key in groups}
+    by_key = {start.job.key: start for start in starts}
     for name, members in groups.items():
-        del slots[name]
-        group = group_starts[name]
-        for start in split_start(group, members):
-            slots[start.job.key] = _slot(start)
-            ranked[start.job.key] = replace(start.job, rank=group.job.rank)
-        del ranked[name]
+        by_key |= {start.job.key: start for start in split_start(by_key.pop(name), members)}
     return Schedule(
-        slots=slots,
+        slots={key: _slot(start) for key, start in by_key.items()},
         makespan=makespan,
         # Both add the same estimates in different orders, so equal sums may differ in the last digit.
         lower_bound=makespan if math.isclose(bound, makespan, rel_tol=1e-9) else bound,
-        jobs=ranked,
+        jobs={key: start.job for key, start in by_key.items()},
     )
 
 
 def _slot(start: JobStart) -> Slot:
-    job, time, end, node, gpus, others = start
-    has_parts = others or job.demand.role != MAIN_ROLE
-    parts = name_parts(job.demand, ((node, gpus), *others)) if has_parts else ()
+    job, time, end, places = start
+    node, gpus = places[0]
+    parts = name_parts(job.demand, places) if len(places) > 1 or job.demand.role != MAIN_ROLE else ()
     return Slot(start=time, end=end, node=node, gpus=gpus, parts=parts)

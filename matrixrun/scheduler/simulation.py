@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
-from matrixrun.scheduler.job import Place
-from matrixrun.scheduler.packer import Job, Packer
+from matrixrun.scheduler.job import Job, Place
+from matrixrun.scheduler.packer import Packer
 
 
 class JobStart(NamedTuple):
@@ -16,9 +16,7 @@ class JobStart(NamedTuple):
     job: Job
     time: float
     end: float
-    node: str
-    gpus: tuple[str, ...]
-    others: tuple[Place, ...]  # Where the parts after the first ran.
+    places: tuple[Place, ...]  # One for each part.
 
 
 class Simulation(NamedTuple):
@@ -49,10 +47,10 @@ def simulate(
     ends: list[tuple[float, str]] = []
     now = 0.0
     while True:
-        for key, node_name, gpus, others in packer.start_ready_jobs(now):
+        for key, places in packer.start_ready_jobs(now):
             job = by_key[key]
             end = now + (actual[key] if actual else job.estimate)
-            starts.append(JobStart(job, now, end, node_name, gpus, others))
+            starts.append(JobStart(job, now, end, places))
             heapq.heappush(ends, (end, key))
         if not ends:
             break

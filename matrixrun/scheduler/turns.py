@@ -66,21 +66,21 @@ def group_job(name: str, members: Sequence[Job]) -> Job:
 
 
 def split_start(group: JobStart, members: Iterable[Job]) -> Iterator[JobStart]:
-    """Give each member a share of the group's time, which stands for all of its turns."""
-    time, places = group.time, ((group.node, group.gpus), *group.others)
+    """Give each member the group's rank, and a share of its time, which stands for all of its turns."""
+    time = group.time
     for job in sorted(members, key=_IN_ORDER):
-        _, node, gpus, others = _member_placement(job, group.job.demand, places)
-        yield JobStart(job, time, time + job.estimate, node, gpus, others)
+        places = _member_places(job, group.job.demand, group.places)
+        yield JobStart(replace(job, rank=group.job.rank), time, time + job.estimate, places)
         time += job.estimate
 
 
-def _member_placement(job: Job, held: Demand, places: Sequence[Place]) -> Placement:
+def _member_places(job: Job, held: Demand, places: Sequence[Place]) -> tuple[Place, ...]:
     """Return what a member uses of its group's places: for each role, the first nodes and GPUs."""
     own: list[Place] = []
     for role, held_role in zip(job.demand.roles, held.roles, strict=False):
         own += [(node, gpus[: role.gpus]) for node, gpus in places[: role.nodes]]
         places = places[held_role.nodes :]
-    return Placement(job.key, *own[0], tuple(own[1:]))
+    return tuple(own)
 
 
 @dataclass(eq=False)
@@ -90,7 +90,7 @@ class _Group:
     waiting: set[str] = field(default_factory=set)
     turns_taken: Counter[str] = field(default_factory=Counter)
     running: str | None = None
-    place: Placement | None = None
+    places: tuple[Place, ...] = ()
     demand: Demand = _NO_DEMAND  # What the group last queued for, and so what its place meets.
 
 
@@ -135,8 +135,8 @@ class TurnTakingPacker(Packer):
         placements = [turn for group in unsettled if (turn := self._settle(group))]
         for placement in super().start_ready_jobs(now):
             if group := self._groups.get(placement.key):
-                group.place = placement
-                placements.append(self._start_turn(group, placement, _due(group)[0]))
+                group.places = placement.places
+                placements.append(self.start_turn(_due(group)[0]))
             else:
                 placements.append(placement)
         return placements
@@ -153,23 +153,24 @@ class TurnTakingPacker(Packer):
         group = self._group_of[key]
         return _due(group) if group.running == key and self._has_usable_place(group) else []
 
-    def pass_turn(self, key: str) -> Placement:
-        """Start one of `next_turns` in place of the job that is running."""
+    def start_turn(self, key: str) -> Placement:
+        """Start a waiting member in its group's place, instead of any member that is running there."""
         group = self._group_of[key]
-        assert group.place is not None
-        return self._start_turn(group, group.place, key)
+        group.running = key
+        group.waiting.remove(key)
+        group.turns_taken[key] += 1
+        return Placement(key, _member_places(group.jobs[key], group.demand, group.places))
 
     def _settle(self, group: _Group) -> Placement | None:
         """Start the group's next turn in its place, or else give the place up and queue for a new one."""
         if group.running:
             return None
-        if group.place and self._has_usable_place(group):
+        if self._has_usable_place(group):
             if group.waiting:
-                return self._start_turn(group, group.place, _due(group)[0])
+                return self.start_turn(_due(group)[0])
             if any(map(self._is_due, group.jobs)):
                 self._unsettled[group] = None
                 return None
-        group.place = None
         super().release(group.name)
         super().remove(group.name)
         if group.waiting:
@@ -197,12 +198,6 @@ class TurnTakingPacker(Packer):
             for part, node, gpus in placed
             for gpu in gpus
         )
-
-    def _start_turn(self, group: _Group, place: Placement, key: str) -> Placement:
-        group.running = key
-        group.waiting.remove(key)
-        group.turns_taken[key] += 1
-        return _member_placement(group.jobs[key], group.demand, place.places)
 
 
 def _due(group: _Group) -> list[str]:

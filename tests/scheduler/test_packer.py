@@ -11,7 +11,8 @@ from scheduler_helpers import GIB, assert_not_overbooked, clusters, demands, mak
 from matrixrun.core.machine import Gpu, Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.demand import Demand, why_no_room
-from matrixrun.scheduler.packer import Job, Packer
+from matrixrun.scheduler.job import Job
+from matrixrun.scheduler.packer import Packer
 
 
 def make_job(key, gpus=1, gib=None, seconds=10, cpus=0, memory=0, rank=None, needs=()):
@@ -128,7 +129,7 @@ def test_a_dropped_gpu_keeps_its_job_and_gets_no_other():
     packer.release("a")
     assert (packer.start_ready_jobs(2), packer.busy_gpus("a")) == ([], set())
     packer.set_node(Node(name="a", cpus=1, memory=0, gpus=(Gpu(id="GPU-x", memory=80 * GIB),)))
-    assert packer.start_ready_jobs(3) == [("b", "a", ("GPU-x",), ())]
+    assert packer.start_ready_jobs(3) == [("b", (("a", ("GPU-x",)),))]
 
 
 def test_the_jobs_of_a_lost_node_can_be_added_again():
@@ -140,7 +141,7 @@ def test_the_jobs_of_a_lost_node_can_be_added_again():
     packer.release("a")
     packer.add(make_job("a"))
     packer.set_node(make_node("b", [80]))
-    assert packer.start_ready_jobs(1) == [("a", "b", ("0",), ())]
+    assert packer.start_ready_jobs(1) == [("a", (("b", ("0",)),))]
 
 
 @pytest.mark.parametrize(("cpus", "at_once"), [(0.1, 10), (1 / 3, 3), (1 / 6, 6), (0.07, 14)])
@@ -220,7 +221,7 @@ def test_no_sequence_of_calls_overbooks_a_node(node_choices, demand_choices, clu
         return [(demand, gpus) for demand, node, gpus in running.values() if node == name]
 
     def take(now):
-        for key, name, gpus, _ in packer.start_ready_jobs(now):
+        for key, ((name, gpus),) in packer.start_ready_jobs(now):
             demand = waiting.pop(key)
             running[key] = (demand, name, gpus)
             assert_not_overbooked(current_nodes[name], bookings_on(name), cluster, (demand, gpus))

@@ -67,7 +67,7 @@ def test_a_schedule_is_complete_valid_repeatable_and_followed_by_the_packer(prob
     assert plan.lower_bound <= plan.makespan == max((slot.end for _, slot in placed), default=0)
     assert schedule(jobs[::-1], machines[::-1], cluster) == plan
     live = simulate(plan.jobs.values(), machines[::-1], cluster)
-    assert {start.job.key: (start.time, start.node, start.gpus) for start in live.starts} == {
+    assert {start.job.key: (start.time, *start.places[0]) for start in live.starts} == {
         key: (slot.start, slot.node, slot.gpus) for key, slot in plan.slots.items()
     }
 
