@@ -52,7 +52,7 @@ from matrixrun.runner.prefetch import Prefetcher, PrefetchTask, RunningPrefetch
 from matrixrun.runner.retries import MAX_DISPLACEMENTS, NODE_LOST, needs_gpu_alone
 from matrixrun.runner.shared_engines import SharedEngines
 from matrixrun.scheduler.job import Job, Placement
-from matrixrun.scheduler.turns import TurnTakingPacker, with_whole_gpus
+from matrixrun.scheduler.turns import TurnTakingPacker
 
 logger = logging.getLogger(__name__)
 
@@ -226,7 +226,7 @@ class Dispatcher:
         job, cell = self._jobs[key], self._cells[key]
         demand = job.demand
         if needs_gpu_alone(self._run.records[key].attempts):
-            alone = with_whole_gpus(demand)
+            alone = demand.with_whole_gpus()
             # Roles that share the only card cannot each have a whole one.
             demand = alone if not demand.other_roles or self._state.has_room(alone) else demand
         workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")

@@ -12,7 +12,7 @@ from matrixrun.matrix.baselines import connected_groups
 from matrixrun.results.gates.timing import MIN_ROUNDS
 from matrixrun.scheduler.job import Job
 from matrixrun.scheduler.parts import why_unplaceable
-from matrixrun.scheduler.turns import combined_demand, with_whole_gpus
+from matrixrun.scheduler.turns import combined_demand
 
 
 def with_turns(
@@ -32,9 +32,9 @@ def with_turns(
         if job.engine:
             links.setdefault(job.key, []).append(first_on_engine.setdefault(job.engine, job.key))
     for keys in connected_groups({key: links.get(key, []) for key in by_key}):
-        members = [replace(by_key[key], demand=with_whole_gpus(by_key[key].demand)) for key in keys]
         if timed.isdisjoint(keys):
             continue
+        members = [replace(by_key[key], demand=by_key[key].demand.with_whole_gpus()) for key in keys]
         combined = combined_demand([job.demand for job in members])
         types = {tuple(role.gpu_type for role in job.demand.roles) for job in members}
         # If no node suits them all, they run apart, and the gate reports that it got no pairs.

@@ -47,14 +47,11 @@ class Demand:
         return (replace(self, other_roles=()), *self.other_roles) if self.other_roles else (self,)
 
     @property
-    def one_part(self) -> "Demand":
-        """The demand of the first part by itself."""
-        return replace(self, nodes=1, other_roles=()) if self.nodes > 1 or self.other_roles else self
-
-    @property
     def parts(self) -> "list[Demand]":
         """The demand of each part by itself."""
-        return [part for role in self.roles for part in [role.one_part] * role.nodes]
+        if self.part_count == 1:
+            return [self]
+        return [replace(role, nodes=1) for role in self.roles for _ in range(role.nodes)]
 
     @property
     def part_count(self) -> int:
@@ -65,7 +62,9 @@ class Demand:
         return self.gpus * self.nodes + sum(role.total_gpus for role in self.other_roles)
 
     def with_whole_gpus(self) -> "Demand":
-        return replace(self, gpu_memory=None, min_card=self.gpu_bytes)
+        """Return this demand with each budget replaced by whole GPUs that are at least as large."""
+        whole = [replace(role, gpu_memory=None, min_card=role.gpu_bytes) for role in self.roles]
+        return Demand.of_roles(whole)
 
     @property
     def tags(self) -> frozenset[str]:

@@ -51,10 +51,6 @@ def _combined_role(name: str, demands: Sequence[Demand]) -> Demand:
     )
 
 
-def with_whole_gpus(demand: Demand) -> Demand:
-    return Demand.of_roles([role.with_whole_gpus() for role in demand.roles])
-
-
 def group_job(name: str, members: Sequence[Job]) -> Job:
     return Job(
         name,
