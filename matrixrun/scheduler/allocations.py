@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from matrixrun.core.gpu_types import node_tags
-from matrixrun.core.machine import Gpu, Node
+from matrixrun.core.machine import Node
 from matrixrun.core.settings import ClusterSettings
 from matrixrun.scheduler.job import QueuedJob, to_microcores
 
@@ -72,7 +72,6 @@ class NodeAllocations:
         self.held: dict[QueuedJob, list[int]] = {}  # The GPUs of each running job.
         self._cluster = cluster
         self._node = node
-        self._cards: list[int] = []
         self._foreign: dict[str, int] = {}  # The bytes that other processes use, by GPU id.
         self._job_counts: list[int] = []
         self._allocated_bytes: list[int] = []
@@ -81,25 +80,24 @@ class NodeAllocations:
     def set_node(self, node: Node) -> None:
         """Recompute the free resources for this state of the node, keeping the running jobs."""
         self._node = node
-        cards = {gpu.id: _card_bytes(gpu) for gpu in node.gpus}
+        cards = {gpu.id: UNLIMITED if gpu.memory is None else gpu.memory for gpu in node.gpus}
         known = set(self.ids)
         new = [gpu for gpu in cards if gpu not in known]
         self.ids += new
         self._job_counts += [0] * len(new)
         self._allocated_bytes += [0] * len(new)
-        self._cards = [cards.get(gpu, UNAVAILABLE) for gpu in self.ids]
         foreign = [self._foreign.get(gpu, 0) for gpu in self.ids]
-        sizes = list(zip(self._cards, foreign, strict=True))
+        sizes = [(cards.get(gpu, UNAVAILABLE), used) for gpu, used in zip(self.ids, foreign, strict=True)]
         limits = [self._budget_limits(card, used) for card, used in sizes]
         alone = [limit for limit, _ in limits]
         self._combined_limits = [limit for _, limit in limits]
-        self._cards = [UNAVAILABLE if is_filled(card, used) else card for card, used in sizes]
+        whole = [UNAVAILABLE if is_filled(card, used) else card for card, used in sizes]
         self._least_used_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
-        self.empty = FreeResources(to_microcores(node.cpus), node.memory, self._cards, alone)
+        self.empty = FreeResources(to_microcores(node.cpus), node.memory, whole, alone)
         self.free = FreeResources(
             self.empty.cores - sum(queued.cores for queued in self.held),
             node.memory - sum(queued.memory for queued in self.held),
-            list(self._cards),
+            list(whole),
             list(alone),
         )
         self._update_gpus(range(len(self.ids)), 0, 0)
@@ -165,8 +163,4 @@ class NodeAllocations:
                 can_share = taken < UNLIMITED and count < self._cluster.max_per_gpu
                 shared[gpu] = self._combined_limits[gpu] - taken if can_share else UNAVAILABLE
             else:
-                whole[gpu], shared[gpu] = self._cards[gpu], self.empty.shared[gpu]
-
-
-def _card_bytes(gpu: Gpu) -> int:
-    return UNLIMITED if gpu.memory is None else gpu.memory
+                whole[gpu], shared[gpu] = self.empty.whole[gpu], self.empty.shared[gpu]
