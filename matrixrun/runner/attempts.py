@@ -75,7 +75,7 @@ def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
 
 
 def build_attempt(
-    running: RunningAttempt, result: TaskResult, folder: Path, cwd: Path, *, may_be_displaced: bool
+    running: RunningAttempt, result: TaskResult, folder: Path, cwd: Path, *, may_be_displaced: bool = False
 ) -> Attempt:
     """Decide how the attempt ended. A pass must also meet the workload's checks."""
     request, ending, cause, notes = running.request, result.ending, result.cause, result.notes

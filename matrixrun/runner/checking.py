@@ -1,32 +1,33 @@
 """Checks the answers of attempts in threads, so that a large workload does not delay other cells."""
 
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, wait
+from pathlib import Path
 
 from matrixrun.core.attempt import Attempt
 from matrixrun.node.messages import TaskResult
-from matrixrun.runner.attempts import RunningAttempt
+from matrixrun.runner.attempts import RunningAttempt, build_attempt
 
 # Most checks end within this time, so their cells need not wait for the dispatcher's next step.
 _WAIT_SECONDS = 0.25
 
 
 class PendingChecks:
-    """The attempts that have a result from their node, and whose answers are still being read."""
+    """The attempts that have passed on their node, and whose answers are still being read."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path, cwd: Path) -> None:
+        self._folder, self._cwd = folder, cwd
         self._pending: dict[Future[Attempt], tuple[RunningAttempt, TaskResult]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._pending)
 
-    def add(self, running: RunningAttempt, result: TaskResult, build: Callable[[], Attempt]) -> None:
+    def add(self, running: RunningAttempt, result: TaskResult) -> None:
         future: Future[Attempt] = Future()
 
         def check() -> None:
             try:
-                future.set_result(build())
+                future.set_result(build_attempt(running, result, self._folder, self._cwd))
             except Exception as error:
                 future.set_exception(error)
 

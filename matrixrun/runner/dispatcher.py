@@ -1,7 +1,6 @@
 """The dispatcher, which decides what starts when and where, and emits the run's events."""
 
 import dataclasses
-import functools
 import heapq
 import itertools
 import logging
@@ -97,7 +96,7 @@ class Dispatcher:
         self._attempts_by_cell: dict[str, RunningAttempt] = {}
         self._prefetches: dict[int, RunningPrefetch] = {}  # By task id.
         self._deadlines, self._ended = Deadlines(clock()), EndedAttempts()
-        self._checks = PendingChecks()
+        self._checks = PendingChecks(folder, self._cwd)
         self._engines = SharedEngines(run, cells, self._jobs, self._packer, folder)
         self._last_activity = self._last_lease = clock()
         self.stop: events.Stop | None = None
@@ -161,8 +160,7 @@ class Dispatcher:
         self._record_checked()
         for running, result in self._checks.take_unchecked():
             interrupted = dataclasses.replace(result, ending="interrupted")
-            attempt = build_attempt(running, interrupted, self._folder, self._cwd, may_be_displaced=False)
-            self._record(running.cell, attempt)
+            self._record(running.cell, build_attempt(running, interrupted, self._folder, self._cwd))
         self._record_ended(math.inf, abandoned=True)
 
     def _record_ended(self, now: float, *, abandoned: bool = False) -> None:
@@ -384,16 +382,14 @@ class Dispatcher:
         key, result = running.cell.key, combine_results(running.parts)
         del self._attempts_by_cell[key]
         self._packer.release(key)
+        if result.ending == "passed" and driver_traits(running.request.config["driver"]).needs_model:
+            self._checks.add(running, result)
+            self._record_checked()
+            return
         displacements = sum(attempt.ending == "displaced" for attempt in self._run.records[key].attempts)
         may_be_displaced = displacements < MAX_DISPLACEMENTS
-        build = functools.partial(
-            build_attempt, running, result, self._folder, self._cwd, may_be_displaced=may_be_displaced
-        )
-        if result.ending == "passed" and driver_traits(running.request.config["driver"]).needs_model:
-            self._checks.add(running, result, build)
-            self._record_checked()
-        else:
-            self._record(running.cell, build())
+        attempt = build_attempt(running, result, self._folder, self._cwd, may_be_displaced=may_be_displaced)
+        self._record(running.cell, attempt)
 
     def _record_checked(self) -> None:
         for running, attempt in self._checks.take_checked():
@@ -425,8 +421,7 @@ class Dispatcher:
                 cell, numbered = self._cells[key], dataclasses.replace(request, number=self._next_number(key))
                 parts = RunningParts.of_task(numbered, node)
                 running = RunningAttempt(cell, parts, result.start, self._lifecycle.round(cell), Facts())
-                attempt = build_attempt(running, result, self._folder, self._cwd, may_be_displaced=False)
-                self._ended.add(cell, attempt, self._clock())
+                self._record(cell, build_attempt(running, result, self._folder, self._cwd))
 
     def _skip_by_version(self, keys: list[str], facts: Facts) -> None:
         """Apply skip rules once the versions are known, so that no model is fetched for a skipped cell."""

@@ -1,7 +1,6 @@
 """Decides which cell gets a shared engine after each workload, or that the engine stops."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from matrixrun.core.config import CellConfig
 from matrixrun.node.messages import TaskResult
 from matrixrun.results.rule_status import active_workarounds, find_skip, rule_statuses
 from matrixrun.results.run import Run
-from matrixrun.runner.attempts import RunningAttempt, build_attempt
+from matrixrun.runner.attempts import RunningAttempt
 from matrixrun.runner.checking import PendingChecks
 from matrixrun.runner.engine_groups import engine_id
 from matrixrun.scheduler.job import Job
@@ -41,9 +40,9 @@ class SharedEngines:
         packer: TurnTakingPacker,
         folder: Path,
     ) -> None:
-        self._run, self._cells, self._jobs, self._packer, self._folder = run, cells, jobs, packer, folder
+        self._run, self._cells, self._jobs, self._packer = run, cells, jobs, packer
         self._cwd = Path(run.started.folder)
-        self._checks = PendingChecks()
+        self._checks = PendingChecks(folder, self._cwd)
         self._unwanted: list[RunningAttempt] = []  # No cell can follow them, so their checks can wait.
 
     def on_start(self, running: RunningAttempt, previous: RunningAttempt | None) -> None:
@@ -59,11 +58,8 @@ class SharedEngines:
         """Begin to check the answers, since an engine that gave a wrong one gets no other cell."""
         if self._next_cell(running) is None:
             self._unwanted.append(running)
-            return
-        build = functools.partial(
-            build_attempt, running, result, self._folder, self._cwd, may_be_displaced=False
-        )
-        self._checks.add(running, result, build)
+        else:
+            self._checks.add(running, result)
 
     def take_decided(self) -> Iterator[tuple[RunningAttempt, Handover | None]]:
         """Yield idle attempts, each with its handover, or with None if its engine has to stop."""
