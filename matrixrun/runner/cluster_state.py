@@ -8,7 +8,7 @@ from matrixrun.core.settings import ClusterSettings
 from matrixrun.core.units import format_size
 from matrixrun.node.messages import GpuUsage
 from matrixrun.scheduler.allocations import is_filled
-from matrixrun.scheduler.demand import Demand, fits_node
+from matrixrun.scheduler.demand import Demand
 from matrixrun.scheduler.packer import Packer
 from matrixrun.scheduler.parts import why_unplaceable
 
@@ -74,9 +74,6 @@ class ClusterState:
 
     def unavailable_gpus(self, node: str) -> set[str]:
         return self._packer.busy_gpus(node) | self._quarantined_gpus.get(node, {}).keys()
-
-    def fits(self, demand: Demand, node: str) -> bool:
-        return fits_node(self.nodes[node], demand)
 
     def has_room(self, demand: Demand) -> bool:
         return self._why_no_room(demand) is None

@@ -229,10 +229,8 @@ class Dispatcher:
             demand = alone if not demand.other_roles or self._state.has_room(alone) else demand
         workarounds = active_workarounds(cell, rule_statuses(cell, Facts(), self._run.today), "unknown")
         roles = cell_roles(CellConfig(cell.config_with(workarounds)))
-        names = [names_to_check(cell, index) for index in range(len(roles))]
-        self._queued[key] = dataclasses.replace(
-            job, demand=self._prefetcher.add_cell(key, roles, demand, names)
-        )
+        tagged = self._prefetcher.add_cell(key, roles, demand, names_to_check(cell))
+        self._queued[key] = dataclasses.replace(job, demand=tagged)
         self._packer.add(self._queued[key])
 
     def _dequeue(self, key: str) -> Job:
@@ -412,7 +410,7 @@ class Dispatcher:
                 self._environments.add(result)
                 self._skip_by_version(list(task.cells), Facts(versions=result.versions))
         elif not self.stop:
-            unplaceable = self._prefetcher.on_failure(task, node, self._state.fits)
+            unplaceable = self._prefetcher.on_failure(task, node, self._state.nodes)
             if not unplaceable:
                 self._warn(f"{task} on {node} failed, so other nodes take its cells: {result.cause}")
             # The failure becomes an attempt of each cell that has no other node.

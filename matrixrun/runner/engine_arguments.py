@@ -18,9 +18,10 @@ from matrixrun.core.rule import Rule
 from matrixrun.results.rule_status import matches_cause
 
 
-def names_to_check(cell: Cell, role: int = 0) -> tuple[str, ...]:
-    """Return the names that a role's engine must know, whichever of the cell's rules turn out to apply."""
-    return _without_excused(cell, role, cell_roles(CellConfig(cell.config))[role].config)
+def names_to_check(cell: Cell) -> list[tuple[str, ...]]:
+    """Return the names that each role's engine must know, whichever of the cell's rules turn out to apply."""
+    roles = cell_roles(CellConfig(cell.config))
+    return [_without_excused(cell, index, role.config) for index, role in enumerate(roles)]
 
 
 def _without_excused(cell: Cell, role: int, config: CellConfig) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 Once the environment is there, the node also checks that its engine takes the cell's arguments.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -92,18 +92,17 @@ class Prefetcher:
     def _tasks_of(self, config: CellConfig, argument_names: tuple[str, ...]) -> list[PrefetchTask]:
         # Cells share an environment task only if they import the same packages, as it lists their versions.
         imports = digest([environment_key(config.raw), config.environment.paths, import_variables(config)])
-        environment = self._task(f"environment-{imports}", "environment", config, None)
+        environment = self._register(PrefetchTask(f"environment-{imports}", "environment", config))
         tasks = [environment]
         if argument_names:
             tag = f"arguments-{digest([environment.tag, config.driver, argument_names])}"
-            tasks.append(self._task(tag, "arguments", config, environment))
-            tasks[-1].argument_names = argument_names
+            tasks.append(self._register(PrefetchTask(tag, "arguments", config, environment, argument_names)))
         if files := fetch_key(dict(with_cwd(config, self._cwd).raw)):
             variables = {
                 name: value for name, value in config.env.items() if name.startswith(_DOWNLOAD_VARIABLES)
             }
             tag = f"download-{digest([environment.tag, files, variables])}"
-            tasks.append(self._task(tag, "download", config, environment))
+            tasks.append(self._register(PrefetchTask(tag, "download", config, environment)))
         return tasks
 
     def remove_cell(self, key: str) -> None:
@@ -137,7 +136,7 @@ class Prefetcher:
         task.ready[node] = versions
         self._changed = True
 
-    def on_failure(self, task: PrefetchTask, node: str, fits: Callable[[Demand, str], bool]) -> list[str]:
+    def on_failure(self, task: PrefetchTask, node: str, nodes: Mapping[str, Node]) -> list[str]:
         """Record the failure, and return the cells for which too few other nodes are left."""
         task.pending.discard(node)
         task.failed.add(node)
@@ -145,7 +144,9 @@ class Prefetcher:
         return [
             key
             for key, demands in task.cells.items()
-            if any(sum(fits(demand, name) for name in others) < demand.nodes for demand in demands)
+            if any(
+                sum(fits_node(nodes[name], demand) for name in others) < demand.nodes for demand in demands
+            )
         ]
 
     def reset_node(self, name: str) -> None:
@@ -156,9 +157,6 @@ class Prefetcher:
             task.pending.discard(name)
             task.failed.discard(name)
 
-    def _task(
-        self, tag: str, kind: _Kind, config: CellConfig, environment: PrefetchTask | None
-    ) -> PrefetchTask:
-        if tag not in self._tasks:
-            self._tasks[tag] = PrefetchTask(tag, kind, config, environment)
-        return self._tasks[tag]
+    def _register(self, task: PrefetchTask) -> PrefetchTask:
+        """Return the first task that had this tag."""
+        return self._tasks.setdefault(task.tag, task)
