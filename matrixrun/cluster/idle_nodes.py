@@ -12,8 +12,8 @@ from matrixrun.scheduler.demand import Demand, fits_node
 class IdleNodes:
     """A node is idle while it has no task and no lease, and no part of a waiting cell fits it."""
 
-    def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._timeout, self._clock = timeout, clock
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._nodes: dict[str, Node] = {}
         self._tasks: dict[str, set[int]] = {}  # The ids of the running tasks, by node.
         self._last_needed: dict[str, float] = {}
@@ -28,12 +28,12 @@ class IdleNodes:
         match event:
             case NodeJoined(node):
                 self._nodes[node.name], self._tasks[node.name] = node, set()
-                self._last_needed[node.name] = self._clock()
+                self._last_needed[node.name] = time.monotonic()
             case NodeLost(name):
                 self._forget(name)
             case NodeMessage(name, TaskResult() as result) if name in self._tasks:
                 self._tasks[name].discard(result.id)
-                self._last_needed[name] = self._clock()
+                self._last_needed[name] = time.monotonic()
 
     def set_waiting(self, demands: Collection[Demand]) -> None:
         """Record the waiting cells' demands, and take back the released nodes that one of them fits."""
@@ -42,7 +42,7 @@ class IdleNodes:
 
     def release(self, has_leases: Callable[[str], bool]) -> list[str]:
         """Move the nodes that have been idle for the timeout to `released`, and return their names."""
-        now = self._clock()
+        now = time.monotonic()
         for name, node in self._nodes.items():
             if self._tasks[name] or has_leases(name) or self._is_wanted(node):
                 self._last_needed[name] = now

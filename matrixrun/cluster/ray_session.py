@@ -70,15 +70,6 @@ def private_ray(work: str, cpus: int = 1) -> Iterator[None]:
 @contextlib.contextmanager
 def joined_cluster(address: str, settings: Settings) -> Iterator[object]:
     """Connect to the cluster at `address`, and yield its `RemoteCluster`."""
-    with _connect_to_ray(address):
-        from matrixrun.cluster.remote import RemoteCluster
-
-        with contextlib.closing(RemoteCluster(settings)) as cluster:
-            yield cluster
-
-
-@contextlib.contextmanager
-def _connect_to_ray(address: str) -> Iterator[None]:
     if address == "local" or address.startswith(("ray://", "http")):
         raise RunError(
             f"cluster.address={address}: give the head's HOST:PORT, or `auto` on one of its nodes."
@@ -100,7 +91,10 @@ def _connect_to_ray(address: str) -> Iterator[None]:
         raise (TransientRayError if _is_network_fault(error) else RunError)(message) from error
     logger.info("Connected to the Ray cluster at %s", address)
     try:
-        yield
+        from matrixrun.cluster.remote import RemoteCluster
+
+        with contextlib.closing(RemoteCluster(settings)) as cluster:
+            yield cluster
     finally:
         ray.shutdown()
 

@@ -49,7 +49,7 @@ class RemoteCluster:
 
     def discover_nodes(self) -> tuple[Node, ...]:
         """Start an actor on each live node, and return the nodes whose actor responds."""
-        entries = _with_cpus(_live_nodes())
+        entries = {name: entry for name, entry in _live_nodes().items() if _has_cpus(entry)}
         self._handles = {name: start_actor(entry["NodeID"], self._code) for name, entry in entries.items()}
         descriptions = {name: handle.describe.remote() for name, handle in self._handles.items()}
         nodes, problem = [], None
@@ -106,7 +106,7 @@ class RemoteCluster:
         assert self._agent_args is not None
         self._last_node_check = time.monotonic()
         self._entries = _live_nodes()
-        for name, entry in _with_cpus(self._entries).items():
+        for name, entry in self._entries.items():
             if name not in self._actors and name not in self._idle.released and self._is_usable(name):
                 handle = self._handles.pop(name, None) or start_actor(entry["NodeID"], self._code)
                 started = handle.start_agent.remote(*self._agent_args)
@@ -145,10 +145,6 @@ def _live_nodes() -> dict[str, RayEntry]:
     return {
         f"{entry['NodeManagerHostname']}-{entry['NodeID'][:6]}": entry for entry in entries if entry["Alive"]
     }
-
-
-def _with_cpus(entries: Mapping[str, RayEntry]) -> dict[str, RayEntry]:
-    return {name: entry for name, entry in entries.items() if _has_cpus(entry)}
 
 
 def _has_cpus(entry: RayEntry) -> bool:
