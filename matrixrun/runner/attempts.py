@@ -66,14 +66,6 @@ class _MetricsProblem(NamedTuple):
     affects_gates: bool
 
 
-def with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
-    """Set the budget that was reserved, which `auto` or a retry may have changed. Engines keep to it."""
-    configured = config.resources.gpu_memory
-    if configured != budget and (driver_traits(config.driver).needs_model or configured == "auto"):
-        return config.with_value("resources.gpu_memory", budget)
-    return config
-
-
 def build_attempt(
     running: RunningAttempt, result: TaskResult, folder: Path, cwd: Path, *, may_be_displaced: bool = False
 ) -> Attempt:

@@ -77,16 +77,8 @@ def run_plan(
         )
         secrets = Secrets(arguments, plan.cells, session.environ)
         run = Run(secrets.mask_start(started))
-        return execute_plan(
-            run,
-            secrets,
-            [started, *planned, *notices, *warnings],
-            plan,
-            session,
-            folder,
-            stream,
-            progress=progress,
-        )
+        opening: list[events.Event] = [started, *planned, *notices, *warnings]
+        return execute_plan(run, secrets, opening, plan, session, folder, stream, progress=progress)
 
 
 def execute_plan(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from matrixrun.cell.compile_ids import compile_ids
+from matrixrun.cell.driver import driver_traits
 from matrixrun.cell.roles import cell_roles, is_companion, leading_role
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.cell import Cell
@@ -11,7 +12,6 @@ from matrixrun.core.settings import Settings
 from matrixrun.node.launch import can_start_warm
 from matrixrun.node.messages import TaskRequest
 from matrixrun.node.part_messages import PartSpec
-from matrixrun.runner.attempts import with_gpu_budget
 from matrixrun.runner.parts import RunningPart, RunningParts
 from matrixrun.runner.retries import next_start
 from matrixrun.scheduler.demand import Demand
@@ -39,7 +39,7 @@ def request_parts(
     parts = []
     for index, place in enumerate(places):
         role, budget = by_name[place.role]
-        own = with_gpu_budget(role.config, budget)
+        own = _with_gpu_budget(role.config, budget)
         # A cell that was stored before `compile_cache` became a key of a cell has the run's setting.
         compile_cache = own.compile_cache if "compile_cache" in own.raw else settings.compile_cache
         suffix = f".{place.role}-{place.rank}" if len(places) > 1 else ""
@@ -67,3 +67,11 @@ def request_parts(
         )
         parts.append(RunningPart(place, request))
     return RunningParts(parts, next(part for part in parts if part.place.role == leading.name), now)
+
+
+def _with_gpu_budget(config: CellConfig, budget: int | None) -> CellConfig:
+    """Set the budget that was reserved, which `auto` or a retry may have changed. Engines keep to it."""
+    configured = config.resources.gpu_memory
+    if configured != budget and (driver_traits(config.driver).needs_model or configured == "auto"):
+        return config.with_value("resources.gpu_memory", budget)
+    return config

@@ -75,7 +75,8 @@ class RunningParts:
 
     def on_result(self, result: TaskResult) -> Orders:
         self[result.id].result = result
-        if all(part.result and part.result.ending == "passed" for part in self._working()):
+        working = (part for part in self.all if not part.request.part.companion)
+        if all(part.result and part.result.ending == "passed" for part in working):
             return self._end("done")
         return self._end_if_silent() if result.ending == "passed" else self._end("failure")
 
@@ -96,9 +97,6 @@ class RunningParts:
 
     def ended(self) -> tuple[EndedPart, ...]:
         return tuple(_ended_part(part, part.result) for part in self.named if part.result)
-
-    def _working(self) -> list[RunningPart]:
-        return [part for part in self.all if not part.request.part.companion]
 
     def _end_if_silent(self) -> Orders:
         return self._end("silence") if all(part.is_silent for part in self.running) else []

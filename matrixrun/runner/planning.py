@@ -141,13 +141,10 @@ def make_plan(
 def with_workarounds(matrix: Matrix, settings: Settings) -> Matrix:
     """Return the matrix with the active workarounds applied to each cell's config."""
     today, known_facts = date_from_timestamp(time.time()), facts_before_run(settings, matrix.cwd)
-    applied = (
-        active_workarounds(cell, rule_statuses(cell, known_facts(cell), today)) for cell in matrix.cells
-    )
-    cells = [
-        dataclasses.replace(cell, config=cell.config_with(names))
-        for cell, names in zip(matrix.cells, applied, strict=True)
-    ]
+    cells = []
+    for cell in matrix.cells:
+        workarounds = active_workarounds(cell, rule_statuses(cell, known_facts(cell), today))
+        cells.append(dataclasses.replace(cell, config=cell.config_with(workarounds)))
     return dataclasses.replace(matrix, cells=tuple(cells))
 
 

@@ -63,13 +63,8 @@ def resume(path: str | Path, overrides: Sequence[str], stream: TextIO) -> Finish
         restorer.require_all(str(path))
         with ClusterSession(settings, request.cwd, request.conf_dirs, restorer.environ) as session:
             history = load_history(history_path(settings, request.cwd))
-            plan = make_plan(
-                Matrix(run.started.suites, cells, cwd=request.cwd),
-                settings,
-                session.nodes,
-                history,
-                restorer.environ,
-            )
+            matrix = Matrix(run.started.suites, cells, cwd=request.cwd)
+            plan = make_plan(matrix, settings, session.nodes, history, restorer.environ)
             # Skipping an unfit cell here would turn a run that was cut short green.
             if unfit := next((skip for skip in plan.skips.values() if skip.rule is None), None):
                 raise ConfigError(
