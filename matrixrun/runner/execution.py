@@ -113,13 +113,12 @@ def execute_plan(
                     stop = _dispatch(dispatcher, bus, signals)
         with bus.deferring_errors():
             if path := history_path(plan.settings, session.cwd):
-                problem = record_run(
-                    path, run, secrets.mask(folder.name), Fingerprints(session.environ, cells)
-                )
-                for event in (
-                    [events.Noticed(time=time.time(), text=problem)] if problem else trend_events(run, path)
-                ):
-                    bus.emit(event)
+                fingerprints = Fingerprints(session.environ, cells)
+                if problem := record_run(path, run, secrets.mask(folder.name), fingerprints):
+                    bus.emit(events.Noticed(time=time.time(), text=problem))
+                else:
+                    for event in trend_events(run, path):
+                        bus.emit(event)
         stop = _external_stop(bus, signals) or stop
         bus.emit(events.RunEnded(time=time.time(), stop=stop, detail=_describe(bus.error)))
         with bus.deferring_errors():
