@@ -136,4 +136,7 @@ def _stored_request(run: Run, overrides: Sequence[str], restorer: SecretRestorer
 def _with_absolute_reports_dir(override: str) -> str:
     """Resolve `reports.dir` against the caller's folder, which may not be the run's."""
     key, _, value = override.partition("=")
-    return f"{key}={Path(value).absolute()}" if key == "reports.dir" and value[:1] not in "'\"~" else override
+    is_plain_path = value[:1] not in "'\"~" and value.lower() != "null"
+    if override_key(override) == "reports.dir" and is_plain_path:
+        return f"{key}={Path(value).absolute()}"
+    return override
