@@ -4,7 +4,6 @@ from collections import Counter
 from pathlib import Path
 
 from matrixrun.core import shell
-from matrixrun.core.errors import ExitCode
 from matrixrun.report import describe
 from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands, rerun_parts
@@ -19,10 +18,11 @@ from matrixrun.results.run import Run
 
 _MAX_GROUPS = 10
 _MAX_CELLS = 5
+_OUTCOME_WORDS = {"Passed": ("OK", "bold green"), "Nothing ran": ("NOTHING RAN", "bold yellow")}
 
 
 def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[Line]:
-    judged, folder = describe.judge_all(run), lines.relative_to_cwd(folder)
+    judged = describe.judge_all(run)
     findings = collect_findings(run, judged)
     failures = [_failure_lines(run, group, folder, ascii_only) for group in findings.failures]
     for block in failures[1:]:
@@ -41,7 +41,7 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
     for title, body in sections.items():
         if body:
             output += [[(title, "bold")], *body, []]
-    output += _totals_lines(run, judged, folder, ascii_only)
+    output += _totals_lines(run, findings, folder, ascii_only)
     if saving := estimate_run_saving(run):
         output.append([(saving_text(saving), "yellow")])
     return output
@@ -66,14 +66,14 @@ def _narrowing_lines(run: Run, group: CellGroup, folder: Path, ascii_only: bool)
         return []
     output = lines.paragraph(group.explanation, label="axes") if len(run.records) > 1 else []
     _, selector = rerun_parts(run, group.records[0].cell, ascii_only=ascii_only)
-    shrink = shell.join(["matrixrun", "shrink", str(folder)], ascii_only=ascii_only)
+    shrink = _folder_command("shrink", folder, ascii_only)
     return [*output, lines.labelled_line("shrink", f"{shrink} {selector}")]
 
 
 def _draft_rules_hint(findings: Findings, folder: Path, ascii_only: bool) -> list[Line]:
     if not any(group.draft for group in findings.failures):
         return []
-    command = shell.join(["matrixrun", "report", str(folder), "--draft-rules"], ascii_only=ascii_only)
+    command = _folder_command("report", folder, ascii_only) + " --draft-rules"
     return [[], [("  For a known issue, get a rule to paste: ", "dim"), (command, "")]]
 
 
@@ -123,27 +123,23 @@ def _skip_lines(findings: Findings) -> list[Line]:
     return _join_blocks([lines.status_paragraph("skipped", "cyan", text) for text in texts])
 
 
-def _totals_lines(run: Run, judged: JudgedCells, folder: Path, ascii_only: bool) -> list[Line]:
-    counts = describe.count_verdicts(run, judged)
-    if run.cut_short or counts["not_run"]:
-        word, style = "ABORTED", lines.RED
-    else:
-        outcomes = {ExitCode.OK: ("OK", "bold green"), ExitCode.NOTHING_RAN: ("NOTHING RAN", "bold yellow")}
-        word, style = outcomes.get(run.exit_code, ("FAILED", lines.RED))
+def _totals_lines(run: Run, findings: Findings, folder: Path, ascii_only: bool) -> list[Line]:
+    outcome = _OUTCOME_WORDS.get(findings.outcome, (findings.outcome.upper(), lines.RED))
+    counts = lines.counts_line(findings.counts) or [("no cells", "")]
     duration = f" in {format_duration(run.ended.time - run.last_start)}" if run.ended else ""
-    output = [[(word, style), (": ", ""), *(lines.counts_line(counts) or [("no cells", "")]), (duration, "")]]
+    output = [[outcome, (": ", ""), *counts, (duration, "")]]
     if run.cut_short:
         output.append([(f"Cut short: {run.cut_short}", "")])
     output.append([("Reports: ", "dim"), (str(folder), "")])
-    red = sum(judgement.red for _, judgement in judged)
-    for label, subcommand, applies in (
-        ("Run the rest", "resume", counts["not_run"]),
-        ("Run the red cells", "rerun", red > 1),
-    ):
-        if applies:
-            command = shell.join(["matrixrun", subcommand, str(folder)], ascii_only=ascii_only)
-            output.append([(f"{label}: ", "dim"), (command, "")])
+    if "not_run" in findings.counts:
+        output.append([("Run the rest: ", "dim"), (_folder_command("resume", folder, ascii_only), "")])
+    if sum(len(group.records) for group in findings.failures) > 1:
+        output.append([("Run the red cells: ", "dim"), (_folder_command("rerun", folder, ascii_only), "")])
     return output
+
+
+def _folder_command(subcommand: str, folder: Path, ascii_only: bool) -> str:
+    return shell.join(["matrixrun", subcommand, str(folder)], ascii_only=ascii_only)
 
 
 def _cell_lines(run: Run, group: CellGroup) -> list[Line]:
