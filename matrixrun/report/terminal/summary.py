@@ -9,15 +9,17 @@ from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands, rerun_parts
 from matrixrun.report.describe import JudgedCells
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
+from matrixrun.report.gates import describe_gate
 from matrixrun.report.sharing import estimate_run_saving, saving_text
 from matrixrun.report.terminal import lines
-from matrixrun.report.terminal.gates import gate_lines
 from matrixrun.report.terminal.screen import Line
 from matrixrun.report.text import format_duration, plural
 from matrixrun.results.run import Run
 
 _MAX_GROUPS = 10
 _MAX_CELLS = 5
+_MAX_GATED_CELLS = 50
+_GATE_STYLES = {"noisy": "yellow", "new": "cyan", "passed": "green"}
 _OUTCOME_WORDS = {"Passed": ("OK", "bold green"), "Nothing ran": ("NOTHING RAN", "bold yellow")}
 
 
@@ -29,7 +31,7 @@ def closing_lines(run: Run, folder: Path, *, ascii_only: bool = False) -> list[L
         block.insert(0, [])  # An empty line separates the failures.
     sections = {
         "Failures, by cause": _join_blocks(failures) + _draft_rules_hint(findings, folder, ascii_only),
-        "Gates": gate_lines(run, findings),
+        "Gates": _gate_lines(run, findings),
         "Worth knowing": _flaky_lines(run, findings)
         + _leak_lines(run, judged)
         + _rule_lines(judged)
@@ -75,6 +77,17 @@ def _draft_rules_hint(findings: Findings, folder: Path, ascii_only: bool) -> lis
         return []
     command = _folder_command("report", folder, ascii_only) + " --draft-rules"
     return [[], [("  For a known issue, get a rule to paste: ", "dim"), (command, "")]]
+
+
+def _gate_lines(run: Run, findings: Findings) -> list[Line]:
+    blocks = []
+    for record, gates in findings.gated:
+        block = lines.paragraph(lines.display_name(run, record.cell), "dim")
+        for gate in gates:
+            word = (gate.state.upper(), lines.RED) if gate.is_red else (gate.state, _GATE_STYLES[gate.state])
+            block += lines.status_paragraph(*word, describe_gate(gate))
+        blocks.append(block)
+    return _join_blocks(blocks, limit=_MAX_GATED_CELLS)
 
 
 def _flaky_lines(run: Run, findings: Findings) -> list[Line]:
