@@ -32,7 +32,6 @@ class CellRecord:
     retries: dict[int, events.RetryDecided] = field(default_factory=dict)  # Keyed by the preceding attempt.
     skip: events.CellSkipped | None = None
     comparisons: dict[int, events.CellCompared] = field(default_factory=dict)  # By the attempt's number.
-    running: events.AttemptStarted | None = None
     phase: str = "start"
     last_number: int = 0  # The number of the latest attempt, which may still be running.
     finished: bool = False
@@ -79,8 +78,6 @@ class Run:
                 self.records[event.cell.key] = CellRecord(event.cell, event.slot)
             case events.RunResumed():
                 self.last_start, self.ended = event.time, None
-                for record in self.records.values():
-                    record.running = None
             case events.EnvironmentListed():
                 self.environments[event.id] = event.environment
             case events.ChangesFound():
@@ -101,14 +98,14 @@ class Run:
             case events.CellSkipped():
                 record.skip, record.finished = event, True
             case events.AttemptStarted():
-                record.running, record.phase, record.last_number = event, "start", event.number
+                record.phase, record.last_number = "start", event.number
                 if event.environment:
                     record.environments[event.number] = event.environment
             case events.PhaseReached():
                 record.phase = event.phase
             case events.AttemptEnded():
                 record.attempts.append(event.attempt)
-                record.running, record.last_number = None, event.attempt.number
+                record.last_number = event.attempt.number
             case events.RetryDecided():
                 record.retries[event.attempt or record.last_number] = event
             case events.CellCompared():

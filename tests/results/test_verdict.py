@@ -348,7 +348,7 @@ def test_retries_and_comparisons_of_an_older_journal_belong_to_the_latest_attemp
 def test_an_attempt_that_was_killed_with_the_runner_keeps_its_number():
     cell, started = b.cell(), events.AttemptStarted(time=1, cell=b.cell().key, number=4, node="n")
     (record,) = b.run([cell], started, events.RunResumed(time=2, nodes=())).records.values()
-    assert (record.last_number, record.running) == (4, None)
+    assert record.last_number == 4
 
 
 def test_a_rule_expires_by_the_date_in_utc():

@@ -18,7 +18,7 @@ class Progress:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._counts: Counter[Verdict] = Counter()
-        self._running: dict[str, CellRecord] = {}
+        self._running: dict[str, events.AttemptStarted] = {}  # By cell key.
         self._total_estimate = self._unfinished_estimate = 0.0
         self._passed_estimate = self._passed_seconds = 0.0
         for record in run.records.values():
@@ -31,7 +31,7 @@ class Progress:
             case events.CellPlanned():
                 self._add_planned(self._run.records[event.cell.key])
             case events.AttemptStarted():
-                self._running[event.cell] = self._run.records[event.cell]
+                self._running[event.cell] = event
             case events.AttemptEnded():
                 self._running.pop(event.cell, None)
             case events.CellFinished() | events.CellSkipped():
@@ -47,9 +47,9 @@ class Progress:
             return None
         pace = self._passed_seconds / self._passed_estimate if self._passed_estimate else 1.0
         work, longest = self._unfinished_estimate * pace, 0.0
-        for record in self._running.values():
-            expected = _estimate(record) * pace
-            spent = min(now - record.running.time, expected) if record.running else 0.0
+        for attempt in self._running.values():
+            expected = _estimate(self._run.records[attempt.cell]) * pace
+            spent = min(now - attempt.time, expected)
             work, longest = work - spent, max(longest, expected - spent)
         return max(work * self._run.started.makespan / self._total_estimate, longest)
 
@@ -64,21 +64,14 @@ class Progress:
             status.append((f", about {format_duration(round(left)).replace('.0', '')} left", ""))
         if self.done:
             status += [(": ", ""), *lines.counts_line(self._counts)]
-        return [
-            status,
-            *(
-                self._running_line(record, record.running, now)
-                for record in self._running.values()
-                if record.running
-            ),
-        ]
+        return [status, *(self._running_line(attempt, now) for attempt in self._running.values())]
 
-    def _running_line(self, record: CellRecord, attempt: events.AttemptStarted, now: float) -> Line:
+    def _running_line(self, attempt: events.AttemptStarted, now: float) -> Line:
+        record = self._run.records[attempt.cell]
         where = format_location(attempt.node if len(self._run.started.nodes) > 1 else "", attempt.gpus)
         if len(attempt.parts) > 1:
-            where = (
-                f"{len(attempt.parts)} parts on {plural(len({part.node for part in attempt.parts}), 'node')}"
-            )
+            nodes = {part.node for part in attempt.parts}
+            where = f"{len(attempt.parts)} parts on {plural(len(nodes), 'node')}"
         suffix = ", ".join(filter(None, (where, f"attempt {attempt.number}" if attempt.number > 1 else "")))
         # The id comes last, because a narrow terminal cuts off the end of a line.
         return [
