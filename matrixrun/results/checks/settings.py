@@ -25,7 +25,6 @@ _FINISH_REASONS = ("stop", "length", "tool_calls")
 # With a scorer, an answer that these checks would fail is one wrong answer, so they are off by default.
 _REPLACED_BY_SCORE = ("non_empty", "expected", "tool_calls")
 MIN_COSINE = 0.999
-_MAX_LOGPROB_DIFFERENCE = 0.2
 COMPARISON_CHECKS = ("exact", "top_n", "cosine", "prompt_logprobs")
 
 
@@ -90,23 +89,18 @@ def _parse_function(key: str, setting: Any) -> str:
     return setting
 
 
-def _integer_parser(minimum: int, default: int | None = None) -> _Parser[int]:
-    return lambda key, setting: whole(key, "it", default if setting is True and default else setting, minimum)
+def _integer_parser(minimum: int) -> _Parser[int]:
+    return lambda key, setting: whole(key, "it", setting, minimum)
 
 
-def _fraction_parser(default: float) -> _Parser[float]:
-    def parse_setting(key: str, setting: Any) -> float:
-        if setting is True:
-            return default
-        if not (isinstance(setting, int | float) and 0 < setting <= 1):
-            raise WorkloadError(key, f"it must be a number above 0 and up to 1, not {setting!r}")
-        return float(setting)
-
-    return parse_setting
+def _parse_fraction(key: str, setting: Any) -> float:
+    if not (isinstance(setting, int | float) and 0 < setting <= 1):
+        raise WorkloadError(key, f"it must be a number above 0 and up to 1, not {setting!r}")
+    return float(setting)
 
 
 def _quantity_parser(
-    description: str, parse: Callable[[str], float | None], above: int = 0
+    description: str, parse: Callable[[str], float | None] = lambda text: None, above: int = 0
 ) -> _Parser[float]:
     def parse_setting(key: str, setting: Any) -> float:
         amount = parse(setting) if isinstance(setting, str) else setting
@@ -118,16 +112,15 @@ def _quantity_parser(
 
 
 _parse_memory = _quantity_parser("a size such as 20GiB", parse_size, above=1024)
+_parse_difference = _quantity_parser("true, or a difference above 0")
 
 
-def _parse_logprob_difference(key: str, setting: Any) -> float:
-    parse_number = _quantity_parser("true, or a difference above 0", lambda text: None)
-    return _MAX_LOGPROB_DIFFERENCE if setting is True else parse_number(key, setting)
-
-
-def _check(parse: _Parser[Any], tasks: tuple[str, ...] = TASKS, *, on_by_default: bool = False) -> Any:
-    """Declare a check, with the parser of its argument and the tasks that it applies to."""
-    return field(default=None, metadata={"parse": parse, "tasks": tasks, "on_by_default": on_by_default})
+def _check(
+    parse: _Parser[Any], tasks: tuple[str, ...] = TASKS, *, on_by_default: bool = False, if_true: Any = True
+) -> Any:
+    """Declare a check: its argument's parser, the tasks that it applies to, and what `true` stands for."""
+    metadata = {"parse": parse, "tasks": tasks, "on_by_default": on_by_default, "if_true": if_true}
+    return field(default=None, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,18 +138,18 @@ class Checks:
     regex: re.Pattern[str] | None = _check(_parse_regex, _TEXT_TASKS)
     json_schema: "Validator | None" = _check(_parse_schema, _GENERATING_TASKS)
     finish_reason: tuple[str, ...] | None = _check(_parse_finish_reasons, _GENERATING_TASKS)
-    no_repetition: int | None = _check(_integer_parser(2, default=4), _GENERATING_TASKS)
-    adapters: float | None = _check(_fraction_parser(0.5), on_by_default=True)
+    no_repetition: int | None = _check(_integer_parser(2), _GENERATING_TASKS, if_true=4)
+    adapters: float | None = _check(_parse_fraction, on_by_default=True, if_true=0.5)
     function: str | None = _check(_parse_function)
-    min_tokens_per_second: float | None = _check(_quantity_parser("a number above 0", lambda text: None))
+    min_tokens_per_second: float | None = _check(_quantity_parser("a number above 0"))
     max_load_seconds: float | None = _check(_quantity_parser("a duration such as 90s", parse_duration))
     max_peak_memory: float | None = _check(_parse_memory)
     max_peak_gpu_memory: float | None = _check(_parse_memory)
     # These last checks set how the answers are compared with those of a baseline cell.
     exact: bool | None = _check(_parse_flag)
     top_n: int | None = _check(_integer_parser(1), _GENERATING_TASKS)
-    cosine: float | None = _check(_fraction_parser(MIN_COSINE), POOLING)
-    prompt_logprobs: float | None = _check(_parse_logprob_difference, _GENERATING_TASKS)
+    cosine: float | None = _check(_parse_fraction, POOLING, if_true=MIN_COSINE)
+    prompt_logprobs: float | None = _check(_parse_difference, _GENERATING_TASKS, if_true=0.2)
 
     def enabled(self) -> dict[str, Any]:
         """Return the argument of each check that is on, by the check's name."""
@@ -191,7 +184,7 @@ def parse_checks(workload: WorkloadConfig) -> Checks:
             continue
         if not applies:
             raise WorkloadError(key, f"it is for the task {' or '.join(check['tasks'])}, not {workload.task}")
-        arguments[name] = check["parse"](key, setting)
+        arguments[name] = check["parse"](key, check["if_true"] if setting is True else setting)
     return Checks(**arguments)
 
 
@@ -204,8 +197,8 @@ def _unsuited_checks(workload: WorkloadConfig) -> tuple[str, ...]:
     return ("non_empty",) if is_random and workload.load else ()
 
 
-def parse_structure(sampling: Mapping[str, Any]) -> Structure:
-    key, structure = "workload.sampling.structured_outputs", sampling.get("structured_outputs") or {}
+def parse_structure(structured_outputs: Any) -> Structure:
+    key, structure = "workload.sampling.structured_outputs", structured_outputs or {}
     if not isinstance(structure, Mapping):
         raise WorkloadError(key, f"it must be a mapping, such as {{choice: [a, b]}}, not {structure!r}")
     schema = structure.get("json") or ({"type": "object"} if structure.get("json_object") else None)

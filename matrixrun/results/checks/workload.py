@@ -34,7 +34,7 @@ def parse_workload(config: WorkloadConfig) -> Workload:
 
 def _parse_structures(batches: Sequence[Batch]) -> dict[int, Structure]:
     # Checking a schema is slow, and many rows share one.
-    parse = functools.cache(lambda text: parse_structure({"structured_outputs": json.loads(text)}))
+    parse = functools.cache(lambda text: parse_structure(json.loads(text)))
     structures = {}
     for batch in batches:
         shared = parse(json.dumps(batch.sampling.get("structured_outputs")))
