@@ -31,9 +31,8 @@ class Screen:
         self.ascii_only = not self._stream.encoding.lower().startswith("utf")
 
     def write(self, lines: Sequence[Line]) -> None:
-        if lines:
-            self._stream.write(plain_text(lines) + "\n")
-            self._stream.flush()
+        self._stream.write(plain_text(lines) + "\n")
+        self._stream.flush()
 
     def show_progress(self, lines: list[Line]) -> None:
         """Replace the progress display at the bottom. A plain screen has none."""
@@ -66,9 +65,8 @@ class LiveScreen(Screen):
         )
 
     def write(self, lines: Sequence[Line]) -> None:
-        if lines:
-            # Leave wrapping to the terminal: rich would insert newlines, which break a pasted command.
-            self._console.print(self._rich_text(lines), soft_wrap=True)
+        # Leave wrapping to the terminal: rich would insert newlines, which break a pasted command.
+        self._console.print(self._rich_text(lines), soft_wrap=True)
 
     def show_progress(self, lines: list[Line]) -> None:
         from rich.console import Group

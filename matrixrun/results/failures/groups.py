@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from matrixrun.core.cause import Cause
 from matrixrun.core.plural import plural
 from matrixrun.diagnose.signature import signature
-from matrixrun.results.failures.conditions import AxisIndex, Condition, When, clause_text
+from matrixrun.results.failures.conditions import AxisIndex, Condition, clause_text
 from matrixrun.results.failures.rule_draft import draft_rule
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import LEAK, Judgement
@@ -20,7 +20,6 @@ class FailureGroup:
     cause: Cause
     records: tuple[CellRecord, ...]
     explanation: str
-    when: When
     draft: str | None  # A rule in YAML. None for an `error` or a leak, which no rule can cover.
 
 
@@ -57,7 +56,6 @@ def failure_groups(
                 cause=cause,
                 records=tuple(records),
                 explanation=_explain(condition, records, passed & peers, inconclusive, run.started.left_out),
-                when=condition.when,
                 draft=draft_rule(condition.when, cause, strict=strict) if can_have_rule else None,
             )
         )

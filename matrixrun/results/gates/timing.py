@@ -28,11 +28,9 @@ class TimingTest:
 def against_sibling(
     limit: Limit, pairs: Sequence[tuple[float, float]], false_alarm_rate: float
 ) -> TimingTest:
-    """Fail if the medians are past the limit and the change is real. Each pair has the cell's first."""
+    """Like `against_stored`, for at least MIN_ROUNDS pairs of the cell's value and the sibling's."""
     own, baseline = zip(*pairs, strict=True)
     past_limit = limit.is_passed_by(median(own), median(baseline))
-    if len(pairs) < MIN_ROUNDS:
-        return TimingTest(past_limit, failed=False, undecided=True)
     if past_limit:
         return _decide(past_limit, _paired_p(limit, own, baseline), false_alarm_rate)
     # On a noisy machine the medians of a few pairs can be within the limit by luck.
@@ -47,9 +45,8 @@ def against_stored(
     past_limit = limit.is_passed_by(median(own), median(baseline))
     if len(own) < MIN_ROUNDS:
         return TimingTest(past_limit, failed=False, undecided=past_limit)
-    return _decide(
-        past_limit, significance.unpaired_t_p(*_comparable(limit, own, baseline)), false_alarm_rate
-    )
+    p = significance.unpaired_t_p(*_comparable(limit, own, baseline))
+    return _decide(past_limit, p, false_alarm_rate)
 
 
 def _paired_p(limit: Limit, worse: Sequence[float], better: Sequence[float]) -> float:

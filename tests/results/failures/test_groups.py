@@ -51,7 +51,9 @@ def paste_rule(draft):
 def test_the_simplest_condition_is_found(fails, condition):
     (group,) = groups_for(fails)
     assert group.explanation == f"fails exactly when {condition}"
-    assert paste_rule(group.draft).when == group.when
+    when = paste_rule(group.draft).when
+    for point in itertools.product(*AXES.values()):
+        assert matches(when, b.cell(dict(zip(AXES, point, strict=True))).value) == fails(*point)
 
 
 @pytest.mark.parametrize(
