@@ -18,6 +18,7 @@ from matrixrun.storage.run_folder import JOURNAL, write_error, write_file
 
 FORMAT = 1
 FOLDER = "baselines"
+_HINT = "name a run's folder, or a file that `matrixrun accept` wrote"
 
 SuiteBaseline = Mapping[str, tuple[Measurement, ...]]  # By cell id.
 
@@ -39,8 +40,7 @@ def read_baseline(path: Path) -> dict[str, SuiteBaseline]:
             with open_regular_file(path) as file:
                 return _decode(file.read(), str(path))
         if not (path / JOURNAL).exists():
-            hint = "name a run's folder, or a file that `matrixrun accept` wrote"
-            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", hint)
+            raise ConfigError(str(path), f"this is not a run's folder: it has no {JOURNAL}", _HINT)
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
     return measurements_of_run(read_run(path))
@@ -96,6 +96,5 @@ def _decode(content: bytes, where: str) -> dict[str, SuiteBaseline]:
             if measurement.scores and not measurement.scores.results():
                 raise ValueError("a cell has scores of no rows")
     except (ValueError, TypeError, RecursionError) as error:
-        hint = "name a run's folder, or a file that `matrixrun accept` wrote"
-        raise ConfigError(where, f"this is not a baseline: {error}", hint) from error
+        raise ConfigError(where, f"this is not a baseline: {error}", _HINT) from error
     return {stored.suite: stored.cells}

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from matrixrun.core import events
 from matrixrun.core.cell import Suite
-from matrixrun.core.errors import ConfigError, RunError
+from matrixrun.core.errors import ConfigError
 from matrixrun.core.files import open_regular_file
 from matrixrun.results.run import Run
 from matrixrun.storage import codec
@@ -49,12 +49,7 @@ class Journal:
             else codec.field_values(event)
         )
         self._pending += codec.dumps({"format": FORMAT, "event": type(event).__name__, **fields}) + b"\n"
-        try:
-            self._flush()
-        except RunError:
-            if not self._failed:
-                self._failed = True
-                raise
+        self._flush()
 
     def __enter__(self) -> Self:
         return self
@@ -71,9 +66,12 @@ class Journal:
         except OSError as error:
             with contextlib.suppress(OSError):
                 self._file.truncate(self._size)
-            raise write_error(self._path, error) from error
-        self._size += written
-        self._pending.clear()
+            if not self._failed:
+                self._failed = True
+                raise write_error(self._path, error) from error
+        else:
+            self._size += written
+            self._pending.clear()
 
     def _encode_planned(self, event: events.CellPlanned) -> dict[str, Any]:
         """Encode a cell as a delta from the previous one, with its suite's rules given by name."""
@@ -95,7 +93,7 @@ def read_run(folder: Path, listener: events.Listener | None = None) -> Run:
     path = folder / JOURNAL
     try:
         with open_regular_file(path) as file:
-            run = _replay(path, file, _Replayer(listener))
+            run = _replay(path, file, listener)
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from error
     if run is None:
@@ -103,8 +101,8 @@ def read_run(folder: Path, listener: events.Listener | None = None) -> Run:
     return run
 
 
-def _replay(path: Path, lines: Iterable[bytes], replayer: "_Replayer") -> Run | None:
-    unparsed_at = None
+def _replay(path: Path, lines: Iterable[bytes], listener: events.Listener | None) -> Run | None:
+    replayer, unparsed_at = _Replayer(listener), None
     for number, line in enumerate(lines, 1):
         if line.isspace():
             continue

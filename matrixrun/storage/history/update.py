@@ -85,10 +85,10 @@ def _peak(attempts: Sequence[Attempt], metric: str) -> int | None:
 
 
 def _shortened(cause: Cause) -> Cause:
-    type, message, code = (
-        text and text[:_MAX_CHARACTERS] for text in (cause.type, cause.message, cause.code)
+    code = cause.code and cause.code[:_MAX_CHARACTERS]
+    return Cause(
+        type=cause.type[:_MAX_CHARACTERS], message=cause.message[:_MAX_CHARACTERS], code=code, kind=cause.kind
     )
-    return Cause(type=type or "", message=message or "", code=code, kind=cause.kind)
 
 
 def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
@@ -107,7 +107,7 @@ def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
 
 
 def _prune(cells: Mapping[str, CellHistory], rules: Mapping[str, PastRuleResult]) -> History:
-    """Drop the cells and rules that ran least recently. With more cells, fewer runs of attempt are kept."""
+    """Drop the cells and rules that ran least recently. With more cells, fewer runs of each are kept."""
     kept = sorted(cells.items(), key=lambda item: (item[1].outcomes[-1].time, item[1].outcomes[-1].red))
     kept = kept[-MAX_CELLS:]
     limit = min(MAX_PER_CELL, MAX_OUTCOMES // max(len(kept), 1))
