@@ -45,6 +45,12 @@ def format_parts(parts: Iterable[Part]) -> str:
     return "; ".join(f"{format_location(part.node, part.gpus)} ({part.role})" for part in parts)
 
 
+def reason_with_links(judgement: Judgement) -> str:
+    """Return the verdict's reason, followed by each rule's link that it does not already hold."""
+    links = (rule.link for rule in judgement.rules if rule.link not in judgement.reason)
+    return judgement.reason + "".join(f" ({link})" for link in links)
+
+
 def verdict_details(judgement: Judgement, folder: Path) -> list[Detail]:
     """Return what explains a verdict: source line, wrong rows, notes, rules, and files under `folder`."""
     details = []

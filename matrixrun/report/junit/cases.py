@@ -103,10 +103,10 @@ def _build_case(
         if judgement.attempt and log_limit >= _MIN_LOG:
             output = _log_excerpt(judgement.attempt, folder, log_limit)
     elif prefix := _SKIP_PREFIXES.get(verdict):
-        links = "".join(f" ({rule.link})" for rule in judgement.rules if rule.link not in reason)
+        headline = f"{prefix}: {describe.reason_with_links(judgement)}"
         cause_line = f"\nfound: {shorten(str(judgement.cause), _MAX_MESSAGE)}" if judgement.cause else ""
-        text = _fit_xml(f"{prefix}: {reason}{links}{cause_line}\n{details}".rstrip(), _MAX_BODY)
-        outcome = CaseResult("skipped", prefix, _one_line(f"{prefix}: {reason}{links}"), text)
+        text = _fit_xml(f"{headline}{cause_line}\n{details}".rstrip(), _MAX_BODY)
+        outcome = CaseResult("skipped", prefix, _one_line(headline), text)
     elif reason or any(attempt.leaks or attempt.notes or not attempt.counts for attempt in record.attempts):
         output = _fit_xml(f"{verdict}: {reason}\n{details}" if reason else details, _MAX_BODY)
     # The schema allows no properties and no nested results in a test case.

@@ -61,10 +61,8 @@ class TerminalReporter:
                 # Skips are buffered until the next output, so that they can be grouped by reason.
                 self._pending_skips.append(records[event.cell])
             case events.RunResumed():
-                remaining = self._run.started.cells - self._progress.done
-                self._write(
-                    [lines.status_line("resumed", "bold", f"{plural(remaining, 'cell')} left to run")]
-                )
+                remaining = plural(self._run.started.cells - self._progress.done, "cell")
+                self._write([lines.status_line("resumed", "bold", f"{remaining} left to run")])
             case events.AttemptEnded():
                 self._write(self._leak_lines(records[event.cell]))
             case events.RetryDecided(again=True):
@@ -126,10 +124,8 @@ class TerminalReporter:
         groups: dict[tuple[tuple[str, str], str], list[CellRecord]] = {}
         for record in self._pending_skips:
             judgement = self._run.judgement(record)
-            links = "".join(
-                f" ({rule.link})" for rule in judgement.rules if rule.link not in judgement.reason
-            )
-            groups.setdefault((lines.verdict_word(judgement), judgement.reason + links), []).append(record)
+            reason = describe.reason_with_links(judgement)
+            groups.setdefault((lines.verdict_word(judgement), reason), []).append(record)
         per_group = len(self._pending_skips) if len(self._pending_skips) <= _MAX_SKIPS else 2
         output = []
         for (word, reason), group in list(groups.items())[:_MAX_SKIPS]:
@@ -141,11 +137,8 @@ class TerminalReporter:
                 output.append(lines.status_line(*word, f"... and {len(group) - per_group:,} more"))
             output += lines.paragraph(reason, "dim")
         if omitted := sum(map(len, list(groups.values())[_MAX_SKIPS:])):
-            output.append(
-                lines.status_line(
-                    "skipped", "cyan", f"... and {omitted:,} more, with reasons in results.json"
-                )
-            )
+            more = f"... and {omitted:,} more, with reasons in results.json"
+            output.append(lines.status_line("skipped", "cyan", more))
         return output
 
     def _leak_lines(self, record: CellRecord) -> list[Line]:
@@ -169,12 +162,10 @@ class TerminalReporter:
 
     def _verdict_lines(self, record: CellRecord) -> list[Line]:
         run, judgement = self._run, self._run.judgement(record)
-        suffix = (
-            f"{format_duration(describe.total_seconds(record))}  [{self._progress.done}/{run.started.cells}]"
-        )
-        output = [
-            lines.status_line(*lines.verdict_word(judgement), lines.display_name(run, record.cell), suffix)
-        ]
+        duration = format_duration(describe.total_seconds(record))
+        name = lines.display_name(run, record.cell)
+        suffix = f"{duration}  [{self._progress.done}/{run.started.cells}]"
+        output = [lines.status_line(*lines.verdict_word(judgement), name, suffix)]
         if judgement.reason:
             output += lines.paragraph(judgement.reason, "red" if judgement.red else "dim")
         if not judgement.red and (metrics := describe_main_metrics(record)):
