@@ -8,8 +8,10 @@ from pathlib import Path
 from matrixrun.core.attempt import Attempt
 from matrixrun.core.baseline import WrongAnswer
 from matrixrun.core.cause import Cause
+from matrixrun.core.cell import Cell
 from matrixrun.core.parts import Part
 from matrixrun.core.pytest_result import PytestResult
+from matrixrun.report.text import shorten
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement, Verdict
 
@@ -30,6 +32,11 @@ def count_verdicts(run: Run, judged: JudgedCells) -> dict[Verdict, int]:
     counts = Counter(judgement.verdict for _, judgement in judged)
     counts["not_run"] += max(run.started.cells - len(judged), 0)
     return {verdict: counts[verdict] for verdict in typing.get_args(Verdict)}
+
+
+def display_name(run: Run, cell: Cell) -> str:
+    """Return a cell's display name: its id, prefixed with the suite if the run has several."""
+    return shorten(cell.key if len(run.started.suites) > 1 and cell.id else cell.id or cell.suite, 300)
 
 
 def total_seconds(record: CellRecord) -> float:

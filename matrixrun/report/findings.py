@@ -19,7 +19,7 @@ from matrixrun.report.text import plural
 from matrixrun.results.failures.groups import failure_groups
 from matrixrun.results.rule_status import is_expired, rule_status
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.results.verdict import Judgement, Verdict
+from matrixrun.results.verdict import Judgement, Verdict, last_of_each_round
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +32,7 @@ class CellGroup:
     judgement: Judgement  # The first cell's judgement.
     explanation: str = ""  # Which axes separate these cells from those that passed.
     draft: str | None = None  # The YAML of a rule that would match these cells.
-    own_texts: Mapping[str, str] = field(
-        default_factory=dict
-    )  # What each cell leaked, by its key, if not `text`.
+    own_texts: Mapping[str, str] = field(default_factory=dict)  # By cell key, if the cells' leaks differ.
 
 
 class _GroupMember(NamedTuple):
@@ -99,7 +97,7 @@ def collect_findings(run: Run, judged: JudgedCells) -> Findings:
 
 def failure_rate(record: CellRecord) -> str:
     """Describe how many rounds of `repeat` failed. As in the verdict, a round's last attempt decides."""
-    rounds = {attempt.round: attempt for attempt in record.attempts if attempt.counts}.values()
+    rounds = last_of_each_round(attempt for attempt in record.attempts if attempt.counts)
     if len(rounds) <= 1 or _has_regressed(record):
         return ""
     failed = sum(attempt.ending not in ("passed", "skipped") for attempt in rounds)
@@ -114,7 +112,7 @@ def _has_regressed(record: CellRecord) -> bool:
 def _failures(run: Run, judged: JudgedCells) -> list[CellGroup]:
     red = {record.cell.key: judgement for record, judgement in judged if judgement.red}
     groups = []
-    for failure in failure_groups(run, judged) if red else ():
+    for failure in failure_groups(run, judged):
         first = red[failure.records[0].cell.key]
         groups.append(
             CellGroup(
@@ -146,9 +144,8 @@ def _other_groups(judged: JudgedCells) -> list[CellGroup]:
             kinds = ", ".join(sorted({leak.kind for leak in leaks}))
             text = describe.leak_summary(record.attempts)
             # Each overrun has its own budget and peak, so its cell is always listed.
-            members.append(
-                _GroupMember("leak", text if "gpu_budget" in kinds else kinds, text, record, judgement)
-            )
+            key = text if "gpu_budget" in kinds else kinds
+            members.append(_GroupMember("leak", key, text, record, judgement))
     return sorted(_group(members), key=lambda group: group.label)
 
 

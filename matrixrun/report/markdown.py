@@ -14,9 +14,9 @@ from matrixrun.core.rule import Rule
 from matrixrun.report import describe
 from matrixrun.report.changes import bisect_commands
 from matrixrun.report.commands import cell_commands
+from matrixrun.report.describe import display_name
 from matrixrun.report.findings import CellGroup, Findings, failure_rate
 from matrixrun.report.gates import gate_text
-from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import clean_text, escape_ci_commands, format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from matrixrun.core.plural import plural
-from matrixrun.report.terminal.lines import display_name
+from matrixrun.report.describe import display_name
 from matrixrun.report.text import format_duration, printable, shorten
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement

@@ -8,8 +8,7 @@ from matrixrun.core.events import Event, MetricHistoryFound, PastMetrics, TrendF
 from matrixrun.core.plural import plural
 from matrixrun.diagnose.signature import signature
 from matrixrun.report.changes import change_events
-from matrixrun.report.describe import JudgedCells, judge_all
-from matrixrun.report.terminal.lines import display_name
+from matrixrun.report.describe import JudgedCells, display_name, judge_all
 from matrixrun.report.text import printable, shorten
 from matrixrun.results.failures.conditions import AxisIndex
 from matrixrun.results.failures.rule_draft import draft_rule

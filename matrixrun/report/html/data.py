@@ -21,7 +21,6 @@ from matrixrun.report.html.metrics import chart_data
 from matrixrun.report.html.statuses import STATUSES, get_status
 from matrixrun.report.html.string_table import StringTable
 from matrixrun.report.html.tracks import RunClock, Tracks
-from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import printable
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.results.verdict import Judgement
@@ -93,7 +92,7 @@ class _DataBuilder:
         data: dict[str, Any] = {
             "number": self._numbers[cell.key],
             "baseline": self._numbers.get(cell.baseline or cell.sibling or ""),
-            "name": printable(display_name(self._run, cell)),
+            "name": printable(describe.display_name(self._run, cell)),
             "status": get_status(judgement.verdict, judgement.red).rank,
             "reason": add_string(judgement.reason),
             "axes": self.axes.place(record),

@@ -17,7 +17,6 @@ from matrixrun.report.findings import Findings, failure_rate
 from matrixrun.report.gates import gate_text
 from matrixrun.report.html.data import page_data
 from matrixrun.report.html.statuses import get_status
-from matrixrun.report.terminal.lines import display_name
 from matrixrun.report.text import clean_text, format_duration, shorten
 from matrixrun.results.run import Run
 
@@ -58,7 +57,7 @@ def render_page(
         get_status=get_status,
         failure_rate=failure_rate,
         is_web_link=describe.is_web_link,
-        cell_name=lambda record: display_name(run, record.cell),
+        cell_name=lambda record: describe.display_name(run, record.cell),
         cell_number=lambda record: numbers[record.cell.key],
         cell_commands=lambda record: cell_commands(run, record.cell),
         change_details=lambda group: change_details(run, group.records),

@@ -3,18 +3,16 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from matrixrun.core.cell import Cell
 from matrixrun.report.describe import Detail
 from matrixrun.report.terminal.screen import Line
 from matrixrun.report.text import clean_text, shorten
-from matrixrun.results.run import Run
 from matrixrun.results.verdict import Judgement, Verdict
 
 RED = "bold red"
 _MARGIN = 8
 _INDENT = " " * (_MARGIN + 2)
 _MAX_LINES = 8
-# `tally` uses this order. Red verdicts come first, because a narrow terminal cuts off the end of a line.
+# `counts_line` uses this order. Red verdicts come first, since a narrow terminal cuts off a line's end.
 _VERDICT_STYLES: dict[Verdict, str] = {
     "failed": RED,
     "timeout": RED,
@@ -76,11 +74,6 @@ def counts_line(counts: Mapping[Verdict, int]) -> Line:
         if count := counts.get(verdict):
             line += [(", " if line else "", ""), (f"{count:,} {verdict}", style)]
     return line
-
-
-def display_name(run: Run, cell: Cell) -> str:
-    """Return a cell's display name: its id, prefixed with the suite if the run has several."""
-    return shorten(cell.key if len(run.started.suites) > 1 and cell.id else cell.id or cell.suite, 300)
 
 
 def relative_to_cwd(folder: Path) -> Path:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from matrixrun.core import events
 from matrixrun.core.plural import plural
-from matrixrun.report.describe import format_location, total_seconds
+from matrixrun.report.describe import display_name, format_location, total_seconds
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.screen import Line
 from matrixrun.report.text import format_duration
@@ -76,7 +76,7 @@ class Progress:
         # The id comes last, because a narrow terminal cuts off the end of a line.
         return [
             *lines.status_line(record.phase, "blue", f"{format_duration(now - attempt.time):>6}", suffix),
-            (f"  {lines.display_name(self._run, record.cell)}", ""),
+            (f"  {display_name(self._run, record.cell)}", ""),
         ]
 
     def _add_planned(self, record: CellRecord) -> None:

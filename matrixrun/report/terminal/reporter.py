@@ -9,6 +9,7 @@ from matrixrun.core import events
 from matrixrun.core.plural import plural
 from matrixrun.report import describe
 from matrixrun.report.commands import cell_commands
+from matrixrun.report.describe import display_name
 from matrixrun.report.gates import describe_main_metrics
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.progress import Progress
@@ -130,8 +131,7 @@ class TerminalReporter:
         output = []
         for (word, reason), group in list(groups.items())[:_MAX_SKIPS]:
             output += [
-                lines.status_line(*word, lines.display_name(self._run, record.cell))
-                for record in group[:per_group]
+                lines.status_line(*word, display_name(self._run, record.cell)) for record in group[:per_group]
             ]
             if len(group) > per_group:
                 output.append(lines.status_line(*word, f"... and {len(group) - per_group:,} more"))
@@ -147,13 +147,13 @@ class TerminalReporter:
         if len(leaks) > _MAX_LEAKS:
             leaks[_MAX_LEAKS:] = [f"... and {len(leaks) - _MAX_LEAKS:,} more"]
         return [
-            lines.status_line("leak", "yellow", lines.display_name(self._run, record.cell)),
+            lines.status_line("leak", "yellow", display_name(self._run, record.cell)),
             *lines.paragraph("\n".join(leaks)),
         ]
 
     def _retry_lines(self, record: CellRecord, retry: events.RetryDecided) -> list[Line]:
         wait = f"in {format_duration(retry.delay)}" if retry.delay else ""
-        output = [lines.status_line("retry", "yellow", lines.display_name(self._run, record.cell), wait)]
+        output = [lines.status_line("retry", "yellow", display_name(self._run, record.cell), wait)]
         details = [("why", retry.reason)]
         for attempt in record.attempts[-1:]:
             output += lines.paragraph(str(attempt.cause)) if attempt.cause else []
@@ -163,7 +163,7 @@ class TerminalReporter:
     def _verdict_lines(self, record: CellRecord) -> list[Line]:
         run, judgement = self._run, self._run.judgement(record)
         duration = format_duration(describe.total_seconds(record))
-        name = lines.display_name(run, record.cell)
+        name = display_name(run, record.cell)
         suffix = f"{duration}  [{self._progress.done}/{run.started.cells}]"
         output = [lines.status_line(*lines.verdict_word(judgement), name, suffix)]
         if judgement.reason:

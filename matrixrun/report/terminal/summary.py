@@ -7,7 +7,7 @@ from matrixrun.core import shell
 from matrixrun.report import describe
 from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands, rerun_parts
-from matrixrun.report.describe import JudgedCells
+from matrixrun.report.describe import JudgedCells, display_name
 from matrixrun.report.findings import CellGroup, Findings, collect_findings
 from matrixrun.report.gates import describe_gate
 from matrixrun.report.sharing import estimate_run_saving, saving_text
@@ -82,7 +82,7 @@ def _draft_rules_hint(findings: Findings, folder: Path, ascii_only: bool) -> lis
 def _gate_lines(run: Run, findings: Findings) -> list[Line]:
     blocks = []
     for record, gates in findings.gated:
-        block = lines.paragraph(lines.display_name(run, record.cell), "dim")
+        block = lines.paragraph(display_name(run, record.cell), "dim")
         for gate in gates:
             word = (gate.state.upper(), lines.RED) if gate.is_red else (gate.state, _GATE_STYLES[gate.state])
             block += lines.status_paragraph(*word, describe_gate(gate))
@@ -100,7 +100,7 @@ def _flaky_lines(run: Run, findings: Findings) -> list[Line]:
 def _shared_engine_lines(run: Run, findings: Findings) -> list[Line]:
     blocks = []
     for records in findings.shared_engines:
-        names = ", ".join(lines.display_name(run, record.cell) for record in records[:_MAX_CELLS])
+        names = ", ".join(display_name(run, record.cell) for record in records[:_MAX_CELLS])
         more = f" and {len(records) - _MAX_CELLS:,} more" if len(records) > _MAX_CELLS else ""
         blocks.append(lines.status_paragraph("shared", "dim", f"one engine served {names}{more}"))
     return _join_blocks(blocks)
@@ -111,7 +111,7 @@ def _leak_lines(run: Run, judged: JudgedCells) -> list[Line]:
     for record, _ in judged:
         if leaks := describe.leak_details(record.attempts):
             more = f" (and {len(leaks) - 1:,} more)" if len(leaks) > 1 else ""
-            head = lines.status_line("leak", "yellow", lines.display_name(run, record.cell))
+            head = lines.status_line("leak", "yellow", display_name(run, record.cell))
             blocks.append([head, *lines.paragraph(leaks[0][1] + more)])
     return _join_blocks(blocks)
 
@@ -156,7 +156,7 @@ def _folder_command(subcommand: str, folder: Path, ascii_only: bool) -> str:
 
 
 def _cell_lines(run: Run, group: CellGroup) -> list[Line]:
-    names = [lines.display_name(run, record.cell) for record in group.records[:_MAX_CELLS]]
+    names = [display_name(run, record.cell) for record in group.records[:_MAX_CELLS]]
     if len(group.records) > _MAX_CELLS:
         names.append(f"... and {len(group.records) - _MAX_CELLS:,} more")
     label = "cell" if len(group.records) == 1 else "cells"
