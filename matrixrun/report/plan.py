@@ -132,14 +132,12 @@ def _unlisted_skips(cells: Sequence[Cell], skips: Mapping[str, CellSkipped]) -> 
 def _adjustments(cells: Mapping[int, Cell]) -> dict[str, list[int]]:
     """Map the changes that `adjust` made to cell numbers. Changes to the same cells share one entry."""
     changes: dict[tuple[str, str], list[int]] = defaultdict(list)
-    values = {}
     for number, cell in cells.items():
         for key, value in cell.adjusted.items():
-            changes[key, text := repr(value)].append(number)
-            values[text] = value
+            changes[key, repr(value)].append(number)
     by_cells = defaultdict(list)
-    for (key, text), numbers in changes.items():
-        value = values[text]
+    for (key, _), numbers in changes.items():
+        value = cells[numbers[0]].adjusted[key]
         by_cells[tuple(numbers)].append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
     return {" ".join(texts): list(numbers) for numbers, texts in by_cells.items()}
 

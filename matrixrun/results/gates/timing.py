@@ -28,7 +28,10 @@ class TimingTest:
 def against_sibling(
     limit: Limit, pairs: Sequence[tuple[float, float]], false_alarm_rate: float
 ) -> TimingTest:
-    """Like `against_stored`, for at least MIN_ROUNDS pairs of the cell's value and the sibling's."""
+    """Fail if the medians are past the limit and the change is real.
+
+    There must be at least MIN_ROUNDS pairs, each with the cell's value first.
+    """
     own, baseline = zip(*pairs, strict=True)
     past_limit = limit.is_passed_by(median(own), median(baseline))
     if past_limit:
