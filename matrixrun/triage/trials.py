@@ -22,7 +22,7 @@ from matrixrun.runner.request import RunRequest
 class TrialRunner:
     """Runs trial cells, with sharding and coverage turned off, and by default `max_failures` and `leaks`."""
 
-    selection: RunRequest
+    request: RunRequest
     settings: Settings
     suites: tuple[Suite, ...]
     arguments: tuple[str, ...]  # the start of the rerun command that the reports print
@@ -47,15 +47,15 @@ class TrialRunner:
             leaks=leaks,
             unfit="skip",
         )
-        cwd = self.selection.cwd
+        cwd = self.request.cwd
         matrix = with_model_sizes(Matrix(self.suites, tuple(cells), cwd=cwd), cwd, for_run=True)
         plan = make_plan(matrix, settings, cluster.nodes)
         with Path(os.devnull).open("w") as devnull:
-            return run_plan(plan, cluster, self.arguments, self.selection.cwd, stream or devnull).run
+            return run_plan(plan, cluster, self.arguments, self.request.cwd, stream or devnull).run
 
 
-def open_cluster(selection: RunRequest) -> ClusterSession:
-    return ClusterSession(selection.settings, selection.cwd, selection.conf_dirs)
+def open_cluster(request: RunRequest) -> ClusterSession:
+    return ClusterSession(request.settings, request.cwd, request.conf_dirs)
 
 
 def signal_exit_code(run: Run) -> ExitCode | None:

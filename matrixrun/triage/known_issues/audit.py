@@ -40,24 +40,24 @@ class AuditResult:
     exit_code: ExitCode
 
 
-def audit(selection: RunRequest, stream: TextIO) -> AuditResult:
+def audit(request: RunRequest, stream: TextIO) -> AuditResult:
     """Run the audit, and write its reports to a new run folder."""
-    selection = select_project_suites(selection)
-    with open_cluster(selection) as cluster:
-        device = choose_device(selection.settings, cluster.nodes)
+    request = select_project_suites(request)
+    with open_cluster(request) as cluster:
+        device = choose_device(request.settings, cluster.nodes)
         # A finding is about all of a rule's cells, so the cells that a filter excludes count as untested.
-        matrix = replace(selection, only=(), cells=()).matrix(device)
-        wanted = [_TRIAL_SUFFIX.sub("", id) for id in selection.cells]
-        selected = {cell.key for cell in select(matrix, selection.only, wanted).cells}
-        get_facts = facts_before_run(selection.settings, selection.cwd)
+        matrix = replace(request, only=(), cells=()).matrix(device)
+        wanted = [_TRIAL_SUFFIX.sub("", id) for id in request.cells]
+        selected = {cell.key for cell in select(matrix, request.only, wanted).cells}
+        get_facts = facts_before_run(request.settings, request.cwd)
         covered = [
-            (coverage.rule, list(_make_trials(coverage, selected, selection, get_facts)))
+            (coverage.rule, list(_make_trials(coverage, selected, request, get_facts)))
             for coverage in rule_coverage([matrix])
         ]
         trials = [trial for _, rule_trials in covered for trial in rule_trials if trial.lifted]
-        settings = replace(selection.settings, device=device, repeat=1)
-        runner = TrialRunner(selection, settings, matrix.suites, ("audit", *selection.arguments))
-        with create_folder(settings.reports.dir, selection.cwd) as folder:
+        settings = replace(request.settings, device=device, repeat=1)
+        runner = TrialRunner(request, settings, matrix.suites, ("audit", *request.arguments))
+        with create_folder(settings.reports.dir, request.cwd) as folder:
             cells = _cells_to_run(trials, matrix.cells)
             run = runner.run(cells, cluster, folder / "trials", stream if cells else None)
             findings = [evaluate_rule(rule, rule_trials, run) for rule, rule_trials in covered]
@@ -66,18 +66,18 @@ def audit(selection: RunRequest, stream: TextIO) -> AuditResult:
     return AuditResult(findings, folder, signal_exit_code(run) or (ExitCode.RED if is_red else ExitCode.OK))
 
 
-def _try_count(rule: Rule, selection: RunRequest) -> int:
+def _try_count(rule: Rule, request: RunRequest) -> int:
     """Return how often to run each cell. A race gets more tries, unless the user set `repeat`."""
-    repeat = selection.settings.repeat
-    is_explicit = any(override.lstrip("+").startswith("repeat=") for override in selection.overrides)
+    repeat = request.settings.repeat
+    is_explicit = any(override.lstrip("+").startswith("repeat=") for override in request.overrides)
     is_race = rule.action == "flaky" or not rule.strict
     return max(repeat, RACE_TRIES) if is_race and not is_explicit else repeat
 
 
 def _make_trials(
-    coverage: RuleCoverage, selected: set[str], selection: RunRequest, get_facts: Callable[[Cell], Facts]
+    coverage: RuleCoverage, selected: set[str], request: RunRequest, get_facts: Callable[[Cell], Facts]
 ) -> Iterator[RuleTrial]:
-    tries, today = _try_count(coverage.rule, selection), date_from_timestamp(time.time())
+    tries, today = _try_count(coverage.rule, request), date_from_timestamp(time.time())
     for cell in coverage.cells:
         rule = next(other for other in cell.rules if rule_key(other) == rule_key(coverage.rule))
         # The probe replaces the rule. It changes no config, and stops retries of the expected failure.

@@ -65,25 +65,25 @@ def rule_key(rule: Rule) -> tuple[str, str]:
     return rule.origin, rule.name
 
 
-def _devices(selection: RunRequest) -> list[Device]:
+def _devices(request: RunRequest) -> list[Device]:
     """Return the devices to expand a suite for. Each takes time, so a rare one must be named by a rule."""
     conditions = repr(
-        [raw.fields.get("when") for source in selection.loaded.sources for raw in source.raw_rules]
+        [raw.fields.get("when") for source in request.loaded.sources for raw in source.raw_rules]
     )
     return [*_DEVICES, *(name for name in ACCELERATORS if name not in _DEVICES and repr(name) in conditions)]
 
 
-def load_inventory(selection: RunRequest) -> Inventory:
+def load_inventory(request: RunRequest) -> Inventory:
     """Load the selected suites, or else all of them. An error in one does not stop the others."""
-    project = _project_suites(selection)
-    repository = open_repository(selection.overrides, selection.config_dirs, selection.cwd)
-    is_selected = _selects_cells(selection)
+    project = _project_suites(request)
+    repository = open_repository(request.overrides, request.config_dirs, request.cwd)
+    is_selected = _selects_cells(request)
     names = project or repository.names("suite")
     matrices, raw_rules, errors = list[Matrix](), list[RawRule](), list[ConfigError]()
     histories: dict[str, Path | None] = {}
     typos: list[ConfigError] = []
-    selections = [selection] if is_selected else [_with_suites(selection, [name]) for name in names]
-    for current in selections:
+    requests = [request] if is_selected else [_with_suites(request, [name]) for name in names]
+    for current in requests:
         try:
             devices = [current.settings.device] if current.settings.device else _devices(current)
             expanded = [current.matrix(device) for device in devices]
@@ -97,7 +97,7 @@ def load_inventory(selection: RunRequest) -> Inventory:
                 raw_rules += source.raw_rules
                 histories[source.name] = history_path(current.settings, current.cwd)
         except ConfigError as error:
-            if is_selected and not _is_file_error(error, selection):
+            if is_selected and not _is_file_error(error, request):
                 raise
             errors.append(error)
     rules = rule_coverage(matrices)
@@ -127,34 +127,34 @@ def load_inventory(selection: RunRequest) -> Inventory:
         errors=list({str(error): error for error in errors}.values()),
         typos=list({str(error): error for error in typos}.values()),
         histories=histories,
-        complete=not (errors or selection.overrides or selection.only or selection.cells),
+        complete=not (errors or request.overrides or request.only or request.cells),
         packaged=packaged,
     )
 
 
-def select_project_suites(selection: RunRequest) -> RunRequest:
-    """Return the selection with all of the project's suites, unless it selects cells itself."""
-    names = _project_suites(selection)
-    return _with_suites(selection, names) if names and not _selects_cells(selection) else selection
+def select_project_suites(request: RunRequest) -> RunRequest:
+    """Return the request with all of the project's suites, unless it selects cells itself."""
+    names = _project_suites(request)
+    return _with_suites(request, names) if names and not _selects_cells(request) else request
 
 
-def _project_suites(selection: RunRequest) -> list[str]:
-    *project_dirs, _packaged_dir = search_path.suite_dirs(selection.config_dirs, selection.cwd)
+def _project_suites(request: RunRequest) -> list[str]:
+    *project_dirs, _packaged_dir = search_path.suite_dirs(request.config_dirs, request.cwd)
     return list(search_path.find_yaml_files(project_dirs))
 
 
-def _selects_cells(selection: RunRequest) -> bool:
-    keys = {override.lstrip("+").partition("=")[0] for override in selection.overrides}
+def _selects_cells(request: RunRequest) -> bool:
+    keys = {override.lstrip("+").partition("=")[0] for override in request.overrides}
     return bool(keys & {"suite", "command", "function", "model", "model.id"})
 
 
-def _with_suites(selection: RunRequest, names: Sequence[str]) -> RunRequest:
+def _with_suites(request: RunRequest, names: Sequence[str]) -> RunRequest:
     quoted = ",".join(format_term("", name)[1:] for name in names)
-    overrides = [f"suite={quoted}", *selection.overrides]
-    return dataclasses.replace(selection, overrides=overrides, multirun=selection.multirun or len(names) > 1)
+    overrides = [f"suite={quoted}", *request.overrides]
+    return dataclasses.replace(request, overrides=overrides, multirun=request.multirun or len(names) > 1)
 
 
-def _is_file_error(error: ConfigError, selection: RunRequest) -> bool:
+def _is_file_error(error: ConfigError, request: RunRequest) -> bool:
     file, _, line = error.where.rpartition(":")
     path = file if line.isdigit() else error.where
-    return path.lower().endswith(search_path.SUFFIXES) and error.where not in selection.overrides
+    return path.lower().endswith(search_path.SUFFIXES) and error.where not in request.overrides
