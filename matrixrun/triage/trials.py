@@ -1,11 +1,12 @@
 """Runs modified copies of a suite's cells for `audit`, `shrink` and `bisect`, outside the history."""
 
 import dataclasses
-import os
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TextIO
 
+from matrixrun.cluster.local_machine import choose_device
 from matrixrun.core.cell import Cell, Suite
 from matrixrun.core.errors import ExitCode
 from matrixrun.core.settings import Settings
@@ -22,7 +23,7 @@ from matrixrun.runner.request import RunRequest
 class TrialRunner:
     """Runs trial cells, with sharding and coverage turned off, and by default `max_failures` and `leaks`."""
 
-    request: RunRequest
+    cluster: ClusterSession
     settings: Settings
     suites: tuple[Suite, ...]
     arguments: tuple[str, ...]  # the start of the rerun command that the reports print
@@ -30,15 +31,16 @@ class TrialRunner:
     def run(
         self,
         cells: Sequence[Cell],
-        cluster: ClusterSession,
         folder: Path,
         stream: TextIO | None = None,
         *,
         max_failures: int | None = None,
         leaks: Literal["report", "fail"] = "report",
     ) -> Run:
+        cwd, nodes = self.cluster.cwd, self.cluster.nodes
         settings = dataclasses.replace(
             self.settings,
+            device=choose_device(self.settings, nodes),
             reports=dataclasses.replace(self.settings.reports, dir=str(folder)),
             history=None,
             shard=None,
@@ -47,11 +49,9 @@ class TrialRunner:
             leaks=leaks,
             unfit="skip",
         )
-        cwd = self.request.cwd
         matrix = with_model_sizes(Matrix(self.suites, tuple(cells), cwd=cwd), cwd, for_run=True)
-        plan = make_plan(matrix, settings, cluster.nodes)
-        with Path(os.devnull).open("w") as devnull:
-            return run_plan(plan, cluster, self.arguments, self.request.cwd, stream or devnull).run
+        plan = make_plan(matrix, settings, nodes)
+        return run_plan(plan, self.cluster, self.arguments, cwd, stream or io.StringIO()).run
 
 
 def open_cluster(request: RunRequest) -> ClusterSession:

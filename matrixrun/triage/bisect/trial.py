@@ -83,16 +83,12 @@ def run_trial(spec: TrialSpec) -> ExitCode:
             cells=[spec.cell],
         )
         cluster = stack.enter_context(open_cluster(request))
-        device = choose_device(request.settings, cluster.nodes)
-        matrix = request.matrix(device)
+        matrix = request.matrix(choose_device(request.settings, cluster.nodes))
         main = next(cell for cell in matrix.cells if cell.key == spec.cell)
         cells = [_at_point(cell, main, spec) for cell in matrix.cells]
-        runner = TrialRunner(
-            request, replace(request.settings, device=device), matrix.suites, request.arguments
-        )
+        runner = TrialRunner(cluster, request.settings, matrix.suites, request.arguments)
         run = runner.run(
             list(copies_of(cells, spec.tries)),
-            cluster,
             Path(spec.folder),
             sys.stdout,
             max_failures=1 if spec.until_failure else None,

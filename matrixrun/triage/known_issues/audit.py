@@ -55,11 +55,11 @@ def audit(request: RunRequest, stream: TextIO) -> AuditResult:
             for coverage in rule_coverage([matrix])
         ]
         trials = [trial for _, rule_trials in covered for trial in rule_trials if trial.lifted]
-        settings = replace(request.settings, device=device, repeat=1)
-        runner = TrialRunner(request, settings, matrix.suites, ("audit", *request.arguments))
+        settings = replace(request.settings, repeat=1)
+        runner = TrialRunner(cluster, settings, matrix.suites, ("audit", *request.arguments))
         with create_folder(settings.reports.dir, request.cwd) as folder:
             cells = _cells_to_run(trials, matrix.cells)
-            run = runner.run(cells, cluster, folder / "trials", stream if cells else None)
+            run = runner.run(cells, folder / "trials", stream if cells else None)
             findings = [evaluate_rule(rule, rule_trials, run) for rule, rule_trials in covered]
             write_reports(findings, run, folder)
     is_red = any(finding.should_change for finding in findings) or run.cut_short

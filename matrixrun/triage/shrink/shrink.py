@@ -34,21 +34,19 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
     assert cause and attempt
     request = dataclasses.replace(request_from_run(earlier, overrides, path), cells=[record.cell.key])
     with open_cluster(request) as cluster:
-        settings = dataclasses.replace(
-            request.settings, device=choose_device(request.settings, cluster.nodes)
-        )
+        settings = request.settings
         matrix = request.matrix(choose_device(settings, cluster.nodes))
         cells = {cell.key: cell for cell in matrix.cells}
         cell = cells[record.cell.key]
         is_mismatch = any(comparison.cause == cause for comparison in record.comparisons.values())
         pair = [cell, cells[cell.baseline]] if is_mismatch and cell.baseline in cells else [cell]
         reducers = [CellReducer(request.loaded, side, attempt.workarounds) for side in pair]
-        runner = TrialRunner(request, settings, matrix.suites, request.arguments)
+        runner = TrialRunner(cluster, settings, matrix.suites, request.arguments)
         reports_dir = settings.reports.dir if any("reports.dir=" in word for word in overrides) else None
         with create_folder(reports_dir or str(_next_shrink_folder(run_folder)), request.cwd) as folder:
             log(f"Shrinking {cell.id}\n  cause: {shorten(str(cause), 300)}")
             steps = (folder / f"step-{number}" for number in itertools.count(1))
-            shrinker = Shrinker(reducers, cause, lambda cells: runner.run(cells, cluster, next(steps)), log)
+            shrinker = Shrinker(reducers, cause, lambda cells: runner.run(cells, next(steps)), log)
             result = shrinker.shrink()
             if result:
                 log(f"\n{write_report(result, folder, request.cwd)}\nFiles: {relative_to_cwd(folder)}")
