@@ -12,7 +12,8 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ExitCode
 from matrixrun.core.machine import Facts
 from matrixrun.core.rule import Rule
-from matrixrun.matrix.filters import select
+from matrixrun.matrix.expand import Matrix
+from matrixrun.matrix.filters import select, with_baselines
 from matrixrun.results.rule_status import NO_EFFECT_MESSAGE, rule_status
 from matrixrun.results.run import date_from_timestamp
 from matrixrun.runner.planning import facts_before_run
@@ -58,7 +59,7 @@ def audit(request: RunRequest, stream: TextIO) -> AuditResult:
         settings = replace(request.settings, repeat=1)
         runner = TrialRunner(cluster, settings, matrix.suites, ("audit", *request.arguments))
         with create_folder(settings.reports.dir, request.cwd) as folder:
-            cells = _cells_to_run(trials, matrix.cells)
+            cells = _cells_to_run(trials, matrix)
             run = runner.run(cells, folder / "trials", stream if cells else None)
             findings = [evaluate_rule(rule, rule_trials, run) for rule, rule_trials in covered]
             write_reports(findings, run, folder)
@@ -100,14 +101,9 @@ def _make_trials(
             yield RuleTrial(cell, probe, tuple(copies), has_control=rule.action == "workaround")
 
 
-def _cells_to_run(trials: Sequence[RuleTrial], matrix: Sequence[Cell]) -> list[Cell]:
+def _cells_to_run(trials: Sequence[RuleTrial], matrix: Matrix) -> list[Cell]:
     """Return the lifted cells, and the unchanged cells they are compared with: baselines and controls."""
-    by_key = {cell.key: cell for cell in matrix}
-    controls = [trial.cell.key for trial in trials if trial.has_control]
-    needed = [*controls, *(key for trial in trials for key in trial.cell.baselines)]
-    others: dict[str, Cell] = {}
-    for key in needed:
-        if key in by_key and key not in others:
-            others[key] = by_key[key]
-            needed += by_key[key].baselines
-    return [*others.values(), *(cell for trial in trials for cell in trial.lifted)]
+    controls = {trial.cell.key for trial in trials if trial.has_control}
+    baselines = {key for trial in trials for key in trial.cell.baselines}
+    unchanged = with_baselines(matrix.subset(controls | baselines).cells, matrix)
+    return [*matrix.subset(unchanged).cells, *(cell for trial in trials for cell in trial.lifted)]
