@@ -106,16 +106,16 @@ def repro_script(config: CellConfig) -> str:
     imports = ["from vllm.lora.request import LoRARequest\n"] if adapters else []
     if any("structured_outputs" in batch.sampling for batch in batches):
         imports.append("from vllm.sampling_params import StructuredOutputsParams\n")
-    count = config.parallel.max_replicas
+    start = "    main()"
+    if (count := config.parallel.max_replicas) != 1:
+        start = _REPLICAS_TEMPLATE.format(count=count, ranks=config.parallel.world_size)
     return _SCRIPT_TEMPLATE.format(
         variables=_format_literal({**Vllm().variables(dict(config.raw)), **env}, len("os.environ.update(")),
         parameters="PoolingParams" if batches[0].task in POOLING else "SamplingParams",
         imports="".join(imports),
         arguments="\n".join(f"        {_format_kwarg(name, value)}," for name, value in arguments.items()),
         calls="\n".join(_format_call(batch, adapters) for batch in batches),
-        start="    main()"
-        if count == 1
-        else _REPLICAS_TEMPLATE.format(count=count, ranks=config.parallel.world_size),
+        start=start,
     )
 
 

@@ -87,16 +87,11 @@ class CellReducer:
 
     def _along_axis(self, key: str, value: Any) -> Iterator[Reduction]:
         """Yield reductions to the axis's first value or to smaller ones, for a key that cannot be unset."""
-        candidates: list[AxisValue] = [
-            candidate for axis in self._product.axes for candidate in axis if candidate.name == key
-        ]
-        if candidates and all(
-            type(label) in (int, float) for label in (value, *(candidate.label for candidate in candidates))
-        ):
-            smaller = sorted(
-                (candidate for candidate in candidates if candidate.label < value),
-                key=lambda candidate: candidate.label,
-            )
+        candidates = [candidate for axis in self._product.axes for candidate in axis if candidate.name == key]
+        labels = [value, *(candidate.label for candidate in candidates)]
+        if all(type(label) in (int, float) for label in labels):
+            smaller = [candidate for candidate in candidates if candidate.label < value]
+            smaller.sort(key=lambda candidate: candidate.label)
             candidates = [smaller[index] for index in (0, len(smaller) // 2, -1)] if smaller else []
         else:
             candidates = [candidate for candidate in candidates[:1] if candidate.label != value]

@@ -48,13 +48,11 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
             steps = (folder / f"step-{number}" for number in itertools.count(1))
             shrinker = Shrinker(reducers, cause, lambda cells: runner.run(cells, next(steps)), log)
             result = shrinker.shrink()
+            files = relative_to_cwd(folder)
             if result:
-                log(f"\n{write_report(result, folder, request.cwd)}\nFiles: {relative_to_cwd(folder)}")
+                log(f"\n{write_report(result, folder, request.cwd)}\nFiles: {files}")
             elif not shrinker.stopped:
-                log(
-                    "The failure did not reproduce; "
-                    f"see {relative_to_cwd(folder)}. If it is a race, add repeat=10."
-                )
+                log(f"The failure did not reproduce; see {files}. If it is a race, add repeat=10.")
     if shrinker.stopped:
         return signal_exit_code(shrinker.stopped) or ExitCode.RED
     return ExitCode.OK if result else ExitCode.RED
