@@ -22,9 +22,8 @@ from matrixrun.report.terminal.lines import relative_to_cwd
 from matrixrun.runner.debug import picked_cell
 from matrixrun.runner.request import RunRequest
 from matrixrun.storage.history.fingerprints import Fingerprints
-from matrixrun.triage.bisect import points as listing
 from matrixrun.triage.bisect.bisection import Bisection
-from matrixrun.triage.bisect.points import Point
+from matrixrun.triage.bisect.points import Point, commit_points, package_points, points_within, release_points
 from matrixrun.triage.bisect.processes import Stopped
 from matrixrun.triage.bisect.releases import Index
 from matrixrun.triage.bisect.repository import find_root
@@ -35,8 +34,6 @@ from matrixrun.triage.bisect.state import open_state, write_state
 from matrixrun.triage.bisect.trial import TrialSpec
 from matrixrun.triage.bisect.workspace import Workspace, plan_workspace
 from matrixrun.triage.trials import open_cluster
-
-_Log = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,20 +50,21 @@ class Range:
         return not (self.repo or self.package) and "==" in self.good
 
 
-def bisect(request: RunRequest, searched: Range, jobs: int | None, log: _Log) -> BisectResult:
+def bisect(
+    request: RunRequest, searched: Range, jobs: int | None, log: Callable[[str], None]
+) -> BisectResult:
     """Run or continue the bisection. Raises Stopped after a signal."""
     settings, cwd = request.settings, request.cwd
     cell, slots = _cell_and_slots(request)
     index, root = _index(cell, cwd), None
     if searched.package:
-        points = listing.release_points(index, searched.package, searched.good, searched.bad)
+        points = release_points(index, searched.package, searched.good, searched.bad)
     elif searched.lists_packages:
-        points = listing.package_points(searched.good, searched.bad)
+        points = package_points(searched.good, searched.bad)
     else:
-        root = find_root(
-            cwd / (searched.repo or ""), f"--repo {searched.repo}" if searched.repo else "bisect"
-        )
-        points = listing.commit_points(root, searched.good, searched.bad, log)
+        where = f"--repo {searched.repo}" if searched.repo else "bisect"
+        root = find_root(cwd / (searched.repo or ""), where)
+        points = commit_points(root, searched.good, searched.bad, log)
     with open_state(settings.reports.dir, cwd, _question(request, cell, points)) as (folder, state):
         workspace = plan_workspace(root, cell, request, digest(str(folder))) if root else None
         key, overrides = _named_in_trials(cell)
@@ -141,9 +139,7 @@ def _question(request: RunRequest, cell: Cell, points: list[Point]) -> str:
 
 
 def _describe_workspace(workspace: Workspace) -> list[str]:
-    texts = [
-        f"Each trial builds and installs {name} from its checkout." for name in workspace.installed or ()
-    ]
+    texts = [f"Each trial builds and installs {name} from its checkout." for name in workspace.installed]
     texts += [f"Each trial imports from its checkout of {folder}." for folder in workspace.imported]
     if (checkout := read_checkout(workspace.root)) and checkout.modified:
         texts.append(f"The trials do not have the uncommitted changes to tracked files of {workspace.root}.")
@@ -157,7 +153,7 @@ def _search(bisection: Bisection, cell: Cell, index: Index | None) -> Found | Wr
     ending = bisection.search()
     if index and isinstance(ending, Found) and len(ending.candidates) == 1:
         at, points = ending.candidates[0], bisection.points
-        if within := listing.points_within(index, points[at - 1], points[at]):
+        if within := points_within(index, points[at - 1], points[at]):
             bisection.log(f"It is {points[at].package}, which passed over {plural(len(within), 'release')}.")
             bisection.points = [*points[:at], *within, *points[at:]]
             return bisection.search()

@@ -58,11 +58,9 @@ class BisectResult:
         }
 
     def to_text(self) -> str:
-        ending = self.ending
-        lines = (
-            self._found_lines(ending) if isinstance(ending, Found) else self._wrong_end_lines(ending.point)
-        )
-        return "\n".join(lines)
+        if isinstance(self.ending, Found):
+            return "\n".join(self._found_lines(self.ending))
+        return "\n".join(self._wrong_end_lines(self.ending.point))
 
     def _found_lines(self, found: Found) -> Iterator[str]:
         bisection, candidates = self.bisection, self.candidates
@@ -81,8 +79,8 @@ class BisectResult:
         yield f"  log     {self._log(last)}"
         times = plural(tallies[parent].good, "time")
         yield f"  good    {bisection.points[parent].title}, which passed {times}"
-        failures, passes = (sum(getattr(each, name) for each in tallies[last:]) for name in ("bad", "good"))
-        if passes:
+        if passes := sum(tally.good for tally in tallies[last:]):
+            failures = sum(tally.bad for tally in tallies[last:])
             rate = f"it failed in {failures} of {failures + passes} tries from there on"
             yield f"  flaky   {rate}, which makes the answer {min(found.confidence, 0.99):.0%} likely"
         commit = candidates[-1].commit

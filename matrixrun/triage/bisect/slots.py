@@ -33,11 +33,8 @@ def _busy_gpus(settings: Settings) -> set[str]:
     busy = set()
     for id, device in (LocalMachine.detect(settings.device).devices or {}).items():
         try:
-            if (
-                (reading := device.read())
-                and device.gpu.memory
-                and is_filled(device.gpu.memory, reading.used)
-            ):
+            reading = device.read()
+            if reading and device.gpu.memory and is_filled(device.gpu.memory, reading.used):
                 busy.add(id)
         except GpuLost:
             busy.add(id)

@@ -6,7 +6,7 @@ import re
 import subprocess
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class Workspace:
     holds_cwd: bool  # Whether the trials run inside their checkouts.
     tracked: tuple[str, ...]  # The top-level names that git tracks.
     provided: tuple[str, ...] = ()  # The user's files and folders that a checkout gets if it lacks them.
-    installed: Mapping[str, str] | None = None  # The folders to build and install, by package.
+    installed: Mapping[str, str] = field(default_factory=dict)  # The folders to install, by package.
     imported: tuple[str, ...] = ()  # The folders to put on the import path.
 
     def checkout(self, commit: str) -> Path:
@@ -81,7 +81,7 @@ class Workspace:
             moved = assign(moved, "environment.paths", [self._moved_entry(path, commit) for path in paths])
         for key, packages in (
             ("environment.packages", environment.packages),
-            ("environment.overlay", {**(self.installed or {}), **environment.overlay}),
+            ("environment.overlay", {**self.installed, **environment.overlay}),
         ):
             if packages:
                 sources = {name: self._moved_word(text, commit) for name, text in packages.items()}
