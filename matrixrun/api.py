@@ -11,24 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO, final
 
-from matrixrun.core.errors import ConfigError, ExitCode, RunError
+from matrixrun.core.errors import ConfigError as ConfigError
+from matrixrun.core.errors import ExitCode
+from matrixrun.core.errors import RunError as RunError
 from matrixrun.report.commands import rerun_command
 from matrixrun.results.run import CellRecord, Run
 from matrixrun.runner.planning import expand_locally, make_plan
 from matrixrun.runner.request import RunRequest
-
-__all__ = [
-    "Cause",
-    "Cell",
-    "CellResult",
-    "ConfigError",
-    "Plan",
-    "PlannedCell",
-    "RunError",
-    "RunResult",
-    "Selection",
-    "load",
-]
 
 _StrPath = str | os.PathLike[str]
 _SIGNALS = {ExitCode.INTERRUPTED: signal.SIGINT, ExitCode.TERMINATED: signal.SIGTERM}
@@ -174,7 +163,7 @@ def load(
     config_dirs: _StrPath | Iterable[_StrPath] = (),
     cwd: _StrPath = ".",
 ) -> Selection:
-    """Read suites as the command line does, with one override in override argument. Raises ConfigError."""
+    """Read suites as the command line does, with one override in each argument. Raises ConfigError."""
     for override in overrides:
         if not isinstance(override, str):
             raise TypeError(f"an override is text, not {override!r}: write load(*overrides) for a list")

@@ -10,7 +10,6 @@ import pytest
 from project import Project, eventually
 
 import matrixrun
-from matrixrun import api
 
 pytestmark = pytest.mark.ray
 
@@ -71,7 +70,6 @@ def test_the_public_surface():
         "Cause": "type message kind code line",
     }
     assert types.keys() - fields.keys() == {"load", "Selection", "ConfigError", "RunError"}
-    assert matrixrun.__all__ == api.__all__
     assert [name for name in dir(matrixrun.Selection) if name[0] != "_"] == ["cells", "plan", "run"]
     assert (
         " ".join(inspect.signature(matrixrun.load).parameters)
