@@ -23,9 +23,8 @@ def execute(arguments: Arguments) -> ExitCode:
     # Filters are dropped, because a rule may take effect on any of its suite's cells.
     request = dataclasses.replace(make_request(arguments), only=(), cells=())
     inventory = load_inventory(request)
-    findings = check_rules(
-        inventory, ErrorPatterns(load_causes(request.conf_dirs)), date_from_timestamp(time.time())
-    )
+    patterns = ErrorPatterns(load_causes(request.conf_dirs))
+    findings = check_rules(inventory, patterns, date_from_timestamp(time.time()))
     for finding in findings:
         print_text(str(finding))
     suites = plural(len(inventory.suites), "packaged suite" if inventory.packaged else "suite")

@@ -32,11 +32,8 @@ def execute(arguments: Arguments) -> ExitCode:
         advice = {"remarks": notices, "sharing": saving and saving_json(saving)}
         print_json({**plan_json(plan.cells, plan.skips, plan.schedule), **advice})
         return ExitCode.OK
-    print_text(
-        plan_text(
-            plan.cells, plan.skips, plan.schedule, plan.nodes, plan.notes, shutil.get_terminal_size().columns
-        )
-    )
+    width = shutil.get_terminal_size().columns
+    print_text(plan_text(plan.cells, plan.skips, plan.schedule, plan.nodes, plan.notes, width))
     for notice in notices:
         print_text(printable(notice))
     if plan.settings.cluster.address:

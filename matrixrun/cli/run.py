@@ -27,9 +27,8 @@ def add_arguments(parser: Parser) -> None:
 
 def execute(arguments: Arguments) -> ExitCode:
     topic = "config" if arguments.cfg else arguments.info
-    if topic and (
-        "=" in topic or topic.startswith("~")
-    ):  # argparse took the override after --info for a topic.
+    # argparse takes an override that follows --info for its topic.
+    if topic and ("=" in topic or topic.startswith("~")):
         topic, arguments.overrides = "all", [topic, *arguments.overrides]
     request = make_request(arguments)
     if topic is not None:
