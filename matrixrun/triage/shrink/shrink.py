@@ -8,7 +8,7 @@ from pathlib import Path
 from matrixrun.cluster.local_machine import choose_device
 from matrixrun.core.errors import ConfigError, ExitCode
 from matrixrun.matrix.expand import Matrix
-from matrixrun.matrix.filters import select
+from matrixrun.matrix.filters import pick
 from matrixrun.report.terminal.lines import relative_to_cwd
 from matrixrun.report.text import shorten
 from matrixrun.results.failures.groups import failure_groups
@@ -68,9 +68,7 @@ def _pick_cell(run: Run, cell_id: str | None) -> CellRecord | None:
         )
         return next(itertools.chain(failed, xfailed), None)
     matrix = Matrix(run.started.suites, tuple(record.cell for record in run.records.values()))
-    named = select(matrix, (), [cell_id]).cells
-    baselines = {cell.baseline for cell in named}
-    records = [run.records[cell.key] for cell in named if cell.key not in baselines]
+    records = [run.records[cell.key] for cell in pick(matrix, (), [cell_id])]
     for record in records:
         judgement = run.judgement(record)
         if judgement.verdict in ("failed", "timeout", "xfailed") and judgement.cause:

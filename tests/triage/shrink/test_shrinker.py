@@ -8,10 +8,12 @@ import builders
 import pytest
 
 from matrixrun.core import events
+from matrixrun.core.baseline import GateBaseline
 from matrixrun.core.config import CellConfig
 from matrixrun.runner.request import RunRequest
 from matrixrun.triage.shrink.bug_report import repro_script, write_report
 from matrixrun.triage.shrink.reductions import CellReducer, changed_settings
+from matrixrun.triage.shrink.shrink import _pick_cell
 from matrixrun.triage.shrink.shrinker import Shrinker
 
 MISMATCH = builders.cause("the answers differ", type="Mismatch", kind="mismatch")
@@ -176,3 +178,11 @@ def test_the_script_needs_only_vllm_and_sends_the_same_requests(project, monkeyp
     assert calls == [{"model": "distilbert/distilgpt2", "tensor_parallel_size": 2, "seed": 3}, (task, 2)]
     assert (environ["VLLM_NO_USAGE_STATS"], environ["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
     assert "hf_0123456789" not in text
+
+
+def test_the_named_cell_is_picked_although_the_sibling_of_its_gates_failed_too():
+    sibling = builders.cell({"vars.n": 1})
+    named = builders.cell({"vars.n": 2}, gate_baseline=GateBaseline(source=sibling.id, cell=sibling.key))
+    run = builders.run([sibling, named], *(builders.attempt_events(c, "failed") for c in (sibling, named)))
+
+    assert _pick_cell(run, named.id).cell is named
