@@ -27,6 +27,9 @@ logger = logging.getLogger(__name__)
 _TRITON_KERNEL = re.compile(r"triton/[^/]+/__grp__[^/]*\.json")
 _NOT_STORED = (".lock", ".tmp", ".log")
 
+# Threads that seed at once share the GIL and all finish late. Their engines would then queue to start CUDA.
+_seeding = threading.Lock()
+
 
 def open_store(environ: Mapping[str, str], max_bytes: int) -> CompileStore:
     return CompileStore(cache_folder(environ) / "compile-cache", max_bytes)
@@ -63,8 +66,9 @@ class AttemptCache:
         try:
             if mode != "private" and self._store.entries(self._kind):
                 self._entries = self._store.select(self._find_entry_id())
-            for entry in self._entries if mode != "rebuild" else ():
-                self._extract(entry)
+            with _seeding:
+                for entry in self._entries if mode != "rebuild" else ():
+                    self._extract(entry)
         except (OSError, ValueError, UnknownCode) as error:
             self._problems.append(f"nothing could be read from it: {_describe_error(error)}")
             remove_tree(self.folder)
