@@ -39,9 +39,23 @@ def test_a_speed_patch_without_its_target_is_logged(monkeypatch, log):
         monkeypatch.setitem(sys.modules, module, SimpleNamespace())
     patches.inspect_models_in_forks()
     patches.keep_start_method(type("Platform", (), {}))
-    patches.precompute_compiler_hashes()
+    with patches.hashing_compilers_meanwhile():
+        pass
     targets = ("_run_in_subprocess", "Platform.check_and_update_config", "triton_key", "torch_key")
     assert all(target in message for target, message in zip(targets, log.messages, strict=True))
+
+
+def test_compilers_are_hashed_during_the_block_and_no_thread_is_left_for_a_fork(monkeypatch, log):
+    entered, hashed, threads = threading.Event(), [], threading.enumerate()
+    triton = SimpleNamespace(triton_key=lambda: hashed.append(entered.wait(30)))
+    monkeypatch.setitem(sys.modules, "triton.runtime.cache", triton)
+    monkeypatch.setitem(sys.modules, "torch._inductor.codecache", SimpleNamespace(torch_key=lambda: 1 / 0))
+    with patches.hashing_compilers_meanwhile():
+        entered.set()
+    assert hashed == [True]
+    assert set(threading.enumerate()) <= set(threads)
+    (message,) = log.messages
+    assert "torch_key failed: ZeroDivisionError" in message
 
 
 def test_a_model_is_inspected_in_a_fork_and_again_by_vllm_if_that_fails(monkeypatch, log):

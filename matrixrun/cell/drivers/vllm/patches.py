@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -159,13 +159,21 @@ def alias_cpu_build() -> None:
 # Speed patches
 
 
-def precompute_compiler_hashes() -> None:
-    """Make Triton and Inductor hash their own files now, which each does once in a process."""
-    for reference in ("triton.runtime.cache:triton_key", "torch._inductor.codecache:torch_key"):
-        try:
-            resolve(reference)()
-        except Exception as error:
-            logger.warning("Skipped the early call of %s: %r", reference, error)
+@contextmanager
+def hashing_compilers_meanwhile() -> Iterator[None]:
+    """Make Triton and Inductor hash their own files during this block. Each does that once in a process."""
+    calls: dict[str, Future[Any]] = {}
+    with ThreadPoolExecutor(1) as thread:
+        for reference in ("triton.runtime.cache:triton_key", "torch._inductor.codecache:torch_key"):
+            # The import stays in this thread, since two threads that import can get unfinished modules.
+            try:
+                calls[reference] = thread.submit(resolve(reference))
+            except Exception as error:
+                logger.warning("Skipped the early call of %s: %r", reference, error)
+        yield
+    for reference, call in calls.items():
+        if failure := call.exception():
+            logger.warning("The early call of %s failed: %r", reference, failure)
 
 
 @contextmanager

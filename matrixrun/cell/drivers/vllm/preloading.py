@@ -5,6 +5,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
@@ -77,13 +78,13 @@ def preload_vllm(*, changes_start_method: bool = True) -> None:
 
     Forked workers on a CPU are not what vLLM would start, so a user's own tests do without them.
     """
-    from vllm import LLM  # noqa: F401
     from vllm.platforms import current_platform
 
-    import_without_cuda(*_MODULES, *(_CPU_MODULES if current_platform.is_cpu() else _CUDA_MODULES))
-    if not current_platform.is_cpu():
-        patches.precompute_compiler_hashes()
-    elif changes_start_method:
+    is_cpu = current_platform.is_cpu()
+    with nullcontext() if is_cpu else patches.hashing_compilers_meanwhile():
+        from vllm import LLM  # noqa: F401
+    import_without_cuda(*_MODULES, *(_CPU_MODULES if is_cpu else _CUDA_MODULES))
+    if is_cpu and changes_start_method:
         patches.keep_start_method(type(current_platform))
     patches.inspect_models_in_forks()
     patches.clear_device_caches(type(current_platform))
