@@ -37,8 +37,7 @@ def pack_project(cells: Iterable[Cell], cwd: Path) -> tuple[bytes, dict[str, str
     for cell in cells:
         config = CellConfig(cell.config)
         for role in cell_roles(config):
-            paths = role.config.environment.paths
-            folders.update(["."] if paths is None else paths)
+            folders.update(role.config.environment.import_folders)
         for key, data in data_sources(config.workload):
             if data_sets.needs_copy(data):
                 copied[repr(data)] = key, data

@@ -142,6 +142,10 @@ class WorkloadConfig(Section):
         {}, "The `tasks` and options of lm-evaluation-harness, run against the server.", wildcard="**"
     )
 
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.score or self.lm_eval)
+
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class ServerConfig(Section):
@@ -181,6 +185,10 @@ class EnvironmentConfig(Section):
         None, "Folders that are importable on the nodes. Unset: the working folder."
     )
     preload: Sequence[str] = _key([], "Modules that a warm start imports in advance.")
+
+    @property
+    def import_folders(self) -> Sequence[str]:
+        return ["."] if self.paths is None else self.paths
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)

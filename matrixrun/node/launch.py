@@ -147,10 +147,9 @@ class Launcher:
 
     def _paths(self, config: CellConfig) -> tuple[str, ...]:
         """Return `environment.paths` as absolute paths on this node."""
-        paths = config.environment.paths
         return tuple(
             self._setup.path_map.get(path) or _absolute_path(self._setup.cwd, path)
-            for path in (["."] if paths is None else paths)
+            for path in config.environment.import_folders
         )
 
 

@@ -100,7 +100,7 @@ def gate_notices(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _missing_key(metric: str, workload: WorkloadConfig) -> str | None:
-    if metric == ACCURACY and not (workload.score or workload.lm_eval):
+    if metric == ACCURACY and not workload.is_scored:
         return "workload.score"
     if _LOAD_METRIC.fullmatch(metric) and all(value is None for value in workload.load.values()):
         return "workload.load"

@@ -176,8 +176,7 @@ def _store_prompts(config: CellConfig, out: Path, masker: Masker) -> tuple[str, 
 
 
 def _could_not_be_scored(config: CellConfig, cause: Cause | None) -> bool:
-    is_scored = bool(config.workload.score or config.workload.lm_eval)
-    return is_scored and cause is not None and cause.type in _UNSCORED_CAUSES
+    return config.workload.is_scored and cause is not None and cause.type in _UNSCORED_CAUSES
 
 
 def _hardware(facts: Facts, result: TaskResult) -> str | None:

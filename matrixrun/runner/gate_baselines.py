@@ -87,8 +87,8 @@ def _count_tests(cell: Cell, baseline: GateBaseline) -> int:
     except ConfigError:
         return 0  # Only the selected cells are validated.
     has_own_limit = any(gate.metric == ACCURACY and not gate.has_paired_test for gate in gates)
-    is_scored = bool(config.workload.score or config.workload.lm_eval)
-    return (is_scored and not has_own_limit) + sum(len(gate.relative) for gate in gates if gate.is_timing)
+    timing_limits = sum(len(gate.relative) for gate in gates if gate.is_timing)
+    return (config.workload.is_scored and not has_own_limit) + timing_limits
 
 
 def _unrelated_baselines(cells: Sequence[Cell]) -> Iterator[str]:

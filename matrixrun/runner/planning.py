@@ -178,9 +178,8 @@ def _import_path_before_run(
         moves_site_packages = import_variables(config).keys() - {"PYTHONPATH"}
         if settings.cluster.address or environment_key(cell.config) != "own" or moves_site_packages:
             return None
-        paths = ["."] if config.environment.paths is None else config.environment.paths
         python_path = config.env.get("PYTHONPATH", environ.get("PYTHONPATH", ""))
-        return local_folders((*paths, *python_path.split(os.pathsep)))
+        return local_folders((*config.environment.import_folders, *python_path.split(os.pathsep)))
 
     return find_folders
 

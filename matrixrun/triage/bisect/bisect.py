@@ -164,5 +164,4 @@ def _lacks_baseline(cell: Cell) -> bool:
     config, baseline = CellConfig(cell.config), cell.gate_baseline
     if baseline and (baseline.cell or baseline.is_self or baseline.measurements):
         return False
-    is_scored = config.workload.score or config.workload.lm_eval
-    return bool(is_scored) or any(gate.relative for gate in parse_gates(config))
+    return config.workload.is_scored or any(gate.relative for gate in parse_gates(config))

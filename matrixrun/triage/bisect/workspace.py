@@ -77,7 +77,7 @@ class Workspace:
         view = CellConfig(moved)
         environment = view.environment
         if environment.paths is not None or self.imported:
-            paths = [*self.imported, *(["."] if environment.paths is None else environment.paths)]
+            paths = [*self.imported, *environment.import_folders]
             moved = assign(moved, "environment.paths", [self._moved_entry(path, commit) for path in paths])
         for key, packages in (
             ("environment.packages", environment.packages),
