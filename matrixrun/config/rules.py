@@ -15,7 +15,7 @@ from matrixrun.config.value_types import BOOLEAN, TEXT, check_fields, choice
 from matrixrun.core.cause import KINDS
 from matrixrun.core.cell import UNSET
 from matrixrun.core.errors import ConfigError, spelling_hint
-from matrixrun.core.rule import Action, Rule
+from matrixrun.core.rule import Action, Rule, is_regex
 
 FIELDS = {
     "issue": "`owner/repo#N`, `vllm#N`, `ray#N`, a URL, or the path of a page in the repository.",
@@ -189,7 +189,7 @@ def _read_error(node: SourceValue, what: str) -> str:
     text: str = TEXT.read(node, what).strip()
     if not text:
         node.fail("error is empty, so it would match any failure", "remove it, or quote part of the message")
-    if len(text) > 2 and text[0] == text[-1] == "/":
+    if is_regex(text):
         try:
             re.compile(text[1:-1])
         except (re.error, RecursionError, OverflowError) as error:

@@ -44,3 +44,8 @@ class RuleResult:
     state: State
     why: str = ""  # Why the rule is not active.
     matched: bool = False  # Whether the cause is the one that the rule describes.
+
+
+def is_regex(error: str) -> bool:
+    """Whether a pattern for errors is a `/regex/`, and not plain text."""
+    return len(error) > 2 and error[0] == error[-1] == "/"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from matrixrun.core.rule import is_regex
 from matrixrun.diagnose.scanner import ErrorWords
 
 PATTERN_LISTS = ("wrappers", "symptoms", "noise", "fatal", "builds", "handlers")
@@ -19,7 +20,7 @@ QUOTED_ERROR = re.compile(rf"(?<![\w.])({EXCEPTION_NAME})(?:: +(\S.*)|\([\"'](.+
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     """Compile plain text or a `/regex/`, the same syntax as a rule's `error`."""
-    if len(pattern) > 2 and pattern[0] == pattern[-1] == "/":
+    if is_regex(pattern):
         return re.compile(pattern[1:-1])
     return re.compile(re.escape(pattern))
 
@@ -82,7 +83,7 @@ class ErrorPatterns:
     def matches_only_wrappers(self, text: str) -> bool:
         """Whether a rule's `error` matches only wrappers, and so would miss the cause inside them."""
         alternatives = [text]
-        if len(text) > 2 and text[0] == text[-1] == "/":
+        if is_regex(text):
             alternatives = re.sub(r"\\b|\.[*+]\??|\(\?[a-z]*[:)]|[\\^$]", "", text[1:-1]).split("|")
         return all(self._is_only_wrapper(alternative.strip()) for alternative in alternatives)
 

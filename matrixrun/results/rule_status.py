@@ -16,7 +16,7 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.events import CellSkipped
 from matrixrun.core.machine import Facts
 from matrixrun.core.pytest_result import SEVERAL_FAILURES
-from matrixrun.core.rule import Action, Rule, RuleResult, State
+from matrixrun.core.rule import Action, Rule, RuleResult, State, is_regex
 from matrixrun.core.when import UNKNOWN, matches
 
 NO_EFFECT_MESSAGE = "changes nothing, since the cell has its own values for those keys"
@@ -132,10 +132,6 @@ def matches_cause(rule: Rule, cause: Cause) -> bool:
         return any(re.search(rule.error[1:-1], text) for text in texts)
     # YAML folds long lines and engines wrap theirs, so any run of white space counts as one space.
     return any(" ".join(rule.error.split()) in " ".join(text.split()) for text in texts)
-
-
-def is_regex(error: str) -> bool:
-    return len(error) > 2 and error[0] == error[-1] == "/"
 
 
 def describe_expected_error(rule: Rule) -> str:

@@ -9,9 +9,9 @@ from matrixrun.config.search_path import is_packaged
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell
 from matrixrun.core.errors import ConfigError
-from matrixrun.core.rule import Rule
+from matrixrun.core.rule import Rule, is_regex
 from matrixrun.diagnose.patterns import ErrorPatterns
-from matrixrun.results.rule_status import is_expired, is_regex, matches_cause
+from matrixrun.results.rule_status import is_expired, matches_cause
 from matrixrun.triage.known_issues.inventory import Inventory, RuleCoverage, rule_key
 
 _Problem = tuple[str, str]  # what is wrong with a rule, and a hint
