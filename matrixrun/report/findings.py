@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from matrixrun.core.machine import Facts
+from matrixrun.core.plural import plural
 from matrixrun.core.rule import Rule
 from matrixrun.diagnose.signature import signature
 from matrixrun.report import describe
@@ -15,7 +16,6 @@ from matrixrun.report.html.statuses import VERDICT_ORDER
 from matrixrun.report.shared_engines import cells_by_engine, shared_engine_warnings
 from matrixrun.report.slow_clients import slow_client_warnings
 from matrixrun.report.slowdowns import slowdown_warnings
-from matrixrun.report.text import plural
 from matrixrun.results.failures.groups import failure_groups
 from matrixrun.results.rule_status import is_expired, rule_status
 from matrixrun.results.run import CellRecord, Run

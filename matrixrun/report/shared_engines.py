@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from matrixrun.core.plural import plural
 from matrixrun.report.describe import JudgedCells
-from matrixrun.report.text import plural
 from matrixrun.results.run import CellRecord
 
 

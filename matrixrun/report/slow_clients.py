@@ -1,7 +1,7 @@
 """Warns when a cell's timings measured its own client more than its server."""
 
 from matrixrun.cell.measurements import describe_slow_client
-from matrixrun.report.text import plural
+from matrixrun.core.plural import plural
 from matrixrun.results.run import Run
 
 

@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from matrixrun.core.attempt import Attempt, Slowdown
-from matrixrun.report.text import format_duration, plural
+from matrixrun.core.plural import plural
+from matrixrun.report.text import format_duration
 from matrixrun.results.run import Run
 
 

@@ -2,8 +2,6 @@
 
 import re
 
-from matrixrun.core.plural import plural as plural
-
 # Control characters, line separators, bidi overrides, surrogates, and two code points that XML forbids.
 _UNSAFE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 _UNSAFE_IN_TEXT = re.compile(f"[{_UNSAFE}]")

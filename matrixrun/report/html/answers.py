@@ -5,7 +5,8 @@ from typing import Any
 
 from matrixrun.cell.outputs import Answer
 from matrixrun.core.masking import Secrets
-from matrixrun.report.text import clean_text, plural, shorten
+from matrixrun.core.plural import plural
+from matrixrun.report.text import clean_text, shorten
 from matrixrun.results.checks.comparison import (
     Answers,
     Difference,

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from matrixrun.core import shell
+from matrixrun.core.plural import plural
 from matrixrun.report import describe
 from matrixrun.report.changes import change_details
 from matrixrun.report.commands import cell_commands, rerun_parts
@@ -13,7 +14,7 @@ from matrixrun.report.gates import describe_gate
 from matrixrun.report.sharing import estimate_run_saving, saving_text
 from matrixrun.report.terminal import lines
 from matrixrun.report.terminal.screen import Line
-from matrixrun.report.text import format_duration, plural
+from matrixrun.report.text import format_duration
 from matrixrun.results.run import Run
 
 _MAX_GROUPS = 10

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from matrixrun.core.plural import plural
 from matrixrun.report.junit.cases import CaseResult, JUnitCase
 from matrixrun.report.junit.render import junit_name, render_cases
 from matrixrun.report.terminal.lines import relative_to_cwd
-from matrixrun.report.text import plural, printable, shorten
+from matrixrun.report.text import printable, shorten
 from matrixrun.results.failures.rule_draft import format_when
 from matrixrun.results.rule_status import describe_expected_error
 from matrixrun.results.run import Run

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from matrixrun.core import shell
+from matrixrun.core.plural import plural
 from matrixrun.core.rule import Rule
-from matrixrun.report.text import plural
 from matrixrun.results.rule_status import is_expired
 from matrixrun.results.run import date_from_timestamp
 from matrixrun.storage.history.records import History, PastRuleResult

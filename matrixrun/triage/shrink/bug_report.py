@@ -18,8 +18,9 @@ from matrixrun.core.cell import Cell
 from matrixrun.core.config import CellConfig
 from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.masking import Secrets
+from matrixrun.core.plural import plural
 from matrixrun.core.secrets import find_secrets
-from matrixrun.report.text import clean_text, plural, shorten
+from matrixrun.report.text import clean_text, shorten
 from matrixrun.results.checks.settings import COMPARISON_CHECKS
 from matrixrun.results.verdict import Judgement
 from matrixrun.storage.run_folder import write_file

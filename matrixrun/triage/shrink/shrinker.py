@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from matrixrun.core.cause import Cause
 from matrixrun.core.cell import Cell, digest
+from matrixrun.core.plural import plural
 from matrixrun.core.rule import Rule
 from matrixrun.diagnose.signature import signature
-from matrixrun.report.text import plural, shorten
+from matrixrun.report.text import shorten
 from matrixrun.results.run import Run
 from matrixrun.results.verdict import Judgement
 from matrixrun.triage.shrink.bug_report import ShrinkResult
