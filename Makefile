@@ -24,7 +24,8 @@ lint: setup
 	$(BIN)/lint-imports
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist=loadfile -m 'not ray and not engine and not slow'
+	$(BIN)/pytest -n 2 --dist=loadfile -m 'not ray and not engine and not slow' \
+		--ignore=tests/install --ignore=tests/report/html
 
 test: lint
 	$(BIN)/pytest -n 3 --dist=loadfile -m 'not slow and not engine'
