@@ -150,21 +150,24 @@ class _GpuLocks:
         self._nodes, self._uuids = nodes, uuids
         self._bundles = sorted(bundles, key=lambda bundle: bundle.width, reverse=True)
         self._locks: list[socket.socket] = []
+        self._granted: dict[str, tuple[Gpu, ...]] = {}
 
     def poll(self) -> GpusByNode | None:
-        granted: dict[str, tuple[Gpu, ...]] = {}
+        if self._granted:
+            return self._granted
         for bundle in self._bundles:
             for node in self._nodes:
-                is_open = node.name not in granted and node.name not in bundle.unfit_nodes
+                is_open = node.name not in self._granted and node.name not in bundle.unfit_nodes
                 if is_open and (gpus := self._lock(node, bundle.width)):
-                    granted[node.name] = gpus
+                    self._granted[node.name] = gpus
                     break
             else:
                 self.release()
                 return None
-        return granted
+        return self._granted
 
     def release(self) -> None:
+        self._granted = {}
         while self._locks:
             self._locks.pop().close()
 

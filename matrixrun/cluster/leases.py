@@ -40,7 +40,10 @@ class LeaseRequest(Protocol):
     """A request for all the GPUs of a cell. It gets all or none, so that two runs cannot deadlock."""
 
     def poll(self) -> GpusByNode | None:
-        """Return the GPUs if the request has been granted. Does not block."""
+        """Return the GPUs if the request has been granted. Does not block.
+
+        A granted request is polled again until its nodes have joined, and must take no further GPUs.
+        """
 
     def release(self) -> None:
         """Release the GPUs, or cancel the request if it is still pending."""

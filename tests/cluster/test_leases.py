@@ -69,3 +69,18 @@ def test_a_lease_that_lost_a_node_is_kept_until_its_other_part_has_ended(tenants
 
     assert (one.want(busy="23"), other.want(WIDE)) == ("", "")
     assert (one.want(), other.want(WIDE)) == ("", "0123")
+
+
+@pytest.mark.parametrize("polls", [1, 2, 3])
+def test_a_request_that_waits_for_its_node_to_join_locks_only_the_gpus_that_it_gets(tenants, polls):
+    one, other = tenants
+    single = Demand(1, None, 1, 0)
+    for node in NODES:
+        one.leases.drop_node(node.name)
+    for _ in range(polls):
+        assert one.want(single) == ""
+    for node in NODES:
+        one.leases.add_node(node)
+
+    assert one.want(single) == "0"
+    assert other.want(single, NARROW) == "123"
