@@ -66,9 +66,10 @@ class AttemptCache:
         try:
             if mode != "private" and self._store.entries(self._kind):
                 self._entries = self._store.select(self._find_entry_id())
-            with _seeding:
-                for entry in self._entries if mode != "rebuild" else ():
-                    self._extract(entry)
+            if self._entries and mode != "rebuild":
+                with _seeding:
+                    for entry in self._entries:
+                        self._extract(entry)
         except (OSError, ValueError, UnknownCode) as error:
             self._problems.append(f"nothing could be read from it: {_describe_error(error)}")
             remove_tree(self.folder)

@@ -81,14 +81,13 @@ def _draft_rules_hint(findings: Findings, folder: Path, ascii_only: bool) -> lis
 
 
 def _gate_lines(run: Run, findings: Findings) -> list[Line]:
-    blocks = []
-    for record, gates in findings.gated:
-        block = lines.paragraph(display_name(run, record.cell), "dim")
+    output = []
+    for record, gates in findings.gated[:_MAX_GATED_CELLS]:
+        output += lines.paragraph(display_name(run, record.cell), "dim")
         for gate in gates:
             word = (gate.state.upper(), lines.RED) if gate.is_red else (gate.state, _GATE_STYLES[gate.state])
-            block += lines.status_paragraph(*word, describe_gate(gate))
-        blocks.append(block)
-    return _join_blocks(blocks, limit=_MAX_GATED_CELLS)
+            output += lines.status_paragraph(*word, describe_gate(gate))
+    return output + _left_out_lines(len(findings.gated) - _MAX_GATED_CELLS)
 
 
 def _flaky_lines(run: Run, findings: Findings) -> list[Line]:
@@ -166,7 +165,8 @@ def _cell_lines(run: Run, group: CellGroup) -> list[Line]:
 
 def _join_blocks(blocks: list[list[Line]], limit: int = _MAX_GROUPS) -> list[Line]:
     """Join the first `limit` blocks, and say how many were left out."""
-    output = [line for block in blocks[:limit] for line in block]
-    if len(blocks) > limit:
-        output += lines.paragraph(f"... and {len(blocks) - limit:,} more, in results.json", "dim")
-    return output
+    return [line for block in blocks[:limit] for line in block] + _left_out_lines(len(blocks) - limit)
+
+
+def _left_out_lines(count: int) -> list[Line]:
+    return lines.paragraph(f"... and {count:,} more, in results.json", "dim") if count > 0 else []
