@@ -1,6 +1,8 @@
 """The patches of vLLM and torch, against stubs that have or lack their targets."""
 
+import importlib.metadata
 import logging
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -58,6 +60,26 @@ def test_compilers_are_hashed_during_the_block_and_no_thread_is_left_for_a_fork(
     assert "torch_key failed: ZeroDivisionError" in message
 
 
+def test_packages_are_listed_in_a_fork_that_leaves_nothing_behind(monkeypatch):
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    monkeypatch.setattr(importlib.metadata, "packages_distributions", os.getpid)
+    threads, children = threading.enumerate(), multiprocessing.active_children()
+    with patches.listing_packages_meanwhile():
+        kept = importlib.metadata.packages_distributions
+        assert kept() in {child.pid for child in multiprocessing.active_children()}
+    assert importlib.metadata.packages_distributions is os.getpid
+    assert kept() == os.getpid()
+    assert set(threading.enumerate()) <= set(threads)
+    assert set(multiprocessing.active_children()) <= set(children)
+
+
+def test_packages_are_not_listed_once_transformers_is_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace())
+    children = multiprocessing.active_children()
+    with patches.listing_packages_meanwhile():
+        assert set(multiprocessing.active_children()) <= set(children)
+
+
 def test_a_model_is_inspected_in_a_fork_and_again_by_vllm_if_that_fails(monkeypatch, log):
     registry = SimpleNamespace(_run_in_subprocess=lambda inspect: "by vLLM")
     monkeypatch.setitem(sys.modules, REGISTRY, registry)
@@ -72,9 +94,10 @@ def vllm_start(monkeypatch):
     """Stubs of the two modules, and the steps that they have taken. The wait ends once the copies exist."""
     steps, copied = [], threading.Event()
 
-    def make_copies(tokenizer, copies):
+    def make_copies(tokenizer, copies, later_option="0"):
         try:
-            steps.append(f"{int(copies)} copies of {tokenizer}")
+            int(later_option)
+            steps.append(f"{copies} of {tokenizer}")
         finally:
             copied.set()
 
@@ -90,26 +113,26 @@ def vllm_start(monkeypatch):
     assert (renderers.maybe_make_thread_pool, launcher.wait_for_engine_startup) == (make_copies, wait)
 
 
-def test_the_tokenizer_is_copied_while_the_core_starts(vllm_start):
+def test_the_tokenizer_is_copied_once_and_while_the_core_starts(vllm_start):
     renderers, launcher, steps = vllm_start
     with patches.copying_tokenizers_meanwhile():
         assert renderers.maybe_make_thread_pool("tokenizer", copies=2) == "tokenizer"
         steps.append("fork")
         assert launcher.wait_for_engine_startup() == "ready"
-    assert steps == ["fork", "2 copies of tokenizer"]
+    assert steps == ["fork", "1 of tokenizer"]
 
 
-def test_an_engine_that_waits_for_no_core_gets_its_copies_too(vllm_start):
+def test_an_engine_that_waits_for_no_core_gets_its_copy_too(vllm_start):
     renderers, _, steps = vllm_start
     with patches.copying_tokenizers_meanwhile():
         renderers.maybe_make_thread_pool("tokenizer", 2)
-    assert steps == ["2 copies of tokenizer"]
+    assert steps == ["1 of tokenizer"]
 
 
 def test_an_error_in_copying_the_tokenizer_fails_the_start(vllm_start):
     renderers, launcher, _ = vllm_start
     with patches.copying_tokenizers_meanwhile():
-        renderers.maybe_make_thread_pool("tokenizer", "many")
+        renderers.maybe_make_thread_pool("tokenizer", 2, later_option="many")
         with pytest.raises(ValueError, match="many"):
             launcher.wait_for_engine_startup()
 

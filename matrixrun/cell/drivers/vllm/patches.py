@@ -8,14 +8,17 @@ It is logged as a warning, because `-v` does not reach a cell's processes and lo
 import functools
 import gc
 import importlib
+import importlib.metadata
+import inspect
 import logging
+import multiprocessing
 import os
 import pickle
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -160,6 +163,32 @@ def alias_cpu_build() -> None:
 
 
 @contextmanager
+def listing_packages_meanwhile() -> Iterator[None]:
+    """Map the installed modules to their packages in a fork. Transformers asks for that as it is imported."""
+    if "transformers" in sys.modules:
+        yield
+        return
+    is_importing = True
+
+    # A module may keep a reference to this function, and call it after more has been installed.
+    def use_listing() -> Any:
+        return listing.result() if is_importing else list_packages()
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        listing = fork.submit(_list_packages)
+        list_packages = _patch(importlib.metadata, "packages_distributions", lambda original: use_listing)
+        try:
+            yield
+        finally:
+            is_importing, importlib.metadata.packages_distributions = False, list_packages
+
+
+def _list_packages() -> Any:
+    """Run in the fork. The library's own function cannot be pickled once it has been replaced."""
+    return importlib.metadata.packages_distributions()
+
+
+@contextmanager
 def hashing_compilers_meanwhile() -> Iterator[None]:
     """Make Triton and Inductor hash their own files during this block. Each does that once in a process."""
     calls: dict[str, Future[Any]] = {}
@@ -180,8 +209,9 @@ def hashing_compilers_meanwhile() -> Iterator[None]:
 def copying_tokenizers_meanwhile() -> Iterator[None]:
     """Let an engine that starts in this block copy its tokenizer while it waits for its core, and not before.
 
-    The copies take a second or more, and only the first request needs them. A cold start has not imported
-    these modules yet, and keeps vLLM's order.
+    vLLM keeps a copy for each thread that may tokenize, and makes another when all are in use. A copy takes
+    half a second or more, and the offline engine has one such thread, so it gets one. A cold start has not
+    imported these modules yet, and is left as it is.
     """
     renderers, launcher = sys.modules.get("vllm.renderers.hf"), sys.modules.get("vllm.v1.engine.utils")
     if not (hasattr(renderers, "maybe_make_thread_pool") and hasattr(launcher, "wait_for_engine_startup")):
@@ -191,7 +221,10 @@ def copying_tokenizers_meanwhile() -> Iterator[None]:
 
     # vLLM's function changes the tokenizer in place, and returns it.
     def postpone(tokenizer: Any, *arguments: Any, **options: Any) -> Any:
-        postponed.append(functools.partial(make_copies, tokenizer, *arguments, **options))
+        call = inspect.signature(make_copies).bind(tokenizer, *arguments, **options)
+        if "copies" in call.arguments:
+            call.arguments["copies"] = 1
+        postponed.append(functools.partial(make_copies, *call.args, **call.kwargs))
         return tokenizer
 
     def copy_now() -> None:
@@ -234,17 +267,17 @@ def inspect_models_in_forks() -> None:
     """Inspect a model's class in a fork. vLLM would start a new interpreter, which imports vLLM again."""
 
     # The attempt's own process will not do, because importing a model may initialise CUDA.
-    def run_in_fork(inspect: Callable[[], Any]) -> Any:
+    def run_in_fork(inspect_model: Callable[[], Any]) -> Any:
         with tempfile.TemporaryFile() as file:
             if (pid := os.fork()) == 0:
                 try:
-                    pickle.dump(inspect(), file)
+                    pickle.dump(inspect_model(), file)
                     file.flush()
                     os._exit(0)
                 finally:
                     os._exit(1)
             if os.waitpid(pid, 0)[1] != 0:
-                return run_in_subprocess(inspect)  # This raises the error in vLLM's usual form.
+                return run_in_subprocess(inspect_model)  # This raises the error in vLLM's usual form.
             file.seek(0)
             return pickle.load(file)
 

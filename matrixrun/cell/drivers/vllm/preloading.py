@@ -78,11 +78,12 @@ def preload_vllm(*, changes_start_method: bool = True) -> None:
 
     Forked workers on a CPU are not what vLLM would start, so a user's own tests do without them.
     """
-    from vllm.platforms import current_platform
+    with patches.listing_packages_meanwhile():
+        from vllm.platforms import current_platform
 
-    is_cpu = current_platform.is_cpu()
-    with nullcontext() if is_cpu else patches.hashing_compilers_meanwhile():
-        from vllm import LLM  # noqa: F401
+        is_cpu = current_platform.is_cpu()
+        with nullcontext() if is_cpu else patches.hashing_compilers_meanwhile():
+            from vllm import LLM  # noqa: F401
     import_without_cuda(*_MODULES, *(_CPU_MODULES if is_cpu else _CUDA_MODULES))
     if is_cpu and changes_start_method:
         patches.keep_start_method(type(current_platform))
