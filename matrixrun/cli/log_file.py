@@ -2,24 +2,20 @@
 
 import codecs
 import gzip
-import json
-import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from io import BufferedReader
 from itertools import chain
 
+import chardet
+
 from matrixrun.core.cause import Cause
 from matrixrun.diagnose.analyser import LogAnalyser
 from matrixrun.diagnose.patterns import ErrorPatterns
 
 _CHUNK_SIZE = 1024 * 1024
-# The bytes that show a log's encoding: a byte order mark, or UTF-16 letters before any UTF-8 line ends.
-# A log's first four bytes will not do, since log rotation leaves NULs there.
-_ENCODING_SAMPLE = re.compile(
-    rb"(\xff\xfe(?:\0\0)?|(?:\0\0)?\xfe\xff)|(?:[^\n]{2}|\n\0|\0\n){0,2048}?((?:\0[\w ]){3}|(?:[\w ]\0){3})"
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 
 def diagnose_log(stream: BufferedReader, patterns: ErrorPatterns) -> Cause | None:
@@ -42,8 +38,7 @@ def _gunzip(stream: BufferedReader) -> Iterator[bytes]:
 
 def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(chunks, b"")
-    chunks = chain([head], chunks)
-    if sample := _ENCODING_SAMPLE.match(head):
-        encoding = json.detect_encoding(sample[1] or sample[2])
-        return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
-    return chunks
+    detected = chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    # chardet names no encoding for a log with NULs, which log rotation leaves.
+    texts = codecs.iterdecode(chain([head], chunks), detected["encoding"] or "utf-8", "replace")
+    return (text.encode() for text in texts)
