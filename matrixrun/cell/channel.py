@@ -1,9 +1,12 @@
-"""The messages from a cell to its supervisor. They go through a file that MATRIXRUN_CHANNEL names."""
+"""A cell's link to its supervisor: a file with its config, and a file to which it appends messages."""
 
+import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from matrixrun.cell import json_lines
 from matrixrun.core.cause import Cause
@@ -82,6 +85,11 @@ class Result:
 
 
 CellMessage = PhaseStarted | Progress | LeakFound | Note | PytestReport | WorkloadDone | Result
+
+
+def read_config() -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
+    return config
 
 
 def pin_path() -> None:

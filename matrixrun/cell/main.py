@@ -1,11 +1,9 @@
 """Runs a cell's driver and sends its result. The node calls drivers only through this module."""
 
-import json
 import os
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 from matrixrun.cell import channel, debugger, next_cell, parts
 from matrixrun.cell.driver import Config, Failed, Metrics, Skip, driver_of, driver_traits
@@ -19,7 +17,7 @@ def main() -> int:
     channel.pin_path()
     metrics, skipped = {}, None
     try:
-        config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
+        config = channel.read_config()
         metrics = _run(config)
     except Skip as skip:
         skipped = str(skip) or "the cell skipped itself"

@@ -30,4 +30,4 @@ def wait(pipe: str, metrics: Metrics) -> NextCell | None:
     if variables is None:
         return None
     os.environ.update(variables)
-    return NextCell(json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes()), variables)
+    return NextCell(channel.read_config(), variables)

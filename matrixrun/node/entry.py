@@ -1,10 +1,7 @@
 """The entry point of a task that starts in a new interpreter: `python -m matrixrun.node.entry TASK`."""
 
-import json
-import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 from matrixrun.cell import channel
 from matrixrun.cell import main as cell
@@ -24,7 +21,7 @@ def missing_modules(modules: tuple[str, ...]) -> list[str]:
 
 def main(task: str) -> int:
     channel.pin_path()
-    config = json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes())
+    config = channel.read_config()
     if task == "environment":
         channel.send(channel.Result(versions=installed_versions(import_path()), import_path=import_path()))
     elif missing := missing_modules(cell.requires(config)):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matrixrun.cluster.local_machine import choose_device
+from matrixrun.config.overrides import override_key
 from matrixrun.core.errors import ConfigError, ExitCode
 from matrixrun.matrix.expand import Matrix
 from matrixrun.matrix.filters import pick
@@ -42,7 +43,7 @@ def shrink(path: str, overrides: Sequence[str], cell_id: str | None, log: Callab
         pair = [cell, cells[cell.baseline]] if is_mismatch and cell.baseline in cells else [cell]
         reducers = [CellReducer(request.loaded, side, attempt.workarounds) for side in pair]
         runner = TrialRunner(cluster, settings, matrix.suites, request.arguments)
-        reports_dir = settings.reports.dir if any("reports.dir=" in word for word in overrides) else None
+        reports_dir = settings.reports.dir if "reports.dir" in map(override_key, overrides) else None
         with create_folder(reports_dir or str(_next_shrink_folder(run_folder)), request.cwd) as folder:
             log(f"Shrinking {cell.id}\n  cause: {shorten(str(cause), 300)}")
             steps = (folder / f"step-{number}" for number in itertools.count(1))

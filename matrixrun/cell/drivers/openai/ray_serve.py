@@ -4,13 +4,12 @@
 """
 
 import json
-import os
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
-from matrixrun.cell import private_ray
+from matrixrun.cell import channel, private_ray
 from matrixrun.cell.drivers.openai.server import HOST
 from matrixrun.core.config import CellConfig
 
@@ -28,7 +27,7 @@ def llm_config(config: CellConfig, engine: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(port: str, engine_file: str) -> None:
-    config = CellConfig(json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes()))
+    config = CellConfig(channel.read_config())
     arguments = {"llm_configs": [llm_config(config, json.loads(Path(engine_file).read_bytes()))]}
     with private_ray.start(cpus=config.parallel.world_size + _SERVE_CPUS, store=private_ray.SMALL_STORE):
         import ray

@@ -1,9 +1,6 @@
 """Collects a suite once in a fork server, and continues that session in each attempt."""
 
-import json
-import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -47,7 +44,7 @@ class WarmRunner(Runner):
             return
         self._cold_reason = None
         channel.pin_path()
-        self.config = CellConfig(json.loads(Path(os.environ["MATRIXRUN_CELL"]).read_bytes()))
+        self.config = CellConfig(channel.read_config())
         self._state.restore()
         self._temp_paths.move_to_attempt()
         patches.use_attempt_temp_folder()
