@@ -222,12 +222,12 @@ def _check_hub() -> Iterator[HealthCheck]:
             "ok", "not contacted, since offline mode is on: only downloaded models and folders will load"
         )
         return
-    hub = re.sub(r"(?<=://)[^/]*@", "", constants.ENDPOINT)
+    hub, url = _without_credentials(constants.ENDPOINT), constants.ENDPOINT + _PUBLIC_FILE
     advice = "Check HTTPS_PROXY and HF_ENDPOINT. With the models downloaded, set HF_HUB_OFFLINE=1."
     try:
-        status = requests.head(hub + _PUBLIC_FILE, timeout=_HUB_TIMEOUT, allow_redirects=False).status_code
+        status = requests.head(url, timeout=_HUB_TIMEOUT, allow_redirects=False).status_code
     except (requests.RequestException, ValueError) as error:
-        yield HealthCheck("warn", f"{hub} cannot be reached: {error}", advice)
+        yield HealthCheck("warn", f"{hub} cannot be reached: {_without_credentials(str(error))}", advice)
         return
     if status >= HTTPStatus.BAD_REQUEST:
         yield HealthCheck("warn", f"{hub} answers {status} for a public model", advice)
@@ -235,6 +235,10 @@ def _check_hub() -> Iterator[HealthCheck]:
         yield HealthCheck("ok", f"{hub} answers, and a token is set")
     else:
         yield HealthCheck("ok", f"{hub} answers, and no token is set", "A gated model needs HF_TOKEN.")
+
+
+def _without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", text)
 
 
 def _check_ray() -> Iterator[HealthCheck]:

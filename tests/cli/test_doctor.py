@@ -82,6 +82,14 @@ def test_a_hub_that_refuses_is_named_without_its_password(hub, without_ray):
     assert f"{hub.url} answers 403" in output
     assert "HF_HUB_OFFLINE=1" in output
     assert "hunter22" not in output
+    assert [request["Authorization"] for request in hub.requests] == ["Basic bWU6aHVudGVyMjI="]
+
+
+def test_an_invalid_hub_address_is_named_without_its_password(hub, without_ray):
+    output = without_ray.run("doctor", env={"HF_ENDPOINT": "http://me:hunter22@127.0.0.1:port"}).output
+
+    assert "http://127.0.0.1:port cannot be reached" in output
+    assert "hunter22" not in output
 
 
 def test_a_hub_that_cannot_be_reached_is_a_warning(hub, without_ray):
