@@ -99,6 +99,14 @@ def test_replicas_are_the_concurrency(tmp_path, replicas, concurrency):
     assert processors(tmp_path, "cuda", f"parallel.replicas={replicas}")[0]["concurrency"] == concurrency
 
 
+@pytest.mark.parametrize(("written", "concurrency", "cpus"), [("3", 3, 8), ("{min:1,max:4}", (1, 4), 9)])
+def test_a_stage_has_a_concurrency_of_its_own(tmp_path, written, concurrency, cpus):
+    overrides = f"ray_data.tokenize_stage.concurrency={written}"
+    found, config = processors(tmp_path, "cuda", overrides), build_config(tmp_path, "cuda", overrides)
+    assert found[0]["tokenize_stage"]["concurrency"] == concurrency
+    assert processor_config.required_cpus(CellConfig(config), found) == cpus
+
+
 def test_bundles_keep_their_gpus_only_where_the_cell_has_some(tmp_path):
     overrides = "parallel.pp=2 ray_data.placement_group_config={bundle_per_worker:{GPU:1},strategy:PACK}"
     on_gpus, on_cpu = (
@@ -116,6 +124,12 @@ def test_bundles_keep_their_gpus_only_where_the_cell_has_some(tmp_path):
         ("ray_data.chat_template_stage=true", "has no input for that stage"),
         ("ray_data.tokenize_stage=3", "true, false or a mapping"),
         ("ray_data.batch_size=0", "batch_size: it must be a whole number"),
+        ("ray_data.second_processor.batch_size=0", "second_processor.batch_size: it must be a whole"),
+        ("ray_data.second_processor.tokenize_stage=3", "second_processor.tokenize_stage: it must be true"),
+        ("ray_data.second_processor.placement_group_config=3", "second_processor.placement_group_config"),
+        ("ray_data.tokenize_stage.concurrency=many", "tokenize_stage: concurrency must be a whole"),
+        ("ray_data.tokenize_stage.concurrency=[2]", "tokenize_stage: .* needs a min and a max"),
+        ("ray_data.tokenize_stage.concurrency=[2,1]", "concurrency.max must be a whole number from 2"),
         ("ray_data.ballast=big", "ballast: the number of bytes"),
         ("ray_data.engine_kwargs.seed=1", "matrixrun sets it from engine"),
         ("ray_data.placement_group_config.bundles=[{GPU:2}]", "take 2 GPUs, and the cell has 1"),

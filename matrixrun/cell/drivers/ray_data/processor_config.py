@@ -22,7 +22,7 @@ def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[di
     """Return each processor's arguments, without the engine's. Raise WorkloadError for invalid ones."""
     options = {name: value for name, value in config.ray_data.items() if value is not None}
     first = {name: value for name, value in options.items() if name not in _MATRIXRUN_OPTIONS}
-    requested = [{**first, "concurrency": config.parallel.replicas}]
+    requested = {"ray_data": {**first, "concurrency": config.parallel.replicas}}
     whole("ray_data.ballast", "the number of bytes", options.get("ballast", 0), 0)
     if (second := options.get("second_processor")) is not None:
         if not isinstance(second, Mapping):
@@ -33,8 +33,8 @@ def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[di
             raise WorkloadError(
                 "ray_data.second_processor", "it continues text, so it needs prompts to generate"
             )
-        requested.append({**first, "concurrency": 1, **second})
-    processors = [_build_arguments(config, batches, arguments) for arguments in requested]
+        requested["ray_data.second_processor"] = {**first, "concurrency": 1, **second}
+    processors = [_build_arguments(config, batches, key, arguments) for key, arguments in requested.items()]
     needed = sum(
         processor["concurrency"][0] * _per_replica(config, processor, "GPU") for processor in processors
     )
@@ -67,15 +67,15 @@ def object_store_bytes(config: CellConfig, processors: Sequence[Mapping[str, Any
 
 
 def _build_arguments(
-    config: CellConfig, batches: Sequence[Batch], options: Mapping[str, Any]
+    config: CellConfig, batches: Sequence[Batch], key: str, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Complete one processor's options with the stages that the workload needs."""
+    """Complete one processor's options, which are under `key`, with the stages that the workload needs."""
     for name in options.keys() & _RESERVED_OPTIONS.keys():
-        raise WorkloadError(f"ray_data.{name}", f"matrixrun sets it from {_RESERVED_OPTIONS[name]}")
+        raise WorkloadError(f"{key}.{name}", f"matrixrun sets it from {_RESERVED_OPTIONS[name]}")
     task, rows = batches[0].task, [row for batch in batches for row in batch.rows]
     if any("stream" in batch.sampling for batch in batches):
         raise WorkloadError("workload.sampling.stream", "only driver=vllm_serve streams")
-    minimum, maximum = _replica_range(options["concurrency"])
+    minimum, maximum = _concurrency_range(key, options["concurrency"])
     task_type = task if task in POOLING else "generate"
     # Concurrency is always a range, because Ray takes a plain number as a maximum and may start only one.
     arguments = {
@@ -84,8 +84,8 @@ def _build_arguments(
         "concurrency": (minimum, maximum),
         "task_type": task_type,
     }
-    whole("ray_data.batch_size", "it", arguments["batch_size"])
-    # True or False is the only setting that the workload allows. None leaves the choice to the cell.
+    whole(f"{key}.batch_size", "it", arguments["batch_size"])
+    # True if the workload needs the stage, False if it has no input for it, and None if the cell may choose.
     needs = {
         "prepare_multimodal_stage": any(map(_has_media, rows)) or (None if task == "chat" else False),
         "chat_template_stage": task == "chat",
@@ -94,34 +94,43 @@ def _build_arguments(
     }
     for name, needed in needs.items():
         default = name != "prepare_multimodal_stage" if needed is None else needed
-        stage = _stage_options(name, options.get(name, default))
+        stage = _stage_options(f"{key}.{name}", options.get(name, default))
         if needed is not None and needed != (stage is not None):
             problem = f"this workload (task {task}) {'needs' if needed else 'has no input for'} that stage"
-            raise WorkloadError(f"ray_data.{name}", problem)
+            raise WorkloadError(f"{key}.{name}", problem)
         arguments[name] = False if stage is None else {"concurrency": maximum, **stage}
+    placement = options.get("placement_group_config") or {}
+    if not _are_bundles(_bundles(config, placement) if isinstance(placement, Mapping) else None):
+        raise WorkloadError(f"{key}.placement_group_config", "it needs bundles, as in [{CPU: 1, GPU: 1}]")
     # Ray Data would make a bundle only for each rank of tp and pp, and give each a GPU.
     if not _gpu_count(config) or ranks_per_replica(config) > config.parallel.world_size:
-        arguments["placement_group_config"] = _with_bundles(
-            config, options.get("placement_group_config") or {}
-        )
+        arguments["placement_group_config"] = _with_bundles(config, placement)
     return arguments
 
 
-def _replica_range(replicas: Any) -> tuple[int, int]:
-    key = "ray_data.second_processor"  # The config has checked parallel.replicas.
-    if not isinstance(replicas, Mapping):
-        return whole(key, "concurrency", replicas), replicas
-    minimum = whole(key, "concurrency.min", replicas.get("min"))
-    return minimum, whole(key, "concurrency.max", replicas.get("max"), minimum)
+def _concurrency_range(key: str, concurrency: Any) -> tuple[int, int]:
+    """Read a number, `{min, max}`, or Ray's own form `[min, max]`."""
+    match concurrency:
+        case {"min": minimum, "max": maximum} | [minimum, maximum]:
+            return whole(key, "concurrency.min", minimum), whole(key, "concurrency.max", maximum, minimum)
+        case Mapping() | list():
+            raise WorkloadError(key, f"a range of concurrency needs a min and a max, not {concurrency!r}")
+    return whole(key, "concurrency", concurrency), concurrency
 
 
-def _stage_options(name: str, setting: Any) -> dict[str, Any] | None:
+def _stage_options(key: str, setting: Any) -> dict[str, Any] | None:
     """Return a stage's options, or None if the stage is turned off."""
-    if isinstance(setting, Mapping):
-        return dict(setting) if setting.get("enabled", True) else None
-    if not isinstance(setting, bool):
-        raise WorkloadError(f"ray_data.{name}", f"it must be true, false or a mapping, not {setting!r}")
-    return {} if setting else None
+    if isinstance(setting, bool):
+        return {} if setting else None
+    if not isinstance(setting, Mapping):
+        raise WorkloadError(key, f"it must be true, false or a mapping, not {setting!r}")
+    if not setting.get("enabled", True):
+        return None
+    options = dict(setting)
+    if (concurrency := options.pop("concurrency", None)) is not None:
+        limits = _concurrency_range(key, concurrency)
+        options["concurrency"] = concurrency if isinstance(concurrency, int) else limits
+    return options
 
 
 def _has_media(row: Row) -> bool:
@@ -139,16 +148,16 @@ def _gpu_count(config: CellConfig) -> int:
     return ranks_per_replica(config) * config.parallel.max_replicas if gpus is None else int(gpus)
 
 
-def _bundles(config: CellConfig, placement: Any) -> list[Mapping[str, float]]:
-    if isinstance(placement, Mapping):
-        per_rank = placement.get("bundle_per_worker") or {"CPU": 1, "GPU": 1}
-        bundles = placement.get("bundles") or [per_rank] * ranks_per_replica(config)
-        if isinstance(bundles, list) and all(
-            isinstance(bundle, Mapping) and all(isinstance(amount, int | float) for amount in bundle.values())
-            for bundle in bundles
-        ):
-            return bundles
-    raise WorkloadError("ray_data.placement_group_config", "it needs bundles, as in [{CPU: 1, GPU: 1}]")
+def _bundles(config: CellConfig, placement: Mapping[str, Any]) -> list[Mapping[str, float]]:
+    per_rank = placement.get("bundle_per_worker") or {"CPU": 1, "GPU": 1}
+    return placement.get("bundles") or [per_rank] * ranks_per_replica(config)
+
+
+def _are_bundles(bundles: object) -> bool:
+    return isinstance(bundles, list) and all(
+        isinstance(bundle, Mapping) and all(isinstance(amount, int | float) for amount in bundle.values())
+        for bundle in bundles
+    )
 
 
 def _per_replica(config: CellConfig, processor: Mapping[str, Any], resource: str) -> float:
