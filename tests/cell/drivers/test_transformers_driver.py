@@ -9,9 +9,10 @@ import pytest
 from cell_runner import cell_config
 from project import Project
 
-from matrixrun.cell.drivers.transformers.driver import Transformers
+from matrixrun.cell.drivers.transformers.driver import Transformers, _load_model
 from matrixrun.cell.drivers.transformers.vllm_arguments import is_vllm_only
 from matrixrun.cell.mistakes import WorkloadError
+from matrixrun.core.config import CellConfig
 
 pytestmark = pytest.mark.ray
 
@@ -137,6 +138,18 @@ def test_a_users_function_and_a_bound_fail_their_cells(outcome):
 def test_unsupported_settings_are_refused_by_validate(changes, problem):
     with pytest.raises(WorkloadError, match=problem):
         Transformers().validate(cell_config(**changes))
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_model_class_from_remote_code_is_refused_without_a_prompt(tmp_path, monkeypatch, load_format):
+    prompts = []
+    monkeypatch.setattr("builtins.input", lambda prompt: prompts.append(prompt) or "n")
+    config = {"model_type": "vit", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cell = CellConfig(cell_config(engine={"load_format": load_format}))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        _load_model(cell, str(tmp_path), "cpu")
+    assert prompts == []
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")

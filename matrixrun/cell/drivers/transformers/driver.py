@@ -1,10 +1,10 @@
 """The driver that runs a workload on transformers, as a reference for answers or in place of vLLM."""
 
-import gc
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from matrixrun.cell import hub
@@ -33,7 +33,9 @@ _DRIVER_ARGUMENTS = (
     "load_format",
     "hf_overrides",
     "mm_processor_kwargs",
+    "max_num_seqs",
     "revision",
+    "tokenizer",
     "tool_call_parser",
 )
 _TASK_CLASSES = {"embed": "AutoModel", "classify": "AutoModelForSequenceClassification"}
@@ -55,7 +57,7 @@ class Transformers(ModelDriver):
             if meant := misspelt_as(name):
                 raise WorkloadError(f"engine.{name}", "there is no such argument", name, [meant])
         known = () if task in POOLING else engines.SAMPLING_PARAMETERS
-        for batch in (part for whole in load_batches(cell.workload) for part in split_by_sampling(whole)):
+        for batch in chain.from_iterable(map(split_by_sampling, load_batches(cell.workload))):
             for name in batch.sampling:
                 if name not in known:
                     problem = f"the driver transformers has no sampling parameter {name!r} for {task}"
@@ -87,15 +89,13 @@ class Transformers(ModelDriver):
             raise RuntimeError(
                 "importing transformers initialised CUDA, which a fork cannot use: set start=cold"
             )
-        # Otherwise the first garbage collection in each fork touches these objects and copies their pages.
-        gc.freeze()
 
     @contextmanager
     def engine(self, config: Config) -> Iterator[Engine]:
         import torch
 
         cell = CellConfig(config)
-        device = _limit_resources(cell)
+        device = _configure_torch(cell)
         torch.manual_seed(cell.engine.get("seed") or 0)
         paths = hub.local_paths(cell)
         model = _load_model(cell, paths["model"], device).eval()
@@ -121,7 +121,7 @@ class Transformers(ModelDriver):
         return {"peak_gpu_memory": torch.cuda.max_memory_reserved()} if torch.cuda.is_initialized() else {}
 
 
-def _limit_resources(config: CellConfig) -> str:
+def _configure_torch(config: CellConfig) -> str:
     """Limit torch to the cores and GPU memory that were allocated to the cell. Return the device."""
     import torch
 
@@ -149,10 +149,9 @@ def _load_model(config: CellConfig, path: str, device: str) -> Any:
         for name, value in engine.items()
         if name not in _DRIVER_ARGUMENTS and not is_vllm_only(name)
     }
-    if ignored := sorted(
-        engine.keys() - arguments.keys() - {*_DRIVER_ARGUMENTS, "tokenizer", "max_num_seqs"}
-    ):
+    if ignored := sorted(engine.keys() - arguments.keys() - set(_DRIVER_ARGUMENTS)):
         print(f"The driver transformers ignores vLLM's {', '.join(ignored)}.")
+    arguments |= _trust_argument(config)
     if inline := engine.get("config"):
         hf_config = transformers.AutoConfig.for_model(**inline)
     else:
