@@ -87,7 +87,7 @@ class TaskResult:
     has_log: bool = False
     has_out: bool = False
     has_stacks: bool = False
-    foreign: float = 0.0  # The largest fraction of one of its GPUs that other programs used.
+    foreign_fraction: float = 0.0  # The largest fraction of one of its GPUs that other programs used.
     # The overruns of other attempts on its GPUs. This is empty if it exceeded its own budget too.
     overruns: tuple[Overrun, ...] = ()
     lost_gpus: Mapping[str, str] = field(default_factory=dict)  # The driver's error for each that it lost.
@@ -130,7 +130,7 @@ class GpuUsage:
     """A change in how much of a GPU's memory is unavailable to the run."""
 
     gpu: str
-    foreign: int  # Bytes in use outside the budgets of the running cells.
+    foreign_bytes: int  # In use outside the budgets of the running cells.
     holders: str  # A description of the other programs that use the most.
     fault: str | None = None  # The driver's error, if the whole GPU is lost.
 

@@ -67,7 +67,7 @@ class SharedEngines:
         self._send_files(engine, spec.path_prefix)
         self._gpu_monitor.sample()
         result = dataclasses.replace(
-            self._gpu_monitor.with_peak(result),
+            self._gpu_monitor.with_peak_and_overrun(result),
             has_log=True,
             has_out=True,
             processor=host.description(),

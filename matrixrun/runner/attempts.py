@@ -196,8 +196,8 @@ def _memory_contention(running: RunningAttempt, result: TaskResult) -> tuple[str
             for overrun in result.overruns
         )
     capacity = running.facts.gpu and running.facts.gpu.memory
-    if capacity and is_filled(capacity, result.foreign * capacity):
-        return (f"Someone else held {result.foreign:.0%} of its GPU's memory.",)
+    if capacity and is_filled(capacity, result.foreign_fraction * capacity):
+        return (f"Someone else held {result.foreign_fraction:.0%} of its GPU's memory.",)
     return ()
 
 

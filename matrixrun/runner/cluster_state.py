@@ -52,15 +52,15 @@ class ClusterState:
             self._lost_gpus[node] ^= {gpu.id}
             self.set_leased_gpus(self._leased[node])
         if gpu.memory is not None:
-            self._packer.set_foreign_memory(node, gpu.id, usage.foreign)
+            self._packer.set_foreign_memory(node, gpu.id, usage.foreign_bytes)
         name = f"GPU {gpu.id} of {node}"
         if usage.fault:
             quarantined[gpu.id] = f"{name} does not answer ({usage.fault})"
             self._warn(f"{quarantined[gpu.id]}, so it gets no more cells.")
-        elif gpu.memory is not None and is_filled(gpu.memory, usage.foreign):
+        elif gpu.memory is not None and is_filled(gpu.memory, usage.foreign_bytes):
             holders = f" ({usage.holders})" if usage.holders else ""
             text = (
-                f"{format_size(usage.foreign)} of {name} are in "
+                f"{format_size(usage.foreign_bytes)} of {name} are in "
                 f"use beyond what this run's cells may take{holders}"
             )
             if gpu.id not in quarantined:

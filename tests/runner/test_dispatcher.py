@@ -123,5 +123,5 @@ def test_a_model_is_fetched_once_ahead_and_an_outage_is_an_error():
 
 def test_displacements_are_limited():
     oom = builders.cause("CUDA out of memory", kind="oom")
-    run, _ = simulate(cells(), lambda request, node: fails(oom, foreign=0.9))
+    run, _ = simulate(cells(), lambda request, node: fails(oom, foreign_fraction=0.9))
     assert [attempt.ending for attempt in attempts(run)[0]] == ["displaced"] * 3 + ["failed"]

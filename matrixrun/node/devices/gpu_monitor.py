@@ -26,7 +26,7 @@ class _AttemptUsage:
     supervisor: int = 0  # The pid.
     by_pid: dict[int, int] = field(default_factory=dict)  # The last reading for each of its processes.
     peak: int = 0
-    foreign: float = 0.0  # See `TaskResult`.
+    foreign_fraction: float = 0.0  # See `TaskResult`.
     overruns: dict[int, Overrun] = field(default_factory=dict)  # Neighbours' overruns, by task id.
 
 
@@ -42,7 +42,7 @@ class GpuMonitor:
         self._task_gpus: dict[int, tuple[str, ...]] = {}
         self._lock = threading.Lock()
         self._usages: dict[int, _AttemptUsage] = {}
-        self._reported: dict[str, int] = {}  # The last `GpuUsage.foreign` of each GPU.
+        self._reported: dict[str, int] = {}  # The last `GpuUsage.foreign_bytes` of each GPU.
         self._used_when_idle: dict[str, int] = {}
         self._pids_are_visible = False  # Whether a reading has ever listed a process of an attempt.
         for gpu, fault in self._faults.items():
@@ -62,7 +62,7 @@ class GpuMonitor:
         if usage := self._usages.get(task_id):
             usage.supervisor = pid
 
-    def with_peak(self, result: TaskResult) -> TaskResult:
+    def with_peak_and_overrun(self, result: TaskResult) -> TaskResult:
         """Add an attempt's use of its GPUs so far to its result."""
         if not (usage := self._usages.get(result.id)):
             return result
@@ -76,11 +76,13 @@ class GpuMonitor:
         )
 
     def hand_over(self, task_id: int, request: TaskRequest) -> None:
-        """Count a shared engine's memory for the next attempt. It must come back when the last one ends."""
+        """Count a shared engine's memory for the next attempt. It must be freed when the last one ends."""
         with self._lock:
             self._task_gpus[request.id] = self._task_gpus.pop(task_id)
             if usage := self._usages.pop(task_id, None):
-                self._usages[request.id] = dataclasses.replace(usage, request=request, peak=0, overruns={})
+                self._usages[request.id] = dataclasses.replace(
+                    usage, request=request, peak=0, foreign_fraction=0.0, overruns={}
+                )
 
     def finish_task(self, result: TaskResult) -> TaskResult:
         """Wait for the memory of a task whose processes are gone, and add its GPU use to the result."""
@@ -91,7 +93,7 @@ class GpuMonitor:
         if not (usage := self._usages.get(result.id)):
             return result
         processes.wait_until(lambda: not self._unreleased(usage), _RELEASE_TIMEOUT)
-        result = self.with_peak(result)
+        result = self.with_peak_and_overrun(result)
         overrun = any(leak.kind == "gpu_budget" for leak in result.leaks)
         leaks = [_with_memory(leak, usage.by_pid) for leak in result.leaks]
         leaks += [
@@ -101,14 +103,14 @@ class GpuMonitor:
         with self._lock:
             del self._usages[result.id]
         self.sample()
-        shares = [
+        fractions = [
             self._reported.get(gpu, 0) / (self._devices[gpu].gpu.memory or 1) for gpu in usage.used_before
         ]
         return dataclasses.replace(
             result,
             leaks=tuple(leaks),
-            # `shares` count the neighbours' overruns, which do not excuse a cell that has its own.
-            foreign=usage.foreign if overrun else max(usage.foreign, *shares),
+            # `fractions` include overruns, so they are left out for an attempt that exceeded its budget.
+            foreign_fraction=usage.foreign_fraction if overrun else max(usage.foreign_fraction, *fractions),
             overruns=() if overrun else tuple(usage.overruns.values()),
         )
 
@@ -145,18 +147,20 @@ class GpuMonitor:
         if not usages:
             self._used_when_idle[gpu] = reading.used
         if self._pids_are_visible:
-            known = sum(foreign_processes.values())
+            by_others = sum(foreign_processes.values())
         else:
             # Without pids, the only figure for other programs is what they used when no cell ran.
-            known = min(self._used_when_idle.get(gpu, 0), reading.used)
+            by_others = min(self._used_when_idle.get(gpu, 0), reading.used)
         total = self._devices[gpu].gpu.memory or 1
         for usage in usages:
-            usage.foreign = max(usage.foreign, known / total)
+            usage.foreign_fraction = max(usage.foreign_fraction, by_others / total)
+        # The packer must keep clear of other programs and of overruns. Where pids are hidden, those
+        # show only as a total above the budgets.
         budgets = sum(usage.request.gpu_budget or total for usage in usages)
-        foreign = max(known + excess, reading.used - budgets)
-        if abs(foreign - self._reported.get(gpu, 0)) > _NOISE:
-            self._reported[gpu] = foreign
-            self._send(GpuUsage(gpu, foreign, describe_holders(foreign_processes)))
+        foreign_bytes = max(by_others + excess, reading.used - budgets)
+        if abs(foreign_bytes - self._reported.get(gpu, 0)) > _NOISE:
+            self._reported[gpu] = foreign_bytes
+            self._send(GpuUsage(gpu, foreign_bytes, describe_holders(foreign_processes)))
 
     def _record_usage(
         self, usage: _AttemptUsage, gpu: str, reading: MemoryReading, by_pid: Mapping[int, int]

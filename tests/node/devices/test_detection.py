@@ -16,6 +16,7 @@ from matrixrun.core.settings import ClusterSettings, Settings
 from matrixrun.node import env_vars
 from matrixrun.node.devices import host, nvidia
 from matrixrun.node.devices.gpu_monitor import GpuMonitor
+from matrixrun.node.messages import TaskRequest, TaskResult
 
 GIB = 2**30
 
@@ -81,6 +82,20 @@ def test_the_monitor_reports_once_that_a_gpu_is_lost_and_once_that_it_is_back(nv
     monitor.sample()
     monitor.sample()
     assert [bool(usage.fault) for usage in sent] == [True, False]
+
+
+def test_what_another_program_held_earlier_is_not_noted_on_an_engines_next_attempt(nvml):
+    monitor = GpuMonitor(nvidia.scan_gpus(None), lambda usage: None)
+    first, second = (
+        TaskRequest(id=id, task="attempt", config={}, path_prefix="", gpus=("0",)) for id in (1, 2)
+    )
+    memory = nvml.allocate(40, gpu=0)
+    monitor.sample()
+    monitor.start_task(first)
+    monitor.sample()
+    memory.unlink()
+    monitor.hand_over(1, second)
+    assert monitor.finish_task(TaskResult(id=2, start=0, end=0, ending="failed")).foreign_fraction == 0
 
 
 def engines_gpu_size(monkeypatch, devices, gpu):
