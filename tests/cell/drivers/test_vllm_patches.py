@@ -73,6 +73,20 @@ def test_packages_are_listed_in_a_fork_that_leaves_nothing_behind(monkeypatch):
     assert set(multiprocessing.active_children()) <= set(children)
 
 
+def test_packages_are_listed_in_this_process_if_the_fork_dies(monkeypatch, log):
+    parent = os.getpid()
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    monkeypatch.setattr(
+        importlib.metadata,
+        "packages_distributions",
+        lambda: "listed" if os.getpid() == parent else os._exit(1),
+    )
+    with patches.listing_packages_meanwhile():
+        assert importlib.metadata.packages_distributions() == "listed"
+    (message,) = log.messages
+    assert "packages_distributions failed: BrokenProcessPool" in message
+
+
 def test_packages_are_not_listed_once_transformers_is_imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace())
     children = multiprocessing.active_children()
@@ -94,10 +108,11 @@ def vllm_start(monkeypatch):
     """Stubs of the two modules, and the steps that they have taken. The wait ends once the copies exist."""
     steps, copied = [], threading.Event()
 
-    def make_copies(tokenizer, copies, later_option="0"):
+    def make_copies(tokenizer, copies, error=None):
         try:
-            int(later_option)
-            steps.append(f"{copies} of {tokenizer}")
+            if error:
+                raise error
+            steps.append((tokenizer, copies))
         finally:
             copied.set()
 
@@ -119,21 +134,21 @@ def test_the_tokenizer_is_copied_once_and_while_the_core_starts(vllm_start):
         assert renderers.maybe_make_thread_pool("tokenizer", copies=2) == "tokenizer"
         steps.append("fork")
         assert launcher.wait_for_engine_startup() == "ready"
-    assert steps == ["fork", "1 of tokenizer"]
+    assert steps == ["fork", ("tokenizer", 1)]
 
 
 def test_an_engine_that_waits_for_no_core_gets_its_copy_too(vllm_start):
     renderers, _, steps = vllm_start
     with patches.copying_tokenizers_meanwhile():
         renderers.maybe_make_thread_pool("tokenizer", 2)
-    assert steps == ["1 of tokenizer"]
+    assert steps == [("tokenizer", 1)]
 
 
 def test_an_error_in_copying_the_tokenizer_fails_the_start(vllm_start):
     renderers, launcher, _ = vllm_start
     with patches.copying_tokenizers_meanwhile():
-        renderers.maybe_make_thread_pool("tokenizer", 2, later_option="many")
-        with pytest.raises(ValueError, match="many"):
+        renderers.maybe_make_thread_pool("tokenizer", 2, error=ValueError("no copy"))
+        with pytest.raises(ValueError, match="no copy"):
             launcher.wait_for_engine_startup()
 
 
