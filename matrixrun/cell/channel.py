@@ -1,4 +1,4 @@
-"""A cell's link to its supervisor: a file with its config, and a file to which it appends messages."""
+"""A cell's link to its supervisor: it reads its config from MATRIXRUN_CELL, and writes MATRIXRUN_CHANNEL."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Runs a private Ray inside a cell, for an engine that needs one.
+"""Runs a private Ray instance inside a cell, for an engine that needs one.
 
 The cell's environment keeps it on loopback, and gives it a token and a temp folder. A helper process starts
 it, because a process that has connected to Ray cannot fork. The helper is also a subreaper, because Ray
@@ -29,9 +29,10 @@ VARIABLES = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-SMALL_STORE = 256 * 2**20
+MIN_STORE_BYTES = 256 * 2**20
 
 _POLL_SECONDS = 0.5
+# The names of Python's shared memory, of POSIX semaphores, and of vLLM's CPU communicator.
 _SEGMENT_PATTERN = r"psm_|sem\.|\S+-cpushm_"
 
 
@@ -42,20 +43,22 @@ def backend_argument(config: CellConfig) -> str | None:
 
 
 def for_backend(config: CellConfig) -> AbstractContextManager[object]:
-    """Run a Ray for vLLM's `ray` backends, if the cell uses one."""
+    """Run a Ray instance for vLLM's `ray` backends, if the cell uses one."""
     if not backend_argument(config):
         return nullcontext()
-    return start(cpus=memory.ranks_per_replica(config) + config.parallel.dp, store=SMALL_STORE)
+    return start(cpus=memory.ranks_per_replica(config) + config.parallel.dp, store_bytes=MIN_STORE_BYTES)
 
 
 @contextmanager
-def start(*, cpus: int, store: int) -> Iterator[str]:
-    """Run a Ray on the visible GPUs. Yield its address, which is also set as RAY_ADDRESS."""
+def start(*, cpus: int, store_bytes: int) -> Iterator[str]:
+    """Run a Ray instance on the visible GPUs. Yield its address, which is also set as RAY_ADDRESS."""
     if "MATRIXRUN_CELL" not in os.environ or os.environ.get("RAY_ADDRESS", "local") != "local":
-        raise RuntimeError("this driver starts a Ray of its own, in a cell: do not set env.RAY_ADDRESS")
+        raise RuntimeError(
+            "this driver starts a Ray instance of its own, in a cell: do not set env.RAY_ADDRESS"
+        )
     context = multiprocessing.get_context("fork")
     pipe, child_pipe = context.Pipe()
-    helper = context.Process(target=_supervise_ray, args=(child_pipe, pipe, cpus, store))
+    helper = context.Process(target=_supervise_ray, args=(child_pipe, pipe, cpus, store_bytes))
     helper.start()
     child_pipe.close()
     try:
@@ -73,13 +76,13 @@ def start(*, cpus: int, store: int) -> Iterator[str]:
         pipe.close()
 
 
-def _supervise_ray(pipe: Connection, parent_pipe: Connection, cpus: int, store: int) -> None:
+def _supervise_ray(pipe: Connection, parent_pipe: Connection, cpus: int, store_bytes: int) -> None:
     """The helper process: start Ray, wait for the stop message, and remove what Ray leaves behind."""
     parent_pipe.close()
     processes.become_subreaper()
     segments: set[int] = set()
     try:
-        pipe.send(_start_ray(cpus, store))
+        pipe.send(_start_ray(cpus, store_bytes))
         while not pipe.poll(_POLL_SECONDS):
             segments |= _engine_segments()
             processes.reap_children()
@@ -95,7 +98,7 @@ def _supervise_ray(pipe: Connection, parent_pipe: Connection, cpus: int, store: 
         os._exit(0)
 
 
-def _start_ray(cpus: int, store: int) -> str:
+def _start_ray(cpus: int, store_bytes: int) -> str:
     os.environ.update({**VARIABLES, **os.environ})
     import ray
 
@@ -108,7 +111,7 @@ def _start_ray(cpus: int, store: int) -> str:
         num_cpus=cpus,
         num_gpus=resources.pop("GPU", 0),
         resources=resources,
-        object_store_memory=store,
+        object_store_memory=store_bytes,
         include_dashboard=False,
         log_to_driver=False,
         logging_level=logging.WARNING,

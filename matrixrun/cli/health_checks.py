@@ -18,7 +18,7 @@ import matrixrun
 from matrixrun.cell import processes
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.ray_process import RayProcess
-from matrixrun.cluster.ray_session import private_ray
+from matrixrun.cluster.ray_session import embedded_ray
 from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.accelerators import ACCELERATORS, accelerator
 from matrixrun.core.errors import RunError
@@ -113,7 +113,7 @@ def check_gpus(machine: LocalMachine) -> Iterator[HealthCheck]:
             yield HealthCheck("ok", text, advice)
         elif reading is None:
             yield HealthCheck(
-                "warn", f"{text}, whose memory is unknown", "To share it, set cluster.gpu_memory."
+                "warn", f"{text}, whose memory use cannot be read", "To share it, set cluster.gpu_memory."
             )
         elif reading.used > _MAX_IDLE_GPU_BYTES:
             holders = describe_holders(reading.by_pid) or "processes that cannot be seen from here"
@@ -161,8 +161,8 @@ def _check_shared_memory() -> Iterator[HealthCheck]:
         yield HealthCheck("ok", text)
     if subprocess.run([sys.executable, "-c", _TRY_PRIVATE_SHM], capture_output=True, check=False).returncode:
         advice = (
-            "Cells share it, and a leaked segment is removed only if it was seen in the cell's processes."
-            " A private one takes CAP_SYS_ADMIN."
+            "Cells share the machine's /dev/shm, and a leaked segment is removed only if it was seen in the"
+            " cell's processes. A private one takes CAP_SYS_ADMIN."
         )
         yield HealthCheck("warn", "a private /dev/shm for each attempt is not permitted", advice)
     else:
@@ -247,13 +247,13 @@ def _check_ray() -> Iterator[HealthCheck]:
     try:
         work = make_work_folder()
         # Ray starts an idle worker for each CPU, which could still be starting when Ray is stopped.
-        with contextlib.closing(Janitor(work)), contextlib.closing(RayProcess.start(private_ray, work, 0)):
+        with contextlib.closing(Janitor(work)), contextlib.closing(RayProcess.start(embedded_ray, work, 0)):
             pass
     except (RunError, OSError) as error:
         advice = "It needs a loopback interface, a writable /tmp, and `pip install ray`."
         yield HealthCheck("broken", f"a private {name} cannot be started: {error}", advice)
         return
-    yield HealthCheck("ok", f"{name} starts, in private and on loopback")
+    yield HealthCheck("ok", f"a private instance of {name} starts on loopback")
     if warning := token_auth_warning(version):
         yield HealthCheck("warn", warning, "Upgrade Ray, unless a cluster that you use needs this version.")
     if os.environ.get("RAY_ADDRESS"):

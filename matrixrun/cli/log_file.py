@@ -39,6 +39,6 @@ def _gunzip(stream: BufferedReader) -> Iterator[bytes]:
 def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(chunks, b"")
     detected = chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    # chardet names no encoding for a log with NULs, which log rotation leaves.
+    # chardet names no encoding for a UTF-8 log that log rotation has padded with NULs.
     texts = codecs.iterdecode(chain([head], chunks), detected["encoding"] or "utf-8", "replace")
     return (text.encode() for text in texts)

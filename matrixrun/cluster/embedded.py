@@ -1,4 +1,4 @@
-"""The cluster of a run without `cluster.address`: a private Ray on this machine."""
+"""The cluster of a run without `cluster.address`: a private Ray instance on this machine."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from matrixrun.cluster.leases import Bundles, GpusByNode, Leases
 from matrixrun.cluster.local_machine import LocalMachine
 from matrixrun.cluster.proxy import ClusterProxy
 from matrixrun.cluster.ray_process import RayProcess
-from matrixrun.cluster.ray_session import private_ray
+from matrixrun.cluster.ray_session import embedded_ray
 from matrixrun.cluster.ray_versions import token_auth_warning
 from matrixrun.core.cell import Config
 from matrixrun.core.errors import RunError
@@ -45,7 +45,7 @@ def embedded_cluster(
     first_configs: Sequence[Config],
     is_stopping: Callable[[], bool],
 ) -> Iterator[Cluster]:
-    """Start a private Ray. The fork servers for `first_configs` start at the same time, to save time."""
+    """Start a private Ray instance. The fork servers for `first_configs` start meanwhile, to save time."""
     with contextlib.ExitStack() as stack:
         try:
             work = make_work_folder()
@@ -68,7 +68,7 @@ def embedded_cluster(
 def _start_cluster(
     work: str, setups: Mapping[Node, NodeSetup], uuids: Mapping[Gpu, str], settings: ClusterSettings
 ) -> Iterator[Cluster]:
-    with private_ray(work), contextlib.closing(_EmbeddedCluster(setups, uuids, settings)) as cluster:
+    with embedded_ray(work), contextlib.closing(_EmbeddedCluster(setups, uuids, settings)) as cluster:
         yield cluster
 
 

@@ -27,7 +27,7 @@ _CONNECT_LIMITS = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout
 
 
 @contextlib.contextmanager
-def private_ray(work: str, cpus: int = 1) -> Iterator[None]:
+def embedded_ray(work: str, cpus: int = 1) -> Iterator[None]:
     """Start a minimal Ray on loopback, which only carries messages between the runner and its actors."""
     env = {
         **ray_patches.LOOPBACK_ENV,
@@ -60,7 +60,7 @@ def private_ray(work: str, cpus: int = 1) -> Iterator[None]:
         # Ray reports a slow start as an Exception or a RuntimeError, so only lasting faults are named.
         lasting = isinstance(error, OSError | ValueError) and not _is_network_fault(error)
         raise (RunError if lasting else TransientRayError)(f"Ray did not start: {error}") from error
-    logger.info("Started a private Ray on loopback, in %s", work)
+    logger.info("Started a private Ray instance on loopback, in %s", work)
     try:
         yield
     finally:

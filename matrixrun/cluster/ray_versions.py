@@ -18,7 +18,7 @@ _CONNECT_TIMEOUT = 60.0
 
 
 def token_auth_warning(ray_version: str) -> str | None:
-    """Return a warning if a private Ray of this version accepts connections without a token."""
+    """Return a warning if a private Ray instance of this version accepts connections without a token."""
     if Version(ray_version) >= _TOKEN_AUTH_SINCE:
         return None
     return (

@@ -14,13 +14,14 @@ class Unquoted(str):
 
 @dataclass(frozen=True, slots=True)
 class SourceValue:
-    """A value as it was written, with its location for error messages."""
+    """A value as it was written, with its location for error messages. As in YAML, it is called a node."""
 
-    value: Any  # None, a str, a list of nodes, or a dict of nodes.
+    value: Any  # None, a str, or a list or dict of `SourceValue`s.
     where: str  # `file:line` or a command-line argument. In a mapping, the line of the value's key.
     blank: bool = False  # True for `key:`, and false for `key: null`.
     is_merged: bool = False  # Whether a `<<` merge key supplied it, so that it may be overridden.
-    comment: str = ""  # The ` #` comment that follows an unquoted `reason`.
+    # The ` #` comment after a rule's unquoted `reason`, kept to warn that YAML has cut the reason short.
+    comment: str = ""
 
     @classmethod
     def from_json(cls, value: Any, where: str) -> "SourceValue":

@@ -29,7 +29,7 @@ from matrixrun.core.engine_spelling import spelt_as_in, standard_key
 from matrixrun.core.errors import ConfigError, spelling_hint
 from matrixrun.core.masking import masked_label
 from matrixrun.core.when import is_glob, parse_comparisons
-from matrixrun.matrix.ids import cell_id, format_term
+from matrixrun.matrix.ids import format_term, join_terms
 
 
 class AxisValue(NamedTuple):
@@ -78,7 +78,7 @@ class Grid:
 
 
 def point_id(point: Sequence[AxisValue]) -> str:
-    return cell_id({value.name: value.term for value in point})
+    return join_terms({value.name: value.term for value in point})
 
 
 def build_grids(suite: RawSuite, loaded: LoadedConfig) -> list[Grid]:

@@ -19,26 +19,26 @@ _NOT_TEXT = re.compile(
 )
 
 
-def cell_id(terms: Mapping[str, str]) -> str:
+def join_terms(terms: Mapping[str, str]) -> str:
     """Join the terms, which are given by the name of their axis."""
     return ",".join([terms[name] for name in sorted(terms)]) or _ID_WITHOUT_AXES
 
 
 def format_id(axes: Mapping[str, Any]) -> str:
     """Return the id of a cell with these axis values."""
-    return cell_id({name: format_term(name, value) for name, value in axes.items()})
+    return join_terms({name: format_term(name, value) for name, value in axes.items()})
 
 
 def format_term(name: str, value: Any) -> str:
     """Return `name=value`. A very long value is shortened to its start and a hash."""
-    text = _format_value(value, always_text=isinstance(value, str) and is_text_axis(name))
+    text = _format_value(value, is_text_key=isinstance(value, str) and is_text_axis(name))
     if len(text) > _MAX_VALUE_LENGTH:
-        text = _format_value(f"{str(value)[:60]}...{digest(value)}", always_text=True)
+        text = _format_value(f"{str(value)[:60]}...{digest(value)}", is_text_key=True)
     return f"{name}={text}"
 
 
-def _format_value(value: Any, always_text: bool = False) -> str:
-    """Format a value as Hydra reads it. With `always_text`, a string such as "1.0" needs no quotes."""
+def _format_value(value: Any, is_text_key: bool = False) -> str:
+    """Format a value as Hydra reads it. Where the key's type is text, the string "1.0" needs no quotes."""
     if isinstance(value, list):
         return "[" + ",".join(map(_format_value, value)) + "]"
     if isinstance(value, dict):
@@ -46,7 +46,7 @@ def _format_value(value: Any, always_text: bool = False) -> str:
         return "{" + ",".join(entries) + "}"
     if not isinstance(value, str):
         return json.dumps(value)
-    reads_as_text = value.lower() != "null" and (always_text or not _NOT_TEXT.fullmatch(value))
+    reads_as_text = value.lower() != "null" and (is_text_key or not _NOT_TEXT.fullmatch(value))
     if reads_as_text and _UNQUOTED.fullmatch(value):
         return value
     # JSON's escapes keep an id on one line, so that it can be copied from a terminal or an XML file.
@@ -58,4 +58,4 @@ def _format_value(value: Any, always_text: bool = False) -> str:
 
 
 def _format_key(key: str) -> str:
-    return json.dumps(key) if ":" in key else _format_value(key, always_text=True)
+    return json.dumps(key) if ":" in key else _format_value(key, is_text_key=True)

@@ -23,22 +23,27 @@ from matrixrun.node.supervisor_messages import ProcessSpec
 class _Engine:
     first: TaskRequest
     latest: TaskRequest
-    position: int = 1  # Of the latest attempt.
+    position: int = 1  # The latest attempt's place among those on this engine, from 1.
     handed_over_at: float | None = None
-    was_idle: bool = False  # Whether the latest attempt has finished its workload.
-    unsent: list[Path] = field(default_factory=list)  # The logs and folders of earlier attempts.
+    workload_done: bool = False  # Whether the latest attempt has given all its answers.
+    unsent_logs: list[Path] = field(default_factory=list)  # Those of earlier attempts.
 
     @property
-    def use(self) -> SharedEngine:
+    def record(self) -> SharedEngine:
         return SharedEngine(cell=self.first.cell, attempt=self.first.number, position=self.position)
 
 
 class SharedEngines:
-    """The shared engines of one node. The thread of an engine's first attempt also runs those that follow."""
+    """The shared engines of one node. The thread of an engine's first attempt also runs those that follow.
+
+    That thread calls `on_idle` after each workload, which waits until the runner's reply arrives through
+    `deliver`. It calls `finish` once the engine's processes are gone.
+    """
 
     def __init__(self, setup: NodeSetup, launcher: Launcher, gpu_monitor: GpuMonitor, outbox: Outbox) -> None:
         self._launcher, self._gpu_monitor, self._outbox = launcher, gpu_monitor, outbox
-        self._files_to_send = None if setup.folder else Path(setup.work, "files")
+        # A node that writes straight to the run's folder has no files to send.
+        self._outgoing_folder = None if setup.folder else Path(setup.work, "files")
         self._engines: dict[int, _Engine] = {}  # By the task id of the first attempt.
         self._changed = threading.Condition()
         self._replies: dict[int, TaskRequest | StopEngine | None] = {}  # By the id of each idle attempt.
@@ -63,7 +68,7 @@ class SharedEngines:
     ) -> ProcessSpec | None:
         """Report that the attempt of `spec` has passed so far. Return the one that follows, if any."""
         engine = self._engines.setdefault(first.id, _Engine(first, first))
-        engine.was_idle = True
+        engine.workload_done = True
         self._send_files(engine, spec.path_prefix)
         self._gpu_monitor.sample()
         result = dataclasses.replace(
@@ -72,41 +77,41 @@ class SharedEngines:
             has_out=True,
             processor=host.description(),
             seeded=cache.seeded,
-            shared_engine=engine.use,
+            shared_engine=engine.record,
         )
         if not isinstance(request := self._ask_runner(result), TaskRequest):
             return None
         self._gpu_monitor.hand_over(result.id, request)
-        engine.latest, engine.handed_over_at, engine.was_idle = request, time.time(), False
+        engine.latest, engine.handed_over_at, engine.workload_done = request, time.time(), False
         engine.position += 1
-        engine.unsent.append(Path(f"{spec.path_prefix}.log"))
+        engine.unsent_logs.append(Path(f"{spec.path_prefix}.log"))
         return self._following_spec(spec, request)
 
     def finish(self, first: TaskRequest, result: TaskResult) -> tuple[TaskRequest, TaskResult]:
-        """Return the attempt that a task's process tree ended in, and the result as that attempt's."""
+        """Return the last attempt that ran on this engine, and the result with its id and start time."""
         if not first.keeps_engine:
             return first, result
         engine = self._engines.pop(first.id, None) or _Engine(first, first)
-        if self._files_to_send and engine.position > 1:
+        if self._outgoing_folder and engine.position > 1:
             self._outbox.move_files(
-                self._files_to_send, [*engine.unsent, Path(self._launcher.path_prefix(first))]
+                self._outgoing_folder, [*engine.unsent_logs, Path(self._launcher.path_prefix(first))]
             )
         return engine.latest, dataclasses.replace(
             result,
             id=engine.latest.id,
             start=engine.handed_over_at or result.start,
-            has_out=engine.was_idle,
-            shared_engine=engine.use,
+            has_out=engine.workload_done,
+            shared_engine=engine.record,
         )
 
     def _send_files(self, engine: _Engine, prefix: str) -> None:
         """Let the runner read the answers. The log is still open, so it is sent again once it is closed."""
         make_accessible(Path(prefix).parent)
-        if root := self._files_to_send:
-            self._outbox.move_files(root, [*engine.unsent, Path(prefix)])
+        if root := self._outgoing_folder:
+            self._outbox.move_files(root, [*engine.unsent_logs, Path(prefix)])
             self._outbox.copy_file(root, Path(f"{prefix}.log"))
             Path(prefix).mkdir()  # The engine may still write there.
-        engine.unsent.clear()
+        engine.unsent_logs.clear()
 
     def _ask_runner(self, result: TaskResult) -> TaskRequest | StopEngine | None:
         with self._changed:

@@ -9,7 +9,7 @@ from matrixrun.core.events import ChangesFound
 from matrixrun.report.commands import rerun_command
 from matrixrun.report.describe import Detail, JudgedCells
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.storage.history.records import History, PastResult
+from matrixrun.storage.history.records import History, PastOutcome
 from matrixrun.storage.history.trends import last_passes, version_changes
 
 _MAX_LISTED_PACKAGES = 8
@@ -26,7 +26,7 @@ def change_events(run: Run, judged: JudgedCells, history: History) -> Iterator[C
         for record, judgement in judged
         if judgement.red and judgement.cause
     }
-    groups: dict[object, tuple[PastResult, Environment, bool, list[str]]] = {}
+    groups: dict[object, tuple[PastOutcome, Environment, bool, list[str]]] = {}
     for key, (passed, config_changed) in last_passes(history, red, run.started.time).items():
         if now := red[key]:
             identity = (passed.time, id(passed.environment), id(now), config_changed)
@@ -36,7 +36,7 @@ def change_events(run: Run, judged: JudgedCells, history: History) -> Iterator[C
 
 
 def _find_changes(
-    passed: PastResult, now: Environment, config_changed: bool, keys: tuple[str, ...]
+    passed: PastOutcome, now: Environment, config_changed: bool, keys: tuple[str, ...]
 ) -> ChangesFound:
     # An earlier release recorded only the main packages, so nothing is known of the others.
     main = {name: version for name, version in passed.versions.items() if name in now.packages}

@@ -67,7 +67,7 @@ def last_of_each_round(attempts: Iterable[Attempt]) -> list[Attempt]:
     return list({attempt.round: attempt for attempt in attempts}.values())
 
 
-def without_repeated(attempts: Sequence[Attempt]) -> list[Attempt]:
+def without_superseded(attempts: Sequence[Attempt]) -> list[Attempt]:
     """Leave out the attempts that followed other cells on an engine, and were then made again alone."""
     last = {attempt.round: attempt for attempt in attempts}
     return [each for each in attempts if not each.follows_other_cells or each is last[each.round]]
@@ -81,7 +81,7 @@ def judge(
     today: datetime.date,
 ) -> Judgement:
     """Judge a finished cell, which has at least one attempt that counts."""
-    by_number = {attempt.number: attempt for attempt in without_repeated(attempts) if attempt.counts}
+    by_number = {attempt.number: attempt for attempt in without_superseded(attempts) if attempt.counts}
     counted = [with_comparison(attempt, comparisons.get(number)) for number, attempt in by_number.items()]
     rounds = last_of_each_round(counted)
     failed = [attempt for attempt in rounds if attempt.ending not in ("passed", "skipped")]

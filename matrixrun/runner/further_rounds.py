@@ -12,7 +12,7 @@ from matrixrun.matrix.baselines import connected_groups
 from matrixrun.results.gates.evaluate import GateEvaluator
 from matrixrun.results.gates.timing import MAX_ROUNDS
 from matrixrun.results.run import Run
-from matrixrun.results.verdict import last_of_each_round, without_repeated
+from matrixrun.results.verdict import last_of_each_round, without_superseded
 
 
 class FurtherRounds:
@@ -45,8 +45,8 @@ class FurtherRounds:
 
     def evaluator(self, cell: Cell) -> GateEvaluator:
         sibling = self._run.records.get(cell.sibling or "")
-        attempts = without_repeated(self._run.records[cell.key].attempts)
-        theirs = without_repeated(sibling.attempts) if sibling else None
+        attempts = without_superseded(self._run.records[cell.key].attempts)
+        theirs = without_superseded(sibling.attempts) if sibling else None
         return GateEvaluator(cell, attempts, theirs, self._folder)
 
     def _release(self, key: str) -> str:

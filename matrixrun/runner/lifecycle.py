@@ -22,7 +22,7 @@ from matrixrun.results.verdict import (
     failed_over_rounds,
     last_of_each_round,
     with_comparison,
-    without_repeated,
+    without_superseded,
 )
 from matrixrun.runner.further_rounds import FurtherRounds
 from matrixrun.runner.retries import RUN_ALONE, RetryDecision, RetryPolicy, decide_after_comparison
@@ -164,7 +164,7 @@ class CellLifecycle:
             return RUN_ALONE
         decide = decide_after_comparison if attempt.number in record.comparisons else self._retries.decide
         return decide(
-            without_repeated([*_in_round(record, attempt.round)[:-1], attempt]),
+            without_superseded([*_in_round(record, attempt.round)[:-1], attempt]),
             CellConfig(cell.config_with(attempt.workarounds)),
             recorded_statuses(cell, attempt, self._run.today),
         )

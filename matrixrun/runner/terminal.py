@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import termios
+import tty
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ _POLL_SECONDS = 0.02
 
 
 class TerminalCluster:
-    """Implements `Cluster` around another one. It takes out the cell's output, and sends the cell input."""
+    """Wraps a `Cluster`. It prints the cell's output, and forwards standard input to the cell."""
 
     def __init__(self, cluster: Cluster, cell_key: str) -> None:
         self._cluster, self._cell_key = cluster, cell_key
@@ -36,7 +37,7 @@ class TerminalCluster:
         self._nodes: dict[int, str] = {}  # Of the cell's running tasks, by id. The first gets the input.
         self._wants_input = False
         self._sent_size = self._keyboard.size()
-        self._ends_line = True
+        self._at_line_start = True
 
     def send(self, node: str, requests: Sequence[Request]) -> None:
         self._cluster.send(node, [self._with_terminal(node, request) for request in requests])
@@ -71,7 +72,7 @@ class TerminalCluster:
     def close(self) -> None:
         """Send no more input, and give the terminal its own modes back."""
         self._wants_input = False
-        self._keyboard.release()
+        self._keyboard.restore_modes()
 
     def _with_terminal(self, node: str, request: Request) -> Request:
         if not (isinstance(request, TaskRequest) and request.cell == self._cell_key):
@@ -87,7 +88,7 @@ class TerminalCluster:
     def _on_input_wanted(self, node: str, task_id: int) -> None:
         if task_id == next(iter(self._nodes), None):
             self._wants_input = True
-            self._keyboard.take()
+            self._keyboard.pass_keys_through()
         else:
             self._cluster.send(node, [TerminalInput(task_id, None)])
 
@@ -115,11 +116,11 @@ class TerminalCluster:
         if task_id == next(iter(self._nodes)):
             self.close()
         del self._nodes[task_id]
-        if not self._ends_line:
+        if not self._at_line_start:
             self._write(b"\n")
 
     def _write(self, data: bytes) -> None:
-        self._ends_line = data.endswith(b"\n")
+        self._at_line_start = data.endswith(b"\n")
         # As in a run, a closed pipe ends the output and not the cell.
         with contextlib.suppress(OSError):
             while data:
@@ -140,18 +141,18 @@ class _Keyboard:
             return columns, lines
         return None
 
-    def take(self) -> None:
+    def pass_keys_through(self) -> None:
         """Turn off echo, line editing, Ctrl-C and Ctrl-Z. Ctrl-\\ still signals this process."""
         if not self.is_terminal or self._saved_modes:
             return
         with contextlib.suppress(termios.error):
             self._saved_modes, modes = termios.tcgetattr(_STDIN), termios.tcgetattr(_STDIN)
-            modes[3] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN)
+            modes[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN)
             for key, value in {termios.VINTR: 0, termios.VSUSP: 0, termios.VMIN: 1, termios.VTIME: 0}.items():
-                modes[6][key] = value
+                modes[tty.CC][key] = value
             termios.tcsetattr(_STDIN, termios.TCSANOW, modes)
 
-    def release(self) -> None:
+    def restore_modes(self) -> None:
         if self._saved_modes:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(_STDIN, termios.TCSANOW, self._saved_modes)

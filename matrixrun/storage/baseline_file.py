@@ -11,7 +11,7 @@ from matrixrun.core.baseline import Measurement
 from matrixrun.core.errors import ConfigError
 from matrixrun.core.files import open_regular_file
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.results.verdict import without_repeated
+from matrixrun.results.verdict import without_superseded
 from matrixrun.storage import codec
 from matrixrun.storage.journal import read_run
 from matrixrun.storage.run_folder import JOURNAL, write_error, write_file
@@ -74,7 +74,7 @@ def _measurements(record: CellRecord) -> tuple[Measurement, ...]:
             hardware=attempt.hardware,
             workload=attempt.workload,
         )
-        for attempt in without_repeated(record.attempts)
+        for attempt in without_superseded(record.attempts)
         if attempt.ending == "passed"
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 from matrixrun.core.cause import Cause
 from matrixrun.core.environment import Environment
 from matrixrun.core.identity_cache import IdentityCache
-from matrixrun.storage.history.records import History, PastResult
+from matrixrun.storage.history.records import History, PastOutcome
 
 FORMAT = 1
 FILE_HEADER = re.compile(rb'\{"format":\d+,"runs":')
@@ -37,7 +37,7 @@ def encode(history: History) -> bytes:
         text = json.dumps({"packages": packages, "checkouts": checkouts}, sort_keys=True)
         return environments.setdefault(text, len(environments))
 
-    def encode_outcome(outcome: PastResult) -> dict[str, Any]:
+    def encode_outcome(outcome: PastOutcome) -> dict[str, Any]:
         fields = {
             "run": runs.setdefault((outcome.time, outcome.run), len(runs)),
             "verdict": outcome.verdict,

@@ -10,7 +10,7 @@ from matrixrun.results.verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class PastResult:
+class PastOutcome:
     """The result of one cell in one run."""
 
     time: float  # When the run started.
@@ -34,7 +34,7 @@ class CellHistory:
     suite: str
     id: str
     axes: Mapping[str, Any]
-    outcomes: tuple[PastResult, ...]  # Oldest first, and never empty.
+    outcomes: tuple[PastOutcome, ...]  # Oldest first, and never empty.
     gpu_budget: int | None = None  # The measured value for `gpu_memory=auto`, in bytes.
 
     @property
@@ -49,7 +49,7 @@ class CellHistory:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class PastRuleResult:
+class PastRuleOutcome:
     """The latest run in which a rule applied to any cell, and those cells' verdict counts."""
 
     time: float
@@ -62,9 +62,9 @@ class History:
     """The contents of a history file."""
 
     cells: Mapping[str, CellHistory] = field(default_factory=dict)  # By config fingerprint.
-    rules: Mapping[str, PastRuleResult] = field(default_factory=dict)  # By "suite:name".
+    rules: Mapping[str, PastRuleOutcome] = field(default_factory=dict)  # By "suite:name".
     problem: str | None = None  # Why the file could not be used.
     read_only: bool = False  # Set for a file that is unreadable, of a newer format, or not a history.
 
-    def rule_result(self, suite: str, name: str) -> PastRuleResult | None:
+    def rule_result(self, suite: str, name: str) -> PastRuleOutcome | None:
         return self.rules.get(f"{suite}:{name}")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from matrixrun.core.cause import Cause
-from matrixrun.storage.history.records import CellHistory, History, PastResult
+from matrixrun.storage.history.records import CellHistory, History, PastOutcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class PersistentFailure:
 
     cell: CellHistory
     runs: int  # How many of the red runs are still recorded.
-    since: PastResult  # The first red run.
-    before: PastResult | None  # The last run that was not red, if known.
+    since: PastOutcome  # The first red run.
+    before: PastOutcome | None  # The last run that was not red, if known.
     version_changes: Mapping[str, tuple[str | None, str | None]]  # (old, new) by package.
     config_changed: bool
     cause: Cause | None  # From the latest run.
@@ -75,7 +75,7 @@ def persistent_failures(history: History, keys: Collection[str] | None = None) -
     return sorted(failures, key=lambda failure: (failure.since.time, failure.cell.key))
 
 
-def last_passes(history: History, keys: Collection[str], now: float) -> dict[str, tuple[PastResult, bool]]:
+def last_passes(history: History, keys: Collection[str], now: float) -> dict[str, tuple[PastOutcome, bool]]:
     """Return each cell's last pass before the run of `now`, and whether that was with another config."""
     passes = {}
     for configs in _configs_by_cell(history, keys):
@@ -90,7 +90,7 @@ def last_passes(history: History, keys: Collection[str], now: float) -> dict[str
     return passes
 
 
-def measured_runs(history: History, keys: Collection[str]) -> dict[str, list[PastResult]]:
+def measured_runs(history: History, keys: Collection[str]) -> dict[str, list[PastOutcome]]:
     """Return each cell's runs that have metrics, oldest first, also from before a change to its config."""
     runs = {}
     for configs in _configs_by_cell(history, keys):
@@ -108,7 +108,7 @@ def _configs_by_cell(history: History, keys: Collection[str] | None) -> list[lis
     return list(configs.values())
 
 
-def _transient_failure_times(outcomes: Sequence[PastResult]) -> set[float]:
+def _transient_failure_times(outcomes: Sequence[PastOutcome]) -> set[float]:
     """Find red runs that recovered with no version change. A single recovery may be a fix, and is ignored."""
     streaks = [list(streak) for _, streak in itertools.groupby(outcomes, key=lambda outcome: outcome.red)]
     transient = [
@@ -119,7 +119,7 @@ def _transient_failure_times(outcomes: Sequence[PastResult]) -> set[float]:
     return {outcome.time for streak in transient for outcome in streak} if len(transient) > 1 else set()
 
 
-def _previous_non_red(others: Sequence[CellHistory], since: PastResult) -> PastResult | None:
+def _previous_non_red(others: Sequence[CellHistory], since: PastOutcome) -> PastOutcome | None:
     earlier = (outcome for cell in others for outcome in cell.outcomes if outcome.time < since.time)
     last = max(earlier, key=lambda outcome: outcome.time, default=None)
     return None if last is None or last.red else last

@@ -12,13 +12,13 @@ from matrixrun.core.config import CellConfig
 from matrixrun.core.environment import Environment
 from matrixrun.results.metrics import typical_metrics
 from matrixrun.results.run import CellRecord, Run
-from matrixrun.results.verdict import Judgement, without_repeated
+from matrixrun.results.verdict import Judgement, without_superseded
 from matrixrun.storage.history.fingerprints import Fingerprints
-from matrixrun.storage.history.records import CellHistory, History, PastResult, PastRuleResult
+from matrixrun.storage.history.records import CellHistory, History, PastOutcome, PastRuleOutcome
 
 MAX_CELLS = 10_000
 MAX_RULES = 2_000
-MAX_PER_CELL = 20
+MAX_OUTCOMES_PER_CELL = 20
 MAX_OUTCOMES = 40_000
 _MAX_CHARACTERS = 300
 _GPU_STEP = 2**28
@@ -27,8 +27,8 @@ _GPU_MARGIN = 1.2
 _CUDA_CONTEXT_BYTES = 2**30
 
 
-def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints | None = None) -> History:
-    """Return the history with this masked run added. A resumed run replaces its earlier entries."""
+def with_run(history: History, run: Run, run_name: str, fingerprints: Fingerprints | None = None) -> History:
+    """Return the history with this run added, whose secrets must be masked. A resumed run replaces itself."""
     cells, fingerprints, time = dict(history.cells), fingerprints or Fingerprints(), run.started.time
     judged = [(record, run.judgement(record)) for record in run.records.values() if record.finished]
     # Red cells are added last, so that they win over other cells with the same config.
@@ -38,12 +38,12 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
         cell = record.cell
         key, past = fingerprints.compute(cell), fingerprints.find(cell, cells)
         others = [outcome for outcome in past.outcomes if outcome.time != time] if past else []
-        outcome = _outcome(time, name, record, judgement, run.environment_of(record, judgement.attempt))
+        outcome = _outcome(time, run_name, record, judgement, run.environment_of(record, judgement.attempt))
         cells[key] = CellHistory(
             suite=cell.suite,
             id=cell.id,
             axes=dict(cell.axes),
-            outcomes=tuple(sorted([*others, outcome], key=lambda result: result.time)),
+            outcomes=tuple(sorted([*others, outcome], key=lambda outcome: outcome.time)),
             gpu_budget=_gpu_budget(past.gpu_budget if past else None, record),
         )
     verdicts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -53,20 +53,20 @@ def with_run(history: History, run: Run, name: str, fingerprints: Fingerprints |
     rules = dict(history.rules)
     for key, counts in verdicts.items():
         if key not in rules or rules[key].time <= time:
-            rules[key] = PastRuleResult(time=time, run=name, verdicts=dict(counts))
+            rules[key] = PastRuleOutcome(time=time, run=run_name, verdicts=dict(counts))
     return _prune(cells, rules)
 
 
 def _outcome(
-    time: float, name: str, record: CellRecord, judgement: Judgement, environment: Environment | None
-) -> PastResult:
-    attempts = without_repeated(record.attempts)
+    time: float, run_name: str, record: CellRecord, judgement: Judgement, environment: Environment | None
+) -> PastOutcome:
+    attempts = without_superseded(record.attempts)
     completed = [attempt for attempt in attempts if attempt.ending in ("passed", "failed", "timeout")]
-    endings = {attempt.ending for attempt in without_repeated(record.compared_attempts)}
+    endings = {attempt.ending for attempt in without_superseded(record.compared_attempts)}
     passed = [attempt for attempt in completed if attempt.ending == "passed"]
-    return PastResult(
+    return PastOutcome(
         time=time,
-        run=name,
+        run=run_name,
         verdict=judgement.verdict,
         red=judgement.red,
         unsteady="passed" in endings and not endings.isdisjoint(("failed", "timeout")),
@@ -92,7 +92,7 @@ def _shortened(cause: Cause) -> Cause:
 
 
 def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
-    """Return the budget for `auto`. It changes only when too small, since a cell may fill any budget."""
+    """Return the budget for `auto`. It never shrinks, since a peak may only reflect the budget it had."""
     if CellConfig(record.cell.config).resources.gpu_memory != "auto" or record.traits.fills_gpu_budget:
         return None
     peak = _peak([attempt for attempt in record.attempts if attempt.ending == "passed"], "peak_gpu_memory")
@@ -106,11 +106,11 @@ def _gpu_budget(budget: int | None, record: CellRecord) -> int | None:
     return max(budget or 0, math.ceil(peak * _GPU_MARGIN / _GPU_STEP) * _GPU_STEP)
 
 
-def _prune(cells: Mapping[str, CellHistory], rules: Mapping[str, PastRuleResult]) -> History:
+def _prune(cells: Mapping[str, CellHistory], rules: Mapping[str, PastRuleOutcome]) -> History:
     """Drop the cells and rules that ran least recently. With more cells, fewer runs of each are kept."""
     kept = sorted(cells.items(), key=lambda item: (item[1].outcomes[-1].time, item[1].outcomes[-1].red))
     kept = kept[-MAX_CELLS:]
-    limit = min(MAX_PER_CELL, MAX_OUTCOMES // max(len(kept), 1))
+    limit = min(MAX_OUTCOMES_PER_CELL, MAX_OUTCOMES // max(len(kept), 1))
     return History(
         cells={key: _trim(cell, limit) for key, cell in kept},
         rules=dict(sorted(rules.items(), key=lambda item: item[1].time)[-MAX_RULES:]),

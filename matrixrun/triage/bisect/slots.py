@@ -13,7 +13,7 @@ from matrixrun.runner.planning import make_plan
 from matrixrun.scheduler.allocations import is_filled
 from matrixrun.triage.bisect.trial import copies_of
 
-# Each trial has a Ray of its own, and each doubling of the points saves less. These split into 8 and 4.
+# Each trial has its own Ray instance, and each doubling of the points saves less. These split into 8 and 4.
 _MAX_WITH_GPUS, _MAX_WITHOUT_GPUS = 7, 3
 
 

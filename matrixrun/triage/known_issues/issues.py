@@ -12,7 +12,7 @@ from matrixrun.core.plural import plural
 from matrixrun.core.rule import Rule
 from matrixrun.results.rule_status import is_expired
 from matrixrun.results.run import date_from_timestamp
-from matrixrun.storage.history.records import History, PastRuleResult
+from matrixrun.storage.history.records import History, PastRuleOutcome
 from matrixrun.storage.history.store import load_history
 from matrixrun.triage.known_issues.github import GitHub, IssueStatus
 from matrixrun.triage.known_issues.inventory import Inventory, RuleCoverage
@@ -25,7 +25,7 @@ class RuleEntry:
     rule: Rule
     suites: tuple[str, ...]
     cells: int  # a cell counts once, even if the rule covers it on several devices
-    last: PastRuleResult | None
+    last: PastRuleOutcome | None
     upstream: IssueStatus | None
 
 
@@ -64,7 +64,7 @@ def to_json(entries: Sequence[RuleEntry]) -> dict[str, Any]:
     return {"format": 1, "rules": rules}
 
 
-def _last_outcome(coverage: RuleCoverage, histories: Mapping[str, History]) -> PastRuleResult | None:
+def _last_outcome(coverage: RuleCoverage, histories: Mapping[str, History]) -> PastRuleOutcome | None:
     """Return the rule's outcome in its latest run, summed over the suites of that run."""
     by_suite = (histories[suite].rule_result(suite, coverage.rule.name) for suite in coverage.suites)
     if not (outcomes := [outcome for outcome in by_suite if outcome]):

@@ -167,7 +167,7 @@ def test_a_row_that_lost_its_ballast_or_its_first_answer_fails():
 
 def test_no_ray_starts_outside_a_cell(monkeypatch):
     monkeypatch.delenv("MATRIXRUN_CELL", raising=False)
-    with pytest.raises(RuntimeError, match="in a cell"), private_ray.start(cpus=1, store=1):
+    with pytest.raises(RuntimeError, match="in a cell"), private_ray.start(cpus=1, store_bytes=1):
         pass
 
 

@@ -153,7 +153,7 @@ def test_flaky_cells_have_their_rates(attempts, expected):
 
 
 def test_a_long_red_streak_keeps_the_version_change_that_began_it():
-    reds = [attempt_on_vllm("0.32", "failed")] * (update.MAX_PER_CELL + 5)
+    reds = [attempt_on_vllm("0.32", "failed")] * (update.MAX_OUTCOMES_PER_CELL + 5)
     history = history_after(
         *single_cell_runs(CELL, attempt_on_vllm("0.30", "passed"), attempt_on_vllm("0.31", "passed"), *reds)
     )
@@ -165,7 +165,7 @@ def test_a_long_red_streak_keeps_the_version_change_that_began_it():
         {"vllm": ("0.31", "0.32")},
     )
     assert (failure.config_changed, failure.cause.type) == (False, "IndexError")
-    assert len(failure.cell.outcomes) == update.MAX_PER_CELL
+    assert len(failure.cell.outcomes) == update.MAX_OUTCOMES_PER_CELL
 
 
 def test_a_persistent_failure_notes_a_config_change_and_ends_when_fixed():

@@ -1,4 +1,4 @@
-"""The program that `server=ray_serve` runs: Ray Serve LLM, on a Ray that belongs to the cell.
+"""The program that `server=ray_serve` runs: Ray Serve LLM, on a Ray instance that belongs to the cell.
 
 `serve run` would join any Ray that it finds, and takes its port only from a file.
 """
@@ -29,7 +29,9 @@ def llm_config(config: CellConfig, engine: dict[str, Any]) -> dict[str, Any]:
 def main(port: str, engine_file: str) -> None:
     config = CellConfig(channel.read_config())
     arguments = {"llm_configs": [llm_config(config, json.loads(Path(engine_file).read_bytes()))]}
-    with private_ray.start(cpus=config.parallel.world_size + _SERVE_CPUS, store=private_ray.SMALL_STORE):
+    with private_ray.start(
+        cpus=config.parallel.world_size + _SERVE_CPUS, store_bytes=private_ray.MIN_STORE_BYTES
+    ):
         import ray
         from ray import serve
         from ray.serve.llm import build_openai_app

@@ -110,7 +110,7 @@ def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dic
     _cache_model_info(config, engine)
     cpus = processor_config.required_cpus(config, processors)
     store = processor_config.object_store_bytes(config, processors)
-    with private_ray.start(cpus=cpus, store=store) as address:
+    with private_ray.start(cpus=cpus, store_bytes=store) as address:
         # An engine core is a child of an actor, and makes its own connection to Ray for vLLM's ray backend.
         runtime_env = {"env_vars": {"RAY_ADDRESS": address}}
         ray.init(address=address, logging_level=logging.WARNING, runtime_env=runtime_env)

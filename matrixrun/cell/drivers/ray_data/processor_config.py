@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matrixrun.cell.mistakes import WorkloadError, whole
-from matrixrun.cell.private_ray import SMALL_STORE
+from matrixrun.cell.private_ray import MIN_STORE_BYTES
 from matrixrun.cell.sizing.memory import ranks_per_replica
 from matrixrun.cell.workload.rows import POOLING, Batch, Row
 from matrixrun.core.config import CellConfig
@@ -63,7 +63,7 @@ def object_store_bytes(config: CellConfig, processors: Sequence[Mapping[str, Any
     rows: int = sum(
         _BATCHES_IN_STORE * processor["batch_size"] * processor["concurrency"][1] for processor in processors
     )
-    return SMALL_STORE + rows * int(config.ray_data.get("ballast") or 0)
+    return MIN_STORE_BYTES + rows * int(config.ray_data.get("ballast") or 0)
 
 
 def _build_arguments(
