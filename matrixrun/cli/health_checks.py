@@ -215,7 +215,7 @@ def _check_compile_cache() -> Iterator[HealthCheck]:
 
 
 def _check_hub() -> Iterator[HealthCheck]:
-    from huggingface_hub import constants, get_token
+    from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
         yield HealthCheck(
@@ -225,6 +225,8 @@ def _check_hub() -> Iterator[HealthCheck]:
     hub, url = _without_credentials(constants.ENDPOINT), constants.ENDPOINT + _PUBLIC_FILE
     advice = "Check HTTPS_PROXY and HF_ENDPOINT. With the models downloaded, set HF_HUB_OFFLINE=1."
     try:
+        from huggingface_hub import get_token  # This import raises ValueError for a malformed HF_ENDPOINT.
+
         status = requests.head(url, timeout=_HUB_TIMEOUT, allow_redirects=False).status_code
     except (requests.RequestException, ValueError) as error:
         yield HealthCheck("warn", f"{hub} cannot be reached: {_without_credentials(str(error))}", advice)
