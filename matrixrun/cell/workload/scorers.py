@@ -16,25 +16,28 @@ _NUMBER = (
     r"(?P<sign>(?<![\w)])-[$€£]?)?"
     r"(?P<digits>(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
     r"(?:[eE][-+]?[0-9]{1,3}\b)?)"
-    r"(?:/(?P<divisor>[1-9][0-9]*))?"
+    r"(?:/(?P<divisor>[1-9](?:[0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]*)(?:\.[0-9]+)?|0\.0*[1-9][0-9]*))?"
 )
 _ANY_NUMBER = re.compile(_NUMBER)
-_WHOLE_NUMBER = re.compile(rf"[$€£]?{_NUMBER}[%.]?")
+_ONLY_A_NUMBER = re.compile(rf"[$€£]?{_NUMBER}[%.]?")
 # GSM8K marks its result with ####, and so does Markdown a numbered heading, as in "#### 1. Add".
 _MARKED_NUMBER = re.compile(rf"####\s*(?![0-9]+[.):][ \t]+\S)[$€£]?{_NUMBER}")
 _BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
+_LATEX_MIXED_NUMBER = re.compile(r"(?<![0-9.,])([0-9]{1,9}) ?\\[dt]?frac\{([0-9]{1,9})\}\{([0-9]{1,9})\}")
+_LATEX_THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=[0-9])\\,(?=[0-9]{3}(?![0-9]))")
+_UNIT_EXPONENT = re.compile(r"(?<=[A-Za-z}])\^(?:-?[0-9]+|\{-?[0-9]+\})")
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
 _LETTER = re.compile(r"\(?([A-Ja-j])[).:]{0,2}")
 # "A" and "I" are also words, and so is a small letter that other words follow.
-_STANDING_LETTER = r"([B-HJ](?!['’-]?\w)|[AI](?!['’-]?\w| (?!is\b|because\b|as\b|since\b)[a-z]))"
+_OPTION_LETTER = r"([B-HJ](?!['’-]?\w)|[AI](?!['’-]?\w| (?!(?:is|because|as|since|and|or|but|which)\b)[a-z]))"
 _STATED_LETTER = re.compile(
-    rf"(?i:\banswer(?:\s+is:?|\s*:)\s*(?:option |choice )?)\(?(?:{_STANDING_LETTER}|([a-j])(?=[).]|\s*$))",
+    rf"(?i:\banswer(?:\s+is:?|\s*:)\s*(?:option |choice )?)\(?(?:{_OPTION_LETTER}|([a-j])(?=[).]|\s*$))",
     re.MULTILINE,
 )
 _LEADING_LETTER = re.compile(r"\(?([A-J])[).:]\s")
-_LONE_LETTER = re.compile(rf"(?<![\w°]){_STANDING_LETTER}")
+_LONE_LETTER = re.compile(rf"(?<![\w°]){_OPTION_LETTER}")
 
 
 def contains_words(text: str, words: str) -> bool:
@@ -65,7 +68,7 @@ def find_number(text: str) -> Decimal | None:
 def expected_number(text: str) -> Decimal | None:
     """Return the number that the text is or marks as its result. A number among words is too unsure."""
     text = _plain_numbers(text).strip()
-    found = _MARKED_NUMBER.search(text) or _WHOLE_NUMBER.fullmatch(_last_box(text))
+    found = _MARKED_NUMBER.search(text) or _ONLY_A_NUMBER.fullmatch(_last_box(text))
     return _value(found) if found else None
 
 
@@ -156,13 +159,20 @@ def _last_box(text: str) -> str:
 
 
 def _plain_numbers(text: str) -> str:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",").replace("\\$", "$")
-    return _LATEX_FRACTION.sub(r"\1/\2", text)
+    """Write LaTeX's numbers as plain ones, and drop the exponents of units, as in m^2."""
+    text = _LATEX_THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$"))
+    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_MIXED_NUMBER.sub(_improper_fraction, text))
+    return _UNIT_EXPONENT.sub("", text)
+
+
+def _improper_fraction(mixed: re.Match[str]) -> str:
+    integer, numerator, denominator = map(int, mixed.groups())
+    return f"{integer * denominator + numerator}/{denominator}"
 
 
 def _value(number: re.Match[str]) -> Decimal:
     value = Decimal(("-" if number["sign"] else "") + number["digits"].replace(",", ""))
-    return value / Decimal(number["divisor"]) if number["divisor"] else value
+    return value / Decimal(number["divisor"].replace(",", "")) if number["divisor"] else value
 
 
 SCORERS: dict[str, Scorer] = {
