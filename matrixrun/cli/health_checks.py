@@ -222,14 +222,16 @@ def _check_hub() -> Iterator[HealthCheck]:
             "ok", "not contacted, since offline mode is on: only downloaded models and folders will load"
         )
         return
-    hub, url = _without_credentials(constants.ENDPOINT), constants.ENDPOINT + _PUBLIC_FILE
+    hub, url = re.sub(r"^(\w+://)?.*@", r"\1", constants.ENDPOINT), constants.ENDPOINT + _PUBLIC_FILE
     advice = "Check HTTPS_PROXY and HF_ENDPOINT. With the models downloaded, set HF_HUB_OFFLINE=1."
     try:
         from huggingface_hub import get_token  # This import raises ValueError for a malformed HF_ENDPOINT.
 
         status = requests.head(url, timeout=_HUB_TIMEOUT, allow_redirects=False).status_code
     except (requests.RequestException, ValueError) as error:
-        yield HealthCheck("warn", f"{hub} cannot be reached: {_without_credentials(str(error))}", advice)
+        # The error about a malformed address may quote any part of its password.
+        reason = error if hub == constants.ENDPOINT else type(error).__name__
+        yield HealthCheck("warn", f"{hub} cannot be reached: {reason}", advice)
         return
     if status >= HTTPStatus.BAD_REQUEST:
         yield HealthCheck("warn", f"{hub} answers {status} for a public model", advice)
@@ -237,10 +239,6 @@ def _check_hub() -> Iterator[HealthCheck]:
         yield HealthCheck("ok", f"{hub} answers, and a token is set")
     else:
         yield HealthCheck("ok", f"{hub} answers, and no token is set", "A gated model needs HF_TOKEN.")
-
-
-def _without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", text)
 
 
 def _check_ray() -> Iterator[HealthCheck]:

@@ -85,10 +85,11 @@ def test_a_hub_that_refuses_is_named_without_its_password(hub, without_ray):
     assert [request["Authorization"] for request in hub.requests] == ["Basic bWU6aHVudGVyMjI="]
 
 
-def test_an_invalid_hub_address_is_named_without_its_password(hub, without_ray):
-    output = without_ray.run("doctor", env={"HF_ENDPOINT": "http://me:hunter22@127.0.0.1:port"}).output
+@pytest.mark.parametrize(("scheme", "host"), [("http://", "127.0.0.1:port"), ("", "127.0.0.1")])
+def test_an_invalid_hub_address_is_named_without_its_password(hub, without_ray, scheme, host):
+    output = without_ray.run("doctor", env={"HF_ENDPOINT": f"{scheme}me:hunter22@{host}"}).output
 
-    assert "http://127.0.0.1:port cannot be reached" in output
+    assert f"{scheme}{host} cannot be reached" in output
     assert "hunter22" not in output
 
 
