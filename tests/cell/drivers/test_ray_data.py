@@ -152,9 +152,9 @@ def test_arguments_are_adapted_to_an_older_ray_and_unknown_ones_are_refused(tmp_
     )
     old = {"apply_chat_template": True, "chat_template": "T", "tokenize": False, "detokenize": True}
     old |= {"batch_size": 32, "concurrency": (1, 1), "task_type": "generate"}
-    assert adapt_to_ray_version(old, new) == old
-    with pytest.raises(WorkloadError, match=r"ray_data\.batchsize: .* takes batch_size, "):
-        adapt_to_ray_version(new, {**new, "batchsize": 1})
+    assert adapt_to_ray_version(old, "ray_data", new) == old
+    with pytest.raises(WorkloadError, match=r"second_processor\.batchsize: .* takes batch_size, "):
+        adapt_to_ray_version(new, "ray_data.second_processor", {**new, "batchsize": 1})
 
 
 def test_a_row_that_lost_its_ballast_or_its_first_answer_fails():

@@ -153,11 +153,11 @@ def _build_dataset(
     blocks = math.ceil(len(records) / processors[0]["batch_size"])
     dataset = ray.data.range(len(records), override_num_blocks=blocks)
     build = getattr(ray.data.llm, "build_processor", None) or ray.data.llm.build_llm_processor
-    for arguments in processors:
+    for key, arguments in zip(processor_config.KEYS, processors, strict=False):
         is_last = arguments is processors[-1]
         postprocess = row_conversion.postprocess if is_last else row_conversion.postprocess_intermediate
         processor = build(
-            _processor_config(ray.data.llm.vLLMEngineProcessorConfig, arguments, engine),
+            _processor_config(ray.data.llm.vLLMEngineProcessorConfig, key, arguments, engine),
             preprocess=partial(row_conversion.preprocess, records, ballast),
             postprocess=partial(postprocess, ballast),
         )
@@ -168,8 +168,10 @@ def _build_dataset(
     return dataset
 
 
-def _processor_config(config_type: Any, arguments: Mapping[str, Any], engine: Mapping[str, Any]) -> Any:
-    arguments = adapt_to_ray_version(config_type.model_fields, arguments)
+def _processor_config(
+    config_type: Any, key: str, arguments: Mapping[str, Any], engine: Mapping[str, Any]
+) -> Any:
+    arguments = adapt_to_ray_version(config_type.model_fields, key, arguments)
     if stage := arguments.get("prepare_multimodal_stage"):
         # The stage reads the model's config for itself.
         shared = {name: engine[name] for name in _MULTIMODAL_STAGE_ARGUMENTS if name in engine}
@@ -178,18 +180,18 @@ def _processor_config(config_type: Any, arguments: Mapping[str, Any], engine: Ma
     return config_type(model_source=engine["model"], engine_kwargs=keywords, **arguments)
 
 
-def adapt_to_ray_version(fields: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def adapt_to_ray_version(fields: Mapping[str, Any], key: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Rewrite the arguments for the version of Ray whose processor config has these fields."""
     adapted = dict(arguments)
     for name, legacy_flag in _LEGACY_STAGE_FLAGS.items():
         if name not in fields:
             stage = adapted.pop(name) or {}
             adapted[legacy_flag] = bool(stage)
-            adapted |= {key: value for key, value in stage.items() if key == "chat_template"}
+            adapted |= {option: value for option, value in stage.items() if option == "chat_template"}
     if not adapted["prepare_multimodal_stage"]:
         del adapted["prepare_multimodal_stage"]
     if unknown := sorted(adapted.keys() - fields.keys()):
         raise WorkloadError(
-            f"ray_data.{unknown[0]}", f"this Ray's processor takes {', '.join(sorted(fields))}"
+            f"{key}.{unknown[0]}", f"the processor of this version of Ray takes {', '.join(sorted(fields))}"
         )
     return adapted

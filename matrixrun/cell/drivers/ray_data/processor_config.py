@@ -11,6 +11,7 @@ from matrixrun.cell.workload.rows import POOLING, Batch, Row
 from matrixrun.core.config import CellConfig
 
 STAGES = ("prepare_multimodal_stage", "chat_template_stage", "tokenize_stage", "detokenize_stage")
+KEYS = ("ray_data", "ray_data.second_processor")  # Where the options of each processor are written.
 _MATRIXRUN_OPTIONS = ("ballast", "second_processor")
 _RESERVED_OPTIONS = {"model_source": "model", "engine_kwargs": "engine.*", "task_type": "workload.task"}
 _BATCH_SIZE = 32
@@ -22,7 +23,7 @@ def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[di
     """Return each processor's arguments, without the engine's. Raise WorkloadError for invalid ones."""
     options = {name: value for name, value in config.ray_data.items() if value is not None}
     first = {name: value for name, value in options.items() if name not in _MATRIXRUN_OPTIONS}
-    requested = {"ray_data": {**first, "concurrency": config.parallel.replicas}}
+    requested = [{**first, "concurrency": config.parallel.replicas}]
     whole("ray_data.ballast", "the number of bytes", options.get("ballast", 0), 0)
     if (second := options.get("second_processor")) is not None:
         if not isinstance(second, Mapping):
@@ -33,8 +34,8 @@ def processor_arguments(config: CellConfig, batches: Sequence[Batch]) -> list[di
             raise WorkloadError(
                 "ray_data.second_processor", "it continues text, so it needs prompts to generate"
             )
-        requested["ray_data.second_processor"] = {**first, "concurrency": 1, **second}
-    processors = [_build_arguments(config, batches, key, arguments) for key, arguments in requested.items()]
+        requested.append({**first, "concurrency": 1, **second})
+    processors = [_build_arguments(config, batches, KEYS[index], own) for index, own in enumerate(requested)]
     needed = sum(
         processor["concurrency"][0] * _per_replica(config, processor, "GPU") for processor in processors
     )
@@ -166,7 +167,7 @@ def _per_replica(config: CellConfig, processor: Mapping[str, Any], resource: str
     return sum(bundle.get(resource, 0) for bundle in bundles)
 
 
-def _with_bundles(config: CellConfig, placement: Any) -> dict[str, Any]:
+def _with_bundles(config: CellConfig, placement: Mapping[str, Any]) -> dict[str, Any]:
     """Return the placement with each rank's bundle spelt out."""
     bundles = _bundles(config, placement)
     if not _gpu_count(config):
