@@ -39,11 +39,11 @@ class LoadedConfig:
     """Everything that is needed to expand suites into cells."""
 
     settings: Settings
-    sources: tuple[RawSuite, ...]
+    suites: tuple[RawSuite, ...]
     overrides: tuple[Override, ...]  # The overrides that change cells, one for each key.
     # By suite, the composition that the settings were read from. It has no options that vary between cells.
     compositions: Mapping[str, Composition]
-    cluster: Layer  # The choice of the group `cluster`.
+    cluster: Layer  # What the chosen option of the group `cluster` sets.
     repository: ConfigRepository
     context: RunContext
 
@@ -54,10 +54,10 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     project, context = repository.keys, RunContext(repository.cwd)
     suite_arguments = [argument for argument in overrides if override_key(argument) == "suite"]
     suite_override = parse_override(suite_arguments[-1], repository.names) if suite_arguments else None
-    sources = _read_suites(suite_override, repository)
+    suites = _read_suites(suite_override, repository)
 
     def list_options(key: str) -> list[str]:
-        named = {name for source in sources for name in source.paired.get(key, ())}
+        named = {name for suite in suites for name in suite.paired.get(key, ())}
         if not named and project.is_group(key):
             return repository.names(key.partition("@")[0])
         return sorted(named)
@@ -66,7 +66,7 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
 
     def add(override: Override) -> None:
         if not is_run_key(override.key):
-            _require_known_key(override, sources, project)
+            _require_known_key(override, suites, project)
         parsed.append(override)
         require_within_limit({item.key: len(item.values) for item in parsed if item.sweep}, override.where)
 
@@ -74,7 +74,7 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     for override in latest_overrides(arguments, list_options):
         add(override)
     given = {standard_key(override.key) for override in parsed}
-    run_keys = _all_run_keys(sources, parsed, project)
+    run_keys = _all_run_keys(suites, parsed, project)
     hydra_keys.require_supported(run_keys)
     if multirun := hydra_keys.asks_for_multirun(run_keys) or multirun:
         for key, entry in hydra_keys.sweeper_params(run_keys).items():
@@ -82,7 +82,7 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
                 add(hydra_keys.as_override(key, entry, list_options))
     cell_overrides = [override for override in parsed if not is_run_key(override.key)]
     settings, cluster, compositions = merge_settings(
-        sources, _run_layer(parsed, project), _choices(parsed, sources, project), context
+        suites, _run_layer(parsed, project), _choices(parsed, suites, project), context
     )
     sweeps = [override for override in (suite_override, *cell_overrides) if override and override.sweep]
     if sweeps and not multirun:
@@ -91,11 +91,11 @@ def load(overrides: Sequence[str], *, multirun: bool, config_dirs: Sequence[Path
     named = {override.key for override in cell_overrides}
     chooses_own_option = any(project.is_group(key) for key in named.difference(keys.GROUPS))
     if suite_override is None and _ADHOC_KEYS.isdisjoint(named) and not chooses_own_option:
-        suites = ", ".join(repository.names("suite"))
-        hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {suites}"
+        available = ", ".join(repository.names("suite"))
+        hint = f"write suite=NAME, or give a command, a function or a model\n  suites: {available}"
         raise ConfigError("command line", "no suite is chosen", hint)
-    _require_known_rules(cell_overrides, sources)
-    return LoadedConfig(settings, sources, tuple(cell_overrides), compositions, cluster, repository, context)
+    _require_known_rules(cell_overrides, suites)
+    return LoadedConfig(settings, suites, tuple(cell_overrides), compositions, cluster, repository, context)
 
 
 def _read_suites(override: Override | None, repository: ConfigRepository) -> tuple[RawSuite, ...]:
@@ -111,9 +111,9 @@ def _read_suites(override: Override | None, repository: ConfigRepository) -> tup
     return tuple(read_suite(name, path, repository) for name, path in paths.items())
 
 
-def _require_known_key(override: Override, sources: Sequence[RawSuite], project: ProjectKeys) -> None:
+def _require_known_key(override: Override, suites: Sequence[RawSuite], project: ProjectKeys) -> None:
     name = override.key
-    paired = tuple({axis: None for source in sources for axis in source.paired})
+    paired = tuple({axis: None for suite in suites for axis in suite.paired})
     if name == "case" and name not in paired:
         raise ConfigError(override.where, "the suite has no cases")
     is_section = name in keys.SECTIONS or override.root == "known_issues"
@@ -121,11 +121,11 @@ def _require_known_key(override: Override, sources: Sequence[RawSuite], project:
         require_key(name, override.where, project, ("suite", *paired))
 
 
-def _require_known_rules(overrides: Sequence[Override], sources: Sequence[RawSuite]) -> None:
+def _require_known_rules(overrides: Sequence[Override], suites: Sequence[RawSuite]) -> None:
     """Fail if an override changes a rule that neither a suite nor the command line defines."""
     rule_overrides = [override for override in overrides if override.key.startswith("known_issues")]
     fields = sum(map(read_override, rule_overrides), Layer()).rules
-    known = {raw.name for source in sources for raw in source.raw_rules}
+    known = {raw.name for suite in suites for raw in suite.raw_rules}
     known |= {assignment.path[1] for assignment in fields if assignment.path[2:] == ("issue",)}
     for assignment in fields:
         if len(assignment.path) > 1 and (name := assignment.path[1]) not in known:
@@ -149,9 +149,9 @@ def _run_layer(overrides: Sequence[Override], project: ProjectKeys = NO_PROJECT_
     return layer
 
 
-def _choices(overrides: Sequence[Override], sources: Sequence[RawSuite], project: ProjectKeys) -> Layer:
+def _choices(overrides: Sequence[Override], suites: Sequence[RawSuite], project: ProjectKeys) -> Layer:
     """Return the choices that the overrides make for every cell. A group that is swept has no option."""
-    paired = {name for source in sources for name in source.paired}
+    paired = {name for suite in suites for name in suite.paired}
     layer = Layer()
     for override in overrides:
         if override.key not in paired and project.is_group(override.key):
@@ -161,13 +161,13 @@ def _choices(overrides: Sequence[Override], sources: Sequence[RawSuite], project
 
 
 def _all_run_keys(
-    sources: Sequence[RawSuite], overrides: Sequence[Override], project: ProjectKeys
+    suites: Sequence[RawSuite], overrides: Sequence[Override], project: ProjectKeys
 ) -> list[Assignment]:
     """Return the assignments to keys of the run, with the lowest precedence first, except the cluster's."""
-    choices = _choices(overrides, sources, project)
-    compositions = [compose_for_run(source, choices) for source in sources]
+    choices = _choices(overrides, suites, project)
+    compositions = [compose_for_run(suite, choices) for suite in suites]
     layers = [compositions[0].primary, *(composition.own for composition in compositions)]
-    layers += [*(source.block.set for source in sources), _run_layer(overrides, project)]
+    layers += [*(suite.block.set for suite in suites), _run_layer(overrides, project)]
     return [assignment for layer in layers for assignment in layer.run]
 
 

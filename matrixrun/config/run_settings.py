@@ -13,41 +13,41 @@ from matrixrun.core.cell import assign_path
 from matrixrun.core.settings import Settings
 
 
-def compose_for_run(source: RawSuite, overridden: Layer) -> Composition:
+def compose_for_run(suite: RawSuite, overridden: Layer) -> Composition:
     """Compose with the options that all cells of a suite share."""
-    blocks = (source.block, *source.cases.values())
+    blocks = (suite.block, *suite.cases.values())
     layers = [option.layer for block in blocks for axis in block.axes.values() for option in axis.options]
-    layers += [block.set for block in source.cases.values()]
+    layers += [block.set for block in suite.cases.values()]
     varied = {group: choice for layer in layers for group, choice in layer.choices.items()}
     without_option = {group: dataclasses.replace(choice, value=None) for group, choice in varied.items()}
-    return source.composer.compose({**source.block.set.choices, **without_option, **overridden.choices})
+    return suite.composer.compose({**suite.block.set.choices, **without_option, **overridden.choices})
 
 
 def merge_settings(
-    sources: Sequence[RawSuite], cli_layer: Layer, cli_choices: Layer, context: RunContext
+    suites: Sequence[RawSuite], cli_layer: Layer, cli_choices: Layer, context: RunContext
 ) -> tuple[Settings, Layer, Mapping[str, Composition]]:
     """Return the settings, the choice of `cluster`, and each suite's composition.
 
     Later wins: the primary config, the cluster file, the project's own options, suites, the command line.
     """
-    compositions = {source.name: compose_for_run(source, cli_choices) for source in sources}
+    compositions = {suite.name: compose_for_run(suite, cli_choices) for suite in suites}
     overridden = {assignment.key for assignment in cli_layer}
     from_suites: dict[str, Assignment] = {}
-    for source in sources:
-        for key, assignment in _run_keys(compositions[source.name].own + source.block.set).items():
+    for suite in suites:
+        for key, assignment in _run_keys(compositions[suite.name].own + suite.block.set).items():
             if key in overridden:
                 continue
             if (other := from_suites.setdefault(key, assignment)).written != assignment.written:
                 problem = f"{key} is {assignment.written!r} here but {other.written!r} at {other.node.where}"
                 assignment.node.fail(problem, f"a run has one {key}: choose it on the command line")
-    primary = compositions[sources[0].name].primary
+    primary = compositions[suites[0].name].primary
     above_cluster = Layer.from_assignments(from_suites.values()) + cli_layer
     chosen = cluster = Layer()
     if choice := (primary + above_cluster).choices.get("cluster"):
-        groups = compositions[sources[0].name].groups
-        choice = sources[0].composer.follow(choice, Resolver(groups, {}, context, groups))
+        groups = compositions[suites[0].name].groups
+        choice = suites[0].composer.follow(choice, Resolver(groups, {}, context, groups))
         chosen = Layer({"cluster": choice})
-        composition = compose_for_run(sources[0], cli_choices + chosen)
+        composition = compose_for_run(suites[0], cli_choices + chosen)
         if choice.value and "cluster" not in composition.groups:
             raise next(error for error in composition.problems if error.where == choice.node.where)
         cluster = composition.cluster

@@ -14,13 +14,13 @@ from matrixrun.core.when import value_matches
 from matrixrun.matrix.ids import format_id
 
 # Cells of different cases are compared only if they agree on these, or `compare` names the difference.
-_SAME_QUESTION = ("model.id", "workload.task", "workload.data", "workload.rows", "workload.phases")
+_KEYS_THAT_MUST_MATCH = ("model.id", "workload.task", "workload.data", "workload.rows", "workload.phases")
 
 
 def assign_baselines(cells: Mapping[str, Cell], suite: RawSuite) -> list[Cell]:
     """Give each cell the keys of the siblings that its `compare` and its `baseline` name.
 
-    For an excluded sibling, `compare` gets the key that it would have had. For `baseline`, the cell is new.
+    For an excluded sibling, `compare` gets the key that it would have had. `baseline` gets no sibling.
     """
     finder, assigned = _BaselineFinder(cells), dict(cells)
     compared = {
@@ -88,38 +88,45 @@ class _BaselineFinder:
         self._candidates: dict[str, dict[tuple[str, ...], dict[str, list[Cell]]]] = {}
 
     def find(self, cell: Cell, compare: Mapping[str, Any]) -> str | None:
-        """Return the id of the cell that has the baseline values, and is otherwise the same."""
+        """Return the id of the cell that has the baseline values, and is otherwise the same.
+
+        The exact id is tried first, then a cell that agrees on all other axes, and then another case.
+        The result may be the id of a cell that is excluded.
+        """
         differing = {name: value for name, value in compare.items() if _differs(cell, name, value)}
         if not differing:
             return None
-        movable = {name: differing[name] for name in differing if name in cell.axes or self._find_axes(name)}
-        if not movable:
+        varied = {name: differing[name] for name in differing if name in cell.axes or self._find_axes(name)}
+        if not varied:
             return self._in_other_case(cell, compare, set(compare))
-        expected_id = format_id({**cell.axes, **movable})
+        expected_id = format_id({**cell.axes, **varied})
         if expected_id in self._cells:
             return expected_id
-        free = set(compare).union(*(self._find_axes(name) for name in movable if name not in cell.axes))
-        wanted = {name: value for name, value in compare.items() if name in movable or name not in differing}
+        # The baseline cell may differ from this one on these axes.
+        free = set(compare).union(*(self._find_axes(name) for name in varied if name not in cell.axes))
+        wanted = {name: value for name, value in compare.items() if name in varied or name not in differing}
         names = tuple(sorted(cell.axes.keys() - free))
-        if same := self._candidates_for(wanted, free).get(names, {}).get(_values(cell, names)):
-            return _nearest(cell, same)
-        case_may_differ = "case" in movable or movable.keys().isdisjoint(cell.axes)
+        if matches := self._candidates_for(wanted, free).get(names, {}).get(_values(cell, names)):
+            return _nearest(cell, matches)
+        case_may_differ = "case" in varied or varied.keys().isdisjoint(cell.axes)
         if case_may_differ and (found := self._in_other_case(cell, compare, free)):
             return found
-        is_on_an_axis = any(name in cell.axes or self._find_axes(name) & cell.axes.keys() for name in movable)
+        is_on_an_axis = any(name in cell.axes or self._find_axes(name) & cell.axes.keys() for name in varied)
         return expected_id if is_on_an_axis else None
 
     def _in_other_case(self, cell: Cell, compare: Mapping[str, Any], free: set[str]) -> str | None:
         """Look in the other cases. They may lack some of this cell's axes."""
         if "case" not in cell.axes:
             return None
-        question = [key for key in _SAME_QUESTION if not any(keys_overlap(key, name) for name in free)]
+        must_match = [
+            key for key in _KEYS_THAT_MUST_MATCH if not any(keys_overlap(key, name) for name in free)
+        ]
         candidates = [
             other
             for names, by_values in self._candidates_for(compare, free | {"case"}).items()
             for other in by_values.get(_values(cell, names), ())
             if other.axes["case"] != cell.axes["case"]
-            if all(lookup(other.config, key) == lookup(cell.config, key) for key in question)
+            if all(lookup(other.config, key) == lookup(cell.config, key) for key in must_match)
         ]
         return _nearest(cell, candidates) if candidates else None
 

@@ -42,7 +42,7 @@ class Matrix:
 
 def expand(loaded: LoadedConfig, device: Device) -> Matrix:
     """Build every cell of every loaded suite, for a run on this device."""
-    suite_grids = [(suite, build_grids(suite, loaded)) for suite in loaded.sources]
+    suite_grids = [(suite, build_grids(suite, loaded)) for suite in loaded.suites]
     # The size is checked before any cell is built, so that a huge matrix fails at once.
     total = 0
     for product in (product for _, grids in suite_grids for grid in grids for product in grid.products):
@@ -69,7 +69,7 @@ def point_ids(cell: Cell) -> set[str]:
 
 def find_point(loaded: LoadedConfig, cell: Cell) -> tuple[Grid, Product, tuple[AxisValue, ...]]:
     """Return the grid, the product and the point that a cell was built from."""
-    suite = next(suite for suite in loaded.sources if suite.name == cell.suite)
+    suite = next(suite for suite in loaded.suites if suite.name == cell.suite)
     ids = point_ids(cell)
     return next(
         (grid, product, point)

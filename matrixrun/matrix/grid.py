@@ -89,7 +89,7 @@ def build_grids(suite: RawSuite, loaded: LoadedConfig) -> list[Grid]:
         return [_build_grid(suite, None, suite.block, overrides, loaded.repository)]
     cases = list(suite.cases)
     if case_override:
-        known = {case for other in loaded.sources for case in other.cases}
+        known = {case for other in loaded.suites for case in other.cases}
         selected = [_read_label("case", node, known) for node in case_override.values]
         if not selected:
             hint = "choose cases with case=NAME"

@@ -33,7 +33,7 @@ class Origins:
 def trace(loaded: LoadedConfig, cells: Sequence[Cell], arguments: Collection[str]) -> dict[str, Origins]:
     """Return the origins of cells, by their keys. `arguments` may hold secrets, so they are not shown."""
     found: dict[str, Origins] = {}
-    for suite in loaded.sources:
+    for suite in loaded.suites:
         by_point: dict[str, list[Cell]] = {}
         for cell in (cell for cell in cells if cell.suite == suite.name):
             for id in point_ids(cell):

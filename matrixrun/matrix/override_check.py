@@ -15,7 +15,7 @@ def require_overridden_keys_exist(loaded: LoadedConfig, builders: Sequence[CellB
     """Check each `~key`, and each override of a project's own key that has no `+`."""
     project = loaded.repository.keys
     listed = {group for builder in builders for found in builder.base_configs for group in found.listed}
-    known = {*keys.GROUPS, *keys.KEYS, *listed, *(name for suite in loaded.sources for name in suite.paired)}
+    known = {*keys.GROUPS, *keys.KEYS, *listed, *(name for suite in loaded.suites for name in suite.paired)}
     for override in loaded.overrides:
         name = override.key
         if override.adds or name in known:
@@ -44,7 +44,7 @@ def _assigned_keys(loaded: LoadedConfig, builders: Sequence[CellBuilder]) -> set
     layers = [base.layer for builder in builders for base in builder.base_configs.values()]
     layers += [adjustment.layer for builder in builders for adjustment in builder.grid.adjust]
     assigned = {assignment.key for layer in layers for assignment in layer}
-    for suite in loaded.sources:
+    for suite in loaded.suites:
         for block in (suite.block, *suite.cases.values()):
             assigned.update(block.axes)
             assigned.update(name for row in block.include for name, _ in dotted_items(row.entries("a row")))

@@ -39,7 +39,7 @@ class SuiteRules:
 
     def _parse(self, changes: Sequence[Assignment]) -> tuple[ParsedRule, ...]:
         names = {raw.name for raw in self._suite.raw_rules}
-        other_suites_names = {raw.name for suite in self._loaded.sources for raw in suite.raw_rules} - names
+        other_suites_names = {raw.name for suite in self._loaded.suites for raw in suite.raw_rules} - names
         rules = []
         for raw in apply_rule_changes(self._suite.raw_rules, changes):
             if "issue" not in raw.fields and raw.name in other_suites_names:
@@ -58,7 +58,7 @@ class SuiteRules:
     @functools.cached_property
     def _all_paired_axes(self) -> set[str]:
         repository = self._loaded.repository
-        axes = {name for suite in self._loaded.sources for name in suite.paired}
+        axes = {name for suite in self._loaded.suites for name in suite.paired}
         for name in repository.names("suite"):
             try:
                 axes.update(read_suite(name, repository.find_path("suite", name), repository).paired)

@@ -120,7 +120,7 @@ def _variants(
     """Yield the uses of this run, and then those of the whole suites on each device."""
     yield loaded, uses
     axes = {"case", *(use.key.partition(".")[2] for use in uses if use.key.startswith(SIBLING_KEYS))}
-    for block in (block for suite in loaded.sources for block in (suite.block, *suite.cases.values())):
+    for block in (block for suite in loaded.suites for block in (suite.block, *suite.cases.values())):
         axes.update(block.axes)
         axes.update(name for row in block.include for name, _ in dotted_items(row.entries("a row")))
     whole = replace(loaded, overrides=tuple(item for item in loaded.overrides if not _narrows(item, axes)))

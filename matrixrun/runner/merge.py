@@ -76,7 +76,9 @@ def _require_same_run(shards: list[_Shard]) -> None:
     for shard in shards:
         for (what, ours), theirs in zip(_identity(shard).items(), _identity(first).values(), strict=True):
             if ours != theirs:
-                problem = f"this is not of one run with {first.path}: its {what} is {ours}, not {theirs}"
+                problem = (
+                    f"this shard is not from the same run as {first.path}: its {what} is {ours}, not {theirs}"
+                )
                 raise ConfigError(shard.path, problem, "merge only the shards of one command")
         number, count = shard.position
         if count and (other := numbers.setdefault(number, shard.path)) != shard.path:

@@ -41,22 +41,22 @@ class FreeResources:
         )
 
 
-def shareable(card: int, cluster: ClusterSettings) -> int:
+def shareable(gpu_size: int, cluster: ClusterSettings) -> int:
     """Return how many bytes the budgets on a card of this size may add up to."""
-    return card - round(card * cluster.headroom)
+    return gpu_size - round(gpu_size * cluster.headroom)
 
 
-def is_filled(card: float, foreign: float) -> bool:
+def is_filled(gpu_size: float, foreign: float) -> bool:
     """Whether other processes use so many bytes (`foreign`) of a card that no cell can take it whole.
 
     vLLM creates its CUDA context, and then refuses to start unless its share of the card is still free.
     """
-    return card - foreign - _context_bytes(card) < card * _VLLM_MEMORY_UTILIZATION
+    return gpu_size - foreign - _context_bytes(gpu_size) < gpu_size * _VLLM_MEMORY_UTILIZATION
 
 
-def _context_bytes(card: float) -> int:
+def _context_bytes(gpu_size: float) -> int:
     """Return an allowance for one CUDA context, which is smaller on a smaller GPU."""
-    return min(int(card / 50), _MAX_CONTEXT_BYTES)
+    return min(int(gpu_size / 50), _MAX_CONTEXT_BYTES)
 
 
 class NodeAllocations:
@@ -80,18 +80,18 @@ class NodeAllocations:
     def set_node(self, node: Node) -> None:
         """Recompute the free resources for this state of the node, keeping the running jobs."""
         self._node = node
-        cards = {gpu.id: UNLIMITED if gpu.memory is None else gpu.memory for gpu in node.gpus}
+        gpu_sizes = {gpu.id: UNLIMITED if gpu.memory is None else gpu.memory for gpu in node.gpus}
         known = set(self.ids)
-        new = [gpu for gpu in cards if gpu not in known]
+        new = [gpu for gpu in gpu_sizes if gpu not in known]
         self.ids += new
         self._job_counts += [0] * len(new)
         self._allocated_bytes += [0] * len(new)
         foreign = [self._foreign.get(gpu, 0) for gpu in self.ids]
-        sizes = [(cards.get(gpu, UNAVAILABLE), used) for gpu, used in zip(self.ids, foreign, strict=True)]
-        limits = [self._budget_limits(card, used) for card, used in sizes]
+        sizes = [(gpu_sizes.get(gpu, UNAVAILABLE), used) for gpu, used in zip(self.ids, foreign, strict=True)]
+        limits = [self._budget_limits(gpu_size, used) for gpu_size, used in sizes]
         alone = [limit for limit, _ in limits]
         self._combined_limits = [limit for _, limit in limits]
-        whole = [UNAVAILABLE if is_filled(card, used) else card for card, used in sizes]
+        whole = [UNAVAILABLE if is_filled(gpu_size, used) else gpu_size for gpu_size, used in sizes]
         self._least_used_first = sorted(range(len(self.ids)), key=foreign.__getitem__)
         self.empty = FreeResources(to_microcores(node.cpus), node.memory, whole, alone)
         self.free = FreeResources(
@@ -141,15 +141,15 @@ class NodeAllocations:
         other.free = replace(self.free, whole=list(self.free.whole), shared=list(self.free.shared))
         return other
 
-    def _budget_limits(self, card: int, foreign: int) -> tuple[int, int]:
+    def _budget_limits(self, gpu_size: int, foreign: int) -> tuple[int, int]:
         """Return the limit for a budget that is alone on the card, and for the sum of several budgets."""
-        if card in (UNAVAILABLE, UNLIMITED):
-            return card, UNAVAILABLE
-        together = shareable(card, self._cluster)
+        if gpu_size in (UNAVAILABLE, UNLIMITED):
+            return gpu_size, UNAVAILABLE
+        together = shareable(gpu_size, self._cluster)
         # The GPU driver always holds a little memory, which must not rule out a budget of the whole card.
-        if foreign <= card - together and not is_filled(card, foreign):
-            return card, together - foreign
-        return card - foreign - _context_bytes(card), together - foreign
+        if foreign <= gpu_size - together and not is_filled(gpu_size, foreign):
+            return gpu_size, together - foreign
+        return gpu_size - foreign - _context_bytes(gpu_size), together - foreign
 
     def _update_gpus(self, gpus: Iterable[int], more_jobs: int, more_bytes: int) -> None:
         """Add to the job count and the allocated bytes of these GPUs, and update their free bytes."""

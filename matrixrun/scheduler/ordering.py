@@ -1,4 +1,4 @@
-"""Heuristic orders in which to start jobs. An order is a list of indexes into the jobs, sorted by key."""
+"""Heuristic orders in which to start jobs. An order is a list of indexes into the list of jobs."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class OrderingWeights(NamedTuple):
     That keeps sharing on a few GPUs, so few are left half empty at the end.
     """
 
-    # Each job starts early enough to take this many times its estimate within the bound.
+    # Each job starts early enough to take this many times its estimate within the makespan's bound.
     overrun_factor: float
     whole_power: float  # The power of the estimate, for jobs that take whole GPUs.
     shared_power: float  # The same, for the other jobs.
@@ -35,7 +35,10 @@ _LONG_RUN = 20  # A run is long if it takes this many times its longest job.
 
 
 class OrderBuilder:
-    """Builds orders of one set of jobs. A job's area is its share of the cluster times its estimate."""
+    """Builds orders of one set of jobs, given a lower `bound` on their makespan.
+
+    A job's area is its share of the cluster times its estimate.
+    """
 
     def __init__(
         self, jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings, bound: float
@@ -62,7 +65,7 @@ class OrderBuilder:
                 (self._whole if demand.gpus and demand.gpu_memory is None else self._shared).append(index)
         # The jobs that span the most nodes go first, because the others can fill the nodes that they leave.
         self._full_node.sort(key=lambda index: jobs[index].demand.nodes, reverse=True)
-        self._full_node_share = self._area(self._full_node) / (total or 1)
+        self._full_node_fraction = self._area(self._full_node) / (total or 1)
 
     def initial(self) -> list[int]:
         return self.build(_DENSE if self._bound > _LONG_RUN * max(self._estimates, default=0) else _ROBUST)
@@ -70,20 +73,20 @@ class OrderBuilder:
     def build(self, weights: OrderingWeights) -> list[int]:
         """Spread each of four lists of jobs evenly between a start and an end time, and sort by start."""
         target_start = [0.0] * len(self.shares)
-        full_node_end = self._bound * self._full_node_share
+        full_node_end = self._bound * self._full_node_fraction
         whole = self._largest_first(self._whole, weights.whole_power)
         shared = self._largest_first(self._shared, weights.shared_power)
         non_scarce = sorted(self._non_scarce, key=self._areas.__getitem__, reverse=True)
         shared_end = full_node_end + (self._bound - full_node_end) * weights.shared_finish
-        streams = [
+        job_lists = [
             (self._full_node, 0.0, full_node_end),
             (whole, full_node_end, self._bound),
             (shared, full_node_end, shared_end),
             (non_scarce, full_node_end, shared_end),
         ]
-        for stream, clock, end in streams:
-            pace = (end - clock) / (self._area(stream) or 1)
-            for index in stream:
+        for job_list, clock, end in job_lists:
+            pace = (end - clock) / (self._area(job_list) or 1)
+            for index in job_list:
                 latest_start = self._bound - weights.overrun_factor * self._estimates[index]
                 target_start[index] = min(clock, latest_start)
                 clock += self._areas[index] * pace
@@ -102,16 +105,16 @@ class OrderBuilder:
 
 def _shares(jobs: Sequence[Job], nodes: Sequence[Node], cluster: ClusterSettings) -> list[float]:
     """Return each job's share of the resource that is scarcest over the whole run."""
-    cards = [gpu.memory for node in nodes for gpu in node.gpus]
-    card = shareable(max((card or 0 for card in cards), default=0), cluster) or 1
+    gpu_sizes = [gpu.memory for node in nodes for gpu in node.gpus]
+    shareable_bytes = shareable(max((size or 0 for size in gpu_sizes), default=0), cluster) or 1
     cpus, memory = sum(node.cpus for node in nodes) or 1, sum(node.memory for node in nodes) or 1
 
-    def card_share(budget: int | None) -> float:
-        return 1 if budget is None else min(max(budget / card, 1 / cluster.max_per_gpu), 1)
+    def gpu_share(budget: int | None) -> float:
+        return 1 if budget is None else min(max(budget / shareable_bytes, 1 / cluster.max_per_gpu), 1)
 
     def shares_by_resource(demands: Sequence[Demand]) -> list[list[float]]:
         return [
-            [role.nodes * role.gpus / (len(cards) or 1) * card_share(role.gpu_memory) for role in demands],
+            [role.nodes * role.gpus / (len(gpu_sizes) or 1) * gpu_share(role.gpu_memory) for role in demands],
             [role.nodes * role.cpus / cpus for role in demands],
             [role.nodes * role.memory / memory for role in demands],
         ]

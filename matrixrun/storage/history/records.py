@@ -66,5 +66,5 @@ class History:
     problem: str | None = None  # Why the file could not be used.
     read_only: bool = False  # Set for a file that is unreadable, of a newer format, or not a history.
 
-    def rule_result(self, suite: str, name: str) -> PastRuleOutcome | None:
+    def rule_outcome(self, suite: str, name: str) -> PastRuleOutcome | None:
         return self.rules.get(f"{suite}:{name}")

@@ -13,7 +13,8 @@ from matrixrun.runner.planning import make_plan
 from matrixrun.scheduler.allocations import is_filled
 from matrixrun.triage.bisect.trial import copies_of
 
-# Each trial has its own Ray instance, and each doubling of the points saves less. These split into 8 and 4.
+# Each trial has its own Ray instance, and each doubling of the points saves less.
+# 7 points split a range into 8 parts, and 3 points into 4.
 _MAX_WITH_GPUS, _MAX_WITHOUT_GPUS = 7, 3
 
 

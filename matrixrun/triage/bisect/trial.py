@@ -97,16 +97,16 @@ def run_trial(spec: TrialSpec) -> ExitCode:
     return signal_exit_code(run) or ExitCode.OK
 
 
-def _at_point(cell: Cell, main: Cell, spec: TrialSpec) -> Cell:
-    """Return the cell as it runs at the point. Nothing may retry or excuse a failure, which is the result."""
+def _at_point(cell: Cell, bisected: Cell, spec: TrialSpec) -> Cell:
+    """Return the cell as it runs at the point. It has no retry or rule that could hide its failure."""
     config = assign(cell.config, "retry.attempts", 1)
     # The tries of a flaky failure must be independent, so each has an engine of its own.
     config = assign(config, "share_engine", False)
     if spec.workspace and spec.point.commit:
         config = spec.workspace.relocate(config, spec.point.commit)
     # A baseline cell that has another version of a package is there to keep that version.
-    own, mains = _named_versions(cell.config), _named_versions(main.config)
-    changed = {name: text for name, text in spec.point.packages.items() if own.get(name) == mains.get(name)}
+    own, theirs = _named_versions(cell.config), _named_versions(bisected.config)
+    changed = {name: text for name, text in spec.point.packages.items() if own.get(name) == theirs.get(name)}
     if changed:
         overlay = _by_name(CellConfig(config).environment.overlay)
         config = assign(config, "environment.overlay", {**overlay, **changed})
@@ -114,7 +114,7 @@ def _at_point(cell: Cell, main: Cell, spec: TrialSpec) -> Cell:
         cell,
         config=config,
         rules=tuple(rule for rule in cell.rules if rule.action not in ("xfail", "flaky")),
-        gate_baseline=spec.baseline if spec.baseline and cell is main else cell.gate_baseline,
+        gate_baseline=spec.baseline if spec.baseline and cell is bisected else cell.gate_baseline,
     )
 
 

@@ -68,7 +68,7 @@ def rule_key(rule: Rule) -> tuple[str, str]:
 def _devices(request: RunRequest) -> list[Device]:
     """Return the devices to expand a suite for. Each takes time, so a rare one must be named by a rule."""
     conditions = repr(
-        [raw.fields.get("when") for source in request.loaded.sources for raw in source.raw_rules]
+        [raw.fields.get("when") for source in request.loaded.suites for raw in source.raw_rules]
     )
     return [*_DEVICES, *(name for name in ACCELERATORS if name not in _DEVICES and repr(name) in conditions)]
 
@@ -92,7 +92,7 @@ def load_inventory(request: RunRequest) -> Inventory:
                 for cell in without_baseline(matrix.cells)[:1]:
                     problem = f"the baseline of the cell {cell.id} is not in the suite: {cell.baseline}"
                     typos.append(ConfigError(find_origin(current.loaded, cell, "compare"), problem))
-            for source in current.loaded.sources:
+            for source in current.loaded.suites:
                 typos += find_key_typos(source, [cell for matrix in expanded for cell in matrix.cells])
                 raw_rules += source.raw_rules
                 histories[source.name] = history_path(current.settings, current.cwd)

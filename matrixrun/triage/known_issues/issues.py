@@ -66,7 +66,7 @@ def to_json(entries: Sequence[RuleEntry]) -> dict[str, Any]:
 
 def _last_outcome(coverage: RuleCoverage, histories: Mapping[str, History]) -> PastRuleOutcome | None:
     """Return the rule's outcome in its latest run, summed over the suites of that run."""
-    by_suite = (histories[suite].rule_result(suite, coverage.rule.name) for suite in coverage.suites)
+    by_suite = (histories[suite].rule_outcome(suite, coverage.rule.name) for suite in coverage.suites)
     if not (outcomes := [outcome for outcome in by_suite if outcome]):
         return None
     latest = max(outcomes, key=lambda outcome: outcome.time)

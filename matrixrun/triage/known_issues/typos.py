@@ -11,10 +11,10 @@ from matrixrun.core.engine_spelling import standard_key
 from matrixrun.core.errors import ConfigError
 
 
-def find_key_typos(source: RawSuite, cells: Sequence[Cell]) -> Iterator[ConfigError]:
+def find_key_typos(suite: RawSuite, cells: Sequence[Cell]) -> Iterator[ConfigError]:
     """Yield an error for each key that nearly matches an axis. Others may be set by an override."""
-    cells = [cell for cell in cells if cell.suite == source.name]
-    blocks = (source.block, *source.cases.values())
+    cells = [cell for cell in cells if cell.suite == suite.name]
+    blocks = (suite.block, *suite.cases.values())
     axes = {name for block in blocks for name in block.axes} | {name for cell in cells for name in cell.axes}
     excludes = [node for block in blocks for node in block.exclude]
     adjusts = [node.entries("adjust").get("when") for block in blocks for node in block.adjust]

@@ -130,7 +130,7 @@ def test_a_rule_keeps_its_last_outcome():
         *single_cell_runs(known, "failed", "passed"), *single_cell_runs(cell({"vars.n": 2}), "passed")
     )
 
-    outcome = history.rule_result("demo", "known_bug")
+    outcome = history.rule_outcome("demo", "known_bug")
     assert (outcome.run, outcome.verdicts) == ("run-1", {"xpassed": 1})
 
 

@@ -127,4 +127,4 @@ def test_a_stored_format_1_history_can_be_read():
     assert (history.problem, len(last)) == (None, 7)
     assert (chat.verdict, chat.run, chat.versions["torch"]) == ("passed", "text-0755", "2.13.0+cpu")
     assert (lora.red, lora.seconds, lora.cause.type) == (True, 12.455, "CheckFailed")
-    assert history.rule_result("text", "cpu_pipeline_parallel").verdicts == {"xfailed": 1}
+    assert history.rule_outcome("text", "cpu_pipeline_parallel").verdicts == {"xfailed": 1}

@@ -33,7 +33,7 @@ class WarmRunner(Runner):
         try:
             self._hazards.check(session)
             if "vllm.entrypoints.llm" in sys.modules:
-                preloading.preload_vllm(changes_start_method=False)
+                preloading.preload_vllm(forks_cpu_workers=False)
             self._state.save()
             fork_point.reach()
         except fork_point.CannotFork as error:

@@ -79,7 +79,7 @@ class RayData(Vllm):
                 outputs.append(out, [labelled(answer, labels)], phase=batch.phase, replica=0)
                 first_start, last_end = min(first_start, result["start"]), max(last_end, result["end"])
                 tokens += tokens_of(answer, batch)
-                replicas += result["first_of_replica"]
+                replicas += result["first_of_replica"]  # This is true for one row of each replica.
                 unanswered.discard(result["id"])
                 channel.send(channel.PhaseStarted("run" if unanswered else "shutdown"))
                 channel.send(channel.Progress(count))
@@ -102,7 +102,7 @@ def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dic
     engine = engine_arguments(config)
     ranks = memory.ranks_per_replica(config)
     if ranks > config.parallel.world_size or (config.device == "cpu" and ranks > 1):
-        # Ray Data would choose by tp and pp alone, and vLLM does not have its choice, `ray`, on a CPU.
+        # Ray Data picks the backend from tp and pp alone, and it picks `ray`, which vLLM lacks on a CPU.
         engine.setdefault("distributed_executor_backend", "mp")
     release_first_port(config)
     patches.use_attempt_temp_folder()
@@ -126,7 +126,7 @@ def _run_pipeline(config: CellConfig, batches: Sequence[Batch]) -> Generator[dic
 
 
 def _cache_model_info(config: CellConfig, engine: Mapping[str, Any]) -> None:
-    """Fill vLLM's cache of model classes with a fork, to save each actor from starting an interpreter."""
+    """Fill vLLM's cache of model classes, so that no actor starts an interpreter to inspect one."""
     if config.start == "warm":
         from vllm import EngineArgs
 

@@ -33,7 +33,8 @@ from matrixrun.cell.workload.rows import POOLING, Batch, Row, load_batches
 from matrixrun.core.config import CellConfig, WorkloadConfig
 
 _SETTLE_SECONDS = 0.1
-_SEGMENT_NAME = r"(?:psm_\w+|\S+-cpushm_\d+)$"
+# The names of Python's shared memory, and of vLLM's CPU communicator.
+_SEGMENT_PATTERN = r"(?:psm_\w+|\S+-cpushm_\d+)$"
 # The ranks of an engine on one node have no reason to listen beyond loopback.
 LOOPBACK_VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # The fields of a chat request that `LLM.chat` takes once for all of its conversations.
@@ -114,7 +115,7 @@ def _open_llm(config: CellConfig) -> Iterator[MeasuringEngine]:
 
 @functools.lru_cache(maxsize=16)
 def _distinct_samplings(workload: str) -> list[Mapping[str, Any]]:
-    """Return the requests of a workload, given as JSON, that differ in what is validated. Cells share it."""
+    """Return the requests of a workload, which is JSON to suit the cache, that validate differently."""
     batches = load_batches(WorkloadConfig(json.loads(workload)))
     samplings = (batch.sampling_for(row) for batch in batches for row in batch.rows)
     names = ("n", "temperature", "tool_choice", "parallel_tool_calls")
@@ -148,7 +149,7 @@ def _shut_down(llm: Any, children: Iterable[BaseProcess], segments: set[Path]) -
     """Stop the engine. If vLLM's own shutdown raises, its processes and shared memory are removed anyway."""
     tree = processes.live_descendants()
     roots = {child.pid for child in children}
-    engine = [process for process in tree if roots.intersection(processes.ancestors(process.pid))]
+    engine_processes = [process for process in tree if roots.intersection(processes.ancestors(process.pid))]
     try:
         # vLLM stops its engine core with one SIGTERM. If that lands just as the core goes to
         # sleep after its last answer, Python runs no handler, and vLLM kills it 5 s later.
@@ -156,7 +157,7 @@ def _shut_down(llm: Any, children: Iterable[BaseProcess], segments: set[Path]) -
         # The V0 engine, which vLLM removed in 0.11, has no core and owns its executor directly.
         (getattr(llm.llm_engine, "engine_core", None) or llm.llm_engine.model_executor).shutdown()
     except BaseException:
-        processes.kill(engine)
+        processes.kill(engine_processes)
         raise
     finally:
         for segment in segments:
@@ -166,7 +167,7 @@ def _shut_down(llm: Any, children: Iterable[BaseProcess], segments: set[Path]) -
 def find_shared_memory() -> set[Path]:
     """Return the engine's shared memory segments. A rank that was forked or killed leaves some behind."""
     pids = [process.pid for process in processes.live_descendants()]
-    return {processes.SHM_FOLDER / name for name, _ in processes.mapped_shared_memory(pids, _SEGMENT_NAME)}
+    return {processes.SHM_FOLDER / name for name, _ in processes.mapped_shared_memory(pids, _SEGMENT_PATTERN)}
 
 
 class _OfflineEngine:

@@ -73,10 +73,11 @@ class _ImportDeferred(BaseException):
 
 
 @gc_paused()
-def preload_vllm(*, changes_start_method: bool = True) -> None:
+def preload_vllm(*, forks_cpu_workers: bool = True) -> None:
     """Import vLLM, and patch it to run in forks of this process.
 
-    Forked workers on a CPU are not what vLLM would start, so a user's own tests do without them.
+    On a CPU, vLLM spawns its workers. With `forks_cpu_workers` it forks them, which is faster. A user's
+    own tests do without that, since they expect what vLLM itself would do.
     """
     with patches.listing_packages_meanwhile():
         from vllm.platforms import current_platform
@@ -85,11 +86,11 @@ def preload_vllm(*, changes_start_method: bool = True) -> None:
         with nullcontext() if is_cpu else patches.hashing_compilers_meanwhile():
             from vllm import LLM  # noqa: F401
     import_without_cuda(*_MODULES, *(_CPU_MODULES if is_cpu else _CUDA_MODULES))
-    if is_cpu and changes_start_method:
+    if is_cpu and forks_cpu_workers:
         patches.keep_start_method(type(current_platform))
     patches.inspect_models_in_forks()
     patches.clear_device_caches(type(current_platform))
-    # Otherwise the first garbage collection in each fork touches these objects and copies their pages.
+    # Otherwise the collector, which has been paused, would examine all that was imported.
     gc.freeze()
     patches.record_server_temp_folder()
 
