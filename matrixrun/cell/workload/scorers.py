@@ -11,12 +11,13 @@ from matrixrun.cell.workload.inputs import Row
 
 Scorer = Callable[[Row, Answer], Any]
 
+_DECIMAL = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?"
 # A hyphen after a word or a bracket is a subtraction or a range, and not a sign.
 _NUMBER = (
     r"(?P<sign>(?<![\w)])-[$€£]?)?"
-    r"(?P<digits>(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+    rf"(?P<digits>(?:{_DECIMAL}|(?<![\w.])\.[0-9]+)"
     r"(?:[eE][-+]?[0-9]{1,3}\b)?)"
-    r"(?:/(?P<divisor>[1-9](?:[0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]*)(?:\.[0-9]+)?|0\.0*[1-9][0-9]*))?"
+    rf"(?:/(?P<divisor>(?=[1-9]){_DECIMAL}|0\.0*[1-9][0-9]*))?"
 )
 _ANY_NUMBER = re.compile(_NUMBER)
 _ONLY_A_NUMBER = re.compile(rf"[$€£]?{_NUMBER}[%.]?")

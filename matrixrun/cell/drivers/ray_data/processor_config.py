@@ -101,7 +101,7 @@ def _build_arguments(
             raise WorkloadError(f"{key}.{name}", problem)
         arguments[name] = False if stage is None else {"concurrency": maximum, **stage}
     placement = options.get("placement_group_config") or {}
-    if not _are_bundles(_bundles(config, placement) if isinstance(placement, Mapping) else None):
+    if not (isinstance(placement, Mapping) and _are_bundles(_bundles(config, placement))):
         raise WorkloadError(f"{key}.placement_group_config", "it needs bundles, as in [{CPU: 1, GPU: 1}]")
     # Ray Data would make a bundle only for each rank of tp and pp, and give each a GPU.
     if not _gpu_count(config) or ranks_per_replica(config) > config.parallel.world_size:

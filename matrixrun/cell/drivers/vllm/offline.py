@@ -115,7 +115,7 @@ def _open_llm(config: CellConfig) -> Iterator[MeasuringEngine]:
 
 @functools.lru_cache(maxsize=16)
 def _distinct_samplings(workload: str) -> list[Mapping[str, Any]]:
-    """Return the requests of a workload, which is JSON to suit the cache, that validate differently."""
+    """Return the requests that differ in what is validated. The workload is JSON, as the cache's key."""
     batches = load_batches(WorkloadConfig(json.loads(workload)))
     samplings = (batch.sampling_for(row) for batch in batches for row in batch.rows)
     names = ("n", "temperature", "tool_choice", "parallel_tool_calls")
